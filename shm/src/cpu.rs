@@ -1,0 +1,73 @@
+//! Processor-level helpers: prefetching, and a fence whose whole cost falls on one side.
+#![allow(unsafe_code)]
+
+/// Asks for the cache line at `address`. Any address will do: a prefetch never faults.
+#[inline(always)]
+pub fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch reads nothing that the program can observe, and SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Asks for the cache line at `address` in a state that can be written.
+#[inline(always)]
+pub(crate) fn prefetch_for_write(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`. The few x86-64 processors without PREFETCHW treat it as a no-op.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[cfg(not(loom))]
+fn membarrier(command: libc::c_int) -> bool {
+    // SAFETY: the call takes three integers and touches no memory.
+    unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) == 0 }
+}
+
+/// Whether this process may use `membarrier`. Without it a writer pays a fence per commit.
+#[cfg(not(loom))]
+pub fn has_membarrier() -> bool {
+    static REGISTERED: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
+    *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
+}
+
+/// The free half of the fence. Its partner is [`heavy_fence`].
+#[cfg(not(loom))]
+#[inline(always)]
+pub(crate) fn light_fence() {
+    std::sync::atomic::compiler_fence(std::sync::atomic::Ordering::SeqCst);
+}
+
+/// Turns every [`light_fence`] in this process into a full fence. False if the kernel refused.
+#[cfg(not(loom))]
+pub(crate) fn heavy_fence() -> bool {
+    std::sync::atomic::fence(std::sync::atomic::Ordering::SeqCst);
+    !has_membarrier() || membarrier(libc::MEMBARRIER_CMD_PRIVATE_EXPEDITED)
+}
+
+#[cfg(loom)]
+pub use model::*;
+
+#[cfg(loom)]
+mod model {
+    /// A model always has it.
+    pub fn has_membarrier() -> bool {
+        true
+    }
+
+    pub(crate) fn light_fence() {
+        crate::sync::fence(std::sync::atomic::Ordering::SeqCst);
+    }
+
+    pub(crate) fn heavy_fence() -> bool {
+        light_fence();
+        true
+    }
+}

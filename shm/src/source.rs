@@ -1,0 +1,302 @@
+//! The part of a writer that other threads share: its cursors, who reads each lane, and the
+//! flush timer's half of the arming handshake.
+//!
+//! A commit is a release store to a private cursor. A flush copies that cursor into the ring, so
+//! a reader that polls the ring never takes a cache line from a busy writer. After each commit the
+//! writer checks that the lane is *armed*, that is, known to the timer. To disarm a lane the timer
+//! clears the flag, runs the heavy fence and looks at the cursor again: either it sees the commit,
+//! or the writer sees the cleared flag.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+
+use crate::cpu::{has_membarrier, heavy_fence};
+use crate::reader::Guard;
+use crate::ring::{Cursor, Ring};
+use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, Queue, fence};
+use crate::{Bell, Gauge, Memory, Reader, Signal};
+
+// Gauges and the writer's own fields order nothing, so loom need not explore them.
+type Counter = std::sync::atomic::AtomicU64;
+
+const DISARMED: u8 = 0;
+pub(crate) const ARMED: u8 = 1;
+/// Armed, on a host where the writer must run the fence itself.
+const ARMED_FENCED: u8 = 2;
+
+/// Passes in which a lane saw no commit before the timer lets go of it.
+const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
+
+/// When commits become visible without a call to flush.
+#[derive(Clone)]
+pub enum FlushMode {
+    /// At the next [`Source::flush_armed`]. The waker is told when there is something to flush.
+    Timer(Waker),
+    /// At once.
+    EveryCommit,
+    /// When their buffer is full.
+    Manual,
+}
+
+/// All that a commit touches, in half a cache line.
+#[repr(C, align(32))]
+pub(crate) struct Lane {
+    pub(crate) cursor: AtomicU64,
+    /// The start of the open slice. Only the writer uses it.
+    pub(crate) base: std::sync::atomic::AtomicPtr<u8>,
+    /// The open slice's capacity, or 0. Only the writer uses it.
+    pub(crate) limit: std::sync::atomic::AtomicUsize,
+    pub(crate) armed: AtomicU8,
+}
+
+pub(crate) struct Outlet {
+    pub(crate) ring: Ring,
+    signal: OnceLock<Signal>,
+    /// The loan is over: nobody can be reading this lane.
+    pub(crate) returned: AtomicBool,
+    /// Bytes, records and buffers in sealed slots.
+    pub(crate) sealed: [Counter; 3],
+    reported: [Counter; 2],
+}
+
+/// What a lane has carried so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Committed bytes.
+    pub bytes: u64,
+    /// Committed records.
+    pub records: u64,
+    /// Sealed buffers.
+    pub buffers: u64,
+}
+
+struct Watch {
+    lane: u32,
+    seen: Cursor,
+    idle_passes: u8,
+}
+
+/// Hands a writer's lanes to readers, and flushes for a writer that has gone silent.
+pub struct Source {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) lanes: Arc<[Lane]>,
+    pub(crate) outlets: Box<[Outlet]>,
+    pub(crate) used_bytes: Counter,
+    regions: [OwnedFd; 2],
+    mode: FlushMode,
+    newly_armed: Queue<u32>,
+    scheduled: AtomicBool,
+    watched: Mutex<Vec<Watch>>,
+}
+
+impl Source {
+    pub(crate) fn new(memory: Memory, regions: [OwnedFd; 2], mode: FlushMode) -> Self {
+        let outlets: Box<[_]> = (0..)
+            .map_while(|lane| memory.ring(lane))
+            .map(|ring| Outlet {
+                ring,
+                signal: OnceLock::new(),
+                returned: AtomicBool::new(false),
+                sealed: Default::default(),
+                reported: Default::default(),
+            })
+            .collect();
+        let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { DISARMED };
+        let lane = |_| Lane {
+            cursor: AtomicU64::new(0),
+            base: Default::default(),
+            limit: Default::default(),
+            armed: AtomicU8::new(armed),
+        };
+        Self {
+            memory: Arc::new(memory),
+            lanes: (0..outlets.len()).map(lane).collect(),
+            newly_armed: Queue::new(outlets.len()),
+            outlets,
+            used_bytes: Counter::new(0),
+            regions,
+            mode,
+            scheduled: AtomicBool::new(false),
+            watched: Mutex::new(Vec::new()),
+        }
+    }
+
+    /// The descriptors that [`Memory::attach`] needs.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.regions[0].as_fd(), self.regions[1].as_fd(), self.bell().fd()]
+    }
+
+    /// The writer's doorbell.
+    pub fn bell(&self) -> &Arc<Bell> {
+        &self.memory.bell
+    }
+
+    /// Gives `lane` its one reader, who is told of data through `signal`.
+    /// `None` if there is no such lane, or it has had a reader.
+    pub fn lend(self: &Arc<Self>, lane: usize, signal: Signal) -> Option<Loan> {
+        self.outlets.get(lane)?.signal.set(signal).ok()?;
+        Some(Loan { source: self.clone(), lane, returns: true })
+    }
+
+    /// What `lane` has carried. No figure ever goes down.
+    pub fn totals(&self, lane: usize) -> Totals {
+        let outlet = &self.outlets[lane];
+        // Acquire: the writer stores the totals after it has reset the cursor, with Release. So a
+        // slice that is being sealed may be missed, but is never counted twice.
+        let [bytes, records, buffers] = outlet.sealed.each_ref().map(|total| total.load(Acquire));
+        let open = Cursor(self.lanes[lane].cursor.load(Relaxed));
+        let rising = |index: usize, now: u64| outlet.reported[index].fetch_max(now, Relaxed).max(now);
+        Totals {
+            bytes: rising(0, bytes + open.len() as u64),
+            records: rising(1, records + u64::from(open.count())),
+            buffers,
+        }
+    }
+
+    /// `lane`'s queue depth.
+    pub fn gauge(&self, lane: usize) -> Gauge {
+        Gauge(self.outlets[lane].ring.clone())
+    }
+
+    /// The payload memory in use when the writer last looked.
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes.load(Relaxed)
+    }
+
+    /// The writer's flush.
+    pub(crate) fn flush(&self, lane: usize, cursor: Cursor) {
+        self.outlets[lane].ring.store_flushed(cursor);
+        self.notify(lane);
+    }
+
+    fn notify(&self, lane: usize) {
+        let outlet = &self.outlets[lane];
+        if outlet.ring.take_wanted()
+            && let Some(signal) = outlet.signal.get()
+        {
+            signal.raise();
+        }
+    }
+
+    /// The writer committed to a lane that is not plainly [`ARMED`].
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn arm(&self, index: usize) {
+        let lane = &self.lanes[index];
+        let FlushMode::Timer(timer) = &self.mode else {
+            return self.flush(index, Cursor(lane.cursor.load(Relaxed)));
+        };
+        // Partner: the heavy fence in `flush_armed`, where that has no `membarrier` behind it.
+        fence(SeqCst);
+        // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
+        // timer's own swap in the flag's history.
+        if lane.armed.load(Relaxed) == DISARMED {
+            lane.armed.swap(if has_membarrier() { ARMED } else { ARMED_FENCED }, Acquire);
+            let pushed = self.newly_armed.push(index as u32).is_ok();
+            assert!(pushed, "a lane is armed only once");
+            // AcqRel: the swaps in `flush_armed`.
+            if !self.scheduled.swap(true, AcqRel) {
+                timer.wake_by_ref();
+            }
+        }
+    }
+
+    /// Whether [`Source::flush_armed`] has work. Relaxed: the waker orders a change to true.
+    pub fn is_scheduled(&self) -> bool {
+        self.scheduled.load(Relaxed)
+    }
+
+    /// One pass of the timer: flushes every armed lane, and disarms those that have gone quiet.
+    pub fn flush_armed(&self) {
+        let mut watched = self.watched.lock().unwrap_or_else(|poison| poison.into_inner());
+        self.adopt_armed(&mut watched);
+        let mut disarming = false;
+        for watch in watched.iter_mut() {
+            let cursor = self.catch_up(watch.lane as usize);
+            watch.idle_passes = if cursor == watch.seen { watch.idle_passes.saturating_add(1) } else { 0 };
+            watch.seen = cursor;
+            if watch.idle_passes >= IDLE_PASSES {
+                // Release: the swap in `arm`, whose push must find this lane out of the queue.
+                self.lanes[watch.lane as usize].armed.swap(DISARMED, Release);
+                disarming = true;
+            }
+        }
+        // If the fence is refused, the lanes stay watched, and the next pass tries again.
+        if disarming && heavy_fence() {
+            for watch in watched.extract_if(.., |watch| watch.idle_passes >= IDLE_PASSES) {
+                self.catch_up(watch.lane as usize);
+            }
+        } else if disarming {
+            watched.sort_unstable_by_key(|watch| watch.lane);
+            watched.dedup_by_key(|watch| watch.lane);
+        }
+        if watched.is_empty() {
+            // AcqRel, both: the swap in `arm`. A lane armed before it is in the queue by now.
+            self.scheduled.swap(false, AcqRel);
+            self.adopt_armed(&mut watched);
+            if !watched.is_empty() {
+                self.scheduled.swap(true, AcqRel);
+            }
+        }
+    }
+
+    fn adopt_armed(&self, watched: &mut Vec<Watch>) {
+        while let Some(lane) = self.newly_armed.pop() {
+            watched.push(Watch { lane, seen: Cursor::default(), idle_passes: 0 });
+        }
+    }
+
+    /// Flushes what is committed on `lane`, and returns that cursor.
+    fn catch_up(&self, lane: usize) -> Cursor {
+        let ring = &self.outlets[lane].ring;
+        let mut cursor = Cursor::default();
+        // The writer's own flush can win the race. Its second win covers every commit made before
+        // this call, so two tries are enough, and a reader that scribbles cannot hold the timer.
+        for _ in 0..2 {
+            // In this order the cursor is never behind the flush that it replaces.
+            let flushed = ring.flushed();
+            // Acquire: the writer's commit.
+            cursor = Cursor(self.lanes[lane].cursor.load(Acquire));
+            if cursor == flushed {
+                break;
+            }
+            if ring.replace_flushed(flushed, cursor) {
+                self.notify(lane);
+                break;
+            }
+        }
+        cursor
+    }
+}
+
+/// The right to read one lane. Once it is dropped the writer reuses all that the lane held, so
+/// for a reader in another process it must live until that reader is done or dead.
+pub struct Loan {
+    source: Arc<Source>,
+    lane: usize,
+    returns: bool,
+}
+
+impl Loan {
+    /// Cancels the lane while its reader may be alive, so what that holds is not reused.
+    pub fn revoke(mut self) {
+        self.returns = false;
+        self.source.memory.cancel(self.lane);
+    }
+
+    /// Reads the lane in this process. `guard` lives as long as the reader or any of its pins.
+    pub fn read(self, guard: impl Send + Sync + 'static) -> Reader {
+        let (memory, ring) = (self.source.memory.clone(), self.source.outlets[self.lane].ring.clone());
+        Reader::new(memory, ring, Box::new((guard, self)) as Guard)
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        // Release: the load in `Ledger::reclaim`.
+        self.source.outlets[self.lane].returned.store(self.returns, Release);
+        self.source.bell().ring_always();
+    }
+}

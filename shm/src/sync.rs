@@ -1,0 +1,135 @@
+//! What loom replaces: atomics, the lock-free queue, and the eventfd.
+//! The third substitute, for `membarrier`, is in `cpu.rs`.
+
+#[cfg(loom)]
+pub(crate) use model::*;
+#[cfg(not(loom))]
+pub(crate) use real::*;
+
+#[cfg(not(loom))]
+mod real {
+    use std::io;
+    use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+    use std::time::Duration;
+
+    use nix::errno::Errno;
+    use nix::fcntl::{FcntlArg, OFlag, fcntl};
+    use nix::poll::{PollFd, PollFlags, ppoll};
+    use nix::sys::eventfd::{EfdFlags, EventFd};
+
+    pub(crate) use crossbeam_queue::ArrayQueue as Queue;
+    pub(crate) use std::sync::Mutex;
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+
+    pub(crate) struct Event(OwnedFd);
+
+    impl Event {
+        pub(crate) fn new() -> io::Result<Self> {
+            let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
+            Ok(Self(EventFd::from_flags(flags)?.into()))
+        }
+
+        /// Takes a peer's eventfd. A pipe or a socket in its place could block or raise SIGPIPE.
+        pub(crate) fn adopt(fd: OwnedFd) -> io::Result<Self> {
+            if nix::sys::stat::fstat(&fd)?.st_mode & libc::S_IFMT != 0 {
+                return Err(crate::Corrupt("the doorbell is not an eventfd").into());
+            }
+            fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+            Ok(Self(fd))
+        }
+
+        pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+            self.0.as_fd()
+        }
+
+        pub(crate) fn raise(&self) {
+            // Fails only when the counter is full, and then it is raised already.
+            let _ = nix::unistd::write(&self.0, &1u64.to_ne_bytes());
+        }
+
+        pub(crate) fn clear(&self) {
+            // Fails only when it is clear already.
+            let _ = nix::unistd::read(&self.0, &mut [0; 8]);
+        }
+
+        pub(crate) fn wait(&self, timeout: Option<Duration>) {
+            // A timespec cannot hold every Duration, and callers accept an early return.
+            let timeout = timeout.map(|t| t.min(Duration::from_secs(86_400)).into());
+            match ppoll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], timeout, None) {
+                Ok(0) | Err(Errno::EINTR) => {}
+                _ => self.clear(),
+            }
+        }
+    }
+}
+
+#[cfg(loom)]
+mod model {
+    use std::collections::VecDeque;
+    use std::io;
+    use std::os::fd::{BorrowedFd, OwnedFd};
+    use std::time::Duration;
+
+    pub(crate) use loom::sync::Mutex;
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+
+    /// Orders only a push before its pop, so that it hides no missing fence as a lock would.
+    pub(crate) struct Queue<T> {
+        pushed: AtomicU64,
+        items: std::sync::Mutex<(u64, VecDeque<T>)>,
+    }
+
+    impl<T> Queue<T> {
+        pub(crate) fn new(_capacity: usize) -> Self {
+            Self { pushed: AtomicU64::new(0), items: Default::default() }
+        }
+
+        pub(crate) fn push(&self, item: T) -> Result<(), T> {
+            self.pushed.fetch_add(1, std::sync::atomic::Ordering::Release);
+            self.items.lock().unwrap().1.push_back(item);
+            Ok(())
+        }
+
+        pub(crate) fn pop(&self) -> Option<T> {
+            let pushed = self.pushed.load(std::sync::atomic::Ordering::Acquire);
+            let (popped, items) = &mut *self.items.lock().unwrap();
+            (*popped < pushed).then(|| {
+                *popped += 1;
+                items.pop_front().unwrap()
+            })
+        }
+    }
+
+    pub(crate) struct Event(Mutex<bool>, loom::sync::Condvar);
+
+    impl Event {
+        pub(crate) fn new() -> io::Result<Self> {
+            Ok(Self(Mutex::new(false), loom::sync::Condvar::new()))
+        }
+
+        pub(crate) fn adopt(_: OwnedFd) -> io::Result<Self> {
+            Err(io::ErrorKind::Unsupported.into())
+        }
+
+        pub(crate) fn fd(&self) -> BorrowedFd<'_> {
+            unreachable!("a model has no descriptors")
+        }
+
+        pub(crate) fn raise(&self) {
+            *self.0.lock().unwrap() = true;
+            self.1.notify_one();
+        }
+
+        pub(crate) fn clear(&self) {
+            *self.0.lock().unwrap() = false;
+        }
+
+        pub(crate) fn wait(&self, _: Option<Duration>) {
+            let mut raised = self.0.lock().unwrap();
+            while !*raised {
+                raised = self.1.wait(raised).unwrap();
+            }
+            *raised = false;
+        }
+    }
+}
