@@ -1,0 +1,210 @@
+//! Where a node is.
+
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::{Error, ErrorKind, Result};
+
+/// What a `sockaddr_un` holds, less its terminator.
+const SOCKET_NAME_BYTES: usize = 107;
+const NAME_PREFIX: &str = "tidegate/";
+/// Every observable node listens on `shm://node/PID/ID`.
+pub(crate) const NODE_PREFIX: &str = "node/";
+
+/// The address of a node.
+///
+/// | Form | Meaning |
+/// | --- | --- |
+/// | `HOST:PORT` | Shared memory if that node is on this host and can be mapped, else TCP |
+/// | `tcp://HOST:PORT` | Always TCP. Host names and `[::1]` work |
+/// | `shm://NAME` | Shared memory, found through an abstract Unix socket |
+/// | `shm:///PATH` | Shared memory, found through a socket file |
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Address(pub(crate) Place);
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    ThisNode,
+    Net { host: String, port: u16, tcp_only: bool },
+    Name(String),
+    Path(PathBuf),
+}
+
+impl Address {
+    /// The node that opens the gate, for channels between its threads. It needs no listener.
+    pub fn this_node() -> Self {
+        Self(Place::ThisNode)
+    }
+
+    /// The `tcp://` form of a `HOST:PORT` address. Any other address stays as it is.
+    #[must_use]
+    pub fn tcp_only(&self) -> Self {
+        match self.0.clone() {
+            Place::Net { host, port, .. } => Self(Place::Net { host, port, tcp_only: true }),
+            place => Self(place),
+        }
+    }
+
+    pub(crate) fn bound(socket: SocketAddr, tcp_only: bool) -> Self {
+        Self(Place::Net { host: socket.ip().to_string(), port: socket.port(), tcp_only })
+    }
+
+    pub(crate) fn of_node(pid: u32, id: u128) -> Self {
+        Self(Place::Name(format!("{NODE_PREFIX}{pid}/{id:032x}")))
+    }
+
+    /// The path of its Unix socket, where a leading NUL stands for the abstract namespace.
+    pub(crate) fn socket_path(&self) -> Option<PathBuf> {
+        match &self.0 {
+            Place::Name(name) => Some(format!("\0{NAME_PREFIX}{name}").into()),
+            Place::Path(path) => Some(path.clone()),
+            Place::ThisNode | Place::Net { .. } => None,
+        }
+    }
+
+    /// The node address in a line of `/proc/net/unix`, and its process.
+    pub(crate) fn from_socket_table(line: &str) -> Option<(Self, u32)> {
+        let name = line.split_once(" @")?.1.strip_prefix(NAME_PREFIX)?;
+        let pid = name.strip_prefix(NODE_PREFIX)?.split_once('/')?.0.parse().ok()?;
+        Some((Self(Place::Name(name.to_owned())), pid))
+    }
+}
+
+fn parse(text: &str) -> Result<Place, &'static str> {
+    if let Some(name) = text.strip_prefix("shm://") {
+        let is_path = name.starts_with('/');
+        return match name.len() + if is_path { 0 } else { NAME_PREFIX.len() } {
+            _ if name.is_empty() || name.contains('\0') => Err("it needs a name"),
+            len if len > SOCKET_NAME_BYTES => Err("a name has at most 98 bytes, and a path 107"),
+            _ if is_path => Ok(Place::Path(name.into())),
+            _ => Ok(Place::Name(name.into())),
+        };
+    }
+    let (rest, tcp_only) = text.strip_prefix("tcp://").map_or((text, false), |rest| (rest, true));
+    if rest.contains("://") {
+        return Err("its scheme is unknown");
+    }
+    let (host, port) = rest.rsplit_once(':').ok_or("it has no port")?;
+    let port = port.parse().map_err(|_| "its port is not a number from 0 to 65535")?;
+    let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
+        Some(inner) => inner.parse::<Ipv6Addr>().map_err(|_| "its IPv6 address is malformed")?.to_string(),
+        None if host.contains(':') => return Err("an IPv6 address goes in brackets"),
+        None if host.is_empty() => return Err("it has no host"),
+        None if host.len() > 253 || !host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) => {
+            return Err("its host is not a name or an IP address");
+        }
+        None => host.to_owned(),
+    };
+    Ok(Place::Net { host, port, tcp_only })
+}
+
+impl FromStr for Address {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        parse(text).map(Self).map_err(|fault| {
+            let forms = "HOST:PORT, tcp://HOST:PORT, shm://NAME or shm:///PATH";
+            Error::new(
+                ErrorKind::InvalidAddress,
+                format!("malformed address \"{text}\": {fault}; use {forms}"),
+            )
+        })
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Place::ThisNode => f.write_str("this node"),
+            Place::Net { host, port, tcp_only } => {
+                let scheme = if *tcp_only { "tcp://" } else { "" };
+                if host.contains(':') {
+                    write!(f, "{scheme}[{host}]:{port}")
+                } else {
+                    write!(f, "{scheme}{host}:{port}")
+                }
+            }
+            Place::Name(name) => write!(f, "shm://{name}"),
+            Place::Path(path) => write!(f, "shm://{}", path.display()),
+        }
+    }
+}
+
+impl fmt::Debug for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Address").field(&self.to_string()).finish()
+    }
+}
+
+/// An [`Address`], or its text.
+pub trait ToAddress {
+    /// The address, or why the text is not one.
+    fn to_address(&self) -> Result<Address>;
+}
+
+impl ToAddress for Address {
+    fn to_address(&self) -> Result<Address> {
+        Ok(self.clone())
+    }
+}
+
+impl ToAddress for str {
+    fn to_address(&self) -> Result<Address> {
+        self.parse()
+    }
+}
+
+impl ToAddress for String {
+    fn to_address(&self) -> Result<Address> {
+        self.parse()
+    }
+}
+
+impl ToAddress for SocketAddr {
+    fn to_address(&self) -> Result<Address> {
+        Ok(Address::bound(*self, false))
+    }
+}
+
+impl<T: ToAddress + ?Sized> ToAddress for &T {
+    fn to_address(&self) -> Result<Address> {
+        (**self).to_address()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_prints_as_it_was_written() {
+        for text in
+            ["localhost:80", "tcp://127.0.0.1:0", "tcp://[::1]:7400", "[::1]:1", "shm://a b", "shm:///run/x"]
+        {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+        }
+    }
+
+    #[test]
+    fn a_malformed_address_names_its_fault() {
+        let long = format!("shm://{}", "n".repeat(99));
+        let cases = [
+            ("", "no port"),
+            ("host", "no port"),
+            (":80", "no host"),
+            ("host:65536", "port is not"),
+            ("::1:80", "brackets"),
+            ("[zz]:80", "IPv6"),
+            ("a b:80", "host is not"),
+            ("udp://host:80", "scheme"),
+            ("shm://", "needs a name"),
+            (&long, "at most 98"),
+        ];
+        for (text, fault) in cases {
+            let error = text.parse::<Address>().unwrap_err();
+            assert!(error.to_string().contains(fault), "{text}: {error}");
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! A node's settings.
+
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Address, Error, Result, limits};
+
+/// What runs a node's TCP connections.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Driver {
+    /// io_uring where the host allows it, else polling.
+    #[default]
+    Auto,
+    /// io_uring, receiving into registered buffers. Starting fails where it is forbidden.
+    Uring,
+    /// Readiness polling on plain sockets.
+    Poll,
+}
+
+impl fmt::Display for Driver {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Auto => "auto",
+            Self::Uring => "uring",
+            Self::Poll => "poll",
+        })
+    }
+}
+
+/// How a channel's bytes travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Within one node, read in place.
+    Thread,
+    /// Between nodes on one host, read in place.
+    Shm,
+    /// Over a TCP connection.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Thread => "thread",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// The settings behind `tidegate::NodeBuilder`, which documents each.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub struct Config {
+    pub listen: Vec<Address>,
+    pub budget_bytes: usize,
+    pub secret: Option<Vec<u8>>,
+    pub insecure: bool,
+    pub allowed_users: Vec<u32>,
+    pub observable: bool,
+    pub driver: Driver,
+    pub caller_driven: bool,
+    pub io_threads: usize,
+    pub io_cpus: Vec<usize>,
+    pub congestion_control: Option<String>,
+    pub huge_pages: bool,
+    pub liveness_timeout: Duration,
+    pub handshake_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            listen: Vec::new(),
+            budget_bytes: 256 << 20,
+            secret: None,
+            insecure: false,
+            allowed_users: Vec::new(),
+            observable: true,
+            driver: Driver::Auto,
+            caller_driven: false,
+            io_threads: 1,
+            io_cpus: Vec::new(),
+            congestion_control: None,
+            huge_pages: false,
+            liveness_timeout: Duration::from_secs(10),
+            handshake_timeout: Duration::from_secs(5),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn check(&self) -> Result<()> {
+        let timeouts = Duration::from_millis(50)..=Duration::from_secs(86_400);
+        if self.budget_bytes < limits::MIN_BUDGET_BYTES {
+            let (given, least) = (self.budget_bytes, limits::MIN_BUDGET_BYTES);
+            let message = format!(
+                "a memory budget of {given} bytes is too small; set memory_budget to {least} or more"
+            );
+            return Err(Error::new(crate::ErrorKind::Budget, message));
+        }
+        let fault = if self.secret.as_ref().is_some_and(Vec::is_empty) {
+            "the secret is empty"
+        } else if !(1..=64).contains(&self.io_threads) {
+            "io_threads must be from 1 to 64"
+        } else if self.caller_driven && (self.driver == Driver::Uring || self.io_threads > 1) {
+            "caller_driven needs the polling driver and one I/O thread"
+        } else if !timeouts.contains(&self.liveness_timeout) || !timeouts.contains(&self.handshake_timeout) {
+            "liveness_timeout and handshake_timeout must be from 50 ms to a day"
+        } else {
+            return Ok(());
+        };
+        Err(Error::invalid(fault))
+    }
+
+    pub(crate) fn allows_user(&self, uid: u32) -> bool {
+        uid == nix::unistd::geteuid().as_raw() || self.allowed_users.contains(&uid)
+    }
+}

@@ -1,0 +1,460 @@
+//! The consumer's side of a channel's life: finding the producer, asking, attaching, closing.
+
+use std::collections::hash_map::Entry;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+
+use foldhash::{HashMap, HashSet};
+use tidegate_shm::{Loan, Memory, Reader, Signal};
+use tokio::time::Instant;
+
+use super::link::{Carrier, THIS_NODE};
+use super::local::{self, Enclosure};
+use super::{Control, Shared, Task, dial};
+use crate::budget::Use;
+use crate::driver::{LinkId, Order};
+use crate::inlet::{Feed, Ticket};
+use crate::message::{ChannelId, Message, Refusal};
+use crate::wire::{CreditPool, CreditShare, Fault, Inbound, Receiver};
+use crate::{Address, Charge, Error, ErrorKind, Export, InletHandle, Transport, limits};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// No producer has seen the request, so it can be sent again on a new link.
+    Unanswered,
+    Parked,
+    Open,
+}
+
+/// One channel of a gate.
+pub(crate) struct Request {
+    inlet: Arc<InletHandle>,
+    ticket: Weak<Ticket>,
+    minimum: Option<Charge>,
+    stage: Stage,
+    link: Option<LinkId>,
+    /// The I/O thread's entry for it, on TCP.
+    entry: Option<usize>,
+    receiver: Option<Receiver>,
+    memory: Option<Arc<Memory>>,
+    held_events: Vec<Vec<u8>>,
+    watch: Option<Task>,
+}
+
+impl Request {
+    pub(crate) fn new(inlet: Arc<InletHandle>, ticket: &Arc<Ticket>, minimum: Charge) -> Self {
+        Self {
+            inlet,
+            ticket: Arc::downgrade(ticket),
+            minimum: Some(minimum),
+            stage: Stage::Unanswered,
+            link: None,
+            entry: None,
+            receiver: None,
+            memory: None,
+            held_events: Vec::new(),
+            watch: None,
+        }
+    }
+
+    /// Fails the channel for its gate, and tells a local writer at once, not when the gate looks.
+    fn fail(&self, error: &Error) {
+        self.inlet.fail(error);
+        self.memory.iter().for_each(|memory| memory.cancel(self.inlet.subpartition));
+    }
+}
+
+impl Drop for Request {
+    /// No gate may wait for a request that is gone. A more exact cause, given before, stands.
+    fn drop(&mut self) {
+        self.inlet.fail(&Error::shutdown());
+    }
+}
+
+enum Route {
+    Linked(LinkId),
+    Dialing { waiting: HashSet<ChannelId>, last_error: Option<Error>, _task: Task },
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    requests: HashMap<ChannelId, Request>,
+    routes: HashMap<Address, Route>,
+    credit: Option<(Arc<CreditPool>, Charge)>,
+    shares: HashMap<u64, Weak<CreditShare>>,
+}
+
+#[derive(Default)]
+pub(super) struct PerLink {
+    channels: HashSet<ChannelId>,
+    /// The gates whose ready set the peer has, and their channels on this link.
+    gates: HashMap<u64, usize>,
+    memories: HashMap<u64, Result<Arc<Memory>, Error>>,
+}
+
+impl Control {
+    pub(super) fn on_request(&mut self, request: Request) {
+        self.consumer.requests.insert(request.inlet.id, request);
+    }
+
+    pub(super) fn on_located(&mut self, channel: ChannelId) {
+        let Some(request) = self.consumer.requests.get(&channel) else { return };
+        let watch = self.spawn_owned(watch(self.shared(), request.inlet.clone()));
+        self.consumer.requests.entry(channel).and_modify(|request| request.watch = Some(watch));
+        self.route(channel);
+    }
+
+    /// Sends a request on the link to its address, or lets it wait for one.
+    pub(super) fn route(&mut self, channel: ChannelId) {
+        let Some(inlet) = self.consumer.requests.get(&channel).map(|request| request.inlet.clone()) else {
+            return;
+        };
+        let Some(address) = inlet.address() else { return };
+        match self.consumer.routes.get_mut(address) {
+            _ if *address == Address::this_node() => self.ask(channel, THIS_NODE),
+            Some(&mut Route::Linked(link)) => self.ask(channel, link),
+            Some(Route::Dialing { waiting, .. }) => _ = waiting.insert(channel),
+            None => {
+                let task =
+                    self.spawn_owned(redial(self.shared(), address.clone(), inlet.gate.patience.backoffs()));
+                let waiting = [channel].into_iter().collect();
+                self.consumer
+                    .routes
+                    .insert(address.clone(), Route::Dialing { waiting, last_error: None, _task: task });
+            }
+        }
+    }
+
+    fn ask(&mut self, channel: ChannelId, id: LinkId) {
+        let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get_mut(&id))
+        else {
+            return;
+        };
+        let inlet = request.inlet.clone();
+        request.link = Some(id);
+        link.requested.channels.insert(channel);
+        match &link.carrier {
+            Carrier::Loop => {}
+            Carrier::Unix(pipe) => {
+                let channels = link.requested.gates.entry(inlet.gate.id).or_default();
+                if *channels == 0 {
+                    pipe.send(
+                        &Message::Gate { id: inlet.gate.id },
+                        Enclosure::Gate(inlet.gate.ready.clone()),
+                    );
+                }
+                *channels += 1;
+            }
+            Carrier::Tcp { .. } => {
+                if !self.prepare_to_receive(&inlet, id) {
+                    let limit = format!(
+                        "an I/O thread carries at most {} channels, and one per 4 KiB of budget",
+                        limits::LINK_CHANNELS
+                    );
+                    return self.fail_request(channel, &Error::new(ErrorKind::Limit, limit));
+                }
+            }
+        }
+        let (partition, subpartition) = (inlet.partition.clone(), inlet.subpartition as u32);
+        self.send(
+            id,
+            Message::Open {
+                channel,
+                partition,
+                subpartition,
+                gate: inlet.gate.id,
+                entry: inlet.index() as u32,
+            },
+        );
+    }
+
+    fn prepare_to_receive(&mut self, inlet: &InletHandle, link: LinkId) -> bool {
+        let share = self.credit_share(inlet.gate.id);
+        let Some(thread) = self.io_thread(link) else { return false };
+        let Some(signal) = thread.take_signal() else { return false };
+        let entry = signal.entry();
+        let (inbound, receiver) = Inbound::new(inlet.signal.clone(), signal, share, thread.pins());
+        thread.order(link, Order::Receive { channel: inlet.id, entry, inbound: Box::new(inbound) });
+        let request = self.consumer.requests.entry(inlet.id);
+        request.and_modify(|request| (request.entry, request.receiver) = (Some(entry), Some(receiver)));
+        true
+    }
+
+    fn credit_share(&mut self, gate: u64) -> Arc<CreditShare> {
+        let (State { credit, shares, .. }, budget) = (&mut self.consumer, &self.context.budget);
+        shares.get(&gate).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let (pool, _) = credit.get_or_insert_with(|| {
+                let charge = budget.charge(Use::Receiving, |_| budget.total_bytes() / 16);
+                (CreditPool::new(charge.bytes()), charge)
+            });
+            let share = pool.share();
+            shares.retain(|_, share| share.strong_count() > 0);
+            shares.insert(gate, Arc::downgrade(&share));
+            share
+        })
+    }
+
+    /// The request, if it was sent on `link`. Answers can cross a close, so a miss is no fault.
+    fn request_on(&mut self, link: LinkId, channel: ChannelId) -> Option<&mut Request> {
+        self.consumer.requests.get_mut(&channel).filter(|request| request.link == Some(link))
+    }
+
+    pub(super) fn on_parked(&mut self, link: LinkId, channel: ChannelId) -> Result<(), Fault> {
+        match self.request_on(link, channel) {
+            Some(request) if request.stage != Stage::Unanswered => return Err("it answered a request twice"),
+            Some(request) => request.stage = Stage::Parked,
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_memory(
+        &mut self,
+        link: LinkId,
+        id: u64,
+        descriptors: Option<Vec<OwnedFd>>,
+    ) -> Result<(), Fault> {
+        let Some(link) = self.links.get_mut(&link) else { return Ok(()) };
+        let memories = &mut link.requested.memories;
+        match descriptors {
+            None => _ = memories.remove(&id),
+            Some(_) if memories.len() >= limits::LINK_CHANNELS => {
+                return Err("it sends more partitions than it may have channels");
+            }
+            Some(descriptors) => {
+                let memory = local::expect(descriptors).and_then(Memory::attach).map(Arc::new);
+                let memory = memory.map_err(|error| match error.kind() {
+                    std::io::ErrorKind::InvalidData => Error::protocol(&link.peer, error),
+                    _ => Error::os(format_args!("map a partition of {}", link.peer), &error),
+                });
+                memories.insert(id, memory);
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_opened(&mut self, id: LinkId, channel: ChannelId, memory: u64) -> Result<(), Fault> {
+        let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get(&id))
+        else {
+            return Ok(());
+        };
+        // Without a ticket the gate is gone, and its close is on the way.
+        let Some(ticket) = request.ticket.upgrade().filter(|_| request.link == Some(id)) else {
+            return Ok(());
+        };
+        if request.stage == Stage::Open {
+            return Err("it opened a channel twice");
+        }
+        let feed = match &link.carrier {
+            Carrier::Unix(pipe) => {
+                let memory = link
+                    .requested
+                    .memories
+                    .get(&memory)
+                    .ok_or("it named a partition that it did not send")?;
+                match memory.clone() {
+                    Ok(memory) => {
+                        let reader = Reader::attach(
+                            memory.clone(),
+                            request.inlet.subpartition,
+                            (ticket, pipe.socket.clone()),
+                        );
+                        request.memory = Some(memory);
+                        Feed::Local(reader.map_err(|fault| fault.0)?, None)
+                    }
+                    Err(error) => {
+                        self.fail_request(channel, &error);
+                        return Ok(());
+                    }
+                }
+            }
+            _ => Feed::Remote(request.receiver.take().ok_or("it opened a channel twice")?),
+        };
+        self.attach(id, channel, feed);
+        Ok(())
+    }
+
+    /// The signal of a request of this node's own.
+    pub(super) fn own_signal(&self, channel: ChannelId) -> Option<Signal> {
+        self.consumer.requests.get(&channel).map(|request| request.inlet.signal.clone())
+    }
+
+    /// Attaches a request of this node's own to `export`.
+    pub(super) fn attach_own(&mut self, channel: ChannelId, loan: Loan, export: Arc<Export>) {
+        let ticket = self.consumer.requests.get(&channel).and_then(|request| request.ticket.upgrade());
+        self.attach(THIS_NODE, channel, Feed::Local(loan.read((ticket, export)), None));
+    }
+
+    fn attach(&mut self, id: LinkId, channel: ChannelId, feed: Feed) {
+        let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get(&id))
+        else {
+            return;
+        };
+        (request.stage, request.watch) = (Stage::Open, None);
+        if link.transport() != Transport::Tcp {
+            request.minimum = None;
+        }
+        request.inlet.attach(feed, link.transport(), link.peer.clone());
+        for payload in std::mem::take(&mut request.held_events) {
+            self.send(id, Message::TaskEvent { channel, payload });
+        }
+    }
+
+    pub(super) fn on_refused(
+        &mut self,
+        link: LinkId,
+        channel: ChannelId,
+        refusal: Refusal,
+    ) -> Result<(), Fault> {
+        let peer = self.links[&link].peer.clone();
+        if let Some(request) = self.request_on(link, channel) {
+            let error = refusal.into_error(&peer, &request.inlet.partition, request.inlet.subpartition);
+            self.fail_request(channel, &error);
+        }
+        Ok(())
+    }
+
+    pub(super) fn send_task_event(&mut self, channel: ChannelId, payload: Vec<u8>) {
+        match self.consumer.requests.get_mut(&channel) {
+            Some(&mut Request { stage: Stage::Open, link: Some(link), .. }) => {
+                self.send(link, Message::TaskEvent { channel, payload })
+            }
+            Some(request) => request.held_events.push(payload),
+            None => {}
+        }
+    }
+
+    pub(super) fn on_task_event_handled(&mut self, link: LinkId, channel: ChannelId) -> Result<(), Fault> {
+        let Some(request) = self.request_on(link, channel) else { return Ok(()) };
+        let counted =
+            request.inlet.unhandled_events.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        counted.map(drop).map_err(|_| "it handled a task event that was not sent")
+    }
+
+    fn fail_request(&mut self, channel: ChannelId, error: &Error) {
+        let Some(request) = self.consumer.requests.get(&channel) else { return };
+        request.fail(error);
+        // An open channel closes when its gate is done with the memory.
+        if request.stage != Stage::Open {
+            self.close_request(channel, false);
+        }
+    }
+
+    pub(super) fn close_request(&mut self, channel: ChannelId, finished: bool) {
+        let Some(request) = self.consumer.requests.remove(&channel) else { return };
+        if let Some(address) = request.inlet.address()
+            && let Some(Route::Dialing { waiting, .. }) = self.consumer.routes.get_mut(address)
+            && waiting.remove(&channel)
+            && waiting.is_empty()
+        {
+            self.consumer.routes.remove(address);
+        }
+        let Some(id) = request.link else { return };
+        self.send(id, Message::Close { channel, finished });
+        if let (Some(entry), Some(thread)) = (request.entry, self.io_thread(id)) {
+            thread.return_entry(entry);
+        }
+        let Some(link) = self.links.get_mut(&id) else { return };
+        link.requested.channels.remove(&channel);
+        if let Entry::Occupied(mut channels) = link.requested.gates.entry(request.inlet.gate.id) {
+            *channels.get_mut() -= 1;
+            if *channels.get() == 0 {
+                channels.remove();
+                self.send(id, Message::GateGone { id: request.inlet.gate.id });
+            }
+        }
+    }
+
+    /// Fails the channels of a link that is down. Returns those that can try a new one.
+    pub(super) fn detach_requests(&mut self, id: LinkId, error: &Error) -> Vec<ChannelId> {
+        self.consumer.routes.retain(|_, route| !matches!(route, Route::Linked(link) if *link == id));
+        let channels = self.links.get_mut(&id).map(|link| std::mem::take(&mut link.requested.channels));
+        let mut orphans = Vec::new();
+        for channel in channels.into_iter().flatten() {
+            let Some(request) = self.consumer.requests.get_mut(&channel) else { continue };
+            let (entry, stage) = (request.entry.take(), request.stage);
+            (request.link, request.receiver) = (None, None);
+            if let (Some(entry), Some(thread)) = (entry, self.io_thread(id)) {
+                thread.return_entry(entry);
+            }
+            if stage == Stage::Unanswered && *error.kind() == ErrorKind::PeerLost {
+                orphans.push(channel);
+            } else {
+                self.fail_request(channel, error);
+            }
+        }
+        orphans
+    }
+
+    pub(super) fn stop_requests(&mut self, cause: &Error) {
+        self.consumer.routes.clear();
+        self.consumer.requests.drain().for_each(|(_, request)| request.fail(cause));
+    }
+
+    /// Why a request ran out of time.
+    fn overdue(&self, inlet: &InletHandle) -> Error {
+        let (partition, timeout) = (&inlet.partition, inlet.gate.patience.timeout);
+        let address = inlet.address().cloned().unwrap_or_else(Address::this_node);
+        if let Some(Route::Dialing { last_error, .. }) = self.consumer.routes.get(&address) {
+            let cause =
+                last_error.as_ref().map_or_else(|| format!("{address} does not answer"), Error::to_string);
+            return Error::new(
+                ErrorKind::Unreachable,
+                format!("{cause}; gave up after {timeout:?}: is the producer running?"),
+            );
+        }
+        let message = format!(
+            "partition \"{partition}\" was not registered at {address} within {timeout:?}; check its name"
+        );
+        Error::new(ErrorKind::PartitionNotFound, message)
+    }
+}
+
+/// Runs while a request is not open: asks the host application between waits, and keeps the deadline.
+async fn watch(control: Shared, inlet: Arc<InletHandle>) {
+    let (patience, start) = (&inlet.gate.patience, Instant::now());
+    let left = || patience.timeout.saturating_sub(start.elapsed());
+    let mut backoffs = patience.backoffs();
+    let error = loop {
+        let backoff = backoffs.next().filter(|_| patience.check.is_some());
+        tokio::time::sleep(backoff.map_or(left(), |backoff| backoff.min(left()))).await;
+        match catch_unwind(AssertUnwindSafe(|| patience.check.as_ref().map_or(Ok(()), |check| check(&inlet))))
+        {
+            Ok(Ok(())) if left().is_zero() => break control.borrow().overdue(&inlet),
+            Ok(Ok(())) => {}
+            Ok(Err(reason)) => break Error::producer_failed(&inlet.partition, &reason),
+            Err(_) => break Error::panicked("the producer_state callback"),
+        }
+    };
+    control.borrow_mut().fail_request(inlet.id, &error);
+}
+
+/// Dials until the address is linked or refuses for good. It is dropped with its last request.
+async fn redial(control: Shared, address: Address, mut backoffs: impl Iterator<Item = std::time::Duration>) {
+    let outcome = loop {
+        match dial::connect(&control, &address).await {
+            Err(error) if *error.kind() == ErrorKind::Unreachable => {
+                if let Some(Route::Dialing { last_error, .. }) =
+                    control.borrow_mut().consumer.routes.get_mut(&address)
+                {
+                    *last_error = Some(error);
+                }
+                tokio::time::sleep(backoffs.next().unwrap_or_default()).await;
+            }
+            outcome => break outcome,
+        }
+    };
+    let mut control = control.borrow_mut();
+    let Some(Route::Dialing { waiting, .. }) = control.consumer.routes.remove(&address) else { return };
+    let mut waiting = Vec::from_iter(waiting);
+    waiting.sort_unstable();
+    match outcome {
+        Ok(link) => {
+            control.consumer.routes.insert(address, Route::Linked(link));
+            waiting.into_iter().for_each(|channel| control.ask(channel, link));
+        }
+        Err(error) => waiting.into_iter().for_each(|channel| control.fail_request(channel, &error)),
+    }
+}

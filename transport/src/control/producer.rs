@@ -1,0 +1,299 @@
+//! The producer's side of a channel's life: parking a request, granting it, and letting it go.
+
+use std::collections::BTreeMap;
+use std::collections::hash_map::Entry;
+use std::os::fd::OwnedFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tidegate_shm::{Loan, ReadySet, Signal};
+
+use super::Control;
+use super::link::Carrier;
+use super::local::{self, Enclosure};
+use crate::driver::{LinkId, Order};
+use crate::message::{ChannelId, Message, Refusal};
+use crate::wire::{Fault, Outbound};
+use crate::{Error, Export, Transport, limits};
+
+/// What a consumer asks for within a partition, and where it wants its signals.
+#[derive(Clone, Copy)]
+pub(super) struct Wish {
+    pub(super) subpartition: u32,
+    pub(super) gate: u64,
+    pub(super) entry: u32,
+}
+
+struct Served {
+    export: Arc<Export>,
+    lane: usize,
+    /// Held here for a reader in another process. Any other reader holds its own.
+    loan: Option<Loan>,
+    /// The I/O thread's entry for it, on TCP.
+    entry: Option<usize>,
+}
+
+enum Channel {
+    Parked(String),
+    Served(Served),
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    parked: HashMap<String, BTreeMap<(LinkId, ChannelId), Wish>>,
+    parked_count: usize,
+}
+
+#[derive(Default)]
+pub(super) struct PerLink {
+    channels: HashMap<ChannelId, Channel>,
+    gates: HashMap<u64, Result<Arc<ReadySet>, String>>,
+    /// The partitions that the peer has mapped, and their channels on this link.
+    memories: HashMap<u64, usize>,
+}
+
+impl Control {
+    pub(super) fn on_gate(
+        &mut self,
+        link: LinkId,
+        id: u64,
+        descriptors: Option<Vec<OwnedFd>>,
+    ) -> Result<(), Fault> {
+        let Some(gates) = self.links.get_mut(&link).map(|link| &mut link.served.gates) else { return Ok(()) };
+        match descriptors {
+            None => _ = gates.remove(&id),
+            Some(_) if gates.len() >= limits::LINK_CHANNELS => {
+                return Err("it sends more gates than it may have channels");
+            }
+            Some(descriptors) => {
+                let ready = local::expect(descriptors).and_then(ReadySet::attach).map(Arc::new);
+                gates.insert(
+                    id,
+                    ready.map_err(|error| {
+                        Error::os("map the gate in the producer's process", &error).to_string()
+                    }),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_open(
+        &mut self,
+        id: LinkId,
+        channel: ChannelId,
+        partition: String,
+        wish: Wish,
+    ) -> Result<(), Fault> {
+        let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
+        if link.served.channels.contains_key(&channel) {
+            return Err("it asked for a channel twice");
+        }
+        let refusal = match self.context.registry.find(&partition) {
+            _ if !link.admitted => Refusal::NotListening,
+            _ if link.served.channels.len() >= limits::LINK_CHANNELS => {
+                Refusal::Limit(format!("a connection carries at most {} channels", limits::LINK_CHANNELS))
+            }
+            Some(Ok(export)) => {
+                self.serve(id, channel, &export, wish);
+                return Ok(());
+            }
+            Some(Err(refusal)) => refusal,
+            None if self.producer.parked_count >= limits::PARKED_REQUESTS => Refusal::Limit(format!(
+                "at most {} requests may wait for their partitions",
+                limits::PARKED_REQUESTS
+            )),
+            None => {
+                link.served.channels.insert(channel, Channel::Parked(partition.clone()));
+                self.producer.parked.entry(partition).or_default().insert((id, channel), wish);
+                self.producer.parked_count += 1;
+                self.send(id, Message::Parked { channel });
+                return Ok(());
+            }
+        };
+        self.send(id, Message::Refused { channel, refusal });
+        Ok(())
+    }
+
+    pub(super) fn on_published(&mut self, export: &Arc<Export>) {
+        for ((link, channel), wish) in self.producer.parked.remove(&export.name).into_iter().flatten() {
+            self.producer.parked_count -= 1;
+            self.links.entry(link).and_modify(|link| _ = link.served.channels.remove(&channel));
+            self.serve(link, channel, export, wish);
+        }
+    }
+
+    fn serve(&mut self, link: LinkId, channel: ChannelId, export: &Arc<Export>, wish: Wish) {
+        if let Err(refusal) = self.grant(link, channel, export, wish) {
+            self.send(link, Message::Refused { channel, refusal });
+        }
+    }
+
+    fn grant(
+        &mut self,
+        id: LinkId,
+        channel: ChannelId,
+        export: &Arc<Export>,
+        wish: Wish,
+    ) -> Result<(), Refusal> {
+        let lane = wish.subpartition as usize;
+        let status = export.lanes.get(lane).ok_or(Refusal::NoSuchSubpartition(export.lanes.len() as u32))?;
+        if status.consumer.get().is_some() {
+            return Err(Refusal::Consumed);
+        }
+        let Some(signal) = self.signal_for(id, channel, wish)? else { return Ok(()) };
+        let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
+        let entry = signal.entry();
+        let loan = export.source.lend(lane, signal).ok_or(Refusal::Consumed)?;
+        let _ = status.consumer.set((link.transport(), link.peer.clone()));
+        let mut served = Served { export: export.clone(), lane, loan: None, entry: None };
+        let opened = Message::Opened { channel, memory: export.id };
+        match &link.carrier {
+            Carrier::Loop => self.attach_own(channel, loan, export.clone()),
+            Carrier::Unix(pipe) => {
+                let channels = link.served.memories.entry(export.id).or_default();
+                if *channels == 0 {
+                    pipe.send(&Message::Memory { id: export.id }, Enclosure::Memory(export.source.clone()));
+                }
+                *channels += 1;
+                served.loan = Some(loan);
+                self.send(id, opened);
+            }
+            Carrier::Tcp { .. } => {
+                served.entry = Some(entry);
+                let outbound = Box::new(Outbound::new(loan.read(export.clone()), status.clone()));
+                self.send(id, opened);
+                self.order(id, Order::Serve { channel, entry, outbound });
+            }
+        }
+        self.links
+            .entry(id)
+            .and_modify(|link| _ = link.served.channels.insert(channel, Channel::Served(served)));
+        Ok(())
+    }
+
+    /// Whom a channel's flushes wake. `None` if the consumer is gone.
+    fn signal_for(&mut self, id: LinkId, channel: ChannelId, wish: Wish) -> Result<Option<Signal>, Refusal> {
+        let Some(link) = self.links.get(&id) else { return Ok(None) };
+        let (signal, limit) = match link.transport() {
+            Transport::Thread => return Ok(self.own_signal(channel)),
+            Transport::Shm => {
+                let ready = link.served.gates.get(&wish.gate).cloned().transpose().map_err(Refusal::Limit)?;
+                (
+                    ready.and_then(|ready| Signal::new(&ready, wish.entry as usize)),
+                    "the gate has no such channel",
+                )
+            }
+            Transport::Tcp => (
+                self.io_thread(id).and_then(|thread| thread.take_signal()),
+                "the producer's I/O thread carries as many channels as it may",
+            ),
+        };
+        signal.map(Some).ok_or_else(|| Refusal::Limit(limit.into()))
+    }
+
+    pub(super) fn on_task_event(
+        &mut self,
+        link: LinkId,
+        channel: ChannelId,
+        payload: &[u8],
+    ) -> Result<(), Fault> {
+        let Some(Channel::Served(served)) = self.links[&link].served.channels.get(&channel) else {
+            return Ok(());
+        };
+        if let Some(handler) = &served.export.on_task_event
+            && catch_unwind(AssertUnwindSafe(|| handler(served.lane, payload))).is_err()
+        {
+            // The writer fails its channels with this, and each consumer is told now.
+            let (export, error) = (served.export.clone(), Error::panicked("the on_task_event callback"));
+            let _ = export.failure.set(error.to_string());
+            export.stop(&error);
+            self.context.registry.retire(&export);
+            self.pass_on_failures(|other| other.id == export.id);
+            return Ok(());
+        }
+        self.send(link, Message::TaskEventHandled { channel });
+        Ok(())
+    }
+
+    /// Sends the consumers of failed partitions the reason, ahead of the data that precedes it.
+    fn pass_on_failures(&mut self, concerned: impl Fn(&Export) -> bool) {
+        let mut notices = Vec::new();
+        for (id, link) in &self.links {
+            for (channel, state) in &link.served.channels {
+                if let Channel::Served(Served { export, .. }) = state
+                    && let Some(reason) = export.failure.get().filter(|_| concerned(export))
+                {
+                    notices.push((
+                        *id,
+                        Message::Refused { channel: *channel, refusal: Refusal::Failed(reason.clone()) },
+                    ));
+                }
+            }
+        }
+        notices.into_iter().for_each(|(link, notice)| self.send(link, notice));
+    }
+
+    pub(super) fn on_close(&mut self, id: LinkId, channel: ChannelId) -> Result<(), Fault> {
+        let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
+        let error = Error::cancelled(&link.peer);
+        if let Some(state) = link.served.channels.remove(&channel) {
+            self.let_go(id, channel, state, &error, true);
+        }
+        Ok(())
+    }
+
+    /// `vacated` says that the consumer is done with the memory, so that it can be reused.
+    fn let_go(&mut self, id: LinkId, channel: ChannelId, state: Channel, error: &Error, vacated: bool) {
+        let Served { export, lane, loan, entry } = match state {
+            Channel::Served(served) => served,
+            Channel::Parked(partition) => {
+                if let Entry::Occupied(mut parked) = self.producer.parked.entry(partition) {
+                    self.producer.parked_count -=
+                        usize::from(parked.get_mut().remove(&(id, channel)).is_some());
+                    if parked.get().is_empty() {
+                        parked.remove();
+                    }
+                }
+                return;
+            }
+        };
+        // The writer ignores this if the end was released before.
+        let _ = export.lanes[lane].fate.set(error.clone());
+        match loan {
+            Some(loan) if !vacated => loan.revoke(),
+            loan => drop(loan),
+        }
+        if let (Some(entry), Some(thread)) = (entry, self.io_thread(id)) {
+            thread.order(id, Order::Unserve(channel));
+            thread.return_entry(entry);
+        }
+        if let Some(link) = self.links.get_mut(&id)
+            && let Entry::Occupied(mut channels) = link.served.memories.entry(export.id)
+        {
+            *channels.get_mut() -= 1;
+            if *channels.get() == 0 {
+                channels.remove();
+                self.send(id, Message::MemoryGone { id: export.id });
+            }
+        }
+        if export.leave() {
+            self.context.registry.retire(&export);
+        }
+    }
+
+    pub(super) fn stop_serving_link(&mut self, id: LinkId, error: &Error, peer_is_gone: bool) {
+        let channels = self.links.get_mut(&id).map(|link| std::mem::take(&mut link.served.channels));
+        for (channel, state) in channels.into_iter().flatten() {
+            self.let_go(id, channel, state, error, peer_is_gone);
+        }
+    }
+
+    pub(super) fn stop_serving(&mut self, cause: &Error) {
+        self.pass_on_failures(|_| true);
+        for link in Vec::from_iter(self.links.keys().copied()) {
+            self.stop_serving_link(link, cause, false);
+        }
+    }
+}

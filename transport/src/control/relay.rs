@@ -1,0 +1,35 @@
+//! Waking tasks for those who cannot: other processes, which have only an eventfd, and the clock.
+
+use std::future::{Future, poll_fn};
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::Poll;
+use std::time::Instant;
+
+use tidegate_shm::Bell;
+use tokio::sync::oneshot;
+
+use super::{Command, Mailbox};
+use crate::Error;
+
+pub(super) async fn relay(bell: Arc<Bell>, mut dropped: oneshot::Receiver<()>, mailbox: Mailbox) {
+    // It is never read here: the owner may be waiting on the same eventfd.
+    let rung = match crate::watch::eventfd(bell.fd()) {
+        Ok(rung) => rung,
+        Err(error) => return mailbox.post(Command::Stop(Error::os("watch a doorbell", &error))),
+    };
+    poll_fn(|cx| {
+        while let Poll::Ready(Ok(mut ready)) = rung.poll_read_ready(cx) {
+            ready.clear_ready();
+            bell.wake_task();
+        }
+        Pin::new(&mut dropped).poll(cx).map(drop)
+    })
+    .await;
+}
+
+pub(super) async fn alarm(bell: Arc<Bell>, deadline: Instant, dropped: oneshot::Receiver<()>) {
+    if tokio::time::timeout_at(deadline.into(), dropped).await.is_err() {
+        bell.ring_always();
+    }
+}

@@ -1,0 +1,284 @@
+//! All that an I/O thread does apart from waiting and reading: orders, signals, writes and ticks.
+//!
+//! Both drivers write with a plain `sendmsg` that neither blocks nor raises SIGPIPE.
+
+use std::io;
+use std::net::{Shutdown, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use foldhash::HashMap;
+use socket2::SockRef;
+use tidegate_shm::{Bell, SlabPool};
+
+use super::{Inbox, LinkId, News, NewsFeed, ORDERS, Order};
+use crate::budget::Use;
+use crate::context::Context;
+use crate::message::ChannelId;
+use crate::wire::{Connection, Intake};
+use crate::{Charge, Error, limits};
+
+const LARGEST_SLAB_BYTES: usize = 1 << 20;
+const SMALLEST_SLAB_BYTES: usize = 32 << 10;
+const MOST_SLABS: usize = 256;
+
+struct Peer {
+    socket: Arc<TcpStream>,
+    connection: Box<Connection>,
+    /// The socket is full, and the driver waits for it to drain.
+    blocked: bool,
+    /// The last byte is out, or none can go. The reading side says when and why it is over.
+    mute: bool,
+    next_tick: Instant,
+}
+
+#[derive(Clone, Copy)]
+enum Route {
+    None,
+    Flushed(LinkId, ChannelId),
+    Consumed(LinkId, ChannelId),
+}
+
+pub(super) struct Hub {
+    pub(super) context: Arc<Context>,
+    inbox: Arc<Inbox>,
+    news: NewsFeed,
+    peers: HashMap<LinkId, Peer>,
+    /// What each entry of the ready set stands for.
+    routes: Vec<Route>,
+    signalled: Vec<usize>,
+    /// Connections that the driver has yet to take up.
+    pub(super) adopted: Vec<(LinkId, Arc<TcpStream>)>,
+    pub(super) slabs: Option<SlabPool>,
+    slab_charge: Option<Charge>,
+    next_tick: Option<Instant>,
+    stop_by: Option<Instant>,
+}
+
+impl Hub {
+    pub(super) fn new(context: Arc<Context>, inbox: Arc<Inbox>, news: NewsFeed) -> Self {
+        Self {
+            context,
+            inbox,
+            news,
+            peers: HashMap::default(),
+            routes: Vec::new(),
+            signalled: Vec::new(),
+            adopted: Vec::new(),
+            slabs: None,
+            slab_charge: None,
+            next_tick: None,
+            stop_by: None,
+        }
+    }
+
+    pub(super) fn bell(&self) -> &Arc<Bell> {
+        self.inbox.ready.bell()
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.stop_by.is_some() && self.peers.is_empty()
+    }
+
+    /// `None` if the connection is gone, else whether it waits for its socket to drain.
+    pub(super) fn is_blocked(&self, link: LinkId) -> Option<bool> {
+        self.peers.get(&link).map(|peer| peer.blocked)
+    }
+
+    pub(super) fn on_writable(&mut self, link: LinkId) {
+        self.peers.get_mut(&link).into_iter().for_each(|peer| peer.blocked = false);
+    }
+
+    /// Takes orders and signals. False if there were none.
+    pub(super) fn collect(&mut self) -> bool {
+        self.inbox.ready.collect(|entry| self.signalled.push(entry));
+        if self.signalled.is_empty() {
+            return false;
+        }
+        // Orders first, whether or not their own signal is among these: one may name an entry.
+        while let Some((link, order)) = self.inbox.orders.pop() {
+            self.obey(link, order);
+        }
+        for entry in self.signalled.drain(..).filter(|&entry| entry != ORDERS) {
+            let (link, channel, act): (_, _, fn(&mut Connection, ChannelId)) = match self.routes.get(entry) {
+                Some(&Route::Flushed(link, channel)) => (link, channel, Connection::on_flushed),
+                Some(&Route::Consumed(link, channel)) => (link, channel, Connection::on_consumed),
+                Some(Route::None) | None => continue,
+            };
+            self.peers.get_mut(&link).into_iter().for_each(|peer| act(&mut peer.connection, channel));
+        }
+        true
+    }
+
+    fn obey(&mut self, link: LinkId, order: Order) {
+        match &order {
+            Order::Receive { channel, entry, .. } => {
+                self.open_slabs();
+                self.route(*entry, Route::Consumed(link, *channel));
+            }
+            Order::Serve { channel, entry, .. } => self.route(*entry, Route::Flushed(link, *channel)),
+            _ => {}
+        }
+        match (order, self.peers.get_mut(&link).map(|peer| &mut peer.connection)) {
+            (Order::Adopt(socket, connection), _) => {
+                let (socket, next_tick) = (Arc::new(socket), Instant::now() + connection.tick_interval());
+                self.next_tick = Some(self.next_tick.map_or(next_tick, |due| due.min(next_tick)));
+                self.adopted.push((link, socket.clone()));
+                self.peers.insert(link, Peer { socket, connection, blocked: false, mute: false, next_tick });
+                self.context.counters.connections.fetch_add(1, Relaxed);
+            }
+            (Order::Stop, _) => {
+                self.stop_by = Some(Instant::now() + limits::LINGER);
+                self.peers.values_mut().for_each(|peer| peer.connection.close("its node shut down"));
+            }
+            (Order::Abort(error), _) => self.fail(link, error),
+            (Order::Receive { channel, inbound, .. }, Some(connection)) => {
+                connection.add_inbound(channel, *inbound)
+            }
+            (Order::Serve { channel, outbound, .. }, Some(connection)) => {
+                connection.add_outbound(channel, *outbound)
+            }
+            (Order::Unserve(channel), Some(connection)) => connection.remove_outbound(channel),
+            (Order::Send(message), Some(connection)) => connection.send_message(&message),
+            (_, None) => {}
+        }
+    }
+
+    fn route(&mut self, entry: usize, route: Route) {
+        if self.routes.len() <= entry {
+            self.routes.resize(entry + 1, Route::None);
+        }
+        self.routes[entry] = route;
+    }
+
+    /// Maps the receive slabs, if the budget has room. Without them every frame is copied.
+    fn open_slabs(&mut self) {
+        if self.slabs.is_some() {
+            return;
+        }
+        let (config, budget) = (&self.context.config, &self.context.budget);
+        let wanted_bytes = budget.total_bytes() / 8 / config.io_threads;
+        let slab_bytes = 1 << (wanted_bytes / 8).clamp(SMALLEST_SLAB_BYTES, LARGEST_SLAB_BYTES).ilog2();
+        let charge = budget.charge(Use::Receiving, |free| {
+            (free.min(wanted_bytes) / slab_bytes).min(MOST_SLABS) * slab_bytes
+        });
+        let count = charge.bytes() / slab_bytes;
+        if count >= 2
+            && let Ok(slabs) = SlabPool::new(count, slab_bytes, config.huge_pages)
+        {
+            self.inbox.pins.store(count / 2, Relaxed);
+            (self.slabs, self.slab_charge) = (Some(slabs), Some(charge));
+        }
+    }
+
+    /// Writes one batch on each connection. True if any has more that it could write at once.
+    pub(super) fn send(&mut self) -> bool {
+        let (mut more, mut failed) = (false, None);
+        for (link, peer) in self.peers.iter_mut().filter(|(_, peer)| !peer.blocked && !peer.mute) {
+            if peer.connection.wants_to_send() {
+                failed = peer.send().err().map(|error| (*link, error)).or(failed);
+                more |= !peer.blocked && !peer.mute && peer.connection.wants_to_send();
+            }
+            if self.stop_by.is_some() && !peer.connection.wants_to_send() {
+                // Then wait for the peer to close: closing with bytes unread would reset the
+                // connection, and could discard what was just written.
+                let _ = peer.socket.shutdown(Shutdown::Write);
+                peer.mute = true;
+            }
+        }
+        failed.into_iter().for_each(|(link, error)| self.fail(link, error));
+        more
+    }
+
+    /// Where the next read of `link` goes.
+    pub(super) fn space<'i>(
+        &mut self,
+        link: LinkId,
+        intake: &'i mut Intake,
+    ) -> (&'i mut [u8], Option<usize>) {
+        let receiving = self.peers.get(&link).is_some_and(|peer| peer.connection.is_receiving());
+        intake.space(self.slabs.as_mut().filter(|_| receiving))
+    }
+
+    /// Handles the outcome of a read into [`Hub::space`].
+    pub(super) fn on_read(&mut self, link: LinkId, intake: &mut Intake, outcome: io::Result<usize>) {
+        let Some(Peer { connection, .. }) = self.peers.get_mut(&link) else { return };
+        let outcome = match outcome {
+            Ok(0) => Err(Error::peer_lost(connection.peer(), "the connection was closed")),
+            Ok(len) => {
+                intake.filled(len);
+                let deliver = |message, len| (self.news)(News::Message(link, message, len));
+                let outcome = connection.receive(intake, self.slabs.as_ref(), deliver);
+                self.context.counters.received_bytes.fetch_add(len as u64, Relaxed);
+                self.context.counters.copied_bytes.fetch_add(connection.take_copied_bytes(), Relaxed);
+                outcome
+            }
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                Ok(())
+            }
+            Err(error) => Err(Error::peer_lost(connection.peer(), error)),
+        };
+        outcome.unwrap_or_else(|error| self.fail(link, error));
+    }
+
+    /// When [`Hub::tick`] is next due.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.next_tick.into_iter().chain(self.stop_by).min()
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) {
+        if self.deadline().is_none_or(|deadline| now < deadline) {
+            return;
+        }
+        let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
+        let mut failed = Vec::new();
+        for (link, peer) in self.peers.iter_mut().filter(|(_, peer)| overdue || peer.next_tick <= now) {
+            peer.next_tick = now + peer.connection.tick_interval();
+            let outcome = if overdue { Err(Error::shutdown()) } else { peer.connection.tick() };
+            failed.extend(outcome.err().map(|error| (*link, error)));
+        }
+        failed.into_iter().for_each(|(link, error)| self.fail(link, error));
+        self.next_tick = self.peers.values().map(|peer| peer.next_tick).min();
+    }
+
+    /// Ends a connection. Shutting its socket down completes whatever the driver has in flight.
+    pub(super) fn fail(&mut self, link: LinkId, error: Error) {
+        let Some(mut peer) = self.peers.remove(&link) else { return };
+        peer.connection.fail(&error);
+        // A peer that cannot be heard may still hear this, and need not wait out its own timeout.
+        peer.connection.close(&format!("it closed the connection, saying: {error}"));
+        if !peer.mute {
+            let _ = peer.send();
+        }
+        let _ = peer.socket.shutdown(Shutdown::Both);
+        self.context.counters.connections.fetch_sub(1, Relaxed);
+        (self.news)(News::Down(link, error));
+    }
+}
+
+impl Peer {
+    fn send(&mut self) -> Result<(), Error> {
+        let socket = SockRef::from(&*self.socket);
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        match self.connection.send(|slices| socket.send_vectored_with_flags(slices, flags))? {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.blocked = true,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            // What the peer sent before it left is still to be read. If the reading side sees
+            // nothing wrong, the peer misses the heartbeats and closes.
+            Err(_) => self.mute = true,
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Hub {
+    fn drop(&mut self) {
+        // Only a failed driver leaves connections behind.
+        for peer in self.peers.values_mut() {
+            peer.connection.fail(&Error::panicked("the I/O thread"));
+            let _ = peer.socket.shutdown(Shutdown::Both);
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! The polling driver: epoll and plain reads. Callers may run it on their own threads.
+
+use std::io::{self, Read};
+use std::net::TcpStream;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+use nix::errno::Errno;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+
+use super::LinkId;
+use super::hub::Hub;
+use crate::wire::Intake;
+use crate::{Error, lock};
+
+const BELL: u64 = u64::MAX;
+/// With this few connections, a caller reads each one rather than ask epoll first.
+const DIRECT_READS: usize = 2;
+/// How long the I/O thread stands back after a caller has driven.
+const STAND_BACK: Duration = Duration::from_millis(1);
+
+struct Socket {
+    stream: Arc<TcpStream>,
+    intake: Intake,
+    awaits_room: bool,
+}
+
+struct State {
+    hub: Hub,
+    sockets: HashMap<LinkId, Socket>,
+    epoll: Arc<Epoll>,
+}
+
+struct Shared {
+    /// `None` once the I/O thread has ended.
+    state: Mutex<Option<State>>,
+    /// A caller has driven since the I/O thread last looked. Relaxed: a hint, and an unpark
+    /// follows the store that matters.
+    caller_active: AtomicBool,
+    thread: OnceLock<Thread>,
+}
+
+pub(super) struct Poller(Arc<Shared>);
+
+/// Lets a caller's thread do the I/O thread's work, with no hand-off. Whenever no caller does,
+/// the I/O thread takes over, so heartbeats go on.
+#[derive(Clone)]
+pub struct Assist(Arc<Shared>);
+
+impl State {
+    /// Takes orders and writes. True if there may be more to do at once.
+    fn write(&mut self) -> bool {
+        self.hub.collect();
+        while let Some((link, stream)) = self.hub.adopted.pop() {
+            match self.epoll.add(&*stream, EpollEvent::new(EpollFlags::EPOLLIN, link)) {
+                Ok(()) => {
+                    _ = self
+                        .sockets
+                        .insert(link, Socket { stream, intake: Intake::default(), awaits_room: false })
+                }
+                Err(errno) => self.hub.fail(link, Error::os("watch a connection", &errno.into())),
+            }
+        }
+        let more = self.hub.send();
+        self.sockets.retain(|&link, socket| {
+            let Some(blocked) = self.hub.is_blocked(link) else {
+                let _ = self.epoll.delete(&*socket.stream);
+                return false;
+            };
+            if std::mem::replace(&mut socket.awaits_room, blocked) != blocked {
+                let flags =
+                    if blocked { EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT } else { EpollFlags::EPOLLIN };
+                if let Err(errno) = self.epoll.modify(&*socket.stream, &mut EpollEvent::new(flags, link)) {
+                    self.hub.fail(link, Error::os("watch a connection", &errno.into()));
+                }
+            }
+            true
+        });
+        more
+    }
+
+    fn read(hub: &mut Hub, link: LinkId, socket: &mut Socket) {
+        let outcome = (&*socket.stream).read(hub.space(link, &mut socket.intake).0);
+        hub.on_read(link, &mut socket.intake, outcome);
+    }
+
+    fn dispatch(&mut self, events: &[EpollEvent]) {
+        for event in events {
+            // The bell is edge-triggered, so it is never read.
+            let Some(socket) = self.sockets.get_mut(&event.data()) else { continue };
+            if event.events() != EpollFlags::EPOLLIN {
+                self.hub.on_writable(event.data());
+            }
+            if event.events() != EpollFlags::EPOLLOUT {
+                Self::read(&mut self.hub, event.data(), socket);
+            }
+        }
+    }
+
+    fn read_now(&mut self) {
+        if self.sockets.len() <= DIRECT_READS && self.sockets.values().all(|socket| !socket.awaits_room) {
+            self.sockets.iter_mut().for_each(|(&link, socket)| Self::read(&mut self.hub, link, socket));
+        } else {
+            let mut events = [EpollEvent::empty(); 64];
+            let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+            self.dispatch(&events[..count]);
+        }
+    }
+}
+
+impl Poller {
+    pub(super) fn new(hub: Hub) -> io::Result<Self> {
+        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        epoll.add(hub.bell().fd(), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, BELL))?;
+        let state = Mutex::new(Some(State { hub, sockets: HashMap::default(), epoll }));
+        Ok(Self(Arc::new(Shared { state, caller_active: false.into(), thread: OnceLock::new() })))
+    }
+
+    pub(super) fn assist(&self) -> Assist {
+        Assist(self.0.clone())
+    }
+
+    pub(super) fn run(self) -> io::Result<()> {
+        let _ = self.0.thread.set(thread::current());
+        let (mut events, mut count) = ([EpollEvent::empty(); 64], 0);
+        loop {
+            let mut guard = self.0.state.lock().expect("a caller panicked while it drove");
+            let state = guard.as_mut().expect("only this thread takes the state");
+            state.hub.bell().cancel();
+            state.dispatch(&events[..std::mem::take(&mut count)]);
+            let now = Instant::now();
+            state.hub.tick(now);
+            let mut busy = state.write();
+            if state.hub.is_done() {
+                return Ok(());
+            }
+            if self.0.caller_active.swap(false, Relaxed) {
+                drop(guard);
+                thread::park_timeout(STAND_BACK);
+                continue;
+            }
+            if !busy {
+                state.hub.bell().prepare(None);
+                busy = state.hub.collect();
+            }
+            let wait = if busy {
+                Some(Duration::ZERO)
+            } else {
+                state.hub.deadline().map(|due| due.saturating_duration_since(now))
+            };
+            let millis = wait.map(|wait| wait.as_micros().div_ceil(1000).min(u16::MAX.into()) as u16);
+            let epoll = state.epoll.clone();
+            drop(guard);
+            count = match epoll.wait(&mut events, millis) {
+                Err(Errno::EINTR) => 0,
+                outcome => outcome?,
+            };
+        }
+    }
+}
+
+impl Drop for Poller {
+    fn drop(&mut self) {
+        // An `Assist` may live on, but must not keep the sockets open.
+        let state = lock(&self.0.state).take();
+        drop(state);
+    }
+}
+
+impl Assist {
+    /// Writes what is flushed and, if `read`, takes in what has arrived.
+    pub fn drive(&self, read: bool) {
+        self.0.caller_active.store(true, Relaxed);
+        let Ok(mut guard) = self.0.state.lock() else { return };
+        let Some(state) = guard.as_mut() else { return };
+        // An I/O thread that waits in epoll must learn that callers drive, or it would go on
+        // waiting with the timeout and the bell as it left them.
+        state.hub.bell().ring();
+        state.write();
+        if read {
+            state.read_now();
+        }
+    }
+
+    /// The caller is about to sleep, so the I/O thread takes over at once.
+    pub fn hand_over(&self) {
+        self.0.caller_active.store(false, Relaxed);
+        self.0.thread.get().into_iter().for_each(Thread::unpark);
+    }
+}

@@ -1,0 +1,47 @@
+//! Every fixed bound. `docs/reliability.md` lists them for users.
+
+use std::time::Duration;
+
+/// Subpartitions in a partition.
+pub const SUBPARTITIONS: usize = 10_000;
+/// Channels in a gate or a union.
+pub const GATE_CHANNELS: usize = tidegate_shm::ReadySet::MAX_CAPACITY;
+/// Channels that one peer may have open or parked.
+pub const LINK_CHANNELS: usize = 65_535;
+/// Requests of all peers that wait for a partition to appear.
+pub const PARKED_REQUESTS: usize = 262_144;
+/// Peers connected at once.
+pub const LINKS: usize = 4096;
+/// Connections that have not finished their handshake.
+pub const HANDSHAKES: usize = 256;
+/// The name of a partition or a gate.
+pub const NAME_BYTES: usize = 1024;
+/// The highest setting of the record limit. A record's length has 31 bits.
+pub const RECORD_BYTES: usize = (1 << 31) - 1024;
+/// The payload of a barrier, a user event or a task event.
+pub const EVENT_BYTES: usize = 16 << 10;
+/// The body of a note: an event's payload, and a barrier's id and timestamp.
+pub const NOTE_BYTES: usize = EVENT_BYTES + 16;
+/// A failure reason. A longer one is cut.
+pub const REASON_BYTES: usize = 4096;
+/// Task events of one channel that its producer has not handled yet.
+pub const TASK_EVENTS: usize = 64;
+/// The body of a data frame.
+pub const FRAME_BYTES: usize = (1 << 20) - 256;
+/// One control message.
+pub const MESSAGE_BYTES: usize = EVENT_BYTES + 64;
+/// Control messages that wait for a peer that does not read, or for the control thread.
+pub const MESSAGE_BACKLOG_BYTES: usize = 128 << 20;
+/// A node's metrics, as another node fetches them.
+pub const SNAPSHOT_BYTES: usize = 256 << 20;
+/// Ended partitions whose outcome is remembered for late consumers.
+pub const REMEMBERED_PARTITIONS: usize = 4096;
+/// The smallest memory budget.
+pub const MIN_BUDGET_BYTES: usize = 512 << 10;
+/// How long a node that shuts down waits for its last messages to leave.
+pub const LINGER: Duration = Duration::from_secs(1);
+
+/// As much of `reason` as [`REASON_BYTES`] allows.
+pub fn cut_reason(reason: &str) -> &str {
+    &reason[..reason.floor_char_boundary(REASON_BYTES)]
+}

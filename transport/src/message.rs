@@ -1,0 +1,93 @@
+//! The control messages that open and close channels, the same on every transport.
+//!
+//! They are encoded with postcard, which numbers variants and fields by position: only ever add
+//! variants at the end, behind a feature bit of the handshake.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorKind, limits};
+
+/// A consumer's number for a channel. A node never uses one twice.
+pub type ChannelId = u64;
+
+/// What two nodes tell each other about their channels.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs)]
+pub enum Message {
+    /// Asks for a subpartition. On shared memory, data is signalled at `entry` of `gate`.
+    Open { channel: ChannelId, partition: String, subpartition: u32, gate: u64, entry: u32 },
+    /// The partition is not there yet. The request waits for it.
+    Parked { channel: ChannelId },
+    /// The subpartition is the consumer's. On shared memory, its ring is in `memory`.
+    Opened { channel: ChannelId, memory: u64 },
+    /// The channel will carry nothing more.
+    Refused { channel: ChannelId, refusal: Refusal },
+    /// The consumer is done with the channel, and with all that it kept.
+    Close { channel: ChannelId, finished: bool },
+    /// A task event for the producer.
+    TaskEvent { channel: ChannelId, payload: Vec<u8> },
+    /// One task event was handled.
+    TaskEventHandled { channel: ChannelId },
+    /// Comes with the two descriptors of a gate's ready set.
+    Gate { id: u64 },
+    /// No channel uses that ready set any more.
+    GateGone { id: u64 },
+    /// Comes with the three descriptors of a partition.
+    Memory { id: u64 },
+    /// No channel uses that partition any more.
+    MemoryGone { id: u64 },
+}
+
+/// Why a producer's node will not serve a channel.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Refusal {
+    /// The partition has only this many subpartitions.
+    NoSuchSubpartition(u32),
+    /// It has, or had, another consumer.
+    Consumed,
+    /// The producer failed, for this reason.
+    Failed(String),
+    /// This limit was reached.
+    Limit(String),
+    /// The node takes no requests on this connection.
+    NotListening,
+}
+
+impl Message {
+    /// Its bytes.
+    pub fn encode(&self) -> Vec<u8> {
+        postcard::to_stdvec(self).expect("a message has no part that can fail to encode")
+    }
+
+    /// The message in `bytes`, or what is wrong with it.
+    pub fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
+        match postcard::from_bytes(bytes) {
+            Ok(Self::Open { partition, .. }) if partition.len() > limits::NAME_BYTES => {
+                Err("a name is over its limit")
+            }
+            Ok(message) => Ok(message),
+            Err(_) => Err("a control message is malformed"),
+        }
+    }
+}
+
+impl Refusal {
+    pub(crate) fn into_error(self, peer: &str, partition: &str, subpartition: usize) -> Error {
+        let what = format!("subpartition {subpartition} of \"{partition}\" at {peer}");
+        match self {
+            Self::NoSuchSubpartition(count) => {
+                let message = format!("there is no {what}: the partition has {count}, counted from 0");
+                Error::new(ErrorKind::PartitionNotFound, message)
+            }
+            Self::Consumed => Error::new(
+                ErrorKind::AlreadyConsumed,
+                format!("{what} is already consumed: each has one consumer"),
+            ),
+            Self::Failed(reason) => Error::producer_failed(partition, &reason),
+            Self::Limit(limit) => Error::new(ErrorKind::Limit, format!("{what} was refused: {limit}")),
+            Self::NotListening => {
+                Error::new(ErrorKind::Denied, format!("{what} was refused: that node does not listen"))
+            }
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! The format of a channel's bytes: how records are framed, and the tags of its notes.
+//!
+//! ```text
+//! | length: u32 | pad | payload | timestamp: i64, if bit 31 of the length is set | pad |
+//! ^ a multiple of the alignment ^ and so is this                                      ^ and this
+//! ```
+//!
+//! Integers are little-endian. Padding has no defined value.
+
+/// Set in a record's length when a timestamp follows the payload.
+pub const HAS_TIMESTAMP: u32 = 1 << 31;
+/// The size of a timestamp.
+pub const TIMESTAMP_BYTES: usize = 8;
+/// The most that framing adds to a payload.
+pub const MAX_OVERHEAD_BYTES: usize = 64 + TIMESTAMP_BYTES + 63;
+
+/// The tags of notes, in a ring and on the wire alike.
+pub mod tag {
+    /// The channel is finished.
+    pub const END: u8 = 1;
+    /// The producer failed. Body: its reason.
+    pub const FAIL: u8 = 2;
+    /// The spanning record in progress will not be completed.
+    pub const ABANDON: u8 = 3;
+    /// Body: id `u64`, timestamp `i64`, payload. Also announced out of band.
+    pub const BARRIER: u8 = 4;
+    /// Value: the checkpoint's id.
+    pub const CANCEL: u8 = 5;
+    /// Value: the timestamp.
+    pub const WATERMARK: u8 = 6;
+    /// The producer is idle.
+    pub const IDLE: u8 = 7;
+    /// The producer is active again.
+    pub const ACTIVE: u8 = 8;
+    /// No more records follow.
+    pub const END_OF_DATA: u8 = 9;
+    /// Body: the user's payload.
+    pub const USER: u8 = 10;
+
+    /// Whether nothing may follow a note with this tag.
+    pub fn is_last(tag: u8) -> bool {
+        tag == END || tag == FAIL
+    }
+}
+
+/// The framed size of `body_bytes` of payload and timestamp. The header takes `alignment` bytes.
+#[inline(always)]
+pub const fn stride(body_bytes: usize, alignment: usize) -> usize {
+    (body_bytes + 2 * alignment - 1) & alignment.wrapping_neg()
+}
+
+/// One record at the front of some framed bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Framed<'a> {
+    /// Its payload.
+    pub payload: &'a [u8],
+    /// Its timestamp.
+    pub timestamp: Option<i64>,
+    /// What follows it.
+    pub rest: &'a [u8],
+}
+
+/// Splits off the first record. `None` if `bytes` is empty or does not hold a whole one.
+#[inline(always)]
+pub fn split(bytes: &[u8], alignment: usize) -> Option<Framed<'_>> {
+    let header = u32::from_le_bytes(*bytes.first_chunk()?);
+    // A timestamp's flag makes the length too large for any run, so it shares the bounds check.
+    match bytes.split_at_checked(stride(header as usize, alignment)) {
+        Some((record, rest)) => Some(Framed {
+            payload: record.get(alignment..alignment + header as usize)?,
+            timestamp: None,
+            rest,
+        }),
+        None => {
+            std::hint::cold_path();
+            let len = header.checked_sub(HAS_TIMESTAMP)? as usize;
+            let (record, rest) = bytes.split_at_checked(stride(len + TIMESTAMP_BYTES, alignment))?;
+            let (payload, trailer) = record.get(alignment..)?.split_at_checked(len)?;
+            Some(Framed { payload, timestamp: Some(i64::from_le_bytes(*trailer.first_chunk()?)), rest })
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_record_splits_off_with_its_timestamp_and_padding() {
+        let bytes =
+            [&(3 | HAS_TIMESTAMP).to_le_bytes()[..], b"abc", &(-5i64).to_le_bytes(), b"?next"].concat();
+        assert_eq!(split(&bytes, 4), Some(Framed { payload: b"abc", timestamp: Some(-5), rest: b"next" }));
+        assert_eq!(split(&bytes[..15], 4), None);
+    }
+
+    #[test]
+    fn a_payload_starts_at_its_alignment() {
+        let mut bytes = vec![7; 128];
+        bytes[..4].copy_from_slice(&1u32.to_le_bytes());
+        let record = split(&bytes, 64).unwrap();
+        assert_eq!((record.payload.as_ptr(), record.rest.len()), (bytes[64..].as_ptr(), 0));
+    }
+}

@@ -1,0 +1,214 @@
+//! The gate's end of a remote channel, and the queue that the I/O thread fills for it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use crossbeam_queue::SegQueue;
+use tidegate_shm::{Signal, View};
+
+use super::credit::cost;
+use crate::lock;
+
+/// Announcements that wait for a gate. A newer barrier makes older ones moot.
+const ANNOUNCEMENTS: usize = 16;
+/// Slabs that one channel's kept records may pin.
+const PINNED_SLABS: usize = 4;
+
+/// A barrier, ahead of its place in the stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    /// The body of its note.
+    pub body: Vec<u8>,
+    /// The channel's bytes of data before it.
+    pub position: u64,
+}
+
+/// Data or a note, as it arrived.
+#[allow(missing_docs)]
+pub struct Arrival {
+    /// `DATA`, or a note's tag.
+    pub tag: u8,
+    pub alignment: u8,
+    pub records: u32,
+    /// A note's value, or the bytes of a spanning record that are still to come.
+    pub value: u64,
+    pub body: Option<View>,
+}
+
+impl Arrival {
+    /// Its body.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.body.as_ref().map_or(&[], View::as_ref)
+    }
+}
+
+/// What the I/O thread and the gate share of one channel.
+pub struct Queue {
+    pub(super) arrivals: SegQueue<Arrival>,
+    announcements: Mutex<VecDeque<Announcement>>,
+    announced: AtomicBool,
+    /// The cost of what the gate is done with. SeqCst, as is `wake_at`: the gate stores this and
+    /// loads that, the I/O thread the reverse, so one of them sees that credit is due.
+    pub(super) consumed: AtomicU64,
+    pub(super) wake_at: AtomicU64,
+    /// The gate's limit on data in flight, or `u64::MAX`. Relaxed: a signal follows each store.
+    pub(super) window: AtomicU64,
+    pub(super) received: AtomicU64,
+    pub(super) limit: AtomicU64,
+    pub(super) copied_bytes: AtomicU64,
+}
+
+impl Queue {
+    pub(super) fn new() -> Self {
+        Self {
+            arrivals: SegQueue::new(),
+            announcements: Mutex::default(),
+            announced: false.into(),
+            consumed: 0.into(),
+            wake_at: 0.into(),
+            window: u64::MAX.into(),
+            received: 0.into(),
+            limit: super::MIN_CREDIT_BYTES.into(),
+            copied_bytes: 0.into(),
+        }
+    }
+
+    pub(super) fn announce(&self, announcement: Announcement) {
+        let mut waiting = lock(&self.announcements);
+        if waiting.len() == ANNOUNCEMENTS {
+            waiting.pop_front();
+        }
+        waiting.push_back(announcement);
+        // Release: the load in `Receiver::announcement`.
+        self.announced.store(true, Release);
+    }
+
+    /// What was received and not consumed yet.
+    pub fn queued_bytes(&self) -> u64 {
+        self.received.load(Relaxed).saturating_sub(self.consumed.load(Relaxed))
+    }
+
+    /// The credit that the sender has not used.
+    pub fn credit_bytes(&self) -> u64 {
+        self.limit.load(Relaxed).saturating_sub(self.received.load(Relaxed))
+    }
+
+    /// What the I/O thread copied for this channel.
+    pub fn copied_bytes(&self) -> u64 {
+        self.copied_bytes.load(Relaxed)
+    }
+}
+
+/// One slab that kept records hold, counted against the channel and the node.
+struct SlabPin {
+    index: usize,
+    /// The pins that each may still make.
+    allowances: [Arc<AtomicUsize>; 2],
+}
+
+impl Drop for SlabPin {
+    fn drop(&mut self) {
+        self.allowances.iter().for_each(|left| _ = left.fetch_add(1, Relaxed));
+    }
+}
+
+struct Kept(View, #[allow(dead_code)] Option<Arc<SlabPin>>);
+
+impl AsRef<[u8]> for Kept {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_ref()
+    }
+}
+
+/// Reads one remote channel.
+pub struct Receiver {
+    queue: Arc<Queue>,
+    io_thread: Signal,
+    current: Option<Arrival>,
+    consumed: u64,
+    allowances: [Arc<AtomicUsize>; 2],
+    last_pin: Mutex<std::sync::Weak<SlabPin>>,
+}
+
+impl Receiver {
+    /// `node_pins` counts the slabs that kept records may still pin on the whole I/O thread.
+    pub(super) fn new(queue: Arc<Queue>, io_thread: Signal, node_pins: Arc<AtomicUsize>) -> Self {
+        let allowances = [Arc::new(PINNED_SLABS.into()), node_pins];
+        Self { queue, io_thread, current: None, consumed: 0, allowances, last_pin: Mutex::default() }
+    }
+
+    /// The channel's gauges.
+    pub fn queue(&self) -> &Arc<Queue> {
+        &self.queue
+    }
+
+    /// Releases the current arrival, and moves to the next if there is one.
+    pub fn advance(&mut self) -> Option<&Arrival> {
+        self.release();
+        self.current = self.queue.arrivals.pop();
+        self.current.as_ref()
+    }
+
+    /// The arrival that [`Receiver::advance`] last gave, until it is released.
+    #[inline]
+    pub fn current(&self) -> Option<&Arrival> {
+        self.current.as_ref()
+    }
+
+    /// Gives the current arrival's buffer and credit back.
+    pub fn release(&mut self) {
+        let Some(arrival) = self.current.take() else { return };
+        self.consumed += cost(arrival.bytes().len());
+        drop(arrival);
+        self.queue.consumed.store(self.consumed, SeqCst);
+        if self.consumed >= self.queue.wake_at.load(SeqCst) {
+            self.io_thread.raise();
+        }
+    }
+
+    /// The oldest announcement that waits.
+    pub fn announcement(&mut self) -> Option<Announcement> {
+        // Acquire: the store in `Queue::announce`.
+        if !self.queue.announced.load(Acquire) {
+            return None;
+        }
+        let mut waiting = lock(&self.queue.announcements);
+        self.queue.announced.store(waiting.len() > 1, Relaxed);
+        waiting.pop_front()
+    }
+
+    /// Limits what is in flight, at the writer and in this node together.
+    pub fn set_window(&self, bytes: Option<u64>) {
+        self.queue.window.store(bytes.unwrap_or(u64::MAX), Relaxed);
+        self.io_thread.raise();
+    }
+
+    /// The current arrival's bytes, in place, if the allowances cover its slab.
+    pub fn keep(&self) -> Option<Bytes> {
+        let view = self.current.as_ref()?.body.clone()?;
+        let Some(index) = view.slab_index() else { return Some(Bytes::from_owner(Kept(view, None))) };
+        let mut last_pin = lock(&self.last_pin);
+        let pin = match last_pin.upgrade().filter(|pin| pin.index == index) {
+            Some(pin) => pin,
+            None => {
+                let take = |left: &AtomicUsize| {
+                    left.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+                };
+                if !take(&self.allowances[0]) {
+                    return None;
+                }
+                if !take(&self.allowances[1]) {
+                    self.allowances[0].fetch_add(1, Relaxed);
+                    return None;
+                }
+                Arc::new(SlabPin { index, allowances: self.allowances.clone() })
+            }
+        };
+        *last_pin = Arc::downgrade(&pin);
+        Some(Bytes::from_owner(Kept(view, Some(pin))))
+    }
+}
