@@ -1,0 +1,134 @@
+//! What travels in order with the records, and its form as a note of the transport.
+
+use std::borrow::Cow;
+
+use bytes::Bytes;
+use tidegate_shm::{Note, NoteRoom};
+use tidegate_transport::record::tag;
+use tidegate_transport::{Error, ErrorKind, Result, limits};
+
+/// Travels in order with a channel's records.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Event {
+    /// A checkpoint's barrier. It needs no buffer and no credit.
+    Barrier(Barrier),
+    /// The checkpoint with this id is given up. It needs no buffer and no credit.
+    CancelCheckpoint(u64),
+    /// No record with an earlier timestamp follows.
+    Watermark(i64),
+    /// The producer has nothing to say for now, and must not hold watermarks back.
+    Idle,
+    /// The producer is no longer idle.
+    Active,
+    /// No more records follow, but barriers may, for a final checkpoint.
+    EndOfData,
+    /// The application's own event, of at most 16 KiB.
+    User(Bytes),
+    /// The channel is finished. [`Partition::finish`](crate::Partition::finish) sends it.
+    End,
+}
+
+/// Divides a stream into what belongs to a checkpoint and what follows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Barrier {
+    id: u64,
+    timestamp: i64,
+    payload: Bytes,
+}
+
+impl Barrier {
+    /// The barrier of checkpoint `id`. Ids must rise. The timestamp is the application's own.
+    pub fn new(id: u64, timestamp: i64) -> Self {
+        Self { id, timestamp, payload: Bytes::new() }
+    }
+
+    /// Attaches up to 16 KiB for the consumers, such as where to store the checkpoint.
+    #[must_use]
+    pub fn with_payload(self, payload: impl Into<Bytes>) -> Self {
+        Self { payload: payload.into(), ..self }
+    }
+
+    /// The checkpoint's id.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The checkpoint's timestamp.
+    pub fn timestamp(&self) -> i64 {
+        self.timestamp
+    }
+
+    /// What the producer attached.
+    pub fn payload(&self) -> &Bytes {
+        &self.payload
+    }
+
+    pub(crate) fn decode(body: &[u8]) -> Result<Self, &'static str> {
+        let ([id, timestamp], payload) =
+            (body.as_chunks().0.first_chunk().ok_or("a barrier is cut short")?, &body[16..]);
+        Ok(Self::new(u64::from_le_bytes(*id), i64::from_le_bytes(*timestamp))
+            .with_payload(Bytes::copy_from_slice(payload)))
+    }
+}
+
+pub(crate) fn check_payload(payload: &[u8]) -> Result<()> {
+    if payload.len() <= limits::EVENT_BYTES {
+        return Ok(());
+    }
+    let message =
+        format!("an event's payload of {} bytes is over the limit of {}", payload.len(), limits::EVENT_BYTES);
+    Err(Error::new(ErrorKind::RecordTooLarge, message))
+}
+
+pub(crate) struct Encoded<'a> {
+    tag: u8,
+    value: u64,
+    body: Cow<'a, [u8]>,
+}
+
+impl Encoded<'_> {
+    pub(crate) fn note(&self) -> Note<'_> {
+        let reserved = matches!(self.tag, tag::BARRIER | tag::CANCEL | tag::END_OF_DATA);
+        let room = if reserved { NoteRoom::Reserved } else { NoteRoom::Ordinary };
+        Note { tag: self.tag, value: self.value, body: &self.body, room }
+    }
+}
+
+impl Event {
+    pub(crate) fn encode(&self) -> Result<Encoded<'_>> {
+        let plain = |tag, value| Encoded { tag, value, body: Cow::Borrowed(&[]) };
+        Ok(match self {
+            Self::Barrier(Barrier { id, timestamp, payload }) => {
+                check_payload(payload)?;
+                let body = [&id.to_le_bytes()[..], &timestamp.to_le_bytes(), payload].concat();
+                Encoded { tag: tag::BARRIER, value: 0, body: body.into() }
+            }
+            Self::User(payload) => {
+                check_payload(payload)?;
+                Encoded { tag: tag::USER, value: 0, body: payload[..].into() }
+            }
+            Self::CancelCheckpoint(id) => plain(tag::CANCEL, *id),
+            Self::Watermark(timestamp) => plain(tag::WATERMARK, timestamp.cast_unsigned()),
+            Self::Idle => plain(tag::IDLE, 0),
+            Self::Active => plain(tag::ACTIVE, 0),
+            Self::EndOfData => plain(tag::END_OF_DATA, 0),
+            Self::End => return Err(Error::invalid("the end is sent by `finish`, not as an event")),
+        })
+    }
+
+    pub(crate) fn decode(tag: u8, value: u64, body: &[u8]) -> Result<Self, &'static str> {
+        Ok(match tag {
+            _ if body.len() > limits::NOTE_BYTES => return Err("an event is over its size limit"),
+            tag::BARRIER => Self::Barrier(Barrier::decode(body)?),
+            tag::USER => Self::User(Bytes::copy_from_slice(body)),
+            tag::CANCEL => Self::CancelCheckpoint(value),
+            tag::WATERMARK => Self::Watermark(value.cast_signed()),
+            tag::IDLE => Self::Idle,
+            tag::ACTIVE => Self::Active,
+            tag::END_OF_DATA => Self::EndOfData,
+            tag::END => Self::End,
+            _ => return Err("an event is of an unknown kind"),
+        })
+    }
+}

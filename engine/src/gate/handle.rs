@@ -1,0 +1,64 @@
+//! What other threads can do with a gate while one reads it.
+
+use std::fmt;
+use std::sync::Arc;
+
+use tidegate_transport::{Error, InletHandle, Result, ToAddress};
+
+use crate::GateMetrics;
+use crate::event::check_payload;
+use crate::probe::GateProbe;
+
+/// A gate, for any thread. Once the gate is gone, its calls do nothing.
+#[derive(Clone)]
+pub struct GateHandle(pub(super) Arc<GateProbe>);
+
+impl GateHandle {
+    fn inlet(&self, channel: usize) -> Result<&InletHandle> {
+        let count = self.0.channels.len();
+        let probe = self.0.channels.get(channel);
+        probe.map(|probe| &*probe.inlet).ok_or_else(|| {
+            Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
+        })
+    }
+
+    /// Says where an [unknown channel](crate::GateBuilder::unknown_channel)'s producer is. Its
+    /// request timeout starts now.
+    pub fn locate(&self, channel: usize, address: impl ToAddress) -> Result<()> {
+        self.inlet(channel)?.locate(&address.to_address()?).map_err(|error| error.on_channel(channel))
+    }
+
+    /// Sends up to 16 KiB back to one channel's producer, without waiting and without credit.
+    ///
+    /// Events arrive in order. They are held until the channel is open, and dropped if it has
+    /// ended. With 64 of them not handled yet, the error is [`Full`](crate::ErrorKind::Full).
+    pub fn send_task_event(&self, channel: usize, payload: impl AsRef<[u8]>) -> Result<()> {
+        send(&[(channel, self.inlet(channel)?)], payload.as_ref())
+    }
+
+    /// [`send_task_event`](Self::send_task_event) on every channel, or on none.
+    pub fn broadcast_task_event(&self, payload: impl AsRef<[u8]>) -> Result<()> {
+        send(&Vec::from_iter(self.0.channels.iter().map(|probe| &*probe.inlet).enumerate()), payload.as_ref())
+    }
+
+    /// A snapshot.
+    pub fn metrics(&self) -> GateMetrics {
+        self.0.snapshot()
+    }
+}
+
+fn send(inlets: &[(usize, &InletHandle)], payload: &[u8]) -> Result<()> {
+    check_payload(payload)?;
+    let mut reserved = Vec::new();
+    let outcome = inlets.iter().filter(|(_, inlet)| !inlet.is_closed()).try_for_each(|&(channel, inlet)| {
+        inlet.reserve_task_event().map(|()| reserved.push(inlet)).map_err(|error| error.on_channel(channel))
+    });
+    reserved.into_iter().for_each(|inlet| inlet.send_task_event(outcome.is_ok().then_some(payload)));
+    outcome
+}
+
+impl fmt::Debug for GateHandle {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("GateHandle").field("name", &self.0.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,178 @@
+//! The gate's core, which the public reads and the layers above are built on. A step borrows
+//! nothing, so a caller can loop over steps and lend the records only when it returns.
+
+use std::task::{Context, Poll, Waker};
+use std::time::Instant;
+
+use tidegate_transport::{Error, Result};
+
+use super::channel::Turn;
+use super::{Gate, Records};
+use crate::wait::{Spin, Spun};
+use crate::{Barrier, Event};
+
+/// Turns without a result, such as parts of a large record, before the caller gets its thread back.
+const BUSY_TURNS: usize = 64;
+
+#[allow(dead_code)]
+pub(crate) enum Step {
+    /// [`Gate::records`] lends them. If it is not called, they are reported again.
+    Records {
+        channel: usize,
+    },
+    Event {
+        channel: usize,
+        event: Event,
+    },
+    /// A barrier waits behind the channel's first `position_bytes`. It is reported for a paused
+    /// channel too. If the barrier is next anyway, this may come after it, or not at all.
+    Announced {
+        channel: usize,
+        barrier: Barrier,
+        position_bytes: u64,
+    },
+}
+
+impl Gate {
+    /// The next step, without waiting.
+    #[inline]
+    pub(crate) fn advance(&mut self) -> Poll<Result<Option<Step>>> {
+        if let Some(channel) = self.lent.take()
+            && let Err(error) = self.channels[channel].settle()
+        {
+            return self.fail(channel, error);
+        }
+        let mut busy_turns = 0;
+        while busy_turns < BUSY_TURNS
+            && let Some(channel) = self.schedule.next(&self.signals, &self.channels)
+        {
+            let state = &mut self.channels[channel];
+            let was_open = state.inlet.is_some();
+            let turn = state.settle().and_then(|()| state.turn(self.announce));
+            self.open_channels -= usize::from(was_open && state.inlet.is_none());
+            let step = match turn {
+                Err(error) => return self.fail(channel, error),
+                Ok(Turn::Dry) => {
+                    // A paused ring is of interest only for the barriers behind its data.
+                    if !state.paused || self.announce {
+                        self.schedule.rest(channel, &self.channels);
+                    }
+                    continue;
+                }
+                Ok(Turn::Busy) => {
+                    busy_turns += 1;
+                    self.schedule.push(channel);
+                    continue;
+                }
+                Ok(Turn::Records) => {
+                    self.remote = state.inlet.as_ref().is_some_and(|inlet| !inlet.is_local());
+                    self.lent = Some(channel);
+                    Step::Records { channel }
+                }
+                Ok(Turn::Event(event)) => Step::Event { channel, event },
+                Ok(Turn::Announced(barrier, position_bytes)) => {
+                    Step::Announced { channel, barrier, position_bytes }
+                }
+            };
+            self.schedule.push(channel);
+            self.probe.idle.stop(Instant::now);
+            return Poll::Ready(Ok(Some(step)));
+        }
+        if self.open_channels > 0 {
+            return Poll::Pending;
+        }
+        self.probe.idle.stop(Instant::now);
+        Poll::Ready(Ok(None))
+    }
+
+    /// [`Gate::advance`] for a caller that will not wait: it drives the I/O if callers do, and
+    /// after `Pending` the readiness descriptor is armed.
+    #[inline]
+    pub(crate) fn advance_now(&mut self) -> Poll<Result<Option<Step>>> {
+        let mut step = self.advance();
+        if step.is_pending() && self.drive() {
+            step = self.advance();
+        }
+        if step.is_pending() && self.watched {
+            self.signals.clear();
+            if !self.prepare_to_sleep(None) {
+                self.signals.ring();
+            }
+        }
+        step
+    }
+
+    fn fail(&mut self, channel: usize, error: Error) -> Poll<Result<Option<Step>>> {
+        self.cancel(channel);
+        Poll::Ready(Err(error.on_channel(channel)))
+    }
+
+    /// Lends the run that the last step reported.
+    #[inline]
+    pub(crate) fn records(&mut self) -> Records<'_> {
+        let channel = self.lent.expect("the last step reported records");
+        self.channels[channel].records(channel)
+    }
+
+    /// Turns [`Step::Announced`] on.
+    #[allow(dead_code)]
+    pub(crate) fn announce_barriers(&mut self) {
+        self.announce = true;
+        (0..self.channels.len()).for_each(|channel| self.schedule.push(channel));
+    }
+
+    /// Blocks until a step may be ready. False once `deadline` has passed.
+    pub(crate) fn idle(&mut self, deadline: Option<Instant>) -> bool {
+        let needs_io_thread = self.remote && self.signals.assists().next().is_none();
+        let spin = Spin { wait: self.wait, needs_io_thread, deadline };
+        let (Self { schedule, signals, channels, probe, .. }, mut last_seen) = (&mut *self, None);
+        let ready = || {
+            schedule.collect(signals, channels) || {
+                signals.assists().for_each(|assist| assist.drive(true));
+                false
+            }
+        };
+        let spun = spin.until(ready, |now| probe.idle.start(*last_seen.insert(now)));
+        if spun == Spun::Sleep && self.prepare_to_sleep(None) {
+            self.signals.sleep(spin.time_left());
+            last_seen = None;
+        }
+        // After a spin the last reading will do, and keeps the clock off the path of the record.
+        self.probe.idle.stop(|| last_seen.unwrap_or_else(Instant::now));
+        match spun {
+            Spun::Ready => deadline.is_none_or(|deadline| Instant::now() < deadline),
+            Spun::Sleep => true,
+            Spun::TimedOut => false,
+        }
+    }
+
+    /// After `Pending`: has the task woken when a step may be ready.
+    pub(crate) fn register(&mut self, cx: &mut Context<'_>) {
+        if !self.prepare_to_sleep(Some(cx.waker())) {
+            cx.waker().wake_by_ref();
+        }
+    }
+
+    /// Wakes the registered task, or makes the readiness descriptor readable, at `deadline`.
+    #[allow(dead_code)]
+    pub(crate) fn wake_at(&mut self, deadline: Instant) {
+        self.signals.ring_at(deadline);
+    }
+
+    fn drive(&self) -> bool {
+        self.signals.assists().map(|assist| assist.drive(true)).count() > 0
+    }
+
+    /// False if there is work after all.
+    fn prepare_to_sleep(&mut self, task: Option<&Waker>) -> bool {
+        self.schedule.stop_polling(&self.channels);
+        self.signals.prepare(task);
+        if self.schedule.collect(&self.signals, &self.channels) {
+            self.signals.cancel();
+            return false;
+        }
+        self.signals.assists().for_each(|assist| assist.hand_over());
+        self.probe.idle.start(Instant::now());
+        true
+    }
+}

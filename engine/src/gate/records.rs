@@ -1,0 +1,239 @@
+//! A run of records from one channel, lent where it lies.
+
+use std::fmt;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+
+use bytes::Bytes;
+use tidegate_shm::{Slab, prefetch};
+use tidegate_transport::Inlet;
+use tidegate_transport::record::{self, Framed};
+
+use crate::probe::ChannelProbe;
+
+/// How far ahead of the record being read its channel's bytes are fetched.
+const PREFETCH_BYTES: usize = 2048;
+
+/// Framed records, and how many of them are unread. The fields are atomic only so that
+/// [`Records`] can be `Send`: one thread uses them at a time, and Relaxed does.
+pub(crate) struct Run {
+    pub(crate) alignment: usize,
+    /// The bytes, if they are not those of the inlet's delivery.
+    owned: Option<Bytes>,
+    /// The inlet's bytes, once a record was kept. `None` if they cannot be kept in place.
+    kept: OnceLock<Option<Bytes>>,
+    unread_bytes: AtomicUsize,
+    unread_records: AtomicU32,
+    malformed: AtomicBool,
+}
+
+impl Run {
+    /// The `len` bytes of an inlet's delivery.
+    pub(super) fn in_place(len: usize, records: u32, alignment: usize) -> Self {
+        Self {
+            alignment,
+            owned: None,
+            kept: OnceLock::new(),
+            unread_bytes: len.into(),
+            unread_records: records.into(),
+            malformed: false.into(),
+        }
+    }
+
+    /// `bytes` must start at a multiple of `alignment`.
+    pub(crate) fn owned(bytes: Bytes, records: u32, alignment: usize) -> Self {
+        let len = bytes.len();
+        Self { owned: Some(bytes), ..Self::in_place(len, records, alignment) }
+    }
+
+    pub(crate) fn unread_bytes(&self) -> usize {
+        self.unread_bytes.load(Relaxed)
+    }
+
+    /// Whether a reader came upon a record that overruns the run.
+    pub(crate) fn is_malformed(&self) -> bool {
+        self.malformed.load(Relaxed)
+    }
+
+    /// Lends the unread records, which count as read unless they are put back.
+    #[inline]
+    pub(crate) fn lend<'a>(
+        &'a self,
+        channel: usize,
+        inlet: Option<&'a Inlet>,
+        probe: &'a ChannelProbe,
+    ) -> Records<'a> {
+        let bytes = self.owned.as_deref().or(inlet.map(Inlet::bytes)).unwrap_or_default();
+        let rest = &bytes[bytes.len() - self.unread_bytes()..];
+        self.unread_bytes.store(0, Relaxed);
+        let iter = RecordIter { rest, alignment: self.alignment, malformed: &self.malformed };
+        Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, inlet, probe }
+    }
+}
+
+/// Copies `bytes` to the heap, at a multiple of `alignment`.
+pub(crate) fn aligned_copy(bytes: &[u8], alignment: usize) -> Bytes {
+    // The allocator aligns well enough in most cases, but does not promise to.
+    if alignment <= 16 {
+        let copy = Bytes::copy_from_slice(bytes);
+        if copy.as_ptr().addr().is_multiple_of(alignment) {
+            return copy;
+        }
+    }
+    let mut slab = Slab::on_heap(bytes.len());
+    slab.append(bytes);
+    Bytes::from_owner(slab.view(0..bytes.len()))
+}
+
+/// Records of one channel, in order, borrowed from where they were written or received.
+///
+/// Iterate over it, or over a reference to it. The records count as read once it is dropped,
+/// whether or not they were looked at, unless [`put_back`](Records::put_back) says otherwise.
+pub struct Records<'a> {
+    iter: RecordIter<'a>,
+    len: u32,
+    channel: usize,
+    bytes: &'a [u8],
+    run: &'a Run,
+    inlet: Option<&'a Inlet>,
+    probe: &'a ChannelProbe,
+}
+
+impl<'a> Records<'a> {
+    /// The channel that they came from.
+    #[inline]
+    pub fn channel(&self) -> usize {
+        self.channel
+    }
+
+    /// The number of records that are left.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len as usize
+    }
+
+    /// Whether no record is left.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.iter.rest.is_empty()
+    }
+
+    /// The records that are left, without using them up.
+    #[inline]
+    pub fn iter(&self) -> RecordIter<'a> {
+        self.iter.clone()
+    }
+
+    /// The records that are left, each with its timestamp if it has one, without using them up.
+    #[inline]
+    pub fn timestamped(&self) -> impl Iterator<Item = (Option<i64>, &'a [u8])> + use<'a> {
+        let mut iter = self.iter();
+        std::iter::from_fn(move || iter.next_framed().map(|record| (record.timestamp, record.payload)))
+    }
+
+    /// Like `next`, with the record's timestamp if it has one.
+    #[inline]
+    pub fn next_timestamped(&mut self) -> Option<(Option<i64>, &'a [u8])> {
+        let record = self.iter.next_framed()?;
+        self.len = self.len.saturating_sub(1);
+        Some((record.timestamp, record.payload))
+    }
+
+    /// Keeps `record`, or any part of one of these records, for as long as the caller likes.
+    ///
+    /// The result points into the pool and holds that buffer. It may be dropped on any thread, and
+    /// outlives the gate and the producer. Once the channel's kept records hold their allowance of
+    /// buffers it is a copy instead, as aligned as the records, so keeping never stalls a channel.
+    pub fn keep(&self, record: &[u8]) -> Bytes {
+        let (all, part) = (self.bytes.as_ptr_range(), record.as_ptr_range());
+        if record.is_empty() {
+            return Bytes::new();
+        }
+        if all.start <= part.start && part.end <= all.end {
+            let whole =
+                self.run.owned.as_ref().or_else(|| self.run.kept.get_or_init(|| self.inlet?.keep()).as_ref());
+            if let Some(whole) = whole {
+                return whole.slice_ref(record);
+            }
+        }
+        self.probe.count_copy(record.len());
+        aligned_copy(record, self.run.alignment)
+    }
+
+    /// Stops here. The records that are left come again, before anything newer on their channel.
+    #[inline]
+    pub fn put_back(self) {
+        self.run.unread_bytes.store(self.iter.rest.len(), Relaxed);
+        self.run.unread_records.store(self.len, Relaxed);
+    }
+}
+
+impl<'a> Iterator for Records<'a> {
+    type Item = &'a [u8];
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        let record = self.iter.next()?;
+        self.len = self.len.saturating_sub(1);
+        Some(record)
+    }
+}
+
+impl<'a> IntoIterator for &Records<'a> {
+    type Item = &'a [u8];
+    type IntoIter = RecordIter<'a>;
+
+    #[inline]
+    fn into_iter(self) -> RecordIter<'a> {
+        self.iter()
+    }
+}
+
+impl fmt::Debug for Records<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Records")
+            .field("channel", &self.channel)
+            .field("len", &self.len)
+            .finish_non_exhaustive()
+    }
+}
+
+/// The iterator of [`Records::iter`].
+#[derive(Clone)]
+pub struct RecordIter<'a> {
+    rest: &'a [u8],
+    alignment: usize,
+    malformed: &'a AtomicBool,
+}
+
+impl<'a> RecordIter<'a> {
+    #[inline(always)]
+    fn next_framed(&mut self) -> Option<Framed<'a>> {
+        prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES));
+        let Some(record) = record::split(self.rest, self.alignment) else {
+            if !self.rest.is_empty() {
+                // The gate's next call reports it.
+                self.malformed.store(true, Relaxed);
+            }
+            return None;
+        };
+        self.rest = record.rest;
+        Some(record)
+    }
+}
+
+impl<'a> Iterator for RecordIter<'a> {
+    type Item = &'a [u8];
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<&'a [u8]> {
+        self.next_framed().map(|record| record.payload)
+    }
+}
+
+impl fmt::Debug for RecordIter<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RecordIter").finish_non_exhaustive()
+    }
+}

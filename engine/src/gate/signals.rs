@@ -1,0 +1,137 @@
+//! Where a gate's signals come in, and how it sleeps on them. A union is one level more: a queue
+//! that says which of its gates has signals, and an epoll set of all their doorbells.
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use tidegate_shm::{ReadySet, Signal};
+use tidegate_transport::{Assist, Port};
+
+/// The in-process queue of a gate, or of a union and the gates below it.
+struct Tree {
+    ready: Arc<ReadySet>,
+    /// Each with the number of its first channel. Empty for a gate.
+    members: Vec<(usize, Tree)>,
+}
+
+impl Tree {
+    fn collect(&self, first: usize, found: &mut impl FnMut(usize)) {
+        self.ready.collect(|entry| match self.members.get(entry) {
+            Some((offset, member)) => member.collect(first + offset, found),
+            None => found(first + entry),
+        });
+    }
+}
+
+/// One gate, as it was opened.
+struct Leaf {
+    first: usize,
+    ready: Arc<ReadySet>,
+    port: Port,
+    relay: Option<Box<dyn Send + Sync>>,
+}
+
+pub(super) struct Signals {
+    tree: Tree,
+    leaves: Vec<Leaf>,
+    /// For a union.
+    bells: Option<Epoll>,
+    alarm: Option<(Instant, Box<dyn Send + Sync>)>,
+}
+
+impl Signals {
+    pub(super) fn new(ready: Arc<ReadySet>, port: Port) -> Self {
+        let leaves = vec![Leaf { first: 0, ready: ready.clone(), port, relay: None }];
+        Self { tree: Tree { ready, members: Vec::new() }, leaves, bells: None, alarm: None }
+    }
+
+    /// Joins `members`, each with the number of its first channel.
+    pub(super) fn union(members: Vec<(usize, Self)>) -> io::Result<Self> {
+        let mut tree = Tree { ready: Arc::new(ReadySet::new(members.len())?), members: Vec::new() };
+        let (bells, mut leaves) = (Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?, Vec::new());
+        for (first, member) in members {
+            let signal =
+                Signal::new(&tree.ready, tree.members.len()).expect("the set has an entry for each member");
+            member.tree.ready.nest(signal.clone());
+            // For whatever was signalled before the nesting.
+            signal.raise();
+            tree.members.push((first, member.tree));
+            for leaf in member.leaves {
+                bells
+                    .add(leaf.ready.bell().fd(), EpollEvent::new(EpollFlags::EPOLLIN, leaves.len() as u64))?;
+                leaves.push(Leaf { first: first + leaf.first, ..leaf });
+            }
+        }
+        Ok(Self { tree, leaves, bells: Some(bells), alarm: None })
+    }
+
+    #[inline]
+    pub(super) fn collect(&self, found: &mut impl FnMut(usize)) {
+        self.tree.collect(0, found);
+        // Another process can reach no queue, only the bitmap of the gate that it writes to.
+        self.leaves.iter().for_each(|leaf| leaf.ready.collect_shared(|entry| found(leaf.first + entry)));
+    }
+
+    pub(super) fn assists(&self) -> impl Iterator<Item = &Assist> {
+        self.leaves.iter().filter_map(|leaf| leaf.port.assist())
+    }
+
+    /// Announces a sleep. Collect once more afterwards.
+    pub(super) fn prepare(&mut self, task: Option<&Waker>) {
+        for leaf in &mut self.leaves {
+            if task.is_some() {
+                leaf.relay.get_or_insert_with(|| leaf.port.relay(leaf.ready.bell()));
+            }
+            leaf.ready.bell().prepare(task);
+        }
+    }
+
+    pub(super) fn cancel(&self) {
+        self.leaves.iter().for_each(|leaf| leaf.ready.bell().cancel());
+    }
+
+    /// Sleeps after [`Signals::prepare`]. It may return early.
+    pub(super) fn sleep(&self, timeout: Option<Duration>) {
+        let Some(bells) = &self.bells else { return self.leaves[0].ready.bell().wait(timeout) };
+        let timeout = timeout.map(|timeout| timeout.min(Duration::from_secs(86_400)).into());
+        // An interruption is just an early return.
+        let _ = ppoll(&mut [PollFd::new(bells.0.as_fd(), PollFlags::POLLIN)], timeout, None);
+        self.clear();
+        self.cancel();
+    }
+
+    /// Makes [`Signals::fd`] unreadable.
+    pub(super) fn clear(&self) {
+        let Some(bells) = &self.bells else { return self.leaves[0].ready.bell().clear() };
+        let mut rung = [EpollEvent::empty(); 64];
+        for _ in 0..self.leaves.len().div_ceil(rung.len()) {
+            let count = bells.wait(&mut rung, EpollTimeout::ZERO).unwrap_or(0);
+            rung[..count].iter().for_each(|event| self.leaves[event.data() as usize].ready.bell().clear());
+        }
+    }
+
+    /// Readable when a doorbell has rung.
+    pub(super) fn fd(&self) -> io::Result<OwnedFd> {
+        self.bells
+            .as_ref()
+            .map_or(self.leaves[0].ready.bell().fd(), |bells| bells.0.as_fd())
+            .try_clone_to_owned()
+    }
+
+    pub(super) fn ring(&self) {
+        self.leaves[0].ready.bell().ring_always();
+    }
+
+    /// Rings at `deadline`, in place of any earlier request.
+    pub(super) fn ring_at(&mut self, deadline: Instant) {
+        if self.alarm.as_ref().is_none_or(|(set, _)| *set != deadline) {
+            let leaf = &self.leaves[0];
+            self.alarm = Some((deadline, leaf.port.ring_at(leaf.ready.bell(), deadline)));
+        }
+    }
+}

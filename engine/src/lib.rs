@@ -1,0 +1,48 @@
+//! Tidegate moves records between the threads, processes and hosts of a streaming pipeline.
+//!
+//! A [`Node`] is one process's endpoint. A producer opens a [`Partition`] on it, with one
+//! subpartition for each consumer. A consumer opens a [`Gate`] over the subpartitions that it
+//! wants, wherever they are. Only the [`Address`] differs between threads, processes and hosts.
+//!
+//! ```
+//! use tidegate::{Item, Node};
+//!
+//! let node = Node::builder().listen("127.0.0.1:0").start()?;
+//! let address = &node.addresses()[0];
+//!
+//! let mut words = node.partition("words").subpartitions(1).open()?;
+//! words.write(0, b"tide")?;
+//! words.write(0, b"gate")?;
+//! let finish = words.finish();
+//!
+//! let mut gate = node.gate().channel(address, "words", 0).open()?;
+//! let mut text = Vec::new();
+//! while let Some(item) = gate.next()? {
+//!     if let Item::Records(records) = item {
+//!         records.for_each(|record| text.extend_from_slice(record));
+//!     }
+//! }
+//! finish.wait()?; // Every consumer has everything.
+//! assert_eq!(text, b"tidegate");
+//! # Ok::<(), tidegate::Error>(())
+//! ```
+
+mod event;
+mod gate;
+mod keys;
+mod metrics;
+mod node;
+mod partition;
+mod probe;
+mod site;
+mod wait;
+
+pub use bytes::Bytes;
+pub use event::{Barrier, Event};
+pub use gate::{ChannelSource, Gate, GateBuilder, GateHandle, Item, ProducerState, RecordIter, Records};
+pub use keys::{Key, KeyGroups};
+pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+pub use node::{Node, NodeBuilder};
+pub use partition::{Claim, Finish, Flush, Partition, PartitionBuilder, Record};
+pub use tidegate_transport::{Address, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport};
+pub use wait::Wait;

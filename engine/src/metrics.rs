@@ -1,0 +1,137 @@
+//! Snapshots of what a node is doing. Taking one costs the data path nothing.
+//!
+//! Byte counts are of framed records: each payload with its header and padding.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tidegate_transport::{Driver, Transport};
+
+/// A node, with its partitions and gates.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct NodeMetrics {
+    /// Its process.
+    pub pid: u32,
+    /// Where it listens.
+    pub addresses: Vec<String>,
+    /// Its memory budget.
+    pub budget_bytes: u64,
+    /// What is charged against the budget.
+    pub used_bytes: u64,
+    /// What runs its TCP connections, once it has any.
+    pub driver: Option<Driver>,
+    /// Why io_uring does not.
+    pub driver_note: Option<String>,
+    /// The size of the receive buffers that are registered with io_uring.
+    pub registered_bytes: u64,
+    /// What it has received into those.
+    pub fixed_read_bytes: u64,
+    /// What it has received over TCP in all.
+    pub received_bytes: u64,
+    /// Every byte of a record that the library has copied after it was written.
+    pub copied_bytes: u64,
+    /// Its open TCP connections.
+    pub connections: usize,
+    /// Whether `membarrier` is allowed. If not, each write pays for a fence.
+    pub membarrier: bool,
+    /// Its open partitions.
+    pub partitions: Vec<PartitionMetrics>,
+    /// Its open gates.
+    pub gates: Vec<GateMetrics>,
+}
+
+/// A partition.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct PartitionMetrics {
+    /// Its name.
+    pub name: String,
+    /// The size of its shared memory.
+    pub pool_bytes: u64,
+    /// The part of that in buffers that were in use when the writer last looked.
+    pub pool_used_bytes: u64,
+    /// How long its writer has waited for room.
+    pub backpressured: Duration,
+    /// Its subpartitions, in order.
+    pub subpartitions: Vec<SubpartitionMetrics>,
+}
+
+/// One subpartition, as its producer sees it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct SubpartitionMetrics {
+    /// Its number.
+    pub index: usize,
+    /// What carries it, once it has a consumer.
+    pub transport: Option<Transport>,
+    /// That consumer.
+    pub peer: Option<String>,
+    /// Records written.
+    pub records: u64,
+    /// Bytes written.
+    pub bytes: u64,
+    /// Buffers filled.
+    pub buffers: u64,
+    /// Bytes in filled buffers that are not read, or not sent, yet.
+    pub queued_bytes: u64,
+    /// Its unspent credit, on TCP.
+    pub credit_bytes: u64,
+    /// How long the writer has waited for this subpartition.
+    pub backpressured: Duration,
+}
+
+/// A gate or a union.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct GateMetrics {
+    /// The name that it was given, or else its first channel's partition.
+    pub name: String,
+    /// How long its reader has waited for data.
+    pub idle: Duration,
+    /// How long it has spent aligning barriers.
+    pub alignment: Duration,
+    /// Bytes read in place from producers' memory.
+    pub local_bytes: u64,
+    /// Bytes read from TCP.
+    pub remote_bytes: u64,
+    /// Bytes that were copied on their way.
+    pub copied_bytes: u64,
+    /// Its channels, in order.
+    pub channels: Vec<ChannelMetrics>,
+}
+
+/// One channel, as its consumer sees it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct ChannelMetrics {
+    /// Its number in the gate.
+    pub index: usize,
+    /// The partition that it reads.
+    pub partition: String,
+    /// The subpartition that it reads.
+    pub subpartition: usize,
+    /// Where its producer is, once that is known.
+    pub address: Option<String>,
+    /// What carries it, once it is open.
+    pub transport: Option<Transport>,
+    /// Whether it has ended, in any way.
+    pub ended: bool,
+    /// Records read.
+    pub records: u64,
+    /// Bytes read.
+    pub bytes: u64,
+    /// Buffers, or flushed parts of buffers, read.
+    pub buffers: u64,
+    /// Bytes that wait for the gate.
+    pub queued_bytes: u64,
+    /// The credit that its sender has not used, on TCP.
+    pub credit_bytes: u64,
+    /// Bytes that were copied on their way.
+    pub copied_bytes: u64,
+}

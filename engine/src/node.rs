@@ -1,0 +1,237 @@
+//! The node and its settings.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_transport::{Address, Config, Driver, Error, Host, Result, ToAddress, limits};
+
+use crate::probe::NodeProbe;
+use crate::site::{RecordRules, Site};
+use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
+
+/// One process's endpoint: its memory budget, its partitions and its connections.
+///
+/// Clones share the node. Dropping the last one shuts it down, and whatever is still open on it
+/// fails. Drop it before the process exits, so that its last acknowledgements are sent.
+#[derive(Clone)]
+pub struct Node(Arc<Site>);
+
+impl Node {
+    /// A node with the default settings, which listens nowhere.
+    pub fn builder() -> NodeBuilder {
+        let rules = RecordRules {
+            max_bytes: 1 << 30,
+            spill_threshold_bytes: 5 << 20,
+            spill_dir: std::env::temp_dir(),
+        };
+        NodeBuilder { config: Config::default(), rules, error: None }
+    }
+
+    /// Where it listens, in the order given, with the real port in place of port 0.
+    pub fn addresses(&self) -> &[Address] {
+        self.0.host.addresses()
+    }
+
+    /// Prepares a partition that consumers find under `name`.
+    ///
+    /// Consumers that ask for a name after its partition has ended are told how it ended, until
+    /// the name is opened again. So give each attempt at a task a name of its own.
+    pub fn partition(&self, name: impl Into<String>) -> PartitionBuilder {
+        PartitionBuilder::new(self.0.clone(), name.into())
+    }
+
+    /// Prepares a gate.
+    pub fn gate(&self) -> GateBuilder {
+        GateBuilder::new(self.0.clone())
+    }
+
+    /// A snapshot of this node.
+    pub fn metrics(&self) -> NodeMetrics {
+        self.0.probe.snapshot(self.0.host.port().report())
+    }
+
+    /// Fetches a snapshot of the node at `address`, under the same access rules as a channel.
+    /// It makes one attempt, and blocks for at most the handshake timeout.
+    pub fn inspect(&self, address: impl ToAddress) -> Result<NodeMetrics> {
+        let address = address.to_address()?;
+        let snapshot = self.0.host.inspect(address.clone())?;
+        serde_json::from_slice(&snapshot).map_err(|error| {
+            Error::protocol(&address.to_string(), format_args!("its snapshot is malformed: {error}"))
+        })
+    }
+
+    /// Addresses to [`inspect`](Node::inspect) this user's nodes at, in this network namespace.
+    pub fn discover() -> Result<Vec<Address>> {
+        Host::discover()
+    }
+
+    /// Fails whatever is still open, and closes every connection and listener. Records that were
+    /// kept stay valid. It blocks while its last messages leave: a second at most.
+    pub fn shutdown(&self) {
+        self.0.host.shutdown();
+    }
+
+    /// Waits up to `timeout` until every partition has been consumed or has failed, and then
+    /// shuts down either way. The error names a partition that was cut off.
+    pub fn shutdown_timeout(&self, timeout: Duration) -> Result<()> {
+        let drained = self.0.host.drain(timeout);
+        self.shutdown();
+        drained
+    }
+}
+
+impl fmt::Debug for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Node").field("addresses", &self.addresses()).finish_non_exhaustive()
+    }
+}
+
+/// The settings of a [`Node`]. They are checked by [`start`](NodeBuilder::start).
+#[must_use]
+pub struct NodeBuilder {
+    config: Config,
+    rules: RecordRules,
+    error: Option<Error>,
+}
+
+impl NodeBuilder {
+    /// Serves partitions at `address`, besides any given before.
+    ///
+    /// A loopback port without a [`secret`](Self::secret) is open to every user of the host. Any
+    /// other port needs a secret, or [`insecure`](Self::insecure).
+    pub fn listen(mut self, address: impl ToAddress) -> Self {
+        match address.to_address() {
+            Ok(address) => self.config.listen.push(address),
+            Err(error) => _ = self.error.get_or_insert(error),
+        }
+        self
+    }
+
+    /// The ceiling on the node's buffers: 256 MiB by default, and at least 512 KiB. Memory is
+    /// charged to it as partitions and gates open.
+    pub fn memory_budget(mut self, bytes: usize) -> Self {
+        self.config.budget_bytes = bytes;
+        self
+    }
+
+    /// A secret that every peer must prove it knows, and is proved to. It is never sent, and it
+    /// does not encrypt.
+    pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
+        self.config.secret = Some(secret.into());
+        self
+    }
+
+    /// Allows listening beyond loopback without a secret.
+    pub fn insecure(mut self, insecure: bool) -> Self {
+        self.config.insecure = insecure;
+        self
+    }
+
+    /// Shares memory with processes of this user too. Both nodes must allow the other's user.
+    pub fn allow_user(mut self, uid: u32) -> Self {
+        self.config.allowed_users.push(uid);
+        self
+    }
+
+    /// Whether other nodes, and so `tidegate top`, may [`inspect`](Node::inspect) this one. On by
+    /// default, which opens an abstract Unix socket for the node's own user.
+    pub fn observable(mut self, observable: bool) -> Self {
+        self.config.observable = observable;
+        self
+    }
+
+    /// What runs the TCP connections.
+    pub fn driver(mut self, driver: Driver) -> Self {
+        self.config.driver = driver;
+        self
+    }
+
+    /// Lets a thread that flushes or waits run the polling driver itself, with no hand-off. This
+    /// gives the lowest latency over TCP. The I/O thread takes over whenever callers are busy.
+    pub fn caller_driven(mut self, caller_driven: bool) -> Self {
+        self.config.caller_driven = caller_driven;
+        self
+    }
+
+    /// The most I/O threads to spread TCP connections over: 1 by default, and up to 64.
+    pub fn io_threads(mut self, count: usize) -> Self {
+        self.config.io_threads = count;
+        self
+    }
+
+    /// Pins the I/O threads to these CPUs, one each, in turn.
+    pub fn pin_io_threads(mut self, cpus: impl IntoIterator<Item = usize>) -> Self {
+        self.config.io_cpus = cpus.into_iter().collect();
+        self
+    }
+
+    /// The TCP congestion control, such as `cubic`, in place of the host's default.
+    pub fn congestion_control(mut self, name: impl Into<String>) -> Self {
+        self.config.congestion_control = Some(name.into());
+        self
+    }
+
+    /// Backs pools and receive buffers with huge pages where the host offers them.
+    pub fn huge_pages(mut self, huge_pages: bool) -> Self {
+        self.config.huge_pages = huge_pages;
+        self
+    }
+
+    /// The time within which a TCP peer that has gone silent is reported lost: 10 s by default.
+    pub fn liveness_timeout(mut self, timeout: Duration) -> Self {
+        self.config.liveness_timeout = timeout;
+        self
+    }
+
+    /// The time that one attempt to connect and shake hands may take: 5 s by default.
+    pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
+        self.config.handshake_timeout = timeout;
+        self
+    }
+
+    /// The largest record to write or to put together: 1 GiB by default, and under 2 GiB.
+    pub fn max_record_bytes(mut self, bytes: usize) -> Self {
+        self.rules.max_bytes = bytes;
+        self
+    }
+
+    /// The size above which a record that spans buffers is put together in an unlinked file, and
+    /// handed over mapped: 5 MiB by default.
+    pub fn spill_threshold(mut self, bytes: usize) -> Self {
+        self.rules.spill_threshold_bytes = bytes;
+        self
+    }
+
+    /// Where those files go: the temporary directory by default.
+    pub fn spill_dir(mut self, dir: impl Into<PathBuf>) -> Self {
+        self.rules.spill_dir = dir.into();
+        self
+    }
+
+    /// Binds the listeners and starts the node.
+    pub fn start(self) -> Result<Node> {
+        self.error.map_or(Ok(()), Err)?;
+        if self.rules.max_bytes > limits::RECORD_BYTES {
+            return Err(Error::invalid(format!("max_record_bytes can be {} at most", limits::RECORD_BYTES)));
+        }
+        // Registering is quickest before the node's threads exist.
+        if !tidegate_shm::has_membarrier() {
+            tracing::warn!("membarrier is forbidden here, so every write pays for a fence");
+        }
+        let probe = Arc::new(NodeProbe::default());
+        let described = probe.clone();
+        let describe =
+            move |report| serde_json::to_vec(&described.snapshot(report)).expect("metrics are plain data");
+        let host = Host::start(self.config, describe)?;
+        probe.addresses.get_or_init(|| host.addresses().iter().map(ToString::to_string).collect());
+        Ok(Node(Arc::new(Site { host, rules: Arc::new(self.rules), probe })))
+    }
+}
+
+impl fmt::Debug for NodeBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("NodeBuilder").field("listen", &self.config.listen).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,171 @@
+//! A partition's settings.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
+use tidegate_transport::{Error, PoolRequest, Result, TaskEventHandler, limits};
+
+use super::outlet::Outlet;
+use super::waiting::Waiter;
+use crate::probe::PartitionProbe;
+use crate::site::{Site, check_name};
+use crate::{KeyGroups, Partition};
+
+const MAX_RESERVE_BYTES: usize = 32 << 20;
+const MAX_POOL_BYTES: usize = 2 << 30;
+/// An overdraft takes a slot of the ring for each of its buffers.
+const MAX_OVERDRAFT_BYTES: usize = 192 << 10;
+
+/// When written records become visible to the consumer, short of a full buffer or a call to
+/// [`Partition::flush`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flush {
+    /// Within this time, even if the writer never calls again. The default is 1 ms.
+    Interval(Duration),
+    /// At once. Each write then pays for a fence.
+    EveryRecord,
+    /// Never.
+    Manual,
+}
+
+impl Default for Flush {
+    fn default() -> Self {
+        Self::Interval(Duration::from_millis(1))
+    }
+}
+
+/// The settings of a [`Partition`]. They are checked by [`open`](PartitionBuilder::open).
+#[must_use]
+pub struct PartitionBuilder {
+    site: Arc<Site>,
+    name: String,
+    pool: PoolRequest,
+    flush: Flush,
+    key_groups: Option<usize>,
+    on_task_event: Option<TaskEventHandler>,
+}
+
+impl PartitionBuilder {
+    pub(crate) fn new(site: Arc<Site>, name: String) -> Self {
+        let pool = PoolRequest {
+            lanes: 1,
+            alignment: 4,
+            pool_bytes: None,
+            max_claim_bytes: 64 << 10,
+            overdraft_bytes: 0,
+        };
+        Self { site, name, pool, flush: Flush::default(), key_groups: None, on_task_event: None }
+    }
+
+    /// The number of consumers: 1 by default, and up to 10,000.
+    pub fn subpartitions(mut self, count: usize) -> Self {
+        self.pool.lanes = count;
+        self
+    }
+
+    /// Starts every payload at a multiple of `bytes`, on every transport: a power of two up to 64.
+    /// The default and least is 4. A record's header takes as many bytes.
+    pub fn alignment(mut self, bytes: usize) -> Self {
+        self.pool.alignment = bytes;
+        self
+    }
+
+    /// When records become visible.
+    pub fn flush(mut self, flush: Flush) -> Self {
+        self.flush = flush;
+        self
+    }
+
+    /// The floating memory to ask for, beyond the minimum of each subpartition: up to 2 GiB, and
+    /// granted as far as the budget allows. The default is 4 MiB, and more for many subpartitions.
+    pub fn pool_bytes(mut self, bytes: usize) -> Self {
+        self.pool.pool_bytes = Some(bytes);
+        self
+    }
+
+    /// The largest record that [`Partition::reserve`] takes and that [`Partition::try_write`] is
+    /// sure to: 64 KiB by default, and up to 32 MiB. It is set aside when the partition opens.
+    pub fn max_reserve(mut self, bytes: usize) -> Self {
+        self.pool.max_claim_bytes = bytes;
+        self
+    }
+
+    /// What can be written without waiting once [`Partition::has_room`] has said yes: up to
+    /// 192 KiB of framed records. It lets a task finish a burst and stay free for a checkpoint.
+    pub fn overdraft(mut self, bytes: usize) -> Self {
+        self.pool.overdraft_bytes = bytes;
+        self
+    }
+
+    /// The number of key groups for [`Partition::write_keyed`], in place of Flink's default.
+    pub fn key_groups(mut self, groups: usize) -> Self {
+        self.key_groups = Some(groups);
+        self
+    }
+
+    /// Subscribes to the consumers' task events, which are dropped otherwise. `handler` gets the
+    /// subpartition and the payload. It runs on the node's control thread, so it must not block.
+    /// If it panics, the partition fails.
+    pub fn on_task_event(mut self, handler: impl Fn(usize, &[u8]) + Send + Sync + 'static) -> Self {
+        self.on_task_event = Some(Box::new(handler));
+        self
+    }
+
+    /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
+    pub fn open(self) -> Result<Partition> {
+        let Self { site, name, mut pool, flush, key_groups, on_task_event } = self;
+        check_name(&name)?;
+        for (setting, value, range) in [
+            ("subpartitions", pool.lanes, 1..=limits::SUBPARTITIONS),
+            ("pool_bytes", pool.pool_bytes.unwrap_or(0), 0..=MAX_POOL_BYTES),
+            ("max_reserve", pool.max_claim_bytes, 0..=MAX_RESERVE_BYTES),
+            ("overdraft", pool.overdraft_bytes, 0..=MAX_OVERDRAFT_BYTES),
+        ] {
+            if !range.contains(&value) {
+                return Err(Error::invalid(format!(
+                    "{setting} must be from {} to {}, not {value}",
+                    range.start(),
+                    range.end()
+                )));
+            }
+        }
+        if !pool.alignment.is_power_of_two() || pool.alignment > 64 {
+            return Err(Error::invalid(format!(
+                "alignment must be a power of two up to 64, not {}",
+                pool.alignment
+            )));
+        }
+        let key_groups = key_groups
+            .map_or(KeyGroups::new(pool.lanes), |groups| KeyGroups::with_groups(pool.lanes, groups))?;
+        let interval = match flush {
+            Flush::Interval(interval) => Some(interval.min(Duration::from_secs(86_400))),
+            Flush::EveryRecord => Some(Duration::ZERO),
+            Flush::Manual => None,
+        };
+        let max_reserve_bytes = pool.max_claim_bytes.min(site.rules.max_bytes);
+        pool.alignment = pool.alignment.max(4);
+        pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
+
+        let (writer, export) = site.host.publish(&name, pool, interval, on_task_event)?;
+        let backpressured = (0..pool.lanes).map(|_| Default::default()).collect();
+        let probe = site.probe.partitions.add(PartitionProbe { export: export.clone(), backpressured });
+        let outlet = Outlet::new(
+            writer,
+            export,
+            site.host.port().clone(),
+            pool.alignment,
+            site.rules.max_bytes,
+            max_reserve_bytes,
+        );
+        Ok(Partition { waiter: Waiter::new(outlet, probe), key_groups, next_in_turn: 0 })
+    }
+}
+
+impl fmt::Debug for PartitionBuilder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PartitionBuilder").field("name", &self.name).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,86 @@
+//! A record on its way in, and how it is framed into a buffer.
+
+use tidegate_transport::record::{HAS_TIMESTAMP, TIMESTAMP_BYTES, stride};
+
+/// The bytes of one record to write, and its timestamp if it has one.
+///
+/// Plain bytes convert into it, so it needs naming only for a timestamp or for several parts.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    first: &'a [u8],
+    more: &'a [&'a [u8]],
+    timestamp: Option<i64>,
+}
+
+impl<'a> Record<'a> {
+    /// A record of `bytes`.
+    #[inline(always)]
+    pub fn new(bytes: &'a [u8]) -> Self {
+        Self { first: bytes, more: &[], timestamp: None }
+    }
+
+    /// One record of all `parts`, end to end.
+    #[inline]
+    pub fn vectored(parts: &'a [&'a [u8]]) -> Self {
+        Self { first: &[], more: parts, timestamp: None }
+    }
+
+    /// Adds a timestamp, which takes 8 bytes. Records with and without one can be mixed.
+    #[inline]
+    #[must_use]
+    pub fn with_timestamp(self, timestamp: i64) -> Self {
+        Self { timestamp: Some(timestamp), ..self }
+    }
+
+    #[inline(always)]
+    pub(super) fn len(&self) -> usize {
+        self.more.iter().fold(self.first.len(), |len, part| len.saturating_add(part.len()))
+    }
+
+    /// Its framed size, for a `len` within the limit.
+    #[inline(always)]
+    pub(super) fn stride(&self, len: usize, alignment: usize) -> usize {
+        stride(len + if self.timestamp.is_some() { TIMESTAMP_BYTES } else { 0 }, alignment)
+    }
+
+    #[inline(always)]
+    fn header(&self, len: usize) -> [u8; 4] {
+        (len as u32 | if self.timestamp.is_some() { HAS_TIMESTAMP } else { 0 }).to_le_bytes()
+    }
+
+    /// Writes the whole frame.
+    #[inline(always)]
+    pub(super) fn frame(&self, len: usize, alignment: usize, frame: &mut [u8]) {
+        frame[..4].copy_from_slice(&self.header(len));
+        let mut rest = &mut frame[alignment..];
+        let mut put = |bytes: &[u8]| {
+            rest.split_off_mut(..bytes.len()).expect("the frame has room").copy_from_slice(bytes)
+        };
+        put(self.first);
+        self.more.iter().for_each(|part| put(part));
+        self.timestamp.into_iter().for_each(|timestamp| put(&timestamp.to_le_bytes()));
+    }
+
+    /// Writes the part of the frame that starts at `offset`.
+    pub(super) fn frame_part(&self, alignment: usize, mut offset: usize, mut part: &mut [u8]) {
+        let (header, trailer) = (self.header(self.len()), self.timestamp.map(i64::to_le_bytes));
+        let front = [&header[..], &[0; 60][..alignment - 4], self.first];
+        for bytes in
+            front.into_iter().chain(self.more.iter().copied()).chain(trailer.as_ref().map(|bytes| &bytes[..]))
+        {
+            let skipped = offset.min(bytes.len());
+            let len = part.len().min(bytes.len() - skipped);
+            part.split_off_mut(..len)
+                .expect("it is no longer than the part")
+                .copy_from_slice(&bytes[skipped..][..len]);
+            offset -= skipped;
+        }
+    }
+}
+
+impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Record<'a> {
+    #[inline(always)]
+    fn from(bytes: &'a T) -> Self {
+        Self::new(bytes.as_ref())
+    }
+}

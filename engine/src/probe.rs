@@ -1,0 +1,250 @@
+//! The live counters behind the metrics. One thread writes each, once per buffer or wait, and any
+//! thread reads. Relaxed throughout: they guard no memory.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicU64};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::time::{Duration, Instant};
+
+use tidegate_transport::{Export, InletHandle, Port, Report, Transport, lock};
+
+use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+#[derive(Default)]
+pub(crate) struct Counter(AtomicU64);
+
+impl Counter {
+    /// For its one writer.
+    pub(crate) fn add(&self, more: u64) {
+        self.0.store(self.get() + more, Relaxed);
+    }
+
+    pub(crate) fn get(&self) -> u64 {
+        self.0.load(Relaxed)
+    }
+}
+
+/// Adds up waits, the one in progress too. One word holds twice the total in nanoseconds, or,
+/// while it runs, twice the total less the start, plus 1.
+#[derive(Default)]
+pub(crate) struct Stopwatch(AtomicI64);
+
+fn twice_nanos(now: Instant) -> i64 {
+    2 * now.saturating_duration_since(*EPOCH).as_nanos() as i64
+}
+
+impl Stopwatch {
+    pub(crate) fn is_running(&self) -> bool {
+        self.0.load(Relaxed) & 1 == 1
+    }
+
+    pub(crate) fn start(&self, now: Instant) {
+        if !self.is_running() {
+            self.0.store(self.0.load(Relaxed) - twice_nanos(now) + 1, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub(crate) fn stop(&self, now: impl FnOnce() -> Instant) {
+        if self.is_running() {
+            self.0.store(self.0.load(Relaxed) - 1 + twice_nanos(now()), Relaxed);
+        }
+    }
+
+    fn elapsed(&self) -> Duration {
+        let word = self.0.load(Relaxed);
+        let twice = if word & 1 == 1 { word - 1 + twice_nanos(Instant::now()) } else { word };
+        Duration::from_nanos(twice.max(0) as u64 / 2)
+    }
+}
+
+pub(crate) struct PartitionProbe {
+    pub(crate) export: Arc<Export>,
+    pub(crate) backpressured: Box<[Stopwatch]>,
+}
+
+impl PartitionProbe {
+    pub(crate) fn snapshot(&self) -> PartitionMetrics {
+        let Export { name, source, lanes, size_bytes, .. } = &*self.export;
+        let subpartition = |index: usize| {
+            let (totals, consumer) = (source.totals(index), lanes[index].consumer.get());
+            SubpartitionMetrics {
+                index,
+                transport: consumer.map(|(transport, _)| *transport),
+                peer: consumer.map(|(_, peer)| peer.to_string()),
+                records: totals.records,
+                bytes: totals.bytes,
+                buffers: totals.buffers,
+                queued_bytes: source.gauge(index).queued_bytes(),
+                credit_bytes: lanes[index].credit_bytes.load(Relaxed),
+                backpressured: self.backpressured[index].elapsed(),
+            }
+        };
+        let subpartitions: Vec<_> = (0..lanes.len()).map(subpartition).collect();
+        PartitionMetrics {
+            name: name.clone(),
+            pool_bytes: *size_bytes as u64,
+            pool_used_bytes: source.used_bytes(),
+            backpressured: subpartitions.iter().map(|subpartition| subpartition.backpressured).sum(),
+            subpartitions,
+        }
+    }
+}
+
+pub(crate) struct ChannelProbe {
+    pub(crate) inlet: Arc<InletHandle>,
+    pub(crate) records: Counter,
+    pub(crate) bytes: Counter,
+    pub(crate) buffers: Counter,
+    copied_bytes: AtomicU64,
+    port: Port,
+}
+
+impl ChannelProbe {
+    pub(crate) fn new(inlet: Arc<InletHandle>, port: Port) -> Self {
+        let [records, bytes, buffers] = Default::default();
+        Self { inlet, records, bytes, buffers, copied_bytes: 0.into(), port }
+    }
+
+    pub(crate) fn count_copy(&self, len: usize) {
+        self.copied_bytes.fetch_add(len as u64, Relaxed);
+        self.port.count_copy(len);
+    }
+
+    fn snapshot(&self, index: usize) -> ChannelMetrics {
+        let [queued_bytes, credit_bytes, copied_bytes] = self.inlet.gauges();
+        ChannelMetrics {
+            index,
+            partition: self.inlet.partition.clone(),
+            subpartition: self.inlet.subpartition,
+            address: self.inlet.address().map(ToString::to_string),
+            transport: self.inlet.transport(),
+            ended: self.inlet.is_closed(),
+            records: self.records.get(),
+            bytes: self.bytes.get(),
+            buffers: self.buffers.get(),
+            queued_bytes,
+            credit_bytes,
+            copied_bytes: copied_bytes + self.copied_bytes.load(Relaxed),
+        }
+    }
+}
+
+pub(crate) struct GateProbe {
+    pub(crate) name: String,
+    pub(crate) channels: Vec<Arc<ChannelProbe>>,
+    pub(crate) idle: Stopwatch,
+    pub(crate) alignment: Stopwatch,
+}
+
+impl GateProbe {
+    pub(crate) fn new(name: String, channels: Vec<Arc<ChannelProbe>>) -> Self {
+        Self { name, channels, idle: Stopwatch::default(), alignment: Stopwatch::default() }
+    }
+
+    pub(crate) fn snapshot(&self) -> GateMetrics {
+        let channels: Vec<_> =
+            self.channels.iter().enumerate().map(|(index, channel)| channel.snapshot(index)).collect();
+        let bytes = |remote| {
+            channels
+                .iter()
+                .filter(|channel| (channel.transport == Some(Transport::Tcp)) == remote)
+                .map(|channel| channel.bytes)
+                .sum()
+        };
+        GateMetrics {
+            name: self.name.clone(),
+            idle: self.idle.elapsed(),
+            alignment: self.alignment.elapsed(),
+            local_bytes: bytes(false),
+            remote_bytes: bytes(true),
+            copied_bytes: channels.iter().map(|channel| channel.copied_bytes).sum(),
+            channels,
+        }
+    }
+}
+
+/// The probes of one kind whose owners are alive, oldest first.
+pub(crate) struct Roll<T>(Arc<Mutex<BTreeMap<u64, Arc<T>>>>);
+
+impl<T> Default for Roll<T> {
+    fn default() -> Self {
+        Self(Arc::default())
+    }
+}
+
+impl<T> Roll<T> {
+    pub(crate) fn add(&self, probe: T) -> Listed<T> {
+        let (probe, mut probes) = (Arc::new(probe), lock(&self.0));
+        let place = probes.last_key_value().map_or(0, |(place, _)| place + 1);
+        probes.insert(place, probe.clone());
+        Listed { probe, roll: Self(self.0.clone()), place }
+    }
+
+    fn alive(&self) -> Vec<Arc<T>> {
+        lock(&self.0).values().cloned().collect()
+    }
+}
+
+/// A probe that the node's metrics show until this is dropped.
+pub(crate) struct Listed<T> {
+    probe: Arc<T>,
+    roll: Roll<T>,
+    place: u64,
+}
+
+impl<T> Listed<T> {
+    /// Lists another probe on the same node.
+    pub(crate) fn beside(&self, probe: T) -> Self {
+        self.roll.add(probe)
+    }
+
+    pub(crate) fn share(&self) -> Arc<T> {
+        self.probe.clone()
+    }
+}
+
+impl<T> std::ops::Deref for Listed<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.probe
+    }
+}
+
+impl<T> Drop for Listed<T> {
+    fn drop(&mut self) {
+        lock(&self.roll.0).remove(&self.place);
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct NodeProbe {
+    pub(crate) addresses: OnceLock<Vec<String>>,
+    pub(crate) partitions: Roll<PartitionProbe>,
+    pub(crate) gates: Roll<GateProbe>,
+}
+
+impl NodeProbe {
+    pub(crate) fn snapshot(&self, report: Report) -> NodeMetrics {
+        NodeMetrics {
+            pid: std::process::id(),
+            addresses: self.addresses.get().cloned().unwrap_or_default(),
+            budget_bytes: report.budget_bytes,
+            used_bytes: report.used_bytes,
+            driver: report.driver,
+            driver_note: report.driver_note,
+            registered_bytes: report.registered_bytes,
+            fixed_read_bytes: report.fixed_read_bytes,
+            received_bytes: report.received_bytes,
+            copied_bytes: report.copied_bytes,
+            connections: report.connections,
+            membarrier: tidegate_shm::has_membarrier(),
+            partitions: self.partitions.alive().iter().map(|probe| probe.snapshot()).collect(),
+            gates: self.gates.alive().iter().map(|probe| probe.snapshot()).collect(),
+        }
+    }
+}
