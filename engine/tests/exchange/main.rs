@@ -3,3 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod conformance;
+mod metrics;
+mod requests;
+mod task_events;
+mod union;

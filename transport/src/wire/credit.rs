@@ -110,3 +110,39 @@ impl Drop for Holding {
         self.share.pool.channels.fetch_sub(1, Relaxed);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_pool_is_shared_out_again_as_gates_open_and_close() {
+        let pool = CreditPool::new(1200);
+        let mut first = Holding::new(pool.share());
+        assert_eq!(first.adjust(0, u64::MAX), 1200);
+
+        let mut second = Holding::new(pool.share());
+        assert_eq!(second.adjust(0, u64::MAX), 0);
+        // What the sender was promised stays with it until it is used.
+        assert_eq!(first.adjust(900, u64::MAX), 900);
+        assert_eq!((first.adjust(0, u64::MAX), second.adjust(0, u64::MAX)), (600, 600));
+
+        drop(first);
+        assert_eq!(second.adjust(0, u64::MAX), 1200);
+        drop(second);
+        assert_eq!(pool.lent_bytes(), 0);
+    }
+
+    #[test]
+    fn credit_floats_to_a_backlog_but_one_channel_cannot_take_it_all() {
+        let pool = CreditPool::new(1200);
+        let share = pool.share();
+        let mut channels = [(); 6].map(|()| Holding::new(share.clone()));
+        let wanted = [u64::MAX, 0, 50, 0, u64::MAX, 0];
+        assert_eq!(
+            Vec::from_iter(channels.iter_mut().zip(wanted).map(|(channel, bytes)| channel.adjust(0, bytes))),
+            [300, 0, 50, 0, 300, 0]
+        );
+        assert_eq!((channels[0].adjust(0, 0), pool.lent_bytes()), (0, 350));
+    }
+}
