@@ -34,6 +34,8 @@ mod metrics;
 mod node;
 mod partition;
 mod probe;
+#[cfg(feature = "metrics")]
+mod publish;
 mod site;
 mod wait;
 

@@ -1,0 +1,127 @@
+//! Hands a snapshot to the recorder of the `metrics` crate.
+
+use ::metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
+
+use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+
+enum Reading<T> {
+    Counter(Unit, fn(&T) -> u64),
+    Gauge(Unit, fn(&T) -> f64),
+}
+use Reading::{Counter, Gauge};
+
+/// A name, what it means, and how to read it.
+type Series<T> = (&'static str, &'static str, Reading<T>);
+
+#[rustfmt::skip]
+const NODE: &[Series<NodeMetrics>] = &[
+    ("tidegate_budget_bytes", "The node's memory budget.", Gauge(Unit::Bytes, |m| m.budget_bytes as f64)),
+    ("tidegate_used_bytes", "The part of the budget that is taken.", Gauge(Unit::Bytes, |m| m.used_bytes as f64)),
+    ("tidegate_registered_bytes", "Memory registered with io_uring.", Gauge(Unit::Bytes, |m| m.registered_bytes as f64)),
+    ("tidegate_connections", "Open connections to other nodes.", Gauge(Unit::Count, |m| m.connections as f64)),
+    ("tidegate_received_bytes_total", "Bytes read from TCP.", Counter(Unit::Bytes, |m| m.received_bytes)),
+    ("tidegate_fixed_read_bytes_total", "Bytes read into registered buffers.", Counter(Unit::Bytes, |m| m.fixed_read_bytes)),
+    ("tidegate_copied_bytes_total", "Payload bytes copied after the write.", Counter(Unit::Bytes, |m| m.copied_bytes)),
+];
+
+// Times only grow, but are gauges: a counter of the `metrics` crate holds no fractions.
+#[rustfmt::skip]
+const PARTITION: &[Series<PartitionMetrics>] = &[
+    ("tidegate_partition_pool_bytes", "The size of the partition's pool.", Gauge(Unit::Bytes, |m| m.pool_bytes as f64)),
+    ("tidegate_partition_pool_used_bytes", "The part of the pool that is in use.", Gauge(Unit::Bytes, |m| m.pool_used_bytes as f64)),
+    ("tidegate_partition_backpressured_seconds", "All the time that the writer has waited for room.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
+];
+
+#[rustfmt::skip]
+const SUBPARTITION: &[Series<SubpartitionMetrics>] = &[
+    ("tidegate_subpartition_records_total", "Records written.", Counter(Unit::Count, |m| m.records)),
+    ("tidegate_subpartition_bytes_total", "Bytes written, with headers and padding.", Counter(Unit::Bytes, |m| m.bytes)),
+    ("tidegate_subpartition_buffers_total", "Buffers written.", Counter(Unit::Count, |m| m.buffers)),
+    ("tidegate_subpartition_queued_bytes", "Bytes that wait for the consumer.", Gauge(Unit::Bytes, |m| m.queued_bytes as f64)),
+    ("tidegate_subpartition_credit_bytes", "Bytes that the consumer has room for.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
+    ("tidegate_subpartition_backpressured_seconds", "All the time that the writer has waited for this consumer.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
+];
+
+#[rustfmt::skip]
+const GATE: &[Series<GateMetrics>] = &[
+    ("tidegate_gate_local_bytes_total", "Bytes read from local channels.", Counter(Unit::Bytes, |m| m.local_bytes)),
+    ("tidegate_gate_remote_bytes_total", "Bytes read from remote channels.", Counter(Unit::Bytes, |m| m.remote_bytes)),
+    ("tidegate_gate_copied_bytes_total", "Payload bytes copied for this gate.", Counter(Unit::Bytes, |m| m.copied_bytes)),
+    ("tidegate_gate_idle_seconds", "All the time that the reader has waited for input.", Gauge(Unit::Seconds, |m| m.idle.as_secs_f64())),
+    ("tidegate_gate_alignment_seconds", "All the time spent aligning barriers.", Gauge(Unit::Seconds, |m| m.alignment.as_secs_f64())),
+];
+
+#[rustfmt::skip]
+const CHANNEL: &[Series<ChannelMetrics>] = &[
+    ("tidegate_channel_records_total", "Records read.", Counter(Unit::Count, |m| m.records)),
+    ("tidegate_channel_bytes_total", "Bytes read, with headers and padding.", Counter(Unit::Bytes, |m| m.bytes)),
+    ("tidegate_channel_buffers_total", "Buffers read.", Counter(Unit::Count, |m| m.buffers)),
+    ("tidegate_channel_copied_bytes_total", "Payload bytes copied for this channel.", Counter(Unit::Bytes, |m| m.copied_bytes)),
+    ("tidegate_channel_queued_bytes", "Bytes that have arrived and are not read yet.", Gauge(Unit::Bytes, |m| m.queued_bytes as f64)),
+    ("tidegate_channel_credit_bytes", "Bytes that the producer may still send.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
+    ("tidegate_channel_ended", "1 once the channel has ended.", Gauge(Unit::Count, |m| f64::from(m.ended))),
+];
+
+fn describe<T>(table: &[Series<T>]) {
+    for &(name, help, ref reading) in table {
+        match *reading {
+            Counter(unit, _) => describe_counter!(name, unit, help),
+            Gauge(unit, _) => describe_gauge!(name, unit, help),
+        }
+    }
+}
+
+fn record<T>(table: &[Series<T>], source: &T, labels: &[Label]) {
+    for &(name, _, ref reading) in table {
+        match reading {
+            Counter(_, read) => counter!(name, labels.iter()).absolute(read(source)),
+            Gauge(_, read) => gauge!(name, labels.iter()).set(read(source)),
+        }
+    }
+}
+
+impl NodeMetrics {
+    /// Hands this snapshot to the current recorder of the [`metrics`](::metrics) crate.
+    ///
+    /// Call it before each scrape, or on a timer of your own: the library keeps none for this, so
+    /// that an idle node sleeps. Needs the `metrics` feature.
+    ///
+    /// ```
+    /// let node = tidegate::Node::builder().start()?;
+    /// node.metrics().publish();
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn publish(&self) {
+        describe(NODE);
+        describe(PARTITION);
+        describe(SUBPARTITION);
+        describe(GATE);
+        describe(CHANNEL);
+        record(NODE, self, &[]);
+        for partition in &self.partitions {
+            let name = Label::new("partition", partition.name.clone());
+            record(PARTITION, partition, std::slice::from_ref(&name));
+            for subpartition in &partition.subpartitions {
+                let index = Label::new("subpartition", subpartition.index.to_string());
+                record(SUBPARTITION, subpartition, &[name.clone(), index]);
+            }
+        }
+        for (position, gate) in self.gates.iter().enumerate() {
+            // Gates may share a name, and series may not.
+            let earlier = self.gates[..position].iter();
+            let namesakes = earlier.filter(|other| other.name == gate.name).count();
+            let own =
+                [Label::new("gate", gate.name.clone()), Label::new("gate_index", namesakes.to_string())];
+            record(GATE, gate, &own);
+            for channel in &gate.channels {
+                let mut labels = own.to_vec();
+                labels.extend([
+                    Label::new("channel", channel.index.to_string()),
+                    Label::new("partition", channel.partition.clone()),
+                    Label::new("subpartition", channel.subpartition.to_string()),
+                ]);
+                record(CHANNEL, channel, &labels);
+            }
+        }
+    }
+}

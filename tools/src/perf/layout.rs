@@ -1,0 +1,132 @@
+//! Divides a case among workers.
+
+use anyhow::Result;
+use nix::sched::{CpuSet, sched_getaffinity};
+use nix::unistd::Pid;
+use tidegate::Address;
+
+use super::args::{Args, Case, Test, Transport, Wait};
+use super::protocol::{Host, Input, Job, Role, Task};
+use super::remote;
+use crate::node;
+
+pub const BULK_RECORD_BYTES: usize = 32 * 1024;
+
+pub struct Layout {
+    pub jobs: Vec<Job>,
+    /// The address of the one job that has no [`Host`].
+    pub server: Option<Address>,
+    pub caller_driven: bool,
+}
+
+/// The tasks of each worker, with those that start the traffic first.
+fn divide(case: &Case, args: &Args, has_io_threads: bool) -> Vec<Vec<Task>> {
+    let run = node::unique_name("perf");
+    let name = |stream: &str, worker: usize| format!("{run}-{stream}{worker}");
+    let input = |stream, worker, subpartitions| Input {
+        worker: Some(worker),
+        partition: name(stream, worker),
+        subpartitions,
+    };
+    let channels = case.channels;
+    let task = |role, subpartitions, output, inputs| Task {
+        role,
+        size_bytes: case.size_bytes,
+        subpartitions,
+        pool_bytes: args.options.pool,
+        spin: args.options.wait == Wait::Spin,
+        cpu: None,
+        output,
+        inputs,
+    };
+    match case.test {
+        Test::Throughput { producers, consumers } => {
+            let width = consumers * channels;
+            let produce = |p| vec![task(Role::Produce, width, Some(name("data", p)), vec![])];
+            let consume = |c| {
+                let share = |p| input("data", p, c * channels..(c + 1) * channels);
+                let inputs = (0..producers).map(share).collect();
+                vec![task(Role::Consume, width, None, inputs)]
+            };
+            let producers = (0..producers).map(produce);
+            producers.chain((0..consumers).map(consume)).collect()
+        }
+        Test::Latency { rate, beside_bulk } => {
+            let ping = rate.map_or(Role::Ping, |per_second| Role::PacedPing {
+                per_second,
+                yields: has_io_threads || beside_bulk,
+            });
+            let end = |role, own: usize| {
+                let inputs = vec![input("trip", 1 - own, 0..channels)];
+                vec![task(role, channels, Some(name("trip", own)), inputs)]
+            };
+            let (mut near, mut far) = (end(ping, 0), end(Role::Echo, 1));
+            if beside_bulk {
+                let bulk = |role, output, inputs| Task {
+                    size_bytes: BULK_RECORD_BYTES,
+                    spin: false,
+                    ..task(role, 1, output, inputs)
+                };
+                near.push(bulk(Role::Produce, Some(name("bulk", 0)), vec![]));
+                far.push(bulk(Role::Consume, None, vec![input("bulk", 0, 0..1)]));
+            }
+            vec![near, far]
+        }
+    }
+}
+
+/// Puts all workers into one process. The pinning moves to their threads.
+fn merge(workers: Vec<Vec<Task>>, cpu: impl Fn(usize) -> Option<usize>) -> Vec<Task> {
+    let mut merged = Vec::new();
+    for (worker, tasks) in workers.into_iter().enumerate() {
+        for mut task in tasks {
+            task.cpu = cpu(worker);
+            task.inputs.iter_mut().for_each(|input| input.worker = None);
+            merged.push(task);
+        }
+    }
+    merged
+}
+
+pub fn plan(case: &Case, args: &Args, settings: &node::Settings) -> Result<Layout> {
+    let options = &args.options;
+    let server = options.connect.clone().map(|address| match case.transport {
+        Some(Transport::Tcp) => address.tcp_only(),
+        _ => address,
+    });
+    let may_use_tcp = matches!(case.transport, Some(Transport::Tcp) | None);
+    let mut tuning = args.tuning.clone();
+    tuning.caller_driven |= may_use_tcp && options.wait == Wait::Spin && settings.driver.is_none();
+
+    let allowed = sched_getaffinity(Pid::from_raw(0))?;
+    let cpus: Vec<_> = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+    let cpu = |worker: usize| options.pin.then(|| cpus[worker % cpus.len()]);
+    let job = |tasks, listen, cpu| Job {
+        host: Some(Host { settings: settings.clone(), tuning: tuning.clone(), listen, cpu }),
+        tasks,
+    };
+    let listen = || match (&server, case.transport) {
+        (Some(server), _) => match args.pace().and_then(|pace| pace.listen.as_ref()) {
+            Some(address) => Ok(address.to_string()),
+            None => remote::return_address(server),
+        },
+        (None, Some(Transport::Tcp)) => Ok("tcp://127.0.0.1:0".into()),
+        (None, _) => Ok(format!("shm://{}", node::unique_name("perf"))),
+    };
+
+    let workers = divide(case, args, may_use_tcp && !tuning.caller_driven);
+    let mut jobs = Vec::new();
+    if case.transport == Some(Transport::Thread) {
+        jobs.push(job(merge(workers, cpu), None, None));
+    } else {
+        for (worker, tasks) in workers.into_iter().enumerate() {
+            jobs.push(if server.is_some() && matches!(tasks[0].role, Role::Produce | Role::Echo) {
+                Job { host: None, tasks }
+            } else {
+                let listen = tasks[0].output.is_some().then(listen).transpose()?;
+                job(tasks, listen, cpu(worker))
+            });
+        }
+    }
+    Ok(Layout { jobs, server, caller_driven: tuning.caller_driven })
+}

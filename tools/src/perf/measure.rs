@@ -1,0 +1,170 @@
+//! Runs one case from start to end.
+
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Result, ensure};
+use hdrhistogram::Histogram;
+
+use super::args::{Args, Case, Transport};
+use super::crew::Crew;
+use super::layout::{self, Layout};
+use super::protocol::{Counters, Reply, Request, Sample};
+use super::roles::new_histogram;
+use crate::node;
+
+const INTERVAL: Duration = Duration::from_secs(1);
+
+/// What all workers measured in one stretch of time.
+pub struct Interval {
+    pub began: SystemTime,
+    pub seconds: f64,
+    pub consumed: u64,
+    pub round_trips: Histogram<u64>,
+}
+
+impl Interval {
+    /// Each worker has timed its own count. The common length keeps the sum of their rates.
+    fn of(began: SystemTime, samples: &[Sample]) -> Self {
+        let mut round_trips = new_histogram();
+        for &(time_ns, count) in samples.iter().flat_map(|sample| &sample.round_trips) {
+            round_trips.saturating_record_n(time_ns, count);
+        }
+        let consumed = samples.iter().map(|sample| sample.consumed).sum();
+        let rates = samples.iter().map(|s| s.consumed as f64 / s.seconds);
+        Self {
+            began,
+            seconds: match consumed {
+                0 => samples[0].seconds,
+                _ => consumed as f64 / rates.sum::<f64>(),
+            },
+            consumed,
+            round_trips,
+        }
+    }
+
+    fn extend(&mut self, next: &Self) -> Result<()> {
+        self.seconds += next.seconds;
+        self.consumed += next.consumed;
+        Ok(self.round_trips.add(&next.round_trips)?)
+    }
+}
+
+pub struct Measured {
+    pub setup: Duration,
+    pub caller_driven: bool,
+    pub whole: Interval,
+    /// Each worker's counters before and after. Those on this host come first.
+    pub counters: Vec<(Counters, Counters)>,
+}
+
+/// Is told of each second as it passes. Without one, nothing disturbs the workers meanwhile.
+pub type Observer<'a> = Option<&'a mut dyn FnMut(&Interval) -> Result<()>>;
+
+pub fn run(
+    case: &Case,
+    args: &Args,
+    settings: &node::Settings,
+    length: Duration,
+    observer: Observer<'_>,
+) -> Result<Measured> {
+    let layout = layout::plan(case, args, settings)?;
+    let caller_driven = layout.caller_driven;
+    let tasks = layout.jobs.iter().map(|job| job.tasks.len()).sum();
+    let server_at = layout.jobs.iter().position(|job| job.host.is_none());
+
+    let mut visitor = None;
+    let mut crew = Crew::new();
+    for job in &layout.jobs {
+        match (&job.host, &layout.server) {
+            (None, Some(server)) => {
+                crew.add_server(visitor.insert(settings.builder().start()?), server)?;
+            }
+            _ => crew.add_process()?,
+        }
+    }
+    let hello = |reply| matches!(reply, Reply::Hello).then_some(());
+    crew.gather(layout.jobs.len(), hello)?;
+    let began = Instant::now();
+    connect(&mut crew, layout, server_at)?;
+    crew.gather(tasks, |reply| matches!(reply, Reply::Ready).then_some(()))?;
+    let setup = began.elapsed();
+
+    crew.tell_all(&Request::Go)?;
+    crew.watch(args.options.warmup)?;
+    let before = counters(&mut crew)?;
+    let whole = observe(&mut crew, length, observer)?;
+    let mut counters: Vec<_> = before.into_iter().zip(counters(&mut crew)?).collect();
+    if server_at == Some(0) {
+        counters.reverse();
+    }
+    stop(crew, tasks)?;
+
+    let over_tcp = |(_, after): &(_, Counters)| after.transport.as_deref() == Some("tcp");
+    ensure!(
+        case.transport != Some(Transport::Shm) || !counters.iter().any(over_tcp),
+        "the server's memory cannot be mapped from here; use --transport tcp"
+    );
+    Ok(Measured { setup, caller_driven, whole, counters })
+}
+
+fn connect(crew: &mut Crew, layout: Layout, server_at: Option<usize>) -> Result<()> {
+    let workers = layout.jobs.len();
+    for (worker, job) in layout.jobs.into_iter().enumerate() {
+        crew.tell(worker, &Request::Open(Box::new(job)))?;
+    }
+    let mut addresses = crew.gather(workers, |reply| match reply {
+        Reply::Listening(address) => Some(address),
+        _ => None,
+    })?;
+    if let Some(worker) = server_at {
+        // A server does not know by which name it is reached.
+        addresses[worker] = layout.server.map(|address| address.to_string());
+    }
+    crew.tell_all(&Request::Connect(addresses))
+}
+
+fn counters(crew: &mut Crew) -> Result<Vec<Counters>> {
+    crew.ask(&Request::Counters, |reply| match reply {
+        Reply::Counters(counters) => Some(counters),
+        _ => None,
+    })
+}
+
+fn observe(crew: &mut Crew, length: Duration, mut observer: Observer<'_>) -> Result<Interval> {
+    let mut sample = |wait| {
+        let began = SystemTime::now();
+        crew.watch(wait)?;
+        let samples = crew.ask(&Request::Sample, |reply| match reply {
+            Reply::Sample(sample) => Some(sample),
+            _ => None,
+        })?;
+        anyhow::Ok(Interval::of(began, &samples))
+    };
+    let _warm_up = sample(Duration::ZERO)?;
+    let start = Instant::now();
+    let mut whole =
+        Interval { began: SystemTime::now(), seconds: 0.0, consumed: 0, round_trips: new_histogram() };
+    let step = if observer.is_some() { INTERVAL } else { length };
+    let mut reached = Duration::ZERO;
+    while reached < length {
+        reached = length.min(reached + step);
+        let interval = sample(reached.saturating_sub(start.elapsed()))?;
+        whole.extend(&interval)?;
+        if let Some(observer) = &mut observer {
+            observer(&interval)?;
+        }
+    }
+    Ok(whole)
+}
+
+fn stop(mut crew: Crew, tasks: usize) -> Result<()> {
+    crew.tell_all(&Request::Stop)?;
+    let totals = crew.gather(tasks, |reply| match reply {
+        Reply::Finished { written, read } => Some((written, read)),
+        _ => None,
+    })?;
+    let written: u64 = totals.iter().map(|total| total.0).sum();
+    let read: u64 = totals.iter().map(|total| total.1).sum();
+    ensure!(written == read, "{written} records were written, but {read} were read");
+    crew.dismiss()
+}

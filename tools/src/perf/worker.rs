@@ -1,0 +1,172 @@
+//! One process's side of a test: it opens what it is told to, and takes readings on request.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc;
+use std::time::Instant;
+use std::{mem, thread};
+
+use anyhow::{Context, Result, bail};
+use nix::sched::{CpuSet, sched_setaffinity};
+use nix::unistd::Pid;
+use tidegate::{Address, Gate, Node, Partition, Wait};
+
+use super::memory::Memory;
+use super::protocol::{Counters, Host, Reply, Request, Sample, Task};
+use super::roles::{self, Ends, Meter};
+
+/// Carries replies to the coordinator, from any thread.
+pub type Replies = Arc<dyn Fn(Reply) + Send + Sync>;
+
+/// The hidden `perf worker`. It ends with its standard input, so it never outlives its parent.
+pub fn run() -> Result<()> {
+    let requests = io::stdin().lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
+    let replies: Replies = Arc::new(|reply| {
+        let line = serde_json::to_string(&reply).expect("replies are plain data");
+        // A coordinator that has gone has closed standard input too.
+        let _ = writeln!(io::stdout(), "{line}");
+    });
+    attend(None, requests, &replies);
+    Ok(())
+}
+
+/// Takes part in one test, on `node` or else on a node of its own.
+pub fn attend(node: Option<&Node>, requests: impl Iterator<Item = Request>, replies: &Replies) {
+    let meter = Arc::new(Meter::new());
+    let mut requests = requests.take_while(|request| !matches!(request, Request::Close));
+    replies(Reply::Hello);
+    if let Err(error) = obey(node, &mut requests, replies, &meter) {
+        replies(Reply::Failed(format!("{error:#}")));
+    }
+    meter.stop.store(true, Relaxed);
+}
+
+fn obey(
+    node: Option<&Node>,
+    requests: &mut impl Iterator<Item = Request>,
+    replies: &Replies,
+    meter: &Arc<Meter>,
+) -> Result<()> {
+    let Some(Request::Open(job)) = requests.next() else {
+        return Ok(());
+    };
+    let node = match node {
+        Some(node) => node.clone(),
+        None => start(&job.host.context("the job describes no node")?)?,
+    };
+    let partitions = job.tasks.iter().map(|task| open_partition(&node, task));
+    let partitions = partitions.collect::<Result<Vec<_>>>()?;
+    replies(Reply::Listening(node.addresses().first().map(Address::to_string)));
+
+    let Some(Request::Connect(addresses)) = requests.next() else {
+        return Ok(());
+    };
+    let mut starters = Vec::new();
+    for (task, partition) in job.tasks.into_iter().zip(partitions) {
+        let gate = open_gate(&node, &task, &addresses)?;
+        let ends = Ends { task, partition, gate };
+        let (starter, go) = mpsc::channel();
+        starters.push(starter);
+        let (replies, meter) = (replies.clone(), meter.clone());
+        thread::Builder::new().name("perf".into()).spawn(move || {
+            let last = perform(ends, &go, &replies, &meter);
+            replies(last.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))));
+        })?;
+    }
+
+    let mut sampled = (Instant::now(), 0);
+    for request in requests {
+        match request {
+            // A task that has failed has said so itself.
+            Request::Go => starters.drain(..).for_each(|starter| _ = starter.send(())),
+            Request::Sample => replies(Reply::Sample(sample(meter, &mut sampled))),
+            Request::Counters => replies(Reply::Counters(counters(&node)?)),
+            Request::Stop => meter.stop.store(true, Relaxed),
+            _ => bail!("a request came out of order"),
+        }
+    }
+    Ok(())
+}
+
+fn perform(mut ends: Ends, go: &mpsc::Receiver<()>, replies: &Replies, meter: &Meter) -> Result<Reply> {
+    pin(ends.task.cpu)?;
+    ends.greet()?;
+    replies(Reply::Ready);
+    go.recv().context("the test was called off")?;
+    ends.run(meter)
+}
+
+/// Pins the calling thread, and every thread that it starts from now on.
+fn pin(cpu: Option<usize>) -> Result<()> {
+    let Some(cpu) = cpu else { return Ok(()) };
+    let mut set = CpuSet::new();
+    set.set(cpu)
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
+        .with_context(|| format!("cannot pin to CPU {cpu}"))
+}
+
+fn start(host: &Host) -> Result<Node> {
+    pin(host.cpu)?;
+    let listen = host.listen.as_deref().map(str::parse).transpose()?;
+    host.tuning.start(&host.settings, listen)
+}
+
+fn open_partition(node: &Node, task: &Task) -> Result<Option<Partition>> {
+    let Some(name) = &task.output else {
+        return Ok(None);
+    };
+    let mut builder = node.partition(name).subpartitions(task.subpartitions);
+    if let Some(bytes) = task.pool_bytes {
+        builder = builder.pool_bytes(bytes);
+    }
+    Ok(Some(builder.open()?))
+}
+
+fn open_gate(node: &Node, task: &Task, addresses: &[Option<String>]) -> Result<Option<Gate>> {
+    if task.inputs.is_empty() {
+        return Ok(None);
+    }
+    let wait = if task.spin { Wait::Spin } else { Wait::Default };
+    let mut builder = node.gate().name("perf").wait(wait);
+    for input in &task.inputs {
+        let address = match input.worker.map(|worker| addresses.get(worker)) {
+            None => Address::this_node(),
+            Some(Some(Some(address))) => address.parse()?,
+            Some(_) => bail!("a producer has no address"),
+        };
+        for subpartition in input.subpartitions.clone() {
+            builder = builder.channel(&address, &input.partition, subpartition);
+        }
+    }
+    Ok(Some(builder.open()?))
+}
+
+fn sample(meter: &Meter, sampled: &mut (Instant, u64)) -> Sample {
+    let fresh = roles::new_histogram();
+    let round_trips = mem::replace(&mut *meter.round_trips(), fresh);
+    let now = (Instant::now(), meter.consumed.0.load(Relaxed));
+    let before = mem::replace(sampled, now);
+    Sample {
+        seconds: (now.0 - before.0).as_secs_f64(),
+        consumed: now.1 - before.1,
+        round_trips: round_trips
+            .iter_recorded()
+            .map(|step| (step.value_iterated_to(), step.count_at_value()))
+            .collect(),
+    }
+}
+
+fn counters(node: &Node) -> Result<Counters> {
+    let memory = Memory::of_this_process().context("cannot read this process's memory use")?;
+    let metrics = node.metrics();
+    let mut channels = metrics.gates.iter().flat_map(|gate| &gate.channels);
+    Ok(Counters {
+        transport: channels.find_map(|channel| Some(channel.transport?.to_string())),
+        driver: metrics.driver.map(|driver| driver.to_string()),
+        copied_bytes: metrics.copied_bytes,
+        received_bytes: metrics.received_bytes,
+        fixed_read_bytes: metrics.fixed_read_bytes,
+        memory,
+    })
+}

@@ -1,0 +1,121 @@
+//! `tidegate stat`: one snapshot of a running node.
+
+mod prometheus;
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tidegate::{Address, GateMetrics, NodeMetrics, PartitionMetrics};
+
+use crate::table::{self, or_dash};
+use crate::{node, units};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Where the node listens
+    address: Address,
+    /// Print JSON
+    #[arg(long, conflicts_with = "prometheus")]
+    json: bool,
+    /// Print Prometheus text
+    #[arg(long)]
+    prometheus: bool,
+}
+
+pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
+    let snapshot = settings.observer()?.inspect(&args.address)?;
+    table::print(&if args.json {
+        serde_json::to_string(&snapshot)? + "\n"
+    } else if args.prometheus {
+        prometheus::render(&snapshot)
+    } else {
+        text(&snapshot)
+    })
+}
+
+fn bytes(value: u64) -> String {
+    units::bytes(value as f64)
+}
+
+fn time(duration: Duration) -> String {
+    units::nanoseconds(duration.as_nanos() as f64)
+}
+
+fn text(node: &NodeMetrics) -> String {
+    let mut text = format!(
+        "process {}, listening on {}\nmemory {} of {}, {} copied, {} connections\n",
+        node.pid,
+        or_dash(Some(node.addresses.join(", ")).filter(|all| !all.is_empty())),
+        bytes(node.used_bytes),
+        bytes(node.budget_bytes),
+        bytes(node.copied_bytes),
+        node.connections,
+    );
+    if let Some(driver) = node.driver {
+        text += &format!(
+            "driver {driver}, {} received, {} of it into {} of registered buffers\n",
+            bytes(node.received_bytes),
+            bytes(node.fixed_read_bytes),
+            bytes(node.registered_bytes),
+        );
+    }
+    if let Some(note) = &node.driver_note {
+        text += &format!("{}\n", table::printable(note));
+    }
+    text.extend(node.partitions.iter().map(partition));
+    text.extend(node.gates.iter().map(gate));
+    text
+}
+
+fn partition(partition: &PartitionMetrics) -> String {
+    let header = ["#", "via", "consumer", "records", "bytes", "queued", "credit", "waited"];
+    let rows = partition.subpartitions.iter().map(|sub| {
+        [
+            sub.index.to_string(),
+            or_dash(sub.transport),
+            or_dash(sub.peer.as_ref()),
+            sub.records.to_string(),
+            bytes(sub.bytes),
+            bytes(sub.queued_bytes),
+            bytes(sub.credit_bytes),
+            time(sub.backpressured),
+        ]
+    });
+    format!(
+        "\npartition {:?}: pool {} of {}, back-pressured for {}\n{}",
+        partition.name,
+        bytes(partition.pool_used_bytes),
+        bytes(partition.pool_bytes),
+        time(partition.backpressured),
+        table::render(header, 3, rows),
+    )
+}
+
+fn gate(gate: &GateMetrics) -> String {
+    let header = ["#", "via", "source", "state", "records", "bytes", "queued", "credit"];
+    let rows = gate.channels.iter().map(|channel| {
+        let state = match channel.transport {
+            _ if channel.ended => "ended",
+            Some(_) => "open",
+            None => "waiting",
+        };
+        let (name, address) = (table::printable(&channel.partition), &channel.address);
+        [
+            channel.index.to_string(),
+            or_dash(channel.transport),
+            format!("{name}[{}] at {}", channel.subpartition, or_dash(address.as_ref())),
+            state.into(),
+            channel.records.to_string(),
+            bytes(channel.bytes),
+            bytes(channel.queued_bytes),
+            bytes(channel.credit_bytes),
+        ]
+    });
+    format!(
+        "\ngate {:?}: idle for {}, aligning for {}\n{}",
+        gate.name,
+        time(gate.idle),
+        time(gate.alignment),
+        table::render(header, 4, rows),
+    )
+}

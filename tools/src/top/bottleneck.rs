@@ -1,0 +1,91 @@
+//! Names the consumer that holds a pipeline back.
+
+use super::model::{Group, Member, Model, Watched};
+
+/// A writer that waits for less of its time than this is not held back.
+pub const HELD_BACK_SHARE: f64 = 0.1;
+
+/// How many of the most delayed subpartitions are followed to their readers.
+const MAX_SUSPECTS: usize = 32;
+
+pub struct Bottleneck<'a> {
+    pub subpartition: &'a Member,
+    /// Of its writer's time.
+    pub share: f64,
+    /// The gate that reads it, if that is watched too.
+    pub reader: Option<(&'a Watched, &'a Group)>,
+}
+
+fn held_back(node: &Watched) -> impl Iterator<Item = &Group> {
+    let groups = node.groups.iter();
+    groups.filter(|group| !group.key.is_gate && group.flow.waiting_share() >= HELD_BACK_SHARE)
+}
+
+/// Whether a channel in `consumer` that reads from `address` may lead to `producer`.
+fn leads_to(address: &str, consumer: &Watched, producer: &Watched) -> bool {
+    let own = &producer.metrics.addresses;
+    match address.rsplit_once(':') {
+        _ if own.iter().any(|own| own == address) => true,
+        // A host has many names, so the port must do.
+        Some((_, port)) if port.parse::<u16>().is_ok() => {
+            own.iter().any(|own| own.rsplit(':').next() == Some(port))
+        }
+        _ => std::ptr::eq(consumer, producer),
+    }
+}
+
+fn reader<'a>(model: &'a Model, producer: &Watched, written: &Member) -> Option<(&'a Watched, &'a Group)> {
+    model.watched().find_map(|node| {
+        let reads = |channel: &Member| {
+            channel.subpartition == written.subpartition
+                && channel.partition == written.partition
+                && (channel.peer.as_ref()).is_some_and(|peer| leads_to(peer, node, producer))
+        };
+        let mut gates = node.groups.iter().filter(|group| group.key.is_gate);
+        Some((node, gates.find(|gate| gate.members.iter().any(reads))?))
+    })
+}
+
+/// The subpartition that its writer waits for the longest. Backpressure travels upstream, so one
+/// whose reader's node is held back in turn comes second to one at the end of the chain.
+pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
+    let mut suspects = Vec::new();
+    for node in model.watched() {
+        for partition in held_back(node) {
+            let members = partition.members.iter();
+            let worst = members.max_by(|a, b| {
+                let by_share = a.flow.waiting_share().total_cmp(&b.flow.waiting_share());
+                by_share.then(a.flow.queued_bytes.cmp(&b.flow.queued_bytes))
+            });
+            suspects.extend(worst.map(|worst| (node, worst, worst.flow.waiting_share())));
+        }
+    }
+    suspects.sort_by(|a, b| b.2.total_cmp(&a.2));
+    let traced = suspects.into_iter().take(MAX_SUSPECTS);
+    let traced = traced.map(|(node, subpartition, share)| {
+        let reader = reader(model, node, subpartition);
+        let passes_on = reader.is_some_and(|(reader, _)| {
+            held_back(reader)
+                .any(|next| !std::ptr::eq(reader, node) || next.key.name != subpartition.partition)
+        });
+        let found = Bottleneck { subpartition, share, reader };
+        (passes_on, found)
+    });
+    Some(traced.min_by_key(|(passes_on, _)| *passes_on)?.1)
+}
+
+impl Bottleneck<'_> {
+    /// Who it is, and what it does to its producer.
+    pub fn describe(&self) -> [String; 2] {
+        let written = self.subpartition;
+        let who = match (self.reader, &written.peer) {
+            (Some((node, gate)), _) => format!("gate {} in {}", gate.key.name, node.title()),
+            (None, Some(peer)) => format!("the consumer at {peer}"),
+            (None, None) if written.transport.is_some() => "a consumer that is not watched".into(),
+            (None, None) => "a consumer that has not connected".into(),
+        };
+        let (name, index) = (&written.partition, written.subpartition);
+        let percent = self.share * 100.0;
+        [who, format!("the writer waits {percent:.0}% of its time for {name}[{index}]")]
+    }
+}

@@ -1,0 +1,217 @@
+//! What is known of each node: its newest snapshot, and rates from the ones before.
+
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use tidegate::NodeMetrics;
+
+use super::watch::{News, Report};
+
+pub const HISTORY: usize = 32;
+
+#[derive(Default)]
+pub struct Model {
+    /// By the address at which it is watched.
+    pub nodes: BTreeMap<String, Result<Watched, String>>,
+}
+
+pub struct Watched {
+    taken: Instant,
+    /// From the process table, if the node is on this host.
+    program: Option<String>,
+    pub groups: Vec<Group>,
+    pub metrics: NodeMetrics,
+}
+
+/// A partition or a gate.
+pub struct Group {
+    pub key: GroupKey,
+    pub flow: Flow,
+    pub pool_share: Option<f64>,
+    pub members: Vec<Member>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct GroupKey {
+    pub is_gate: bool,
+    pub name: String,
+    /// How many earlier gates have the same name.
+    namesakes: usize,
+}
+
+/// A subpartition or a channel.
+pub struct Member {
+    pub partition: String,
+    pub subpartition: usize,
+    /// The other end.
+    pub peer: Option<String>,
+    pub transport: Option<String>,
+    pub ended: bool,
+    pub flow: Flow,
+}
+
+#[derive(Default)]
+pub struct Flow {
+    records: u64,
+    bytes: u64,
+    /// For a writer the time back-pressured, and for a gate the time idle.
+    waited: Duration,
+    pub queued_bytes: u64,
+    pub credit_bytes: u64,
+    /// `None` until there are two snapshots.
+    pub rates: Option<Rates>,
+    /// Bytes a second, the newest last.
+    pub history: VecDeque<f32>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Rates {
+    pub records: f64,
+    pub bytes: f64,
+    pub waiting_share: f64,
+}
+
+impl Flow {
+    fn sum(members: &[Member], waited: Duration) -> Self {
+        let sum = |field: fn(&Self) -> u64| {
+            let values = members.iter().map(|member| field(&member.flow));
+            values.fold(0, u64::saturating_add)
+        };
+        Self {
+            records: sum(|flow| flow.records),
+            bytes: sum(|flow| flow.bytes),
+            queued_bytes: sum(|flow| flow.queued_bytes),
+            credit_bytes: sum(|flow| flow.credit_bytes),
+            waited,
+            ..Self::default()
+        }
+    }
+
+    fn follow(&mut self, before: Self, seconds: f64) {
+        let waited = self.waited.saturating_sub(before.waited);
+        let rates = Rates {
+            records: self.records.saturating_sub(before.records) as f64 / seconds,
+            bytes: self.bytes.saturating_sub(before.bytes) as f64 / seconds,
+            waiting_share: (waited.as_secs_f64() / seconds).min(1.0),
+        };
+        self.rates = Some(rates);
+        self.history = before.history;
+        if self.history.len() == HISTORY {
+            self.history.pop_front();
+        }
+        self.history.push_back(rates.bytes as f32);
+    }
+
+    pub fn waiting_share(&self) -> f64 {
+        self.rates.unwrap_or_default().waiting_share
+    }
+}
+
+fn groups(node: &NodeMetrics) -> Vec<Group> {
+    let mut groups: Vec<Group> = Vec::new();
+    let mut seen = HashMap::new();
+    let mut add = |is_gate, name: &str, members: Vec<Member>, waited, pool_share| {
+        let namesakes = seen.entry((is_gate, name.to_owned()));
+        groups.push(Group {
+            key: GroupKey {
+                is_gate,
+                name: name.into(),
+                namesakes: *namesakes.and_modify(|count| *count += 1).or_insert(0),
+            },
+            flow: Flow::sum(&members, waited),
+            pool_share,
+            members,
+        });
+    };
+    for gate in &node.gates {
+        let members = gate.channels.iter().map(|channel| Member {
+            partition: channel.partition.clone(),
+            subpartition: channel.subpartition,
+            peer: channel.address.clone(),
+            transport: channel.transport.map(|transport| transport.to_string()),
+            ended: channel.ended,
+            flow: Flow {
+                records: channel.records,
+                bytes: channel.bytes,
+                queued_bytes: channel.queued_bytes,
+                credit_bytes: channel.credit_bytes,
+                ..Flow::default()
+            },
+        });
+        add(true, &gate.name, members.collect(), gate.idle, None);
+    }
+    for partition in &node.partitions {
+        let members = partition.subpartitions.iter().map(|sub| Member {
+            partition: partition.name.clone(),
+            subpartition: sub.index,
+            peer: sub.peer.clone(),
+            transport: sub.transport.map(|transport| transport.to_string()),
+            ended: false,
+            flow: Flow {
+                records: sub.records,
+                bytes: sub.bytes,
+                waited: sub.backpressured,
+                queued_bytes: sub.queued_bytes,
+                credit_bytes: sub.credit_bytes,
+                ..Flow::default()
+            },
+        });
+        let pool_share = partition.pool_used_bytes as f64 / partition.pool_bytes.max(1) as f64;
+        let (name, waited) = (&partition.name, partition.backpressured);
+        add(false, name, members.collect(), waited, Some(pool_share));
+    }
+    groups
+}
+
+impl Watched {
+    fn new(address: &str, taken: Instant, metrics: NodeMetrics) -> Self {
+        let name = || std::fs::read_to_string(format!("/proc/{}/comm", metrics.pid)).ok();
+        Self {
+            taken,
+            program: address.starts_with("shm://").then(name).flatten(),
+            groups: groups(&metrics),
+            metrics,
+        }
+    }
+
+    fn follow(&mut self, before: Self) {
+        let seconds = (self.taken - before.taken).as_secs_f64();
+        let earlier = before.groups.into_iter().map(|g| (g.key.clone(), g));
+        let mut earlier: HashMap<_, _> = earlier.collect();
+        for group in &mut self.groups {
+            if let Some(before) = earlier.remove(&group.key) {
+                group.flow.follow(before.flow, seconds);
+                for (member, before) in group.members.iter_mut().zip(before.members) {
+                    member.flow.follow(before.flow, seconds);
+                }
+            }
+        }
+    }
+
+    pub fn title(&self) -> String {
+        let program = self.program.as_deref().map_or("process", str::trim_end);
+        format!("{program} {}", self.metrics.pid)
+    }
+}
+
+impl Model {
+    pub fn update(&mut self, Report { address, news }: Report) {
+        let before = self.nodes.remove(&address).and_then(Result::ok);
+        let state = match news {
+            News::Gone => return,
+            News::Failed(cause) => Err(cause),
+            News::Snapshot(taken, metrics) => {
+                let mut watched = Watched::new(&address, taken, *metrics);
+                if let Some(before) = before.filter(|b| b.metrics.pid == watched.metrics.pid) {
+                    watched.follow(before);
+                }
+                Ok(watched)
+            }
+        };
+        self.nodes.insert(address, state);
+    }
+
+    pub fn watched(&self) -> impl Iterator<Item = &Watched> {
+        self.nodes.values().flatten()
+    }
+}

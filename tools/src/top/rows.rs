@@ -1,0 +1,99 @@
+//! Flattens the model into the lines of the table.
+
+use std::collections::HashSet;
+
+use super::model::{Group, GroupKey, Member, Model, Watched};
+
+/// A folded partition or gate shows this many of its channels.
+const FOLDED_MEMBERS: usize = 6;
+
+#[derive(Clone, Copy, Default)]
+pub enum Order {
+    #[default]
+    Pressure,
+    Rate,
+    Index,
+}
+
+impl Order {
+    pub fn next(self) -> Self {
+        match self {
+            Self::Pressure => Self::Rate,
+            Self::Rate => Self::Index,
+            Self::Index => Self::Pressure,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Pressure => "pressure",
+            Self::Rate => "rate",
+            Self::Index => "index",
+        }
+    }
+
+    /// Greater comes first. The steps are coarse, so that lines do not swap with every snapshot.
+    fn rank(self, member: &Member) -> (u64, u64) {
+        let flow = &member.flow;
+        match self {
+            Self::Pressure => {
+                ((flow.waiting_share() * 20.0) as u64, (flow.queued_bytes >> 16).max(1).ilog2().into())
+            }
+            Self::Rate => (flow.rates.unwrap_or_default().bytes as u64, 0),
+            Self::Index => (0, 0),
+        }
+    }
+}
+
+/// A partition or gate, by the address of its node.
+pub type GroupId = (String, GroupKey);
+
+pub enum Row<'a> {
+    Node(&'a Watched),
+    Failed(&'a str),
+    Group(&'a Group),
+    Member(&'a Group, &'a Member),
+    Hidden(&'a Group, usize),
+}
+
+impl<'a> Row<'a> {
+    pub fn group(&self) -> Option<&'a Group> {
+        match *self {
+            Self::Group(group) | Self::Member(group, _) | Self::Hidden(group, _) => Some(group),
+            Self::Node(_) | Self::Failed(_) => None,
+        }
+    }
+}
+
+/// Each row with the address of its node.
+pub fn all<'a>(model: &'a Model, order: Order, unfolded: &HashSet<GroupId>) -> Vec<(&'a str, Row<'a>)> {
+    let mut nodes: Vec<_> = model.nodes.iter().collect();
+    nodes.sort_by_key(|(_, state)| state.as_ref().ok().map(|node| node.metrics.pid));
+    let mut rows = Vec::new();
+    for (address, state) in nodes {
+        let mut push = |row| rows.push((address.as_str(), row));
+        let node = match state {
+            Ok(node) => node,
+            Err(cause) => {
+                push(Row::Failed(cause));
+                continue;
+            }
+        };
+        push(Row::Node(node));
+        for group in &node.groups {
+            push(Row::Group(group));
+            let mut members: Vec<_> = group.members.iter().collect();
+            members.sort_by_key(|member| std::cmp::Reverse(order.rank(member)));
+            let hidden = members.len().saturating_sub(FOLDED_MEMBERS);
+            let folded = hidden > 1 && !unfolded.contains(&(address.clone(), group.key.clone()));
+            if folded {
+                members.truncate(FOLDED_MEMBERS);
+            }
+            members.into_iter().for_each(|m| push(Row::Member(group, m)));
+            if folded {
+                push(Row::Hidden(group, hidden));
+            }
+        }
+    }
+    rows
+}

@@ -1,0 +1,88 @@
+//! Real nodes' snapshots, with the waiting times set, drawn on a screen in memory.
+
+use std::time::{Duration, Instant};
+
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::crossterm::event::KeyCode;
+use tidegate::Node;
+
+use super::model::Model;
+use super::view::View;
+use super::watch::{News, Report};
+use crate::node::unique_name;
+
+fn start_node() -> Node {
+    let address = format!("shm://{}", unique_name("top"));
+    Node::builder().listen(address).start().unwrap()
+}
+
+/// Two snapshots a second apart, between which the writer waited for one subpartition.
+fn watch(model: &mut Model, node: &Node, waited: Option<(usize, u64)>) {
+    let (first, mut second) = (node.metrics(), node.metrics());
+    if let Some((subpartition, milliseconds)) = waited {
+        let partition = &mut second.partitions[0];
+        partition.backpressured = Duration::from_millis(milliseconds);
+        partition.subpartitions[subpartition].backpressured = partition.backpressured;
+    }
+    let now = Instant::now();
+    for (taken, metrics) in [(now, first), (now + Duration::from_secs(1), second)] {
+        model.update(Report {
+            address: node.addresses()[0].to_string(),
+            news: News::Snapshot(taken, Box::new(metrics)),
+        });
+    }
+}
+
+fn screen(view: &mut View, model: &Model, width: u16, height: u16) -> String {
+    let mut terminal = Terminal::new(TestBackend::new(width, height)).unwrap();
+    terminal.draw(|frame| view.draw(frame, model)).unwrap();
+    terminal.backend().to_string()
+}
+
+#[test]
+fn blames_the_end_of_a_chain() {
+    let [source, middle, sink] = [start_node(), start_node(), start_node()];
+    let _raw = source.partition("raw").open().unwrap();
+    let _parsed = middle.partition("parsed").subpartitions(2).open().unwrap();
+    let gate = |node: &Node, name, from: &Node, partition, subpartition| {
+        let gate = node.gate().name(name);
+        gate.channel(&from.addresses()[0], partition, subpartition).open().unwrap()
+    };
+    let _gates = [
+        gate(&middle, "parse", &source, "raw", 0),
+        gate(&sink, "quick", &middle, "parsed", 0),
+        gate(&sink, "store", &middle, "parsed", 1),
+    ];
+    let (mut model, mut view) = (Model::default(), View::default());
+    watch(&mut model, &sink, None);
+    assert!(screen(&mut view, &model, 80, 24).contains("No consumer holds"));
+    watch(&mut model, &source, Some((0, 950)));
+    watch(&mut model, &middle, None);
+    assert!(screen(&mut view, &model, 80, 24).contains("Bottleneck: gate parse in"));
+    watch(&mut model, &middle, Some((1, 600)));
+    let text = screen(&mut view, &model, 80, 24);
+    assert!(text.contains("Bottleneck: gate store in"), "{text}");
+    assert!(text.contains("60% of its time for parsed[1]"), "{text}");
+}
+
+#[test]
+fn a_thousand_channels_fold_with_the_worst_on_top() {
+    let node = start_node();
+    let _wide = node.partition("wi\x1bde").subpartitions(1000).open().unwrap();
+    let (mut model, mut view) = (Model::default(), View::default());
+    watch(&mut model, &node, Some((777, 900)));
+    let mut press = |key: KeyCode| {
+        assert!(view.press(key.into()).is_continue());
+        screen(&mut view, &model, 80, 24)
+    };
+    let folded = press(KeyCode::Down);
+    assert!(folded.lines().nth(5).unwrap().contains("[777]"), "{folded}");
+    assert!(folded.contains("994 more") && folded.contains(r"wi\u{1b}de"));
+    assert!(press(KeyCode::Enter).contains("line 2 of 1002"));
+    assert!(press(KeyCode::End).contains("[999]"));
+    assert!(press(KeyCode::Enter).contains("line 2 of 9"));
+    for (width, height) in [(1, 1), (20, 5), (300, 100)] {
+        screen(&mut view, &model, width, height);
+    }
+}

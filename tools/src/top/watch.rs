@@ -1,0 +1,80 @@
+//! Fetches snapshots, with a thread for each node, so that a silent one holds up no other.
+
+use std::collections::HashMap;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use tidegate::{Address, Node, NodeMetrics};
+
+pub struct Report {
+    pub address: String,
+    pub news: News,
+}
+
+pub enum News {
+    Snapshot(Instant, Box<NodeMetrics>),
+    Failed(String),
+    /// A node that was discovered has ended.
+    Gone,
+}
+
+fn fetch(node: &Node, address: &Address) -> News {
+    match node.inspect(address) {
+        Ok(snapshot) => News::Snapshot(Instant::now(), Box::new(snapshot)),
+        Err(error) => News::Failed(error.to_string()),
+    }
+}
+
+/// Watches `addresses`, or else whatever nodes appear, until the process ends.
+pub fn start(
+    node: Node,
+    addresses: Vec<Address>,
+    interval: Duration,
+    report: impl Fn(Report) + Clone + Send + 'static,
+) {
+    let discovers = addresses.is_empty();
+    let complain = report.clone();
+    let follow = move |address: Address| {
+        let (node, report) = (node.clone(), report.clone());
+        thread::spawn(move || {
+            loop {
+                let news = match fetch(&node, &address) {
+                    News::Failed(_) if discovers && !is_listed(&address) => News::Gone,
+                    news => news,
+                };
+                let is_gone = matches!(news, News::Gone);
+                let address = address.to_string();
+                report(Report { address, news });
+                if is_gone {
+                    return;
+                }
+                thread::sleep(interval);
+            }
+        })
+    };
+    if !discovers {
+        return addresses.into_iter().for_each(|named| drop(follow(named)));
+    }
+    thread::spawn(move || {
+        let mut followed: HashMap<String, JoinHandle<()>> = HashMap::new();
+        loop {
+            followed.retain(|_, thread| !thread.is_finished());
+            let found = match Node::discover() {
+                Ok(found) => found,
+                Err(error) => {
+                    let (address, news) = ("this host".into(), News::Failed(error.to_string()));
+                    return complain(Report { address, news });
+                }
+            };
+            for address in found {
+                let entry = followed.entry(address.to_string());
+                entry.or_insert_with(|| follow(address));
+            }
+            thread::sleep(interval);
+        }
+    });
+}
+
+fn is_listed(address: &Address) -> bool {
+    Node::discover().is_ok_and(|found| found.contains(address))
+}

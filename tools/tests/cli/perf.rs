@@ -1,0 +1,104 @@
+//! `perf`. These tests check what it reports, never how fast it is.
+
+use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
+use serde_json::{Value, json};
+
+use crate::support::{run, start};
+
+fn measure(arguments: &str) -> Vec<Value> {
+    let text = run(&format!("perf {arguments} --seconds 0.5 --warmup 0 --json")).text();
+    let results = text.lines().map(|line| serde_json::from_str(line).unwrap());
+    results.collect()
+}
+
+fn number(result: &Value, key: &str) -> f64 {
+    let value = result[key].as_f64();
+    value.unwrap_or_else(|| panic!("no {key} in {result}"))
+}
+
+#[test]
+fn throughput_reports_each_transport() {
+    let results = measure("throughput --transport thread,shm,tcp --driver poll --size 13");
+    let paths = results.iter().map(|r| json!([r["transport"], r["driver"]]));
+    assert_eq!(paths.collect::<Value>(), json!([["thread", null], ["shm", null], ["tcp", "poll"]]));
+    for result in &results {
+        let rate = number(result, "records") / number(result, "seconds");
+        assert!((number(result, "bytes_per_second") / rate - 13.0).abs() < 1e-6);
+        assert!(number(result, "memory_bytes") > 1e6 && number(result, "setup_ns") > 0.0);
+        assert_eq!(result["fixed_read_bytes"], 0);
+        let is_local = result["driver"].is_null();
+        assert_eq!(result["received_bytes"] == 0, is_local, "{result}");
+        assert!(!is_local || result["copied_bytes"] == 0);
+    }
+}
+
+#[test]
+fn every_size_class_and_layout_passes_its_checks() {
+    assert_eq!(measure("throughput --size 0,3,8,64,1KiB,100KiB").len(), 6);
+    let all_to_all = measure("throughput --producers 2 --consumers 3 --channels 2 --pin");
+    assert_eq!(all_to_all[0]["channels"], 12);
+    assert_eq!(measure("throughput --peers 3")[0]["producers"], 3);
+}
+
+#[test]
+fn latency_reports_rising_percentiles() {
+    for options in [
+        "--channels 3",
+        "--transport tcp --wait spin",
+        "--rate 1e6 --channels 3",
+        "--transport tcp --rate 1000 --beside-bulk",
+    ] {
+        let result = &measure(&format!("latency {options}"))[0];
+        let keys = ["p50_ns", "p90_ns", "p99_ns", "p999_ns", "p9999_ns", "max_ns"];
+        let times = keys.map(|key| number(result, key));
+        assert!(times[0] > 0.0 && times.is_sorted(), "{result}");
+        assert_eq!(result["caller_driven"], options.contains("spin"));
+        let has_bulk = result["bulk_bytes_per_second"].is_number();
+        assert_eq!(has_bulk, options.contains("bulk"));
+    }
+}
+
+#[test]
+fn a_rate_out_of_reach_shows_as_delay() {
+    let ended = run("perf latency --rate 1e10 --seconds 0.3 --warmup 0.3 --json");
+    assert!(ended.stderr.contains("were answered"), "{}", ended.stderr);
+    assert!(number(&ended.json(), "p50_ns") > 1e8);
+}
+
+#[test]
+fn a_server_takes_one_client_after_another() {
+    let server = start("perf serve --listen 127.0.0.1:0");
+    let address = server.address();
+    for (options, transport) in
+        [("throughput", "shm"), ("throughput --transport tcp", "tcp"), ("latency --transport tcp", "tcp")]
+    {
+        let results = measure(&format!("{options} --connect {address}"));
+        assert_eq!(results[0]["transport"], transport);
+    }
+}
+
+#[test]
+fn writes_a_histogram_log_and_a_page() {
+    let directory = tempfile::tempdir().unwrap();
+    let [log, page] = ["log", "<b>.html"].map(|name| directory.path().join(name));
+    let files = format!("--hdr {} --report {}", log.display(), page.display());
+    let text = run(&format!("perf latency --seconds 1.2 {files}")).text();
+    assert!(text.contains("p99.99") && text.contains('█'), "{text}");
+
+    let log = std::fs::read(log).unwrap();
+    let entries = IntervalLogIterator::new(&log).map(Result::unwrap);
+    let intervals = entries.filter(|entry| matches!(entry, LogEntry::Interval(_)));
+    assert_eq!(intervals.count(), 2);
+    let page = std::fs::read_to_string(page).unwrap();
+    assert!(page.contains("<polyline") && page.contains("&lt;b>.html"));
+    assert!(!page.contains("http"), "the page needs nothing else");
+}
+
+#[test]
+fn refuses_what_it_cannot_measure() {
+    run("perf latency --rate 0").fails(2, "--rate");
+    run("perf latency --rate 100 --size 4").fails(2, "at least 8");
+    run("perf throughput --transport thread --peers 2").fails(2, "shm or tcp");
+    run("perf throughput --size 2GiB").fails(1, "--max-record");
+    run("perf throughput --channels 1000 --memory-budget 1MiB").fails(1, "budget");
+}
