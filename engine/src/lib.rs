@@ -41,10 +41,17 @@ mod wait;
 
 pub use bytes::Bytes;
 pub use event::{Barrier, Event};
-pub use gate::{ChannelSource, Gate, GateBuilder, GateHandle, Item, ProducerState, RecordIter, Records};
+pub use gate::{
+    ChannelSource, Gate, GateBuilder, GateHandle, GateStream, Item, Message, ProducerState, RecordIter,
+    Records,
+};
 pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
 pub use node::{Node, NodeBuilder};
-pub use partition::{Claim, Finish, Flush, Partition, PartitionBuilder, Record};
+pub use partition::{Claim, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record};
 pub use tidegate_transport::{Address, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport};
 pub use wait::Wait;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/embedding.md")]
+struct EmbeddingManual;

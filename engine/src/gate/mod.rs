@@ -9,6 +9,7 @@ mod reading;
 mod records;
 mod schedule;
 mod signals;
+mod stream;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -22,6 +23,7 @@ pub use builder::{ChannelSource, GateBuilder, ProducerState};
 pub use handle::GateHandle;
 pub(crate) use reading::Step;
 pub use records::{RecordIter, Records};
+pub use stream::{GateStream, Message};
 
 use crate::probe::{GateProbe, Listed};
 use crate::wait::deadline_after;

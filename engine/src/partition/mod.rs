@@ -6,6 +6,7 @@ mod claim;
 mod finish;
 mod outlet;
 mod record;
+mod sink;
 mod waiting;
 
 use std::fmt;
@@ -19,6 +20,7 @@ pub use builder::{Flush, PartitionBuilder};
 pub use claim::Claim;
 pub use finish::Finish;
 pub use record::Record;
+pub use sink::PartitionSink;
 
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
 use waiting::Waiter;

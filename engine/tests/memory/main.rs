@@ -11,7 +11,8 @@ use common::{Child, Pair, Via, child_role, deadline, gate, on_every_transport, u
 #[test]
 fn in_steady_state_neither_thread_allocates_and_a_local_channel_copies_nothing() {
     const RECORDS: usize = 30_000;
-    let size = |number: usize| [8, 64, 1000, 32 << 10][if number.is_multiple_of(50) { 3 } else { number % 3 }];
+    let size =
+        |number: usize| [8, 64, 1000, 32 << 10][if number.is_multiple_of(50) { 3 } else { number % 3 }];
     on_every_transport(|pair| {
         // Callers that drive the I/O do the I/O thread's allocations too.
         if pair.via == Via::CallerDriven {

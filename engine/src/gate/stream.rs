@@ -1,0 +1,101 @@
+//! Reading a gate one owned message at a time, and the `Stream` of those.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use futures_core::Stream;
+use tidegate_transport::Result;
+
+use super::{Gate, Item};
+use crate::Event;
+
+/// One record or event, which borrows nothing from its gate.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Message {
+    /// A record.
+    #[non_exhaustive]
+    Record {
+        /// The channel that it came on.
+        channel: usize,
+        /// Its payload, as [`Records::keep`](super::Records::keep) gives it.
+        bytes: Bytes,
+        /// Its timestamp, if it has one.
+        timestamp: Option<i64>,
+    },
+    /// An event, in its place among that channel's records.
+    Event {
+        /// The channel that it came on.
+        channel: usize,
+        /// The event.
+        event: Event,
+    },
+}
+
+impl Message {
+    /// Keeps a run's first record and puts the rest back, so that nothing waits outside the gate.
+    /// `None` for a malformed run, which the gate's next read reports.
+    fn first_of(item: Item<'_>) -> Option<Self> {
+        match item {
+            Item::Event { channel, event } => Some(Self::Event { channel, event }),
+            Item::Records(mut records) => {
+                let (timestamp, record) = records.next_timestamped()?;
+                let message =
+                    Self::Record { channel: records.channel(), bytes: records.keep(record), timestamp };
+                records.put_back();
+                Some(message)
+            }
+        }
+    }
+}
+
+impl Gate {
+    /// Like [`next`](Self::next), for one record, which is kept. It suits large records: small
+    /// ones are read much faster in runs.
+    pub fn next_message(&mut self) -> Result<Option<Message>> {
+        while let Some(item) = self.next()? {
+            if let Some(message) = Message::first_of(item) {
+                return Ok(Some(message));
+            }
+        }
+        Ok(None)
+    }
+
+    /// What [`next_message`](Self::next_message) gives, as a `Stream`.
+    pub fn into_stream(self) -> GateStream {
+        GateStream(self)
+    }
+}
+
+/// A gate as a `Stream` of [`Message`]s, on any executor.
+///
+/// An error ends only its own channel, so the stream goes on after it. It holds no record between
+/// polls, so dropping a `next()` loses nothing.
+#[derive(Debug)]
+pub struct GateStream(Gate);
+
+impl GateStream {
+    /// The gate, to pause, resume or cancel its channels.
+    pub fn gate(&mut self) -> &mut Gate {
+        &mut self.0
+    }
+
+    /// The gate, which goes on after the last message.
+    pub fn into_gate(self) -> Gate {
+        self.0
+    }
+}
+
+impl Stream for GateStream {
+    type Item = Result<Message>;
+
+    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while let Some(item) = ready!(self.0.poll_next(cx))? {
+            if let Some(message) = Message::first_of(item) {
+                return Poll::Ready(Some(Ok(message)));
+            }
+        }
+        Poll::Ready(None)
+    }
+}
