@@ -12,31 +12,62 @@ const PREFETCH_BYTES: usize = 512;
 
 /// Bytes of the pool that no reader can see yet. Dropping the claim gives them back.
 pub struct Claim<'w> {
-    pub(crate) writer: &'w mut Writer,
-    pub(crate) target: Target,
-    /// The first uncommitted byte of the target's open slice, which has `len` more.
-    pub(crate) start: *mut u8,
-    pub(crate) len: usize,
+    writer: &'w mut Writer,
+    /// The first uncommitted byte of an open slice, which has `len` more.
+    start: *mut u8,
+    len: usize,
+    /// The lane and its cursor, if a commit need only move that on. Otherwise null.
+    lane: *const Lane,
+    cursor: u64,
+    target: Target,
     /// The slice was opened for this claim alone.
-    pub(crate) seal: bool,
+    seal: bool,
 }
 
-// SAFETY: `start` points into the writer's mapping, which moves between threads with the writer.
+// SAFETY: the pointers are into memory that the writer keeps alive, and that moves between
+// threads with it.
 unsafe impl Send for Claim<'_> {}
 
-impl Writer {
-    /// Where `len` bytes would go in the target's open slice, if they fit.
+impl Lane {
+    /// The open slice's start, its cursor and its capacity. Plain reads, which the compiler can
+    /// merge as it cannot atomic ones.
     #[inline(always)]
-    fn place(&self, target: Target, len: usize) -> Option<*mut u8> {
-        let (base, used, limit) = match target {
+    fn open_slice(&self, _sole_writer: &Writer) -> (*mut u8, u64, usize) {
+        #[cfg(loom)]
+        return (self.base.load(Relaxed), self.cursor.load(Relaxed), self.limit.load(Relaxed));
+        #[cfg(not(loom))]
+        // SAFETY: only the writer stores these, through `&mut`, and it is borrowed here. The timer
+        // only loads the cursor, and two reads do not race.
+        unsafe {
+            (*self.base.as_ptr(), *self.cursor.as_ptr(), *self.limit.as_ptr())
+        }
+    }
+
+    /// Commits up to `cursor`. False if the lane must then be armed.
+    #[inline(always)]
+    fn commit(&self, cursor: u64) -> bool {
+        // Release: the timer's load in `Source::catch_up`.
+        self.cursor.store(cursor, Release);
+        // Partner: the heavy fence in `Source::flush_armed`.
+        light_fence();
+        self.armed.load(Relaxed) == ARMED
+    }
+}
+
+impl Writer {
+    /// Where `len` bytes would go in the target's open slice, if they fit, and a claim's `lane`
+    /// and `cursor`.
+    #[inline(always)]
+    fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const Lane, u64)> {
+        let (lane, (base, cursor, limit)) = match target {
             Target::Lane(lane) => {
-                let lane = self.lanes.get(lane)?;
-                // Relaxed, all: only this thread stores them.
-                (lane.base.load(Relaxed), Cursor(lane.cursor.load(Relaxed)).len(), lane.limit.load(Relaxed))
+                self.lanes.get(lane).map(|lane| (&raw const *lane, lane.open_slice(self)))?
             }
-            Target::All => self.broadcast_slice(),
+            Target::All => (std::ptr::null(), self.broadcast_slice()),
         };
-        (len > 0 && len <= Cursor::MAX_LEN && used + len <= limit).then(|| base.wrapping_add(used))
+        let used = Cursor(cursor).len();
+        (len > 0 && len <= u32::MAX as usize && used + len <= limit)
+            .then(|| (base.wrapping_add(used), lane, cursor))
     }
 
     /// Whether [`Writer::claim_open`] would succeed.
@@ -48,19 +79,24 @@ impl Writer {
     /// Claims `len` bytes of the target's open slice, if they fit. No fence, lock or syscall.
     #[inline(always)]
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
-        let start = self.place(target, len)?;
+        let (start, lane, cursor) = self.place(target, len)?;
         prefetch_for_write(start.wrapping_add(PREFETCH_BYTES));
-        Some(Claim { writer: self, target, start, len, seal: false })
+        Some(Claim { writer: self, start, len, lane, cursor, target, seal: false })
     }
 
+    /// Claims `len` bytes at `start`, in a slice or a note's block that serves this claim alone.
     #[inline(always)]
-    fn advance(&self, index: usize, lane: &Lane, by: u64) {
-        // Release: the timer's load in `Source::catch_up`.
-        lane.cursor.store(lane.cursor.load(Relaxed) + by, Release);
-        // Partner: the heavy fence in `Source::flush_armed`.
-        light_fence();
-        if lane.armed.load(Relaxed) != ARMED {
-            self.source.arm(index);
+    pub(crate) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
+        Claim { writer: self, start, len, lane: std::ptr::null(), cursor: 0, target, seal: true }
+    }
+
+    fn commit_to_all(&mut self, by: u64) {
+        self.broadcast_used += Cursor(by).len();
+        for &index in &self.audience {
+            let lane = &self.lanes[index];
+            if !lane.commit(lane.open_slice(self).1 + by) {
+                self.source.arm(index);
+            }
         }
     }
 }
@@ -87,14 +123,15 @@ impl Claim<'_> {
         // The least length keeps a slice's count inside its field of the cursor.
         assert!(len >= 4 && len <= self.len);
         let by = Cursor::ONE_RECORD + len as u64;
-        let writer = self.writer;
-        match self.target {
-            _ if self.seal => writer.seal_with(self.target, by, 0),
-            Target::Lane(lane) => writer.advance(lane, &writer.lanes[lane], by),
-            Target::All => {
-                writer.broadcast_used += len;
-                writer.audience.iter().for_each(|&lane| writer.advance(lane, &writer.lanes[lane], by));
+        // SAFETY: the pointer is null, or to one of the lanes that the borrowed writer keeps alive.
+        match (unsafe { self.lane.as_ref() }, self.target) {
+            (Some(lane), Target::Lane(index)) => {
+                if !lane.commit(self.cursor + by) {
+                    self.writer.source.arm(index);
+                }
             }
+            _ if self.seal => self.writer.seal_with(self.target, by, 0),
+            _ => self.writer.commit_to_all(by),
         }
     }
 

@@ -147,12 +147,10 @@ impl Writer {
     }
 
     /// Claims the bytes that [`Writer::prepare`] has just made room for.
-    #[inline]
+    #[inline(always)]
     pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
         match self.prepared.take().filter(|(prepared, slice)| *prepared == target && len <= slice.len()) {
-            Some((_, slice)) => {
-                Claim { start: self.address(slice.start), writer: self, target, len, seal: true }
-            }
+            Some((_, slice)) => self.claim_single(target, self.address(slice.start), len),
             None => self.claim_open(target, len).expect("the room was prepared"),
         }
     }
@@ -165,8 +163,7 @@ impl Writer {
     /// Claims as much of `len` bytes as one buffer gives, for a record that spans buffers.
     pub fn claim_part(&mut self, target: Target, len: usize) -> Result<Claim<'_>, Stall> {
         let slice = self.open(target, len.min(MIN_PART_BYTES), len)?;
-        let start = self.address(slice.start);
-        Ok(Claim { writer: self, target, start, len: slice.len().min(len), seal: true })
+        Ok(self.claim_single(target, self.address(slice.start), slice.len().min(len)))
     }
 
     /// Sends `note` to the whole target, or to none of it.
@@ -185,8 +182,7 @@ impl Writer {
             let take = |pool: &mut Pool| pool.take_note(note.body.len(), note.room);
             let taken = self.take_or_sweep(usize::MAX, take).ok_or(Stall::Full(self.audience[0]))?;
             let (offset, len) = (self.pool.range(taken).start, note.body.len());
-            let start = self.address(offset);
-            Claim { writer: self, target, start, len, seal: true }.bytes().copy_from_slice(note.body);
+            self.claim_single(target, self.address(offset), len).bytes().copy_from_slice(note.body);
             (slot.value, slot.len, block) = (offset as u64, len as u32, Some(taken));
         }
         for index in 0..self.audience.len() {
@@ -246,8 +242,8 @@ impl Writer {
     }
 
     #[inline(always)]
-    pub(crate) fn broadcast_slice(&self) -> (*mut u8, usize, usize) {
-        (self.address(self.broadcast.start), self.broadcast_used, self.broadcast.len())
+    pub(crate) fn broadcast_slice(&self) -> (*mut u8, u64, usize) {
+        (self.address(self.broadcast.start), self.broadcast_used as u64, self.broadcast.len())
     }
 
     /// Commits `by` to a slice that was opened for one claim, and seals it.
