@@ -1,4 +1,4 @@
-//! Processor-level helpers: prefetching, and a fence whose whole cost falls on one side.
+//! Processor-level helpers: prefetching, streaming stores, and a fence whose whole cost falls on one side.
 #![allow(unsafe_code)]
 
 /// Asks for the cache line at `address`. Any address will do: a prefetch never faults.
@@ -23,6 +23,39 @@ pub(crate) fn prefetch_for_write(address: *const u8) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
+}
+
+/// Like `copy_from_slice`, but whole cache lines go to memory without being fetched first.
+pub(crate) fn copy_streaming(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    {
+        use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+        assert_eq!(to.len(), from.len());
+        let start = (to.as_ptr().addr().wrapping_neg() % 64).min(to.len());
+        let end = start + (to.len() - start) / 64 * 64;
+        // The partial lines at both ends are fetched while the rest streams.
+        prefetch_for_write(to.as_ptr());
+        prefetch_for_write(to[end..].as_ptr());
+        let lines =
+            to[start..end].as_chunks_mut::<64>().0.iter_mut().zip(from[start..end].as_chunks::<64>().0);
+        // SAFETY: each access is 16 bytes inside a line of its slice, the stores are aligned, and
+        // SSE2 is part of x86-64. The fence orders them before anything else touches those lines.
+        unsafe {
+            for (to, from) in lines {
+                for at in [0, 16, 32, 48] {
+                    _mm_stream_si128(
+                        to[at..].as_mut_ptr().cast(),
+                        _mm_loadu_si128(from[at..].as_ptr().cast()),
+                    );
+                }
+            }
+            _mm_sfence();
+        }
+        to[..start].copy_from_slice(&from[..start]);
+        to[end..].copy_from_slice(&from[end..]);
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    to.copy_from_slice(from);
 }
 
 #[cfg(not(loom))]

@@ -9,6 +9,7 @@
 
 mod bell;
 mod claim;
+mod copier;
 mod cpu;
 mod layout;
 mod ledger;
@@ -24,6 +25,7 @@ mod writer;
 
 pub use bell::Bell;
 pub use claim::Claim;
+pub use copier::Copier;
 pub use cpu::{has_membarrier, prefetch};
 pub use layout::{FORMAT_VERSION, Memory, Shape};
 pub use ledger::LaneState;

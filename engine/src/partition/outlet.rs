@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tidegate_shm::{LaneState, Note, NoteRoom, Stall, Target, Writer};
+use tidegate_shm::{Copier, LaneState, Note, NoteRoom, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
 use tidegate_transport::{Error, ErrorKind, Export, Port, Result, Transport, limits};
 
@@ -19,7 +19,10 @@ pub(crate) enum Step {
 pub(crate) struct Outlet {
     pub(super) writer: Writer,
     pub(super) alignment: usize,
-    pub(super) max_record_bytes: usize,
+    max_record_bytes: usize,
+    /// The largest record that the hot path takes. Larger ones are for the copier.
+    max_small_bytes: usize,
+    copier: Copier,
     pub(super) max_reserve_bytes: usize,
     pub(super) export: Arc<Export>,
     pub(super) port: Port,
@@ -41,6 +44,8 @@ impl Outlet {
             writer,
             alignment,
             max_record_bytes,
+            max_small_bytes: max_record_bytes.min(Copier::MIN_BYTES - 1),
+            copier: Copier::default(),
             max_reserve_bytes,
             export,
             port,
@@ -49,16 +54,16 @@ impl Outlet {
         }
     }
 
-    /// The hot path: writes `record` if it fits the open buffer.
+    /// The hot path: writes `record` if it is small and fits the open buffer.
     #[inline(always)]
     pub(super) fn append(&mut self, target: Target, record: &Record<'_>) -> bool {
         let (len, alignment) = (record.len(), self.alignment);
-        if len > self.max_record_bytes {
+        if len > self.max_small_bytes {
             return false;
         }
         let stride = record.stride(len, alignment);
         let Some(mut claim) = self.writer.claim_open(target, stride) else { return false };
-        record.frame(len, alignment, claim.bytes());
+        record.frame(len, alignment, claim.bytes(), <[u8]>::copy_from_slice);
         claim.commit(stride);
         true
     }
@@ -120,7 +125,7 @@ impl Outlet {
             self.begin(target)?;
             match self.writer.claim(target, stride) {
                 Ok(mut claim) => {
-                    record.frame(len, alignment, claim.bytes());
+                    record.frame(len, alignment, claim.bytes(), |to, from| self.copier.copy(to, from));
                     claim.commit(stride);
                     return Ok(Step::Done);
                 }
@@ -135,7 +140,7 @@ impl Outlet {
                 Ok(claim) => claim,
                 Err(stall) => return self.stalled(stall),
             };
-            record.frame_part(alignment, *written, claim.bytes());
+            record.frame_part(alignment, *written, claim.bytes(), &mut self.copier);
             *written += claim.as_slice().len();
             claim.commit_part((stride - *written) as u32);
             self.spanning = (*written < stride).then_some(target);

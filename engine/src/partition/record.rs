@@ -1,5 +1,6 @@
 //! A record on its way in, and how it is framed into a buffer.
 
+use tidegate_shm::Copier;
 use tidegate_transport::record::{HAS_TIMESTAMP, TIMESTAMP_BYTES, stride};
 
 /// The bytes of one record to write, and its timestamp if it has one.
@@ -50,19 +51,30 @@ impl<'a> Record<'a> {
 
     /// Writes the whole frame.
     #[inline(always)]
-    pub(super) fn frame(&self, len: usize, alignment: usize, frame: &mut [u8]) {
+    pub(super) fn frame(
+        &self,
+        len: usize,
+        alignment: usize,
+        frame: &mut [u8],
+        mut copy: impl FnMut(&mut [u8], &[u8]),
+    ) {
         frame[..4].copy_from_slice(&self.header(len));
         let mut rest = &mut frame[alignment..];
-        let mut put = |bytes: &[u8]| {
-            rest.split_off_mut(..bytes.len()).expect("the frame has room").copy_from_slice(bytes)
-        };
+        let mut put =
+            |bytes: &[u8]| copy(rest.split_off_mut(..bytes.len()).expect("the frame has room"), bytes);
         put(self.first);
         self.more.iter().for_each(|part| put(part));
         self.timestamp.into_iter().for_each(|timestamp| put(&timestamp.to_le_bytes()));
     }
 
     /// Writes the part of the frame that starts at `offset`.
-    pub(super) fn frame_part(&self, alignment: usize, mut offset: usize, mut part: &mut [u8]) {
+    pub(super) fn frame_part(
+        &self,
+        alignment: usize,
+        mut offset: usize,
+        mut part: &mut [u8],
+        copier: &mut Copier,
+    ) {
         let (header, trailer) = (self.header(self.len()), self.timestamp.map(i64::to_le_bytes));
         let front = [&header[..], &[0; 60][..alignment - 4], self.first];
         for bytes in
@@ -70,9 +82,10 @@ impl<'a> Record<'a> {
         {
             let skipped = offset.min(bytes.len());
             let len = part.len().min(bytes.len() - skipped);
-            part.split_off_mut(..len)
-                .expect("it is no longer than the part")
-                .copy_from_slice(&bytes[skipped..][..len]);
+            copier.copy(
+                part.split_off_mut(..len).expect("it is no longer than the part"),
+                &bytes[skipped..][..len],
+            );
             offset -= skipped;
         }
     }

@@ -10,8 +10,11 @@
 use multiversion::multiversion;
 use tidegate::{Partition, Records};
 
-/// The library's default limit for writing in place. Larger records are built, then written.
-const MAX_RESERVE_BYTES: usize = 64 * 1024;
+/// Smaller records are filled in place. From here on the library's own copy is faster between
+/// distant cores, so they are written from a ramp of consecutive words.
+const LARGE_BYTES: usize = 8 * 1024;
+/// The ramp is this much longer than a record, so one filling serves as many records.
+const RAMP_WORDS: usize = 1024;
 
 /// The size class whose loops take any size.
 const ANY: usize = 0;
@@ -107,19 +110,24 @@ pub struct Writer {
     size_bytes: usize,
     sequence: u64,
     subpartition: usize,
-    large: Vec<u8>,
+    ramp: Vec<u8>,
+    /// The first word of the ramp.
+    ramp_start: u64,
     write: fn(&mut Writer, u64) -> Result<(), tidegate::Error>,
 }
 
 impl Writer {
     pub fn new(partition: Partition, size_bytes: usize) -> Self {
-        let is_large = size_bytes > MAX_RESERVE_BYTES;
+        let is_large = size_bytes >= LARGE_BYTES;
+        let mut ramp = vec![0; if is_large { size_bytes + RAMP_WORDS * 8 } else { 0 }];
+        fill(&mut ramp, 0);
         Self {
             partition,
             size_bytes,
             sequence: 0,
             subpartition: 0,
-            large: vec![0; if is_large { size_bytes } else { 0 }],
+            ramp,
+            ramp_start: 0,
             write: match is_large {
                 true => write_large,
                 false => for_size!(write_in_place, size_bytes),
@@ -171,8 +179,12 @@ fn write_in_place<const WORDS: usize, const TAIL: bool>(
 #[multiversion(targets("x86_64+avx2+bmi1+bmi2"))]
 fn write_large(writer: &mut Writer, count: u64) -> Result<(), tidegate::Error> {
     for _ in 0..count {
-        fill(&mut writer.large, writer.sequence);
-        writer.partition.write(writer.subpartition, &writer.large)?;
+        if writer.sequence.wrapping_sub(writer.ramp_start) >= RAMP_WORDS as u64 {
+            writer.ramp_start = writer.sequence;
+            fill(&mut writer.ramp, writer.ramp_start);
+        }
+        let start = (writer.sequence - writer.ramp_start) as usize * 8;
+        writer.partition.write(writer.subpartition, &writer.ramp[start..][..writer.size_bytes])?;
         let next = after(writer.subpartition, writer.partition.subpartitions());
         writer.seek(writer.sequence + 1, next);
     }
