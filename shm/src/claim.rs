@@ -1,6 +1,8 @@
 //! The writer's hot path: taking bytes of an open slice, and committing them.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::cpu::{light_fence, prefetch_for_write};
@@ -9,6 +11,8 @@ use crate::source::{ARMED, Lane};
 use crate::{Target, Writer};
 
 const PREFETCH_BYTES: usize = 512;
+/// Keeps the count of a slice's records inside its field of the cursor.
+const MIN_RECORD_BYTES: usize = 4;
 
 /// Bytes of the pool that no reader can see yet. Dropping the claim gives them back.
 pub struct Claim<'w> {
@@ -16,6 +20,8 @@ pub struct Claim<'w> {
     /// The first uncommitted byte of an open slice, which has `len` more.
     start: *mut u8,
     len: usize,
+    /// What [`Claim::bytes`] shows: all of that, or a part.
+    shown: *mut [u8],
     /// The lane and its cursor, if a commit need only move that on. Otherwise null.
     lane: *const Lane,
     cursor: u64,
@@ -66,7 +72,7 @@ impl Writer {
             Target::All => (std::ptr::null(), self.broadcast_slice()),
         };
         let used = Cursor(cursor).len();
-        (len > 0 && len <= u32::MAX as usize && used + len <= limit)
+        (len >= MIN_RECORD_BYTES && len <= u32::MAX as usize && used + len <= limit)
             .then(|| (base.wrapping_add(used), lane, cursor))
     }
 
@@ -81,13 +87,31 @@ impl Writer {
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
         let (start, lane, cursor) = self.place(target, len)?;
         prefetch_for_write(start.wrapping_add(PREFETCH_BYTES));
-        Some(Claim { writer: self, start, len, lane, cursor, target, seal: false })
+        Some(Claim {
+            writer: self,
+            start,
+            len,
+            shown: slice_from_raw_parts_mut(start, len),
+            lane,
+            cursor,
+            target,
+            seal: false,
+        })
     }
 
     /// Claims `len` bytes at `start`, in a slice or a note's block that serves this claim alone.
     #[inline(always)]
     pub(crate) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
-        Claim { writer: self, start, len, lane: std::ptr::null(), cursor: 0, target, seal: true }
+        Claim {
+            writer: self,
+            start,
+            len,
+            shown: slice_from_raw_parts_mut(start, len),
+            lane: std::ptr::null(),
+            cursor: 0,
+            target,
+            seal: true,
+        }
     }
 
     fn commit_to_all(&mut self, by: u64) {
@@ -107,22 +131,35 @@ impl Claim<'_> {
     pub fn bytes(&mut self) -> &mut [u8] {
         // SAFETY: the range lies in the open slice of a block that the writer holds, and past the
         // committed cursor, so no reader looks at it. The claim borrows the only writer.
-        unsafe { std::slice::from_raw_parts_mut(self.start, self.len) }
+        unsafe { &mut *self.shown }
     }
 
     /// The claimed bytes, to read.
     #[inline(always)]
     pub fn as_slice(&self) -> &[u8] {
         // SAFETY: as in `bytes`.
-        unsafe { std::slice::from_raw_parts(self.start, self.len) }
+        unsafe { &*self.shown }
     }
 
-    /// Commits the first `len` bytes as one record, of at least 4 bytes.
+    /// Shows only `range` of the claim from now on.
     #[inline(always)]
-    pub fn commit(self, len: usize) {
-        // The least length keeps a slice's count inside its field of the cursor.
-        assert!(len >= 4 && len <= self.len);
-        let by = Cursor::ONE_RECORD + len as u64;
+    pub fn show(&mut self, range: Range<usize>) {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.shown = slice_from_raw_parts_mut(self.start.wrapping_add(range.start), range.end - range.start);
+    }
+
+    /// Gives back all but the first `len` bytes, at least 4, and shows those.
+    #[inline(always)]
+    pub fn shorten(&mut self, len: usize) {
+        assert!(len >= MIN_RECORD_BYTES);
+        self.show(0..len);
+        self.len = len;
+    }
+
+    /// Commits the claim as one record.
+    #[inline(always)]
+    pub fn commit(self) {
+        let by = Cursor::ONE_RECORD + self.len as u64;
         // SAFETY: the pointer is null, or to one of the lanes that the borrowed writer keeps alive.
         match (unsafe { self.lane.as_ref() }, self.target) {
             (Some(lane), Target::Lane(index)) => {

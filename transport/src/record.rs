@@ -60,25 +60,46 @@ pub struct Framed<'a> {
     pub rest: &'a [u8],
 }
 
-/// Splits off the first record. `None` if `bytes` is empty or does not hold a whole one.
-#[inline(always)]
-pub fn split(bytes: &[u8], alignment: usize) -> Option<Framed<'_>> {
-    let header = u32::from_le_bytes(*bytes.first_chunk()?);
-    // A timestamp's flag makes the length too large for any run, so it shares the bounds check.
-    match bytes.split_at_checked(stride(header as usize, alignment)) {
-        Some((record, rest)) => Some(Framed {
-            payload: record.get(alignment..alignment + header as usize)?,
-            timestamp: None,
-            rest,
-        }),
-        None => {
-            std::hint::cold_path();
-            let len = header.checked_sub(HAS_TIMESTAMP)? as usize;
-            let (record, rest) = bytes.split_at_checked(stride(len + TIMESTAMP_BYTES, alignment))?;
-            let (payload, trailer) = record.get(alignment..)?.split_at_checked(len)?;
-            Some(Framed { payload, timestamp: Some(i64::from_le_bytes(*trailer.first_chunk()?)), rest })
-        }
+/// Walks over framed records.
+///
+/// It remembers the last header. While records keep their size, the processor predicts where the
+/// next one starts, and need not wait for each header before it loads the one after.
+#[derive(Clone, Copy, Debug)]
+pub struct Splitter {
+    alignment: usize,
+    header: u32,
+    stride: usize,
+}
+
+impl Splitter {
+    /// For records of this alignment.
+    #[inline(always)]
+    pub fn new(alignment: usize) -> Self {
+        Self { alignment, header: 0, stride: alignment }
     }
+
+    /// Splits off the first record. `None` if `bytes` is empty or does not hold a whole one.
+    #[inline(always)]
+    pub fn split<'a>(&mut self, bytes: &'a [u8]) -> Option<Framed<'a>> {
+        let header = u32::from_le_bytes(*bytes.first_chunk()?);
+        let (len, stamped) = ((header & !HAS_TIMESTAMP) as usize, header & HAS_TIMESTAMP != 0);
+        if header != self.header {
+            // Keeps this a branch, which a conditional move would not be.
+            std::hint::cold_path();
+            self.header = header;
+            self.stride = stride(len + usize::from(stamped) * TIMESTAMP_BYTES, self.alignment);
+        }
+        let (record, rest) = bytes.split_at_checked(self.stride)?;
+        let (payload, trailer) = record.get(self.alignment..)?.split_at_checked(len)?;
+        let timestamp = trailer.first_chunk().filter(|_| stamped).map(|bytes| i64::from_le_bytes(*bytes));
+        Some(Framed { payload, timestamp, rest })
+    }
+}
+
+/// [`Splitter::split`] for one record.
+#[inline]
+pub fn split(bytes: &[u8], alignment: usize) -> Option<Framed<'_>> {
+    Splitter::new(alignment).split(bytes)
 }
 
 #[cfg(test)]

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use bytes::Bytes;
 use tidegate_shm::{Slab, prefetch};
 use tidegate_transport::Inlet;
-use tidegate_transport::record::{self, Framed};
+use tidegate_transport::record::{Framed, Splitter};
 
 use crate::probe::ChannelProbe;
 
@@ -67,7 +67,7 @@ impl Run {
         let bytes = self.owned.as_deref().or(inlet.map(Inlet::bytes)).unwrap_or_default();
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
         self.unread_bytes.store(0, Relaxed);
-        let iter = RecordIter { rest, alignment: self.alignment, malformed: &self.malformed };
+        let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
         Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, inlet, probe }
     }
 }
@@ -203,7 +203,7 @@ impl fmt::Debug for Records<'_> {
 #[derive(Clone)]
 pub struct RecordIter<'a> {
     rest: &'a [u8],
-    alignment: usize,
+    splitter: Splitter,
     malformed: &'a AtomicBool,
 }
 
@@ -211,7 +211,7 @@ impl<'a> RecordIter<'a> {
     #[inline(always)]
     fn next_framed(&mut self) -> Option<Framed<'a>> {
         prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES));
-        let Some(record) = record::split(self.rest, self.alignment) else {
+        let Some(record) = self.splitter.split(self.rest) else {
             if !self.rest.is_empty() {
                 // The gate's next call reports it.
                 self.malformed.store(true, Relaxed);

@@ -19,23 +19,38 @@ use tidegate_transport::record::stride;
 /// ```
 #[must_use = "a claim that is not committed is aborted"]
 pub struct Claim<'p> {
-    pub(super) frame: tidegate_shm::Claim<'p>,
-    pub(super) alignment: usize,
-    pub(super) len: usize,
+    frame: tidegate_shm::Claim<'p>,
+    alignment: usize,
 }
 
-impl Claim<'_> {
+impl<'p> Claim<'p> {
+    /// Frames `len` bytes of payload in `frame`, which is their stride long.
+    #[inline(always)]
+    pub(super) fn new(frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
+        let mut claim = Self { frame, alignment };
+        claim.set_len(len);
+        claim
+    }
+
+    #[inline(always)]
+    fn set_len(&mut self, len: usize) {
+        self.frame.bytes()[..4].copy_from_slice(&(len as u32).to_le_bytes());
+        self.frame.show(self.alignment..self.alignment + len);
+    }
+
     /// Shortens the record to `len` bytes. A larger `len` changes nothing.
     #[inline(always)]
     pub fn truncate(&mut self, len: usize) {
-        self.len = self.len.min(len);
+        if len < self.len() {
+            self.frame.shorten(stride(len, self.alignment));
+            self.set_len(len);
+        }
     }
 
     /// Writes the record.
     #[inline(always)]
-    pub fn commit(mut self) {
-        self.frame.bytes()[..4].copy_from_slice(&(self.len as u32).to_le_bytes());
-        self.frame.commit(stride(self.len, self.alignment));
+    pub fn commit(self) {
+        self.frame.commit();
     }
 }
 
@@ -44,19 +59,19 @@ impl Deref for Claim<'_> {
 
     #[inline(always)]
     fn deref(&self) -> &[u8] {
-        &self.frame.as_slice()[self.alignment..][..self.len]
+        self.frame.as_slice()
     }
 }
 
 impl DerefMut for Claim<'_> {
     #[inline(always)]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.frame.bytes()[self.alignment..][..self.len]
+        self.frame.bytes()
     }
 }
 
 impl fmt::Debug for Claim<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Claim").field("len", &self.len).finish_non_exhaustive()
+        f.debug_struct("Claim").field("len", &self.len()).finish_non_exhaustive()
     }
 }

@@ -23,6 +23,7 @@ pub use record::Record;
 pub use sink::PartitionSink;
 
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
+use outlet::PLAIN;
 use waiting::Waiter;
 
 /// One producer's output: a subpartition for each consumer, all in one pool of shared memory.
@@ -128,13 +129,13 @@ impl Partition {
     /// [`max_reserve`](PartitionBuilder::max_reserve), to fill in place.
     #[inline(always)]
     pub fn reserve(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
-        self.claim(subpartition, len, |waiter| waiter.block(|outlet| outlet.prepare(subpartition, len)))
+        self.claim(subpartition, len, move |waiter| waiter.block(|outlet| outlet.prepare(subpartition, len)))
     }
 
     /// [`reserve`](Self::reserve) without waiting.
     #[inline(always)]
     pub fn try_reserve(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
-        self.claim(subpartition, len, |waiter| waiter.once(|outlet| outlet.prepare(subpartition, len)))
+        self.claim(subpartition, len, move |waiter| waiter.once(|outlet| outlet.prepare(subpartition, len)))
     }
 
     /// [`reserve`](Self::reserve) for a task.
@@ -245,15 +246,22 @@ impl Partition {
         len: usize,
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
-        let (target, alignment) = (Target::Lane(lane), self.waiter.outlet.alignment);
-        let frame_bytes = stride(len.min(self.waiter.outlet.max_reserve_bytes), alignment);
-        if len <= self.waiter.outlet.max_reserve_bytes && self.waiter.outlet.writer.fits(target, frame_bytes)
-        {
-            let frame = self.waiter.outlet.writer.claim_open(target, frame_bytes).expect("it fits");
-            return Ok(Claim { frame, alignment, len });
+        let (target, outlet) = (Target::Lane(lane), &self.waiter.outlet);
+        if len < outlet.plain_below_bytes && outlet.writer.fits(target, stride(len, PLAIN)) {
+            let frame = self.waiter.outlet.writer.claim_open(target, stride(len, PLAIN)).expect("it fits");
+            return Ok(Claim::new(frame, PLAIN, len));
         }
-        outlined(|| prepare(&mut self.waiter))?;
-        Ok(Claim { frame: self.waiter.outlet.writer.claim_prepared(target, frame_bytes), alignment, len })
+        std::hint::cold_path();
+        let alignment = outlet.alignment;
+        if len > outlet.max_reserve_bytes || !outlet.writer.fits(target, stride(len, alignment)) {
+            let waiter = &mut self.waiter;
+            outlined(move || prepare(waiter))?;
+        }
+        Ok(Claim::new(
+            self.waiter.outlet.writer.claim_prepared(target, stride(len, alignment)),
+            alignment,
+            len,
+        ))
     }
 }
 

@@ -8,6 +8,9 @@ use tidegate_transport::{Error, ErrorKind, Export, Port, Result, Transport, limi
 
 use super::Record;
 
+/// The default alignment. The hot path is compiled for it, which folds its arithmetic away.
+pub(super) const PLAIN: usize = 4;
+
 /// How a step that did not fail came out.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Step {
@@ -20,8 +23,8 @@ pub(crate) struct Outlet {
     pub(super) writer: Writer,
     pub(super) alignment: usize,
     max_record_bytes: usize,
-    /// The largest record that the hot path takes. Larger ones are for the copier.
-    max_small_bytes: usize,
+    /// The hot path takes records below this size. It is 0 unless the alignment is the default.
+    pub(super) plain_below_bytes: usize,
     copier: Copier,
     pub(super) max_reserve_bytes: usize,
     pub(super) export: Arc<Export>,
@@ -44,7 +47,11 @@ impl Outlet {
             writer,
             alignment,
             max_record_bytes,
-            max_small_bytes: max_record_bytes.min(Copier::MIN_BYTES - 1),
+            plain_below_bytes: if alignment == PLAIN {
+                Copier::MIN_BYTES.min(max_reserve_bytes + 1)
+            } else {
+                0
+            },
             copier: Copier::default(),
             max_reserve_bytes,
             export,
@@ -57,14 +64,28 @@ impl Outlet {
     /// The hot path: writes `record` if it is small and fits the open buffer.
     #[inline(always)]
     pub(super) fn append(&mut self, target: Target, record: &Record<'_>) -> bool {
-        let (len, alignment) = (record.len(), self.alignment);
-        if len > self.max_small_bytes {
-            return false;
+        let len = record.len();
+        if len < self.plain_below_bytes {
+            return self.append_as(target, record, len, PLAIN);
         }
-        let stride = record.stride(len, alignment);
-        let Some(mut claim) = self.writer.claim_open(target, stride) else { return false };
+        self.append_aligned(target, *record)
+    }
+
+    #[inline(never)]
+    fn append_aligned(&mut self, target: Target, record: Record<'_>) -> bool {
+        let len = record.len();
+        len < Copier::MIN_BYTES
+            && len <= self.max_record_bytes
+            && self.append_as(target, &record, len, self.alignment)
+    }
+
+    #[inline(always)]
+    fn append_as(&mut self, target: Target, record: &Record<'_>, len: usize, alignment: usize) -> bool {
+        let Some(mut claim) = self.writer.claim_open(target, record.stride(len, alignment)) else {
+            return false;
+        };
         record.frame(len, alignment, claim.bytes(), <[u8]>::copy_from_slice);
-        claim.commit(stride);
+        claim.commit();
         true
     }
 
@@ -126,7 +147,7 @@ impl Outlet {
             match self.writer.claim(target, stride) {
                 Ok(mut claim) => {
                     record.frame(len, alignment, claim.bytes(), |to, from| self.copier.copy(to, from));
-                    claim.commit(stride);
+                    claim.commit();
                     return Ok(Step::Done);
                 }
                 Err(Stall::NoRun) => {}
