@@ -192,8 +192,8 @@ impl Source {
         fence(SeqCst);
         // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
         // timer's own swap in the flag's history.
-        if lane.armed.load(Relaxed) == DISARMED {
-            lane.armed.swap(if has_membarrier() { ARMED } else { ARMED_FENCED }, Acquire);
+        let armed = if has_membarrier() { ARMED } else { ARMED_FENCED };
+        if lane.armed.load(Relaxed) == DISARMED && lane.armed.swap(armed, Acquire) == DISARMED {
             let pushed = self.newly_armed.push(index as u32).is_ok();
             assert!(pushed, "a lane is armed only once");
             // AcqRel: the swaps in `flush_armed`.
@@ -223,14 +223,17 @@ impl Source {
                 disarming = true;
             }
         }
-        // If the fence is refused, the lanes stay watched, and the next pass tries again.
         if disarming && heavy_fence() {
             for watch in watched.extract_if(.., |watch| watch.idle_passes >= IDLE_PASSES) {
                 self.catch_up(watch.lane as usize);
             }
         } else if disarming {
-            watched.sort_unstable_by_key(|watch| watch.lane);
-            watched.dedup_by_key(|watch| watch.lane);
+            // The fence was refused, so the lanes stay armed, and the next pass tries again. One
+            // that its writer has armed meanwhile is in the queue, and must not be watched twice.
+            watched.retain(|watch| {
+                watch.idle_passes < IDLE_PASSES
+                    || self.lanes[watch.lane as usize].armed.swap(ARMED, Relaxed) == DISARMED
+            });
         }
         if watched.is_empty() {
             // AcqRel, both: the swap in `arm`. A lane armed before it is in the queue by now.
