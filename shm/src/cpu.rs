@@ -90,17 +90,40 @@ pub use model::*;
 
 #[cfg(loom)]
 mod model {
-    /// A model always has it.
+    use std::cell::Cell;
+    use std::sync::atomic::Ordering::SeqCst;
+
+    use crate::sync::fence;
+
+    /// What the modelled host makes of `membarrier`.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub enum Membarrier {
+        /// Both halves are full fences.
+        Works,
+        /// It was forbidden from the start.
+        Absent,
+        /// It was forbidden after this process had registered for it.
+        Refused,
+    }
+
+    thread_local! {
+        /// Set by a model, all of whose threads share one real thread.
+        pub static MEMBARRIER: Cell<Membarrier> = const { Cell::new(Membarrier::Works) };
+    }
+
+    /// Whether the modelled process could register.
     pub fn has_membarrier() -> bool {
-        true
+        MEMBARRIER.get() != Membarrier::Absent
     }
 
     pub(crate) fn light_fence() {
-        crate::sync::fence(std::sync::atomic::Ordering::SeqCst);
+        if MEMBARRIER.get() == Membarrier::Works {
+            fence(SeqCst);
+        }
     }
 
     pub(crate) fn heavy_fence() -> bool {
-        light_fence();
-        true
+        fence(SeqCst);
+        MEMBARRIER.get() != Membarrier::Refused
     }
 }

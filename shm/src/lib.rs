@@ -21,11 +21,14 @@ mod ring;
 mod slab;
 mod source;
 mod sync;
+mod tally;
 mod writer;
 
 pub use bell::Bell;
 pub use claim::Claim;
 pub use copier::Copier;
+#[cfg(loom)]
+pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
 pub use layout::{FORMAT_VERSION, Memory, Shape};
 pub use ledger::LaneState;
@@ -36,6 +39,7 @@ pub use region::map_file;
 pub use ring::{DATA, Gauge};
 pub use slab::{Slab, SlabPool, View};
 pub use source::{FlushMode, Loan, Source, Totals};
+pub use tally::Tally;
 pub use writer::{Note, Stall, Target, Writer};
 
 /// A peer put a value into shared memory that cannot be right.

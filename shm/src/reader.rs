@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use crate::cpu::prefetch;
 use crate::ring::{CANCELLED, Cursor, DATA, DETACHED, PARTING_PIN_SHIFT, Ring, Slot};
+use crate::sync::AtomicU64;
 use crate::{Corrupt, Gauge, Memory};
 
 pub(crate) type Guard = Box<dyn Send + Sync>;
@@ -100,8 +101,13 @@ pub struct Reader {
 
 impl Reader {
     pub(crate) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
-        let hold =
-            Hold { memory, ring: ring.clone(), pins: 0.into(), pinned_buffers: 0.into(), _guard: guard };
+        let hold = Hold {
+            memory,
+            ring: ring.clone(),
+            pins: AtomicU64::new(0),
+            pinned_buffers: 0.into(),
+            _guard: guard,
+        };
         Self {
             ring,
             hold: Arc::new(hold),

@@ -71,22 +71,50 @@ mod model {
     use std::time::Duration;
 
     pub(crate) use loom::sync::Mutex;
-    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+    pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, fence};
+
+    /// loom lets a store come before another thread's compare-exchange that read an older value,
+    /// which no processor does. A swap takes its proper place, and orders no more than the store.
+    #[derive(Default)]
+    pub(crate) struct AtomicU64(loom::sync::atomic::AtomicU64);
+
+    impl AtomicU64 {
+        pub(crate) fn new(value: u64) -> Self {
+            Self(value.into())
+        }
+
+        pub(crate) fn store(&self, value: u64, ordering: std::sync::atomic::Ordering) {
+            self.0.swap(value, ordering);
+        }
+    }
+
+    impl std::ops::Deref for AtomicU64 {
+        type Target = loom::sync::atomic::AtomicU64;
+
+        fn deref(&self) -> &Self::Target {
+            &self.0
+        }
+    }
 
     /// Orders only a push before its pop, so that it hides no missing fence as a lock would.
     pub(crate) struct Queue<T> {
+        capacity: usize,
         pushed: AtomicU64,
         items: std::sync::Mutex<(u64, VecDeque<T>)>,
     }
 
     impl<T> Queue<T> {
-        pub(crate) fn new(_capacity: usize) -> Self {
-            Self { pushed: AtomicU64::new(0), items: Default::default() }
+        pub(crate) fn new(capacity: usize) -> Self {
+            Self { capacity, pushed: AtomicU64::new(0), items: Default::default() }
         }
 
         pub(crate) fn push(&self, item: T) -> Result<(), T> {
             self.pushed.fetch_add(1, std::sync::atomic::Ordering::Release);
-            self.items.lock().unwrap().1.push_back(item);
+            let (_, items) = &mut *self.items.lock().unwrap();
+            if items.len() == self.capacity {
+                return Err(item);
+            }
+            items.push_back(item);
             Ok(())
         }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use tidegate_shm::{DATA, Signal, Slab, View};
 
@@ -88,7 +88,7 @@ impl Inbound {
 
     /// Whether a frame in slab `index` may stay there while slabs are short.
     pub(super) fn may_borrow(&self, index: usize) -> bool {
-        self.slabs[SLABS_WHEN_SHORT - 1].0 == index || self.slabs[0].1 <= self.queue.consumed.load(Relaxed)
+        self.slabs[SLABS_WHEN_SHORT - 1].0 == index || self.slabs[0].1 <= self.queue.consumed.count()
     }
 
     /// Moves `bytes` out of a shared buffer, into memory that the channel's credit covers.
@@ -140,13 +140,12 @@ impl Inbound {
     pub(super) fn grant(&mut self) -> Option<Kind> {
         let mut frame = None;
         loop {
-            let consumed = self.queue.consumed.load(SeqCst);
+            let consumed = self.queue.consumed.count();
             frame = self.settle(consumed).or(frame);
             let step = (self.limit - consumed) / 4;
             let wake_at =
                 if self.asking && !self.ended { self.received.min(consumed + step) } else { consumed + step };
-            self.queue.wake_at.store(wake_at, SeqCst);
-            if self.queue.consumed.load(SeqCst) < wake_at {
+            if self.queue.consumed.want(wake_at) {
                 return frame;
             }
         }

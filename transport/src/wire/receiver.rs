@@ -1,13 +1,13 @@
 //! The gate's end of a remote channel, and the queue that the I/O thread fills for it.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
-use tidegate_shm::{Signal, View};
+use tidegate_shm::{Signal, Tally, View};
 
 use super::credit::cost;
 use crate::lock;
@@ -51,10 +51,8 @@ pub struct Queue {
     pub(super) arrivals: SegQueue<Arrival>,
     announcements: Mutex<VecDeque<Announcement>>,
     announced: AtomicBool,
-    /// The cost of what the gate is done with. SeqCst, as is `wake_at`: the gate stores this and
-    /// loads that, the I/O thread the reverse, so one of them sees that credit is due.
-    pub(super) consumed: AtomicU64,
-    pub(super) wake_at: AtomicU64,
+    /// The cost of what the gate is done with. The I/O thread marks where credit will be due.
+    pub(super) consumed: Tally,
     /// The gate's limit on data in flight, or `u64::MAX`. Relaxed: a signal follows each store.
     pub(super) window: AtomicU64,
     pub(super) received: AtomicU64,
@@ -68,8 +66,7 @@ impl Queue {
             arrivals: SegQueue::new(),
             announcements: Mutex::default(),
             announced: false.into(),
-            consumed: 0.into(),
-            wake_at: 0.into(),
+            consumed: Tally::default(),
             window: u64::MAX.into(),
             received: 0.into(),
             limit: super::MIN_CREDIT_BYTES.into(),
@@ -89,7 +86,7 @@ impl Queue {
 
     /// What was received and not consumed yet.
     pub fn queued_bytes(&self) -> u64 {
-        self.received.load(Relaxed).saturating_sub(self.consumed.load(Relaxed))
+        self.received.load(Relaxed).saturating_sub(self.consumed.count())
     }
 
     /// The credit that the sender has not used.
@@ -164,8 +161,7 @@ impl Receiver {
         let Some(arrival) = self.current.take() else { return };
         self.consumed += cost(arrival.bytes().len());
         drop(arrival);
-        self.queue.consumed.store(self.consumed, SeqCst);
-        if self.consumed >= self.queue.wake_at.load(SeqCst) {
+        if self.queue.consumed.raise_to(self.consumed) {
             self.io_thread.raise();
         }
     }

@@ -1,0 +1,608 @@
+//! loom models of every hand-off between threads, on the real code. `.ci/loom` runs them, and
+//! `.ci/loom-plants` shows that they fail when an ordering is weakened.
+//!
+//! A lost wake-up shows as a deadlock. Joining a thread orders everything, so a model that checks
+//! after a join looks only where it was told to look.
+#![cfg(loom)]
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Wake, Waker};
+
+use loom::cell::UnsafeCell;
+use loom::sync::atomic::AtomicU64;
+use loom::sync::{Condvar, Mutex};
+use loom::thread::spawn;
+use tidegate_shm::{
+    Bell, FlushMode, LaneState, MEMBARRIER, Membarrier, Piece, Pin, Reader, ReadySet, Shape, Signal, Source,
+    Stall, Tally, Target, Writer,
+};
+
+/// Half a buffer.
+const RECORD_BYTES: usize = 32;
+
+fn model(preemptions: usize, body: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound.get_or_insert(preemptions);
+    builder.max_branches = 10_000;
+    builder.check(body);
+}
+
+/// loom cannot see mapped memory, so each record's place in the pool has a cell that stands for it.
+#[derive(Clone, Default)]
+struct Shadow(Arc<std::sync::Mutex<HashMap<usize, UnsafeCell<()>>>>);
+
+impl Shadow {
+    fn write(&self, bytes: &mut [u8], value: u8) {
+        self.0.lock().unwrap().entry(bytes.as_ptr().addr()).or_default().with_mut(|_| bytes.fill(value));
+    }
+
+    fn read(&self, bytes: &[u8]) -> Vec<u8> {
+        let cells = self.0.lock().unwrap();
+        bytes.chunks(RECORD_BYTES).map(|record| cells[&record.as_ptr().addr()].with(|_| record[0])).collect()
+    }
+}
+
+/// A writer with one floating buffer, whose lanes are full with one sealed slot.
+struct Producer {
+    writer: Writer,
+    shadow: Shadow,
+}
+
+impl Producer {
+    fn new(lanes: usize, mode: FlushMode) -> Self {
+        Self::with_buffers(lanes, 1, mode)
+    }
+
+    fn with_buffers(lanes: usize, buffers: usize, mode: FlushMode) -> Self {
+        let shape = Shape {
+            lanes,
+            slots: 4,
+            reserved_slots: 2,
+            buffer_bytes: 2 * RECORD_BYTES,
+            buffers,
+            max_claim_bytes: 64,
+            backlog_bytes: 1,
+            overdraft_bytes: 0,
+            alignment: 4,
+            huge_pages: false,
+        };
+        Self { writer: Writer::create(shape, mode).unwrap(), shadow: Shadow::default() }
+    }
+
+    fn source(&self) -> Arc<Source> {
+        self.writer.source().clone()
+    }
+
+    fn consumer(&self, lane: usize) -> Consumer {
+        let ready = ready_set(1);
+        let reader = self.source().lend(lane, signal(&ready, 0)).unwrap().read(());
+        Consumer { reader, ready, shadow: self.shadow.clone(), seen: Vec::new() }
+    }
+
+    fn try_write(&mut self, lane: usize, value: u8) -> Result<(), Stall> {
+        let mut claim = self.writer.claim(Target::Lane(lane), RECORD_BYTES)?;
+        self.shadow.write(claim.bytes(), value);
+        claim.commit();
+        Ok(())
+    }
+
+    fn write_sealed(&mut self, lane: usize, value: u8) {
+        self.try_write(lane, value).unwrap();
+        self.writer.seal_all();
+    }
+
+    fn used_bytes(&mut self, lanes: usize) -> u64 {
+        self.writer.seal_all();
+        (0..lanes).for_each(|lane| _ = self.writer.progress(lane));
+        self.source().used_bytes()
+    }
+}
+
+struct Consumer {
+    reader: Reader,
+    ready: Arc<ReadySet>,
+    shadow: Shadow,
+    seen: Vec<u8>,
+}
+
+impl Consumer {
+    /// Reads what is flushed, and releases nothing.
+    fn look(&mut self) -> Option<Piece> {
+        self.reader.refresh().unwrap();
+        let mut last = None;
+        while let Some(piece) = self.reader.next_piece().unwrap() {
+            self.seen.extend(self.shadow.read(self.reader.bytes(&piece)));
+            last = Some(piece);
+        }
+        last
+    }
+
+    fn pin(&mut self) -> Pin {
+        let piece = self.look().unwrap();
+        self.reader.pin(&piece).unwrap()
+    }
+
+    /// Reads and releases as a gate does, asleep whenever there is nothing.
+    fn read_until(&mut self, records: usize) {
+        loop {
+            self.look();
+            self.reader.release_read();
+            if self.seen.len() == records {
+                return;
+            }
+            if self.reader.want_signal() {
+                sleep_until(self.ready.bell(), || !collect(&self.ready).is_empty());
+            }
+        }
+    }
+}
+
+fn ready_set(capacity: usize) -> Arc<ReadySet> {
+    Arc::new(ReadySet::new(capacity).unwrap())
+}
+
+fn signal(set: &Arc<ReadySet>, entry: usize) -> Signal {
+    Signal::new(set, entry).unwrap()
+}
+
+fn collect(set: &ReadySet) -> Vec<usize> {
+    let mut entries = Vec::new();
+    set.collect(|entry| entries.push(entry));
+    set.collect_shared(|entry| entries.push(entry));
+    entries
+}
+
+fn sleep_until(bell: &Bell, mut done: impl FnMut() -> bool) {
+    loop {
+        bell.prepare(None);
+        if done() {
+            return bell.cancel();
+        }
+        bell.wait(None);
+    }
+}
+
+/// A parked thread or task.
+#[derive(Default)]
+struct Alarm {
+    woken_and_closed: Mutex<(bool, bool)>,
+    changed: Condvar,
+}
+
+impl Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.woken_and_closed.lock().unwrap().0 = true;
+        self.changed.notify_one();
+    }
+}
+
+impl Alarm {
+    fn close(&self) {
+        self.woken_and_closed.lock().unwrap().1 = true;
+        self.changed.notify_one();
+    }
+
+    /// False if it was closed without being woken.
+    fn wait(&self) -> bool {
+        let mut state = self.woken_and_closed.lock().unwrap();
+        while *state == (false, false) {
+            state = self.changed.wait(state).unwrap();
+        }
+        std::mem::take(&mut state.0)
+    }
+}
+
+mod ring {
+    use super::*;
+
+    #[test]
+    fn a_flush_publishes_the_bytes_and_their_slot() {
+        model(3, || {
+            let mut producer = Producer::new(1, FlushMode::EveryCommit);
+            let mut consumer = producer.consumer(0);
+            let writing = spawn(move || {
+                producer.try_write(0, 1).unwrap();
+                producer.write_sealed(0, 2);
+            });
+            consumer.look();
+            consumer.look();
+            writing.join().unwrap();
+            consumer.look();
+            assert_eq!(consumer.seen, [1, 2]);
+        });
+    }
+
+    #[test]
+    fn a_buffer_is_reused_only_after_its_release() {
+        model(3, || {
+            let mut producer = Producer::new(1, FlushMode::Manual);
+            let mut consumer = producer.consumer(0);
+            producer.write_sealed(0, 1);
+            let writing = spawn(move || (producer.try_write(0, 2), producer));
+            consumer.read_until(1);
+            assert_eq!(consumer.seen, [1]);
+            assert!(matches!(writing.join().unwrap().0, Ok(()) | Err(Stall::Full(0))));
+        });
+    }
+
+    #[test]
+    fn a_reader_that_asks_for_a_signal_gets_it_or_sees_the_flush() {
+        model(4, || {
+            let mut producer = Producer::new(1, FlushMode::Manual);
+            let consumer = producer.consumer(0);
+            producer.try_write(0, 1).unwrap();
+            let asking = spawn(move || (consumer.reader.want_signal(), consumer));
+            producer.writer.flush(0);
+            let (waits, consumer) = asking.join().unwrap();
+            assert!(!waits || collect(&consumer.ready) == [0]);
+        });
+    }
+
+    #[test]
+    fn each_flush_wakes_a_sleeping_reader() {
+        model(2, || {
+            let mut producer = Producer::new(1, FlushMode::EveryCommit);
+            let mut consumer = producer.consumer(0);
+            let writing = spawn(move || [1, 2].map(|value| producer.try_write(0, value).unwrap()));
+            consumer.read_until(2);
+            writing.join().unwrap();
+            assert_eq!(consumer.seen, [1, 2]);
+        });
+    }
+
+    #[test]
+    fn a_release_wakes_a_sleeping_writer() {
+        model(3, || {
+            let mut producer = Producer::new(1, FlushMode::Manual);
+            let mut consumer = producer.consumer(0);
+            producer.write_sealed(0, 1);
+            let writing =
+                spawn(move || sleep_until(producer.source().bell(), || producer.try_write(0, 2).is_ok()));
+            consumer.look();
+            consumer.reader.release_read();
+            writing.join().unwrap();
+            assert_eq!(consumer.seen, [1]);
+        });
+    }
+}
+
+mod timer {
+    use super::*;
+
+    /// A producer whose lane 0 is armed, and will be disarmed by the next pass.
+    fn about_to_disarm(lanes: usize, timer: Waker) -> Producer {
+        let mut producer = Producer::new(lanes, FlushMode::Timer(timer));
+        producer.try_write(0, 1).unwrap();
+        producer.source().flush_armed();
+        producer
+    }
+
+    /// One more record, on `lane`, and the writer never calls again.
+    fn silent_writer(host: Membarrier, lane: usize, expected: &'static [u8]) {
+        MEMBARRIER.set(host);
+        model(3, move || {
+            let alarm = Arc::new(Alarm::default());
+            let mut producer = about_to_disarm(2, alarm.clone().into());
+            assert!(alarm.wait());
+            let (source, parked, mut consumer) = (producer.source(), alarm.clone(), producer.consumer(lane));
+            let timer = spawn(move || {
+                while source.is_scheduled() || parked.wait() {
+                    source.is_scheduled().then(|| source.flush_armed());
+                }
+            });
+            producer.try_write(lane, 2).unwrap();
+            alarm.close();
+            timer.join().unwrap();
+            consumer.look();
+            assert_eq!(consumer.seen, expected);
+            assert!(!producer.source().is_scheduled(), "the timer ticks on when idle");
+        });
+    }
+
+    #[test]
+    fn a_commit_that_races_the_disarming_is_flushed() {
+        silent_writer(Membarrier::Works, 0, &[1, 2]);
+    }
+
+    #[test]
+    fn so_it_is_on_a_host_without_membarrier() {
+        silent_writer(Membarrier::Absent, 0, &[1, 2]);
+    }
+
+    #[test]
+    fn a_lane_armed_while_the_timer_stops_restarts_it() {
+        silent_writer(Membarrier::Works, 1, &[2]);
+    }
+
+    #[test]
+    fn a_lane_stays_watched_once_when_membarrier_is_refused() {
+        MEMBARRIER.set(Membarrier::Refused);
+        model(4, || {
+            let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
+            let source = producer.source();
+            // Arming reads no payload, so small records share one buffer unshadowed.
+            let mut commit = move || producer.writer.claim(Target::Lane(0), 4).unwrap().commit();
+            commit();
+            (0..2).for_each(|_| source.flush_armed());
+            let timer = spawn({
+                let source = source.clone();
+                move || source.flush_armed()
+            });
+            (0..2).for_each(|_| commit());
+            timer.join().unwrap();
+            source.flush_armed();
+            let mut reader = source.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
+            reader.refresh().unwrap();
+            assert_eq!(reader.next_piece().unwrap().unwrap().count(), 3);
+        });
+    }
+
+    /// The writer's `work` races a pass of the timer and a reader.
+    fn three_ways(work: fn(&mut Producer)) {
+        model(2, move || {
+            let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
+            let (source, mut consumer) = (producer.source(), producer.consumer(0));
+            producer.try_write(0, 1).unwrap();
+            let timer = spawn(move || source.flush_armed());
+            let reading = spawn(move || (consumer.look(), consumer).1);
+            work(&mut producer);
+            timer.join().unwrap();
+            let mut consumer = reading.join().unwrap();
+            consumer.look();
+            assert!(consumer.seen == [1] || consumer.seen == [1, 2]);
+        });
+    }
+
+    #[test]
+    fn the_timer_publishes_what_another_thread_committed() {
+        three_ways(|producer| producer.try_write(0, 2).unwrap());
+    }
+
+    #[test]
+    fn the_timer_publishes_a_slot_that_another_thread_sealed() {
+        three_ways(|producer| producer.writer.seal_all());
+    }
+
+    #[test]
+    fn the_timer_never_takes_back_the_writers_flush() {
+        model(3, || {
+            let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
+            let (source, mut consumer) = (producer.source(), producer.consumer(0));
+            producer.try_write(0, 1).unwrap();
+            let timer = spawn(move || source.flush_armed());
+            producer.write_sealed(0, 2);
+            timer.join().unwrap();
+            consumer.look();
+            assert_eq!(consumer.seen, [1, 2]);
+        });
+    }
+}
+
+mod ready {
+    use super::*;
+
+    /// The last time that an entry is collected, the collector sees all that preceded its signals.
+    fn news_is_never_lost(attached: bool, waiting_entry: usize) {
+        model(3, move || {
+            let (set, news) = (ready_set(2), Arc::new(AtomicU64::new(0)));
+            let theirs = if attached { Arc::new(set.as_attached()) } else { set.clone() };
+            signal(&theirs, waiting_entry).raise();
+            let (collector, written) = (set.clone(), news.clone());
+            let look = move || collect(&collector).contains(&0).then(|| news.load(Relaxed));
+            let collecting = spawn(look.clone());
+            written.store(1, Relaxed);
+            signal(&theirs, 0).raise();
+            let early = collecting.join().unwrap();
+            assert_eq!(look().or(early), Some(1));
+            assert_eq!(collect(&set), []);
+        });
+    }
+
+    #[test]
+    fn the_queue_loses_no_news() {
+        news_is_never_lost(false, 0);
+        news_is_never_lost(false, 1);
+    }
+
+    #[test]
+    fn the_bitmap_loses_no_news() {
+        news_is_never_lost(true, 0);
+        news_is_never_lost(true, 1);
+    }
+
+    #[test]
+    fn a_bit_is_found_by_whoever_takes_its_summary() {
+        model(3, || {
+            let set = ready_set(1);
+            let theirs = signal(&Arc::new(set.as_attached()), 0);
+            let raising = spawn(move || theirs.raise());
+            let early = collect(&set);
+            raising.join().unwrap();
+            assert_eq!([early, collect(&set)].concat(), [0]);
+        });
+    }
+
+    #[test]
+    fn a_sleeping_collector_hears_a_thread_and_a_process() {
+        model(2, || {
+            let set = ready_set(2);
+            let signals = [signal(&set, 0), signal(&Arc::new(set.as_attached()), 1)];
+            let raising = signals.map(|signal| spawn(move || signal.raise()));
+            let mut found = Vec::new();
+            sleep_until(set.bell(), || {
+                found.extend(collect(&set));
+                found.len() == 2
+            });
+            raising.into_iter().for_each(|thread| thread.join().unwrap());
+            assert_ne!(found[0], found[1]);
+        });
+    }
+
+    #[test]
+    fn a_signal_that_races_the_nesting_is_found_in_one_set_or_the_other() {
+        model(4, || {
+            let (parent, child) = (ready_set(1), ready_set(1));
+            let (nested, entry) = (child.clone(), signal(&parent, 0));
+            let nesting = spawn(move || {
+                nested.nest(entry.clone());
+                entry.raise();
+                collect(entry.set()) == [0] && collect(&nested) == [0]
+            });
+            signal(&child, 0).raise();
+            assert!(nesting.join().unwrap() || collect(&parent) == [0]);
+        });
+    }
+}
+
+mod bell {
+    use super::*;
+
+    fn two_ringers(sleep: fn(&Bell, &dyn Fn() -> bool)) {
+        model(2, move || {
+            let (bell, work) = (ready_set(1).bell().clone(), Arc::new([0, 0].map(AtomicU64::new)));
+            let ringers = [0, 1].map(|index| {
+                let (bell, work) = (bell.clone(), work.clone());
+                spawn(move || {
+                    work[index].store(1, Relaxed);
+                    bell.ring();
+                })
+            });
+            sleep(&bell, &|| work.iter().all(|done| done.load(Relaxed) == 1));
+            ringers.into_iter().for_each(|thread| thread.join().unwrap());
+        });
+    }
+
+    #[test]
+    fn a_thread_hears_both_ringers() {
+        two_ringers(|bell, done| sleep_until(bell, done));
+    }
+
+    #[test]
+    fn a_task_hears_both_ringers() {
+        two_ringers(|bell, done| {
+            let alarm = Arc::new(Alarm::default());
+            bell.prepare(Some(&alarm.clone().into()));
+            while !done() {
+                alarm.wait();
+                bell.prepare(Some(&alarm.clone().into()));
+            }
+        });
+    }
+}
+
+/// In each of these the writer turns to lane 1, which takes lane 0's buffer if that looks free.
+mod lending {
+    use super::*;
+
+    fn with_one_record() -> Producer {
+        let mut producer = Producer::new(2, FlushMode::Manual);
+        producer.write_sealed(0, 1);
+        producer
+    }
+
+    /// Runs `leave` beside the writer, and checks that lane 0 holds nothing afterwards.
+    fn race<T>(mut producer: Producer, state: LaneState, leave: impl FnOnce() -> T) {
+        let writing = spawn(move || {
+            producer.try_write(1, 2).unwrap();
+            producer
+        });
+        let _kept = leave();
+        let mut producer = writing.join().unwrap();
+        assert_eq!(producer.writer.progress(0).0, state);
+        drop(producer.consumer(1));
+        assert_eq!(producer.used_bytes(2), 0);
+    }
+
+    #[test]
+    fn a_pin_outlives_the_release_of_its_slot() {
+        model(3, || {
+            let producer = with_one_record();
+            let mut consumer = producer.consumer(0);
+            race(producer, LaneState::Open, move || {
+                let pin = consumer.pin();
+                consumer.reader.release_read();
+                assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
+                consumer
+            });
+        });
+    }
+
+    #[test]
+    fn a_pin_outlives_its_reader() {
+        model(3, || {
+            let producer = with_one_record();
+            let mut consumer = producer.consumer(0);
+            race(producer, LaneState::Cancelled, move || {
+                let pin = consumer.pin();
+                drop(consumer.reader);
+                assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
+            });
+        });
+    }
+
+    #[test]
+    fn a_reader_detaches_from_what_it_did_not_release() {
+        model(3, || {
+            let producer = with_one_record();
+            let mut consumer = producer.consumer(0);
+            race(producer, LaneState::Cancelled, move || {
+                consumer.look();
+                assert_eq!(consumer.seen, [1]);
+            });
+        });
+    }
+
+    #[test]
+    fn a_returned_loan_frees_what_a_dead_reader_held() {
+        model(3, || {
+            let mut producer = Producer::new(2, FlushMode::Manual);
+            let loan = producer.source().lend(0, signal(&ready_set(1), 0));
+            let mut claim = producer.writer.claim(Target::Lane(0), RECORD_BYTES).unwrap();
+            let place = claim.bytes().as_ptr().addr();
+            producer.shadow.write(claim.bytes(), 1);
+            claim.commit();
+            producer.writer.seal_all();
+            let shadow = producer.shadow.clone();
+            race(producer, LaneState::Lost, move || {
+                shadow.0.lock().unwrap()[&place].with(|_| ());
+                drop(loan);
+            });
+        });
+    }
+
+    #[test]
+    fn a_pin_is_used_again_only_when_another_thread_is_done_with_it() {
+        model(2, || {
+            let mut producer = Producer::with_buffers(2, 2, FlushMode::Manual);
+            let mut consumer = producer.consumer(0);
+            producer.write_sealed(0, 1);
+            let first = consumer.pin();
+            consumer.reader.release_read();
+            producer.write_sealed(0, 2);
+            let shadow = consumer.shadow.clone();
+            let keeper = spawn(move || assert_eq!(shadow.read(first.as_ref()), [1]));
+            race(producer, LaneState::Open, move || {
+                let piece = consumer.look().unwrap();
+                let second = consumer.reader.pin(&piece);
+                consumer.reader.release_read();
+                second.inspect(|pin| assert_eq!(consumer.shadow.read(pin.as_ref()), [2]));
+                keeper.join().unwrap();
+                consumer
+            });
+        });
+    }
+}
+
+#[test]
+fn a_tally_that_meets_its_mark_is_noticed_by_one_side() {
+    model(4, || {
+        let tally = Arc::new(Tally::default());
+        assert!(tally.want(10));
+        let raised = tally.clone();
+        let raising = spawn(move || raised.raise_to(5));
+        let waits = tally.want(5);
+        assert!(raising.join().unwrap() || !waits);
+    });
+}
