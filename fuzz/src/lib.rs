@@ -1,0 +1,6 @@
+//! The targets' bodies. They live with the tests, which run them on seeded input.
+
+#[path = "../../transport/tests/protocol/hostile/mod.rs"]
+pub mod hostile;
+#[path = "../../transport/tests/protocol/parts.rs"]
+pub mod parts;

@@ -1,0 +1,222 @@
+//! Version 1 of every format, as recorded bytes. A peer that speaks it may be running somewhere,
+//! so never change a recording: a new format gets a new version, and recordings of its own.
+//!
+//! Each test checks both ways: today's code writes these bytes, and reads them as it did then.
+
+use std::fs::File;
+use std::os::fd::BorrowedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tidegate_shm::{DATA, FlushMode, Memory, Note, NoteRoom, Reader, ReadySet, Shape, Target, Writer};
+use tidegate_transport::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
+use tidegate_transport::message::{Message, Refusal};
+use tidegate_transport::record::{self, tag};
+use tidegate_transport::wire::frame::{Header, Kind};
+use tidegate_transport::wire::{Connection, CreditPool, Inbound, Intake, Outbound};
+
+use crate::parts::{SMALL, doorbell, framed, gathered, note, ready_set, sealed_region, signal};
+
+/// Checks that `bytes` are the recording of `name`, and returns them.
+#[track_caller]
+fn recorded(name: &str, bytes: &[u8]) -> Vec<u8> {
+    let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
+    let lines = include_str!("../data/version-1.txt").lines();
+    let recording: String = lines.filter_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).collect();
+    assert_eq!(hex, recording, "the format of {name} has changed");
+    bytes.to_vec()
+}
+
+#[test]
+fn the_handshake() {
+    let hello = |purpose, seed: u8| Hello {
+        purpose,
+        has_secret: true,
+        liveness_timeout: Duration::from_secs(10),
+        incarnation: 0x1112_1314_1516_1718_191a_1b1c_1d1e_1f00 + u128::from(seed),
+        nonce: std::array::from_fn(|at| at as u8 + seed),
+        token: 0x2122 * u128::from(seed),
+    };
+    let hellos = [hello(Purpose::Channels, 0), hello(Purpose::Upgrade, 1), hello(Purpose::Inspect, 2)];
+    let [listener, dialer, _] = hellos.map(|hello| {
+        let bytes = recorded(&format!("hello.{:?}", hello.purpose), &hello.encode()).try_into().unwrap();
+        assert_eq!(Hello::decode(&bytes, "peer").unwrap(), hello);
+        bytes
+    });
+    let transcript = Transcript { dialer, listener };
+    let proof = recorded("proof", &transcript.prove(Role::Dialer, b"secret")).try_into().unwrap();
+    assert!(transcript.verify(Role::Dialer, b"secret", &proof));
+
+    let proof = transcript.prove(Role::Listener, b"secret");
+    let welcome = Welcome { status: Status::Accepted, pid: 0x3132, token: 0x4142_4344, proof };
+    let bytes = recorded("welcome", &welcome.encode()).try_into().unwrap();
+    assert_eq!(Welcome::decode(&bytes, "peer").unwrap(), welcome);
+    use Status::*;
+    recorded("statuses", &[WrongSecret, WrongUser, WrongToken, TooManyPeers, NotObservable].map(|s| s as u8));
+    recorded("choices", &[choice::KEEP, choice::DROP]);
+}
+
+#[test]
+fn every_kind_of_frame() {
+    let data = Kind::Data { alignment: 16, sequence: 0x21, records: 0x31, remaining: 0x40, backlog: 0x50 };
+    let frames = [
+        ("data", data, 8, 0x60),
+        ("note", Kind::Note { tag: tag::WATERMARK, sequence: 0x21, value: 0x4142_4344_4546 }, 0, 0),
+        ("announce", Kind::Announce { position: 0x4142_4344_4546 }, 0, 16),
+        ("backlog", Kind::Backlog { backlog: 0x3132 }, 0, 0),
+        ("credit", Kind::Credit { limit: 0x4142_4344_4546, scarce: false, window: None }, 0, 0),
+        ("scarce", Kind::Credit { limit: 0x41, scarce: true, window: Some(0x3132) }, 0, 0),
+        ("message", Kind::Message, 0, 2),
+        ("heartbeat", Kind::Heartbeat, 0, 0),
+        ("goodbye", Kind::Goodbye, 0, 7),
+    ];
+    for (name, kind, pad, len) in frames {
+        let header = Header { kind, channel: 0x1112_1314_1516, pad, len };
+        let bytes = recorded(&format!("frame.{name}"), &header.encode());
+        assert_eq!(Header::decode(&bytes.try_into().unwrap()), Ok(header));
+    }
+    use tag::*;
+    recorded(
+        "tags",
+        &[DATA, END, FAIL, ABANDON, BARRIER, CANCEL, WATERMARK, IDLE, ACTIVE, END_OF_DATA, USER],
+    );
+}
+
+#[test]
+fn every_control_message() {
+    let (channel, id) = (300, 7);
+    let refused = |refusal| Message::Refused { channel, refusal };
+    let messages = [
+        ("open", Message::Open { channel, partition: "words".into(), subpartition: 2, gate: 3, entry: 4 }),
+        ("parked", Message::Parked { channel }),
+        ("opened", Message::Opened { channel, memory: id }),
+        ("no-such-subpartition", refused(Refusal::NoSuchSubpartition(2))),
+        ("consumed", refused(Refusal::Consumed)),
+        ("failed", refused(Refusal::Failed("why".into()))),
+        ("limit", refused(Refusal::Limit("what".into()))),
+        ("not-listening", refused(Refusal::NotListening)),
+        ("close", Message::Close { channel, finished: true }),
+        ("task-event", Message::TaskEvent { channel, payload: vec![1, 2, 255] }),
+        ("task-event-handled", Message::TaskEventHandled { channel }),
+        ("gate", Message::Gate { id }),
+        ("gate-gone", Message::GateGone { id }),
+        ("memory", Message::Memory { id }),
+        ("memory-gone", Message::MemoryGone { id }),
+    ];
+    for (name, message) in messages {
+        assert_eq!(Message::decode(&recorded(&format!("message.{name}"), &message.encode())), Ok(message));
+    }
+}
+
+fn contents(region: BorrowedFd<'_>) -> Vec<u8> {
+    let file = File::from(region.try_clone_to_owned().unwrap());
+    let mut bytes = vec![0; file.metadata().unwrap().len() as usize];
+    file.read_exact_at(&mut bytes, 0).unwrap();
+    bytes
+}
+
+#[test]
+fn a_ready_set() {
+    let set = ready_set(70);
+    let descriptors = set.descriptors().unwrap();
+    let attached = ReadySet::attach(descriptors.map(|fd| fd.try_clone_to_owned().unwrap())).unwrap();
+    signal(&Arc::new(attached), 69).raise();
+    set.bell().prepare(None);
+    let bytes = recorded("ready", &contents(descriptors[0]));
+    assert!(ReadySet::attach([sealed_region(&bytes).into(), doorbell()]).is_ok());
+    let mut found = Vec::new();
+    set.collect_shared(|entry| found.push(entry));
+    assert_eq!(found, [69]);
+}
+
+/// Two records, a barrier, a watermark, a record in two parts, and a last record in an open slot.
+fn writer_with_records() -> Writer {
+    let shape = Shape { lanes: 1, buffer_bytes: 256, reserved_slots: 2, ..SMALL };
+    let (mut writer, lane) = (Writer::create(shape, FlushMode::EveryCommit).unwrap(), Target::Lane(0));
+    let write = |writer: &mut Writer, record: Vec<u8>| {
+        let mut claim = writer.claim(lane, record.len()).unwrap();
+        claim.bytes().copy_from_slice(&record);
+        claim.commit();
+    };
+    write(&mut writer, framed(b"tide", None, 8));
+    write(&mut writer, framed(b"gate", Some(-2), 8));
+    writer.note(lane, note(tag::BARRIER, &[7; 16], NoteRoom::Reserved)).unwrap();
+    writer.note(lane, Note { value: 99, ..note(tag::WATERMARK, &[], NoteRoom::Ordinary) }).unwrap();
+    for (part, remaining) in framed(b"in parts", None, 8).chunks(8).zip([8, 0]) {
+        let mut claim = writer.claim_part(lane, 8).unwrap();
+        claim.bytes().copy_from_slice(part);
+        claim.commit_part(remaining);
+    }
+    write(&mut writer, framed(b"", None, 8));
+    writer
+}
+
+/// Checks the tags, values and bytes of what [`writer_with_records`] wrote.
+fn check_stream(deliveries: &[(u8, u64, Vec<u8>)]) {
+    let facts = Vec::from_iter(deliveries.iter().map(|(tag, value, bytes)| (*tag, *value, bytes.len())));
+    let (barrier, watermark) = ((tag::BARRIER, 0, 16), (tag::WATERMARK, 99, 0));
+    assert_eq!(facts, [(DATA, 0, 40), barrier, watermark, (DATA, 8, 8), (DATA, 0, 8), (DATA, 0, 8)]);
+    let data = deliveries.iter().filter(|(tag, ..)| *tag == DATA).flat_map(|(.., bytes)| bytes.clone());
+    let data = recorded("records", &Vec::from_iter(data));
+    let records = std::iter::successors(record::split(&data, 8), |record| record::split(record.rest, 8));
+    let expected = [(&b"tide"[..], None), (b"gate", Some(-2)), (b"in parts", None), (b"", None)];
+    assert_eq!(Vec::from_iter(records.map(|record| (record.payload, record.timestamp))), expected);
+}
+
+/// The recording also holds the offsets that the pool chose, which no reader depends on.
+#[test]
+fn a_ring_with_records() {
+    let writer = writer_with_records();
+    let [control, payload, _] = writer.source().descriptors();
+    let control = sealed_region(&recorded("ring.written", &contents(control)));
+    let regions = [control.try_clone().unwrap().into(), sealed_region(&contents(payload)).into(), doorbell()];
+    let mut reader = Reader::attach(Arc::new(Memory::attach(regions).unwrap()), 0, ()).unwrap();
+    reader.refresh().unwrap();
+    let pieces = Vec::from_iter(std::iter::from_fn(|| reader.next_piece().unwrap()));
+    check_stream(&Vec::from_iter(pieces.iter().map(|piece| {
+        let value = if piece.size_bytes() == 0 { piece.value() } else { piece.remaining().into() };
+        (piece.tag(), value, reader.bytes(piece).to_vec())
+    })));
+
+    // Every word that a reader writes.
+    let first = reader.pin(&pieces[0]);
+    reader.release_read();
+    let last = reader.pin(&pieces[5]);
+    reader.set_window(Some(1000));
+    reader.want_signal();
+    drop(reader);
+    assert!(first.is_some() && last.is_some());
+    recorded("ring.read", &contents(std::os::fd::AsFd::as_fd(&control)));
+}
+
+#[test]
+fn a_channel_on_the_wire() {
+    let (writer, ready, timeout) = (writer_with_records(), ready_set(1), Duration::from_secs(10));
+    let [mut sender, mut receiver] = [(); 2].map(|()| Connection::new("peer".into(), timeout, timeout));
+    let reader = writer.source().lend(0, signal(&ready, 0)).unwrap().read(());
+    sender.send_message(&Message::Opened { channel: 5, memory: 1 });
+    sender.add_outbound(5, Outbound::new(reader, Arc::default()));
+    let mut stream = Vec::new();
+    let write = |slices: &[std::io::IoSlice<'_>]| {
+        stream = gathered(slices, usize::MAX);
+        Ok(stream.len())
+    };
+    sender.send(write).unwrap().unwrap();
+    let stream = recorded("stream", &stream);
+
+    let (inbound, mut gate) =
+        Inbound::new(signal(&ready, 0), signal(&ready, 0), CreditPool::new(0).share(), Arc::default());
+    receiver.add_inbound(5, inbound);
+    // A sender starts on this much credit without being told.
+    assert_eq!(gate.queue().credit_bytes(), 6144);
+    let mut intake = Intake::default();
+    intake.space(None).0[..stream.len()].copy_from_slice(&stream);
+    intake.filled(stream.len());
+    receiver.receive(&mut intake, None, |_, _| {}).unwrap();
+    // Each frame costs its body and 64 bytes.
+    assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
+    assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));
+    let next = || gate.advance().map(|arrival| (arrival.tag, arrival.value, arrival.bytes().to_vec()));
+    check_stream(&Vec::from_iter(std::iter::from_fn(next)));
+}

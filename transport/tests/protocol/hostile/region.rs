@@ -1,0 +1,175 @@
+//! Attaching a peer's regions, and using a ring while the peer writes to any word of it.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tidegate_shm::{
+    DATA, FORMAT_VERSION, FlushMode, Memory, NoteRoom, Piece, Reader, ReadySet, Signal, Target, Writer,
+};
+use tidegate_transport::record::tag;
+use tidegate_transport::wire::{Connection, Outbound};
+
+use super::Choices;
+use crate::parts::{SMALL, doorbell, framed, gathered, note, ready_set, sealed_region, signal};
+
+/// Word numbers in the control region, and in a ring.
+const RINGS: usize = 32;
+const SLOTS: usize = 48;
+const READER_WORDS: [usize; 6] = [16, 32, 33, 34, 35, 36];
+
+pub fn run(input: &[u8]) -> usize {
+    let mut choices = Choices::new(input);
+    match choices.below(8) {
+        0 => forged_ready_set(&mut choices),
+        1..=4 => forged_partition(&mut choices),
+        _ => vandalised_writer(&mut choices),
+    }
+}
+
+/// A region of about `words` words that starts with about `header`.
+fn forged_region(choices: &mut Choices<'_>, magic: &[u8; 8], header: &[u64], words: usize) -> File {
+    let header = [&[u64::from_le_bytes(*magic), FORMAT_VERSION], header].concat();
+    let mut bytes: Vec<u8> = header.iter().flat_map(|&word| choices.nearly(word).to_le_bytes()).collect();
+    bytes.resize(if choices.one_in(8) { choices.below(words * 8) } else { words * 8 }, 0);
+    sealed_region(&bytes)
+}
+
+fn poke(region: &File, word: usize, value: u64) {
+    region.write_all_at(&value.to_le_bytes(), word as u64 * 8).unwrap();
+}
+
+fn forged_ready_set(choices: &mut Choices<'_>) -> usize {
+    let capacity = choices.number(17);
+    let region = forged_region(choices, b"TGREADY\0", &[capacity], 48 + capacity.div_ceil(64) as usize);
+    let Ok(set) = ReadySet::attach([region.into(), doorbell()]).map(Arc::new) else { return 0 };
+    Signal::new(&set, choices.number(17) as usize).inspect(Signal::raise);
+
+    let own = ready_set(capacity.min(ReadySet::MAX_CAPACITY as u64) as usize);
+    let region = File::from(own.descriptors().unwrap()[0].try_clone_to_owned().unwrap());
+    let words = region.metadata().unwrap().len() as usize / 8;
+    while choices.are_left() {
+        poke(&region, choices.below(words), choices.number(64));
+        own.collect_shared(|entry| assert!((entry as u64) < capacity));
+    }
+    1
+}
+
+/// A faulty producer.
+fn forged_partition(choices: &mut Choices<'_>) -> usize {
+    let (slots, alignment) = (1 << choices.below(5), choices.alignment() as u64);
+    let header = [1, slots, 1 + choices.number(12), choices.number(8), alignment];
+    let control = forged_region(choices, b"TGRINGS\0", &header, RINGS + SLOTS + 2 * slots as usize);
+    let payload = sealed_region(&vec![0; 8192 - choices.number(13) as usize]);
+    let regions = [control.try_clone().unwrap(), payload].map(OwnedFd::from);
+    let [control_fd, payload_fd] = regions;
+    let Ok(memory) = Memory::attach([control_fd, payload_fd, doorbell()]) else { return 0 };
+    let Ok(mut reader) = Reader::attach(Arc::new(memory), choices.nearly(0) as usize, ()) else { return 0 };
+    let (mut slot, mut current, mut pins, mut accepted) = (0, None, Vec::new(), 0);
+    while choices.are_left() {
+        let [offset, len] = [(); 2].map(|()| choices.number(6) * alignment);
+        match choices.below(8) {
+            0..=2 => {
+                let at = RINGS + SLOTS + 2 * (slot % slots) as usize;
+                let tag = if choices.one_in(4) { choices.below(16) as u64 } else { 0 };
+                poke(&control, at, choices.nearly(offset));
+                poke(&control, at + 1, choices.nearly(1 << 56 | tag << 52 | 1 << 32 | (len + alignment)));
+                let sealed = !choices.one_in(3);
+                slot += u64::from(sealed);
+                poke(&control, RINGS, choices.nearly(slot << 44 | if sealed { 0 } else { 1 << 26 | len }));
+            }
+            3 => pins.extend(current.and_then(|piece| reader.pin(&piece))),
+            4 if !pins.is_empty() => _ = touch(pins.swap_remove(choices.below(pins.len())).as_ref()),
+            _ => match read(&mut reader, choices) {
+                Ok(piece) => (current, accepted) = (piece, accepted + usize::from(piece.is_some())),
+                Err(_) => break,
+            },
+        }
+    }
+    drop(reader);
+    pins.iter().for_each(|pin| _ = touch(pin.as_ref()));
+    accepted
+}
+
+fn touch(bytes: &[u8]) -> [Option<u8>; 2] {
+    std::hint::black_box([bytes.first().copied(), bytes.last().copied()])
+}
+
+/// One turn of a gate.
+fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Piece>, tidegate_shm::Corrupt> {
+    if !choices.one_in(4) {
+        reader.refresh()?;
+    }
+    while choices.one_in(4)
+        && let Some(note) = reader.scan_note()?
+    {
+        touch(reader.bytes(&note));
+    }
+    std::hint::black_box((reader.unread_bytes(), reader.has_news(), reader.gauge().queued_bytes()));
+    let Some(piece) = reader.next_piece()? else {
+        reader.release_read();
+        reader.want_signal();
+        return Ok(None);
+    };
+    reader.release_before(&piece);
+    let bytes = reader.bytes(&piece);
+    touch(bytes);
+    assert!(piece.tag() != DATA || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(reader.alignment()));
+    Ok(Some(piece))
+}
+
+/// A faulty consumer on lane 0, which can also reach lane 1. A connection serves that one.
+fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
+    let mut writer = Writer::create(SMALL, FlushMode::Timer(Waker::noop().clone())).unwrap();
+    let source = writer.source().clone();
+    let control = File::from(source.descriptors()[0].try_clone_to_owned().unwrap());
+    let (ready, timeout) = (ready_set(2), Duration::from_secs(10));
+    let loan = source.lend(0, signal(&ready, 0));
+    let mut connection = Some(Connection::new("peer".into(), timeout, timeout));
+    let reader = source.lend(1, signal(&ready, 1)).unwrap().read(());
+    connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader, Arc::default()));
+    let mut accepted = 0;
+    while choices.are_left() {
+        let lane = choices.below(2);
+        let target = if choices.one_in(4) { Target::All } else { Target::Lane(lane) };
+        let record = framed(&vec![1; choices.number(14) as usize], None, SMALL.alignment);
+        match choices.below(10) {
+            0..=2 => {
+                if let Ok(mut claim) = writer.claim(target, record.len()) {
+                    claim.bytes().copy_from_slice(&record);
+                    claim.commit();
+                    accepted += 1;
+                }
+            }
+            3 => _ = writer.note(target, note(tag::BARRIER, &record, NoteRoom::Reserved)),
+            4 => source.flush_armed(),
+            5 => _ = (writer.room(lane), writer.progress(lane), source.totals(lane)),
+            6 | 7 => {
+                let Some(open) = &mut connection else { continue };
+                open.on_flushed(1);
+                let room_bytes = choices.number(14) as usize;
+                if open.send(|slices| Ok(gathered(slices, room_bytes).len())).is_err() {
+                    connection = None;
+                }
+            }
+            _ => {
+                let ring_words = SLOTS + 2 * SMALL.slots;
+                let word = match choices.below(4) {
+                    0 => choices.below(RINGS + 2 * ring_words),
+                    1 => RINGS + lane * ring_words + SLOTS + choices.below(2 * SMALL.slots),
+                    _ => RINGS + READER_WORDS[choices.below(READER_WORDS.len())],
+                };
+                let bits = if choices.one_in(2) { 64 } else { 4 };
+                poke(&control, word, choices.number(bits));
+            }
+        }
+    }
+    drop((loan, connection));
+    writer.seal_all();
+    (0..2).for_each(|lane| _ = writer.progress(lane));
+    assert_eq!(source.used_bytes(), 0, "a buffer outlived every loan");
+    accepted
+}

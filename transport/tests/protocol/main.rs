@@ -1,0 +1,8 @@
+//! The protocol without sockets: hostile input, a seeded simulation, and recorded bytes.
+
+mod fixtures;
+mod hostile;
+mod parts;
+mod properties;
+mod seeds;
+mod simulation;

@@ -1,0 +1,278 @@
+//! A real writer that follows a random script, and its flush timer.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+use std::task::Wake;
+
+use fastrand::Rng;
+use tidegate_shm::{FlushMode, LaneState, Note, NoteRoom, Shape, Stall, Target, Writer};
+use tidegate_transport::limits;
+use tidegate_transport::record::tag;
+use tidegate_transport::wire::Announcement;
+
+use crate::parts::{framed, note};
+use crate::seeds::{one_in, size};
+
+/// Fewer than a receiver queues, so that none is moot.
+const MOST_BARRIERS: usize = 12;
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut bytes = vec![0; 4 << 20];
+    Rng::with_seed(0).fill(&mut bytes);
+    bytes
+});
+
+fn noise(rng: &mut Rng, len: usize) -> &'static [u8] {
+    &NOISE[rng.usize(..NOISE.len() - len)..][..len]
+}
+
+#[derive(Clone)]
+pub enum Item {
+    Record(Rc<[u8]>),
+    Note(Note<'static>),
+}
+
+/// What was written to a lane, and its consumer has yet to see.
+#[derive(Default)]
+pub struct Owed {
+    pub items: VecDeque<Item>,
+    pub announcements: VecDeque<Announcement>,
+    position: u64,
+}
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+impl Flag {
+    fn take(&self) -> bool {
+        self.0.swap(false, Relaxed)
+    }
+}
+
+struct Call {
+    target: Target,
+    item: Item,
+    /// The bytes of a spanning record that are out.
+    written: usize,
+}
+
+pub struct Producer {
+    pub writer: Writer,
+    pub shape: Shape,
+    pub side: usize,
+    pub owed: Vec<Owed>,
+    /// Whether records arrive without a call to flush.
+    pub flushes_itself: bool,
+    /// The lanes that got the ending, once it is written.
+    pub ended: Option<Vec<usize>>,
+    /// Every consumer has read the ending or left.
+    pub done: bool,
+    call: Option<Call>,
+    calls_left: usize,
+    bytes_left: usize,
+    record_bits: u32,
+    barriers: usize,
+    asleep: bool,
+    bell: Arc<Flag>,
+    timer: Arc<Flag>,
+}
+
+impl Producer {
+    pub fn new(rng: &mut Rng) -> Self {
+        let huge = one_in(rng, 200);
+        let slots = 8 << rng.u32(..5);
+        let shape = Shape {
+            lanes: rng.usize(1..=3),
+            slots,
+            reserved_slots: rng.usize(4..=slots / 2),
+            buffer_bytes: if huge { 128 << 10 } else { 64 * (1 + size(rng, 9)) },
+            buffers: if huge { 20 } else { size(rng, 4) },
+            max_claim_bytes: 64 + size(rng, 15),
+            backlog_bytes: 1 + size(rng, 10) * size(rng, 12),
+            overdraft_bytes: if one_in(rng, 4) { size(rng, 14) } else { 0 },
+            alignment: 4 << rng.u32(..5),
+            huge_pages: false,
+        };
+        let timer = Arc::<Flag>::default();
+        let mode = match rng.u8(..4) {
+            0 => FlushMode::Manual,
+            1 => FlushMode::EveryCommit,
+            _ => FlushMode::Timer(timer.clone().into()),
+        };
+        Self {
+            flushes_itself: !matches!(mode, FlushMode::Manual),
+            writer: Writer::create(shape, mode).unwrap(),
+            shape,
+            side: rng.usize(..2),
+            owed: (0..shape.lanes).map(|_| Owed::default()).collect(),
+            ended: None,
+            done: false,
+            call: None,
+            calls_left: rng.usize(..200),
+            bytes_left: if huge { 4 << 20 } else { 256 << 10 },
+            record_bits: if huge { 21 } else { rng.u32(6..=17) },
+            barriers: 0,
+            asleep: false,
+            bell: Arc::default(),
+            timer,
+        }
+    }
+
+    /// One pass of the timer, unless it is parked.
+    pub fn run_timer(&mut self) -> bool {
+        let (source, awake) = (self.writer.source(), self.timer.take());
+        if awake {
+            source.flush_armed();
+            self.timer.0.store(source.is_scheduled(), Relaxed);
+        }
+        awake
+    }
+
+    /// One call, unless the writer sleeps and its bell has not rung.
+    pub fn run(&mut self, rng: &mut Rng) -> bool {
+        if self.done || (self.asleep && !self.bell.take()) {
+            return false;
+        }
+        if self.call.is_none() && self.ended.is_none() {
+            self.call = Some(self.choose(rng));
+        }
+        self.asleep = !self.attempt(rng) && {
+            self.bell.take();
+            self.writer.source().bell().prepare(Some(&self.bell.clone().into()));
+            !self.attempt(rng)
+        };
+        if !self.asleep {
+            self.writer.source().bell().cancel();
+        }
+        true
+    }
+
+    /// The call that waits times out.
+    pub fn give_up(&mut self) {
+        let Some(call) = self.call.take() else { return };
+        self.asleep = false;
+        if call.written > 0 {
+            let outcome = self.send_note(call.target, note(tag::ABANDON, &[], NoteRoom::AfterData));
+            assert!(!matches!(outcome, Err(Stall::Full(_))), "an abandoned record found no slot");
+        }
+    }
+
+    /// Interrupts the script with a barrier for all lanes.
+    pub fn checkpoint(&mut self, rng: &mut Rng) {
+        if self.ended.is_none() && self.barriers < MOST_BARRIERS {
+            self.give_up();
+            let outcome = self.send_note(Target::All, note(tag::BARRIER, noise(rng, 24), NoteRoom::Reserved));
+            assert!(self.barriers > 0 || !matches!(outcome, Err(Stall::Full(_))), "data held up a barrier");
+        }
+    }
+
+    fn choose(&mut self, rng: &mut Rng) -> Call {
+        let lane = rng.usize(..self.shape.lanes);
+        let mut target = if one_in(rng, 6) { Target::All } else { Target::Lane(lane) };
+        let body_bytes = if one_in(rng, 16) { limits::NOTE_BYTES } else { size(rng, 14) };
+        self.calls_left = self.calls_left.saturating_sub(1);
+        let item = match rng.u8(..24) {
+            _ if self.calls_left == 0 || self.bytes_left == 0 => {
+                target = Target::All;
+                let (tag, len) =
+                    if one_in(rng, 4) { (tag::FAIL, limits::REASON_BYTES) } else { (tag::END, 0) };
+                Item::Note(note(tag, noise(rng, len), NoteRoom::Last))
+            }
+            0 if self.barriers < MOST_BARRIERS => {
+                Item::Note(note(tag::BARRIER, noise(rng, body_bytes.max(16)), NoteRoom::Reserved))
+            }
+            1 => Item::Note(note(tag::USER, noise(rng, body_bytes), NoteRoom::Ordinary)),
+            2 => Item::Note(Note { value: rng.u64(..), ..note(tag::WATERMARK, &[], NoteRoom::Ordinary) }),
+            choice => {
+                match choice {
+                    3 | 4 => self.writer.flush(lane),
+                    5 => _ = self.writer.room(lane),
+                    6 => drop(self.writer.claim(target, self.shape.alignment << rng.u32(..10))),
+                    _ => {}
+                }
+                let len = size(rng, self.record_bits);
+                self.bytes_left = self.bytes_left.saturating_sub(len);
+                let timestamp = one_in(rng, 4).then(|| rng.i64(..));
+                Item::Record(framed(noise(rng, len), timestamp, self.shape.alignment).into())
+            }
+        };
+        Call { target, item, written: 0 }
+    }
+
+    /// False if the writer must wait.
+    fn attempt(&mut self, rng: &mut Rng) -> bool {
+        if let Some(lanes) = &self.ended {
+            let over = |(state, released)| state != LaneState::Open || released;
+            self.done = lanes.iter().all(|&lane| over(self.writer.progress(lane)));
+            return self.done;
+        }
+        let mut call = self.call.take().expect("a call was chosen");
+        let outcome = match call.item.clone() {
+            Item::Note(note) => self.send_note(call.target, note),
+            Item::Record(bytes) => self.send_record(&mut call, &bytes, one_in(rng, 32)),
+        };
+        let full = matches!(outcome, Err(Stall::Full(_)));
+        if let Item::Note(Note { room: NoteRoom::Last, .. }) = call.item {
+            assert!(!full, "the ending found no room");
+            self.ended = Some(outcome.map_or(Vec::new(), |()| self.writer.audience().to_vec()));
+            self.writer.seal_all();
+        }
+        self.call = full.then_some(call);
+        !full
+    }
+
+    fn send_record(&mut self, call: &mut Call, bytes: &[u8], in_parts: bool) -> Result<(), Stall> {
+        let target = call.target;
+        if call.written == 0 && !in_parts {
+            match self.writer.claim(target, bytes.len()) {
+                Ok(mut claim) => {
+                    claim.bytes().copy_from_slice(bytes);
+                    claim.commit();
+                    call.written = bytes.len();
+                    self.lanes(target).for_each(|owed| owed.position += bytes.len() as u64);
+                }
+                Err(Stall::NoRun) => assert!(bytes.len() > self.shape.max_claim_bytes),
+                Err(stall) => return Err(stall),
+            }
+        }
+        while call.written < bytes.len() {
+            let mut claim = self.writer.claim_part(target, bytes.len() - call.written)?;
+            let len = claim.as_slice().len();
+            claim.bytes().copy_from_slice(&bytes[call.written..][..len]);
+            call.written += len;
+            claim.commit_part((bytes.len() - call.written) as u32);
+            self.lanes(target).for_each(|owed| owed.position += len as u64);
+        }
+        self.lanes(target).for_each(|owed| owed.items.push_back(call.item.clone()));
+        Ok(())
+    }
+
+    fn send_note(&mut self, target: Target, note: Note<'static>) -> Result<(), Stall> {
+        self.writer.note(target, note)?;
+        self.barriers += usize::from(note.tag == tag::BARRIER);
+        for owed in self.lanes(target) {
+            owed.items.push_back(Item::Note(note));
+            if note.tag == tag::BARRIER {
+                owed.announcements
+                    .push_back(Announcement { body: note.body.to_vec(), position: owed.position });
+            }
+        }
+        Ok(())
+    }
+
+    fn lanes(&mut self, target: Target) -> impl Iterator<Item = &mut Owed> {
+        match target {
+            Target::Lane(lane) => self.owed[lane..=lane].iter_mut(),
+            Target::All => self.owed.iter_mut(),
+        }
+    }
+}
