@@ -1,0 +1,1 @@
+"""Runs the sides of the comparison in turns, and publishes the results."""

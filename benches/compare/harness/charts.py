@@ -1,0 +1,85 @@
+"""The SVG charts: shared memory on the left and TCP on the right, a line a side, a bar for the range."""
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from . import plan, units
+
+TITLES = {"shm": "Same host", "tcp": "Loopback TCP"}
+# Colours that stay apart for colour-blind readers, and a marker each as well. Limits are dashed.
+STYLES = {
+    "tidegate": {"color": "#0072b2", "marker": "o", "linewidth": 2.6, "zorder": 5},
+    "tidegate-spin": {"color": "#56b4e9", "marker": "o", "linewidth": 2.6, "zorder": 5},
+    "flink": {"color": "#d55e00", "marker": "s"},
+    "aeron": {"color": "#009e73", "marker": "^"},
+    "iceoryx2": {"color": "#cc79a7", "marker": "D"},
+    "rtrb": {"color": "#e69f00", "marker": "v"},
+    "ring": {"color": "#555555", "marker": "x", "linestyle": "--"},
+    "socket": {"color": "#555555", "marker": "x", "linestyle": "--"},
+    "socket-polled": {"color": "#999999", "marker": "+", "linestyle": "--"},
+}
+
+
+def _chart(path, x_label, ticks, y_label, unit, sides, spread_at, logarithmic):
+    """`ticks` maps each x to its text, and `spread_at(transport, side, x)` is a point or None."""
+    figure = Figure(figsize=(10, 4.4), layout="constrained")
+    for axes, transport in zip(figure.subplots(1, 2), plan.TRANSPORTS):
+        for side in sides[transport]:
+            points = [(place, spread) for place, x in enumerate(ticks) if (spread := spread_at(transport, side, x))]
+            if points:
+                places, spreads = zip(*points)
+                style = {"linewidth": 1.4, "markersize": 5} | STYLES[side]
+                axes.plot(places, [s.median / unit for s in spreads], label=units.label(side), **style)
+                lows, highs = [s.low / unit for s in spreads], [s.high / unit for s in spreads]
+                axes.vlines(places, lows, highs, color=style["color"], linewidth=3, alpha=0.35)
+        axes.set(title=TITLES[transport], xlabel=x_label, ylabel=y_label)
+        axes.set_xticks(range(len(ticks)), list(ticks.values()))
+        if not axes.lines:
+            continue
+        if logarithmic:
+            axes.set_yscale("log")
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            axes.yaxis.set_minor_locator(NullLocator())
+        else:
+            axes.set_ylim(bottom=0)
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.number(value)))
+        axes.grid(axis="y", color="#e4e4e4")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3, frameon=False, fontsize=9)
+    # The same results give the same file.
+    with matplotlib.rc_context({"svg.hashsalt": "tidegate", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+def draw(results):
+    _chart(
+        results.directory / "throughput-by-size.svg",
+        "Record size",
+        {size: units.size(size) for size in plan.SIZES},
+        "Payload, GB/s (higher is better)",
+        1e9,
+        plan.THROUGHPUT_SIDES,
+        lambda transport, side, size: results.spread(f"sizes/{transport}-{size}", side, "bytes_per_second"),
+        logarithmic=False,
+    )
+    _chart(
+        results.directory / "throughput-by-channels.svg",
+        "Channels",
+        {count: f"{count:,}" for count in plan.CHANNELS},
+        "Million 64 B records a second (higher is better)",
+        1e6,
+        dict.fromkeys(plan.TRANSPORTS, ("tidegate", "flink")),
+        lambda transport, side, count: results.spread(f"channels/{transport}-64x{count}", side, "records_per_second"),
+        logarithmic=False,
+    )
+    _chart(
+        results.directory / "latency-by-percentile.svg",
+        "Percentile",
+        {key: name for key, (name, _) in units.PERCENTILES.items()},
+        "Round trip of 64 B, µs (lower is better)",
+        1e3,
+        plan.LATENCY_SIDES,
+        lambda transport, side, key: units.percentile(results, f"latency/{transport}", side, key),
+        logarithmic=True,
+    )

@@ -1,0 +1,72 @@
+"""Installs and builds the sides. All of it lands under target/, apart from Debian's packages."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent.parent
+REPOSITORY = HERE.parent.parent
+VENV = HERE / "target/venv"
+PYTHON = VENV / "bin/python"
+NATIVE = HERE / "target/release/tidegate-compare"
+TIDEGATE = REPOSITORY / "target/release/tidegate"
+FLINK_CLASSES = HERE / "target/flink-classes"
+
+DEBIAN_PACKAGES = ["g++", "make", "pkg-config", "libclang-dev", "libbsd-dev", "uuid-dev", "iproute2"]
+
+
+def flink_class_path():
+    jar = next(VENV.glob("lib/*/site-packages/pyflink/lib/flink-dist-*.jar"))
+    return f"{jar}:{FLINK_CLASSES}"
+
+
+def _run(*command, **options):
+    subprocess.run(command, check=True, stdout=sys.stderr, **options)
+
+
+def _if_changed(stamp, sources, step):
+    if not stamp.exists() or any(source.stat().st_mtime > stamp.stat().st_mtime for source in sources):
+        step()
+        stamp.touch()
+
+
+def _system_packages():
+    if not shutil.which("dpkg-query"):
+        return
+
+    def installed(package):
+        query = ["dpkg-query", "-W", "-f=${db:Status-Status}", package]
+        return subprocess.run(query, capture_output=True, text=True).stdout == "installed"
+
+    missing = [package for package in DEBIAN_PACKAGES if not installed(package)]
+    missing += [] if shutil.which("javac") else ["default-jdk-headless"]
+    if missing:
+        apt = ["apt-get"] if os.geteuid() == 0 else ["sudo", "apt-get"]
+        _run(*apt, "update")
+        _run(*apt, "install", "-y", *missing)
+
+
+def _python_packages():
+    _run(sys.executable, "-m", "venv", VENV)
+    _run(PYTHON, "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt")
+
+
+def _cargo_build(directory, *arguments, **environment):
+    # Flags from the environment would replace the peers' target-cpu, or give Tidegate one.
+    inherited = {name: value for name, value in os.environ.items() if not name.endswith("RUSTFLAGS")}
+    command = ["cargo", "build", "--release", "--target-dir", "target", *arguments]
+    _run(*command, cwd=directory, env=inherited | environment)
+
+
+def install(with_tidegate):
+    """Does whatever is not done yet."""
+    _system_packages()
+    _if_changed(VENV / "installed", [HERE / "requirements.txt"], _python_packages)
+    java = sorted(HERE.glob("flink/*.java"))
+    javac = ["javac", "-proc:none", "-XDignore.symbol.file", "-cp", flink_class_path(), "-d", FLINK_CLASSES]
+    _if_changed(FLINK_CLASSES / "compiled", java, lambda: _run(*javac, *java))
+    _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
+    if with_tidegate:
+        _cargo_build(REPOSITORY, "-p", "tidegate-tools")

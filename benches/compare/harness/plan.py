@@ -1,0 +1,59 @@
+"""What is measured. A section is a list of cases, and the sides of one case take turns."""
+
+from dataclasses import dataclass
+
+TRANSPORTS = ("shm", "tcp")
+SIZES = (8, 64, 1024, 32768)
+CHANNELS = (1, 10, 100, 1000, 10000)
+MOST_FLINK_CHANNELS = 1000
+DRIVER_SIZES = (64, 32768)
+LOAD_PERCENTS = (10, 50, 90)
+
+THROUGHPUT_SIDES = {
+    "shm": ("tidegate", "flink", "aeron", "iceoryx2", "rtrb", "ring"),
+    "tcp": ("tidegate", "flink", "socket"),
+}
+LATENCY_SIDES = {
+    "shm": ("tidegate-spin", "tidegate", "flink", "aeron", "iceoryx2", "rtrb", "ring"),
+    "tcp": ("tidegate-spin", "tidegate", "flink", "socket-polled", "socket"),
+}
+PACED_SIDES = (*(f"tidegate-load-{percent}" for percent in LOAD_PERCENTS), "tidegate-sparse")
+PROCESS_SIDES = ("tidegate-4x4", "tidegate-64-peers")
+DRIVER_SIDES = ("tidegate-uring", "tidegate-poll")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    test: str
+    transport: str
+    sides: tuple
+    size: int = 64
+    channels: int = 1
+
+
+def _channel_cases(transport):
+    for size, channels in [*((64, count) for count in CHANNELS), *([(8, 1000)] if transport == "shm" else [])]:
+        sides = ("tidegate", "flink") if channels <= MOST_FLINK_CHANNELS else ("tidegate",)
+        yield Case(f"channels/{transport}-{size}x{channels}", "throughput", transport, sides, size, channels)
+
+
+def _paced_cases(transport):
+    yield Case(f"paced/{transport}-peak", "throughput", transport, ("tidegate",))
+    yield Case(f"paced/{transport}", "latency", transport, PACED_SIDES)
+
+
+CASES = [
+    *(Case(f"sizes/{t}-{size}", "throughput", t, THROUGHPUT_SIDES[t], size) for t in TRANSPORTS for size in SIZES),
+    *(case for t in TRANSPORTS for case in _channel_cases(t)),
+    *(Case(f"latency/{t}", "latency", t, LATENCY_SIDES[t]) for t in TRANSPORTS),
+    *(case for t in TRANSPORTS for case in _paced_cases(t)),
+    *(Case(f"processes/{t}", "throughput", t, PROCESS_SIDES) for t in TRANSPORTS),
+    Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
+    Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),
+    *(Case(f"drivers/{size}", "throughput", "tcp", DRIVER_SIDES, size) for size in DRIVER_SIZES),
+]
+
+
+def section_of(case_name):
+    return case_name.split("/")[0]

@@ -1,0 +1,66 @@
+"""The results on disk: one JSON file a section, in which a case is always replaced whole.
+
+    {"sizes/shm-8": {"method": {...}, "sides": {"aeron": {"records_per_second": [one value a run]}}}}
+
+A side that failed has the single key "error".
+"""
+
+import json
+import re
+import statistics
+from typing import NamedTuple
+
+from . import plan
+
+
+class Spread(NamedTuple):
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values):
+        return cls(statistics.median(values), min(values), max(values))
+
+
+def write_json(path, value):
+    """Indented, but with each list of plain values on one line."""
+    text = json.dumps(value, indent=2)
+    path.write_text(re.sub(r"\[\n[^\[\]{}]*\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
+
+
+class Results:
+    def __init__(self, directory):
+        self.directory = directory
+        stored = {}
+        for section in {plan.section_of(case.name) for case in plan.CASES}:
+            if self._file(section).exists():
+                stored |= json.loads(self._file(section).read_text())
+        self.cases = {case.name: stored[case.name] for case in plan.CASES if case.name in stored}
+
+    def _file(self, section):
+        return self.directory / f"{section}.json"
+
+    def store(self, case_name, method, runs, errors):
+        """Replaces the case. `runs` holds each side's reports, and `errors` why a side failed."""
+        sides = {side: {key: [run[key] for run in made] for key in made[0]} for side, made in runs.items() if made}
+        sides |= {side: {"error": error} for side, error in errors.items()}
+        self.cases[case_name] = {"method": method, "sides": sides}
+        section = plan.section_of(case_name)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        write_json(self._file(section), {k: v for k, v in self.cases.items() if plan.section_of(k) == section})
+
+    def side(self, case_name, side):
+        return self.cases.get(case_name, {}).get("sides", {}).get(side, {})
+
+    def spread(self, case_name, side, key):
+        """None if it was not measured. A key may be a function of one run's report."""
+        columns = self.side(case_name, side)
+        if not columns or "error" in columns:
+            return None
+        runs = [dict(zip(columns, values)) for values in zip(*columns.values())]
+        try:
+            values = [key(run) if callable(key) else run[key] for run in runs]
+        except (KeyError, ZeroDivisionError):
+            return None
+        return None if None in values else Spread.of(values)

@@ -1,0 +1,213 @@
+"""The Markdown tables, and their places between the markers of a page."""
+
+import itertools
+import re
+
+from . import plan, targets, units
+from .targets import RATE
+
+MILLION, MIB = 1e6, 2**20
+NONE = "–"
+
+
+def _table(header, rows):
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def _spread(spread, unit):
+    if not spread:
+        return NONE
+    median, low, high = (units.number(value / unit) for value in spread)
+    return median if low == high else f"{median} ({low}–{high})"
+
+
+def _cell(results, case, side, key, unit=1):
+    return "failed" if "error" in results.side(case, side) else _spread(results.spread(case, side, key), unit)
+
+
+def _percentiles(results, case, side):
+    if "error" in results.side(case, side):
+        return ["failed"] * len(units.PERCENTILES)
+    return [_spread(units.percentile(results, case, side, key), 1e3) for key in units.PERCENTILES]
+
+
+PERCENTILE_HEADER = [f"{name}, µs" for name, _ in units.PERCENTILES.values()]
+
+
+def _ratio(results, target):
+    ratio = target.ratio(results)
+    return NONE if ratio is None else f"{units.number(ratio)}x"
+
+
+def _verdict(results, target):
+    return target.verdict(results).replace("short", "**short**")
+
+
+def _median(results, figure):
+    """One of a target's two figures, with its unit."""
+    spread = figure and results.spread(*figure)
+    kinds = {RATE: (MILLION, "M/s"), "memory_bytes": (MIB, "MiB"), "p50_ns": (1e3, "µs"), "p99_ns": (1e3, "µs")}
+    if not spread or figure[2] not in kinds:
+        return NONE
+    unit, name = kinds[figure[2]]
+    return f"{units.number(spread.median / unit)} {name}"
+
+
+def _targets(results):
+    rows = [
+        [
+            target.title,
+            target.against,
+            _median(results, target.ours),
+            _median(results, target.theirs),
+            _ratio(results, target),
+            f"{'≥' if target.at_least else '≤'} {units.number(target.bound)}x",
+            _verdict(results, target),
+        ]
+        for target in targets.MAIN
+    ]
+    met = sum(target.verdict(results) == "met" for target in targets.MAIN)
+    header = ["Case", "Against", "Tidegate", "The other", "Ratio", "Target", "Verdict"]
+    return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
+
+
+def _sizes(results):
+    rows = [
+        [transport, units.label(side)]
+        + [_cell(results, f"sizes/{transport}-{size}", side, RATE, MILLION) for size in plan.SIZES]
+        for transport, sides in plan.THROUGHPUT_SIDES.items()
+        for side in sides
+    ]
+    return _table(["Transport", "Side", *map(units.size, plan.SIZES)], rows)
+
+
+def _channels(results):
+    rows = [
+        [case.transport, units.size(case.size), f"{case.channels:,}"]
+        + [_cell(results, case.name, side, RATE, MILLION) for side in ("tidegate", "flink")]
+        + [
+            _cell(results, case.name, "tidegate", "setup_ns", 1e6),
+            _cell(results, case.name, "tidegate", "memory_bytes", MIB),
+        ]
+        for case in plan.CASES
+        if plan.section_of(case.name) == "channels"
+    ]
+    figures = ["Tidegate, M/s", "Flink, M/s", "Tidegate's set-up, ms", "Tidegate's memory, MiB"]
+    return _table(["Transport", "Size", "Channels", *figures], rows)
+
+
+def _growth(results):
+    steps = [list(step) for _, step in itertools.groupby(targets.GROWTH, lambda target: target.title)]
+    rows = [[step[0].title, *(f"{_ratio(results, t)}, {_verdict(results, t)}" for t in step)] for step in steps]
+    return _table(["Step", *(f"{target.against}, ≤ {target.bound}x" for target in steps[0])], rows)
+
+
+def _memory(results):
+    columns = [("tidegate", "memory_bytes"), ("flink", "memory_bytes"), ("flink", "pool_bytes")]
+    rows = [
+        [transport, *(_cell(results, f"channels/{transport}-64x1000", side, key, MIB) for side, key in columns)]
+        for transport in plan.TRANSPORTS
+    ]
+    return _table(["Transport", "Tidegate, MiB", "Flink, MiB", "Of that, Flink's network buffers"], rows)
+
+
+def _latency(results):
+    rows = [
+        [transport, units.label(side), *_percentiles(results, f"latency/{transport}", side)]
+        for transport, sides in plan.LATENCY_SIDES.items()
+        for side in sides
+    ]
+    return _table(["Transport", "Side", *PERCENTILE_HEADER], rows)
+
+
+def _paced(results):
+    rows = [
+        [transport, units.label(side)]
+        + [_cell(results, f"paced/{transport}", side, key, MILLION) for key in ("rate", RATE)]
+        + _percentiles(results, f"paced/{transport}", side)
+        for transport in plan.TRANSPORTS
+        for side in plan.PACED_SIDES
+    ]
+    return _table(["Transport", "Load", "Offered, M/s", "Achieved, M/s", *PERCENTILE_HEADER], rows)
+
+
+def _processes(results):
+    columns = [(RATE, MILLION), ("setup_ns", 1e6), ("memory_bytes", MIB)]
+    rows = [
+        [transport, units.label(side), *(_cell(results, f"processes/{transport}", side, *column) for column in columns)]
+        for transport in plan.TRANSPORTS
+        for side in plan.PROCESS_SIDES
+    ]
+    return _table(["Transport", "Processes", "In all, M/s", "Set-up, ms", "Memory, MiB"], rows)
+
+
+def _link(results):
+    columns = [("bytes_per_second", MILLION), (targets.link_share, 0.01)]
+    throughput = [
+        [units.label(side), *(_cell(results, "link/throughput", side, *column) for column in columns)]
+        for side in ("tidegate", "socket")
+    ]
+    latency = [
+        [units.label(side), _cell(results, "link/latency", side, "bulk_bytes_per_second", MILLION)]
+        + _percentiles(results, "link/latency", side)
+        for side in ("tidegate", "tidegate-beside-bulk")
+    ]
+    return "\n\n".join(
+        [
+            _table(["32 KiB records", "Payload, MB/s", "Share of the link, %"], throughput),
+            _table(["64 B round trip", "Other channel, MB/s", *PERCENTILE_HEADER], latency),
+        ]
+    )
+
+
+def _drivers(results):
+    columns = [
+        ("bytes_per_second", 1e9),
+        (lambda run: run["syscalls"] * MIB / (run["records"] * run["size"]), 1),
+        (targets.copied_share, 0.01),
+        (lambda run: run["fixed_read_bytes"] / run["received_bytes"], 0.01),
+    ]
+    rows = [
+        [units.size(size), units.label(side), *(_cell(results, f"drivers/{size}", side, *column) for column in columns)]
+        for size in plan.DRIVER_SIZES
+        for side in plan.DRIVER_SIDES
+    ]
+    figures = ["GB/s", "System calls per MiB", "Payload copied, %", "Read into registered buffers, %"]
+    return _table(["Size", "Driver", *figures], rows)
+
+
+def _hardware(results):
+    """One paragraph for each way in which cases were measured, so a section run again shows as such."""
+    sections = {}
+    for name, case in results.cases.items():
+        text = (
+            "Measured on {date} at commit {commit}: {runs} runs of {seconds} s a side, each after {warmup_seconds} s "
+            "of warm-up, and {flink_warmup_seconds} s more for each JVM. {machine}. {versions}."
+        ).format(**case["method"])
+        sections.setdefault(text, {})[plan.section_of(name)] = None
+    return "\n".join(f"- `{'`, `'.join(names)}`: {text}" for text, names in sections.items())
+
+
+TABLES = {
+    "targets": _targets,
+    "sizes": _sizes,
+    "channels": _channels,
+    "growth": _growth,
+    "memory": _memory,
+    "latency": _latency,
+    "paced": _paced,
+    "processes": _processes,
+    "link": _link,
+    "drivers": _drivers,
+    "hardware": _hardware,
+}
+
+
+def rewrite(page, results):
+    """The page, with each table put between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
+    for name, table in TABLES.items():
+        begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
+        page, found = re.subn(f"{begin}.*?{end}", lambda _: f"{begin}\n{table(results)}\n{end}", page, flags=re.DOTALL)
+        if not found:
+            raise SystemExit(f"the page has no place for a table: put back `{begin}` and `{end}`")
+    return page

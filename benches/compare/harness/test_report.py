@@ -1,0 +1,64 @@
+"""From runs to verdicts and tables. In benches/compare: `python3 -B -m unittest harness.test_report`."""
+
+import tempfile
+import unittest
+from pathlib import Path
+
+from . import install, plan, tables, targets, units
+from .results import Results
+
+METHOD = dict.fromkeys("date commit runs seconds warmup_seconds flink_warmup_seconds machine versions".split(), 1)
+
+
+class Report(unittest.TestCase):
+    def setUp(self):
+        directory = tempfile.TemporaryDirectory()
+        self.addCleanup(directory.cleanup)
+        self.directory = Path(directory.name)
+
+    def store(self, case, key, errors=None, **sides):
+        runs = {side: [{key: value, "records": 500} for value in values] for side, values in sides.items()}
+        Results(self.directory).store(case, METHOD, runs, errors or {})
+
+    def judged(self, title):
+        rows = targets.as_json(Results(self.directory))
+        return {row["against"]: (row["ratio"], row["verdict"]) for row in rows if row["case"] == title}
+
+    def test_a_rate_is_judged_by_the_ratio_of_medians(self):
+        self.store("sizes/shm-8", targets.RATE, tidegate=[1, 100, 900], flink=[9, 10, 50], aeron=[40, 40, 1])
+        self.assertEqual(self.judged("shm, 8 B"), {"Flink": (10, "met"), "Aeron": (2.5, "short")})
+
+    def test_a_longer_round_trip_is_short(self):
+        self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100])
+        self.assertEqual(self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short")})
+
+    def test_a_side_that_failed_has_no_figure(self):
+        self.store("sizes/tcp-8", targets.RATE, {"tidegate": "lost"}, tidegate=[100], flink=[1])
+        self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
+
+    def test_a_new_run_of_a_case_replaces_all_its_sides_and_no_other_case(self):
+        self.store("sizes/tcp-8", targets.RATE, tidegate=[8], flink=[1])
+        self.store("sizes/tcp-64", targets.RATE, tidegate=[8], flink=[1])
+        self.store("sizes/tcp-8", targets.RATE, tidegate=[9])
+        self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
+        self.assertEqual(self.judged("tcp, 64 B"), {"Flink": (8, "met")})
+
+    def test_a_percentile_needs_enough_samples(self):
+        self.store("latency/shm", "p99_ns", aeron=[7])
+        self.store("latency/tcp", "p999_ns", socket=[7])
+        results = Results(self.directory)
+        self.assertEqual(units.percentile(results, "latency/shm", "aeron", "p99_ns").median, 7)
+        self.assertIsNone(units.percentile(results, "latency/tcp", "socket", "p999_ns"))
+
+    def test_every_target_names_sides_that_are_measured(self):
+        measured = {(case.name, side) for case in plan.CASES for side in case.sides}
+        for target in targets.MAIN + targets.GROWTH:
+            for figure in filter(None, (target.ours, target.theirs)):
+                self.assertIn(figure[:2], measured)
+
+    def test_rewriting_changes_the_tables_alone(self):
+        empty = tables.rewrite((install.REPOSITORY / "docs/performance.md").read_text(), Results(self.directory))
+        self.store("sizes/shm-8", targets.RATE, rtrb=[1e6, 2e6, 4e6])
+        filled = tables.rewrite(empty, Results(self.directory))
+        self.assertIn("| shm | rtrb | 2 (1–4) |", filled)
+        self.assertEqual(tables.rewrite(filled, Results(self.directory / "none")), empty)

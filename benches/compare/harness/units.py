@@ -1,0 +1,48 @@
+"""Figures and names as the tables and charts print them."""
+
+LABELS = {
+    "tidegate": "Tidegate",
+    "tidegate-spin": "Tidegate, spinning",
+    "tidegate-uring": "io_uring",
+    "tidegate-poll": "Polling",
+    "tidegate-4x4": "4 producers by 4 consumers",
+    "tidegate-64-peers": "64 producers, 1 consumer",
+    "tidegate-beside-bulk": "Tidegate, beside a saturating channel",
+    "tidegate-sparse": "A record every 10 ms",
+    "flink": "Flink",
+    "aeron": "Aeron",
+    "iceoryx2": "iceoryx2",
+    "rtrb": "rtrb",
+    "ring": "Bare ring",
+    "socket": "Bare socket",
+    "socket-polled": "Bare socket, busy-polled",
+}
+
+# Each percentile, and the samples that a run needs before it says anything.
+PERCENTILES = {
+    "p50_ns": ("p50", 2),
+    "p90_ns": ("p90", 10),
+    "p99_ns": ("p99", 100),
+    "p999_ns": ("p99.9", 1000),
+    "p9999_ns": ("p99.99", 10000),
+}
+
+
+def label(side):
+    return LABELS.get(side) or f"{side.removeprefix('tidegate-load-')}% of the peak"
+
+
+def number(value):
+    """Three significant digits, and never an exponent."""
+    rounded = float(f"{value:.3g}")
+    return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:.10f}".rstrip("0").rstrip(".")
+
+
+def size(size_bytes):
+    return f"{size_bytes} B" if size_bytes < 1024 else f"{size_bytes // 1024} KiB"
+
+
+def percentile(results, case_name, side, key):
+    """None where the runs had too few samples."""
+    samples = results.spread(case_name, side, "records")
+    return results.spread(case_name, side, key) if samples and samples.median >= PERCENTILES[key][1] else None

@@ -1,0 +1,103 @@
+//! Runs one native peer or limit through one test, and prints the result as a JSON object.
+//!
+//! `harness/` starts this program once per run and chooses each side's settings.
+
+mod far_end;
+mod measure;
+mod sides;
+mod work;
+
+use std::net::Ipv4Addr;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use clap::{Parser, ValueEnum};
+use serde_json::Value;
+
+use work::{Lines, Record};
+
+/// A run that lasts this much longer than asked has lost its far end, and `SIGALRM` ends it.
+const GRACE_SECONDS: u32 = 20;
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Side {
+    Aeron,
+    Iceoryx2,
+    Rtrb,
+    Ring,
+    Socket,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Test {
+    Throughput,
+    Latency,
+}
+
+#[derive(Clone, Parser)]
+#[command(version = sides::aeron::version())]
+struct Options {
+    side: Side,
+    test: Test,
+    /// Bytes in a record: 8, 64, 1024 or 32768.
+    #[arg(long = "size", default_value_t = 64)]
+    size_bytes: usize,
+    #[arg(long, default_value_t = 1.0)]
+    seconds: f64,
+    #[arg(long = "warmup", default_value_t = 0.2)]
+    warmup_seconds: f64,
+    /// The size of the ring, the queue or Aeron's term: a power of two.
+    #[arg(long, default_value_t = 4 << 20)]
+    buffer_bytes: usize,
+    /// The most that is read at once, and for the two limits also written at once.
+    #[arg(long, default_value_t = 256 << 10)]
+    batch_bytes: usize,
+    /// Pause instructions between two polls of shared memory. With 0 the thread yields instead.
+    #[arg(long, default_value_t = 1)]
+    pauses: u32,
+    /// Poll the socket instead of sleeping in `read`.
+    #[arg(long)]
+    busy_poll: bool,
+    /// Where the socket's near end listens.
+    #[arg(long, default_value_t = Ipv4Addr::LOCALHOST)]
+    listen: Ipv4Addr,
+    /// The network namespace of the socket's far end, as `/proc/PID/ns/net`.
+    #[arg(long)]
+    far_namespace: Option<PathBuf>,
+}
+
+impl Options {
+    fn buffer_records(&self) -> usize {
+        (self.buffer_bytes / self.size_bytes).max(1)
+    }
+
+    fn batch_records(&self) -> usize {
+        (self.batch_bytes / self.size_bytes).clamp(1, self.buffer_records())
+    }
+}
+
+fn run<R: Record>(options: &Options) -> Result<Value> {
+    match (options.side, options.test) {
+        (Side::Aeron, _) => sides::aeron::run::<R>(options),
+        (Side::Iceoryx2, _) => sides::iceoryx2::run::<R>(options),
+        (Side::Rtrb, _) => sides::rtrb::run::<R>(options),
+        (Side::Ring, Test::Throughput) => sides::ring::run::<R>(options),
+        (Side::Ring, Test::Latency) => sides::mailbox::run::<R>(options),
+        (Side::Socket, _) => sides::socket::run::<R>(options),
+    }
+}
+
+fn main() -> Result<()> {
+    let options = Options::parse();
+    let planned_seconds = (options.warmup_seconds + options.seconds).ceil() as u32;
+    nix::unistd::alarm::set(planned_seconds.saturating_add(GRACE_SECONDS));
+    let report = match options.size_bytes {
+        8 => run::<[u64; 1]>(&options),
+        64 => run::<Lines<8>>(&options),
+        1024 => run::<Lines<128>>(&options),
+        32768 => run::<Lines<4096>>(&options),
+        other => bail!("--size {other} is not compiled in: use 8, 64, 1024 or 32768"),
+    }?;
+    println!("{report}");
+    Ok(())
+}
