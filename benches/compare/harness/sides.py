@@ -3,8 +3,10 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import select
+import shutil
 import signal
 import subprocess
 import tempfile
@@ -71,6 +73,22 @@ def _run_once(command, warmup_seconds, seconds):
     return json.loads(output)
 
 
+def _next_line(stream, seconds):
+    """Empty if none comes in time."""
+    return stream.readline() if select.select([stream], [], [], seconds + GRACE_SECONDS)[0] else ""
+
+
+def _syscalls_per_mib(command, seconds):
+    """From a run of its own, with no warm-up, so that all its bytes count. None if perf may not count."""
+    with tempfile.NamedTemporaryFile("r") as counts:
+        count = ["perf", "stat", "-x,", "-e", "raw_syscalls:sys_enter", "-o", counts.name]
+        if not shutil.which("perf") or subprocess.run([*count, "true"], capture_output=True).returncode != 0:
+            return None
+        report = _run_once([*count, *command], 0, seconds)
+        calls = re.search(r"^(\d+),", counts.read(), re.MULTILINE)
+    return calls and int(calls[1]) * settings.MIB / (report["records"] * report["size"])
+
+
 def _tidegate_flags(side, conditions):
     transport = conditions.case.transport
     if side.startswith("tidegate-load-"):
@@ -89,7 +107,9 @@ def _tidegate_server(namespace):
         print(secrets.token_hex(), file=secret, flush=True)
         shared = ["--secret-file", secret.name]
         serve = [install.TIDEGATE, "perf", "serve", "--listen", LINK_ADDRESS, *shared]
-        with _process([*network.entering(namespace), *serve], stderr=subprocess.DEVNULL):
+        with _process([*network.entering(namespace), *serve], stderr=subprocess.PIPE) as server:
+            if "listening on" not in (line := _next_line(server.stderr, 0)):
+                raise SideFailed(f"the server did not start: {line.strip()}")
             yield ["--connect", LINK_ADDRESS, *shared]
 
 
@@ -106,7 +126,10 @@ def _tidegate(side, conditions):
                 where = stack.enter_context(_tidegate_server(conditions.far_namespace))
             else:
                 where = ["--transport", case.transport, "--pin"]
-            return _run_once(command + where, conditions.warmup_seconds, seconds)
+            report = _run_once(command + where, conditions.warmup_seconds, seconds)
+            if side in plan.DRIVER_SIDES:
+                report["syscalls_per_mib"] = _syscalls_per_mib(command + where, seconds)
+            return report
 
     yield run
 
@@ -135,8 +158,7 @@ def _flink(side, conditions):
     with tempfile.TemporaryFile("w+") as log, _process(command, stderr=log, **pipes) as process:
 
         def answer(seconds):
-            ready = select.select([process.stdout], [], [], seconds + GRACE_SECONDS)[0]
-            if not (line := ready and process.stdout.readline()):
+            if not (line := _next_line(process.stdout, seconds)):
                 log.seek(0)
                 raise SideFailed(f"the JVM did not answer: {log.read().strip()}")
             return line

@@ -163,7 +163,7 @@ def _link(results):
 def _drivers(results):
     columns = [
         ("bytes_per_second", 1e9),
-        (lambda run: run["syscalls"] * MIB / (run["records"] * run["size"]), 1),
+        ("syscalls_per_mib", 1),
         (targets.copied_share, 0.01),
         (lambda run: run["fixed_read_bytes"] / run["received_bytes"], 0.01),
     ]
