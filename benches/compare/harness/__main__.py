@@ -30,9 +30,15 @@ def _parser():
     add("cases", nargs="*", metavar="CASE", help="a section, a case, or a pattern such as 'sizes/shm-*' (default: all)")
     add("--sides", type=lambda text: text.split(","), help="only these sides, such as tidegate,aeron or 'tidegate*'")
     add("--runs", type=_positive(int), default=FEWEST_PUBLISHED_RUNS, help="runs a side (default: %(default)s)")
-    add("--seconds", type=_positive(float), default=0.75, help="length of a run (default: %(default)s)")
-    add("--warmup", type=_positive(float), default=0.2, help="seconds before each run (default: %(default)s)")
+    add("--seconds", type=_positive(float), default=0.5, help="length of a run (default: %(default)s)")
+    add("--warmup", type=_positive(float), default=0.15, help="seconds before each run (default: %(default)s)")
     add("--flink-warmup", type=_positive(float), default=6, help="seconds for each new JVM (default: %(default)s)")
+    add(
+        "--repeat-seconds",
+        type=float,
+        default=200,
+        help="the most time, in all, for more runs where the CPUs changed their placement (default: %(default)s)",
+    )
     add(
         "--out",
         type=Path,

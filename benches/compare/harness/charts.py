@@ -21,8 +21,14 @@ STYLES = {
 }
 
 
-def _chart(path, x_label, ticks, y_label, unit, sides, spread_at, logarithmic):
-    """`ticks` maps each x to its text, and `spread_at(transport, side, x)` is a point or None."""
+def _chart(results, name, x_label, ticks, y_label, unit, sides, figure_at):
+    """`ticks` maps each x to its text, and `figure_at(transport, x)` names a point's case and key."""
+
+    def spread_at(transport, side, x):
+        case, key = figure_at(transport, x)
+        return units.percentile(results, case, side, key) if key in units.PERCENTILES else results.spread(case, side, key)
+
+    logarithmic = ticks.keys() == units.PERCENTILES.keys()
     figure = Figure(figsize=(10, 4.4), layout="constrained")
     for axes, transport in zip(figure.subplots(1, 2), plan.TRANSPORTS):
         for side in sides[transport]:
@@ -33,8 +39,14 @@ def _chart(path, x_label, ticks, y_label, unit, sides, spread_at, logarithmic):
                 axes.plot(places, [s.median / unit for s in spreads], label=units.label(side), **style)
                 lows, highs = [s.low / unit for s in spreads], [s.high / unit for s in spreads]
                 axes.vlines(places, lows, highs, color=style["color"], linewidth=3, alpha=0.35)
-        axes.set(title=TITLES[transport], xlabel=x_label, ylabel=y_label)
-        axes.set_xticks(range(len(ticks)), list(ticks.values()))
+        placements = [results.placement(figure_at(transport, x)[0]) for x in ticks]
+        title, texts = TITLES[transport], list(ticks.values())
+        if len(known := set(filter(None, placements))) == 1:
+            title += f" (placement: {known.pop()})"
+        else:
+            texts = [f"{text}\n{place or ''}" for text, place in zip(texts, placements)]
+        axes.set(title=title, xlabel=x_label, ylabel=y_label)
+        axes.set_xticks(range(len(ticks)), texts)
         if not axes.lines:
             continue
         if logarithmic:
@@ -46,40 +58,40 @@ def _chart(path, x_label, ticks, y_label, unit, sides, spread_at, logarithmic):
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.number(value)))
         axes.grid(axis="y", color="#e4e4e4")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.16), ncols=3, frameon=False, fontsize=9)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize=9)
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "tidegate", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None, "Creator": None})
+        figure.savefig(results.directory / name, metadata={"Date": None, "Creator": None})
 
 
 def draw(results):
     _chart(
-        results.directory / "throughput-by-size.svg",
+        results,
+        "throughput-by-size.svg",
         "Record size",
         {size: units.size(size) for size in plan.SIZES},
         "Payload, GB/s (higher is better)",
         1e9,
         plan.THROUGHPUT_SIDES,
-        lambda transport, side, size: results.spread(f"sizes/{transport}-{size}", side, "bytes_per_second"),
-        logarithmic=False,
+        lambda transport, size: (f"sizes/{transport}-{size}", "bytes_per_second"),
     )
     _chart(
-        results.directory / "throughput-by-channels.svg",
+        results,
+        "throughput-by-channels.svg",
         "Channels",
         {count: f"{count:,}" for count in plan.CHANNELS},
         "Million 64 B records a second (higher is better)",
         1e6,
         dict.fromkeys(plan.TRANSPORTS, ("tidegate", "flink")),
-        lambda transport, side, count: results.spread(f"channels/{transport}-64x{count}", side, "records_per_second"),
-        logarithmic=False,
+        lambda transport, count: (f"channels/{transport}-64x{count}", "records_per_second"),
     )
     _chart(
-        results.directory / "latency-by-percentile.svg",
+        results,
+        "latency-by-percentile.svg",
         "Percentile",
         {key: name for key, (name, _) in units.PERCENTILES.items()},
         "Round trip of 64 B, µs (lower is better)",
         1e3,
         plan.LATENCY_SIDES,
-        lambda transport, side, key: units.percentile(results, f"latency/{transport}", side, key),
-        logarithmic=True,
+        lambda transport, key: (f"latency/{transport}", key),
     )

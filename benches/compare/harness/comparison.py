@@ -1,11 +1,13 @@
 """Measures the chosen cases, inside the namespaces, and publishes what is then known."""
 
 import contextlib
+import itertools
 import sys
 import time
 
-from . import charts, host, install, network, sides, tables, targets, units
+from . import charts, host, install, network, placement, sides, tables, targets, units
 from .results import Results, write_json
+from .turns import Turns
 
 PAGE = "performance.md"
 
@@ -14,35 +16,43 @@ def _say(message):
     print(message, file=sys.stderr, flush=True)
 
 
-def _take_turns(conditions, names, rounds):
-    """Each round runs every side once, and starts one side later than the round before."""
-    runs, errors, runners = {name: [] for name in names}, {}, {}
+def _take_turns(group, times, wanted_runs, repeat_seconds):
+    """Runs each (case, side) of a group. Returns the turns, the errors, and the time spent on repeats."""
+    turns, errors, runners = Turns(group, wanted_runs), {}, {}
+    repeated_seconds = 0
 
     @contextlib.contextmanager
-    def attempt(name):
+    def attempt(entry):
         try:
             yield
         except sides.SideFailed as error:
-            errors[name] = str(error)
-            _say(f"{conditions.case.name}: {name} failed: {error}")
+            errors[entry] = str(error)
+            del turns.runs[entry]
+            _say(f"{entry[0].name}: {entry[1]} failed: {error}")
 
     with contextlib.ExitStack() as stack:
-        for name in names:
-            with attempt(name):
-                runners[name] = stack.enter_context(sides.open_side(name, conditions))
-        for turn in range(rounds):
-            first = turn % len(names)
-            for name in names[first:] + names[:first]:
-                if name not in errors:
-                    with attempt(name):
-                        runs[name].append(runners[name]())
-    return runs, errors
+        namespace = stack.enter_context(network.limited_link()) if group[0][0].transport == "link" else None
+        for case, name in group:
+            with attempt((case, name)):
+                conditions = sides.Conditions(case, far_namespace=namespace, **times)
+                runners[case, name] = stack.enter_context(sides.open_side(name, conditions))
+        before = placement.probe()
+        while entry := turns.next(before, may_repeat=repeated_seconds < repeat_seconds):
+            start, is_repeat = time.monotonic(), len(turns.runs[entry]) >= wanted_runs
+            with attempt(entry):
+                report = runners[entry](before)
+                after = placement.probe()
+                turns.runs[entry].append(report | {"placement": before if before == after else placement.MIXED})
+                before = after
+            repeated_seconds += is_repeat * (time.monotonic() - start)
+    return turns, errors, repeated_seconds
 
 
 def _summary(results, case, names):
     key, unit, text = ("p50_ns", 1e3, "p50, µs") if case.test == "latency" else (targets.RATE, 1e6, "M/s")
     spreads = {name: results.spread(case.name, name, key) for name in names}
-    return f"{case.name} ({text}): " + ", ".join(f"{n} {units.number(s.median / unit)}" for n, s in spreads.items() if s)
+    figures = ", ".join(f"{name} {units.number(spread.median / unit)}" for name, spread in spreads.items() if spread)
+    return f"{case.name} [{results.placement(case.name)}] ({text}): {figures}"
 
 
 def _publish(results, out):
@@ -62,12 +72,19 @@ def run(options, chosen):
     times = {"seconds": options.seconds, "warmup_seconds": options.warmup, "flink_warmup_seconds": options.flink_warmup}
     method = host.describe() | times | {"runs": options.runs}
     start, failed = time.monotonic(), False
-    for case, names in chosen:
-        with network.limited_link() if case.transport == "link" else contextlib.nullcontext() as namespace:
-            conditions = sides.Conditions(case, far_namespace=namespace, results=results, **times)
-            runs, errors = _take_turns(conditions, names, options.runs)
-        results.store(case.name, method, runs, errors)
+    repeat_seconds, sides_left = options.repeat_seconds, sum(len(names) for _, names in chosen)
+    for _, members in itertools.groupby(chosen, lambda member: member[0].group or member[0].name):
+        members = list(members)
+        group = [(case, name) for case, names in members for name in names]
+        # Most groups need no repeats, so one that does may take more than an even share.
+        share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
+        turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds)
+        repeat_seconds, sides_left = repeat_seconds - repeated_seconds, sides_left - len(group)
         failed |= bool(errors)
-        _say(f"{time.monotonic() - start:4.0f} s  {_summary(results, case, names)}")
+        for case, names in members:
+            runs = {name: turns.counted((case, name)) for name in names if (case, name) in turns.runs}
+            reasons = {name: errors[case, name] for name in names if (case, name) in errors}
+            results.store(case.name, method | {"placement": turns.placement()}, runs, reasons)
+            _say(f"{time.monotonic() - start:4.0f} s  {_summary(results, case, names)}")
     _publish(results, options.out)
     return int(failed)

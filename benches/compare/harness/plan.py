@@ -30,24 +30,22 @@ class Case:
     sides: tuple
     size: int = 64
     channels: int = 1
+    # Cases that are compared with each other share a group, and all their sides take turns.
+    group: str | None = None
 
 
 def _channel_cases(transport):
     for size, channels in [*((64, count) for count in CHANNELS), *([(8, 1000)] if transport == "shm" else [])]:
         sides = ("tidegate", "flink") if channels <= MOST_FLINK_CHANNELS else ("tidegate",)
-        yield Case(f"channels/{transport}-{size}x{channels}", "throughput", transport, sides, size, channels)
-
-
-def _paced_cases(transport):
-    yield Case(f"paced/{transport}-peak", "throughput", transport, ("tidegate",))
-    yield Case(f"paced/{transport}", "latency", transport, PACED_SIDES)
+        group = f"channels/{transport}-{size}"
+        yield Case(f"{group}x{channels}", "throughput", transport, sides, size, channels, group)
 
 
 CASES = [
     *(Case(f"sizes/{t}-{size}", "throughput", t, THROUGHPUT_SIDES[t], size) for t in TRANSPORTS for size in SIZES),
     *(case for t in TRANSPORTS for case in _channel_cases(t)),
     *(Case(f"latency/{t}", "latency", t, LATENCY_SIDES[t]) for t in TRANSPORTS),
-    *(case for t in TRANSPORTS for case in _paced_cases(t)),
+    *(Case(f"paced/{t}", "latency", t, PACED_SIDES) for t in TRANSPORTS),
     *(Case(f"processes/{t}", "throughput", t, PROCESS_SIDES) for t in TRANSPORTS),
     Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
     Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),

@@ -53,6 +53,15 @@ class Results:
     def side(self, case_name, side):
         return self.cases.get(case_name, {}).get("sides", {}).get(side, {})
 
+    def placement(self, case_name):
+        """Where the CPUs were, and how many runs that left if they are fewer than were wanted."""
+        case = self.cases.get(case_name)
+        if not case:
+            return None
+        wanted, placement = case["method"]["runs"], case["method"]["placement"]
+        fewest = min((len(side["records"]) for side in case["sides"].values() if "records" in side), default=wanted)
+        return placement if fewest >= wanted else f"{placement}, {fewest} runs"
+
     def spread(self, case_name, side, key):
         """None if it was not measured. A key may be a function of one run's report."""
         columns = self.side(case_name, side)

@@ -1,4 +1,7 @@
-"""How each side is started. A side opens for one case, and yields a function that makes one run."""
+"""How each side is started. A side opens for one case, and yields a function that makes one run.
+
+That function is told the placement of the CPUs, and returns the run's report.
+"""
 
 import contextlib
 import json
@@ -12,15 +15,16 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 
-from . import install, network, plan, settings
-from .results import Results
+from . import install, network, placement, plan, settings
 
 # A run that takes this much longer than asked has hung.
 GRACE_SECONDS = 30
 LINK_ADDRESS = f"tcp://{network.FAR_HOST}:7400"
+# The warm-up and length of a short run that only chooses a setting or a rate.
+TRIAL_SECONDS = (0.05, 0.1)
 SPARSE_PER_SECOND = 100
 # A sparse stream gives so few samples that its runs are this many times longer.
-SPARSE_STRETCH = 2
+SPARSE_STRETCH = 3
 
 TIDEGATE_FLAGS = {
     "tidegate": [],
@@ -47,7 +51,6 @@ class Conditions:
     warmup_seconds: float
     flink_warmup_seconds: float
     far_namespace: str | None
-    results: Results
 
 
 @contextlib.contextmanager
@@ -92,10 +95,9 @@ def _syscalls_per_mib(command, seconds):
 def _tidegate_flags(side, conditions):
     transport = conditions.case.transport
     if side.startswith("tidegate-load-"):
-        peak = conditions.results.spread(f"paced/{transport}-peak", "tidegate", "records_per_second")
-        if not peak:
-            raise SideFailed(f"paced/{transport}-peak has to be measured first")
-        return ["--rate", round(peak.median * int(side.removeprefix("tidegate-load-")) / 100)]
+        flat_out = ["perf", "throughput", "--json", "--pin", "--transport", transport, "--size", conditions.case.size]
+        peak = _run_once([install.TIDEGATE, *flat_out], *TRIAL_SECONDS)["records_per_second"]
+        return ["--rate", round(peak * int(side.removeprefix("tidegate-load-")) / 100)]
     caller_driven = ["--caller-driven"] if (side, transport) == ("tidegate-spin", "tcp") else []
     return TIDEGATE_FLAGS[side] + caller_driven
 
@@ -117,18 +119,18 @@ def _tidegate_server(namespace):
 def _tidegate(side, conditions):
     case = conditions.case
     command = [install.TIDEGATE, "perf", case.test, "--json", "--size", case.size, "--channels", case.channels]
-    command += _tidegate_flags(side, conditions)
     seconds = conditions.seconds * (SPARSE_STRETCH if side == "tidegate-sparse" else 1)
 
-    def run():
+    def run(_placement):
         with contextlib.ExitStack() as stack:
+            flags = _tidegate_flags(side, conditions)
             if conditions.far_namespace:
-                where = stack.enter_context(_tidegate_server(conditions.far_namespace))
+                flags += stack.enter_context(_tidegate_server(conditions.far_namespace))
             else:
-                where = ["--transport", case.transport, "--pin"]
-            report = _run_once(command + where, conditions.warmup_seconds, seconds)
+                flags += ["--transport", case.transport, "--pin"]
+            report = _run_once(command + flags, conditions.warmup_seconds, seconds)
             if side in plan.DRIVER_SIDES:
-                report["syscalls_per_mib"] = _syscalls_per_mib(command + where, seconds)
+                report["syscalls_per_mib"] = _syscalls_per_mib(command + flags, seconds)
             return report
 
     yield run
@@ -136,14 +138,24 @@ def _tidegate(side, conditions):
 
 @contextlib.contextmanager
 def _native(side, conditions):
+    """Runs on the best of the side's candidate settings, which is found once for each placement."""
     case = conditions.case
     command = [install.NATIVE, side.removesuffix("-polled"), case.test, "--size", case.size]
-    command += [f"--{name}={value}" for name, value in settings.native(side, case).items()]
-    if side.endswith("-polled"):
-        command += ["--busy-poll"]
     if conditions.far_namespace:
         command += ["--listen", network.NEAR_HOST, "--far-namespace", conditions.far_namespace]
-    yield lambda: _run_once(command, conditions.warmup_seconds, conditions.seconds)
+    candidates, best = settings.candidates(side, case), {}
+
+    def merit(flags):
+        report = _run_once(command + flags, *TRIAL_SECONDS)
+        return -report["p50_ns"] if case.test == "latency" else report["records_per_second"]
+
+    def run(placed):
+        flags = candidates[0] if len(candidates) == 1 else best.get(placed) or max(candidates, key=merit)
+        if placed not in best and placement.probe() == placed:
+            best[placed] = flags
+        return _run_once(command + flags, conditions.warmup_seconds, conditions.seconds) | {"settings": " ".join(flags)}
+
+    yield run
 
 
 @contextlib.contextmanager
@@ -163,7 +175,7 @@ def _flink(side, conditions):
                 raise SideFailed(f"the JVM did not answer: {log.read().strip()}")
             return line
 
-        def run(warmup_seconds=conditions.warmup_seconds):
+        def run(_placement, warmup_seconds=conditions.warmup_seconds):
             process.send_signal(signal.SIGCONT)
             # A JVM that has died is reported by `answer`, with its last words.
             with contextlib.suppress(BrokenPipeError):
@@ -173,7 +185,7 @@ def _flink(side, conditions):
             return report
 
         answer(0)
-        run(max(0, conditions.flink_warmup_seconds - conditions.seconds))
+        run(None, max(0, conditions.flink_warmup_seconds - conditions.seconds))
         yield run
 
 

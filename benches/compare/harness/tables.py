@@ -63,11 +63,12 @@ def _targets(results):
             _ratio(results, target),
             f"{'≥' if target.at_least else '≤'} {units.number(target.bound)}x",
             _verdict(results, target),
+            results.placement(target.ours[0]) or NONE,
         ]
         for target in targets.MAIN
     ]
     met = sum(target.verdict(results) == "met" for target in targets.MAIN)
-    header = ["Case", "Against", "Tidegate", "The other", "Ratio", "Target", "Verdict"]
+    header = ["Case", "Against", "Tidegate", "The other", "Ratio", "Target", "Verdict", "Placement"]
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
 
@@ -203,11 +204,22 @@ TABLES = {
 }
 
 
+def _placements(results, section):
+    """A line for below a section's table."""
+    cases = {}
+    for name in results.cases:
+        if plan.section_of(name) == section:
+            cases.setdefault(results.placement(name), []).append(f"`{name.split('/')[1]}`")
+    parts = [place if len(cases) == 1 else f"{place} for {', '.join(names)}" for place, names in cases.items()]
+    return f"\n\nPlacement: {'; '.join(parts)}." if parts else ""
+
+
 def rewrite(page, results):
     """The page, with each table put between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
     for name, table in TABLES.items():
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
-        page, found = re.subn(f"{begin}.*?{end}", lambda _: f"{begin}\n{table(results)}\n{end}", page, flags=re.DOTALL)
+        block = f"{begin}\n{table(results)}{_placements(results, name)}\n\n{end}"
+        page, found = re.subn(f"{begin}.*?{end}", lambda _: block, page, flags=re.DOTALL)
         if not found:
             raise SystemExit(f"the page has no place for a table: put back `{begin}` and `{end}`")
     return page

@@ -106,6 +106,7 @@ def as_json(results):
             "against": target.against,
             "at_least" if target.at_least else "at_most": target.bound,
             "ratio": target.ratio(results),
+            "placement": results.placement(target.ours[0]),
             "verdict": target.verdict(results),
         }
         for target in MAIN + GROWTH

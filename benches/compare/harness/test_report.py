@@ -5,9 +5,12 @@ import unittest
 from pathlib import Path
 
 from . import install, plan, tables, targets, units
+from .placement import FAR, MIXED, NEAR
 from .results import Results
+from .turns import Turns
 
 METHOD = dict.fromkeys("date commit runs seconds warmup_seconds flink_warmup_seconds machine versions".split(), 1)
+METHOD["placement"] = NEAR
 
 
 class Report(unittest.TestCase):
@@ -62,3 +65,28 @@ class Report(unittest.TestCase):
         filled = tables.rewrite(empty, Results(self.directory))
         self.assertIn("| shm | rtrb | 2 (1–4) |", filled)
         self.assertEqual(tables.rewrite(filled, Results(self.directory / "none")), empty)
+
+
+class TakingTurns(unittest.TestCase):
+    def play(self, placements, may_repeat=True):
+        turns, order = Turns("ab", 5), ""
+        for placement in placements:
+            if not (side := turns.next(placement, may_repeat)):
+                return turns, order
+            turns.runs[side].append({"placement": placement})
+            order += side
+        self.fail("the turns did not end")
+
+    def test_a_steady_machine_needs_no_repeats(self):
+        turns, order = self.play([FAR] * 11)
+        self.assertEqual((order, turns.placement()), ("abbaabbaab", FAR))
+
+    def test_runs_are_repeated_until_one_placement_is_complete(self):
+        turns, order = self.play([NEAR] * 5 + [FAR] * 11)
+        self.assertEqual(len(order), 15)
+        for side in "ab":
+            self.assertEqual(turns.counted(side), [{"placement": FAR}] * 5)
+
+    def test_without_a_placement_all_runs_count_as_mixed(self):
+        for turns, order in self.play([NEAR] * 5 + [FAR] * 6, may_repeat=False), self.play([MIXED] * 31):
+            self.assertEqual((turns.placement(), len(turns.counted("a"))), (MIXED, len(order) // 2))

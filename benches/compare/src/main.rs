@@ -55,6 +55,9 @@ struct Options {
     /// Pause instructions between two polls of shared memory. With 0 the thread yields instead.
     #[arg(long, default_value_t = 1)]
     pauses: u32,
+    /// Fill the bare ring with stores that bypass the cache.
+    #[arg(long)]
+    streaming: bool,
     /// Poll the socket instead of sleeping in `read`.
     #[arg(long)]
     busy_poll: bool,

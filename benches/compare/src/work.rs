@@ -49,10 +49,8 @@ impl Writer {
     /// Writes every word of the next record.
     #[inline(always)]
     pub fn fill(&mut self, words: &mut [u64]) {
-        let mut value = self.sequence;
-        for word in words {
-            *word = value;
-            value += 1;
+        for (index, word) in words.iter_mut().enumerate() {
+            *word = self.sequence + index as u64;
         }
         self.sequence += 1;
     }
@@ -60,9 +58,32 @@ impl Writer {
     /// Writes a run of records. As a function of its own, its loop is vectorised.
     #[inline(never)]
     pub fn fill_all<R: Record>(&mut self, records: &mut [R]) {
-        records
-            .iter_mut()
-            .for_each(|record| self.fill(record.words_mut()));
+        records.iter_mut().for_each(|record| self.fill(record.words_mut()));
+    }
+
+    /// Like `fill_all`, with stores that bypass the cache where the CPU and the record allow them.
+    #[inline(never)]
+    pub fn stream_all<R: Record>(&mut self, records: &mut [R]) {
+        #[cfg(target_feature = "avx2")]
+        if align_of::<R>() >= 32 {
+            use std::arch::x86_64::*;
+            // SAFETY: the build has AVX2, and a record so aligned is a row of aligned vectors. The
+            // fence orders the stores before anything else touches the records.
+            unsafe {
+                for record in records {
+                    let first = _mm256_set1_epi64x(self.sequence as i64);
+                    let mut words = _mm256_add_epi64(first, _mm256_set_epi64x(3, 2, 1, 0));
+                    for index in 0..R::WORDS / 4 {
+                        _mm256_stream_si256(std::ptr::from_mut(record).cast::<__m256i>().add(index), words);
+                        words = _mm256_add_epi64(words, _mm256_set1_epi64x(4));
+                    }
+                    self.sequence += 1;
+                }
+                _mm_sfence();
+            }
+            return;
+        }
+        self.fill_all(records);
     }
 }
 
@@ -94,10 +115,7 @@ impl Checker {
     /// How many records have arrived, or an error if one of them was wrong.
     #[inline]
     pub fn records(&self) -> Result<u64> {
-        ensure!(
-            self.wrong_bits == 0,
-            "a record was lost, repeated or damaged"
-        );
+        ensure!(self.wrong_bits == 0, "a record was lost, repeated or damaged");
         Ok(self.sequence)
     }
 }

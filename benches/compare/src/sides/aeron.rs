@@ -9,9 +9,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use rusteron_media_driver::bindings::{
-    AERON_PUBLICATION_CLOSED, aeron_buffer_claim_commit, aeron_buffer_claim_t,
-    aeron_exclusive_publication_t, aeron_exclusive_publication_try_claim, aeron_header_t,
-    aeron_image_poll, aeron_image_t, aeron_threading_mode_t, aeron_version_text,
+    AERON_PUBLICATION_CLOSED, aeron_buffer_claim_commit, aeron_buffer_claim_t, aeron_exclusive_publication_t,
+    aeron_exclusive_publication_try_claim, aeron_header_t, aeron_image_poll, aeron_image_t,
+    aeron_threading_mode_t, aeron_version_text,
 };
 use rusteron_media_driver::{
     Aeron, AeronContext, AeronDriver, AeronDriverContext, AeronExclusivePublication, AeronImage,
@@ -37,12 +37,7 @@ struct Client<R> {
     pauses: u32,
     record: PhantomData<R>,
     /// What the two pointers point into.
-    _owners: (
-        AeronImage,
-        AeronSubscription,
-        AeronExclusivePublication,
-        Aeron,
-    ),
+    _owners: (AeronImage, AeronSubscription, AeronExclusivePublication, Aeron),
 }
 
 impl<R> Client<R> {
@@ -55,15 +50,12 @@ impl<R> Client<R> {
         let subscription = aeron
             .async_add_subscription(c"aeron:ipc", incoming, Handlers::NONE, Handlers::NONE)?
             .poll_blocking(SETUP_TIMEOUT)?;
-        let publication = aeron
-            .async_add_exclusive_publication(c"aeron:ipc", outgoing)?
-            .poll_blocking(SETUP_TIMEOUT)?;
+        let publication =
+            aeron.async_add_exclusive_publication(c"aeron:ipc", outgoing)?.poll_blocking(SETUP_TIMEOUT)?;
         while !(subscription.is_connected() && publication.is_connected()) {
             idle(0);
         }
-        let image = subscription
-            .image_at_index(0)
-            .context("the image has gone")?;
+        let image = subscription.image_at_index(0).context("the image has gone")?;
         Ok(Self {
             publication: publication.get_inner(),
             image: image.get_inner(),
@@ -86,9 +78,7 @@ unsafe extern "C-unwind" fn on_fragment<R: Record>(
 ) {
     assert_eq!(length, size_of::<R>());
     // SAFETY: the caller's promise, and Aeron aligns a payload to 32 bytes.
-    unsafe {
-        (*checker.cast::<Checker>()).check(std::slice::from_raw_parts(buffer.cast(), R::WORDS))
-    }
+    unsafe { (*checker.cast::<Checker>()).check(std::slice::from_raw_parts(buffer.cast(), R::WORDS)) }
 }
 
 impl<R: Record> Endpoint for Client<R> {
@@ -102,19 +92,12 @@ impl<R: Record> Endpoint for Client<R> {
             loop {
                 // SAFETY: `_owners` keeps the publication open, and only this thread uses it.
                 let position = unsafe {
-                    aeron_exclusive_publication_try_claim(
-                        self.publication,
-                        size_of::<R>(),
-                        &mut claim,
-                    )
+                    aeron_exclusive_publication_try_claim(self.publication, size_of::<R>(), &mut claim)
                 };
                 if position > 0 {
                     break;
                 }
-                ensure!(
-                    position > AERON_PUBLICATION_CLOSED.into(),
-                    "try_claim returned {position}"
-                );
+                ensure!(position > AERON_PUBLICATION_CLOSED.into(), "try_claim returned {position}");
                 idle(self.pauses);
             }
             // SAFETY: the claim is one record long, aligned to 32 bytes, and ours until the commit.
@@ -130,14 +113,8 @@ impl<R: Record> Endpoint for Client<R> {
         let checker = std::ptr::from_mut(checker).cast();
         loop {
             // SAFETY: `_owners` keeps the image open, and the handler gets the checker it expects.
-            let fragments = unsafe {
-                aeron_image_poll(
-                    self.image,
-                    Some(on_fragment::<R>),
-                    checker,
-                    self.batch_records,
-                )
-            };
+            let fragments =
+                unsafe { aeron_image_poll(self.image, Some(on_fragment::<R>), checker, self.batch_records) };
             ensure!(fragments >= 0, "the image cannot be polled");
             if fragments > 0 {
                 return Ok(());
@@ -173,10 +150,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
     let dir = CString::new(format!("{}/aeron", scratch.path().display()))?;
     let _driver = Child::fork(|| drive(options, &dir))?;
     let far = Child::fork(|| {
-        measure::far(
-            options,
-            Client::<R>::connect(options, &dir, PONG_STREAM, PING_STREAM)?,
-        )
+        measure::far(options, Client::<R>::connect(options, &dir, PONG_STREAM, PING_STREAM)?)
     })?;
     let mut end = Client::<R>::connect(options, &dir, PING_STREAM, PONG_STREAM)?;
     let report = measure::near(options, &mut end);

@@ -23,9 +23,7 @@ struct Iceoryx2<R> {
 impl<R: Record> Iceoryx2<R> {
     fn open(options: &Options, outgoing: &str, incoming: &str) -> Result<Self> {
         let mut config = Config::default();
-        config
-            .global
-            .set_root_path(&Path::new(b"/dev/shm/iceoryx2")?);
+        config.global.set_root_path(&Path::new(b"/dev/shm/iceoryx2")?);
         let node = NodeBuilder::new()
             .config(&config)
             .signal_handling_mode(SignalHandlingMode::Disabled)
@@ -57,13 +55,7 @@ impl<R: Record> Iceoryx2<R> {
         while outgoing.dynamic_config().number_of_subscribers() == 0 {
             idle(0);
         }
-        Ok(Self {
-            publisher,
-            subscriber,
-            pauses: options.pauses,
-            record: PhantomData,
-            _node: node,
-        })
+        Ok(Self { publisher, subscriber, pauses: options.pauses, record: PhantomData, _node: node })
     }
 }
 

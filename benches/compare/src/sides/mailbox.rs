@@ -39,12 +39,7 @@ impl<R: Record> Endpoint for Mailbox<'_, R> {
         while self.inbox[R::WORDS - 1].load(Ordering::Acquire) == self.last_word_seen {
             idle(self.pauses);
         }
-        for (word, slot) in self
-            .record
-            .words_mut()
-            .iter_mut()
-            .zip(&self.inbox[..R::WORDS])
-        {
+        for (word, slot) in self.record.words_mut().iter_mut().zip(&self.inbox[..R::WORDS]) {
             *word = slot.load(Ordering::Relaxed);
         }
         self.last_word_seen = self.record.words()[R::WORDS - 1];
@@ -58,9 +53,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
     let memory = super::shared_memory(words * 8)?;
     // SAFETY: the mapping is aligned, has this length, outlives the slice and is used only through it.
     let slots: &[AtomicU64] = unsafe { std::slice::from_raw_parts(memory.as_ptr().cast(), words) };
-    slots
-        .iter()
-        .for_each(|slot| slot.store(u64::MAX, Ordering::Relaxed));
+    slots.iter().for_each(|slot| slot.store(u64::MAX, Ordering::Relaxed));
     let (ping, pong) = slots.split_at(words / 2);
     let end = |outbox, inbox| Mailbox {
         outbox,

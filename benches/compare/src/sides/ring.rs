@@ -29,6 +29,7 @@ struct Ring<'a, R> {
     /// The batches that this end has written or read.
     position: usize,
     pauses: u32,
+    streaming: bool,
     record: PhantomData<R>,
 }
 
@@ -57,11 +58,14 @@ impl<R: Record> Endpoint for Ring<'_, R> {
         while self.position - self.cursor(READ_OFFSET).load(Ordering::Acquire) == self.batches {
             idle(self.pauses);
         }
-        writer.fill_all(self.batch());
+        if self.streaming {
+            writer.stream_all(self.batch());
+        } else {
+            writer.fill_all(self.batch());
+        }
         self.position += 1;
         // Release pairs with the acquire in `receive`.
-        self.cursor(WRITTEN_OFFSET)
-            .store(self.position, Ordering::Release);
+        self.cursor(WRITTEN_OFFSET).store(self.position, Ordering::Release);
         Ok(())
     }
 
@@ -73,8 +77,7 @@ impl<R: Record> Endpoint for Ring<'_, R> {
         checker.check_all(self.batch());
         self.position += 1;
         // Release pairs with the acquire in `send`.
-        self.cursor(READ_OFFSET)
-            .store(self.position, Ordering::Release);
+        self.cursor(READ_OFFSET).store(self.position, Ordering::Release);
         Ok(())
     }
 }
@@ -87,6 +90,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
         batch_records: options.batch_records(),
         position: 0,
         pauses: options.pauses,
+        streaming: options.streaming,
         record: PhantomData,
     };
     let _far = Child::fork(|| measure::far(options, end()))?;

@@ -75,10 +75,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
         if let Some(path) = &options.far_namespace {
             setns(File::open(path)?, CloneFlags::CLONE_NEWNET)?;
         }
-        measure::far(
-            options,
-            Socket::<R>::new(TcpStream::connect(address)?, options)?,
-        )
+        measure::far(options, Socket::<R>::new(TcpStream::connect(address)?, options)?)
     })?;
     let mut end = Socket::<R>::new(listener.accept()?.0, options)?;
     let report = measure::near(options, &mut end);
