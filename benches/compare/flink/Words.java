@@ -20,7 +20,7 @@ final class Words implements IOReadableWritable {
     private static final long[] INDEXES = LongStream.range(1, COUNT).toArray();
 
     /** The JIT vectorises loops over a long[] but not over a byte[]: from here on, that is worth a copy. */
-    private static final boolean WIDE = COUNT >= Integer.getInteger("wide", 64);
+    private static final boolean WIDE = COUNT >= 64;
 
     long sequence;
     private final byte[] rest = new byte[(COUNT - 1) * 8];

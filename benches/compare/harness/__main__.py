@@ -32,11 +32,11 @@ def _parser():
     add("--runs", type=_positive(int), default=FEWEST_PUBLISHED_RUNS, help="runs a side (default: %(default)s)")
     add("--seconds", type=_positive(float), default=0.5, help="length of a run (default: %(default)s)")
     add("--warmup", type=_positive(float), default=0.15, help="seconds before each run (default: %(default)s)")
-    add("--flink-warmup", type=_positive(float), default=6, help="seconds for each new JVM (default: %(default)s)")
+    add("--flink-warmup", type=_positive(float), default=10, help="seconds for each new JVM (default: %(default)s)")
     add(
         "--repeat-seconds",
         type=float,
-        default=200,
+        default=140,
         help="the most time, in all, for more runs where the CPUs changed their placement (default: %(default)s)",
     )
     add(

@@ -1,5 +1,7 @@
 """Each peer's best settings. docs/performance.md says what was tried."""
 
+import os
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -9,18 +11,19 @@ def _sizes(buffer_bytes, batch_bytes=256 * KIB):
 
 def candidates(side, case):
     """Options for `tidegate-compare`. The best depends on the machine, so each is tried there."""
-    yielding = "--pauses=0"
     if side.startswith("socket"):
         polling = ["--busy-poll"] if side == "socket-polled" else []
         if case.test == "latency" or case.transport == "link":
             return [polling]
         return [_sizes(4 * MIB, batch) for batch in (128 * KIB, 256 * KIB, MIB)]
     if case.test == "latency":
-        small = _sizes(4 * KIB)
-        return [["--pauses=1"], [yielding], _sizes(256 * KIB)] if side == "aeron" else [small, [*small, yielding]]
+        if side == "aeron":
+            return [_sizes(4 * MIB), _sizes(256 * KIB), [*_sizes(4 * MIB), "--yield"]]
+        return [[*_sizes(4 * KIB), f"--pauses={pauses}"] for pauses in (0, 1)]
     if side == "aeron":
-        terms = [[*_sizes(term), yielding] for term in (MIB, 4 * MIB, 16 * MIB)]
-        return [*terms, [*_sizes(4 * MIB, 64 * case.size), yielding]]
+        idles = [[], ["--driver-yields"], ["--pauses=512"], ["--pauses=512", "--driver-yields"]]
+        terms = [_sizes(MIB), _sizes(16 * MIB), *([*_sizes(4 * MIB), *idle] for idle in idles)]
+        return [[*term, "--yield"] for term in terms]
     if side == "iceoryx2":
         queues = [min(records * case.size, 4 * MIB) for records in (32, 1024)]
         return [[*_sizes(queue), f"--pauses={pauses}"] for queue in queues for pauses in (1, 256)]
@@ -33,4 +36,11 @@ def candidates(side, case):
 def flink(case):
     """The options of the JVM, and the system properties of FlinkExchangeBench."""
     jvm = ["-Xmx512m", "-XX:MaxDirectMemorySize=2g", "-XX:+UseSerialGC", "-Xmn16m"]
-    return jvm, {"segment": 32 * KIB, "buffers": 2 * case.channels + 64}
+    properties = {"segment": 32 * KIB, "buffers": 2 * case.channels + 64}
+    # Larger buffers than the default are faster. With many channels they would inflate Flink's memory.
+    if case.test == "throughput" and case.channels <= 10:
+        properties["segment"] = MIB if (case.transport, case.size) == ("shm", 32 * KIB) else 256 * KIB
+    # Netty's threads do better where the kernel may move the writer and the reader out of their way.
+    if case.transport == "shm":
+        properties["cpus"] = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
+    return jvm, properties

@@ -52,9 +52,11 @@ struct Options {
     /// The most that is read at once, and for the two limits also written at once.
     #[arg(long, default_value_t = 256 << 10)]
     batch_bytes: usize,
-    /// Pause instructions between two polls of shared memory. With 0 the thread yields instead.
-    #[arg(long, default_value_t = 1)]
-    pauses: u32,
+    #[command(flatten)]
+    idle: measure::Idle,
+    /// Aeron's driver yields when idle, instead of backing off to sleep.
+    #[arg(long)]
+    driver_yields: bool,
     /// Fill the bare ring with stores that bypass the cache.
     #[arg(long)]
     streaming: bool,

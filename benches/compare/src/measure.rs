@@ -22,13 +22,25 @@ pub trait Endpoint {
     fn receive(&mut self, checker: &mut Checker) -> Result<()>;
 }
 
-/// What an end does after a poll that found nothing: see `--pauses`.
-#[inline]
-pub fn idle(pauses: u32) {
-    if pauses == 0 {
-        std::thread::yield_now();
+/// What an end does after a poll of shared memory that found nothing.
+#[derive(Clone, Copy, clap::Args)]
+pub struct Idle {
+    /// Pause instructions between two polls. Many let a reader fall behind, out of the writer's way.
+    #[arg(long, default_value_t = 1)]
+    pauses: u32,
+    /// Also yield the CPU between two polls.
+    #[arg(long = "yield")]
+    yields: bool,
+}
+
+impl Idle {
+    #[inline]
+    pub fn once(self) {
+        if self.yields {
+            std::thread::yield_now();
+        }
+        (0..self.pauses).for_each(|_| std::hint::spin_loop());
     }
-    (0..pauses).for_each(|_| std::hint::spin_loop());
 }
 
 /// Produces or echoes until the process is ended.

@@ -21,7 +21,7 @@ use serde_json::Value;
 
 use crate::Options;
 use crate::far_end::Child;
-use crate::measure::{self, Endpoint, idle};
+use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
 const PING_STREAM: i32 = 1;
@@ -34,7 +34,7 @@ struct Client<R> {
     publication: *mut aeron_exclusive_publication_t,
     image: *mut aeron_image_t,
     batch_records: usize,
-    pauses: u32,
+    idle: Idle,
     record: PhantomData<R>,
     /// What the two pointers point into.
     _owners: (AeronImage, AeronSubscription, AeronExclusivePublication, Aeron),
@@ -53,14 +53,14 @@ impl<R> Client<R> {
         let publication =
             aeron.async_add_exclusive_publication(c"aeron:ipc", outgoing)?.poll_blocking(SETUP_TIMEOUT)?;
         while !(subscription.is_connected() && publication.is_connected()) {
-            idle(0);
+            std::thread::yield_now();
         }
         let image = subscription.image_at_index(0).context("the image has gone")?;
         Ok(Self {
             publication: publication.get_inner(),
             image: image.get_inner(),
             batch_records: options.batch_records(),
-            pauses: options.pauses,
+            idle: options.idle,
             record: PhantomData,
             _owners: (image, subscription, publication, aeron),
         })
@@ -98,7 +98,7 @@ impl<R: Record> Endpoint for Client<R> {
                     break;
                 }
                 ensure!(position > AERON_PUBLICATION_CLOSED.into(), "try_claim returned {position}");
-                idle(self.pauses);
+                self.idle.once();
             }
             // SAFETY: the claim is one record long, aligned to 32 bytes, and ours until the commit.
             unsafe {
@@ -119,7 +119,7 @@ impl<R: Record> Endpoint for Client<R> {
             if fragments > 0 {
                 return Ok(());
             }
-            idle(self.pauses);
+            self.idle.once();
         }
     }
 }
@@ -138,6 +138,9 @@ fn drive(options: &Options, dir: &CString) -> Result<()> {
     context.set_ipc_term_buffer_length(options.buffer_bytes)?;
     context.set_ipc_mtu_length(MTU_BYTES)?;
     context.set_term_buffer_sparse_file(false)?;
+    if options.driver_yields {
+        context.set_shared_idle_strategy(c"yield")?;
+    }
     let driver = AeronDriver::new(&context)?;
     driver.start(true)?;
     loop {

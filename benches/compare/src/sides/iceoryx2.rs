@@ -9,13 +9,13 @@ use serde_json::Value;
 
 use crate::Options;
 use crate::far_end::Child;
-use crate::measure::{self, Endpoint, idle};
+use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
 struct Iceoryx2<R> {
     publisher: Publisher<ipc::Service, [u64], ()>,
     subscriber: Subscriber<ipc::Service, [u64], ()>,
-    pauses: u32,
+    idle: Idle,
     record: PhantomData<R>,
     _node: Node<ipc::Service>,
 }
@@ -49,13 +49,13 @@ impl<R: Record> Iceoryx2<R> {
         // A subscriber attaches to its publisher when it is made or first polled. Until then a
         // full queue drops samples, so each end subscribes only once the other's publisher exists.
         while incoming.dynamic_config().number_of_publishers() == 0 {
-            idle(0);
+            std::thread::yield_now();
         }
         let subscriber = incoming.subscriber_builder().create()?;
         while outgoing.dynamic_config().number_of_subscribers() == 0 {
-            idle(0);
+            std::thread::yield_now();
         }
-        Ok(Self { publisher, subscriber, pauses: options.pauses, record: PhantomData, _node: node })
+        Ok(Self { publisher, subscriber, idle: options.idle, record: PhantomData, _node: node })
     }
 }
 
@@ -77,7 +77,7 @@ impl<R: Record> Endpoint for Iceoryx2<R> {
                 checker.check(&sample.payload()[..R::WORDS]);
                 return Ok(());
             }
-            idle(self.pauses);
+            self.idle.once();
         }
     }
 }

@@ -9,7 +9,7 @@ use serde_json::Value;
 
 use crate::Options;
 use crate::far_end::Child;
-use crate::measure::{self, Endpoint, idle};
+use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
 /// Keeps the two directions out of each other's lines and prefetches.
@@ -20,7 +20,7 @@ struct Mailbox<'a, R> {
     inbox: &'a [AtomicU64],
     last_word_seen: u64,
     record: R,
-    pauses: u32,
+    idle: Idle,
 }
 
 impl<R: Record> Endpoint for Mailbox<'_, R> {
@@ -37,7 +37,7 @@ impl<R: Record> Endpoint for Mailbox<'_, R> {
     fn receive(&mut self, checker: &mut Checker) -> Result<()> {
         // Acquire pairs with the release in `send`.
         while self.inbox[R::WORDS - 1].load(Ordering::Acquire) == self.last_word_seen {
-            idle(self.pauses);
+            self.idle.once();
         }
         for (word, slot) in self.record.words_mut().iter_mut().zip(&self.inbox[..R::WORDS]) {
             *word = slot.load(Ordering::Relaxed);
@@ -60,7 +60,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
         inbox,
         last_word_seen: u64::MAX,
         record: R::zeroed(),
-        pauses: options.pauses,
+        idle: options.idle,
     };
     let _far = Child::fork(|| measure::far(options, end(pong, ping)))?;
     measure::near(options, &mut end(ping, pong))

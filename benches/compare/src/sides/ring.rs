@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::Options;
 use crate::far_end::Child;
-use crate::measure::{self, Endpoint, idle};
+use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
 const WRITTEN_OFFSET: usize = 0;
@@ -28,7 +28,7 @@ struct Ring<'a, R> {
     batch_records: usize,
     /// The batches that this end has written or read.
     position: usize,
-    pauses: u32,
+    idle: Idle,
     streaming: bool,
     record: PhantomData<R>,
 }
@@ -56,7 +56,7 @@ impl<R: Record> Endpoint for Ring<'_, R> {
         ensure!(count == self.batch_records, "the ring takes whole batches");
         // Acquire pairs with the release in `receive`.
         while self.position - self.cursor(READ_OFFSET).load(Ordering::Acquire) == self.batches {
-            idle(self.pauses);
+            self.idle.once();
         }
         if self.streaming {
             writer.stream_all(self.batch());
@@ -72,7 +72,7 @@ impl<R: Record> Endpoint for Ring<'_, R> {
     fn receive(&mut self, checker: &mut Checker) -> Result<()> {
         // Acquire pairs with the release in `send`.
         while self.cursor(WRITTEN_OFFSET).load(Ordering::Acquire) == self.position {
-            idle(self.pauses);
+            self.idle.once();
         }
         checker.check_all(self.batch());
         self.position += 1;
@@ -89,7 +89,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
         batches: options.buffer_records() / options.batch_records(),
         batch_records: options.batch_records(),
         position: 0,
-        pauses: options.pauses,
+        idle: options.idle,
         streaming: options.streaming,
         record: PhantomData,
     };

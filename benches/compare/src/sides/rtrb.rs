@@ -5,14 +5,14 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use serde_json::Value;
 
 use crate::Options;
-use crate::measure::{self, Endpoint, idle};
+use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
 struct Rtrb<R> {
     producer: Producer<R>,
     consumer: Consumer<R>,
     batch_records: usize,
-    pauses: u32,
+    idle: Idle,
 }
 
 impl<R: Record> Endpoint for Rtrb<R> {
@@ -21,7 +21,7 @@ impl<R: Record> Endpoint for Rtrb<R> {
             let mut chunk = loop {
                 match self.producer.write_chunk_uninit(1) {
                     Ok(chunk) => break chunk,
-                    Err(_) => idle(self.pauses),
+                    Err(_) => self.idle.once(),
                 }
             };
             // SAFETY: `ring` has written every slot once, and records are `Copy`, so popping left
@@ -36,7 +36,7 @@ impl<R: Record> Endpoint for Rtrb<R> {
 
     fn receive(&mut self, checker: &mut Checker) -> Result<()> {
         while self.consumer.is_empty() {
-            idle(self.pauses);
+            self.idle.once();
         }
         let count = self.consumer.cached_slots().min(self.batch_records);
         let chunk = self.consumer.read_chunk(count)?;
@@ -63,7 +63,7 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
         producer,
         consumer,
         batch_records: options.batch_records(),
-        pauses: options.pauses,
+        idle: options.idle,
     };
     let (far_options, far_end) = (options.clone(), end(far_producer, far_consumer));
     std::thread::spawn(move || {
