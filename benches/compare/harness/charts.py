@@ -45,7 +45,7 @@ def _chart(results, name, x_label, ticks, y_label, unit, sides, figure_at):
             title += f" (placement: {known.pop()})"
         else:
             texts = [f"{text}\n{place or ''}" for text, place in zip(texts, placements)]
-        axes.set(title=title, xlabel=x_label, ylabel=y_label)
+        axes.set(title=title, xlabel=x_label, ylabel=y_label, xlim=(-0.2, len(ticks) - 0.8))
         axes.set_xticks(range(len(ticks)), texts)
         if not axes.lines:
             continue
@@ -58,7 +58,7 @@ def _chart(results, name, x_label, ticks, y_label, unit, sides, figure_at):
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: units.number(value)))
         axes.grid(axis="y", color="#e4e4e4")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, frameon=False, fontsize=9)
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3 if transport == "shm" else 2, frameon=False, fontsize=9)
     # The same results give the same file.
     with matplotlib.rc_context({"svg.hashsalt": "tidegate", "svg.fonttype": "none"}):
         figure.savefig(results.directory / name, metadata={"Date": None, "Creator": None})

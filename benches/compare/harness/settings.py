@@ -11,10 +11,11 @@ def _sizes(buffer_bytes, batch_bytes=256 * KIB):
 
 def candidates(side, case):
     """Options for `tidegate-compare`. The best depends on the machine, so each is tried there."""
-    if side.startswith("socket"):
-        polling = ["--busy-poll"] if side == "socket-polled" else []
+    if side == "socket-polled":
+        return [["--busy-poll"], ["--busy-poll", "--readiness"]]
+    if side == "socket":
         if case.test == "latency" or case.transport == "link":
-            return [polling]
+            return [[]]
         return [_sizes(4 * MIB, batch) for batch in (128 * KIB, 256 * KIB, MIB)]
     if case.test == "latency":
         if side == "aeron":
@@ -22,7 +23,7 @@ def candidates(side, case):
         return [[*_sizes(4 * KIB), f"--pauses={pauses}"] for pauses in (0, 1)]
     if side == "aeron":
         idles = [[], ["--driver-yields"], ["--pauses=512"], ["--pauses=512", "--driver-yields"]]
-        terms = [_sizes(MIB), _sizes(16 * MIB), *([*_sizes(4 * MIB), *idle] for idle in idles)]
+        terms = [_sizes(16 * MIB), _sizes(4 * MIB, 256 * case.size), *([*_sizes(4 * MIB), *idle] for idle in idles)]
         return [[*term, "--yield"] for term in terms]
     if side == "iceoryx2":
         queues = [min(records * case.size, 4 * MIB) for records in (32, 1024)]
@@ -30,7 +31,7 @@ def candidates(side, case):
     rings = [_sizes(MIB, 64 * KIB), _sizes(4 * MIB), _sizes(16 * MIB)]
     if side == "rtrb":
         return [*([*ring, "--pauses=256"] for ring in rings), [*_sizes(4 * MIB), "--pauses=1"]]
-    return [*rings, [*_sizes(4 * MIB), "--streaming"]]
+    return [*rings, *([*_sizes(4 * MIB), flag] for flag in ("--pauses=256", "--streaming"))]
 
 
 def flink(case):

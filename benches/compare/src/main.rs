@@ -63,6 +63,9 @@ struct Options {
     /// Poll the socket instead of sleeping in `read`.
     #[arg(long)]
     busy_poll: bool,
+    /// Spin on `poll`, which takes no lock on the socket, before each `read`.
+    #[arg(long, requires = "busy_poll")]
+    readiness: bool,
     /// Where the socket's near end listens.
     #[arg(long, default_value_t = Ipv4Addr::LOCALHOST)]
     listen: Ipv4Addr,

@@ -3,9 +3,11 @@
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::AsFd;
 
 use anyhow::{Result, bail};
 use bytemuck::{cast_slice, cast_slice_mut};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sched::{CloneFlags, setns};
 use serde_json::Value;
 
@@ -20,6 +22,7 @@ struct Socket<R> {
     incoming: Vec<R>,
     /// The start of a record whose rest is still to come.
     incoming_bytes: usize,
+    readiness: bool,
 }
 
 impl<R: Record> Socket<R> {
@@ -31,6 +34,7 @@ impl<R: Record> Socket<R> {
             outgoing: vec![R::zeroed(); options.batch_records()],
             incoming: vec![R::zeroed(); options.batch_records()],
             incoming_bytes: 0,
+            readiness: options.readiness,
         })
     }
 }
@@ -56,6 +60,10 @@ impl<R: Record> Endpoint for Socket<R> {
 
     fn receive(&mut self, checker: &mut Checker) -> Result<()> {
         while self.incoming_bytes < size_of::<R>() {
+            while self.readiness
+                && poll(&mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? == 0
+            {
+            }
             let room = &mut cast_slice_mut(&mut self.incoming)[self.incoming_bytes..];
             self.incoming_bytes += moved(self.stream.read(room))?;
         }
