@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use tidegate_shm::{Loan, ReadySet, Signal};
 
 use super::Control;
-use super::link::Carrier;
+use super::link::{Carrier, THIS_NODE};
 use super::local::{self, Enclosure};
 use crate::driver::{LinkId, Order};
 use crate::message::{ChannelId, Message, Refusal};
@@ -108,7 +108,10 @@ impl Control {
                 link.served.channels.insert(channel, Channel::Parked(partition.clone()));
                 self.producer.parked.entry(partition).or_default().insert((id, channel), wish);
                 self.producer.parked_count += 1;
-                self.send(id, Message::Parked { channel });
+                // This node's own requests are granted without a message, which could overtake it.
+                if id != THIS_NODE {
+                    self.send(id, Message::Parked { channel });
+                }
                 return Ok(());
             }
         };
