@@ -89,7 +89,9 @@ impl Bell {
 
     /// Wakes the task that the last [`Bell::prepare`] left, if it is still there.
     pub fn wake_task(&self) -> bool {
-        self.swap_task(None).map(Waker::wake).is_some()
+        // A waker is the application's code, run by threads that serve every channel. The panic
+        // hook has reported it by the time that it is caught here.
+        self.swap_task(None).is_some_and(|task| std::panic::catch_unwind(|| task.wake()).is_ok())
     }
 
     fn swap_task(&self, task: Option<Waker>) -> Option<Waker> {

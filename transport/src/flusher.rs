@@ -82,8 +82,7 @@ fn run(shared: &Shared) {
             let Some(source) = entry.source.upgrade() else { return false };
             // A partition that has been quiet is overdue, so its first record leaves at once.
             if source.is_scheduled() && entry.due <= now {
-                // A flush wakes consumers' tasks. One waker that panics must not silence the rest.
-                let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| source.flush_armed()));
+                source.flush_armed();
                 entry.due = now + entry.period;
             }
             if source.is_scheduled() {
