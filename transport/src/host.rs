@@ -12,7 +12,7 @@ use crate::context::{Context, Report};
 use crate::control::{self, Command, Mailbox, Request};
 use crate::flusher::Flusher;
 use crate::inlet::Ticket;
-use crate::{Address, Assist, Config, Driver, Error, ErrorKind, Export, GateContext, Inlet, Patience};
+use crate::{Address, Assist, Config, Error, ErrorKind, Export, GateContext, Inlet, Patience};
 use crate::{PoolRequest, Result, TaskEventHandler, driver, limits, lock};
 
 /// The minimum of a channel that is remote, or may turn out to be: its credit and its queue.
@@ -51,9 +51,7 @@ impl Host {
             next_id: 1.into(),
             config,
         });
-        if context.config.driver == Driver::Uring {
-            driver::choose(&context)?;
-        }
+        driver::check(&context)?;
         let assist = Arc::default();
         let (addresses, mailbox, thread) = control::start(&context, &assist)?;
         let port = Port { context, mailbox, assist };

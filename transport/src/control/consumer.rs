@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use foldhash::{HashMap, HashSet};
 use tidegate_shm::{Loan, Memory, Reader, Signal};
@@ -35,6 +36,8 @@ pub(crate) struct Request {
     minimum: Option<Charge>,
     stage: Stage,
     link: Option<LinkId>,
+    /// The links that went down before it was answered.
+    lost_links: usize,
     /// The I/O thread's entry for it, on TCP.
     entry: Option<usize>,
     receiver: Option<Receiver>,
@@ -51,6 +54,7 @@ impl Request {
             minimum: Some(minimum),
             stage: Stage::Unanswered,
             link: None,
+            lost_links: 0,
             entry: None,
             receiver: None,
             memory: None,
@@ -103,26 +107,28 @@ impl Control {
         let Some(request) = self.consumer.requests.get(&channel) else { return };
         let watch = self.spawn_owned(watch(self.shared(), request.inlet.clone()));
         self.consumer.requests.entry(channel).and_modify(|request| request.watch = Some(watch));
-        self.route(channel);
+        self.route(channel, None);
     }
 
-    /// Sends a request on the link to its address, or lets it wait for one.
-    pub(super) fn route(&mut self, channel: ChannelId) {
-        let Some(inlet) = self.consumer.requests.get(&channel).map(|request| request.inlet.clone()) else {
-            return;
-        };
+    /// Sends a request on the link to its address, or lets it wait for one. `loss` ended its last.
+    pub(super) fn route(&mut self, channel: ChannelId, loss: Option<&Error>) {
+        let Some(request) = self.consumer.requests.get_mut(&channel) else { return };
+        request.lost_links += usize::from(loss.is_some());
+        let (inlet, lost_links) = (request.inlet.clone(), request.lost_links);
         let Some(address) = inlet.address() else { return };
         match self.consumer.routes.get_mut(address) {
             _ if *address == Address::this_node() => self.ask(channel, THIS_NODE),
             Some(&mut Route::Linked(link)) => self.ask(channel, link),
             Some(Route::Dialing { waiting, .. }) => _ = waiting.insert(channel),
             None => {
-                let task =
-                    self.spawn_owned(redial(self.shared(), address.clone(), inlet.gate.patience.backoffs()));
+                // A node that shakes hands and then hangs up counts as one that does not answer.
+                let waits = std::iter::once(Duration::ZERO).chain(inlet.gate.patience.backoffs());
+                let task = self.spawn_owned(redial(self.shared(), address.clone(), waits.skip(lost_links)));
                 let waiting = [channel].into_iter().collect();
-                self.consumer
-                    .routes
-                    .insert(address.clone(), Route::Dialing { waiting, last_error: None, _task: task });
+                self.consumer.routes.insert(
+                    address.clone(),
+                    Route::Dialing { waiting, last_error: loss.cloned(), _task: task },
+                );
             }
         }
     }
@@ -390,7 +396,14 @@ impl Control {
 
     pub(super) fn stop_requests(&mut self, cause: &Error) {
         self.consumer.routes.clear();
-        self.consumer.requests.drain().for_each(|(_, request)| request.fail(cause));
+        for (channel, request) in std::mem::take(&mut self.consumer.requests) {
+            request.fail(cause);
+            // An open gate or a kept record holds a local socket open, so the producer would
+            // otherwise go on to grant this request, and wait for a reader that never comes.
+            if let Some(link) = request.link.filter(|_| request.stage != Stage::Open) {
+                self.send(link, Message::Close { channel, finished: false });
+            }
+        }
     }
 
     /// Why a request ran out of time.
@@ -432,8 +445,11 @@ async fn watch(control: Shared, inlet: Arc<InletHandle>) {
 }
 
 /// Dials until the address is linked or refuses for good. It is dropped with its last request.
-async fn redial(control: Shared, address: Address, mut backoffs: impl Iterator<Item = std::time::Duration>) {
+async fn redial(control: Shared, address: Address, mut waits: impl Iterator<Item = Duration>) {
     let outcome = loop {
+        if let Some(wait) = waits.next().filter(|wait| !wait.is_zero()) {
+            tokio::time::sleep(wait).await;
+        }
         match dial::connect(&control, &address).await {
             Err(error) if *error.kind() == ErrorKind::Unreachable => {
                 if let Some(Route::Dialing { last_error, .. }) =
@@ -441,7 +457,6 @@ async fn redial(control: Shared, address: Address, mut backoffs: impl Iterator<I
                 {
                     *last_error = Some(error);
                 }
-                tokio::time::sleep(backoffs.next().unwrap_or_default()).await;
             }
             outcome => break outcome,
         }

@@ -124,7 +124,8 @@ impl Control {
                 }
                 mailbox.post(Command::News(thread, news));
             });
-            self.io_threads[thread] = Some(IoThread::start(&self.context, thread, news, &self.assist)?);
+            self.io_threads[thread] =
+                Some(IoThread::start(&self.context, thread, news, self.assist.clone())?);
         }
         let connection =
             Connection::new(peer.clone(), self.context.config.liveness_timeout, hello.liveness_timeout);
@@ -175,7 +176,7 @@ impl Control {
         if let Some(writer) = self.links.remove(&id).and_then(Link::into_writer) {
             writer.abort();
         }
-        orphans.into_iter().for_each(|channel| self.route(channel));
+        orphans.into_iter().for_each(|channel| self.route(channel, Some(error)));
     }
 
     pub(super) fn on_io_thread_died(&mut self, index: usize, error: &Error) {

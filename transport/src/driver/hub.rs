@@ -17,7 +17,7 @@ use crate::budget::Use;
 use crate::context::Context;
 use crate::message::ChannelId;
 use crate::wire::{Connection, Intake};
-use crate::{Charge, Error, limits};
+use crate::{Charge, Error, Escaped, limits};
 
 const LARGEST_SLAB_BYTES: usize = 1 << 20;
 const SMALLEST_SLAB_BYTES: usize = 32 << 10;
@@ -52,6 +52,7 @@ pub(super) struct Hub {
     pub(super) adopted: Vec<(LinkId, Arc<TcpStream>)>,
     pub(super) slabs: Option<SlabPool>,
     slab_charge: Option<Charge>,
+    registered_bytes: u64,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
 }
@@ -68,6 +69,7 @@ impl Hub {
             adopted: Vec::new(),
             slabs: None,
             slab_charge: None,
+            registered_bytes: 0,
             next_tick: None,
             stop_by: None,
         }
@@ -122,6 +124,7 @@ impl Hub {
         }
         match (order, self.peers.get_mut(&link).map(|peer| &mut peer.connection)) {
             (Order::Adopt(socket, connection), _) => {
+                tracing::debug!("link to {} is up", Escaped(connection.peer()));
                 let (socket, next_tick) = (Arc::new(socket), Instant::now() + connection.tick_interval());
                 self.next_tick = Some(self.next_tick.map_or(next_tick, |due| due.min(next_tick)));
                 self.adopted.push((link, socket.clone()));
@@ -172,12 +175,18 @@ impl Hub {
         }
     }
 
+    /// Counts slabs that the driver has registered, for as long as this lives.
+    pub(super) fn count_registered(&mut self, bytes: usize) {
+        self.registered_bytes += bytes as u64;
+        self.context.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);
+    }
+
     /// Writes one batch on each connection. True if any has more that it could write at once.
     pub(super) fn send(&mut self) -> bool {
-        let (mut more, mut failed) = (false, None);
+        let (mut more, mut failed) = (false, Vec::new());
         for (link, peer) in self.peers.iter_mut().filter(|(_, peer)| !peer.blocked && !peer.mute) {
             if peer.connection.wants_to_send() {
-                failed = peer.send().err().map(|error| (*link, error)).or(failed);
+                failed.extend(peer.send().err().map(|error| (*link, error)));
                 more |= !peer.blocked && !peer.mute && peer.connection.wants_to_send();
             }
             if self.stop_by.is_some() && !peer.connection.wants_to_send() {
@@ -275,7 +284,9 @@ impl Peer {
 
 impl Drop for Hub {
     fn drop(&mut self) {
+        self.context.counters.registered_bytes.fetch_sub(self.registered_bytes, Relaxed);
         // Only a failed driver leaves connections behind.
+        self.context.counters.connections.fetch_sub(self.peers.len(), Relaxed);
         for peer in self.peers.values_mut() {
             peer.connection.fail(&Error::panicked("the I/O thread"));
             let _ = peer.socket.shutdown(Shutdown::Both);

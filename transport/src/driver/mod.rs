@@ -4,6 +4,7 @@ mod hub;
 mod poll;
 mod uring;
 
+use std::io;
 use std::net::TcpStream;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicUsize;
@@ -74,70 +75,103 @@ pub(crate) struct IoThread {
     unused_entry: usize,
 }
 
-/// Settles which driver runs, and says once why if it is not io_uring.
-pub(crate) fn choose(context: &Context) -> Result<Driver> {
-    let config = &context.config;
-    if let Some((driver, _)) = context.driver.get() {
-        return Ok(*driver);
+/// Fails at once if the node insists on io_uring and cannot have it.
+pub(crate) fn check(context: &Context) -> Result<()> {
+    if context.config.driver == Driver::Uring {
+        uring::probe().map_err(|error| no_uring(&error))?;
+        context.driver.get_or_init(|| (Driver::Uring, None));
     }
-    let choice = if config.driver == Driver::Poll || config.caller_driven {
-        (Driver::Poll, None)
-    } else {
-        match uring::probe() {
-            Ok(()) => (Driver::Uring, None),
-            Err(error) if config.driver == Driver::Uring => {
-                let action = "use io_uring (allow it in the seccomp profile and in kernel.io_uring_disabled, \
-                              or choose the driver `auto` or `poll`)";
-                return Err(Error::os(action, &error));
-            }
-            Err(error) => {
-                let note = format!("io_uring is not available ({error}), so the polling driver runs");
-                tracing::warn!("{note}");
-                (Driver::Poll, Some(note))
+    Ok(())
+}
+
+fn no_uring(error: &io::Error) -> Error {
+    let action = "use io_uring (allow it in the seccomp profile, in kernel.io_uring_disabled and with \
+                  `ulimit -l`, or choose the driver `auto` or `poll`)";
+    Error::os(action, error)
+}
+
+fn cannot_start(error: io::Error) -> Error {
+    Error::os("start an I/O thread", &error)
+}
+
+/// A driver that has all that it needs to run.
+enum Prepared {
+    Uring(uring::Ring, Box<Hub>),
+    Poll(poll::Poller),
+}
+
+impl Prepared {
+    /// Only making the ring tells whether there is one: the locked-memory limit, which it counts
+    /// against, is shared by all of a user's processes. The first thread names the node's driver.
+    fn new(hub: Hub, assist: &OnceLock<Assist>) -> Result<Self> {
+        let context = hub.context.clone();
+        let (config, mut note) = (&context.config, None);
+        let settled = context.driver.get().map_or(config.driver, |(driver, _)| *driver);
+        if settled != Driver::Poll && !config.caller_driven {
+            match uring::Ring::new() {
+                Ok(ring) => {
+                    context.driver.get_or_init(|| (Driver::Uring, None));
+                    return Ok(Self::Uring(ring, Box::new(hub)));
+                }
+                // That passes, and says nothing of io_uring.
+                Err(error) if error.raw_os_error() == Some(libc::EMFILE) => return Err(cannot_start(error)),
+                Err(error) if config.driver == Driver::Uring => return Err(no_uring(&error)),
+                Err(error) => {
+                    note = Some(format!("io_uring is not available ({error}), so the polling driver runs"));
+                }
             }
         }
-    };
-    Ok(context.driver.get_or_init(|| choice).0)
+        let poller = poll::Poller::new(hub).map_err(cannot_start)?;
+        if config.caller_driven {
+            let _ = assist.set(poller.assist());
+        }
+        note.iter().for_each(|note| tracing::warn!("{note}"));
+        context.driver.get_or_init(|| (Driver::Poll, note));
+        Ok(Self::Poll(poller))
+    }
+
+    fn run(self) -> io::Result<()> {
+        match self {
+            Self::Uring(ring, hub) => ring.run(*hub),
+            Self::Poll(poller) => poller.run(),
+        }
+    }
 }
 
 impl IoThread {
+    /// Returns once the thread has its driver.
     pub(crate) fn start(
         context: &Arc<Context>,
         index: usize,
         news: NewsFeed,
-        assist: &OnceLock<Assist>,
+        assist: Arc<OnceLock<Assist>>,
     ) -> Result<Self> {
-        let driver = choose(context)?;
-        let failed = |error| Error::os("start an I/O thread", &error);
         // The budget allows no more channels than this.
         let capacity = (context.budget.total_bytes() / 4096).min(ReadySet::MAX_CAPACITY);
-        let ready = Arc::new(ReadySet::new(capacity).map_err(failed)?);
+        let ready = Arc::new(ReadySet::new(capacity).map_err(cannot_start)?);
         let inbox = Arc::new(Inbox { orders: SegQueue::new(), ready, pins: Arc::default() });
         let hub = Hub::new(context.clone(), inbox.clone(), news.clone());
-        let run: Box<dyn FnOnce() -> std::io::Result<()> + Send> = if driver == Driver::Uring {
-            Box::new(move || uring::run(hub))
-        } else {
-            let poller = poll::Poller::new(hub).map_err(failed)?;
-            if context.config.caller_driven {
-                let _ = assist.set(poller.assist());
-            }
-            Box::new(move || poller.run())
-        };
         let cpus = &context.config.io_cpus;
         let cpu = cpus.get(index % cpus.len().max(1)).copied();
+        let (started, outcome) = std::sync::mpsc::channel();
         let body = move || {
             if let Some(Err(error)) = cpu.map(pin_to) {
                 tracing::warn!("cannot pin an I/O thread to CPU {cpu:?}: {error}");
             }
-            match catch_unwind(AssertUnwindSafe(run)) {
+            let prepared = Prepared::new(hub, &assist);
+            let _ = started.send(prepared.as_ref().map(drop).map_err(Error::clone));
+            let Ok(prepared) = prepared else { return };
+            match catch_unwind(AssertUnwindSafe(|| prepared.run())) {
                 Ok(Ok(())) => {}
                 Ok(Err(error)) => news(News::Died(Error::os("run the I/O thread", &error))),
                 Err(_) => news(News::Died(Error::panicked("the I/O thread"))),
             }
         };
-        let thread =
-            std::thread::Builder::new().name(format!("tidegate-io-{index}")).spawn(body).map_err(failed)?;
-        Ok(Self { inbox, thread: Some(thread), free_entries: Vec::new(), unused_entry: ORDERS + 1 })
+        let thread = std::thread::Builder::new().name(format!("tidegate-io-{index}"));
+        let thread = Some(thread.spawn(body).map_err(cannot_start)?);
+        let mut this = Self { inbox, thread, free_entries: Vec::new(), unused_entry: ORDERS + 1 };
+        let outcome = outcome.recv().unwrap_or_else(|_| Err(Error::panicked("the I/O thread")));
+        outcome.inspect_err(|_| this.join()).map(|()| this)
     }
 
     pub(crate) fn order(&self, link: LinkId, order: Order) {

@@ -139,8 +139,11 @@ impl Poller {
                 return Ok(());
             }
             if self.0.caller_active.swap(false, Relaxed) {
+                let epoll = state.epoll.clone();
                 drop(guard);
                 thread::park_timeout(STAND_BACK);
+                // A caller that only writes reads nothing, and credit and heartbeats must come in.
+                count = epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
                 continue;
             }
             if !busy {

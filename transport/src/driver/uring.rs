@@ -18,6 +18,7 @@ use std::time::Instant;
 
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode, squeue};
+use nix::sys::eventfd::EventFd;
 use tidegate_shm::SlabPool;
 use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
@@ -32,9 +33,15 @@ use crate::wire::Intake;
 const REGISTERED_BYTES: usize = 6 << 20;
 const ENTRIES: u32 = 64;
 
-/// Whether io_uring can be used. tokio-uring's own attempt leaks descriptors when it fails.
+/// What a runtime opens: its ring, and those of tokio with every feature on.
+const RUNTIME_DESCRIPTORS: usize = 7;
+
+/// Whether a runtime can be had. tokio-uring's own attempt leaks descriptors when it fails.
 pub(super) fn probe() -> io::Result<()> {
-    io_uring::IoUring::new(ENTRIES).map(drop)
+    // The least of rings, as the kernel takes a while to give its locked memory back.
+    let _ring = io_uring::IoUring::new(1)?;
+    let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(|_| EventFd::new()).collect();
+    Ok(room.map(drop)?)
 }
 
 /// A slab's address, for the registry alone, which never reads or writes it.
@@ -163,9 +170,20 @@ impl Socket {
     }
 }
 
-pub(super) fn run(mut hub: Hub) -> io::Result<()> {
-    let runtime = tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES))?;
-    runtime.block_on(drive(&mut hub))
+/// A ring and its runtime, which stay on the thread that made them.
+pub(super) struct Ring(tokio_uring::Runtime);
+
+impl Ring {
+    pub(super) fn new() -> io::Result<Self> {
+        probe()?;
+        tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES)).map(Self)
+    }
+
+    pub(super) fn run(self, mut hub: Hub) -> io::Result<()> {
+        // A local is dropped before `hub`, whose slabs the kernel may hold until then.
+        let Self(runtime) = self;
+        runtime.block_on(drive(&mut hub))
+    }
 }
 
 async fn drive(hub: &mut Hub) -> io::Result<()> {
@@ -188,7 +206,7 @@ async fn drive(hub: &mut Hub) -> io::Result<()> {
             }
             if let (None, Some(slabs)) = (&registration, &hub.slabs) {
                 let count = registration.insert(register(slabs)).1;
-                hub.context.counters.registered_bytes.fetch_add((count * slabs.slab_bytes()) as u64, Relaxed);
+                hub.count_registered(count * slabs.slab_bytes());
             }
             sockets.iter_mut().for_each(|socket| socket.complete(hub, cx));
             hub.tick(Instant::now());
