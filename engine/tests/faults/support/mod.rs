@@ -1,0 +1,116 @@
+//! The means of causing faults, and of checking what came through.
+
+pub mod log;
+pub mod net;
+pub mod process;
+pub mod stream;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use tidegate::{Address, Error, ErrorKind, Node, Partition, Transport};
+
+use crate::common::{Deadline, Via, deadline_after, gate};
+use stream::Stream;
+
+/// Whether this is the long run.
+pub fn is_full() -> bool {
+    std::env::var_os("TIDEGATE_FULL").is_some()
+}
+
+pub fn scaled<T>(quick: T, full: T) -> T {
+    if is_full() { full } else { quick }
+}
+
+pub fn deadline() -> Deadline {
+    deadline_after(Duration::from_secs(scaled(180, 3600)))
+}
+
+/// Prints past the harness, which would hide the output of a test that passes.
+pub fn report(text: impl std::fmt::Display) {
+    let line = format!("{}: {text}\n", std::thread::current().name().unwrap_or_default());
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// In the long run, reports how long `what` took and holds it to `limit`. A loaded machine cannot
+/// be held to any.
+pub fn check_time(what: impl std::fmt::Display, took: Duration, limit: Duration) {
+    if is_full() {
+        report(format_args!("{what}: {took:.1?}"));
+        assert!(took <= limit, "{what} took {took:?}, over {limit:?}");
+    }
+}
+
+/// Runs `test` on all `cases` at once, under a deadline.
+pub fn each<T: Copy + Send + std::fmt::Debug>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
+    let _deadline = deadline();
+    // A child process finds its test by the name of the thread.
+    let name = std::thread::current().name().unwrap().to_owned();
+    std::thread::scope(|scope| {
+        let test = &test;
+        let start = |case| {
+            (case, std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, move || test(case)))
+        };
+        for (case, thread) in Vec::from_iter(cases.into_iter().map(start)) {
+            assert!(thread.unwrap().join().is_ok(), "it failed for {case:?}");
+        }
+    });
+}
+
+/// The ways between two nodes.
+pub const APART: [Via; 4] = [Via::Shm, Via::Uring, Via::Poll, Via::CallerDriven];
+
+/// The inverse of `{via:?}`.
+pub fn via_named(name: &str) -> Via {
+    Via::ALL.into_iter().find(|via| format!("{via:?}") == name).unwrap()
+}
+
+/// Polls for a state that nothing signals. The test's deadline bounds it.
+pub fn until(mut reached: impl FnMut() -> bool) {
+    while !reached() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Returns once every subpartition has a consumer.
+pub fn await_consumers(partition: &Partition) {
+    until(|| partition.metrics().subpartitions.iter().all(|subpartition| subpartition.peer.is_some()));
+}
+
+/// Returns once the writer of the node's first partition is waiting for room.
+pub fn await_backpressure(node: &Node) {
+    let waited = || node.metrics().partitions[0].backpressured;
+    until(|| {
+        let (before, start) = (waited(), Instant::now());
+        std::thread::sleep(Duration::from_millis(20));
+        let span = start.elapsed();
+        waited() >= before + span
+    });
+}
+
+/// Checks an error's kind, and that its message has all `words`.
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
+    let message = error.to_string();
+    assert!(*error.kind() == kind && words.iter().all(|word| message.contains(word)), "{error:?}");
+}
+
+/// Sends a stream of about 200 KB through a new partition, and returns what carried it.
+pub fn exchange(producer: &Node, consumer: &Node, address: &Address) -> Transport {
+    let name = format!("exchange-{}", fastrand::u64(..));
+    let mut partition = producer.partition(&name).pool_bytes(64 << 10).open().unwrap();
+    let mut gate = gate(consumer, address, &name, 1);
+    std::thread::scope(|scope| {
+        scope.spawn(move || {
+            Stream::new(7, 4000).write(&mut partition, 0, 100).unwrap();
+            partition.finish().wait().unwrap();
+        });
+        assert_eq!(Stream::new(7, 4000).read(&mut gate).unwrap(), 100);
+    });
+    gate.metrics().channels[0].transport.unwrap()
+}
+
+/// Panics past the hook, which keeps the output of a passing test clean.
+pub fn explode() -> ! {
+    std::panic::resume_unwind(Box::new("on purpose"))
+}

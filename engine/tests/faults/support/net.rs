@@ -1,0 +1,147 @@
+//! Ports that outlive their listeners, a faulty proxy, and a client that is not a node.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use socket2::{Domain, Socket, Type};
+use tidegate::Address;
+use tidegate_transport::handshake::{
+    HELLO_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome, choice,
+};
+
+use crate::common::{Via, unique_shm};
+
+/// A loopback port that the kernel gives to nobody else, and that refuses connections until a node
+/// listens on it.
+pub struct Port(Socket);
+
+impl Port {
+    pub fn reserve() -> Self {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None).unwrap();
+        socket.set_reuse_address(true).unwrap();
+        socket.bind(&SocketAddr::from(([127, 0, 0, 1], 0)).into()).unwrap();
+        Self(socket)
+    }
+
+    pub fn socket(&self) -> SocketAddr {
+        self.0.local_addr().unwrap().as_socket().unwrap()
+    }
+
+    /// An address for `via`, which is this port if it needs one.
+    pub fn address(&self, via: Via) -> String {
+        if Via::TCP.contains(&via) { format!("tcp://{}", self.socket()) } else { unique_shm() }
+    }
+}
+
+/// A direction through a [`Proxy`].
+#[derive(Clone, Copy, Debug)]
+pub enum Towards {
+    Listener,
+    Dialer,
+}
+
+#[derive(Default)]
+struct Valves {
+    stopped: [AtomicBool; 2],
+    sockets: Mutex<Vec<TcpStream>>,
+}
+
+/// Forwards one connection to a node.
+pub struct Proxy {
+    pub address: Address,
+    valves: Arc<Valves>,
+}
+
+impl Proxy {
+    /// Each write is of 1 to `max_bytes` bytes.
+    pub fn new(target: &Address, max_bytes: usize) -> Self {
+        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), socket_of(target));
+        let address = format!("tcp://{}", listener.local_addr().unwrap()).parse().unwrap();
+        let valves = Arc::new(Valves::default());
+        let shared = valves.clone();
+        std::thread::spawn(move || {
+            let ends = [listener.accept().unwrap().0, TcpStream::connect(target).unwrap()];
+            for way in 0..2 {
+                let [from, to] = [way, 1 - way].map(|end| ends[end].try_clone().unwrap());
+                let valves = shared.clone();
+                std::thread::spawn(move || forward(from, to, max_bytes, &valves.stopped[way]));
+            }
+            shared.sockets.lock().unwrap().extend(ends);
+        });
+        Self { address, valves }
+    }
+
+    /// Forwards nothing more that way, not even a close.
+    pub fn stop(&self, way: Towards) {
+        self.valves.stopped[way as usize].store(true, Ordering::SeqCst);
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        self.valves.sockets.lock().unwrap().iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
+    }
+}
+
+fn forward(mut from: TcpStream, mut to: TcpStream, max_bytes: usize, stopped: &AtomicBool) {
+    let mut buffer = vec![0; max_bytes];
+    to.set_nodelay(true).unwrap();
+    loop {
+        let len = from.read(&mut buffer[..fastrand::usize(1..=max_bytes)]).unwrap_or(0);
+        if stopped.load(Ordering::SeqCst) {
+            return;
+        }
+        if len == 0 || to.write_all(&buffer[..len]).is_err() {
+            let _ = to.shutdown(Shutdown::Write);
+            return;
+        }
+    }
+}
+
+pub fn socket_of(address: &Address) -> SocketAddr {
+    address.to_string().trim_start_matches("tcp://").parse().unwrap()
+}
+
+/// A hello such as a node without a secret sends.
+pub fn hello() -> [u8; HELLO_BYTES] {
+    let hello = Hello {
+        purpose: Purpose::Channels,
+        has_secret: false,
+        liveness_timeout: Duration::from_secs(86_400),
+        incarnation: fastrand::u128(..),
+        nonce: [0; 32],
+        token: 0,
+    };
+    hello.encode()
+}
+
+/// Shakes hands with a node that has no secret, up to its welcome.
+pub fn shake_hands(stream: &mut (impl Read + Write)) -> Status {
+    let mut transcript = Transcript { dialer: hello(), listener: [0; HELLO_BYTES] };
+    let mut welcome = [0; WELCOME_BYTES];
+    stream.write_all(&transcript.dialer).unwrap();
+    stream.read_exact(&mut transcript.listener).unwrap();
+    stream.write_all(&transcript.prove(Role::Dialer, b"")).unwrap();
+    stream.read_exact(&mut welcome).unwrap();
+    Welcome::decode(&welcome, "the node").unwrap().status
+}
+
+/// The whole of a listener's handshake, with a node that has no secret.
+pub fn welcome(stream: &mut TcpStream) {
+    let mut transcript = Transcript { dialer: [0; HELLO_BYTES], listener: hello() };
+    stream.read_exact(&mut transcript.dialer).unwrap();
+    let proof = transcript.prove(Role::Listener, b"");
+    let welcome = Welcome { status: Status::Accepted, pid: 0, token: 0, proof };
+    stream.write_all(&[&transcript.listener[..], &welcome.encode(), &[choice::KEEP]].concat()).unwrap();
+    stream.read_exact(&mut [0; PROOF_BYTES + 1]).unwrap();
+}
+
+/// What comes until the other end closes or resets.
+pub fn read_until_closed(stream: &mut impl Read) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = stream.read_to_end(&mut bytes);
+    bytes
+}

@@ -1,0 +1,167 @@
+//! Hosts that forbid or ration io_uring, and what a driver must clean up.
+
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::thread::scope;
+use std::time::{Duration, Instant};
+
+use nix::libc;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::signal::{SigHandler, Signal, signal};
+use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+use tidegate::{Driver, ErrorKind, Node};
+
+use crate::common::{Pair, Via, gate};
+use crate::deaths::{be_a_consumer, outlive_consumers};
+use crate::support::log::Log;
+use crate::support::net::{Port, hello, socket_of};
+use crate::support::process::{Process, Usage, become_user, isolated, role, role_as};
+use crate::support::stream::Stream;
+use crate::support::{APART, assert_error, check_time, each, exchange, is_full, report, scaled, until};
+
+/// For this thread, and those that it starts.
+fn forbid(syscall: libc::c_long, errno: i32) {
+    let (refuse, arch) = (SeccompAction::Errno(errno.cast_unsigned()), std::env::consts::ARCH);
+    let filter = SeccompFilter::new(
+        [(syscall, vec![])].into(),
+        SeccompAction::Allow,
+        refuse,
+        arch.try_into().unwrap(),
+    );
+    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+}
+
+#[test]
+fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
+    let Some(role) = role() else {
+        return each([libc::EPERM, libc::ENOSYS], |errno| Process::spawn(errno.to_string()).succeed());
+    };
+    let (log, errno) = (Log::capture(), role[0].parse().unwrap());
+    let cause = std::io::Error::from_raw_os_error(errno).to_string();
+    forbid(libc::SYS_io_uring_setup, errno);
+    let error = Node::builder().driver(Driver::Uring).start().unwrap_err();
+    assert_error(&error, ErrorKind::Os, &[&cause, "seccomp", "`auto` or `poll`"]);
+
+    let node = Via::Uring.listening().io_threads(2).start().unwrap();
+    let peers = [(); 3].map(|()| Via::Poll.builder().start().unwrap());
+    peers.iter().for_each(|peer| _ = exchange(&node, peer, &node.addresses()[0]));
+    let metrics = node.metrics();
+    assert_eq!(metrics.driver, Some(Driver::Poll));
+    assert_eq!(log.lines_with("polling driver"), [metrics.driver_note.unwrap()]);
+    assert_eq!(log.lines_with(&cause).len(), 1);
+}
+
+#[test]
+fn where_membarrier_is_forbidden_a_silent_writer_is_still_flushed() {
+    isolated(&[], [Via::Shm], |via| {
+        forbid(libc::SYS_membarrier, libc::EPERM);
+        let pair = Pair::new(via);
+        assert!(!pair.producer.metrics().membarrier);
+        let (mut partition, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
+        let (mut sent, mut got) = (Stream::new(0, 20), Stream::new(0, 20));
+        for _ in 0..50 {
+            std::thread::sleep(Duration::from_micros(fastrand::u64(..4000)));
+            sent.write(&mut partition, 0, 1).unwrap();
+            got.read_to(&mut gate, sent.count).unwrap();
+        }
+    });
+}
+
+#[test]
+fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
+    let Some(role) = role() else {
+        return each([0, 64 << 10, 8 << 20], |limit_bytes| Process::spawn(limit_bytes.to_string()).succeed());
+    };
+    let limit_bytes = role[0].parse::<u64>().unwrap().min(getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1);
+    setrlimit(Resource::RLIMIT_MEMLOCK, limit_bytes, limit_bytes).unwrap();
+    if nix::unistd::geteuid().is_root() {
+        // The limit spares root, and is counted per user.
+        become_user(60_000 + (limit_bytes >> 16) as u32);
+    }
+    let log = Log::capture();
+    let nodes = [(); 16].map(|()| Via::Uring.listening().start().unwrap());
+    scope(|scope| {
+        for (producer, consumer) in nodes.iter().zip(nodes.iter().cycle().skip(1)) {
+            scope.spawn(|| exchange(producer, consumer, &producer.addresses()[0]));
+        }
+    });
+    let metrics = nodes.each_ref().map(Node::metrics);
+    let registered_bytes: u64 = metrics.iter().map(|node| node.registered_bytes).sum();
+    let polling = metrics.iter().filter(|node| node.driver == Some(Driver::Poll)).count();
+    let rationed = metrics.iter().filter(|node| node.registered_bytes < 6 << 20).count() - polling;
+    assert!(registered_bytes <= limit_bytes);
+    assert_eq!(metrics.iter().filter(|node| node.driver_note.is_some()).count(), polling);
+    assert_eq!(log.lines_with("polling driver").len(), polling);
+    assert_eq!(log.lines_with("registered buffers").len(), rationed);
+    if is_full() {
+        report(format_args!(
+            "limit {limit_bytes}: {registered_bytes} bytes registered, {polling} nodes poll"
+        ));
+    }
+}
+
+#[test]
+fn a_node_dropped_with_io_in_flight_leaves_nothing_behind() {
+    isolated(&[], Via::TCP, |via| {
+        let (port, stream) = (Port::reserve(), Stream::new(0, 60_000));
+        let peer = via.listening().liveness_timeout(Duration::from_secs(86_400)).start().unwrap();
+        let round = |number: usize| {
+            let node = via.builder().listen(port.address(via)).memory_budget(4 << 20).start().unwrap();
+            let name = &number.to_string();
+            let noticed = scope(|scope| {
+                let mut gates = Vec::new();
+                for (producer, consumer) in [(&node, &peer), (&peer, &node)] {
+                    let mut partition = producer.partition(name).pool_bytes(256 << 10).open().unwrap();
+                    scope.spawn(move || { stream }.flood(&mut partition, 0));
+                    let (mut gate, mut got) = (gate(consumer, &producer.addresses()[0], name, 1), stream);
+                    got.read_to(&mut gate, 1).unwrap();
+                    gates.push((gate, got));
+                }
+                let read = |(mut gate, mut got): (_, Stream)| {
+                    scope.spawn(move || (got.read(&mut gate).unwrap_err(), Instant::now()))
+                };
+                let mut readers = Vec::from_iter(gates.into_iter().map(read));
+                std::thread::sleep(Duration::from_micros(fastrand::u64(..500)));
+                let start = Instant::now();
+                drop(node);
+                drop(TcpListener::bind(port.socket()).unwrap());
+                assert_error(&readers.pop().unwrap().join().unwrap().0, ErrorKind::Shutdown, &[]);
+                let (error, noticed) = readers.pop().unwrap().join().unwrap();
+                assert_error(&error, ErrorKind::PeerLost, &[]);
+                noticed - start
+            });
+            until(|| peer.metrics().connections == 0);
+            noticed
+        };
+        round(0);
+        let (threads, descriptors) = (Usage::own().threads(), Usage::own().descriptors());
+        let slowest = (1..=scaled(30, 10_000)).map(round).max().unwrap();
+        check_time(format_args!("{via:?}, slowest notice"), slowest, Duration::from_secs(1));
+        until(|| Usage::own().threads() <= threads && Usage::own().descriptors() <= descriptors);
+    });
+}
+
+#[test]
+#[allow(unsafe_code)]
+fn a_program_with_sigpipe_at_its_default_outlives_peers_that_reset() {
+    if let Some(role) = role_as("consumer") {
+        return be_a_consumer(&role);
+    }
+    isolated(&[], APART, |via| {
+        // SAFETY: the default action runs no code of this process.
+        unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
+        outlive_consumers(via, scaled(3, 100));
+
+        // Clients that are gone by the time that their hello is answered.
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("socket");
+        let node =
+            via.builder().listen("127.0.0.1:0").listen(format!("shm://{}", path.display())).start().unwrap();
+        for _ in 0..20 {
+            let bytes = [&hello()[..], &[0; 32]].concat();
+            TcpStream::connect(socket_of(&node.addresses()[0])).unwrap().write_all(&bytes).unwrap();
+            std::os::unix::net::UnixStream::connect(&path).unwrap().write_all(&bytes).unwrap();
+        }
+        exchange(&node, &via.builder().start().unwrap(), &node.addresses()[0]);
+    });
+}
