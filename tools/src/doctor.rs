@@ -14,6 +14,7 @@ use tidegate::{Address, Driver, Item, Node, NodeMetrics};
 
 use crate::{node, table, units};
 
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
 const ENOUGH_LOCKED_BYTES: u64 = 8 * 1024 * 1024;
 const ENOUGH_DESCRIPTORS: u64 = 1024;
@@ -183,7 +184,7 @@ fn exchange(listen: &str, driver: Driver) -> Result<NodeMetrics> {
     let (producer, consumer) = (builder().listen(listen).start()?, builder().start()?);
     let mut partition = producer.partition("trial").open()?;
     let address: &Address = &producer.addresses()[0];
-    let mut gate = consumer.gate().channel(address, "trial", 0).open()?;
+    let mut gate = consumer.gate().request_timeout(CONNECT_TIMEOUT).channel(address, "trial", 0).open()?;
     partition.write(0, "tide")?;
     partition.flush();
     let Poll::Ready(item) = gate.next_timeout(TRIAL_TIMEOUT) else {
@@ -222,17 +223,14 @@ fn checks() -> Vec<Check> {
     let shm_address = format!("shm://{}", node::unique_name("doctor"));
     let shm = exchange(&shm_address, Driver::Poll);
     let tcp = exchange("tcp://127.0.0.1:0", Driver::Poll);
-    let uring = exchange("tcp://127.0.0.1:0", Driver::Uring);
+    let uring = tcp.is_ok().then(|| exchange("tcp://127.0.0.1:0", Driver::Uring));
     let congestion = fs::read_to_string("/proc/sys/net/ipv4/tcp_congestion_control");
     let cpus = thread::available_parallelism().map_or(1, usize::from);
     let size = |bytes: u64| units::bytes(bytes as f64);
 
-    let mut checks = vec![
-        SHARED_MEMORY.judge(worked(&shm, ARRIVED)),
-        TCP.judge(worked(&tcp, ARRIVED)),
-        URING.judge(worked(&uring, ARRIVED)),
-    ];
-    checks.extend(uring.ok().map(|node| {
+    let mut checks = vec![SHARED_MEMORY.judge(worked(&shm, ARRIVED)), TCP.judge(worked(&tcp, ARRIVED))];
+    checks.extend(uring.as_ref().map(|trial| URING.judge(worked(trial, ARRIVED))));
+    checks.extend(uring.and_then(Result::ok).map(|node| {
         let found = format!("{} registered", size(node.registered_bytes));
         REGISTRATION.judge(verdict(node.registered_bytes > 0, found))
     }));

@@ -6,6 +6,7 @@ mod node;
 mod perf;
 mod progress;
 mod recv;
+mod residency;
 mod send;
 mod stat;
 mod table;

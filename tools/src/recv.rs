@@ -11,7 +11,7 @@ use tidegate::{Address, Item};
 
 use crate::progress::Progress;
 use crate::table::WRITE_FAILED;
-use crate::{Exit, node, units};
+use crate::{Exit, node, residency, units};
 
 const BUFFER_BYTES: usize = 256 * 1024;
 
@@ -32,6 +32,19 @@ pub struct Args {
     /// How long to wait for a sender to appear
     #[arg(long, value_name = "DURATION", value_parser = units::parse_positive_duration, default_value = "60s")]
     timeout: Duration,
+}
+
+#[inline]
+fn print_line(out: &mut impl Write, record: &[u8]) -> io::Result<()> {
+    if record.len() <= residency::STEP_BYTES {
+        out.write_all(record)?;
+    } else {
+        for part in record.chunks(residency::STEP_BYTES) {
+            out.write_all(part)?;
+            residency::evict(part);
+        }
+    }
+    out.write_all(b"\n")
 }
 
 pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
@@ -63,7 +76,7 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
         match polled {
             Poll::Ready(Ok(Some(Item::Records(records)))) => {
                 for record in &records {
-                    out.write_all(record).and_then(|()| out.write_all(b"\n")).context(WRITE_FAILED)?;
+                    print_line(&mut out, record).context(WRITE_FAILED)?;
                     progress.count(record);
                 }
             }
@@ -73,8 +86,11 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
                 let Some(channel) = error.channel() else {
                     return Err(error.into());
                 };
-                let source = format!("reading {}", args.addresses[channel]);
-                crate::complain(&anyhow::Error::new(error).context(source));
+                let error = anyhow::Error::new(error);
+                crate::complain(&match &args.addresses[..] {
+                    [_] => error,
+                    several => error.context(format!("reading {}", several[channel])),
+                });
                 outcome = Err(Exit::Reported.into());
             }
             Poll::Ready(Ok(Some(_))) | Poll::Pending => {}

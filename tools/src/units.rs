@@ -7,6 +7,9 @@ use bytesize::ByteSize;
 /// Longer than any real wait, and short enough to add to any instant.
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 
+/// The library's limit for one partition.
+pub const MAX_SUBPARTITIONS: u64 = 10_000;
+
 pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let size = text.parse::<ByteSize>().ok();
     size.and_then(|size| size.as_u64().try_into().ok()).ok_or("expected a size such as 512, 64KiB or 1GiB")

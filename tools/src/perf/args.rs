@@ -80,7 +80,7 @@ pub struct Options {
     #[arg(long, global = true, value_name = "BYTES", value_delimiter = ',', value_parser = units::parse_size)]
     size: Vec<usize>,
     /// Channels from a producer to a consumer, or a list
-    #[arg(long, global = true, value_name = "N", value_delimiter = ',', default_value = "1", value_parser = units::count_up_to(32_768))]
+    #[arg(long, global = true, value_name = "N", value_delimiter = ',', default_value = "1", value_parser = units::count_up_to(units::MAX_SUBPARTITIONS))]
     channels: Vec<usize>,
     /// Go through sizes from 8 B to 32 KiB, through 1 to 1000 channels, or both
     #[arg(long, global = true, value_name = "AXIS", value_delimiter = ',')]

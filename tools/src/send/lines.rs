@@ -1,11 +1,11 @@
 //! Splits input into lines, in bounded memory.
 
 use std::env;
-use std::fs::File;
-use std::io::{ErrorKind, Read, Write};
+use std::io::{ErrorKind, Read};
 
 use anyhow::{Context, Result, ensure};
-use memmap2::Mmap;
+
+use crate::residency::Spill;
 
 /// Small enough to stay in the cache.
 const READ_BYTES: usize = 128 * 1024;
@@ -66,7 +66,7 @@ impl<R: Read> Lines<R> {
 struct OpenLine {
     len_bytes: usize,
     held: Vec<u8>,
-    spilled: Option<File>,
+    spilled: Option<Spill>,
 }
 
 impl OpenLine {
@@ -89,18 +89,16 @@ impl OpenLine {
     fn spill(&mut self) -> Result<()> {
         let file = match &mut self.spilled {
             Some(file) => file,
-            none => none.insert(tempfile::tempfile()?),
+            none => none.insert(Spill::new()?),
         };
-        file.write_all(&self.held)?;
+        file.append(&self.held)?;
         self.held.clear();
         Ok(())
     }
 
-    #[allow(unsafe_code)]
     fn close(&mut self, each: &mut impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
         match self.spilled.take() {
-            // SAFETY: the file has no name, and its only descriptor is not written to again.
-            Some(file) => each(&unsafe { Mmap::map(&file) }?)?,
+            Some(spill) => spill.lend(each)??,
             None => each(&self.held)?,
         }
         self.held.clear();

@@ -34,7 +34,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PARTITION)]
     partition: String,
     /// How many receivers share the lines
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(32_768))]
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(units::MAX_SUBPARTITIONS))]
     subpartitions: usize,
     /// Which receiver gets a line
     #[arg(long, default_value = "round-robin")]

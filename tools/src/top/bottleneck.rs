@@ -1,5 +1,7 @@
 //! Names the consumer that holds a pipeline back.
 
+use std::collections::HashMap;
+
 use super::model::{Group, Member, Model, Watched};
 
 /// A writer that waits for less of its time than this is not held back.
@@ -10,7 +12,7 @@ const MAX_SUSPECTS: usize = 32;
 
 pub struct Bottleneck<'a> {
     pub subpartition: &'a Member,
-    /// Of its writer's time.
+    /// Of its writer's time, with the other subpartitions that go to the same peer.
     pub share: f64,
     /// The gate that reads it, if that is watched too.
     pub reader: Option<(&'a Watched, &'a Group)>,
@@ -46,19 +48,23 @@ fn reader<'a>(model: &'a Model, producer: &Watched, written: &Member) -> Option<
     })
 }
 
-/// The subpartition that its writer waits for the longest. Backpressure travels upstream, so one
+/// Of the peer that a writer waits for the longest: its worst subpartition, and the share of all.
+fn slowest(partition: &Group) -> Option<(&Member, f64)> {
+    let mut by_peer: HashMap<_, f64> = HashMap::new();
+    for member in &partition.members {
+        *by_peer.entry(&member.peer).or_default() += member.flow.waiting_share();
+    }
+    let shares = |member: &Member| (by_peer[&member.peer], member.flow.waiting_share());
+    let worst = partition.members.iter().reduce(|a, b| if shares(b) > shares(a) { b } else { a })?;
+    Some((worst, shares(worst).0.min(1.0)))
+}
+
+/// The consumer that its writer waits for the longest. Backpressure travels upstream, so one
 /// whose reader's node is held back in turn comes second to one at the end of the chain.
 pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
     let mut suspects = Vec::new();
     for node in model.watched() {
-        for partition in held_back(node) {
-            let members = partition.members.iter();
-            let worst = members.max_by(|a, b| {
-                let by_share = a.flow.waiting_share().total_cmp(&b.flow.waiting_share());
-                by_share.then(a.flow.queued_bytes.cmp(&b.flow.queued_bytes))
-            });
-            suspects.extend(worst.map(|worst| (node, worst, worst.flow.waiting_share())));
-        }
+        suspects.extend(held_back(node).filter_map(slowest).map(|(worst, share)| (node, worst, share)));
     }
     suspects.sort_by(|a, b| b.2.total_cmp(&a.2));
     let traced = suspects.into_iter().take(MAX_SUSPECTS);
@@ -86,6 +92,6 @@ impl Bottleneck<'_> {
         };
         let (name, index) = (&written.partition, written.subpartition);
         let percent = self.share * 100.0;
-        [who, format!("the writer waits {percent:.0}% of its time for {name}[{index}]")]
+        [who, format!("costs its writer {percent:.0}% of the time, most at {name}[{index}]")]
     }
 }

@@ -66,6 +66,8 @@ fn show(terminal: &mut DefaultTerminal, inputs: &Receiver<Input>) -> Result<()> 
                     {
                         return Ok(());
                     }
+                    // The next key acts on the screen that this one leads to.
+                    break;
                 }
             }
         }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use tidegate::NodeMetrics;
+use tidegate::{NodeMetrics, Transport};
 
 use super::watch::{News, Report};
 
@@ -57,7 +57,8 @@ pub struct Flow {
     /// For a writer the time back-pressured, and for a gate the time idle.
     waited: Duration,
     pub queued_bytes: u64,
-    pub credit_bytes: u64,
+    /// Only TCP has credit.
+    pub credit_bytes: Option<u64>,
     /// `None` until there are two snapshots.
     pub rates: Option<Rates>,
     /// Bytes a second, the newest last.
@@ -81,7 +82,10 @@ impl Flow {
             records: sum(|flow| flow.records),
             bytes: sum(|flow| flow.bytes),
             queued_bytes: sum(|flow| flow.queued_bytes),
-            credit_bytes: sum(|flow| flow.credit_bytes),
+            credit_bytes: members
+                .iter()
+                .filter_map(|member| member.flow.credit_bytes)
+                .reduce(u64::saturating_add),
             waited,
             ..Self::default()
         }
@@ -134,7 +138,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 records: channel.records,
                 bytes: channel.bytes,
                 queued_bytes: channel.queued_bytes,
-                credit_bytes: channel.credit_bytes,
+                credit_bytes: (channel.transport == Some(Transport::Tcp)).then_some(channel.credit_bytes),
                 ..Flow::default()
             },
         });
@@ -152,7 +156,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 bytes: sub.bytes,
                 waited: sub.backpressured,
                 queued_bytes: sub.queued_bytes,
-                credit_bytes: sub.credit_bytes,
+                credit_bytes: (sub.transport == Some(Transport::Tcp)).then_some(sub.credit_bytes),
                 ..Flow::default()
             },
         });

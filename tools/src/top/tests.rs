@@ -63,7 +63,7 @@ fn blames_the_end_of_a_chain() {
     watch(&mut model, &middle, Some((1, 600)));
     let text = screen(&mut view, &model, 80, 24);
     assert!(text.contains("Bottleneck: gate store in"), "{text}");
-    assert!(text.contains("60% of its time for parsed[1]"), "{text}");
+    assert!(text.contains("60% of the time, most at parsed[1]"), "{text}");
 }
 
 #[test]

@@ -127,7 +127,12 @@ fn draw_cells(frame: &mut Frame<'_>, area: Rect, columns: &[Rect], cells: [Strin
             0 | 1 => Line::from(cell),
             _ => Line::from(cell).right_aligned(),
         };
-        frame.render_widget(line, Rect::new(column.x, area.y, column.width, area.height));
+        let place = Rect::new(column.x, area.y, column.width, area.height);
+        let is_cut = line.width() > usize::from(place.width);
+        frame.render_widget(line, place);
+        if is_cut {
+            frame.render_widget(Line::from("…").right_aligned(), place);
+        }
     }
 }
 
@@ -217,7 +222,7 @@ fn cells(name: String, via: String, flow: &Flow, history: usize, last: [String; 
         rate(flow.rates.map(|rates| units::bytes(rates.bytes))),
         sparkline(flow, history),
         tight(units::bytes(flow.queued_bytes as f64)),
-        tight(units::bytes(flow.credit_bytes as f64)),
+        rate(flow.credit_bytes.map(|bytes| units::bytes(bytes as f64))),
         pool,
         wait,
     ]
