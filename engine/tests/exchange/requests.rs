@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate::{ErrorKind, Item, Node, ProducerState};
 
-use crate::common::{Got, deadline, drain, first_error, gate, on_every_transport, unique_shm};
+use crate::common::{Got, Via, deadline, drain, first_error, gate, on_every_transport, unique_shm};
 
 #[test]
 fn an_unknown_channel_is_located_later_while_the_others_are_read() {
@@ -106,4 +106,20 @@ fn a_subpartition_has_one_consumer_and_a_name_is_free_after_its_wait() {
             assert_eq!(first_error(&mut pair.gate("p", 1)).kind(), &ErrorKind::AlreadyConsumed);
         }
     });
+}
+
+#[test]
+fn a_consumer_that_leaves_the_moment_it_has_read_the_end_has_still_read_it() {
+    let _deadline = deadline();
+    let via = Via::Poll;
+    let producer = via.listening().start().unwrap();
+    for round in 0..100 {
+        // The end is there before the request, so it can be read as soon as the channel opens.
+        let name = format!("short-{round}");
+        let finish = producer.partition(&name).open().unwrap().finish();
+        let consumer = via.builder().start().unwrap();
+        drain(&mut gate(&consumer, &producer.addresses()[0], &name, 1));
+        drop(consumer);
+        finish.wait().unwrap();
+    }
 }

@@ -276,7 +276,12 @@ impl Control {
                     }
                 }
             }
-            _ => Feed::Remote(request.receiver.take().ok_or("it opened a channel twice")?),
+            _ => {
+                // Once attached, the gate may read the end and stop the node at once. A ticket
+                // that was still held here would post its close behind that stop.
+                drop(ticket);
+                Feed::Remote(request.receiver.take().ok_or("it opened a channel twice")?)
+            }
         };
         self.attach(id, channel, feed);
         Ok(())
