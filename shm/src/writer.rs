@@ -17,6 +17,8 @@ use crate::{Claim, FlushMode, LaneState, Memory, NoteRoom, Shape, Source};
 
 /// Lanes looked at for free buffers before a lane settles for its home buffer.
 const QUICK_SWEEP_LANES: usize = 16;
+/// The slices that a reader's window is cut into.
+const WINDOW_STEPS: usize = 4;
 /// The least that a part of a spanning record is worth a slot for.
 const MIN_PART_BYTES: usize = 1024;
 
@@ -62,6 +64,8 @@ struct Track {
     /// Whether the open slice is a broadcast.
     shared: bool,
     in_sweep: bool,
+    /// What [`Writer::room`] promised and is not sealed yet. It holds whatever the reader's window.
+    promised_bytes: usize,
 }
 
 /// The one writer of a pool and its lanes.
@@ -97,8 +101,13 @@ impl Writer {
         assert!(shape.reserved_slots >= 2 && shape.reserved_slots < shape.slots);
         let (memory, regions) = Memory::create(&shape)?;
         let source = Arc::new(Source::new(memory, regions, mode));
-        let track =
-            |_| Track { ledger: Ledger::new(shape.slots), open: None, shared: false, in_sweep: false };
+        let track = |_| Track {
+            ledger: Ledger::new(shape.slots),
+            open: None,
+            shared: false,
+            in_sweep: false,
+            promised_bytes: 0,
+        };
         Ok(Self {
             lanes: source.lanes.clone(),
             source,
@@ -209,12 +218,10 @@ impl Writer {
         if self.tracks[lane].ledger.state != LaneState::Open {
             return Err(Stall::Closed(lane));
         }
-        // An overdraft also needs a slot for each of its buffers.
-        let burst_slots = self.shape.overdraft_bytes.div_ceil(self.shape.buffer_bytes) * 2 + 1;
+        // An overdraft also needs a slot for each of its buffers, and for each step of a window.
+        let burst_slots = self.shape.overdraft_bytes.div_ceil(self.shape.buffer_bytes) * 2 + WINDOW_STEPS + 2;
         let leave_slots = (self.shape.reserved_slots + burst_slots).min(self.shape.slots - 1);
-        if !self.has_slot(lane, leave_slots)
-            || self.tracks[lane].ledger.backlog_bytes >= self.limit_bytes(lane)
-        {
+        if !self.has_slot(lane, leave_slots) || !self.is_under_limit(lane) {
             return Err(Stall::Full(lane));
         }
         let needed_bytes = self.shape.overdraft_bytes * 2 + self.shape.buffer_bytes;
@@ -224,6 +231,9 @@ impl Writer {
         if enough.is_none() && self.sweep.iter().any(|&lane| self.tracks[lane].ledger.backlog_bytes > 0) {
             return Err(Stall::Full(lane));
         }
+        // Relaxed: only this thread stores the cursor.
+        let open_bytes = Cursor(self.lanes[lane].cursor.load(Relaxed)).len();
+        self.tracks[lane].promised_bytes = open_bytes + self.shape.overdraft_bytes.max(1);
         Ok(())
     }
 
@@ -266,9 +276,10 @@ impl Writer {
         self.tracks[lane].ledger.held_slots() + leave_slots < self.shape.slots
     }
 
-    fn limit_bytes(&self, lane: usize) -> usize {
+    fn is_under_limit(&self, lane: usize) -> bool {
         let window = self.source.outlets[lane].ring.window();
-        window.map_or(usize::MAX, |bytes| bytes as usize).min(self.shape.backlog_bytes)
+        let limit_bytes = window.map_or(usize::MAX, |bytes| bytes as usize).min(self.shape.backlog_bytes);
+        self.tracks[lane].ledger.backlog_bytes < limit_bytes
     }
 
     /// Seals the target's slices and makes its open lanes the audience, if all are `ready`.
@@ -299,9 +310,8 @@ impl Writer {
     /// Opens a slice of at least `min_len` bytes.
     fn open(&mut self, target: Target, min_len: usize, wanted_len: usize) -> Result<Range<usize>, Stall> {
         self.gather(target, |writer, lane| {
-            let limit_bytes = writer.limit_bytes(lane) + writer.shape.overdraft_bytes;
             writer.has_slot(lane, writer.shape.reserved_slots)
-                && writer.tracks[lane].ledger.backlog_bytes < limit_bytes
+                && (writer.is_under_limit(lane) || writer.tracks[lane].promised_bytes > 0)
         })?;
         let owner = if let Target::Lane(lane) = target { lane } else { self.tracks.len() };
         let (block, mut slice) = match self.tails[owner].clone() {
@@ -319,7 +329,12 @@ impl Writer {
         // Under a small window, small slices let the reader free its backlog in steps.
         let windows = self.audience.iter().filter_map(|&lane| self.source.outlets[lane].ring.window());
         if let Some(window) = windows.min() {
-            let step_bytes = ((window / 4).min(1 << 30) as usize).max(256).next_multiple_of(64);
+            let overdrawn = self.audience.iter().filter(|&&lane| !self.is_under_limit(lane));
+            let step_bytes = overdrawn
+                .map(|&lane| self.tracks[lane].promised_bytes)
+                .fold(window.min(1 << 30) as usize / WINDOW_STEPS, usize::max)
+                .max(256)
+                .next_multiple_of(64);
             let whole = if min_len == wanted_len { min_len } else { MIN_PART_BYTES };
             slice.end = slice.end.min(slice.start + step_bytes.max(whole));
         }
@@ -395,7 +410,8 @@ impl Writer {
         self.prepared = None;
         self.lanes[lane].limit.store(0, Relaxed);
         let cursor = Cursor(self.lanes[lane].cursor.load(Relaxed) + by);
-        let shared = self.tracks[lane].shared;
+        let Track { shared, ref mut promised_bytes, .. } = self.tracks[lane];
+        *promised_bytes = promised_bytes.saturating_sub(cursor.len());
         if shared {
             self.broadcast = 0..0;
         }
