@@ -27,8 +27,10 @@
 //! # Ok::<(), tidegate::Error>(())
 //! ```
 
+mod codec;
 mod event;
 mod gate;
+mod input;
 mod keys;
 mod metrics;
 mod node;
@@ -40,10 +42,16 @@ mod site;
 mod wait;
 
 pub use bytes::Bytes;
+#[cfg(feature = "serde")]
+pub use codec::SerdeCodec;
+pub use codec::{Codec, CodecError, PodCodec};
 pub use event::{Barrier, Event};
 pub use gate::{
     ChannelSource, Gate, GateBuilder, GateHandle, GateStream, Item, Message, ProducerState, RecordIter,
     Records,
+};
+pub use input::{
+    AbortReason, Checkpoint, CheckpointMode, Input, InputBuilder, InputEvent, InputItem, InputState,
 };
 pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};

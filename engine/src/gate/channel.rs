@@ -15,7 +15,7 @@ use crate::{Barrier, Event};
 pub(super) enum Turn {
     Records,
     Event(Event),
-    Announced(Barrier, u64),
+    Announced(Barrier),
     /// Work was done, but there is nothing to show for it yet.
     Busy,
     Dry,
@@ -25,7 +25,7 @@ pub(super) struct Channel {
     /// `None` once it has ended.
     pub(super) inlet: Option<Inlet>,
     pub(super) paused: bool,
-    run: Option<Run>,
+    pub(super) run: Option<Run>,
     assembly: Option<Assembly>,
     probe: Arc<ChannelProbe>,
     workshop: Arc<Workshop>,
@@ -67,7 +67,7 @@ impl Channel {
         inlet.open_mail();
         if announce && let Some(announcement) = inlet.announcement()? {
             let barrier = Barrier::decode(&announcement.body).map_err(|fault| inlet.protocol_error(fault))?;
-            return Ok(Turn::Announced(barrier, announcement.position));
+            return Ok(Turn::Announced(barrier));
         }
         if self.paused {
             return Ok(Turn::Dry);

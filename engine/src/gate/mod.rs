@@ -5,6 +5,7 @@ mod assembly;
 mod builder;
 mod channel;
 mod handle;
+mod layer;
 mod reading;
 mod records;
 mod schedule;
@@ -23,6 +24,7 @@ pub use builder::{ChannelSource, GateBuilder, ProducerState};
 pub use handle::GateHandle;
 pub(crate) use reading::Step;
 pub use records::{RecordIter, Records};
+pub(crate) use records::{Run, aligned_copy};
 pub use stream::{GateStream, Message};
 
 use crate::probe::{GateProbe, Listed};
@@ -245,7 +247,7 @@ impl Gate {
         match step {
             Step::Records { .. } => Item::Records(self.records()),
             Step::Event { channel, event } => Item::Event { channel, event },
-            Step::Announced { .. } => unreachable!("only a layer that owns the gate asks for announcements"),
+            Step::Announced(_) => unreachable!("only a layer that owns the gate asks for announcements"),
         }
     }
 }

@@ -14,7 +14,6 @@ use crate::{Barrier, Event};
 /// Turns without a result, such as parts of a large record, before the caller gets its thread back.
 const BUSY_TURNS: usize = 64;
 
-#[allow(dead_code)]
 pub(crate) enum Step {
     /// [`Gate::records`] lends them. If it is not called, they are reported again.
     Records {
@@ -24,13 +23,9 @@ pub(crate) enum Step {
         channel: usize,
         event: Event,
     },
-    /// A barrier waits behind the channel's first `position_bytes`. It is reported for a paused
+    /// A barrier waits behind a channel's unread data. It is reported for a paused
     /// channel too. If the barrier is next anyway, this may come after it, or not at all.
-    Announced {
-        channel: usize,
-        barrier: Barrier,
-        position_bytes: u64,
-    },
+    Announced(Barrier),
 }
 
 impl Gate {
@@ -70,9 +65,7 @@ impl Gate {
                     Step::Records { channel }
                 }
                 Ok(Turn::Event(event)) => Step::Event { channel, event },
-                Ok(Turn::Announced(barrier, position_bytes)) => {
-                    Step::Announced { channel, barrier, position_bytes }
-                }
+                Ok(Turn::Announced(barrier)) => Step::Announced(barrier),
             };
             self.schedule.push(channel);
             self.probe.idle.stop(Instant::now);
@@ -115,7 +108,6 @@ impl Gate {
     }
 
     /// Turns [`Step::Announced`] on.
-    #[allow(dead_code)]
     pub(crate) fn announce_barriers(&mut self) {
         self.announce = true;
         (0..self.channels.len()).for_each(|channel| self.schedule.push(channel));
@@ -154,7 +146,6 @@ impl Gate {
     }
 
     /// Wakes the registered task, or makes the readiness descriptor readable, at `deadline`.
-    #[allow(dead_code)]
     pub(crate) fn wake_at(&mut self, deadline: Instant) {
         self.signals.ring_at(deadline);
     }

@@ -51,6 +51,11 @@ impl Run {
         self.unread_bytes.load(Relaxed)
     }
 
+    /// The number of records in [`Run::unread_bytes`], if there are any.
+    pub(crate) fn unread_records(&self) -> u32 {
+        self.unread_records.load(Relaxed)
+    }
+
     /// Whether a reader came upon a record that overruns the run.
     pub(crate) fn is_malformed(&self) -> bool {
         self.malformed.load(Relaxed)
@@ -159,6 +164,11 @@ impl<'a> Records<'a> {
         }
         self.probe.count_copy(record.len());
         aligned_copy(record, self.run.alignment)
+    }
+
+    /// The records that are left, in their frames, and their alignment.
+    pub(super) fn framed(&self) -> (&'a [u8], usize) {
+        (self.iter.rest, self.run.alignment)
     }
 
     /// Stops here. The records that are left come again, before anything newer on their channel.

@@ -67,6 +67,13 @@ impl<'a> Record<'a> {
         self.timestamp.into_iter().for_each(|timestamp| put(&timestamp.to_le_bytes()));
     }
 
+    /// Adds its frame to `framed`.
+    pub(crate) fn append_to(&self, framed: &mut Vec<u8>, alignment: usize) {
+        let (start, len) = (framed.len(), self.len());
+        framed.resize(start + self.stride(len, alignment), 0);
+        self.frame(len, alignment, &mut framed[start..], <[u8]>::copy_from_slice);
+    }
+
     /// Writes the part of the frame that starts at `offset`.
     pub(super) fn frame_part(
         &self,

@@ -1,0 +1,111 @@
+//! Opens an [`Input`], fresh or from a checkpoint.
+
+use std::time::Duration;
+
+use tidegate_transport::{Error, Result, limits};
+
+use super::Input;
+use super::reading::Reader;
+use super::settings::{CheckpointMode, Settings};
+use super::state::{InputState, Layout};
+use crate::Gate;
+
+/// Sets up an [`Input`].
+#[derive(Debug)]
+#[must_use]
+pub struct InputBuilder {
+    gate: Gate,
+    settings: Settings,
+    consumers: Option<usize>,
+    restored: Option<InputState>,
+}
+
+impl InputBuilder {
+    pub(super) fn new(gate: Gate) -> Self {
+        Self { gate, settings: Settings::default(), consumers: None, restored: None }
+    }
+
+    /// How checkpoints are taken: exactly once, aligned, by default.
+    pub fn mode(mut self, mode: CheckpointMode) -> Self {
+        self.settings.mode = mode;
+        self
+    }
+
+    /// Aborts a checkpoint whose last barrier is not in this long after it began here. By default
+    /// a checkpoint waits for ever.
+    pub fn alignment_timeout(mut self, timeout: Duration) -> Self {
+        self.settings.alignment_timeout = Some(timeout);
+        self
+    }
+
+    /// In [`Unaligned`](CheckpointMode::Unaligned) mode, lets a checkpoint try to align for this
+    /// long first, so that it stores records only under backpressure. The default is no time.
+    pub fn aligned_first(mut self, time: Duration) -> Self {
+        self.settings.aligned_first = time;
+        self
+    }
+
+    /// Aborts an unaligned checkpoint that finds more than this in flight: 256 MiB by default.
+    /// That data is copied to the heap, outside the node's budget.
+    pub fn max_state_bytes(mut self, bytes: usize) -> Self {
+        self.settings.max_state_bytes = bytes;
+        self
+    }
+
+    /// How many consumers share these producers' output, this one included. Checkpoints record it,
+    /// so that records in flight are never restored to a consumer that no longer owns their keys.
+    pub fn consumers(mut self, count: usize) -> Self {
+        self.consumers = Some(count);
+        self
+    }
+
+    /// Keeps only as much data in flight as the application reads in `target`, which is then about
+    /// how long an aligned barrier waits. Choose well above the channels' round trip time.
+    pub fn debloat(mut self, target: Duration) -> Self {
+        self.settings.debloat_target = Some(target);
+        self
+    }
+
+    /// Starts from a checkpoint: its records in flight come first, and time goes on from its
+    /// watermark. Each producer must start again from that checkpoint's barrier.
+    pub fn restore(mut self, state: InputState) -> Self {
+        self.restored = Some(state);
+        self
+    }
+
+    /// Opens the input. It is refused with [`InvalidState`](crate::ErrorKind::InvalidState) if the
+    /// restored data in flight was taken with other channels or another number of consumers.
+    pub fn open(self) -> Result<Input> {
+        let channels = self.gate.metrics().channels;
+        if let Some(ended) = channels.iter().find(|channel| channel.ended) {
+            let message = "it has ended already, and an input must see how each channel ends";
+            return Err(Error::invalid(message).on_channel(ended.index));
+        }
+        self.check_settings()?;
+        let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
+        let layout = Layout { consumers: self.consumers, subpartitions };
+        let state = match self.restored {
+            Some(state) => state.fit(layout)?,
+            None => InputState::fresh(layout),
+        };
+        Ok(Input(Reader::new(self.gate, &self.settings, state)))
+    }
+
+    fn check_settings(&self) -> Result<()> {
+        let unaligned = self.settings.mode == CheckpointMode::Unaligned;
+        let most = limits::SUBPARTITIONS;
+        if self.consumers.is_some_and(|count| !(1..=most).contains(&count)) {
+            Err(Error::invalid(format!("`consumers` must be from 1 to {most}")))
+        } else if unaligned && self.consumers.is_none() {
+            Err(Error::invalid(
+                "unaligned checkpoints need `consumers`, to notice a restore at another scale",
+            ))
+        } else if !unaligned && !self.settings.aligned_first.is_zero() {
+            Err(Error::invalid("`aligned_first` needs `mode(CheckpointMode::Unaligned)`"))
+        } else if self.settings.debloat_target.is_some_and(|target| target.is_zero()) {
+            Err(Error::invalid("the target of `debloat` must be above zero"))
+        } else {
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! The stored form of an [`InputState`]. `docs/state-format.md` specifies it.
+//!
+//! ```text
+//! state    | "TGINPUT\0" | version: u32 | checkpoint: u64 | watermark: i64 | consumers: u32 |
+//!          | channels: u32 | channel... | CRC-32 of all before: u32 |
+//! channel  | subpartition: u32 | watermark: i64 | flags: u8 | entries: u64 | entry... |
+//! entry    | kind: u8 | by kind: a run, a watermark: i64, a length: u32 and a payload, or nothing |
+//! run      | alignment: u8 | records: u32 | record... |
+//! record   | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
+//! ```
+//!
+//! It does not depend on how channels frame records, so that can change under stored states.
+
+use bytes::{Buf, BufMut, Bytes, TryGetError};
+use tidegate_transport::{Error, ErrorKind, Result};
+
+use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress, SavedRun};
+use super::watermarks::ChannelTime;
+use crate::gate::aligned_copy;
+use crate::{Event, Record};
+
+const MAGIC: &[u8; 8] = b"TGINPUT\0";
+const VERSION: u32 = 1;
+const TIMESTAMPED: u32 = 1 << 31;
+
+const FLAG_IDLE: u8 = 1;
+const FLAG_DATA_ENDED: u8 = 2;
+
+const RUN: u8 = 0;
+const WATERMARK: u8 = 1;
+const IDLE: u8 = 2;
+const ACTIVE: u8 = 3;
+const END_OF_DATA: u8 = 4;
+const USER: u8 = 5;
+
+#[derive(Debug, thiserror::Error)]
+enum Fault {
+    #[error("it does not start as an input's state does")]
+    Foreign,
+    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    Version(u32),
+    #[error("it is damaged or cut short: its checksum does not match")]
+    Checksum,
+    #[error("it is cut short")]
+    Cut(#[from] TryGetError),
+    #[error("it is malformed: {0}")]
+    Malformed(&'static str),
+}
+
+impl InputState {
+    /// Its versioned, checksummed form, which every later release can read.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let mut out = Vec::with_capacity(self.size_bytes() + 40 * (1 + self.in_flight.len()));
+        out.put_slice(MAGIC);
+        out.put_u32_le(VERSION);
+        out.put_u64_le(self.checkpoint_id);
+        out.put_i64_le(self.progress.watermark);
+        out.put_u32_le(self.layout.consumers.unwrap_or(0) as u32);
+        out.put_u32_le(self.in_flight.len() as u32);
+        for (channel, entries) in self.in_flight.iter().enumerate() {
+            let ChannelProgress { time, data_ended } = self.progress.channels[channel];
+            out.put_u32_le(self.layout.subpartitions[channel] as u32);
+            out.put_i64_le(time.watermark);
+            out.put_u8(u8::from(time.idle) * FLAG_IDLE + u8::from(data_ended) * FLAG_DATA_ENDED);
+            out.put_u64_le(entries.len() as u64);
+            entries.iter().for_each(|entry| put_entry(&mut out, entry));
+        }
+        out.put_u32_le(crc32fast::hash(&out));
+        out
+    }
+
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote. Anything damaged, cut short or of a later
+    /// version is refused with [`InvalidState`](ErrorKind::InvalidState).
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        unwrap_body(bytes).and_then(get_state).map_err(|fault| {
+            Error::new(ErrorKind::InvalidState, format!("cannot read the stored state: {fault}"))
+        })
+    }
+}
+
+fn put_entry(out: &mut Vec<u8>, entry: &InFlight) {
+    match entry {
+        InFlight::Records(run) => {
+            out.put_slice(&[RUN, run.alignment as u8]);
+            out.put_u32_le(run.records);
+            for (timestamp, payload) in run.iter() {
+                out.put_u32_le(payload.len() as u32 | timestamp.map_or(0, |_| TIMESTAMPED));
+                timestamp.into_iter().for_each(|timestamp| out.put_i64_le(timestamp));
+                out.put_slice(payload);
+            }
+        }
+        InFlight::Event(Event::Watermark(watermark)) => {
+            out.put_u8(WATERMARK);
+            out.put_i64_le(*watermark);
+        }
+        InFlight::Event(Event::Idle) => out.put_u8(IDLE),
+        InFlight::Event(Event::Active) => out.put_u8(ACTIVE),
+        InFlight::Event(Event::EndOfData) => out.put_u8(END_OF_DATA),
+        InFlight::Event(Event::User(payload)) => {
+            out.put_u8(USER);
+            out.put_u32_le(payload.len() as u32);
+            out.put_slice(payload);
+        }
+        InFlight::Event(event) => unreachable!("a state holds no {event:?}"),
+    }
+}
+
+/// Checks the envelope, and returns what lies between the version and the checksum.
+fn unwrap_body(bytes: &[u8]) -> Result<&[u8], Fault> {
+    let mut rest = bytes;
+    if take(&mut rest, MAGIC.len())? != MAGIC {
+        return Err(Fault::Foreign);
+    }
+    let version = rest.try_get_u32_le()?;
+    if version != VERSION {
+        return Err(Fault::Version(version));
+    }
+    let (body, checksum) = rest.split_last_chunk().ok_or(Fault::Checksum)?;
+    if crc32fast::hash(&bytes[..bytes.len() - checksum.len()]) != u32::from_le_bytes(*checksum) {
+        return Err(Fault::Checksum);
+    }
+    Ok(body)
+}
+
+/// Nothing is allocated on a count's word alone: every item must be there to be read.
+fn get_state(mut body: &[u8]) -> Result<InputState, Fault> {
+    let (checkpoint_id, watermark) = (body.try_get_u64_le()?, body.try_get_i64_le()?);
+    let consumers = Some(body.try_get_u32_le()? as usize).filter(|&count| count > 0);
+    let (mut subpartitions, mut channels, mut in_flight) = (Vec::new(), Vec::new(), Vec::new());
+    for _ in 0..body.try_get_u32_le()? {
+        subpartitions.push(body.try_get_u32_le()? as usize);
+        let (watermark, flags) = (body.try_get_i64_le()?, body.try_get_u8()?);
+        if flags & !(FLAG_IDLE | FLAG_DATA_ENDED) != 0 {
+            return Err(Fault::Malformed("a channel has an unknown flag"));
+        }
+        let time = ChannelTime { watermark, idle: flags & FLAG_IDLE != 0 };
+        channels.push(ChannelProgress { time, data_ended: flags & FLAG_DATA_ENDED != 0 });
+        in_flight.push((0..body.try_get_u64_le()?).map(|_| get_entry(&mut body)).collect::<Result<_, _>>()?);
+    }
+    if !body.is_empty() {
+        return Err(Fault::Malformed("bytes follow its last channel"));
+    }
+    let (layout, progress) = (Layout { consumers, subpartitions }, SavedProgress { watermark, channels });
+    Ok(InputState { checkpoint_id, layout, progress, in_flight })
+}
+
+fn get_entry(body: &mut &[u8]) -> Result<InFlight, Fault> {
+    Ok(InFlight::Event(match body.try_get_u8()? {
+        RUN => return get_run(body).map(InFlight::Records),
+        WATERMARK => Event::Watermark(body.try_get_i64_le()?),
+        IDLE => Event::Idle,
+        ACTIVE => Event::Active,
+        END_OF_DATA => Event::EndOfData,
+        USER => {
+            let len = body.try_get_u32_le()? as usize;
+            Event::User(Bytes::copy_from_slice(take(body, len)?))
+        }
+        _ => return Err(Fault::Malformed("an entry is of an unknown kind")),
+    }))
+}
+
+fn get_run(body: &mut &[u8]) -> Result<SavedRun, Fault> {
+    let (alignment, records) = (usize::from(body.try_get_u8()?), body.try_get_u32_le()?);
+    if !alignment.is_power_of_two() || !(4..=64).contains(&alignment) || records == 0 {
+        return Err(Fault::Malformed("a run is empty, or has an impossible alignment"));
+    }
+    let mut framed = Vec::new();
+    for _ in 0..records {
+        let header = body.try_get_u32_le()?;
+        let timestamp = (header & TIMESTAMPED != 0).then(|| body.try_get_i64_le()).transpose()?;
+        let record = Record::new(take(body, (header & !TIMESTAMPED) as usize)?);
+        timestamp
+            .map_or(record, |timestamp| record.with_timestamp(timestamp))
+            .append_to(&mut framed, alignment);
+    }
+    Ok(SavedRun { framed: aligned_copy(&framed, alignment), records, alignment })
+}
+
+fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8], TryGetError> {
+    let available = bytes.len();
+    bytes.split_off(..len).ok_or(TryGetError { requested: len, available })
+}

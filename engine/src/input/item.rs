@@ -1,0 +1,138 @@
+//! What an [`Input`](super::Input) hands to the application.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use super::InputState;
+use crate::{Barrier, Event, Records};
+
+/// One step of an [`Input`](super::Input).
+#[derive(Debug)]
+pub enum InputItem<'a> {
+    /// A run of records from one channel.
+    Records(Records<'a>),
+    /// Anything else.
+    Event(InputEvent),
+}
+
+/// What the channels' events add up to.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum InputEvent {
+    /// The merged watermark has risen. [`i64::MAX`] means that no channel has records left.
+    Watermark(i64),
+    /// Every channel that may still send records is idle.
+    Idle,
+    /// The input is no longer idle.
+    Active,
+    /// Snapshot the application's state now, before reading on, and send the barrier downstream.
+    /// The snapshot is valid once the same id is [`Completed`](Self::Completed).
+    Snapshot(Barrier),
+    /// The checkpoint of the last [`Snapshot`](Self::Snapshot) is complete at this input.
+    Completed(Checkpoint),
+    /// A checkpoint will never complete here. Discard its snapshot, if it came to one.
+    #[non_exhaustive]
+    Aborted {
+        /// The id of its barriers.
+        id: u64,
+        /// Why.
+        reason: AbortReason,
+        /// The time since it began here.
+        alignment: Duration,
+    },
+    /// Every channel has ended its data or finished. Barriers may still come.
+    EndOfData,
+    /// A producer's [`Event::User`].
+    User {
+        /// Where it came from.
+        channel: usize,
+        /// What the producer sent.
+        payload: Bytes,
+    },
+    /// A channel has finished.
+    Finished {
+        /// Which one.
+        channel: usize,
+    },
+}
+
+impl InputEvent {
+    /// The event that a stage in the middle of a pipeline passes on for this one, if any.
+    pub fn downstream(&self) -> Option<Event> {
+        match self {
+            Self::Watermark(watermark) => Some(Event::Watermark(*watermark)),
+            Self::Idle => Some(Event::Idle),
+            Self::Active => Some(Event::Active),
+            Self::Snapshot(barrier) => Some(Event::Barrier(barrier.clone())),
+            Self::Aborted { id, .. } => Some(Event::CancelCheckpoint(*id)),
+            Self::EndOfData => Some(Event::EndOfData),
+            Self::Completed(_) | Self::User { .. } | Self::Finished { .. } => None,
+        }
+    }
+}
+
+/// A checkpoint that is complete at one input.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Checkpoint {
+    pub(super) alignment: Duration,
+    pub(super) unaligned: bool,
+    pub(super) state: InputState,
+}
+
+impl Checkpoint {
+    /// The id of its barriers.
+    pub fn id(&self) -> u64 {
+        self.state.checkpoint_id()
+    }
+
+    /// The time from its first barrier, or that barrier's announcement, to its last.
+    pub fn alignment(&self) -> Duration {
+        self.alignment
+    }
+
+    /// Whether the snapshot was taken ahead of the barriers.
+    pub fn is_unaligned(&self) -> bool {
+        self.unaligned
+    }
+
+    /// What to store beside the application's snapshot.
+    pub fn state(&self) -> &InputState {
+        &self.state
+    }
+
+    /// The state, to move to a thread that stores it.
+    pub fn into_state(self) -> InputState {
+        self.state
+    }
+}
+
+/// Why a checkpoint was aborted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum AbortReason {
+    /// A newer checkpoint took its place.
+    #[error("checkpoint {by} took its place")]
+    Subsumed {
+        /// The newer checkpoint's id.
+        by: u64,
+    },
+    /// A cancel marker arrived for its id or a newer one.
+    #[error("a producer cancelled it")]
+    Cancelled,
+    /// Its barriers did not all arrive within the alignment timeout.
+    #[error("its barriers did not all arrive within `alignment_timeout`")]
+    TimedOut,
+    /// A channel failed, so records from before the barrier may be missing.
+    #[error("channel {channel} failed")]
+    ChannelFailed {
+        /// Which one.
+        channel: usize,
+    },
+    /// More data was in flight than the state may hold.
+    #[error("more than `max_state_bytes` ({limit_bytes}) was in flight")]
+    StateTooLarge {
+        /// The bound.
+        limit_bytes: usize,
+    },
+}

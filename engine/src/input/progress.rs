@@ -1,0 +1,64 @@
+//! How far the application has got, in event time and towards the end of its data.
+
+use std::collections::VecDeque;
+
+use super::item::InputEvent;
+use super::state::{ChannelProgress, SavedProgress};
+use super::watermarks::{NO_TIME, WatermarkMerge};
+use crate::Event;
+
+pub(super) struct Progress {
+    merge: WatermarkMerge,
+    data_ended: Vec<bool>,
+    channels_with_data: usize,
+}
+
+impl Progress {
+    pub fn new(saved: &SavedProgress) -> Self {
+        let times = saved.channels.iter().map(|channel| channel.time).collect();
+        let data_ended: Vec<_> = saved.channels.iter().map(|channel| channel.data_ended).collect();
+        Self {
+            merge: WatermarkMerge::new(saved.watermark, times),
+            channels_with_data: data_ended.iter().filter(|&&ended| !ended).count(),
+            data_ended,
+        }
+    }
+
+    pub fn save(&self) -> SavedProgress {
+        let channel = |(index, &data_ended)| ChannelProgress { time: self.merge.channel(index), data_ended };
+        let channels = self.data_ended.iter().enumerate().map(channel).collect();
+        SavedProgress { watermark: self.merge.output(), channels }
+    }
+
+    pub fn watermark(&self) -> Option<i64> {
+        Some(self.merge.output()).filter(|&watermark| watermark != NO_TIME)
+    }
+
+    /// The application has processed everything before `event` on its channel.
+    pub fn reach(&mut self, channel: usize, event: Event, out: &mut VecDeque<InputEvent>) {
+        match event {
+            Event::Watermark(watermark) => self.merge.watermark(channel, watermark, out),
+            Event::Idle => self.merge.set_idle(channel, true, out),
+            Event::Active => self.merge.set_idle(channel, false, out),
+            Event::User(payload) => out.push_back(InputEvent::User { channel, payload }),
+            Event::EndOfData => self.end_data(channel, out),
+            Event::End => {
+                self.end_data(channel, out);
+                out.push_back(InputEvent::Finished { channel });
+            }
+            Event::Barrier(_) | Event::CancelCheckpoint(_) => unreachable!("those go to the aligner"),
+        }
+    }
+
+    pub fn fail(&mut self, channel: usize) {
+        self.merge.fail(channel);
+    }
+
+    fn end_data(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+        if !std::mem::replace(&mut self.data_ended[channel], true) {
+            self.merge.finish(channel, out);
+            self.channels_with_data -= 1;
+            out.extend((self.channels_with_data == 0).then_some(InputEvent::EndOfData));
+        }
+    }
+}

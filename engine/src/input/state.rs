@@ -1,0 +1,169 @@
+//! An input's part of a checkpoint, and whether it fits the input that restores it.
+
+use std::fmt;
+
+use bytes::Bytes;
+use tidegate_transport::{Error, ErrorKind, Result, record};
+
+use super::watermarks::{ChannelTime, NO_TIME};
+use crate::Event;
+
+/// An input's part of a checkpoint: its watermarks and, if the checkpoint was unaligned, the
+/// records and events that its barriers overtook.
+///
+/// Store [`to_bytes`](Self::to_bytes) beside the application's snapshot, and after a restart give
+/// [`from_bytes`](Self::from_bytes) to [`restore`](super::InputBuilder::restore). A clone shares
+/// the records.
+#[derive(Clone, PartialEq, Eq)]
+pub struct InputState {
+    pub(super) checkpoint_id: u64,
+    pub(super) layout: Layout,
+    pub(super) progress: SavedProgress,
+    /// For each channel, oldest first.
+    pub(super) in_flight: Vec<Vec<InFlight>>,
+}
+
+/// Which share of its producers' output an input reads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Layout {
+    pub consumers: Option<usize>,
+    /// For each channel.
+    pub subpartitions: Vec<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct SavedProgress {
+    pub watermark: i64,
+    pub channels: Vec<ChannelProgress>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct ChannelProgress {
+    pub time: ChannelTime,
+    pub data_ended: bool,
+}
+
+/// Something that has left the gate, and that the application has not processed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum InFlight {
+    Records(SavedRun),
+    /// Never a barrier or a cancel marker.
+    Event(Event),
+}
+
+impl InFlight {
+    /// The memory that it takes.
+    pub fn size_bytes(&self) -> usize {
+        size_of::<Self>()
+            + match self {
+                Self::Records(SavedRun { framed: bytes, .. }) | Self::Event(Event::User(bytes)) => {
+                    bytes.len()
+                }
+                Self::Event(_) => 0,
+            }
+    }
+
+    /// As a state holds it. A restored channel has a new producer, which sends its own end.
+    pub fn saved(&self) -> Self {
+        match self {
+            Self::Event(Event::End) => Self::Event(Event::EndOfData),
+            other => other.clone(),
+        }
+    }
+}
+
+/// Records as a channel frames them, starting at a multiple of their alignment.
+#[derive(Clone, Debug, Eq)]
+pub(super) struct SavedRun {
+    pub framed: Bytes,
+    pub records: u32,
+    pub alignment: usize,
+}
+
+impl SavedRun {
+    pub fn iter(&self) -> impl Iterator<Item = (Option<i64>, &[u8])> {
+        let split = |bytes| record::split(bytes, self.alignment);
+        std::iter::successors(split(&self.framed), move |record| split(record.rest))
+            .map(|record| (record.timestamp, record.payload))
+    }
+}
+
+impl PartialEq for SavedRun {
+    /// Padding has no defined value.
+    fn eq(&self, other: &Self) -> bool {
+        self.alignment == other.alignment && self.iter().eq(other.iter())
+    }
+}
+
+impl InputState {
+    /// The id of its checkpoint.
+    pub fn checkpoint_id(&self) -> u64 {
+        self.checkpoint_id
+    }
+
+    /// The number of records in flight.
+    pub fn records(&self) -> u64 {
+        let records = |entry: &InFlight| if let InFlight::Records(run) = entry { run.records } else { 0 };
+        self.in_flight.iter().flatten().map(|entry| u64::from(records(entry))).sum()
+    }
+
+    /// The memory that its data in flight takes, as
+    /// [`max_state_bytes`](super::InputBuilder::max_state_bytes) counts it.
+    pub fn size_bytes(&self) -> usize {
+        self.in_flight.iter().flatten().map(InFlight::size_bytes).sum()
+    }
+
+    pub(super) fn fresh(layout: Layout) -> Self {
+        Self::at(NO_TIME, layout)
+    }
+
+    fn at(watermark: i64, layout: Layout) -> Self {
+        let count = layout.subpartitions.len();
+        let channel = ChannelProgress { time: ChannelTime { watermark, idle: false }, data_ended: false };
+        let progress = SavedProgress { watermark, channels: vec![channel; count] };
+        Self { checkpoint_id: 0, layout, progress, in_flight: vec![Vec::new(); count] }
+    }
+
+    /// The state for an input of this layout. With nothing in flight any layout will do, but only
+    /// the merged watermark carries over to another one.
+    pub(super) fn fit(self, layout: Layout) -> Result<Self> {
+        let Some(difference) = self.layout.difference(&layout) else { return Ok(self) };
+        if self.in_flight.iter().all(Vec::is_empty) {
+            return Ok(Self::at(self.progress.watermark, layout));
+        }
+        let message = format!(
+            "cannot restore checkpoint {}: it {difference}, so its data in flight would reach the wrong \
+             consumer or channel; restore it as it was taken, and rescale from an aligned checkpoint",
+            self.checkpoint_id
+        );
+        Err(Error::new(ErrorKind::InvalidState, message))
+    }
+}
+
+impl Layout {
+    fn difference(&self, now: &Self) -> Option<String> {
+        if self.consumers != now.consumers {
+            let [then, now] =
+                [self, now].map(|layout| layout.consumers.map_or("unset".into(), |n| n.to_string()));
+            return Some(format!("was taken with `consumers` {then}, which is now {now}"));
+        }
+        let (then, now) = (&self.subpartitions, &now.subpartitions);
+        if then.len() != now.len() {
+            return Some(format!("was taken with {} channels, and this gate has {}", then.len(), now.len()));
+        }
+        let channel = then.iter().zip(now).position(|(then, now)| then != now)?;
+        Some(format!(
+            "read subpartition {} on channel {channel}, which now reads {}",
+            then[channel], now[channel]
+        ))
+    }
+}
+
+impl fmt::Debug for InputState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("InputState")
+            .field("checkpoint_id", &self.checkpoint_id)
+            .field("records", &self.records())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,235 @@
+//! Follows each checkpoint from its first barrier to its one outcome.
+//!
+//! Alone, this is at-least-once checkpointing. The aligner adds pausing to a tracker of one.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::item::AbortReason;
+use crate::Barrier;
+
+/// The most checkpoints that at-least-once mode follows at a time.
+pub(super) const MAX_TRACKED: usize = 50;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum Outcome {
+    Complete { barrier: Barrier, began: Instant },
+    Aborted { id: u64, reason: AbortReason, began: Instant },
+}
+
+/// A checkpoint that has begun and has no outcome yet.
+#[derive(Debug)]
+pub(super) struct Pending {
+    pub barrier: Barrier,
+    pub began: Instant,
+    awaited: Vec<bool>,
+    awaited_count: usize,
+}
+
+impl Pending {
+    /// Whether the channel is open and has not delivered the barrier.
+    pub fn awaits(&self, channel: usize) -> bool {
+        self.awaited[channel]
+    }
+
+    fn arrive(&mut self, channel: usize) {
+        self.awaited_count -= usize::from(std::mem::take(&mut self.awaited[channel]));
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Tracker {
+    /// Oldest first.
+    pending: VecDeque<Pending>,
+    capacity: usize,
+    timeout: Option<Duration>,
+    /// The highest id that has begun. Only a higher one can begin.
+    latest: Option<u64>,
+    open: Vec<bool>,
+    failed_channel: Option<usize>,
+    outcomes: VecDeque<Outcome>,
+}
+
+impl Tracker {
+    pub fn new(channels: usize, capacity: usize, timeout: Option<Duration>) -> Self {
+        Self {
+            pending: VecDeque::new(),
+            capacity,
+            timeout,
+            latest: None,
+            open: vec![true; channels],
+            failed_channel: None,
+            outcomes: VecDeque::new(),
+        }
+    }
+
+    /// Outcomes leave in the order of their ids.
+    pub fn next_outcome(&mut self) -> Option<Outcome> {
+        self.outcomes.pop_front()
+    }
+
+    pub fn oldest(&self) -> Option<&Pending> {
+        self.pending.front()
+    }
+
+    pub fn is_new(&self, id: u64) -> bool {
+        Some(id) > self.latest
+    }
+
+    /// Begins the barrier's checkpoint if it is new, without any channel having delivered it.
+    pub fn begin(&mut self, barrier: &Barrier, now: Instant) {
+        let id = barrier.id();
+        if !self.is_new(id) {
+            return;
+        }
+        self.latest = Some(id);
+        if let Some(channel) = self.failed_channel {
+            let reason = AbortReason::ChannelFailed { channel };
+            return self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
+        }
+        if self.pending.len() == self.capacity {
+            self.abort_oldest(1, AbortReason::Subsumed { by: id });
+        }
+        self.pending.push_back(Pending {
+            barrier: barrier.clone(),
+            began: now,
+            awaited: self.open.clone(),
+            awaited_count: self.open.iter().filter(|&&open| open).count(),
+        });
+    }
+
+    pub fn barrier(&mut self, channel: usize, barrier: &Barrier, now: Instant) {
+        self.begin(barrier, now);
+        if let Some(pending) = self.pending.iter_mut().find(|p| p.barrier.id() == barrier.id()) {
+            pending.arrive(channel);
+            self.complete_newest();
+        }
+    }
+
+    /// A cancel marker aborts its id and all older ones. One for a new id begins and ends it.
+    pub fn cancel(&mut self, id: u64, now: Instant) {
+        let covered = self.pending.partition_point(|pending| pending.barrier.id() <= id);
+        let reason = AbortReason::Cancelled;
+        self.abort_oldest(covered, reason);
+        if self.is_new(id) {
+            self.latest = Some(id);
+            self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
+        }
+    }
+
+    /// A channel that finishes counts as having delivered every barrier.
+    pub fn finish(&mut self, channel: usize) {
+        self.open[channel] = false;
+        self.pending.iter_mut().for_each(|pending| pending.arrive(channel));
+        self.complete_newest();
+    }
+
+    /// A failed channel has lost records, so no checkpoint completes any more.
+    pub fn fail(&mut self, channel: usize) {
+        self.failed_channel.get_or_insert(channel);
+        self.abort_all(AbortReason::ChannelFailed { channel });
+    }
+
+    pub fn abort_all(&mut self, reason: AbortReason) {
+        self.abort_oldest(self.pending.len(), reason);
+    }
+
+    /// When the oldest checkpoint times out.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.oldest()?.began.checked_add(self.timeout?)
+    }
+
+    pub fn expire(&mut self, now: Instant) {
+        while self.deadline().is_some_and(|deadline| deadline <= now) {
+            self.abort_oldest(1, AbortReason::TimedOut);
+        }
+    }
+
+    fn complete_newest(&mut self) {
+        let Some(index) = self.pending.iter().rposition(|pending| pending.awaited_count == 0) else {
+            return;
+        };
+        let by = self.pending[index].barrier.id();
+        self.abort_oldest(index, AbortReason::Subsumed { by });
+        self.outcomes.extend(
+            self.pending
+                .pop_front()
+                .map(|pending| Outcome::Complete { barrier: pending.barrier, began: pending.began }),
+        );
+    }
+
+    fn abort_oldest(&mut self, count: usize, reason: AbortReason) {
+        for Pending { barrier, began, .. } in self.pending.drain(..count) {
+            self.outcomes.push_back(Outcome::Aborted { id: barrier.id(), reason, began });
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    fn barrier(id: u64) -> Barrier {
+        Barrier::new(id, 0)
+    }
+
+    fn outcomes(tracker: &mut Tracker) -> Vec<Outcome> {
+        std::iter::from_fn(|| tracker.next_outcome()).collect()
+    }
+
+    fn aborted(id: u64, reason: AbortReason, began: Instant) -> Outcome {
+        Outcome::Aborted { id, reason, began }
+    }
+
+    #[test]
+    fn a_finish_completes_only_the_newest() {
+        let (mut tracker, start) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        tracker.barrier(0, &barrier(0), start);
+        tracker.barrier(0, &barrier(1), start + SECOND);
+        tracker.finish(1);
+        let complete = Outcome::Complete { barrier: barrier(1), began: start + SECOND };
+        assert_eq!(outcomes(&mut tracker), [aborted(0, AbortReason::Subsumed { by: 1 }, start), complete]);
+    }
+
+    #[test]
+    fn the_fifty_first_checkpoint_pushes_out_the_oldest() {
+        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        (1..=50).for_each(|id| tracker.barrier(0, &barrier(id), now));
+        assert_eq!(outcomes(&mut tracker), []);
+        tracker.barrier(0, &barrier(51), now);
+        tracker.barrier(1, &barrier(1), now);
+        assert_eq!(outcomes(&mut tracker), [aborted(1, AbortReason::Subsumed { by: 51 }, now)]);
+    }
+
+    #[test]
+    fn each_checkpoint_times_out_from_its_own_first_barrier() {
+        let mut tracker = Tracker::new(2, MAX_TRACKED, Some(5 * SECOND));
+        let start = Instant::now();
+        tracker.barrier(0, &barrier(1), start);
+        tracker.barrier(0, &barrier(2), start + SECOND);
+        tracker.expire(start + 5 * SECOND);
+        tracker.barrier(1, &barrier(1), start + 5 * SECOND);
+        assert_eq!(outcomes(&mut tracker), [aborted(1, AbortReason::TimedOut, start)]);
+        assert_eq!(tracker.deadline(), Some(start + 6 * SECOND));
+    }
+
+    #[test]
+    fn a_timeout_too_long_to_represent_never_fires() {
+        let mut tracker = Tracker::new(2, 1, Some(Duration::MAX));
+        tracker.barrier(0, &barrier(1), Instant::now());
+        assert_eq!(tracker.deadline(), None);
+    }
+
+    #[test]
+    fn nothing_completes_once_a_channel_has_failed() {
+        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        tracker.barrier(0, &barrier(1), now);
+        tracker.fail(1);
+        tracker.barrier(0, &barrier(2), now);
+        tracker.finish(0);
+        let reason = AbortReason::ChannelFailed { channel: 1 };
+        assert_eq!(outcomes(&mut tracker), [aborted(1, reason, now), aborted(2, reason, now)]);
+    }
+}

@@ -1,0 +1,28 @@
+//! The layers above the gate, through the public API.
+
+mod alignment;
+mod codec;
+#[path = "../common/mod.rs"]
+mod common;
+mod debloat;
+mod exactly_once;
+mod orders;
+mod overdraft;
+mod pipeline;
+mod rig;
+mod state;
+mod traces;
+mod unaligned;
+
+#[path = "../../examples/exactly_once/consumer.rs"]
+mod consumer;
+#[path = "../../examples/exactly_once/job.rs"]
+mod job;
+#[path = "../../examples/replay_trace/player.rs"]
+mod player;
+#[path = "../../examples/exactly_once/producer.rs"]
+mod producer;
+#[path = "../../examples/replay_trace/trace.rs"]
+mod trace;
+#[path = "../../examples/exactly_once/worker.rs"]
+mod worker;

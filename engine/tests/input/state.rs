@@ -1,0 +1,119 @@
+//! The stored form of an input's state, and what a restore refuses.
+
+use tidegate::{ErrorKind, Event, Flush, Input, InputEvent, InputItem, InputState, Record};
+
+use crate::common::{Pair, Via, deadline};
+use crate::rig::{Rig, barrier, unaligned};
+
+/// Every later release must read this file. `docs/state-format.md` walks through it.
+const VERSION_1: &[u8] = include_bytes!("data/state-v1.bin");
+
+/// Takes the checkpoint that the fixture holds.
+fn take_checkpoint(pair: &Pair) -> InputState {
+    let mut rig = Rig::with(pair, 2, |partition| partition.alignment(64).flush(Flush::Manual), unaligned);
+    rig.emit(0, Event::Watermark(10));
+    rig.emit(1, Event::Idle);
+    assert_eq!(rig.event(), InputEvent::Watermark(10));
+    rig.input.hold_records(true);
+    rig.partition(0).write(0, b"tide").unwrap();
+    rig.partition(0).write(0, Record::new(b"gate").with_timestamp(15)).unwrap();
+    let user = Event::User("note".into());
+    for event in [Event::Watermark(20), Event::Idle, Event::Active, user, Event::EndOfData, barrier(7)] {
+        rig.emit(0, event);
+    }
+    rig.emit(1, barrier(7));
+    rig.expect_checkpoint(7).into_state()
+}
+
+fn refusal(bytes: &[u8]) -> String {
+    let error = InputState::from_bytes(bytes).unwrap_err();
+    assert_eq!(*error.kind(), ErrorKind::InvalidState);
+    error.to_string()
+}
+
+#[test]
+fn this_release_writes_version_1() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let state = take_checkpoint(&pair);
+    assert_eq!(state.to_bytes(), VERSION_1);
+    assert_eq!(state, InputState::from_bytes(VERSION_1).unwrap());
+}
+
+#[test]
+fn version_1_restores() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let state = InputState::from_bytes(VERSION_1).unwrap();
+    assert_eq!((state.checkpoint_id(), state.records()), (7, 2));
+    let mut rig = Rig::new(&pair, 2, |input| input.consumers(1).restore(state));
+    let Some(InputItem::Records(records)) = rig.input.next().unwrap() else { panic!("no records") };
+    assert!(records.timestamped().eq([(None, &b"tide"[..]), (Some(15), b"gate")]));
+    assert!(records.iter().all(|record| record.as_ptr().addr().is_multiple_of(64)));
+    let user = InputEvent::User { channel: 0, payload: "note".into() };
+    for event in [InputEvent::Watermark(20), InputEvent::Idle, InputEvent::Active, user, InputEvent::Idle] {
+        assert_eq!(rig.event(), event);
+    }
+}
+
+#[test]
+fn every_cut_and_every_flipped_bit_is_refused() {
+    (0..VERSION_1.len()).for_each(|len| drop(refusal(&VERSION_1[..len])));
+    for bit in 0..VERSION_1.len() * 8 {
+        let mut damaged = VERSION_1.to_vec();
+        damaged[bit / 8] ^= 1 << (bit % 8);
+        let cause = match bit / 8 {
+            0..8 => "does not start as",
+            8..12 => "format version",
+            _ => "checksum",
+        };
+        assert!(refusal(&damaged).contains(cause));
+    }
+    assert!(refusal(&[VERSION_1, b"\n"].concat()).contains("checksum"));
+}
+
+#[test]
+fn nonsense_under_a_good_checksum_is_refused_or_read_exactly() {
+    let body = &VERSION_1[..VERSION_1.len() - 4];
+    for (index, value) in (12..body.len()).flat_map(|index| [0, 1, 5, 0x80, 0xff].map(|value| (index, value)))
+    {
+        let mut bytes = body.to_vec();
+        bytes[index] = value;
+        bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+        match InputState::from_bytes(&bytes) {
+            Ok(state) => assert_eq!(state.to_bytes(), bytes),
+            Err(error) => assert_eq!(*error.kind(), ErrorKind::InvalidState),
+        }
+    }
+}
+
+#[test]
+fn records_in_flight_are_not_restored_at_another_scale() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    for (consumers, subpartitions, cause) in [
+        (2, &[0, 0][..], "`consumers` 1, which is now 2"),
+        (1, &[0, 0, 0], "2 channels, and this gate has 3"),
+        (1, &[0, 1], "subpartition 0 on channel 1, which now reads 1"),
+    ] {
+        let gate =
+            subpartitions.iter().fold(pair.consumer.gate(), |gate, &index| gate.unknown_channel("p", index));
+        let state = InputState::from_bytes(VERSION_1).unwrap();
+        let error =
+            Input::builder(gate.open().unwrap()).consumers(consumers).restore(state).open().unwrap_err();
+        assert!(*error.kind() == ErrorKind::InvalidState && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn an_aligned_checkpoint_restores_at_any_scale_with_its_watermark() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let mut rig = Rig::new(&pair, 1, |input| input);
+    rig.emit(0, Event::Watermark(10));
+    rig.emit(0, barrier(1));
+    assert_eq!(rig.event(), InputEvent::Watermark(10));
+    let state = rig.expect_checkpoint(1).into_state();
+
+    let mut rig = Rig::new(&pair, 2, |input| input.consumers(3).restore(state));
+    for (channel, watermark) in [(0, 30), (1, 5), (1, 20)] {
+        rig.emit(channel, Event::Watermark(watermark));
+    }
+    assert_eq!(rig.event(), InputEvent::Watermark(20));
+}
