@@ -155,6 +155,7 @@ impl Memory {
     }
 
     /// The alignment that the writer declared.
+    #[inline]
     pub fn alignment(&self) -> usize {
         self.alignment
     }

@@ -41,11 +41,13 @@ pub struct Piece {
 
 impl Piece {
     /// [`DATA`], or a note's tag.
+    #[inline]
     pub fn tag(&self) -> u8 {
         self.tag
     }
 
     /// The value of a note without a body.
+    #[inline]
     pub fn value(&self) -> u64 {
         self.value
     }
@@ -56,11 +58,13 @@ impl Piece {
     }
 
     /// The records that end in this piece.
+    #[inline]
     pub fn count(&self) -> u32 {
         self.count
     }
 
     /// For data that is part of a spanning record: its bytes that are still to come.
+    #[inline]
     pub fn remaining(&self) -> u32 {
         (self.value >> 32) as u32
     }
@@ -70,6 +74,7 @@ impl Piece {
         self.position
     }
 
+    #[inline]
     fn range(&self) -> Range<usize> {
         self.offset as usize..self.offset as usize + self.len as usize
     }
@@ -134,6 +139,7 @@ impl Reader {
     }
 
     /// The alignment that the writer declared.
+    #[inline]
     pub fn alignment(&self) -> usize {
         self.hold.memory.alignment()
     }
@@ -155,6 +161,7 @@ impl Reader {
     }
 
     /// Catches up with the writer's last flush.
+    #[inline]
     pub fn refresh(&mut self) -> Result<(), Corrupt> {
         let flushed = self.ring.flushed();
         let sealed = flushed.slots_after(self.released);
@@ -172,11 +179,13 @@ impl Reader {
     }
 
     /// Whether [`Reader::next_piece`] may have something before the next refresh.
+    #[inline]
     pub fn has_more(&self) -> bool {
         self.flushed.slots_after(self.at.slot) > 0 || self.flushed.len() != self.taken_len as usize
     }
 
     /// The next piece up to the last refresh.
+    #[inline]
     pub fn next_piece(&mut self) -> Result<Option<Piece>, Corrupt> {
         while self.has_more() {
             let sealed = self.flushed.slots_after(self.at.slot) > 0;
@@ -231,6 +240,7 @@ impl Reader {
         flushed.saturating_sub(self.at.position + u64::from(self.taken_len))
     }
 
+    #[inline]
     fn check(&self, at: Mark, slot: Slot, last: bool) -> Result<Piece, Corrupt> {
         let piece = Piece {
             ring: self.ring.identity(),
@@ -248,13 +258,14 @@ impl Reader {
             return Err(Corrupt("a slot points outside the pool"));
         }
         if piece.tag == DATA
-            && (piece.len == 0 || !((piece.offset | piece.len) as usize).is_multiple_of(self.alignment()))
+            && (piece.len == 0 || (piece.offset | piece.len) as usize & (self.alignment() - 1) != 0)
         {
             return Err(Corrupt("a slot is empty or misaligned"));
         }
         Ok(piece)
     }
 
+    #[inline]
     fn assert_held(&self, piece: &Piece) {
         assert!(piece.ring == self.ring.identity() && piece.slot >= self.released, "the piece was released");
     }
@@ -269,6 +280,7 @@ impl Reader {
     }
 
     /// Releases the slots before `piece`'s.
+    #[inline]
     pub fn release_before(&mut self, piece: &Piece) {
         self.assert_held(piece);
         let data_bytes = if piece.tag == DATA { u64::from(piece.len) } else { 0 };
@@ -282,10 +294,12 @@ impl Reader {
     }
 
     /// Releases every slot that was read to its end.
+    #[inline]
     pub fn release_read(&mut self) {
         self.release(self.at);
     }
 
+    #[inline]
     fn release(&mut self, until: Mark) {
         let slot = until.slot.min(self.at.slot);
         if slot > self.released {

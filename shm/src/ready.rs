@@ -120,8 +120,10 @@ impl ReadySet {
     }
 
     /// Takes the entries that threads of this process signalled, each at most once.
+    #[inline]
     pub fn collect(&self, mut found: impl FnMut(usize)) {
-        let Some(owner) = &self.owner else { return };
+        // Popping from an empty queue runs a fence, which a spinning reader must not pay for.
+        let Some(owner) = self.owner.as_ref().filter(|owner| !owner.queue.is_empty()) else { return };
         for entry in std::iter::from_fn(|| owner.queue.pop()).take(self.capacity) {
             // AcqRel: the swap in `insert`.
             owner.queued[entry as usize].swap(false, AcqRel);

@@ -66,11 +66,13 @@ impl Cursor {
         self.0 as usize & Self::MAX_LEN
     }
 
+    #[inline]
     pub(crate) fn count(self) -> u32 {
         (self.0 >> 26) as u32 & Self::MAX_COUNT as u32
     }
 
     /// How many slots this cursor is ahead of `slot`.
+    #[inline]
     pub(crate) fn slots_after(self, slot: u64) -> u64 {
         (self.0 >> Self::SLOT_SHIFT).wrapping_sub(slot) & (u64::MAX >> Self::SLOT_SHIFT)
     }
@@ -104,15 +106,18 @@ impl Ring {
         Self { words, slots }
     }
 
+    #[inline]
     pub(crate) fn slots(&self) -> u64 {
         self.slots
     }
 
     /// Tells this ring from every other one that is alive.
+    #[inline]
     pub(crate) fn identity(&self) -> usize {
         self.words.as_ptr().addr()
     }
 
+    #[inline]
     fn slot_words(&self, slot: u64) -> &[AtomicU64] {
         &self.words[SLOTS + 2 * (slot & (self.slots - 1)) as usize..][..2]
     }
@@ -131,6 +136,7 @@ impl Ring {
         self.words[SEALED_BYTES].store(bytes, Relaxed);
     }
 
+    #[inline]
     pub(crate) fn store_flushed(&self, cursor: Cursor) {
         // Release: `flushed`.
         self.words[FLUSHED].store(cursor.0, Release);
@@ -143,6 +149,7 @@ impl Ring {
     }
 
     /// After a flush: whether the reader asked for a signal. It gets one for each request.
+    #[inline]
     pub(crate) fn take_wanted(&self) -> bool {
         // Partner: the fence in `want`.
         fence(SeqCst);
@@ -182,6 +189,7 @@ impl Ring {
         Cursor(self.words[FLUSHED].load(Acquire))
     }
 
+    #[inline]
     pub(crate) fn load_slot(&self, at: u64) -> Slot {
         let words = self.slot_words(at);
         let facts = words[1].load(Relaxed);

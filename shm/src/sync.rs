@@ -118,6 +118,10 @@ mod model {
             Ok(())
         }
 
+        pub(crate) fn is_empty(&self) -> bool {
+            self.pushed.load(std::sync::atomic::Ordering::Relaxed) <= self.items.lock().unwrap().0
+        }
+
         pub(crate) fn pop(&self) -> Option<T> {
             let pushed = self.pushed.load(std::sync::atomic::Ordering::Acquire);
             let (popped, items) = &mut *self.items.lock().unwrap();

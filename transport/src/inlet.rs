@@ -265,6 +265,7 @@ impl Inlet {
     }
 
     /// Releases the last delivery and moves to the next. A fate comes after all that preceded it.
+    #[inline]
     pub fn advance(&mut self) -> Result<Option<Delivery>> {
         let delivery = match &mut self.feed {
             None => None,
@@ -304,6 +305,7 @@ impl Inlet {
     }
 
     /// Gives the last delivery's buffer back.
+    #[inline]
     pub fn release(&mut self) {
         match &mut self.feed {
             Some(Feed::Local(reader, current)) => {
@@ -361,11 +363,17 @@ impl Inlet {
     }
 }
 
+#[inline]
 fn advance_local(reader: &mut Reader, current: &mut Option<Piece>) -> Result<Option<Delivery>, Corrupt> {
-    *current = reader.next_piece()?;
-    if current.is_none() {
-        reader.refresh()?;
+    loop {
+        let caught_up = !reader.has_more();
+        if caught_up {
+            reader.refresh()?;
+        }
         *current = reader.next_piece()?;
+        if caught_up || current.is_some() {
+            break;
+        }
     }
     let Some(piece) = current else {
         reader.release_read();

@@ -62,6 +62,7 @@ impl Channel {
     }
 
     /// An error ends the channel, and the caller must close it.
+    #[inline]
     pub(super) fn turn(&mut self, announce: bool) -> Result<Turn> {
         let Some(inlet) = &mut self.inlet else { return Ok(Turn::Dry) };
         inlet.open_mail();
@@ -82,6 +83,7 @@ impl Channel {
         }
     }
 
+    #[inline]
     fn on_data(&mut self, delivery: Delivery) -> Result<Turn> {
         let inlet = self.inlet.as_mut().expect("it has just delivered");
         let (len, remaining) = (inlet.bytes().len(), delivery.value as usize);
@@ -92,6 +94,13 @@ impl Channel {
             self.run = Some(Run::in_place(len, delivery.records, delivery.alignment));
             return Ok(Turn::Records);
         }
+        self.on_part(delivery)
+    }
+
+    #[inline(never)]
+    fn on_part(&mut self, delivery: Delivery) -> Result<Turn> {
+        let inlet = self.inlet.as_mut().expect("it has just delivered");
+        let (len, remaining) = (inlet.bytes().len(), delivery.value as usize);
         let mut assembly = match self.assembly.take() {
             Some(assembly) if assembly.missing_bytes == len + remaining => assembly,
             Some(_) => return Err(inlet.protocol_error("the parts of a record do not add up")),
@@ -108,6 +117,7 @@ impl Channel {
         Ok(Turn::Records)
     }
 
+    #[inline(never)]
     fn on_note(&mut self, delivery: Delivery) -> Result<Turn> {
         let inlet = self.inlet.as_mut().expect("it has just delivered");
         let body = inlet.bytes();

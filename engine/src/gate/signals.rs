@@ -20,6 +20,7 @@ struct Tree {
 }
 
 impl Tree {
+    #[inline]
     fn collect(&self, first: usize, found: &mut impl FnMut(usize)) {
         self.ready.collect(|entry| match self.members.get(entry) {
             Some((offset, member)) => member.collect(first + offset, found),
