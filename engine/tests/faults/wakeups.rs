@@ -74,6 +74,29 @@ fn a_writer_on_an_empty_pool_wakes_for_each_freed_buffer() {
     });
 }
 
+#[test]
+fn a_caller_that_drives_many_connections_leaves_the_io_thread_its_wake_up() {
+    each([Via::CallerDriven], |via| {
+        let pair = without_timers(via);
+        // With more than two connections, a caller asks epoll, which also has the thread's doorbell.
+        let _others = [(); 2].map(|()| {
+            let other = via.builder().liveness_timeout(Duration::from_secs(86_400)).start().unwrap();
+            exchange(&pair.producer, &other, &pair.address);
+            other
+        });
+        let mut idle = pair.producer.gate().unknown_channel("never", 0).open().unwrap();
+        let (mut partition, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
+        let (mut sent, mut got) = (Stream::new(0, 20), Stream::new(0, 20));
+        for _ in 0..scaled(100, 2000) {
+            // The I/O thread has gone to sleep by then.
+            std::thread::sleep(Duration::from_millis(3));
+            assert!(idle.try_next().is_pending());
+            sent.write(&mut partition, 0, 1).unwrap();
+            got.read_to(&mut gate, sent.count).unwrap();
+        }
+    });
+}
+
 /// Reads about `count` records, keeping some, and drops the gate before or after those.
 fn read_and_leave(mut gate: Gate, mut stream: Stream, count: u64) {
     let mut kept = Vec::new();

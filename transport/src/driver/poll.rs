@@ -33,6 +33,8 @@ struct State {
     hub: Hub,
     sockets: HashMap<LinkId, Socket>,
     epoll: Arc<Epoll>,
+    /// The I/O thread waits in epoll. A caller that asked it too could take the bell's one event.
+    thread_waits: bool,
 }
 
 struct Shared {
@@ -104,7 +106,7 @@ impl State {
     fn read_now(&mut self) {
         if self.sockets.len() <= DIRECT_READS && self.sockets.values().all(|socket| !socket.awaits_room) {
             self.sockets.iter_mut().for_each(|(&link, socket)| Self::read(&mut self.hub, link, socket));
-        } else {
+        } else if !self.thread_waits {
             let mut events = [EpollEvent::empty(); 64];
             let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
             self.dispatch(&events[..count]);
@@ -116,7 +118,7 @@ impl Poller {
     pub(super) fn new(hub: Hub) -> io::Result<Self> {
         let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
         epoll.add(hub.bell().fd(), EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, BELL))?;
-        let state = Mutex::new(Some(State { hub, sockets: HashMap::default(), epoll }));
+        let state = Mutex::new(Some(State { hub, sockets: HashMap::default(), epoll, thread_waits: false }));
         Ok(Self(Arc::new(Shared { state, caller_active: false.into(), thread: OnceLock::new() })))
     }
 
@@ -130,6 +132,7 @@ impl Poller {
         loop {
             let mut guard = self.0.state.lock().expect("a caller panicked while it drove");
             let state = guard.as_mut().expect("only this thread takes the state");
+            state.thread_waits = false;
             state.hub.bell().cancel();
             state.dispatch(&events[..std::mem::take(&mut count)]);
             let now = Instant::now();
@@ -157,6 +160,7 @@ impl Poller {
             };
             let millis = wait.map(|wait| wait.as_micros().div_ceil(1000).min(u16::MAX.into()) as u16);
             let epoll = state.epoll.clone();
+            state.thread_waits = true;
             drop(guard);
             count = match epoll.wait(&mut events, millis) {
                 Err(Errno::EINTR) => 0,
