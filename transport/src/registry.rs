@@ -20,6 +20,14 @@ struct State {
     /// Partitions that may have a writer or a consumer, named or not.
     all: Vec<Weak<Export>>,
     stopped: Option<Error>,
+    /// A partition that was live when the node stopped.
+    cut_off: Option<String>,
+}
+
+impl State {
+    fn live(&self) -> Option<String> {
+        self.entries.iter().find(|(_, entry)| matches!(entry, Entry::Live(_))).map(|(name, _)| name.clone())
+    }
 }
 
 #[derive(Default)]
@@ -78,22 +86,17 @@ impl Registry {
 
     /// Waits for every partition to retire. Returns the name of one that did not.
     pub(crate) fn wait_until_empty(&self, timeout: Duration) -> Option<String> {
-        let live = |state: &State| {
-            state
-                .entries
-                .iter()
-                .find(|(_, entry)| matches!(entry, Entry::Live(_)))
-                .map(|(name, _)| name.clone())
-        };
         let waited =
-            self.retired.wait_timeout_while(lock(&self.state), timeout, |state| live(state).is_some());
-        live(&waited.unwrap_or_else(std::sync::PoisonError::into_inner).0)
+            self.retired.wait_timeout_while(lock(&self.state), timeout, |state| state.live().is_some());
+        let (state, _) = waited.unwrap_or_else(std::sync::PoisonError::into_inner);
+        state.live().or_else(|| state.cut_off.clone())
     }
 
     /// Fails every writer, and refuses new partitions.
     pub(crate) fn stop(&self, error: &Error) {
         let mut state = lock(&self.state);
         state.stopped.get_or_insert_with(|| error.clone());
+        state.cut_off = state.live().or(state.cut_off.take());
         let (_entries, all) = (std::mem::take(&mut state.entries), std::mem::take(&mut state.all));
         // Wakers and callbacks are the user's code, which must not run under the lock.
         drop(state);

@@ -108,6 +108,8 @@ fn a_shutdown_that_runs_out_of_time_names_the_partition_and_never_looks_finished
         got.read_to(&mut gate, 1).unwrap();
         let error = pair.producer.shutdown_timeout(Duration::from_millis(20)).unwrap_err();
         assert_error(&error, ErrorKind::TimedOut, &["\"slow\""]);
+        let again = pair.producer.shutdown_timeout(Duration::MAX).unwrap_err();
+        assert_error(&again, ErrorKind::TimedOut, &["\"slow\""]);
         assert_error(&partition.finish().wait().unwrap_err(), ErrorKind::Shutdown, &[]);
         assert_error(&got.read(&mut gate).unwrap_err(), ErrorKind::PeerLost, &["shut down"]);
         assert_error(&pair.producer.partition("late").open().unwrap_err(), ErrorKind::Shutdown, &[]);
