@@ -198,7 +198,9 @@ impl Supervisor {
 
     fn await_tasks(&mut self, leave: usize) {
         while self.tasks.len() > leave {
-            let Ok(report) = self.reports.1.recv_timeout(Duration::from_secs(120)) else {
+            let Ok(report) = self.reports.1.recv_timeout(Duration::from_secs(scaled(120, 300))) else {
+                let node = Node::builder().start().unwrap();
+                self.addresses.iter().for_each(|forms| println!("{:?}", node.inspect(&forms[0])));
                 panic!("these hang, after a kill of {:?}: {:?}", self.victim, self.tasks.keys());
             };
             self.judge(&report);
@@ -266,7 +268,7 @@ fn shuffles_with_random_kills_lose_nothing_and_leak_nothing() {
     }
     let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
     let length = Duration::from_secs(scaled(0, setting("TIDEGATE_SOAK_SECONDS").unwrap_or(1200)));
-    let _deadline = deadline_after(length + Duration::from_secs(180));
+    let _deadline = deadline_after(length + Duration::from_secs(scaled(180, 600)));
     let seed = setting("TIDEGATE_SOAK_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("TIDEGATE_SOAK_SEED={seed}");
     let (folder, ports) = (tempfile::tempdir().unwrap(), [(); WORKERS].map(|()| Port::reserve()));
