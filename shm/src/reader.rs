@@ -160,6 +160,14 @@ impl Reader {
         news
     }
 
+    /// Starts to fetch what the next read will touch.
+    #[inline]
+    pub fn warm(&self) {
+        self.ring.prefetch_flush();
+        self.ring.prefetch_slot(self.at.slot);
+        prefetch(self.hold.memory.payload.as_ptr().wrapping_add(self.next_offset));
+    }
+
     /// Catches up with the writer's last flush.
     #[inline]
     pub fn refresh(&mut self) -> Result<(), Corrupt> {

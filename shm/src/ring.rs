@@ -122,6 +122,19 @@ impl Ring {
         &self.words[SLOTS + 2 * (slot & (self.slots - 1)) as usize..][..2]
     }
 
+    /// Starts to fetch the words that a flush and its reader both touch.
+    #[inline]
+    pub(crate) fn prefetch_flush(&self) {
+        [FLUSHED, WANTED]
+            .into_iter()
+            .for_each(|word| crate::prefetch(self.words.as_ptr().wrapping_add(word).cast()));
+    }
+
+    #[inline]
+    pub(crate) fn prefetch_slot(&self, slot: u64) {
+        crate::prefetch(self.slot_words(slot).as_ptr().cast());
+    }
+
     // The writer's side.
 
     /// Relaxed: the cursor publishes it.

@@ -29,6 +29,9 @@ const ARMED_FENCED: u8 = 2;
 /// Passes in which a lane saw no commit before the timer lets go of it.
 const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
 
+/// How far ahead in its list the timer fetches.
+const PREFETCH_LANES: usize = 8;
+
 /// When commits become visible without a call to flush.
 #[derive(Clone)]
 pub enum FlushMode {
@@ -213,7 +216,12 @@ impl Source {
         let mut watched = self.watched.lock().unwrap_or_else(|poison| poison.into_inner());
         self.adopt_armed(&mut watched);
         let mut disarming = false;
-        for watch in watched.iter_mut() {
+        for index in 0..watched.len() {
+            if let Some(ahead) = watched.get(index + PREFETCH_LANES) {
+                self.outlets[ahead.lane as usize].ring.prefetch_flush();
+                crate::prefetch((&raw const self.lanes[ahead.lane as usize]).cast());
+            }
+            let watch = &mut watched[index];
             let cursor = self.catch_up(watch.lane as usize);
             watch.idle_passes = if cursor == watch.seen { watch.idle_passes.saturating_add(1) } else { 0 };
             watch.seen = cursor;

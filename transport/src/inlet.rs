@@ -338,6 +338,15 @@ impl Inlet {
         matches!(&self.feed, Some(Feed::Local(reader, _)) if reader.has_news())
     }
 
+    /// Starts to fetch what the channel's next turn will touch.
+    #[inline]
+    pub fn warm(&self) {
+        tidegate_shm::prefetch(self.handle.has_mail.as_ptr().cast());
+        if let Some(Feed::Local(reader, _)) = &self.feed {
+            reader.warm();
+        }
+    }
+
     /// Asks for a signal at the next news. False if there is news already.
     pub fn want_signal(&self) -> bool {
         match &self.feed {

@@ -67,7 +67,12 @@ impl PoolRequest {
             None => {
                 let wanted_bytes =
                     (self.lanes * POOL_BYTES_PER_LANE).clamp(BASE_POOL_BYTES, LARGEST_DEFAULT_POOL_BYTES);
-                wanted_bytes.min(if self.lanes > 256 { free_bytes / 2 } else { free_bytes / 8 })
+                let eighths = match self.lanes {
+                    ..=256 => 1,
+                    257..=4096 => 4,
+                    _ => 7,
+                };
+                wanted_bytes.min(free_bytes / 8 * eighths)
             }
         });
 

@@ -71,6 +71,7 @@ impl Run {
     ) -> Records<'a> {
         let bytes = self.owned.as_deref().or(inlet.map(Inlet::bytes)).unwrap_or_default();
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
+        rest[..rest.len().min(PREFETCH_BYTES)].iter().step_by(64).for_each(|line| prefetch(line));
         self.unread_bytes.store(0, Relaxed);
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
         Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, inlet, probe }
@@ -220,7 +221,10 @@ pub struct RecordIter<'a> {
 impl<'a> RecordIter<'a> {
     #[inline(always)]
     fn next_framed(&mut self) -> Option<Framed<'a>> {
-        prefetch(self.rest.as_ptr().wrapping_add(PREFETCH_BYTES));
+        // Never past the run: those lines may be the ones that the writer is filling.
+        if let Some(ahead) = self.rest.get(PREFETCH_BYTES) {
+            prefetch(ahead);
+        }
         let Some(record) = self.splitter.split(self.rest) else {
             if !self.rest.is_empty() {
                 // The gate's next call reports it.

@@ -50,6 +50,15 @@ impl Schedule {
         }
         let channel = self.queue.pop_front()?;
         (self.round, self.queued[channel]) = (self.round - 1, false);
+        // With thousands of channels nothing of the next ones is in the cache. Their own state is
+        // fetched first, and a turn later what it points to.
+        if let (Some(&next), Some(&after)) = (self.queue.front(), self.queue.get(1)) {
+            let state = (&raw const channels[after]).cast::<u8>();
+            (0..size_of::<Channel>())
+                .step_by(64)
+                .for_each(|offset| tidegate_shm::prefetch(state.wrapping_add(offset)));
+            channels[next].inlet.iter().for_each(|inlet| inlet.warm());
+        }
         Some(channel)
     }
 
