@@ -85,7 +85,12 @@ impl Ledger {
             }
         }
         if self.state == LaneState::Open && (returned || state != 0) {
-            self.state = if state & CANCELLED == 0 { LaneState::Lost } else { LaneState::Cancelled };
+            self.state = match state {
+                0 => LaneState::Lost,
+                CANCELLED => LaneState::Cancelled,
+                _ if state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED => LaneState::Cancelled,
+                _ => LaneState::Corrupt,
+            };
         }
         // A reader that broke the protocol has no claim on the memory any more.
         let forfeited = returned || self.state == LaneState::Corrupt;

@@ -236,7 +236,7 @@ impl Outlet {
         };
         let error = match status.fate.get().filter(|fate| !cancelled(fate)) {
             _ if state == LaneState::Corrupt => {
-                Error::protocol(peer, "it released buffers that it did not have")
+                Error::protocol(peer, "its ring shows a release or a state that cannot be")
             }
             Some(fate) => fate.clone(),
             None => Error::cancelled(peer),
