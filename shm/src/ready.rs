@@ -14,12 +14,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::{Arc, OnceLock};
 
 use crate::layout::{check_header, write_header};
 use crate::region::Words;
-use crate::sync::{AtomicBool, Queue};
+use crate::sync::{AtomicBool, OnceLock, Queue};
 use crate::{Bell, Corrupt};
 
 const MAGIC: &[u8; 8] = b"TGREADY\0";

@@ -8,14 +8,14 @@
 //! or the writer sees the cleared flag.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 use crate::cpu::{has_membarrier, heavy_fence};
 use crate::reader::Guard;
 use crate::ring::{Cursor, Ring};
-use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, Queue, fence};
+use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
 use crate::{Bell, Gauge, Memory, Reader, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.

@@ -1,4 +1,4 @@
-//! What loom replaces: atomics, the lock-free queue, and the eventfd.
+//! What loom replaces: atomics and locks, the lock-free queue, and the eventfd.
 //! The third substitute, for `membarrier`, is in `cpu.rs`.
 
 #[cfg(loom)]
@@ -18,8 +18,8 @@ mod real {
     use nix::sys::eventfd::{EfdFlags, EventFd};
 
     pub(crate) use crossbeam_queue::ArrayQueue as Queue;
-    pub(crate) use std::sync::Mutex;
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
+    pub(crate) use std::sync::{Mutex, OnceLock};
 
     pub(crate) struct Event(OwnedFd);
 
@@ -93,6 +93,23 @@ mod model {
 
         fn deref(&self) -> &Self::Target {
             &self.0
+        }
+    }
+
+    /// The real one behind a flag that loom can see, so that a `get` may miss a `set`.
+    pub(crate) struct OnceLock<T>(std::sync::OnceLock<T>, AtomicU64);
+
+    impl<T> OnceLock<T> {
+        pub(crate) fn new() -> Self {
+            Self(std::sync::OnceLock::new(), AtomicU64::new(0))
+        }
+
+        pub(crate) fn set(&self, value: T) -> Result<(), T> {
+            self.0.set(value).map(|()| self.1.store(1, std::sync::atomic::Ordering::Release))
+        }
+
+        pub(crate) fn get(&self) -> Option<&T> {
+            (self.1.load(std::sync::atomic::Ordering::Acquire) == 1).then(|| self.0.get())?
         }
     }
 

@@ -231,12 +231,13 @@ mod ring {
     fn a_reader_that_asks_for_a_signal_gets_it_or_sees_the_flush() {
         model(4, || {
             let mut producer = Producer::new(1, FlushMode::Manual);
-            let consumer = producer.consumer(0);
+            let (source, ready) = (producer.source(), ready_set(1));
             producer.try_write(0, 1).unwrap();
-            let asking = spawn(move || (consumer.reader.want_signal(), consumer));
-            producer.writer.flush(0);
-            let (waits, consumer) = asking.join().unwrap();
-            assert!(!waits || collect(&consumer.ready) == [0]);
+            let flushing = spawn(move || producer.writer.flush(0));
+            let reader = source.lend(0, signal(&ready, 0)).unwrap().read(());
+            let waits = reader.want_signal();
+            flushing.join().unwrap();
+            assert!(!waits || collect(&ready) == [0]);
         });
     }
 
