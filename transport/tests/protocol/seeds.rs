@@ -7,8 +7,9 @@ use std::time::Duration;
 use fastrand::Rng;
 
 const VARIABLE: &str = "TIDEGATE_SEEDS";
-/// Only a hang takes this long.
-const SEED_DEADLINE: Duration = Duration::from_secs(180);
+/// Only a hang takes this long. It is counted in single seconds, so that a process that was
+/// stopped for a while does not blame its seed.
+const SEED_DEADLINE_SECONDS: u32 = 180;
 
 /// Runs `test` on the seeds `0..count`, or on those that `TIDEGATE_SEEDS` names, as `N` or `FROM..TO`.
 /// True if that was at least `count` seeds.
@@ -20,11 +21,12 @@ pub fn for_each(count: u64, mut test: impl FnMut(Rng)) -> bool {
     });
     let (progress, started) = mpsc::channel();
     std::thread::spawn(move || {
-        let mut seed = 0;
+        let (mut seed, mut seconds) = (0, 0);
         loop {
-            match started.recv_timeout(SEED_DEADLINE) {
-                Ok(next) => seed = next,
+            match started.recv_timeout(Duration::from_secs(1)) {
+                Ok(next) => (seed, seconds) = (next, 0),
                 Err(RecvTimeoutError::Disconnected) => return,
+                Err(RecvTimeoutError::Timeout) if seconds < SEED_DEADLINE_SECONDS => seconds += 1,
                 Err(RecvTimeoutError::Timeout) => {
                     // Not `eprintln`, which the harness would capture and lose.
                     let message = format!("a seed hangs: {VARIABLE}={seed}\n");
