@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 
-use super::args::{Args, Case, Transport};
+use super::args::{Args, Case, Test, Transport};
 use super::crew::Crew;
 use super::layout::{self, Layout};
 use super::protocol::{Counters, Reply, Request, Sample};
@@ -13,6 +13,9 @@ use super::roles::new_histogram;
 use crate::node;
 
 const INTERVAL: Duration = Duration::from_secs(1);
+
+/// How much longer a measurement goes on while not one record has arrived.
+const MAX_OVERTIME: Duration = Duration::from_secs(30);
 
 /// What all workers measured in one stretch of time.
 pub struct Interval {
@@ -39,6 +42,14 @@ impl Interval {
             },
             consumed,
             round_trips,
+        }
+    }
+
+    /// The records that `test` is about.
+    pub fn records(&self, test: Test) -> u64 {
+        match test {
+            Test::Throughput { .. } => self.consumed,
+            Test::Latency { .. } => self.round_trips.len(),
         }
     }
 
@@ -92,7 +103,7 @@ pub fn run(
     crew.tell_all(&Request::Go)?;
     crew.watch(args.options.warmup)?;
     let before = counters(&mut crew)?;
-    let whole = observe(&mut crew, length, observer)?;
+    let whole = observe(&mut crew, case.test, length, observer)?;
     let mut counters: Vec<_> = before.into_iter().zip(counters(&mut crew)?).collect();
     if server_at == Some(0) {
         counters.reverse();
@@ -130,7 +141,7 @@ fn counters(crew: &mut Crew) -> Result<Vec<Counters>> {
     })
 }
 
-fn observe(crew: &mut Crew, length: Duration, mut observer: Observer<'_>) -> Result<Interval> {
+fn observe(crew: &mut Crew, test: Test, length: Duration, mut observer: Observer<'_>) -> Result<Interval> {
     let mut sample = |wait| {
         let began = SystemTime::now();
         crew.watch(wait)?;
@@ -146,8 +157,8 @@ fn observe(crew: &mut Crew, length: Duration, mut observer: Observer<'_>) -> Res
         Interval { began: SystemTime::now(), seconds: 0.0, consumed: 0, round_trips: new_histogram() };
     let step = if observer.is_some() { INTERVAL } else { length };
     let mut reached = Duration::ZERO;
-    while reached < length {
-        reached = length.min(reached + step);
+    while reached < length || (whole.records(test) == 0 && reached < length + MAX_OVERTIME) {
+        reached = if reached < length { length.min(reached + step) } else { reached + INTERVAL };
         let interval = sample(reached.saturating_sub(start.elapsed()))?;
         whole.extend(&interval)?;
         if let Some(observer) = &mut observer {

@@ -63,14 +63,13 @@ impl Outcome {
         let transport = reader.transport.clone().unwrap_or_default();
         let over_tcp = transport == "tcp";
 
-        let (test, producers, consumers, records, latency) = match case.test {
-            Test::Throughput { producers, consumers } => {
-                ("throughput", producers, consumers, whole.consumed, None)
-            }
+        let records = whole.records(case.test);
+        let (test, producers, consumers, latency) = match case.test {
+            Test::Throughput { producers, consumers } => ("throughput", producers, consumers, None),
             Test::Latency { rate, beside_bulk } => {
                 let histogram = whole.round_trips;
                 let bulk_bytes = whole.consumed as f64 * BULK_RECORD_BYTES as f64;
-                let records = histogram.len();
+
                 let latency = Latency {
                     rate,
                     bulk_bytes_per_second: beside_bulk.then(|| bulk_bytes / whole.seconds),
@@ -82,7 +81,7 @@ impl Outcome {
                     max_ns: histogram.max(),
                     histogram,
                 };
-                ("latency", 1, 1, records, Some(latency))
+                ("latency", 1, 1, Some(latency))
             }
         };
         ensure!(records > 0, "no record arrived in the measured time; raise --seconds");

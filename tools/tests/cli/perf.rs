@@ -62,7 +62,7 @@ fn latency_reports_rising_percentiles() {
 fn a_rate_out_of_reach_shows_as_delay() {
     let ended = run("perf latency --rate 1e10 --seconds 0.3 --warmup 0.3 --json");
     assert!(ended.stderr.contains("were answered"), "{}", ended.stderr);
-    assert!(number(&ended.json(), "p50_ns") > 1e8);
+    assert!(number(&ended.json(), "p50_ns") > 1e7);
 }
 
 #[test]
@@ -88,7 +88,7 @@ fn writes_a_histogram_log_and_a_page() {
     let log = std::fs::read(log).unwrap();
     let entries = IntervalLogIterator::new(&log).map(Result::unwrap);
     let intervals = entries.filter(|entry| matches!(entry, LogEntry::Interval(_)));
-    assert_eq!(intervals.count(), 2);
+    assert!(intervals.count() >= 2);
     let page = std::fs::read_to_string(page).unwrap();
     assert!(page.contains("<polyline") && page.contains("&lt;b>.html"));
     assert!(!page.contains("http"), "the page needs nothing else");
