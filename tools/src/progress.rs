@@ -8,6 +8,8 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
+use nix::unistd::{getpgrp, tcgetpgrp};
+
 use crate::units;
 
 const REDRAW: Duration = Duration::from_millis(250);
@@ -18,7 +20,7 @@ static DRAWN: AtomicBool = AtomicBool::new(false);
 
 fn replace_line(text: Arguments<'_>, transient: bool) {
     let mut err = io::stderr().lock();
-    let erase = if DRAWN.swap(transient, Relaxed) { ERASE_LINE } else { "" };
+    let erase = if DRAWN.swap(transient, Relaxed) || transient { ERASE_LINE } else { "" };
     // If standard error is closed there is nobody to tell.
     let _ = err.write_all(format!("{erase}{text}").as_bytes());
 }
@@ -29,8 +31,13 @@ pub fn message(text: Arguments<'_>) {
 }
 
 /// Draws a line that the next one replaces. It is for terminals, and must fit in 80 columns.
+/// A background job draws nothing, or it would paint over what the user is typing.
 pub fn draw(text: Arguments<'_>) {
-    replace_line(text, true);
+    if tcgetpgrp(io::stderr()).is_ok_and(|foreground| foreground != getpgrp()) {
+        DRAWN.store(false, Relaxed);
+    } else {
+        replace_line(text, true);
+    }
 }
 
 pub fn erase() {

@@ -10,7 +10,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use tidegate::{Address, Gate, GateHandle, Item, Node, Partition};
+use tidegate::{Address, Event, Gate, GateHandle, Item, Node, Partition};
 
 use super::protocol::{Reply, Request};
 use super::worker::{self, Replies};
@@ -18,7 +18,7 @@ use crate::node;
 
 const LOBBY: &str = "perf-lobby";
 
-/// Only a write shows that a client has gone, so a silent server writes an empty record this often.
+/// An event fails at once if the client has gone, so a silent server emits one this often.
 const PROBE: Duration = Duration::from_millis(500);
 
 /// A client awaits each answer, so it never has this many requests under way.
@@ -53,18 +53,18 @@ pub fn serve(node: &Node) -> Result<()> {
         let (sender, outbox) = mpsc::channel();
         let last = sender.clone();
         let replies: Replies = Arc::new(move |reply| _ = sender.send(Some(reply)));
-        thread::scope(|scope| {
+        let served = thread::scope(|scope| {
             scope.spawn(move || {
                 worker::attend(Some(node), requests.into_iter(), &replies);
                 let _ = last.send(None);
             });
-            if let Err(error) = forward(&outbox, &mut partition) {
-                crate::complain(&error.context("a client left early"));
-                let _ = hang_up.send(Request::Close);
-            }
+            forward(&outbox, &mut partition).inspect_err(|_| _ = hang_up.send(Request::Close))
         });
         // The next lobby is there before this client learns that it is done.
         lobby = Lobby::open(node)?;
+        if let Err(error) = served {
+            crate::complain(&error.context("a client left early"));
+        }
         let _ = partition.finish().wait_timeout(PROBE);
     }
 }
@@ -75,7 +75,7 @@ fn forward(outbox: &Receiver<Option<Reply>>, lobby: &mut Partition) -> Result<()
             Ok(Some(reply)) => lobby.write(0, &serde_json::to_vec(&reply)?)?,
             Ok(None) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
             Err(_) if lobby.metrics().subpartitions[0].transport.is_none() => continue,
-            Err(_) => lobby.write(0, "")?,
+            Err(_) => lobby.emit(&Event::Active)?,
         }
         lobby.flush();
     }
@@ -124,7 +124,7 @@ impl Visit {
 fn listen(mut gate: Gate, inbox: &impl Fn(Reply)) -> Result<()> {
     while let Some(item) = gate.next()? {
         if let Item::Records(records) = item {
-            for record in records.filter(|record| !record.is_empty()) {
+            for record in records {
                 inbox(serde_json::from_slice(record).context("cannot read the server's reply")?);
             }
         }

@@ -1,9 +1,12 @@
 //! `perf`. These tests check what it reports, never how fast it is.
 
+use std::time::Instant;
+
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 use serde_json::{Value, json};
+use tidegate::Node;
 
-use crate::support::{run, start};
+use crate::support::{DEADLINE, run, start};
 
 fn measure(arguments: &str) -> Vec<Value> {
     let text = run(&format!("perf {arguments} --seconds 0.5 --warmup 0 --json")).text();
@@ -69,6 +72,15 @@ fn a_rate_out_of_reach_shows_as_delay() {
 fn a_server_takes_one_client_after_another() {
     let server = start("perf serve --listen 127.0.0.1:0");
     let address = server.address();
+    let dying = start(&format!("perf latency --rate 10 --seconds 600 --connect {address}"));
+    let (observer, began) = (Node::builder().start().unwrap(), Instant::now());
+    while observer.inspect(&address).unwrap().gates.is_empty() {
+        assert!(began.elapsed() < DEADLINE, "the test did not begin");
+    }
+    run(&format!("perf --connect {address}")).fails(1, "busy");
+    drop(dying);
+    server.message("tidegate: a client left early");
+
     for (options, transport) in
         [("throughput", "shm"), ("throughput --transport tcp", "tcp"), ("latency --transport tcp", "tcp")]
     {

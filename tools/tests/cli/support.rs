@@ -87,10 +87,15 @@ impl Process {
 
     /// The address that it announces after being given port 0.
     pub fn address(&self) -> String {
+        self.message("listening on ")
+    }
+
+    /// Awaits a message that starts with `prefix`, and returns the rest.
+    pub fn message(&self, prefix: &str) -> String {
         loop {
             let line = String::from_utf8(self.stderr.recv_timeout(DEADLINE).unwrap()).unwrap();
-            if let Some(address) = line.strip_prefix("listening on ") {
-                return address.trim().into();
+            if let Some(rest) = line.strip_prefix(prefix) {
+                return rest.trim().into();
             }
         }
     }
