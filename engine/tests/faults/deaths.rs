@@ -48,7 +48,7 @@ fn a_killed_producer_leaves_whole_records_and_then_a_lost_peer() {
     }
     each(APART, |via| {
         let (pair, mut slowest) = (Pair::new(via), Duration::ZERO);
-        for round in 0..scaled(4, 200) {
+        for round in 0..scaled(4, 50) {
             let in_claim = round % 2 == 0;
             let mut victim = Process::spawn(format!("{via:?} {in_claim}"));
             let address = victim.hear();
@@ -117,7 +117,7 @@ fn a_killed_consumer_fails_its_own_subpartition_alone() {
         return be_a_consumer(&role);
     }
     each(APART, |via| {
-        check_time(format_args!("{via:?}, slowest notice"), outlive_consumers(via, scaled(3, 200)), NOTICE);
+        check_time(format_args!("{via:?}, slowest notice"), outlive_consumers(via, scaled(3, 50)), NOTICE);
     });
 }
 

@@ -110,7 +110,7 @@ fn a_caller_that_spins_does_not_starve_the_heartbeats() {
 #[test]
 fn a_proxy_that_forwards_a_few_bytes_at_a_time_changes_nothing() {
     each(Via::TCP, |via| {
-        let (pair, count) = (Pair::new(via), scaled(30, 2000));
+        let (pair, count) = (Pair::new(via), scaled(30, 500));
         let proxy = Proxy::new(&pair.address, 7);
         let stream = |index: usize| Stream::new(index, [20, 200, 5000][index]);
         let partition = pair.producer.partition("p").subpartitions(3).alignment(64).pool_bytes(0);

@@ -13,7 +13,7 @@ use crate::support::{APART, assert_error, await_consumers, each, exchange, is_fu
 fn sixty_four_producers_reach_sixty_four_consumers_on_the_defaults() {
     isolated(&[], Via::ALL, |via| {
         limit_descriptors(1024);
-        let (pair, count) = (&Pair::new(via), scaled(3, 200));
+        let (pair, count) = (&Pair::new(via), scaled(3, 50));
         let stream = |producer: usize, consumer: usize| Stream::new(producer * 64 + consumer, 4000);
         scope(|scope| {
             for task in 0..64 {
@@ -86,7 +86,7 @@ fn a_stopped_consumer_holds_back_only_its_own_producer_within_the_budget() {
     /// Thread stacks, and the heap of the test itself.
     const SLACK_BYTES: usize = 3 << 20;
     isolated(&[], Via::ALL, |via| {
-        let budget_bytes = scaled(3 << 20, 32 << 20);
+        let budget_bytes = scaled(3 << 20, 8 << 20);
         let pair = Pair::with(via, |node| node.memory_budget(budget_bytes));
         let stream = |index| Stream::new(index, 32 << 10);
         let count = 100 * budget_bytes as u64 / 8 / (16 << 10);

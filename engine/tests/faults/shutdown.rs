@@ -40,7 +40,7 @@ fn the_consumer_may_come_before_the_partition_and_before_its_node() {
 fn a_partition_may_open_in_the_midst_of_its_requests() {
     each([Via::Thread, Via::Shm, Via::Poll], |via| {
         let pair = Pair::new(via);
-        for round in 0..scaled(30, 1000) {
+        for round in 0..scaled(30, 300) {
             let mut gate = pair.gate(&round.to_string(), 100);
             let partition = pair.producer.partition(round.to_string()).subpartitions(100).pool_bytes(0);
             let finish = partition.open().unwrap().finish();

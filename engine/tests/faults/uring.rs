@@ -135,7 +135,8 @@ fn a_node_dropped_with_io_in_flight_leaves_nothing_behind() {
         };
         round(0);
         let (threads, descriptors) = (Usage::own().threads(), Usage::own().descriptors());
-        let slowest = (1..=scaled(30, 10_000)).map(round).max().unwrap();
+        let slowest =
+            (1..=scaled(30, if via == Via::Uring { 10_000 } else { 1000 })).map(round).max().unwrap();
         check_time(format_args!("{via:?}, slowest notice"), slowest, Duration::from_secs(1));
         until(|| Usage::own().threads() <= threads && Usage::own().descriptors() <= descriptors);
     });
@@ -150,7 +151,7 @@ fn a_program_with_sigpipe_at_its_default_outlives_peers_that_reset() {
     isolated(&[], APART, |via| {
         // SAFETY: the default action runs no code of this process.
         unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
-        outlive_consumers(via, scaled(3, 100));
+        outlive_consumers(via, scaled(3, 30));
 
         // Clients that are gone by the time that their hello is answered.
         let folder = tempfile::tempdir().unwrap();

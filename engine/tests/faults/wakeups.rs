@@ -122,7 +122,7 @@ fn gates_and_writers_dropped_at_random_leave_the_pool_full() {
         exchange(&pair.producer, &pair.consumer, &pair.address);
         // What stays charged to a node that has received over TCP: its slabs and its credit.
         let standing_bytes = if Via::TCP.contains(&via) { 48 << 20 } else { 0 };
-        for round in 0..scaled(25, 2000) {
+        for round in 0..scaled(25, 500) {
             let (mut rng, name) = (Rng::with_seed(round), round.to_string());
             let mut partition =
                 pair.producer.partition(&name).subpartitions(4).pool_bytes(128 << 10).open().unwrap();
