@@ -101,8 +101,8 @@ enum Prepared {
 }
 
 impl Prepared {
-    /// Only making the ring tells whether there is one: the locked-memory limit, which it counts
-    /// against, is shared by all of a user's processes. The first thread names the node's driver.
+    /// Only making the ring tells whether there is one: some kernels count it against the locked-memory
+    /// limit, which all of a user's processes share. The first thread names the node's driver.
     fn new(hub: Hub, assist: &OnceLock<Assist>) -> Result<Self> {
         let context = hub.context.clone();
         let (config, mut note) = (&context.config, None);
