@@ -8,7 +8,7 @@ const MAX_CHANNELS: usize = 1024;
 
 /// The lines that hold a trace, with their numbers. `#` starts a comment.
 pub fn lines(text: &str) -> impl Iterator<Item = (usize, &str)> {
-    let lines = text.trim_start_matches('\u{feff}').lines();
+    let lines = text.trim_start_matches('\u{feff}').lines().flat_map(|line| line.split('\r'));
     let bare = lines.map(|line| line.split_once('#').map_or(line, |(before, _)| before).trim());
     (1..).zip(bare).filter(|(_, line)| !line.is_empty())
 }

@@ -59,7 +59,7 @@ fn a_step_on_a_paused_channel_shows_when_the_channel_resumes() {
 
 #[test]
 fn a_file_as_editors_save_it_gives_the_same_lines() {
-    let text = "\u{feff}watermarks 1: i@0 \r\n\r\n# a note\r\n\twatermarks 1: a@0 # another";
+    let text = "\u{feff}watermarks 1: i@0 \r\n\r\n# a note\r\twatermarks 1: a@0 # another";
     assert_eq!(Vec::from_iter(trace::lines(text)), [(1, "watermarks 1: i@0"), (4, "watermarks 1: a@0")]);
 }
 
