@@ -1,0 +1,10 @@
+//! TPC-H on three DataFusion worker processes, over Tidegate or over Arrow Flight.
+
+pub mod bench;
+pub mod cluster;
+pub mod data;
+pub mod queries;
+pub mod shuffle;
+pub mod transport;
+pub mod usage;
+pub mod worker;

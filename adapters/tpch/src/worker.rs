@@ -1,0 +1,40 @@
+//! A worker process.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use datafusion_distributed::{DistributedExt, Worker, WorkerQueryContext};
+use tidegate_datafusion::TidegateService;
+use tonic::transport::Server;
+use tonic::transport::server::TcpIncoming;
+
+use crate::shuffle::Resident;
+use crate::transport::{Endpoint, Transport};
+
+/// Loads the `resident` files, prints the worker's URL, and serves until standard input closes.
+/// So a worker never outlives its coordinator, however that ends.
+pub async fn serve(transport: Transport, resident: &[PathBuf]) -> Result<()> {
+    let resident = Resident::load(resident)?;
+    let endpoint = Endpoint::start(transport)?;
+    let sessions = endpoint.clone();
+    let worker = Worker::from_session_builder(move |query: WorkerQueryContext| {
+        let mut session = query.builder;
+        if let Some(resident) = resident.clone() {
+            session = session.with_distributed_worker_plan_rewrite_handler(resident);
+        }
+        std::future::ready(sessions.configure(session).map(|session| session.build()))
+    });
+    let service = endpoint.node().map(|node| TidegateService::new(node, &worker));
+
+    let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?.with_nodelay(Some(true));
+    println!("http://{}", incoming.local_addr()?);
+    let server = Server::builder()
+        .add_service(worker.into_worker_server())
+        .add_optional_service(service.transpose()?)
+        .serve_with_incoming(incoming);
+    std::thread::spawn(|| {
+        let _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
+        std::process::exit(0);
+    });
+    Ok(server.await?)
+}
