@@ -12,7 +12,7 @@ const POLLS_PER_CLOCK_READ: u32 = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spins for 50 µs, and then sleeps.
+    /// Spins for 50 µs, and then sleeps. After a full buffer from TCP it sleeps at once.
     #[default]
     Default,
     /// Never sleeps. The lowest latency, at the price of a core.
@@ -31,6 +31,8 @@ pub(crate) struct Spin {
     pub(crate) wait: Wait,
     /// Another thread of this process must run before the wait can end.
     pub(crate) needs_io_thread: bool,
+    /// That thread is moving whole buffers, so it needs the core more than this one needs a quick start.
+    pub(crate) bulk: bool,
     pub(crate) deadline: Option<Instant>,
 }
 
@@ -54,7 +56,7 @@ impl Spin {
                 return Spun::TimedOut;
             }
             if self.wait == Wait::Default {
-                if waited >= SPIN {
+                if waited >= SPIN || (self.bulk && self.needs_io_thread) {
                     return Spun::Sleep;
                 }
                 yields |= waited >= YIELD_AFTER;

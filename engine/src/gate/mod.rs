@@ -85,6 +85,8 @@ pub struct Gate {
     wait: Wait,
     /// The last data came through an I/O thread.
     remote: bool,
+    /// And it was a full buffer.
+    bulk: bool,
     announce: bool,
     /// Somebody polls the readiness descriptor.
     watched: bool,
@@ -108,6 +110,7 @@ impl Gate {
             lent: None,
             wait,
             remote: false,
+            bulk: false,
             announce: false,
             watched: false,
             probe,

@@ -13,6 +13,8 @@ use crate::{Barrier, Event};
 
 /// Turns without a result, such as parts of a large record, before the caller gets its thread back.
 const BUSY_TURNS: usize = 64;
+/// A frame this large comes from a full buffer, not from a flush that somebody waits for.
+const BULK_BYTES: usize = 96 << 10;
 
 pub(crate) enum Step {
     /// [`Gate::records`] lends them. If it is not called, they are reported again.
@@ -61,6 +63,8 @@ impl Gate {
                 }
                 Ok(Turn::Records) => {
                     self.remote = state.inlet.as_ref().is_some_and(|inlet| !inlet.is_local());
+                    self.bulk = self.remote
+                        && state.inlet.as_ref().is_some_and(|inlet| inlet.bytes().len() >= BULK_BYTES);
                     self.lent = Some(channel);
                     Step::Records { channel }
                 }
@@ -116,7 +120,7 @@ impl Gate {
     /// Blocks until a step may be ready. False once `deadline` has passed.
     pub(crate) fn idle(&mut self, deadline: Option<Instant>) -> bool {
         let needs_io_thread = self.remote && self.signals.assists().next().is_none();
-        let spin = Spin { wait: self.wait, needs_io_thread, deadline };
+        let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, deadline };
         let (Self { schedule, signals, channels, probe, .. }, mut last_seen) = (&mut *self, None);
         let ready = || {
             schedule.collect(signals, channels) || {

@@ -58,7 +58,12 @@ impl Waiter {
                 .consumer
                 .get()
                 .is_some_and(|(transport, _)| *transport == Transport::Tcp);
-            let spin = Spin { wait: Wait::Default, needs_io_thread: remote, deadline };
+            let spin = Spin {
+                wait: Wait::Default,
+                needs_io_thread: remote,
+                bulk: self.outlet.port.assist().is_none(),
+                deadline,
+            };
             let ready = || {
                 self.outlet.port.assist().into_iter().for_each(|assist| assist.drive(true));
                 outcome = self.attempt(&mut step);

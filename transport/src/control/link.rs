@@ -17,7 +17,7 @@ pub(super) const THIS_NODE: LinkId = 0;
 
 /// Keeps the socket's queue short, so that a quiet channel's frame is not stuck behind a busy
 /// one's. The data waits in the rings instead, where channels take turns.
-const UNSENT_BYTES: u32 = 256 << 10;
+const UNSENT_BYTES: u32 = 1 << 20;
 
 pub(super) enum Carrier {
     Loop,

@@ -12,7 +12,7 @@ use crate::message::ChannelId;
 
 /// A batch is closed at this size: large enough to make its syscall cheap, small enough that a
 /// quiet channel does not wait long behind it.
-const BATCH_BYTES: usize = 256 << 10;
+const BATCH_BYTES: usize = 512 << 10;
 pub(super) const MAX_SLICES: usize = 256;
 
 /// Some or all of a piece of a ring.
