@@ -15,6 +15,17 @@ use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
 ///
 /// Clones share the node. Dropping the last one shuts it down, and whatever is still open on it
 /// fails. Drop it before the process exits, so that its last acknowledgements are sent.
+///
+/// ```
+/// let node = tidegate::Node::builder()
+///     .listen("127.0.0.1:0")
+///     .secret("the same on every node")
+///     .memory_budget_bytes(64 << 20)
+///     .start()?;
+/// println!("consumers find this node at {}", node.addresses()[0]);
+/// assert_eq!(node.metrics().budget_bytes, 64 << 20);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Node(Arc<Site>);
 
@@ -54,6 +65,16 @@ impl Node {
 
     /// Fetches a snapshot of the node at `address`, under the same access rules as a channel.
     /// It makes one attempt, and blocks for at most the handshake timeout.
+    ///
+    /// ```
+    /// # use tidegate::Node;
+    /// let watched = Node::builder().listen("127.0.0.1:0").start()?;
+    /// let _orders = watched.partition("orders").open()?;
+    ///
+    /// let snapshot = Node::builder().start()?.inspect(&watched.addresses()[0])?;
+    /// assert_eq!(snapshot.partitions[0].name, "orders");
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
     pub fn inspect(&self, address: impl ToAddress) -> Result<NodeMetrics> {
         let address = address.to_address()?;
         let snapshot = self.0.host.inspect(address.clone())?;
@@ -111,7 +132,7 @@ impl NodeBuilder {
 
     /// The ceiling on the node's buffers: 256 MiB by default, and at least 512 KiB. Memory is
     /// charged to it as partitions and gates open.
-    pub fn memory_budget(mut self, bytes: usize) -> Self {
+    pub fn memory_budget_bytes(mut self, bytes: usize) -> Self {
         self.config.budget_bytes = bytes;
         self
     }
@@ -199,7 +220,7 @@ impl NodeBuilder {
 
     /// The size above which a record that spans buffers is put together in an unlinked file, and
     /// handed over mapped: 5 MiB by default.
-    pub fn spill_threshold(mut self, bytes: usize) -> Self {
+    pub fn spill_threshold_bytes(mut self, bytes: usize) -> Self {
         self.rules.spill_threshold_bytes = bytes;
         self
     }

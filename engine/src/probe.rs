@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use tidegate_transport::{Export, InletHandle, Port, Report, Transport, lock};
+use tidegate_transport::{Error, Export, InletHandle, Port, Report, Result, Transport, lock};
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
 
@@ -143,6 +143,14 @@ pub(crate) struct GateProbe {
 impl GateProbe {
     pub(crate) fn new(name: String, channels: Vec<Arc<ChannelProbe>>) -> Self {
         Self { name, channels, idle: Stopwatch::default(), alignment: Stopwatch::default() }
+    }
+
+    /// The channel that a caller named.
+    pub(crate) fn channel(&self, channel: usize) -> Result<&ChannelProbe> {
+        let count = self.channels.len();
+        self.channels.get(channel).map(|probe| &**probe).ok_or_else(|| {
+            Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
+        })
     }
 
     pub(crate) fn snapshot(&self) -> GateMetrics {

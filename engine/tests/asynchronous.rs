@@ -180,15 +180,15 @@ fn a_record_that_a_sink_has_taken_is_written_once_though_its_send_is_dropped() {
         // Larger than the pool, and nobody reads yet.
         assert!(once(sink.send((0, record(50)))).is_pending());
         assert!(once(sink.send((0, record(1)))).is_pending());
-        assert_eq!(*sink.start_send_unpin((0, record(2))).unwrap_err().kind(), ErrorKind::InvalidState);
+        assert_eq!(sink.start_send_unpin((0, record(2))).unwrap_err().kind(), ErrorKind::InvalidArgument);
 
         let mut gate = pair.gate("p", 1);
         let reader = thread::spawn(move || drain(&mut gate));
         futures_executor::block_on(async {
-            sink.partition().await.unwrap().write(0, &record(3)).unwrap();
+            sink.partition_mut().await.unwrap().write(0, &record(3)).unwrap();
             sink.close().await.unwrap();
             sink.close().await.unwrap();
-            assert_eq!(*sink.send((0, record(4))).await.unwrap_err().kind(), ErrorKind::InvalidState);
+            assert_eq!(sink.send((0, record(4))).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
         });
         assert!(reader.join().unwrap() == [finished([50, 3])]);
     });
@@ -199,11 +199,11 @@ fn a_fed_record_arrives_without_another_call_and_a_sink_outlives_an_error() {
     on_every_transport(|pair| {
         let (mut sink, mut gate) = (small_partition(pair, "p", 1).into_sink(), pair.gate("p", 1));
         let error = futures_executor::block_on(sink.feed((1, "nowhere"))).unwrap_err();
-        assert_eq!(*error.kind(), ErrorKind::InvalidArgument);
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
         futures_executor::block_on(sink.feed((0, "tide"))).unwrap();
         assert!(matches!(gate.next_message(), Ok(Some(Message::Record { bytes, .. })) if bytes == "tide"));
         drop(sink);
-        assert!(matches!(gate.next_message().unwrap_err().kind(), ErrorKind::ProducerFailed { .. }));
+        assert_eq!(gate.next_message().unwrap_err().kind(), ErrorKind::ProducerFailed);
     });
 }
 

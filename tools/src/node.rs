@@ -34,7 +34,7 @@ pub struct Args {
     driver: Option<DriverChoice>,
     /// The most memory for buffers [default: 256MiB]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
-    memory_budget: Option<usize>,
+    memory_budget_bytes: Option<usize>,
     /// The largest record
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size, default_value = "1GiB")]
     max_record: usize,
@@ -58,7 +58,7 @@ impl Args {
             secret: self.secret_file.map(read).transpose()?,
             insecure: self.insecure,
             driver: self.driver,
-            budget_bytes: self.memory_budget,
+            budget_bytes: self.memory_budget_bytes,
             max_record_bytes: self.max_record,
         })
     }
@@ -86,7 +86,7 @@ impl Settings {
             builder = builder.secret(secret.clone());
         }
         if let Some(bytes) = self.budget_bytes {
-            builder = builder.memory_budget(bytes);
+            builder = builder.memory_budget_bytes(bytes);
         }
         builder
     }

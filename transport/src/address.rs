@@ -21,6 +21,13 @@ pub(crate) const NODE_PREFIX: &str = "node/";
 /// | `tcp://HOST:PORT` | Always TCP. Host names and `[::1]` work |
 /// | `shm://NAME` | Shared memory, found through an abstract Unix socket |
 /// | `shm:///PATH` | Shared memory, found through a socket file |
+///
+/// ```
+/// # use tidegate_transport::Address;
+/// let address: Address = "worker-3:7400".parse()?;
+/// assert_eq!(address.tcp_only().to_string(), "tcp://worker-3:7400");
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Address(pub(crate) Place);
 

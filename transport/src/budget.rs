@@ -81,7 +81,7 @@ impl Budget {
         let total = self.total_bytes;
         let message = format!(
             "{what} needs {bytes} bytes, but only {free_bytes} of the budget of {total} are free for it; \
-             raise memory_budget"
+             raise memory_budget_bytes"
         );
         Err(Error::new(ErrorKind::Budget, message))
     }

@@ -101,7 +101,7 @@ impl Config {
         if self.budget_bytes < limits::MIN_BUDGET_BYTES {
             let (given, least) = (self.budget_bytes, limits::MIN_BUDGET_BYTES);
             let message = format!(
-                "a memory budget of {given} bytes is too small; set memory_budget to {least} or more"
+                "a memory budget of {given} bytes is too small; set memory_budget_bytes to {least} or more"
             );
             return Err(Error::new(crate::ErrorKind::Budget, message));
         }

@@ -8,12 +8,12 @@ use std::io;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for programs to match on.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// An address has none of the known forms.
     InvalidAddress,
-    /// A setting or an argument is out of range, or a name is taken.
+    /// A setting or an argument is out of range, a name is taken, or a call comes out of turn.
     InvalidArgument,
     /// The node cannot listen on an address.
     Listen,
@@ -33,12 +33,8 @@ pub enum ErrorKind {
     PartitionNotFound,
     /// The subpartition has, or had, another consumer.
     AlreadyConsumed,
-    /// The producer gave up.
-    #[non_exhaustive]
-    ProducerFailed {
-        /// Its own words, unescaped.
-        reason: String,
-    },
+    /// The producer gave up. [`Error::reason`] has its own words.
+    ProducerFailed,
     /// The consumer left before the end.
     Cancelled,
     /// The peer died, shut down, or fell silent.
@@ -65,12 +61,19 @@ pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
     channel: Option<usize>,
+    reason: Option<Box<str>>,
 }
 
 impl Error {
     /// What went wrong.
-    pub fn kind(&self) -> &ErrorKind {
-        &self.kind
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+
+    /// For [`ErrorKind::ProducerFailed`], the producer's reason as it gave it. It is a peer's text,
+    /// so print it through [`Escaped`].
+    pub fn reason(&self) -> Option<&str> {
+        self.reason.as_deref()
     }
 
     /// The channel of a gate, or the subpartition of a partition, that the error belongs to.
@@ -80,7 +83,7 @@ impl Error {
 
     #[doc(hidden)]
     pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into(), channel: None }
+        Self { kind, message: message.into(), channel: None, reason: None }
     }
 
     #[doc(hidden)]
@@ -97,7 +100,7 @@ impl Error {
     #[doc(hidden)]
     pub fn producer_failed(partition: &str, reason: &str) -> Self {
         let message = format!("the producer of \"{partition}\" failed: {reason}");
-        Self::new(ErrorKind::ProducerFailed { reason: reason.to_owned() }, message)
+        Self { reason: Some(reason.into()), ..Self::new(ErrorKind::ProducerFailed, message) }
     }
 
     #[doc(hidden)]
@@ -175,6 +178,6 @@ mod tests {
             error.to_string(),
             r#"channel 3: the producer of "p" failed: naïve "x"\n\u{1b}[2J\u{202e}"#
         );
-        assert_eq!(error.kind(), &ErrorKind::ProducerFailed { reason: reason.into() });
+        assert_eq!((error.kind(), error.reason()), (ErrorKind::ProducerFailed, Some(reason)));
     }
 }

@@ -47,8 +47,8 @@ impl BatchReader {
     }
 
     /// The gate, to pause or cancel its channels.
-    pub fn gate(&mut self) -> &mut Gate {
-        self.messages.gate()
+    pub fn gate_mut(&mut self) -> &mut Gate {
+        self.messages.gate_mut()
     }
 
     /// The next batch or event, or `None` when every channel has ended. Cancel-safe.
@@ -75,7 +75,7 @@ impl BatchReader {
                     Ok(batch) => Ok(Some(Received::Batch { channel, batch })),
                     Err(cause) => {
                         self.decoders.remove(&channel);
-                        self.gate().cancel(channel);
+                        self.gate_mut().cancel(channel)?;
                         Err(Error::Decode { channel, cause })
                     }
                 }
@@ -96,7 +96,7 @@ impl Iterator for BatchReader {
 
     fn next(&mut self) -> Option<Self::Item> {
         loop {
-            let message = self.gate().next_message().transpose()?;
+            let message = self.gate_mut().next_message().transpose()?;
             let received = message.map_err(Error::from).and_then(|message| self.decode(message));
             if let Some(received) = received.transpose() {
                 return Some(received);

@@ -43,7 +43,7 @@ impl BatchWriter {
     }
 
     /// The partition, for its events, flushes and metrics.
-    pub fn partition(&mut self) -> &mut Partition {
+    pub fn partition_mut(&mut self) -> &mut Partition {
         &mut self.partition
     }
 

@@ -152,13 +152,13 @@ fn is_in_a_shared_pool(address: usize) -> bool {
 fn arrays_point_into_the_pool_even_after_both_nodes_are_gone() {
     on_each_transport(|mut link| {
         link.writer.write(0, &every_layout(100)).unwrap();
-        let Ok(Some(Item::Records(records))) = link.reader.gate().next() else { panic!("no record") };
+        let Ok(Some(Item::Records(records))) = link.reader.gate_mut().next() else { panic!("no record") };
         let record = records.iter().next().unwrap().as_ptr_range();
         let record = record.start.addr()..record.end.addr();
         records.put_back();
         let Some(Ok(Received::Batch { batch, .. })) = link.reader.next() else { panic!("no batch") };
         let transport = link.transport;
-        assert_eq!(link.reader.gate().metrics().channels[0].transport, Some(transport));
+        assert_eq!(link.reader.gate_mut().metrics().channels[0].transport, Some(transport));
         drop(link);
 
         let addresses = buffer_addresses(&StructArray::from(batch.clone()).to_data());
@@ -203,7 +203,7 @@ fn events_keep_their_place_and_each_channel_has_its_own_dictionaries() {
         for time in 0..2 {
             link.writer.write(0, &sent[0]).unwrap();
             link.writer.write(1, &sent[1]).unwrap();
-            link.writer.partition().emit(&Event::Watermark(time)).unwrap();
+            link.writer.partition_mut().emit(&Event::Watermark(time)).unwrap();
         }
         let _finish = link.writer.finish();
         let mut seen = [String::new(), String::new()];
@@ -247,7 +247,7 @@ fn encoded(batch: &RecordBatch) -> Vec<u8> {
 
 /// Checks that `record` fails its own channel with `complaint`, and no other channel.
 fn refuse(mut link: Link, record: &[u8], complaint: &str) {
-    link.writer.partition().write(0, record).unwrap();
+    link.writer.partition_mut().write(0, record).unwrap();
     link.writer.write(1, &words(&["ebb"])).unwrap();
     let _finish = link.writer.finish();
     let (mut errors, mut batches) = (Vec::new(), Vec::new());
@@ -299,7 +299,7 @@ fn a_dropped_writer_is_an_error_to_an_async_reader() {
             let Some(Err(Error::Channel(error))) = link.reader.next_async().await else {
                 panic!("the cut stream looks finished");
             };
-            assert!(matches!(error.kind(), ErrorKind::ProducerFailed { .. }), "{error}");
+            assert_eq!(error.kind(), ErrorKind::ProducerFailed, "{error}");
         });
     });
 }

@@ -129,7 +129,7 @@ impl Input {
 impl Drop for Input {
     fn drop(&mut self) {
         if let Some(reader) = &mut self.reader {
-            for channel in reader.gate().metrics().channels {
+            for channel in reader.gate_mut().metrics().channels {
                 let counter = match channel.transport {
                     Some(Transport::Tcp) => &self.tcp_bytes,
                     _ => &self.local_bytes,

@@ -51,7 +51,7 @@ impl Pools {
             .next_power_of_two();
         let partition = loop {
             let partition = self.node.partition(name).alignment(ALIGNMENT_BYTES);
-            let partition = partition.flush(Flush::EveryRecord).max_reserve(0);
+            let partition = partition.flush(Flush::EveryRecord).max_reserve_bytes(0);
             match partition.pool_bytes(size_bytes).open() {
                 Err(error) if matches!(error.kind(), ErrorKind::Budget) && size_bytes > MIN_POOL_BYTES => {
                     size_bytes /= 2;

@@ -55,9 +55,8 @@ pub fn work(role: &[String]) -> Result<()> {
     match role {
         [name, index, checkpoint] if name == "producer" => {
             // Losing the consumer is no news: the supervisor has killed it.
-            producer::run(index.parse()?, checkpoint.parse()?).or_else(|error| {
-                if *error.kind() == ErrorKind::PeerLost { Ok(()) } else { Err(error.into()) }
-            })
+            producer::run(index.parse()?, checkpoint.parse()?)
+                .or_else(|error| if error.kind() == ErrorKind::PeerLost { Ok(()) } else { Err(error.into()) })
         }
         [name, folder] if name == "consumer" => {
             consumer::run(Path::new(folder), orders.iter().take(PRODUCERS as usize))

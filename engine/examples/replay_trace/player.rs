@@ -51,7 +51,7 @@ impl Player {
         let mut partitions = Vec::new();
         for _ in 0..trace.channels {
             let name = format!("trace-{}", PARTITIONS_OPENED.fetch_add(1, Ordering::Relaxed));
-            let partition = producer.partition(&name).pool_bytes(POOL_BYTES).max_reserve(64);
+            let partition = producer.partition(&name).pool_bytes(POOL_BYTES).max_reserve_bytes(64);
             partitions.push(Some(partition.open()?));
             gate = gate.channel(address, &name, 0);
         }

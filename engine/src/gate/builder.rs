@@ -56,6 +56,20 @@ impl fmt::Debug for ChannelSource<'_> {
 }
 
 /// The channels and settings of a [`Gate`]. They are checked by [`open`](GateBuilder::open).
+///
+/// ```
+/// use tidegate::{Address, ErrorKind, Node};
+///
+/// let node = Node::builder().start()?;
+/// let mut gate = node
+///     .gate()
+///     .channel(Address::this_node(), "misspelt", 0)
+///     .request_timeout(std::time::Duration::from_millis(10))
+///     .open()?;
+/// let error = gate.next().unwrap_err();
+/// assert_eq!((error.kind(), error.channel()), (ErrorKind::PartitionNotFound, Some(0)));
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[must_use]
 pub struct GateBuilder {
     site: Arc<Site>,

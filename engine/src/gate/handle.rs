@@ -3,23 +3,31 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tidegate_transport::{Error, InletHandle, Result, ToAddress};
+use tidegate_transport::{InletHandle, Result, ToAddress};
 
 use crate::GateMetrics;
 use crate::event::check_payload;
 use crate::probe::GateProbe;
 
 /// A gate, for any thread. Once the gate is gone, its calls do nothing.
+///
+/// ```
+/// # use tidegate::{Address, Event, Item, Node};
+/// # let node = Node::builder().start()?;
+/// # let _finish = node.partition("late").open()?.finish();
+/// let mut gate = node.gate().unknown_channel("late", 0).open()?;
+/// let handle = gate.handle();
+/// let scheduler = std::thread::spawn(move || handle.locate(0, Address::this_node()));
+/// assert!(matches!(gate.next()?, Some(Item::Event { event: Event::End, .. })));
+/// # scheduler.join().unwrap()?;
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct GateHandle(pub(super) Arc<GateProbe>);
 
 impl GateHandle {
     fn inlet(&self, channel: usize) -> Result<&InletHandle> {
-        let count = self.0.channels.len();
-        let probe = self.0.channels.get(channel);
-        probe.map(|probe| &*probe.inlet).ok_or_else(|| {
-            Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
-        })
+        Ok(&self.0.channel(channel)?.inlet)
     }
 
     /// Says where an [unknown channel](crate::GateBuilder::unknown_channel)'s producer is. Its

@@ -9,7 +9,19 @@ use super::{Gate, Records};
 
 impl Gate {
     pub(crate) fn is_open(&self, channel: usize) -> bool {
-        self.channels[channel].inlet.is_some()
+        self.channels.get(channel).is_some_and(|channel| channel.inlet.is_some())
+    }
+
+    pub(crate) fn set_paused(&mut self, channel: usize, paused: bool) {
+        if std::mem::replace(&mut self.channels[channel].paused, paused) && !paused {
+            self.schedule.push(channel);
+        }
+    }
+
+    pub(crate) fn set_limit(&mut self, channel: usize, bytes: Option<usize>) {
+        if let Some(inlet) = &mut self.channels[channel].inlet {
+            inlet.set_window(bytes.map(|bytes| bytes as u64));
+        }
     }
 
     /// What is unread of the run that the last step reported.

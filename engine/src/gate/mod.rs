@@ -119,6 +119,16 @@ impl Gate {
 
     /// Reads several gates, or unions, as one. Each one's channels are numbered after those of the
     /// gates before it. It spins if any of them does. A union of one is that gate itself.
+    ///
+    /// ```
+    /// # use tidegate::{Address, Gate, Node};
+    /// # let (node, here) = (Node::builder().start()?, Address::this_node());
+    /// let left = node.gate().channel(&here, "a", 0).channel(&here, "b", 0).open()?;
+    /// let right = node.gate().channel(&here, "c", 0).open()?;
+    /// let union = Gate::union([left, right])?;
+    /// assert_eq!(union.metrics().channels[2].partition, "c");
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
     pub fn union(gates: impl IntoIterator<Item = Self>) -> Result<Self> {
         let mut gates = Vec::from_iter(gates);
         if gates.len() <= 1 {
@@ -186,31 +196,33 @@ impl Gate {
     /// Stops reading `channel`. Its producer is held back once its buffers are full, and no other
     /// channel is, even on the same connection.
     ///
-    /// # Panics
-    /// If there is no such channel, as do the three calls below.
-    pub fn pause(&mut self, channel: usize) {
-        self.channels[channel].paused = true;
+    /// This and the three calls below fail only if there is no such channel.
+    pub fn pause(&mut self, channel: usize) -> Result<()> {
+        self.probe.channel(channel)?;
+        self.set_paused(channel, true);
+        Ok(())
     }
 
     /// Undoes [`pause`](Self::pause).
-    pub fn resume(&mut self, channel: usize) {
-        if std::mem::take(&mut self.channels[channel].paused) {
-            self.schedule.push(channel);
-        }
+    pub fn resume(&mut self, channel: usize) -> Result<()> {
+        self.probe.channel(channel)?;
+        self.set_paused(channel, false);
+        Ok(())
     }
 
     /// Ends `channel` now, with nothing more reported for it. Its producer is told.
-    pub fn cancel(&mut self, channel: usize) {
-        self.open_channels -= usize::from(self.channels[channel].inlet.is_some());
-        self.channels[channel].close();
+    pub fn cancel(&mut self, channel: usize) -> Result<()> {
+        self.probe.channel(channel)?;
+        self.close(channel);
+        Ok(())
     }
 
     /// Keeps about `bytes` of `channel` in flight at most, or with `None` as much as its buffers
     /// hold. Any limit above 0 lets a record through. At 0 the writer opens no new buffer.
-    pub fn limit_in_flight(&mut self, channel: usize, bytes: Option<usize>) {
-        if let Some(inlet) = &mut self.channels[channel].inlet {
-            inlet.set_window(bytes.map(|bytes| bytes as u64));
-        }
+    pub fn limit_in_flight(&mut self, channel: usize, bytes: Option<usize>) -> Result<()> {
+        self.probe.channel(channel)?;
+        self.set_limit(channel, bytes);
+        Ok(())
     }
 
     /// The gate for other threads: late addresses, task events and metrics.

@@ -100,8 +100,13 @@ impl Gate {
     }
 
     fn fail(&mut self, channel: usize, error: Error) -> Poll<Result<Option<Step>>> {
-        self.cancel(channel);
+        self.close(channel);
         Poll::Ready(Err(error.on_channel(channel)))
+    }
+
+    pub(super) fn close(&mut self, channel: usize) {
+        self.open_channels -= usize::from(self.channels[channel].inlet.is_some());
+        self.channels[channel].close();
     }
 
     /// Lends the run that the last step reported.

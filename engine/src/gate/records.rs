@@ -96,6 +96,25 @@ pub(crate) fn aligned_copy(bytes: &[u8], alignment: usize) -> Bytes {
 ///
 /// Iterate over it, or over a reference to it. The records count as read once it is dropped,
 /// whether or not they were looked at, unless [`put_back`](Records::put_back) says otherwise.
+///
+/// ```
+/// # use tidegate::{Address, Item, Node};
+/// # let node = Node::builder().start()?;
+/// # let mut words = node.partition("words").open()?;
+/// # words.write(0, "tide")?;
+/// # words.write(0, "gate")?;
+/// # words.flush();
+/// let mut gate = node.gate().channel(Address::this_node(), "words", 0).open()?;
+/// let mut kept = Vec::new();
+/// while kept.len() < 2 {
+///     if let Some(Item::Records(records)) = gate.next()? {
+///         kept.extend(records.iter().map(|record| records.keep(record)));
+///     }
+/// }
+/// drop(gate);
+/// assert_eq!(kept, ["tide", "gate"]);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 pub struct Records<'a> {
     iter: RecordIter<'a>,
     len: u32,

@@ -72,12 +72,25 @@ impl Gate {
 ///
 /// An error ends only its own channel, so the stream goes on after it. It holds no record between
 /// polls, so dropping a `next()` loses nothing.
+///
+/// ```
+/// use futures_util::TryStreamExt;
+/// # use tidegate::{Address, Message, Node};
+/// # let node = Node::builder().start()?;
+/// # let mut lines = node.partition("lines").open()?;
+/// # lines.write(0, "first")?;
+/// # lines.flush();
+/// let mut stream = node.gate().channel(Address::this_node(), "lines", 0).open()?.into_stream();
+/// let message = futures_executor::block_on(stream.try_next())?;
+/// assert!(matches!(message, Some(Message::Record { bytes, .. }) if bytes == "first"));
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct GateStream(Gate);
 
 impl GateStream {
     /// The gate, to pause, resume or cancel its channels.
-    pub fn gate(&mut self) -> &mut Gate {
+    pub fn gate_mut(&mut self) -> &mut Gate {
         &mut self.0
     }
 

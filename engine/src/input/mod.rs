@@ -140,9 +140,6 @@ impl Input {
     }
 
     /// Whether `channel` is paused at a barrier, waiting for the other channels.
-    ///
-    /// # Panics
-    /// If there is no such channel.
     pub fn is_aligning(&self, channel: usize) -> bool {
         self.0.is_aligning(channel)
     }

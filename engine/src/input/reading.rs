@@ -73,7 +73,7 @@ impl Reader {
         if settings.mode == CheckpointMode::Unaligned {
             gate.announce_barriers();
         }
-        (0..channels).for_each(|channel| gate.limit_in_flight(channel, None));
+        (0..channels).for_each(|channel| gate.set_limit(channel, None));
         let mut reader = Self {
             gate,
             progress: Progress::new(&state.progress),
@@ -342,18 +342,14 @@ impl Reader {
             Flow::Blocked => true,
             Flow::Captured => false,
         };
-        if paused {
-            self.gate.pause(channel)
-        } else {
-            self.gate.resume(channel)
-        }
+        self.gate.set_paused(channel, paused);
 
         // A queue is data in flight too. If the producer refilled its buffers behind it, each
         // checkpoint would add them to the queue.
         let debloated = self.debloater.as_ref().map(|debloater| debloater.limit_bytes(channel));
         let limit_bytes = if queued { Some(0) } else { debloated };
         if std::mem::replace(&mut valve.limit_bytes, limit_bytes) != limit_bytes {
-            self.gate.limit_in_flight(channel, limit_bytes);
+            self.gate.set_limit(channel, limit_bytes);
         }
     }
 }

@@ -38,6 +38,19 @@ impl Default for Flush {
 }
 
 /// The settings of a [`Partition`]. They are checked by [`open`](PartitionBuilder::open).
+///
+/// ```
+/// # let node = tidegate::Node::builder().start()?;
+/// let batches = node
+///     .partition("batches")
+///     .subpartitions(8)
+///     .alignment(64)
+///     .max_reserve_bytes(1 << 20)
+///     .flush(tidegate::Flush::EveryRecord)
+///     .open()?;
+/// assert_eq!(batches.subpartitions(), 8);
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[must_use]
 pub struct PartitionBuilder {
     site: Arc<Site>,
@@ -88,14 +101,14 @@ impl PartitionBuilder {
 
     /// The largest record that [`Partition::reserve`] takes and that [`Partition::try_write`] is
     /// sure to: 64 KiB by default, and up to 32 MiB. It is set aside when the partition opens.
-    pub fn max_reserve(mut self, bytes: usize) -> Self {
+    pub fn max_reserve_bytes(mut self, bytes: usize) -> Self {
         self.pool.max_claim_bytes = bytes;
         self
     }
 
     /// What can be written without waiting once [`Partition::has_room`] has said yes: up to
     /// 192 KiB of framed records. It lets a task finish a burst and stay free for a checkpoint.
-    pub fn overdraft(mut self, bytes: usize) -> Self {
+    pub fn overdraft_bytes(mut self, bytes: usize) -> Self {
         self.pool.overdraft_bytes = bytes;
         self
     }
@@ -121,8 +134,8 @@ impl PartitionBuilder {
         for (setting, value, range) in [
             ("subpartitions", pool.lanes, 1..=limits::SUBPARTITIONS),
             ("pool_bytes", pool.pool_bytes.unwrap_or(0), 0..=MAX_POOL_BYTES),
-            ("max_reserve", pool.max_claim_bytes, 0..=MAX_RESERVE_BYTES),
-            ("overdraft", pool.overdraft_bytes, 0..=MAX_OVERDRAFT_BYTES),
+            ("max_reserve_bytes", pool.max_claim_bytes, 0..=MAX_RESERVE_BYTES),
+            ("overdraft_bytes", pool.overdraft_bytes, 0..=MAX_OVERDRAFT_BYTES),
         ] {
             if !range.contains(&value) {
                 return Err(Error::invalid(format!(

@@ -18,6 +18,20 @@ use crate::wait::deadline_after;
 /// `Ok` means that every consumer has read everything. Otherwise the error is that of the first
 /// subpartition whose consumer cancelled or was lost, and it comes once the others are done.
 /// Dropping this withdraws nothing: the node delivers for as long as it runs.
+///
+/// ```
+/// use tidegate::{Address, ErrorKind, Node};
+///
+/// let node = Node::builder().start()?;
+/// let mut finish = node.partition("empty").open()?.finish();
+/// let unread = finish.wait_timeout(std::time::Duration::ZERO).unwrap_err();
+/// assert_eq!(unread.kind(), ErrorKind::TimedOut);
+///
+/// let mut gate = node.gate().channel(Address::this_node(), "empty", 0).open()?;
+/// while gate.next()?.is_some() {}
+/// finish.wait()?;
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 #[must_use = "only the wait tells whether the consumers got everything"]
 pub struct Finish {
     waiter: Waiter,

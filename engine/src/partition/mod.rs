@@ -68,7 +68,7 @@ impl Partition {
     }
 
     /// Writes one record whole, or not at all. One over
-    /// [`max_reserve`](PartitionBuilder::max_reserve) is refused if it would have to span buffers.
+    /// [`max_reserve_bytes`](PartitionBuilder::max_reserve_bytes) is refused if it would have to span buffers.
     #[inline(always)]
     pub fn try_write<'r>(&mut self, subpartition: usize, record: impl Into<Record<'r>>) -> Result<()> {
         self.try_put(Target::Lane(subpartition), record.into())
@@ -126,7 +126,7 @@ impl Partition {
     }
 
     /// Takes room for a record of `len` bytes, up to
-    /// [`max_reserve`](PartitionBuilder::max_reserve), to fill in place.
+    /// [`max_reserve_bytes`](PartitionBuilder::max_reserve_bytes), to fill in place.
     #[inline(always)]
     pub fn reserve(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
         self.claim(subpartition, len, move |waiter| waiter.block(|outlet| outlet.prepare(subpartition, len)))
@@ -180,13 +180,13 @@ impl Partition {
         self.waiter.outlet.drive();
     }
 
-    /// Whether `subpartition` takes its [`overdraft`](PartitionBuilder::overdraft) now, without a
+    /// Whether `subpartition` takes its [overdraft](PartitionBuilder::overdraft_bytes) now, without a
     /// wait. Also true if writing would fail at once.
     pub fn has_room(&mut self, subpartition: usize) -> bool {
         !self
             .waiter
             .once(|outlet| outlet.room(subpartition))
-            .is_err_and(|error| *error.kind() == crate::ErrorKind::Full)
+            .is_err_and(|error| error.kind() == crate::ErrorKind::Full)
     }
 
     /// Waits until [`has_room`](Self::has_room). It fails if writing would.

@@ -122,7 +122,7 @@ impl Outlet {
             Stall::Closed(lane) => Err(self.why_closed(lane)),
             Stall::NoRun => {
                 let limit = self.max_reserve_bytes;
-                let advice = "use a call that waits, or raise max_reserve";
+                let advice = "use a call that waits, or raise max_reserve_bytes";
                 let message =
                     format!("a record over {limit} bytes cannot be written in one step now; {advice}");
                 Err(Error::new(ErrorKind::RecordTooLarge, message))
@@ -172,7 +172,7 @@ impl Outlet {
     /// Makes sure that the next claim of `len` payload bytes on `lane` succeeds.
     pub(super) fn prepare(&mut self, lane: usize, len: usize) -> Result<Step> {
         if len > self.max_reserve_bytes {
-            let setting = if len > self.max_record_bytes { "max_record_bytes" } else { "max_reserve" };
+            let setting = if len > self.max_record_bytes { "max_record_bytes" } else { "max_reserve_bytes" };
             return Err(too_large(len, self.max_reserve_bytes, setting));
         }
         self.begin(Target::Lane(lane))?;
@@ -230,9 +230,7 @@ impl Outlet {
             .map_or((Transport::Shm, "the consumer"), |(transport, peer)| (*transport, peer));
         // A local consumer that cancels and then exits has still cancelled.
         let cancelled = |fate: &Error| {
-            state == LaneState::Cancelled
-                && transport != Transport::Tcp
-                && *fate.kind() == ErrorKind::PeerLost
+            state == LaneState::Cancelled && transport != Transport::Tcp && fate.kind() == ErrorKind::PeerLost
         };
         let error = match status.fate.get().filter(|fate| !cancelled(fate)) {
             _ if state == LaneState::Corrupt => {

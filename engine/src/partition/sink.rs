@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures_sink::Sink;
 use tidegate_shm::Target;
-use tidegate_transport::{Error, ErrorKind, Result};
+use tidegate_transport::{Error, Result};
 
 use super::{Finish, Partition, Record};
 
@@ -26,6 +26,17 @@ impl Partition {
 /// The sink holds at most one record that has no room yet. It is written exactly once, by whatever
 /// call comes next, even if the `send` that brought it was dropped. An error costs only that
 /// record: the other subpartitions go on.
+///
+/// ```
+/// use futures_util::SinkExt;
+/// # use tidegate::{Address, Message, Node};
+/// # let node = Node::builder().start()?;
+/// let mut sink = node.partition("lines").open()?.into_sink();
+/// futures_executor::block_on(sink.send((0, "to subpartition 0")))?;
+/// # let mut gate = node.gate().channel(Address::this_node(), "lines", 0).open()?;
+/// # assert!(matches!(gate.next_message()?, Some(Message::Record { bytes, .. }) if bytes == "to subpartition 0"));
+/// # Ok::<(), tidegate::Error>(())
+/// ```
 pub struct PartitionSink<B> {
     /// `None` once it is closed.
     partition: Option<Partition>,
@@ -44,13 +55,13 @@ impl<B> Unpin for PartitionSink<B> {}
 
 impl<B: AsRef<[u8]>> PartitionSink<B> {
     /// The partition, for events and broadcasts, once every record so far is written.
-    pub async fn partition(&mut self) -> Result<&mut Partition> {
+    pub async fn partition_mut(&mut self) -> Result<&mut Partition> {
         poll_fn(|cx| self.poll_written(cx)).await?;
         self.open()
     }
 
     fn open(&mut self) -> Result<&mut Partition> {
-        self.partition.as_mut().ok_or_else(|| Error::new(ErrorKind::InvalidState, "the sink is closed"))
+        self.partition.as_mut().ok_or_else(|| Error::invalid("the sink is closed"))
     }
 
     fn poll_written(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
@@ -75,7 +86,7 @@ impl<B: AsRef<[u8]>> Sink<(usize, B)> for PartitionSink<B> {
 
     fn start_send(mut self: Pin<&mut Self>, (subpartition, record): (usize, B)) -> Result<()> {
         if self.waiting.is_some() {
-            return Err(Error::new(ErrorKind::InvalidState, "the sink is not ready: call poll_ready first"));
+            return Err(Error::invalid("the sink is not ready: call poll_ready first"));
         }
         if self.open()?.waiter.outlet.append(Target::Lane(subpartition), &Record::from(&record)) {
             return Ok(());

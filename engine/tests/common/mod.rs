@@ -132,6 +132,8 @@ pub fn on_every_transport(mut test: impl FnMut(&Pair)) {
 pub enum Got {
     Record(Vec<u8>),
     Event(Event),
+    /// The producer's reason.
+    Failed(String),
     Error(tidegate::ErrorKind),
 }
 
@@ -152,7 +154,10 @@ pub fn drain(gate: &mut Gate) -> Vec<Vec<Got>> {
             Ok(Some(Item::Records(records))) => got[records.channel()].extend(records.map(Got::record)),
             Ok(Some(Item::Event { channel, event })) => got[channel].push(Got::Event(event)),
             Ok(Some(item)) => panic!("unexpected {item:?}"),
-            Err(error) => got[error.channel().unwrap()].push(Got::Error(error.kind().clone())),
+            Err(error) => {
+                let failed = error.reason().map(|reason| Got::Failed(reason.into()));
+                got[error.channel().unwrap()].push(failed.unwrap_or(Got::Error(error.kind())));
+            }
         }
     }
 }

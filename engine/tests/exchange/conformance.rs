@@ -138,8 +138,8 @@ case!(
             claim.truncate(len - 3);
             claim.commit();
         }
-        assert_eq!(partition.reserve(0, 65_537).unwrap_err().kind(), &ErrorKind::RecordTooLarge);
-        assert_eq!(partition.write(1, b"").unwrap_err().kind(), &ErrorKind::InvalidArgument);
+        assert_eq!(partition.reserve(0, 65_537).unwrap_err().kind(), ErrorKind::RecordTooLarge);
+        assert_eq!(partition.write(1, b"").unwrap_err().kind(), ErrorKind::InvalidArgument);
         partition.write_vectored(0, &[b"a", b"", b"bc"]).unwrap();
         partition.finish().wait().unwrap();
     },
@@ -318,10 +318,7 @@ case!(
     },
     |node, address, _| {
         for channel in drain(&mut greeting_gate(node, address)) {
-            let [record, Got::Error(ErrorKind::ProducerFailed { reason, .. })] = &channel[..] else {
-                panic!("{channel:?}")
-            };
-            assert_eq!((record, reason.as_str()), (&Got::record("last"), "disk\nfull"));
+            assert_eq!(channel, [Got::record("last"), Got::Failed("disk\nfull".into())]);
         }
     },
 );
@@ -336,15 +333,15 @@ case!(
     |node| {
         let mut partition = attached(node);
         let error = std::iter::repeat_with(|| partition.write(0, &[0; 1000])).find_map(Result::err).unwrap();
-        assert_eq!((error.kind(), error.channel()), (&ErrorKind::Cancelled, Some(0)));
+        assert_eq!((error.kind(), error.channel()), (ErrorKind::Cancelled, Some(0)));
         (0..10_000).for_each(|_| partition.broadcast(&[1; 1000]).unwrap());
         let error = partition.finish().wait().unwrap_err();
-        assert_eq!((error.kind(), error.channel()), (&ErrorKind::Cancelled, Some(0)));
+        assert_eq!((error.kind(), error.channel()), (ErrorKind::Cancelled, Some(0)));
     },
     |node, address, _| {
         let mut gate = greeting_gate(node, address);
         assert!(matches!(gate.next(), Ok(Some(Item::Records(_)))));
-        gate.cancel(0);
+        gate.cancel(0).unwrap();
         assert!(drain(&mut gate) == [Vec::new(), finished([[1; 1000]].repeat(10_000))]);
     },
 );
@@ -355,10 +352,10 @@ case!(
         let mut partition = attached(node);
         node.shutdown();
         let error = std::iter::repeat_with(|| partition.write(0, &[0; 1000])).find_map(Result::err).unwrap();
-        assert_eq!(error.kind(), &ErrorKind::Shutdown);
+        assert_eq!(error.kind(), ErrorKind::Shutdown);
     },
     |node, address, transport| {
         let cause = if transport == Transport::Thread { ErrorKind::Shutdown } else { ErrorKind::PeerLost };
-        assert_eq!(first_error(&mut greeting_gate(node, address)).kind(), &cause);
+        assert_eq!(first_error(&mut greeting_gate(node, address)).kind(), cause);
     },
 );

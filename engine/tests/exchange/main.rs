@@ -1,5 +1,6 @@
 //! Partitions and gates, through the public API.
 
+mod api;
 #[path = "../common/mod.rs"]
 mod common;
 mod conformance;

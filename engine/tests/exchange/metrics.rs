@@ -53,6 +53,6 @@ fn a_node_is_found_and_inspected_unless_it_opts_out() {
         assert!(partitions.any(|partition| partition.name == name));
 
         let hidden = via.listening().observable(false).start().unwrap();
-        assert_eq!(pair.consumer.inspect(&hidden.addresses()[0]).unwrap_err().kind(), &ErrorKind::Denied);
+        assert_eq!(pair.consumer.inspect(&hidden.addresses()[0]).unwrap_err().kind(), ErrorKind::Denied);
     }
 }

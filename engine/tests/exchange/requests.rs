@@ -70,10 +70,7 @@ fn the_host_application_can_end_the_wait_with_its_reason() {
             ProducerState::Failed(format!("{}/{} crashed", source.partition(), source.subpartition()))
         };
         let error = first_error(&mut gate.producer_state(state).open().unwrap());
-        assert!(
-            matches!(error.kind(), ErrorKind::ProducerFailed { reason, .. } if reason == "never/3 crashed"),
-            "{error}"
-        );
+        assert_eq!(error.reason(), Some("never/3 crashed"), "{error}");
     });
 }
 
@@ -84,7 +81,7 @@ fn an_address_where_nothing_listens_is_given_up_at_the_deadline() {
     let mut gate =
         node.gate().channel(&address, "p", 0).request_timeout(Duration::from_millis(30)).open().unwrap();
     let error = first_error(&mut gate);
-    assert_eq!(error.kind(), &ErrorKind::Unreachable);
+    assert_eq!(error.kind(), ErrorKind::Unreachable);
     assert!(error.to_string().contains(&address), "{error}");
 }
 
@@ -93,7 +90,7 @@ fn a_subpartition_has_one_consumer_and_a_name_is_free_after_its_wait() {
     on_every_transport(|pair| {
         for _ in 0..2 {
             let partition = pair.producer.partition("p").open().unwrap();
-            assert_eq!(pair.producer.partition("p").open().unwrap_err().kind(), &ErrorKind::InvalidArgument);
+            assert_eq!(pair.producer.partition("p").open().unwrap_err().kind(), ErrorKind::InvalidArgument);
             let finish = partition.finish();
             let got = drain(&mut gate(&pair.consumer, &pair.address, "p", 2));
             assert_eq!(got[0], [Got::END]);
@@ -103,7 +100,7 @@ fn a_subpartition_has_one_consumer_and_a_name_is_free_after_its_wait() {
                 [Got::Error(ErrorKind::PartitionNotFound | ErrorKind::AlreadyConsumed)]
             ));
             finish.wait().unwrap();
-            assert_eq!(first_error(&mut pair.gate("p", 1)).kind(), &ErrorKind::AlreadyConsumed);
+            assert_eq!(first_error(&mut pair.gate("p", 1)).kind(), ErrorKind::AlreadyConsumed);
         }
     });
 }

@@ -24,8 +24,8 @@ fn they_are_bounded_held_for_an_unknown_channel_and_need_no_credit() {
         assert_eq!(events.recv().unwrap(), (0, b"all".to_vec()));
         (1..64u8).for_each(|number| handle.send_task_event(1, [number]).unwrap());
         let refused = handle.broadcast_task_event(b"to none").unwrap_err();
-        assert_eq!((refused.kind(), refused.channel()), (&ErrorKind::Full, Some(1)));
-        assert_eq!(handle.send_task_event(0, [0; 16_385]).unwrap_err().kind(), &ErrorKind::RecordTooLarge);
+        assert_eq!((refused.kind(), refused.channel()), (ErrorKind::Full, Some(1)));
+        assert_eq!(handle.send_task_event(0, [0; 16_385]).unwrap_err().kind(), ErrorKind::RecordTooLarge);
 
         handle.locate(1, &pair.address).unwrap();
         let expected = [b"all".to_vec()]

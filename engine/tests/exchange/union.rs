@@ -130,7 +130,7 @@ fn a_paused_channel_holds_back_its_writer_and_not_its_sibling() {
         let [mut paused, mut flowing] =
             ["paused", "flowing"].map(|name| pair.producer.partition(name).open().unwrap());
         let mut union = Gate::union([pair.gate("paused", 1), pair.gate("flowing", 1)]).unwrap();
-        union.pause(0);
+        union.pause(0).unwrap();
         let mut written = 0;
         for _ in 0..2000 {
             written += std::iter::from_fn(|| paused.try_write(0, &[1; 10_000]).ok()).count();
@@ -140,7 +140,7 @@ fn a_paused_channel_holds_back_its_writer_and_not_its_sibling() {
         }
         assert!(written * 10_000 < 8 << 20, "{written} records were taken");
         let _finishes = (paused.finish(), flowing.finish());
-        union.resume(0);
+        union.resume(0).unwrap();
         assert_eq!(drain(&mut union)[0].len(), written + 1);
     });
 }

@@ -62,7 +62,7 @@ fn an_address_that_is_taken_is_refused_and_left_alone() {
 fn two_nodes_that_dial_each_other_at_once_share_one_connection() {
     each(Via::TCP, |via| {
         for _ in 0..scaled(20, 300) {
-            let nodes = [(); 2].map(|()| via.listening().memory_budget(2 << 20).start().unwrap());
+            let nodes = [(); 2].map(|()| via.listening().memory_budget_bytes(2 << 20).start().unwrap());
             let together = Barrier::new(2);
             let finishes = nodes.each_ref().map(|node| node.partition("p").open().unwrap().finish());
             let read = |node: &Node, address: &Address| {

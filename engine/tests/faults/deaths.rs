@@ -139,7 +139,7 @@ fn a_stopped_consumer_keeps_its_memory_and_then_gets_intact_data_or_an_error() {
         say("borrowing");
         listen();
         records.for_each(|record| got.check(record));
-        return say(format_args!("{:?}", got.read(&mut gate).map_err(|error| error.kind().clone())));
+        return say(format_args!("{:?}", got.read(&mut gate).map_err(|error| error.kind())));
     }
     each(APART, |via| {
         let node = impatient(via);
@@ -175,7 +175,7 @@ fn a_stopped_producer_goes_on_intact_or_gets_an_error() {
         let mut partition = node.partition("p").open().unwrap();
         say(&node.addresses()[0]);
         let outcome = stream().write(&mut partition, 0, 2000).and_then(|()| partition.finish().wait());
-        return say(format_args!("{:?}", outcome.map_err(|error| error.kind().clone())));
+        return say(format_args!("{:?}", outcome.map_err(|error| error.kind())));
     }
     each(APART, |via| {
         let (node, mut producer, mut got) = (impatient(via), Process::spawn(format!("{via:?}")), stream());
@@ -225,7 +225,8 @@ fn restart(via: Via, node: &Node, address: &str, rounds: usize) {
 fn a_producer_killed_during_set_up_restarts_at_once_under_the_same_address() {
     if let Some(role) = role_as("producer") {
         say("starting");
-        let node = via_named(&role[0]).builder().listen(&role[1]).memory_budget(4 << 20).start().unwrap();
+        let node =
+            via_named(&role[0]).builder().listen(&role[1]).memory_budget_bytes(4 << 20).start().unwrap();
         let mut partition = node.partition("p").open().unwrap();
         Stream::new(role[2].parse().unwrap(), 100).write(&mut partition, 0, 10).unwrap();
         return drop(listen());

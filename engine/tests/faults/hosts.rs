@@ -88,7 +88,7 @@ fn a_full_dev_shm_does_not_matter_and_a_full_spill_disk_fails_one_channel() {
     isolated(OWN_MOUNTS, Via::ALL, |via| {
         run("mount -t tmpfs -o size=1m none /dev/shm");
         std::fs::write("/dev/shm/filler", vec![0; 2 << 20]).unwrap_err();
-        let pair = Pair::with(via, |node| node.spill_dir("/dev/shm").spill_threshold(100_000));
+        let pair = Pair::with(via, |node| node.spill_dir("/dev/shm").spill_threshold_bytes(100_000));
         exchange(&pair.producer, &pair.consumer, &pair.address);
         std::fs::remove_file("/dev/shm/filler").unwrap();
 

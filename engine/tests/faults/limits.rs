@@ -32,9 +32,7 @@ fn names_payloads_and_reasons_pass_at_their_limits_and_not_beyond() {
         assert!(matches!(gate.next(), Ok(Some(Item::Event { event: got, .. })) if got == event(16_384)));
         let _finish = partition.fail("€".repeat(2000));
         let error = first_error(&mut gate);
-        assert!(
-            matches!(error.kind(), ErrorKind::ProducerFailed { reason, .. } if *reason == "€".repeat(1365))
-        );
+        assert_eq!(error.reason(), Some(&*"€".repeat(1365)));
     });
 }
 

@@ -14,7 +14,7 @@ use crate::support::{assert_error, await_backpressure, await_consumers, check_ti
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 fn impatient(via: Via) -> Pair {
-    Pair::with(via, |node| node.liveness_timeout(TIMEOUT).memory_budget(8 << 20))
+    Pair::with(via, |node| node.liveness_timeout(TIMEOUT).memory_budget_bytes(8 << 20))
 }
 
 fn stream() -> Stream {
@@ -114,7 +114,7 @@ fn a_proxy_that_forwards_a_few_bytes_at_a_time_changes_nothing() {
         let proxy = Proxy::new(&pair.address, 7);
         let stream = |index: usize| Stream::new(index, [20, 200, 5000][index]);
         let partition = pair.producer.partition("p").subpartitions(3).alignment(64).pool_bytes(0);
-        let mut partition = partition.max_reserve(1000).open().unwrap();
+        let mut partition = partition.max_reserve_bytes(1000).open().unwrap();
         scope(|scope| {
             scope.spawn(move || {
                 let mut streams = [0, 1, 2].map(stream);

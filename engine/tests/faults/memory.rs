@@ -41,11 +41,11 @@ fn sixty_four_producers_reach_sixty_four_consumers_on_the_defaults() {
 #[test]
 fn too_small_a_budget_refuses_to_open_and_says_what_is_missing() {
     each(Via::ALL, |via| {
-        let pair = Pair::with(via, |node| node.memory_budget(512 << 10));
+        let pair = Pair::with(via, |node| node.memory_budget_bytes(512 << 10));
         let error = pair.producer.partition("p").subpartitions(64).open().unwrap_err();
-        assert_error(&error, ErrorKind::Budget, &["\"p\"", "needs ", "only 327680 ", "memory_budget"]);
+        assert_error(&error, ErrorKind::Budget, &["\"p\"", "needs ", "only 327680 ", "memory_budget_bytes"]);
         let gate = (0..65).fold(pair.consumer.gate(), |gate, index| gate.unknown_channel("p", index));
-        let words = ["needs 532480 bytes", "only 524288 ", "memory_budget"];
+        let words = ["needs 532480 bytes", "only 524288 ", "memory_budget_bytes"];
         assert_error(&gate.open().unwrap_err(), ErrorKind::Budget, &words);
         assert_eq!(pair.producer.metrics().used_bytes + pair.consumer.metrics().used_bytes, 0);
         exchange(&pair.producer, &pair.consumer, &pair.address);
@@ -62,7 +62,7 @@ fn take_all_memory(node: &Node, prefix: &str) -> Vec<Partition> {
 #[test]
 fn consumers_still_open_after_producers_have_taken_all_that_they_can() {
     each(Via::ALL, |via| {
-        let pair = Pair::with(via, |node| node.memory_budget(4 << 20));
+        let pair = Pair::with(via, |node| node.memory_budget_bytes(4 << 20));
         let partitions = take_all_memory(&pair.producer, "p");
         let _beside_the_gate = take_all_memory(&pair.consumer, "idle");
         let (mut channels, mut counts, mut finishes) = (pair.consumer.gate(), Vec::new(), Vec::new());
@@ -87,7 +87,7 @@ fn a_stopped_consumer_holds_back_only_its_own_producer_within_the_budget() {
     const SLACK_BYTES: usize = 3 << 20;
     isolated(&[], Via::ALL, |via| {
         let budget_bytes = scaled(3 << 20, 8 << 20);
-        let pair = Pair::with(via, |node| node.memory_budget(budget_bytes));
+        let pair = Pair::with(via, |node| node.memory_budget_bytes(budget_bytes));
         let stream = |index| Stream::new(index, 32 << 10);
         let count = 100 * budget_bytes as u64 / 8 / (16 << 10);
         stream(0).peek();

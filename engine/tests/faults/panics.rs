@@ -71,8 +71,7 @@ fn a_task_event_handler_that_panics_fails_its_partition_alone() {
             assert_error(&writer.join().unwrap(), ErrorKind::Panicked, &["on_task_event"]);
         });
         for error in [first_error(&mut gate), first_error(&mut gate)] {
-            let kind = error.kind();
-            assert!(matches!(kind, ErrorKind::ProducerFailed { reason, .. } if reason.contains("panicked")));
+            assert_error(&error, ErrorKind::ProducerFailed, &["panicked"]);
         }
         exchange(&pair.producer, &pair.consumer, &pair.address);
     });

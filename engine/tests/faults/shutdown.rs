@@ -64,7 +64,7 @@ fn never_registered_already_consumed_and_failed_are_three_errors() {
         assert_error(&error, ErrorKind::PartitionNotFound, &["\"missing\" was not registered"]);
         assert_error(&first_error(&mut pair.gate("read", 1)), ErrorKind::AlreadyConsumed, &["\"read\""]);
         let error = first_error(&mut pair.gate("failed", 1));
-        assert!(matches!(error.kind(), ErrorKind::ProducerFailed { reason, .. } if reason == "no input"));
+        assert_eq!(error.reason(), Some("no input"));
     });
 }
 
@@ -153,7 +153,7 @@ fn a_blocked_writer_returns_when_its_reader_leaves_or_a_node_shuts_down() {
     each(Via::ALL, |via| {
         let exits = [Exit::Gate, Exit::ConsumerNode, Exit::ProducerNode];
         for (exit, is_async) in exits.into_iter().flat_map(|exit| [(exit, false), (exit, true)]) {
-            let pair = Pair::with(via, |node| node.memory_budget(4 << 20));
+            let pair = Pair::with(via, |node| node.memory_budget_bytes(4 << 20));
             let (mut partition, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
             let error = scope(|scope| {
                 let writer = scope.spawn(|| {
@@ -167,7 +167,7 @@ fn a_blocked_writer_returns_when_its_reader_leaves_or_a_node_shuts_down() {
                 stream().read_to(&mut gate, 1).unwrap();
                 await_backpressure(&pair.producer);
                 match exit {
-                    Exit::Gate => gate.cancel(0),
+                    Exit::Gate => gate.cancel(0).unwrap(),
                     Exit::ConsumerNode => pair.consumer.shutdown(),
                     Exit::ProducerNode => pair.producer.shutdown(),
                 }

@@ -97,7 +97,7 @@ fn consume(node: &Node, subpartition: usize, sources: &[&str]) -> String {
 }
 
 fn work(role: &[String]) {
-    let builder = via_named(&role[0]).builder().memory_budget(32 << 20);
+    let builder = via_named(&role[0]).builder().memory_budget_bytes(32 << 20);
     let node = role[1..].iter().fold(builder, |node, address| node.listen(address)).start().unwrap();
     while let Some(line) = listen() {
         let node = node.clone();

@@ -127,7 +127,7 @@ fn names_and_reasons_are_escaped_wherever_they_are_printed() {
         drop(pair.producer.partition(HOSTILE).open().unwrap().fail(HOSTILE));
         let mut gate = pair.gate(HOSTILE, 1);
         let error = first_error(&mut gate);
-        assert!(matches!(error.kind(), ErrorKind::ProducerFailed { reason, .. } if reason == HOSTILE));
+        assert_eq!(error.reason(), Some(HOSTILE));
         assert_eq!(error.to_string().matches(r"a\nb\u{1b}[2J\u{202e}").count(), 2, "{error}");
         let printed = format!("{error} {error:?} {gate:?} {:?}", pair.consumer.metrics());
         drop(pair);

@@ -106,7 +106,7 @@ fn a_node_dropped_with_io_in_flight_leaves_nothing_behind() {
         let (port, stream) = (Port::reserve(), Stream::new(0, 60_000));
         let peer = via.listening().liveness_timeout(Duration::from_secs(86_400)).start().unwrap();
         let round = |number: usize| {
-            let node = via.builder().listen(port.address(via)).memory_budget(4 << 20).start().unwrap();
+            let node = via.builder().listen(port.address(via)).memory_budget_bytes(4 << 20).start().unwrap();
             let name = &number.to_string();
             let noticed = scope(|scope| {
                 let mut gates = Vec::new();

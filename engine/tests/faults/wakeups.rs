@@ -108,7 +108,7 @@ fn read_and_leave(mut gate: Gate, mut stream: Stream, count: u64) {
             }
             Ok(Some(_)) => {}
             Ok(None) => break,
-            Err(error) => assert!(matches!(error.kind(), ErrorKind::ProducerFailed { .. }), "{error}"),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::ProducerFailed, "{error}"),
         }
     }
     let _held_longer = fastrand::bool().then_some(gate);

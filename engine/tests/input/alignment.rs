@@ -18,7 +18,7 @@ fn a_late_barrier_gets_past_two_paused_and_flooded_channels_at_minimum_credit() 
         let _deadline = deadline();
         let mut pair = Pair::new(via);
         if via != Via::Thread {
-            pair.consumer = via.builder().memory_budget(512 << 10).start().unwrap();
+            pair.consumer = via.builder().memory_budget_bytes(512 << 10).start().unwrap();
         }
         let mut rig = Rig::with(&pair, 3, |partition| partition.pool_bytes(1 << 20), |input| input);
         for channel in [0, 1] {
@@ -191,7 +191,7 @@ fn a_failed_channel_neither_aligns_nor_lets_time_advance() {
 
         drop(rig.take_partition(1).fail("disk full"));
         let error = rig.error();
-        assert!(matches!(error.kind(), ErrorKind::ProducerFailed { .. }) && error.channel() == Some(1));
+        assert!(matches!(error.kind(), ErrorKind::ProducerFailed) && error.channel() == Some(1));
         rig.expect_aborted(1, AbortReason::ChannelFailed { channel: 1 });
         rig.emit(0, barrier(2));
         rig.expect_aborted(2, AbortReason::ChannelFailed { channel: 1 });
@@ -209,7 +209,7 @@ fn settings_that_cannot_work_are_refused() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let builder = || Input::builder(pair.gate("absent", 1));
     let mut cancelled = pair.gate("absent", 1);
-    cancelled.cancel(0);
+    cancelled.cancel(0).unwrap();
     for (builder, cause) in [
         (builder().mode(CheckpointMode::Unaligned), "need `consumers`"),
         (builder().consumers(0), "from 1"),
@@ -218,7 +218,7 @@ fn settings_that_cannot_work_are_refused() {
         (Input::builder(cancelled), "channel 0: it has ended"),
     ] {
         let error = builder.open().unwrap_err();
-        assert!(*error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{error}");
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{error}");
     }
 }
 

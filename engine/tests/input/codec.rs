@@ -20,7 +20,7 @@ fn exchange<C: Codec, T>(
         if let Item::Records(records) = item {
             values.extend(records.decode(&codec).map(|value| {
                 value.map(&own).map_err(|error| {
-                    assert_eq!((error.kind(), error.channel()), (&ErrorKind::Codec, Some(1)));
+                    assert_eq!((error.kind(), error.channel()), (ErrorKind::Codec, Some(1)));
                     error.to_string()
                 })
             }));

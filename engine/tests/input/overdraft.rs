@@ -11,7 +11,7 @@ const BURST: usize = OVERDRAFT_BYTES / (RECORD_BYTES + 4);
 fn a_burst_always_fits_once_there_was_room() {
     on_every_transport(|pair| {
         let partition = |partition: tidegate::PartitionBuilder| {
-            partition.pool_bytes(POOL_BYTES).overdraft(OVERDRAFT_BYTES)
+            partition.pool_bytes(POOL_BYTES).overdraft_bytes(OVERDRAFT_BYTES)
         };
         let mut rig = Rig::with(pair, 1, partition, unaligned);
         for id in 1..=20 {
@@ -32,7 +32,7 @@ fn a_burst_always_fits_once_there_was_room() {
 #[test]
 fn a_promised_burst_outlasts_a_checkpoint_that_holds_the_writer_back() {
     on_every_transport(|pair| {
-        let mut rig = Rig::with(pair, 1, |partition| partition.overdraft(OVERDRAFT_BYTES), unaligned);
+        let mut rig = Rig::with(pair, 1, |partition| partition.overdraft_bytes(OVERDRAFT_BYTES), unaligned);
         rig.input.hold_records(true);
         rig.write(0, 10);
         assert!(rig.partition(0).has_room(0));
@@ -48,7 +48,7 @@ fn a_promised_burst_outlasts_a_checkpoint_that_holds_the_writer_back() {
 fn the_overdraft_is_bounded() {
     on_every_transport(|pair| {
         let partition = |partition: tidegate::PartitionBuilder| {
-            partition.pool_bytes(POOL_BYTES).overdraft(OVERDRAFT_BYTES)
+            partition.pool_bytes(POOL_BYTES).overdraft_bytes(OVERDRAFT_BYTES)
         };
         let mut partition = partition(pair.producer.partition("unread")).open().unwrap();
         let record = [0; RECORD_BYTES];

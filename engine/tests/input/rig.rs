@@ -57,8 +57,9 @@ impl Rig {
         let (mut gate, mut partitions) = (pair.consumer.gate(), Vec::new());
         for _ in 0..channels {
             let name = format!("rig-{}", OPENED.fetch_add(1, Ordering::Relaxed));
-            partitions
-                .push(Some(partition(pair.producer.partition(&name).max_reserve(1024)).open().unwrap()));
+            partitions.push(Some(
+                partition(pair.producer.partition(&name).max_reserve_bytes(1024)).open().unwrap(),
+            ));
             gate = gate.channel(&pair.address, &name, 0);
         }
         let input = input(Input::builder(gate.open().unwrap())).open().unwrap();

@@ -27,7 +27,7 @@ fn take_checkpoint(pair: &Pair) -> InputState {
 
 fn refusal(bytes: &[u8]) -> String {
     let error = InputState::from_bytes(bytes).unwrap_err();
-    assert_eq!(*error.kind(), ErrorKind::InvalidState);
+    assert_eq!(error.kind(), ErrorKind::InvalidState);
     error.to_string()
 }
 
@@ -80,7 +80,7 @@ fn nonsense_under_a_good_checksum_is_refused_or_read_exactly() {
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         match InputState::from_bytes(&bytes) {
             Ok(state) => assert_eq!(state.to_bytes(), bytes),
-            Err(error) => assert_eq!(*error.kind(), ErrorKind::InvalidState),
+            Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidState),
         }
     }
 }
@@ -98,7 +98,7 @@ fn records_in_flight_are_not_restored_at_another_scale() {
         let state = InputState::from_bytes(VERSION_1).unwrap();
         let error =
             Input::builder(gate.open().unwrap()).consumers(consumers).restore(state).open().unwrap_err();
-        assert!(*error.kind() == ErrorKind::InvalidState && error.to_string().contains(cause), "{error}");
+        assert!(error.kind() == ErrorKind::InvalidState && error.to_string().contains(cause), "{error}");
     }
 }
 

@@ -131,7 +131,7 @@ fn the_state_does_not_grow_from_checkpoint_to_checkpoint() {
     for overdraft_bytes in [0, 16 << 10] {
         on_every_transport(|pair| {
             let partition = |partition: tidegate::PartitionBuilder| {
-                partition.pool_bytes(POOL_BYTES).overdraft(overdraft_bytes)
+                partition.pool_bytes(POOL_BYTES).overdraft_bytes(overdraft_bytes)
             };
             let mut rig = Rig::with(pair, 1, partition, unaligned);
             rig.input.hold_records(true);
@@ -196,7 +196,7 @@ fn a_failure_comes_after_the_records_that_were_captured() {
         drop(rig.take_partition(1).fail("gone"));
         rig.expect_aborted(1, AbortReason::ChannelFailed { channel: 1 });
         rig.input.hold_records(false);
-        assert!(matches!(rig.error().kind(), ErrorKind::ProducerFailed { .. }));
+        assert_eq!(rig.error().kind(), ErrorKind::ProducerFailed);
         assert_eq!(rig.read, rig.written);
     });
 }

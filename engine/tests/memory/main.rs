@@ -78,8 +78,10 @@ fn sixteen_large_records(record_bytes: usize) {
     const BUDGET_BYTES: usize = 64 << 20;
     let _deadline = deadline();
     if let Some(role) = child_role() {
-        let (node, addresses) =
-            (Node::builder().memory_budget(BUDGET_BYTES).start().unwrap(), Vec::from_iter(role.split(' ')));
+        let (node, addresses) = (
+            Node::builder().memory_budget_bytes(BUDGET_BYTES).start().unwrap(),
+            Vec::from_iter(role.split(' ')),
+        );
         let gates =
             (0..16).map(|index| gate(&node, &addresses[index % 2].parse().unwrap(), &index.to_string(), 1));
         let (mut union, mut kept, mut peak_bytes) = (tidegate::Gate::union(gates).unwrap(), Vec::new(), 0);

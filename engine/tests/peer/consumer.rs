@@ -158,7 +158,7 @@ fn a_consumer_that_pins_every_buffer_starves_nobody() {
         poke(vandal.control.as_fd(), &[(facts, (slot + 1) << 57), (word::RELEASED, 2 * slot + 2)]);
     }
     vandal.memory.cancel(0);
-    assert_eq!(*victim.serve_sibling().kind(), ErrorKind::Cancelled);
+    assert_eq!(victim.serve_sibling().kind(), ErrorKind::Cancelled);
 }
 
 #[test]

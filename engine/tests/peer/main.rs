@@ -12,8 +12,5 @@ use tidegate::{Error, ErrorKind};
 #[track_caller]
 fn assert_protocol_error(error: &Error, cause: &str) {
     let named = error.to_string().contains(cause);
-    assert!(
-        *error.kind() == ErrorKind::Protocol && error.channel() == Some(0) && named,
-        "{cause}: {error:?}"
-    );
+    assert!(error.kind() == ErrorKind::Protocol && error.channel() == Some(0) && named, "{cause}: {error:?}");
 }

@@ -128,7 +128,7 @@ fn frames_that_break_the_protocol_fail_their_channel_with_the_cause() {
 #[test]
 fn a_part_of_a_record_over_the_limit_is_refused_at_once() {
     let error = over_tcp(Via::Poll, |peer, channel| peer.send(data(1, u32::MAX - 3), channel, GOOD_RECORD));
-    assert_eq!(*error.kind(), ErrorKind::RecordTooLarge);
+    assert_eq!(error.kind(), ErrorKind::RecordTooLarge);
 }
 
 /// A local producer that has been asked for its channel.

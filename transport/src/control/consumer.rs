@@ -390,7 +390,7 @@ impl Control {
             if let (Some(entry), Some(thread)) = (entry, self.io_thread(id)) {
                 thread.return_entry(entry);
             }
-            if stage == Stage::Unanswered && *error.kind() == ErrorKind::PeerLost {
+            if stage == Stage::Unanswered && error.kind() == ErrorKind::PeerLost {
                 orphans.push(channel);
             } else {
                 self.fail_request(channel, error);
@@ -456,7 +456,7 @@ async fn redial(control: Shared, address: Address, mut waits: impl Iterator<Item
             tokio::time::sleep(wait).await;
         }
         match dial::connect(&control, &address).await {
-            Err(error) if *error.kind() == ErrorKind::Unreachable => {
+            Err(error) if error.kind() == ErrorKind::Unreachable => {
                 if let Some(Route::Dialing { last_error, .. }) =
                     control.borrow_mut().consumer.routes.get_mut(&address)
                 {

@@ -166,7 +166,7 @@ fn start(control: &Shared, handshake: impl Future<Output = Result<()>> + 'static
     control.spawn_owned(async move {
         match tokio::time::timeout(timeout, handshake).await {
             Ok(Ok(())) => {}
-            Ok(Err(error)) if *error.kind() == ErrorKind::Unreachable => tracing::debug!("{error}"),
+            Ok(Err(error)) if error.kind() == ErrorKind::Unreachable => tracing::debug!("{error}"),
             Ok(Err(error)) => tracing::warn!("refused a connection: {error}"),
             Err(_) => tracing::warn!("refused a connection: no handshake within {timeout:?}"),
         }

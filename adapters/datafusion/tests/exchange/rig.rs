@@ -74,7 +74,7 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(setup: Setup, outputs: Vec<Batches>) -> Self {
-        let node = || Node::builder().memory_budget(setup.budget_bytes);
+        let node = || Node::builder().memory_budget_bytes(setup.budget_bytes);
         let nodes = [node().listen("127.0.0.1:0"), node()].map(|node| node.start().unwrap());
         let memory: Arc<dyn MemoryPool> = Arc::new(GreedyMemoryPool::new(setup.memory_bytes));
         let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::clone(&memory));

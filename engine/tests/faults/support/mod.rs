@@ -92,7 +92,7 @@ pub fn await_backpressure(node: &Node) {
 #[track_caller]
 pub fn assert_error(error: &Error, kind: ErrorKind, words: &[&str]) {
     let message = error.to_string();
-    assert!(*error.kind() == kind && words.iter().all(|word| message.contains(word)), "{error:?}");
+    assert!(error.kind() == kind && words.iter().all(|word| message.contains(word)), "{error:?}");
 }
 
 /// Sends a stream of about 200 KB through a new partition, and returns what carried it.

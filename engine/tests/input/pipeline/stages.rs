@@ -118,7 +118,7 @@ impl Stage {
 
     fn output(&self, subpartitions: usize) -> Result<Partition> {
         let partition = self.node.partition(PARTITION).subpartitions(subpartitions);
-        Ok(partition.pool_bytes(POOL_BYTES).max_reserve(1024).open()?)
+        Ok(partition.pool_bytes(POOL_BYTES).max_reserve_bytes(1024).open()?)
     }
 
     fn produce(&mut self, orders: &Receiver<String>) -> Result<()> {

@@ -1,0 +1,30 @@
+//! What callers may rely on in the public types.
+
+use tidegate::*;
+
+use crate::common::deadline;
+
+const fn shared<T: Send + Sync + std::fmt::Debug>() {}
+const fn sent<T: Send + std::fmt::Debug>() {}
+
+// Losing one of these would break callers, so it must not compile.
+const _: () = {
+    shared::<(Node, NodeBuilder, PartitionBuilder, GateBuilder, GateHandle, Address, Error)>();
+    shared::<(Partition, Finish, PartitionSink<Bytes>, Gate, GateStream, Message, Item<'_>)>();
+    shared::<(Input, InputBuilder, InputItem<'_>, InputState, Checkpoint, NodeMetrics)>();
+    sent::<Claim<'_>>();
+};
+
+#[test]
+fn a_channel_that_is_not_there_is_an_error() {
+    let _deadline = deadline();
+    let node = Node::builder().start().unwrap();
+    let mut gate = node.gate().unknown_channel("p", 0).open().unwrap();
+    let located = gate.handle().locate(1, Address::this_node());
+    for outcome in [gate.pause(1), gate.resume(1), gate.cancel(1), gate.limit_in_flight(1, None), located] {
+        let error = outcome.unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+        assert!(error.to_string().contains("no channel 1"), "{error}");
+    }
+    assert!(!Input::builder(gate).open().unwrap().is_aligning(1));
+}
