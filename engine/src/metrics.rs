@@ -80,7 +80,8 @@ pub struct SubpartitionMetrics {
     pub queued_bytes: u64,
     /// Its unspent credit, on TCP.
     pub credit_bytes: u64,
-    /// How long the writer has waited for this subpartition.
+    /// How long the writer has waited for this subpartition. A call that is refused for lack of
+    /// room starts a wait too, which lasts until the writer asks again and finds some.
     pub backpressured: Duration,
 }
 

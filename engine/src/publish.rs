@@ -1,5 +1,7 @@
 //! Hands a snapshot to the recorder of the `metrics` crate.
 
+use std::collections::HashSet;
+
 use ::metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
@@ -98,7 +100,9 @@ impl NodeMetrics {
         describe(GATE);
         describe(CHANNEL);
         record(NODE, self, &[]);
-        for partition in &self.partitions {
+        // A failed partition may still be listed when its name is opened again. The newest counts.
+        let mut names = HashSet::new();
+        for partition in self.partitions.iter().rev().filter(|partition| names.insert(&partition.name)) {
             let name = Label::new("partition", partition.name.clone());
             record(PARTITION, partition, std::slice::from_ref(&name));
             for subpartition in &partition.subpartitions {

@@ -7,6 +7,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
 use tidegate::{Address, Item};
 
 use crate::progress::Progress;
@@ -24,10 +25,10 @@ pub struct Args {
     #[arg(required = true, value_name = "ADDRESS")]
     addresses: Vec<Address>,
     /// The partition to read
-    #[arg(long, value_name = "NAME", default_value = crate::send::DEFAULT_PARTITION)]
+    #[arg(long, value_name = "NAME", default_value = crate::send::DEFAULT_PARTITION, value_parser = NonEmptyStringValueParser::new())]
     partition: String,
     /// The subpartition to read, counted from 0
-    #[arg(long, value_name = "I", default_value_t = 0)]
+    #[arg(long, value_name = "I", default_value_t = 0, value_parser = RangedU64ValueParser::<usize>::new().range(0..units::MAX_SUBPARTITIONS))]
     subpartition: usize,
     /// How long to wait for a sender to appear
     #[arg(long, value_name = "DURATION", value_parser = units::parse_positive_duration, default_value = "60s")]

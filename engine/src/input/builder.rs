@@ -67,7 +67,8 @@ impl InputBuilder {
     }
 
     /// Starts from a checkpoint: its records in flight come first, and time goes on from its
-    /// watermark. Each producer must start again from that checkpoint's barrier.
+    /// watermark. Each producer must start again from that checkpoint's barrier, and counts as
+    /// active until it says otherwise.
     pub fn restore(mut self, state: InputState) -> Self {
         self.restored = Some(state);
         self
@@ -85,7 +86,7 @@ impl InputBuilder {
         let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
         let layout = Layout { consumers: self.consumers, subpartitions };
         let state = match self.restored {
-            Some(state) => state.fit(layout)?,
+            Some(state) => state.fit(layout)?.with_active_producers(),
             None => InputState::fresh(layout),
         };
         Ok(Input(Reader::new(self.gate, &self.settings, state)))

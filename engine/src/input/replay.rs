@@ -81,7 +81,8 @@ impl Replay {
     pub fn give_back(&mut self, lent: &Run) {
         let entries = &mut self.queues[self.turns[0]].entries;
         match entries.front_mut() {
-            Some(InFlight::Records(run)) if lent.unread_bytes() > 0 => {
+            // The rest of a malformed run cannot be read. Its channel's error is queued behind it.
+            Some(InFlight::Records(run)) if lent.unread_bytes() > 0 && !lent.is_malformed() => {
                 run.framed.advance(run.framed.len() - lent.unread_bytes());
                 run.records = lent.unread_records();
             }

@@ -138,6 +138,19 @@ impl InputState {
         );
         Err(Error::new(ErrorKind::InvalidState, message))
     }
+
+    /// A restarted producer begins active like any other, and so never says that it is. Each
+    /// channel that the old one left idle turns active where its data in flight ends.
+    pub(super) fn with_active_producers(mut self) -> Self {
+        for (channel, queue) in self.progress.channels.iter_mut().zip(&mut self.in_flight) {
+            if queue.is_empty() {
+                channel.time.idle = false;
+            } else if channel.time.idle || queue.contains(&InFlight::Event(Event::Idle)) {
+                queue.push(InFlight::Event(Event::Active));
+            }
+        }
+        self
+    }
 }
 
 impl Layout {

@@ -13,8 +13,8 @@ use std::fmt;
 use std::future::poll_fn;
 
 use tidegate_shm::Target;
-use tidegate_transport::Result;
 use tidegate_transport::record::stride;
+use tidegate_transport::{Error, Result};
 
 pub use builder::{Flush, PartitionBuilder};
 pub use claim::Claim;
@@ -167,8 +167,12 @@ impl Partition {
         poll_fn(|cx| self.waiter.poll(cx, |outlet| outlet.note(Target::All, event.note()))).await
     }
 
-    /// Sends `event` to one subpartition, after its records so far, and flushes that.
+    /// Sends `event` to one subpartition, after its records so far, and flushes that. A barrier
+    /// is refused, as it must enter all subpartitions or none.
     pub fn emit_to(&mut self, subpartition: usize, event: &Event) -> Result<()> {
+        if matches!(event, Event::Barrier(_)) {
+            return Err(Error::invalid("a barrier goes to every subpartition: use `emit`"));
+        }
         let event = event.encode()?;
         self.waiter.block(|outlet| outlet.note(Target::Lane(subpartition), event.note()))
     }
@@ -181,7 +185,8 @@ impl Partition {
     }
 
     /// Whether `subpartition` takes its [overdraft](PartitionBuilder::overdraft_bytes) now, without a
-    /// wait. Also true if writing would fail at once.
+    /// wait. Also true if writing would fail at once. The subpartitions share that reserve, so ask
+    /// again after writing to another.
     pub fn has_room(&mut self, subpartition: usize) -> bool {
         !self
             .waiter

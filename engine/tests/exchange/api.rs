@@ -16,6 +16,15 @@ const _: () = {
 };
 
 #[test]
+fn a_barrier_is_refused_for_one_subpartition() {
+    let _deadline = deadline();
+    let node = Node::builder().start().unwrap();
+    let mut partition = node.partition("p").subpartitions(2).open().unwrap();
+    let error = partition.emit_to(0, &Event::Barrier(Barrier::new(1, 0))).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
 fn a_channel_that_is_not_there_is_an_error() {
     let _deadline = deadline();
     let node = Node::builder().start().unwrap();

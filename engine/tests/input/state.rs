@@ -49,8 +49,34 @@ fn version_1_restores() {
     assert!(records.timestamped().eq([(None, &b"tide"[..]), (Some(15), b"gate")]));
     assert!(records.iter().all(|record| record.as_ptr().addr().is_multiple_of(64)));
     let user = InputEvent::User { channel: 0, payload: "note".into() };
-    for event in [InputEvent::Watermark(20), InputEvent::Idle, InputEvent::Active, user, InputEvent::Idle] {
-        assert_eq!(rig.event(), event);
+    assert_eq!([rig.event(), rig.event()], [InputEvent::Watermark(20), user]);
+    rig.emit(1, Event::Idle);
+    assert_eq!(rig.event(), InputEvent::Idle);
+}
+
+#[test]
+fn a_channel_that_was_idle_at_the_checkpoint_moves_time_after_the_restart() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    for in_flight in [false, true] {
+        let mut rig = Rig::new(&pair, 1, unaligned);
+        if in_flight {
+            rig.input.hold_records(true);
+            rig.write(0, 1);
+        }
+        rig.emit(0, Event::Idle);
+        if !in_flight {
+            assert_eq!(rig.event(), InputEvent::Idle);
+        }
+        rig.emit(0, barrier(1));
+        let state = rig.expect_checkpoint(1).into_state();
+
+        let mut rig = Rig::new(&pair, 1, |input| unaligned(input).restore(state));
+        rig.emit(0, Event::Watermark(5));
+        rig.emit(0, Event::Idle);
+        let replayed = if in_flight { &[InputEvent::Idle, InputEvent::Active][..] } else { &[] };
+        for event in [replayed, &[InputEvent::Watermark(5), InputEvent::Idle]].concat() {
+            assert_eq!(rig.event(), event);
+        }
     }
 }
 

@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
 use std::sync::Arc;
 
-use tidegate::{Address, Error, ErrorKind, Gate, Item, Node, Partition};
+use tidegate::{
+    Address, CheckpointMode, Error, ErrorKind, Gate, Input, InputEvent, InputItem, Item, Node, Partition,
+};
 use tidegate_shm::{FlushMode, ReadySet, Shape, Signal, Target, Writer};
 use tidegate_transport::handshake::Role;
 use tidegate_transport::message::Message;
@@ -129,6 +131,33 @@ fn frames_that_break_the_protocol_fail_their_channel_with_the_cause() {
 fn a_part_of_a_record_over_the_limit_is_refused_at_once() {
     let error = over_tcp(Via::Poll, |peer, channel| peer.send(data(1, u32::MAX - 3), channel, GOOD_RECORD));
     assert_eq!(error.kind(), ErrorKind::RecordTooLarge);
+}
+
+#[test]
+fn a_malformed_run_that_a_barrier_overtook_still_ends_in_its_error() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let Victim { gate, healthy: _healthy, node: _node, _deadline } =
+        Victim::new(Via::Poll, &format!("tcp://{}", listener.local_addr().unwrap()));
+    let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
+    let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
+    let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
+    peer.tell(&Message::Opened { channel, memory: 0 });
+    peer.send(Kind::Announce { position: 16 }, channel, &[1; 16]);
+    assert!(matches!(input.next(), Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))));
+    peer.send(data(0, 0), channel, &[&GOOD_RECORD[..], b"\xff\xff\xff\x7fbody"].concat());
+    let mut good = 0;
+    let error = loop {
+        match input.next() {
+            Ok(Some(InputItem::Records(mut records))) => {
+                good += records.by_ref().count();
+                records.put_back();
+            }
+            Ok(item) => assert!(item.is_some()),
+            Err(error) => break error,
+        }
+    };
+    assert_eq!(good, 1);
+    assert_protocol_error(&error, "overruns its buffer");
 }
 
 /// A local producer that has been asked for its channel.

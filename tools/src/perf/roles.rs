@@ -17,7 +17,7 @@ use super::protocol::{Reply, Role, Task};
 const PRODUCE_BATCH_BYTES: usize = 256 * 1024;
 /// How much a paced sender that has fallen behind writes between two looks for answers.
 const PACED_BATCH_BYTES: usize = 32 * 1024;
-/// How much it leaves unanswered, so that both ends never block in a write at once.
+/// The most that it leaves unanswered, so that both ends never block in a write at once.
 const PACED_WINDOW_BYTES: usize = 2 * 1024 * 1024;
 /// It wakes this long before its turn, so that the timer's lateness is not measured.
 const WAKE_EARLY: Duration = Duration::from_micros(250);
@@ -77,7 +77,7 @@ impl Ends {
     }
 
     pub fn run(self, meter: &Meter) -> Result<Reply> {
-        let Task { role, size_bytes, subpartitions, inputs, .. } = self.task;
+        let Task { role, size_bytes, subpartitions, inputs, pool_bytes, .. } = self.task;
         let channels = inputs.into_iter().flat_map(|input| input.subpartitions);
         let checker = Checker::new(size_bytes, subpartitions, channels);
         let writer = self.partition.map(|out| Writer::new(out, size_bytes));
@@ -90,7 +90,8 @@ impl Ends {
                 (hang_up(writer, gate)?, 0)
             }
             (Role::PacedPing { per_second, yields }, Some(mut writer), Some(mut gate)) => {
-                Pacer::new(per_second, size_bytes, subpartitions).run(
+                let window_bytes = pool_bytes.map_or(usize::MAX, |bytes| bytes / 2).min(PACED_WINDOW_BYTES);
+                Pacer::new(per_second, size_bytes, subpartitions, window_bytes).run(
                     &mut writer,
                     &mut gate,
                     yields,
@@ -183,16 +184,18 @@ struct Pacer {
     start: Instant,
     gap_ns: f64,
     size_bytes: usize,
+    window_bytes: usize,
     /// On each channel, the oldest record without an answer.
     unanswered: Vec<u64>,
     answered: u64,
 }
 
 impl Pacer {
-    fn new(per_second: f64, size_bytes: usize, channels: usize) -> Self {
+    fn new(per_second: f64, size_bytes: usize, channels: usize, window_bytes: usize) -> Self {
         Self {
             gap_ns: 1e9 / per_second,
             size_bytes,
+            window_bytes,
             unanswered: (0..channels as u64).collect(),
             answered: 0,
             start: Instant::now(),
@@ -205,7 +208,7 @@ impl Pacer {
 
     fn run(mut self, writer: &mut Writer, gate: &mut Gate, yields: bool, meter: &Meter) -> Result<()> {
         let batch = records_in(PACED_BATCH_BYTES, self.size_bytes);
-        let window = records_in(PACED_WINDOW_BYTES, self.size_bytes);
+        let window = records_in(self.window_bytes, self.size_bytes);
         while !meter.stop.load(Relaxed) {
             let now_ns = self.now_ns();
             let due = (now_ns / self.gap_ns) as u64 + 1;

@@ -7,9 +7,11 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use tidegate::{Address, ErrorKind, KeyGroups, Partition};
+use clap::builder::NonEmptyStringValueParser;
+use tidegate::{Address, ErrorKind, KeyGroups, Partition, SubpartitionMetrics};
 
 use crate::progress::{self, Progress};
 use crate::{Exit, node, units};
@@ -17,6 +19,8 @@ use key::KeyField;
 use lines::Lines;
 
 pub const DEFAULT_PARTITION: &str = "lines";
+/// How long a sender that fails waits for receivers that have not connected.
+const GRACE: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum By {
@@ -31,7 +35,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS")]
     listen: Address,
     /// The partition's name
-    #[arg(long, value_name = "NAME", default_value = DEFAULT_PARTITION)]
+    #[arg(long, value_name = "NAME", default_value = DEFAULT_PARTITION, value_parser = NonEmptyStringValueParser::new())]
     partition: String,
     /// How many receivers share the lines
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(units::MAX_SUBPARTITIONS))]
@@ -72,8 +76,8 @@ impl Output {
             }
             Route::Key(field, groups) => groups.subpartition(&*field.of(line)?),
             Route::Broadcast => {
-                let written = self.partition.broadcast(line);
-                return written.or_else(|error| self.go_on_without(error));
+                // It skips the receivers that have left, and fails once all have.
+                return Ok(self.partition.broadcast(line)?);
             }
         };
         if self.left[subpartition] {
@@ -81,6 +85,17 @@ impl Output {
         }
         let written = self.partition.write(subpartition, line);
         written.or_else(|error| self.go_on_without(error))
+    }
+
+    /// Sends `reason` after the lines so far. How the receivers end changes nothing here.
+    fn fail(self, reason: String) {
+        // A receiver that started first may be between two attempts to connect.
+        let start = Instant::now();
+        let is_absent = |subpartition: &SubpartitionMetrics| subpartition.peer.is_none();
+        while self.partition.metrics().subpartitions.iter().any(is_absent) && start.elapsed() < GRACE {
+            std::thread::sleep(GRACE / 100);
+        }
+        let _ = self.partition.fail(reason).wait();
     }
 
     /// A receiver that leaves is reported at once, and the others still get their lines.
@@ -146,8 +161,7 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
                 if !error.is::<Exit>() {
                     crate::complain(&error);
                 }
-                // Receivers still get the lines before it. How they end changes nothing here.
-                let _ = output.partition.fail(format!("{error:#}")).wait();
+                output.fail(format!("{error:#}"));
                 bail!(Exit::Reported);
             }
         }

@@ -50,6 +50,7 @@ fn latency_reports_rising_percentiles() {
         "--transport tcp --wait spin",
         "--rate 1e6 --channels 3",
         "--transport tcp --rate 1000 --beside-bulk",
+        "--rate 100000 --size 1MiB --pool 256KiB",
     ] {
         let result = &measure(&format!("latency {options}"))[0];
         let keys = ["p50_ns", "p90_ns", "p99_ns", "p999_ns", "p9999_ns", "max_ns"];

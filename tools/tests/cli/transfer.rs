@@ -99,6 +99,19 @@ fn a_receiver_that_dies_fails_the_sender_but_not_the_others() {
 }
 
 #[test]
+fn an_endless_broadcast_ends_with_its_last_receiver() {
+    let address = shm_address();
+    let mut sender = start(&format!("send --listen {address} --subpartitions 2 --by broadcast"));
+    let receivers = [0, 1].map(|i| start(&format!("recv {address} --subpartition {i}")));
+    let mut input = sender.input();
+    input.write_all(b"a\n").unwrap();
+    receivers.into_iter().for_each(|receiver| drop(receiver.line()));
+    let lines = ("x".repeat(999) + "\n").repeat(1000);
+    assert!((0..200).any(|_| input.write_all(lines.as_bytes()).is_err()), "it reads on");
+    sender.end().fails(1, "lost");
+}
+
+#[test]
 fn a_sender_that_dies_leaves_the_other_one_alone() {
     let addresses = [shm_address(), shm_address()];
     let receiver = start(&format!("recv {}", addresses.join(" ")));
@@ -137,6 +150,8 @@ fn bad_input_names_its_cause() {
         ("recv no-port".into(), 2, "no-port"),
         (format!("recv {free} --timeout soon"), 2, "250ms"),
         (format!("recv {free} --timeout 50ms"), 1, &*free),
+        (format!("recv {free} --subpartition 10000"), 2, "0..10000"),
+        (format!("recv {free} --partition="), 2, "--partition"),
         (format!("send --listen {taken}"), 1, "in use"),
         (format!("send --listen {free} missing.txt"), 1, "missing.txt"),
         (format!("send --listen {free} /"), 1, "directory"),
