@@ -273,6 +273,46 @@ fn the_descriptor_of_an_idle_gate_is_not_readable() {
     });
 }
 
+#[test]
+fn resuming_or_cancelling_a_channel_makes_the_descriptor_readable() {
+    on_every_transport(|pair| {
+        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
+        let fd = gate.readiness_fd().unwrap();
+        let readable = || poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
+        partition.write(0, b"tide").unwrap();
+        let Ok(Some(Item::Records(records))) = gate.next() else { panic!("no record") };
+        records.put_back();
+        for change in [Gate::resume, Gate::cancel] {
+            gate.pause(0).unwrap();
+            assert!((0..1000).any(|_| gate.try_next().is_pending() && !readable()));
+            change(&mut gate, 0).unwrap();
+            assert!(readable() && gate.try_next().is_ready());
+        }
+    });
+}
+
+#[test]
+fn a_stalled_sibling_that_holds_the_shared_buffers_does_not_stop_a_write() {
+    on_every_transport(|pair| {
+        for (name, blocking) in [("blocking", true), ("async", false)] {
+            let mut partition = pair.producer.partition(name).subpartitions(2).pool_bytes(0).open().unwrap();
+            let mut gate = pair.consumer.gate().channel(&pair.address, name, 1).open().unwrap();
+            let record = pattern(0, 8 << 10);
+            partition.write(0, &record).unwrap();
+            assert_eq!(partition.try_write(1, &record).unwrap_err().kind(), ErrorKind::Full);
+            thread::scope(|scope| {
+                let reader = scope.spawn(|| drain(&mut gate));
+                match blocking {
+                    true => partition.write(1, &record).unwrap(),
+                    false => futures_executor::block_on(partition.write_async(1, &record)).unwrap(),
+                }
+                let _finish = partition.finish();
+                assert_eq!(reader.join().unwrap(), [[Got::record(&record), Got::END]]);
+            });
+        }
+    });
+}
+
 /// Reads `gate` to its end, and keeps the records whose number `keeps` says yes to.
 fn keep(gate: &mut Gate, keeps: impl Fn(usize) -> bool) -> Vec<(usize, Bytes)> {
     let (mut kept, mut numbers) = (Vec::new(), 0..);

@@ -32,7 +32,7 @@ pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
 pub use layout::{FORMAT_VERSION, Memory, Shape};
 pub use ledger::LaneState;
-pub use pool::NoteRoom;
+pub use pool::{HOME_BYTES, NoteRoom};
 pub use reader::{Piece, Pin, Reader};
 pub use ready::{ReadySet, Signal};
 pub use region::map_file;

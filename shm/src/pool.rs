@@ -12,8 +12,8 @@ use std::ops::Range;
 
 use crate::Shape;
 
-/// An odd number of cache lines, so that the lanes' buffers do not share cache sets.
-pub(crate) const HOME_BYTES: usize = 4096 + 64;
+/// The size of a lane's home buffer: an odd number of cache lines, so that those share no cache sets.
+pub const HOME_BYTES: usize = 4096 + 64;
 const NOTE_UNIT_BYTES: usize = 512;
 const NOTE_UNITS: usize = 128;
 const LAST_NOTE_BYTES: usize = 4096;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use crate::ledger::Ledger;
-use crate::pool::{Block, Pool};
+use crate::pool::{Block, HOME_BYTES, Pool};
 use crate::ring::{Cursor, DATA, Slot};
 use crate::source::Lane;
 use crate::{Claim, FlushMode, LaneState, Memory, NoteRoom, Shape, Source};
@@ -36,6 +36,9 @@ pub enum Target {
 pub enum Stall {
     /// This lane's reader, or a sibling's, must release something first. The doorbell rings then.
     Full(usize),
+    /// This lane's reader holds nothing, but its siblings' hold every block that is large enough.
+    /// Wait for them, or send the bytes in parts.
+    Crowded(usize),
     /// This lane is not [`LaneState::Open`]. For [`Target::All`], no lane is.
     Closed(usize),
     /// No run of that size can be had by waiting. Send the bytes in parts.
@@ -363,6 +366,7 @@ impl Writer {
         // For a run, wait only on the target's own readers. The rest may be open or pinned.
         match self.audience.iter().find(|&&lane| self.tracks[lane].ledger.backlog_bytes > 0) {
             Some(&lane) => Err(Stall::Full(lane)),
+            None if guaranteed && len > HOME_BYTES => Err(Stall::Crowded(self.audience[0])),
             None if guaranteed => Err(Stall::Full(self.audience[0])),
             None => Err(Stall::NoRun),
         }

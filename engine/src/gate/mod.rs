@@ -207,6 +207,7 @@ impl Gate {
     pub fn resume(&mut self, channel: usize) -> Result<()> {
         self.probe.channel(channel)?;
         self.set_paused(channel, false);
+        self.signals.wake();
         Ok(())
     }
 
@@ -214,6 +215,7 @@ impl Gate {
     pub fn cancel(&mut self, channel: usize) -> Result<()> {
         self.probe.channel(channel)?;
         self.close(channel);
+        self.signals.wake();
         Ok(())
     }
 

@@ -8,7 +8,7 @@ use tidegate_transport::{Error, Result};
 
 use super::channel::Turn;
 use super::{Gate, Records};
-use crate::wait::{Spin, Spun};
+use crate::wait::{Spin, Spun, time_until};
 use crate::{Barrier, Event};
 
 /// Turns without a result, such as parts of a large record, before the caller gets its thread back.
@@ -135,7 +135,7 @@ impl Gate {
         };
         let spun = spin.until(ready, |now| probe.idle.start(*last_seen.insert(now)));
         if spun == Spun::Sleep && self.prepare_to_sleep(None) {
-            self.signals.sleep(spin.time_left());
+            self.signals.sleep(time_until(deadline));
             last_seen = None;
         }
         // After a spin the last reading will do, and keeps the clock off the path of the record.

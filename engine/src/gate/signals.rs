@@ -124,6 +124,11 @@ impl Signals {
             .try_clone_to_owned()
     }
 
+    /// Wakes the task or the event loop that waits, if there is one.
+    pub(super) fn wake(&self) {
+        self.leaves[0].ready.bell().ring();
+    }
+
     pub(super) fn ring(&self) {
         self.leaves[0].ready.bell().ring_always();
     }

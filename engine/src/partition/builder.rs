@@ -100,7 +100,9 @@ impl PartitionBuilder {
     }
 
     /// The largest record that [`Partition::reserve`] takes and that [`Partition::try_write`] is
-    /// sure to: 64 KiB by default, and up to 32 MiB. It is set aside when the partition opens.
+    /// sure to: 64 KiB by default, and up to 32 MiB. It is set aside once, when the partition opens.
+    /// So for records over 4 KiB these two calls can depend on the consumer of another
+    /// subpartition, which [`Partition::write`] never does for more than 20 ms.
     pub fn max_reserve_bytes(mut self, bytes: usize) -> Self {
         self.pool.max_claim_bytes = bytes;
         self

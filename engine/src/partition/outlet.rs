@@ -1,8 +1,9 @@
 //! The writer's core. Nothing here waits: each step is done, or says whom to wait for.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-use tidegate_shm::{Copier, LaneState, Note, NoteRoom, Stall, Target, Writer};
+use tidegate_shm::{Copier, HOME_BYTES, LaneState, Note, NoteRoom, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
 use tidegate_transport::{Error, ErrorKind, Export, Port, Result, Transport, limits};
 
@@ -10,6 +11,10 @@ use super::Record;
 
 /// The default alignment. The hot path is compiled for it, which folds its arithmetic away.
 pub(super) const PLAIN: usize = 4;
+
+/// How long a record waits for the consumers of other subpartitions to free a buffer for it. Then
+/// it goes in parts through its own, which costs a copy.
+const SIBLING_PATIENCE: Duration = Duration::from_millis(20);
 
 /// How a step that did not fail came out.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +36,10 @@ pub(crate) struct Outlet {
     pub(super) port: Port,
     /// Where a spanning record is half-way. It is abandoned if anything else comes next.
     spanning: Option<Target>,
+    /// When the [`SIBLING_PATIENCE`] ends, from the first record that was crowded out until one is not.
+    patient_until: Option<Instant>,
+    /// When the last step is worth taking again, even if no consumer has rung.
+    pub(super) retry_at: Option<Instant>,
     ended: bool,
 }
 
@@ -57,6 +66,8 @@ impl Outlet {
             export,
             port,
             spanning: None,
+            patient_until: None,
+            retry_at: None,
             ended: false,
         }
     }
@@ -118,7 +129,7 @@ impl Outlet {
 
     fn stalled(&mut self, stall: Stall) -> Result<Step> {
         match stall {
-            Stall::Full(lane) => Ok(Step::Full(lane)),
+            Stall::Full(lane) | Stall::Crowded(lane) => Ok(Step::Full(lane)),
             Stall::Closed(lane) => Err(self.why_closed(lane)),
             Stall::NoRun => {
                 let limit = self.max_reserve_bytes;
@@ -148,7 +159,15 @@ impl Outlet {
                 Ok(mut claim) => {
                     record.frame(len, alignment, claim.bytes(), |to, from| self.copier.copy(to, from));
                     claim.commit();
+                    self.patient_until = self.patient_until.filter(|_| stride <= HOME_BYTES);
                     return Ok(Step::Done);
+                }
+                Err(Stall::Crowded(lane)) if written.is_some() => {
+                    let now = Instant::now();
+                    if now < *self.patient_until.get_or_insert(now + SIBLING_PATIENCE) {
+                        self.retry_at = self.patient_until;
+                        return Ok(Step::Full(lane));
+                    }
                 }
                 Err(Stall::NoRun) => {}
                 Err(stall) => return self.stalled(stall),

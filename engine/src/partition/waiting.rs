@@ -8,7 +8,7 @@ use tidegate_transport::{Error, ErrorKind, Result, Transport};
 use super::outlet::{Outlet, Step};
 use crate::Wait;
 use crate::probe::{Listed, PartitionProbe};
-use crate::wait::{Spin, Spun};
+use crate::wait::{Spin, Spun, time_until};
 
 /// An [`Outlet`], and what it takes to wait for it.
 pub(crate) struct Waiter {
@@ -17,15 +17,17 @@ pub(crate) struct Waiter {
     /// The subpartition whose stopwatch runs.
     blocked_on: Option<usize>,
     relay: Option<Box<dyn Send + Sync>>,
+    alarm: Option<(Instant, Box<dyn Send + Sync>)>,
 }
 
 impl Waiter {
     pub(super) fn new(outlet: Outlet, probe: Listed<PartitionProbe>) -> Self {
-        Self { outlet, probe, blocked_on: None, relay: None }
+        Self { outlet, probe, blocked_on: None, relay: None, alarm: None }
     }
 
     /// Takes one step, and keeps the account of time spent without room.
     fn attempt(&mut self, step: &mut impl FnMut(&mut Outlet) -> Result<Step>) -> Poll<Result<()>> {
+        self.outlet.retry_at = None;
         let outcome = step(&mut self.outlet);
         let blocked_on = if let Ok(Step::Full(lane)) = outcome { Some(lane) } else { None };
         if blocked_on != self.blocked_on {
@@ -74,7 +76,8 @@ impl Waiter {
             }
             outcome = self.attempt_before_sleep(None, &mut step);
             if outcome.is_pending() {
-                self.outlet.writer.source().bell().wait(spin.time_left());
+                let until = deadline.into_iter().chain(self.outlet.retry_at).min();
+                self.outlet.writer.source().bell().wait(time_until(until));
             }
         }
         outcome
@@ -94,7 +97,13 @@ impl Waiter {
             return Poll::Ready(outcome);
         }
         self.relay.get_or_insert_with(|| self.outlet.port.relay(self.outlet.writer.source().bell()));
-        self.attempt_before_sleep(Some(cx), &mut step)
+        let outcome = self.attempt_before_sleep(Some(cx), &mut step);
+        if let Some(at) = self.outlet.retry_at
+            && self.alarm.as_ref().is_none_or(|(set, _)| *set != at)
+        {
+            self.alarm = Some((at, self.outlet.port.ring_at(self.outlet.writer.source().bell(), at)));
+        }
+        outcome
     }
 
     fn attempt_before_sleep(

@@ -1,7 +1,6 @@
 //! Connections to peers, as the control thread sees them: adding one, sending on it, losing it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 
 use socket2::SockRef;
 
@@ -10,7 +9,7 @@ use crate::driver::{IoThread, LinkId, News, Order};
 use crate::handshake::Hello;
 use crate::message::Message;
 use crate::wire::{Connection, Fault};
-use crate::{Error, Result, Transport};
+use crate::{Error, Result, Transport, lock};
 
 /// The link from a node to itself.
 pub(super) const THIS_NODE: LinkId = 0;
@@ -118,9 +117,9 @@ impl Control {
         if self.io_threads[thread].is_none() {
             let (mailbox, unread_bytes) = (self.mailbox.clone(), self.unread_bytes.clone());
             let news = Arc::new(move |mut news| {
-                if let News::Message(_, _, len) = &mut news {
+                if let News::Message(link, _, len) = &mut news {
                     *len += size_of::<Command>();
-                    unread_bytes.fetch_add(*len, Relaxed);
+                    *lock(&unread_bytes).entry(*link).or_default() += *len;
                 }
                 mailbox.post(Command::News(thread, news));
             });
@@ -134,6 +133,14 @@ impl Control {
         self.peers.insert(hello.incarnation, id);
         self.order(id, Order::Adopt(stream, Box::new(connection)));
         Ok(())
+    }
+
+    /// A message of `len` has left the mailbox. Returns the bytes of `link`'s that still wait there.
+    pub(super) fn count_read(&self, link: LinkId, len: usize) -> usize {
+        let mut unread = lock(&self.unread_bytes);
+        let left_bytes = unread.remove(&link).unwrap_or_default() - len;
+        unread.extend((left_bytes > 0).then_some((link, left_bytes)));
+        left_bytes
     }
 
     pub(super) fn io_thread(&mut self, link: LinkId) -> Option<&mut IoThread> {

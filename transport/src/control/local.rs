@@ -65,7 +65,18 @@ impl Pipe {
         let watched = Rc::new(crate::watch::socket(socket.clone())?);
         let (outbox, unsent) = mpsc::unbounded_channel();
         let unsent_bytes = Rc::new(Cell::new(0));
-        let writer = control.spawn(write(watched.clone(), unsent, unsent_bytes.clone()));
+        let writing = write(watched.clone(), unsent, unsent_bytes.clone());
+        let (shared, to) = (control.shared(), peer.clone());
+        let writer = control.spawn(async move {
+            // The socket stays open: its end would tell the peer to reuse what is still read here.
+            if let Err(error) = writing.await {
+                shared.borrow_mut().on_link_down(
+                    link,
+                    &Error::os(format_args!("write to {to}"), &error),
+                    false,
+                );
+            }
+        });
         let (shared, peer, backlog) = (control.shared(), peer.clone(), unsent_bytes.clone());
         let reader = control.spawn_owned(async move {
             let (error, peer_is_gone) = match read(&watched, &shared, link, &backlog).await {
@@ -103,7 +114,7 @@ async fn write(
     socket: Socket,
     mut unsent: mpsc::UnboundedReceiver<(Vec<u8>, Enclosure)>,
     unsent_bytes: Rc<Cell<usize>>,
-) {
+) -> io::Result<()> {
     let mut next = unsent.recv().await;
     while let Some((mut bytes, mut enclosure)) = next.take() {
         unsent_bytes.set(unsent_bytes.get() - weight(&bytes));
@@ -122,21 +133,20 @@ async fn write(
                 .await
             {
                 Ok(len) => (rest, enclosure) = (&rest[len..], Enclosure::None),
-                // The kernel caps a user's descriptors in flight, and gives no notice when some land.
-                Err(error) if error.raw_os_error() == Some(libc::ETOOMANYREFS) => {
-                    tokio::time::sleep(Duration::from_millis(1)).await;
-                }
-                Err(_) => {
-                    // Both sides' readers then see the end.
-                    let _ = socket.get_ref().shutdown(std::net::Shutdown::Write);
-                    return;
-                }
+                Err(error) => match error.raw_os_error() {
+                    // The kernel caps a user's descriptors in flight, and gives no notice when some land.
+                    Some(libc::ETOOMANYREFS) => tokio::time::sleep(Duration::from_millis(1)).await,
+                    // The peer is gone, which the reader reports after its last messages.
+                    Some(libc::EPIPE | libc::ECONNRESET) => return Ok(()),
+                    _ => return Err(error),
+                },
             }
         }
         if next.is_none() {
             next = unsent.recv().await;
         }
     }
+    Ok(())
 }
 
 fn send(socket: &UnixStream, bytes: &[u8], descriptors: &[BorrowedFd<'_>]) -> io::Result<usize> {

@@ -16,9 +16,7 @@ mod relay;
 use std::cell::RefCell;
 use std::future::Future;
 use std::rc::{Rc, Weak};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -89,8 +87,8 @@ struct Control {
     assist: Arc<OnceLock<Assist>>,
     /// Started as connections come.
     io_threads: Vec<Option<IoThread>>,
-    /// The size of the I/O threads' messages that wait in the mailbox.
-    unread_bytes: Arc<AtomicUsize>,
+    /// The size of each TCP link's messages that wait in the mailbox, if any do.
+    unread_bytes: Arc<Mutex<HashMap<LinkId, usize>>>,
     links: HashMap<LinkId, Link>,
     /// The TCP connection to each peer, by incarnation.
     peers: HashMap<u128, LinkId>,
@@ -227,7 +225,7 @@ impl Control {
             Command::Close { channel, finished } => self.close_request(channel, finished),
             Command::Loop(message) => self.on_message(THIS_NODE, message, Vec::new()),
             Command::News(_, News::Message(link, message, len)) => {
-                if self.unread_bytes.fetch_sub(len, Relaxed) > limits::MESSAGE_BACKLOG_BYTES {
+                if self.count_read(link, len) > limits::MESSAGE_BACKLOG_BYTES {
                     self.abort(link, "it sends control messages faster than they can be handled");
                 }
                 self.on_message(link, message, Vec::new());

@@ -166,8 +166,7 @@ impl Control {
             Carrier::Tcp { .. } => {
                 served.entry = Some(entry);
                 let outbound = Box::new(Outbound::new(loan.read(export.clone()), status.clone()));
-                self.send(id, opened);
-                self.order(id, Order::Serve { channel, entry, outbound });
+                self.order(id, Order::Serve { channel, entry, outbound, opened });
             }
         }
         self.links

@@ -139,7 +139,8 @@ impl Hub {
             (Order::Receive { channel, inbound, .. }, Some(connection)) => {
                 connection.add_inbound(channel, *inbound)
             }
-            (Order::Serve { channel, outbound, .. }, Some(connection)) => {
+            (Order::Serve { channel, outbound, opened, .. }, Some(connection)) => {
+                connection.send_message(&opened);
                 connection.add_outbound(channel, *outbound)
             }
             (Order::Unserve(channel), Some(connection)) => connection.remove_outbound(channel),

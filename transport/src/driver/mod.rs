@@ -37,10 +37,12 @@ pub(crate) enum Order {
         entry: usize,
         inbound: Box<Inbound>,
     },
+    /// One order with its answer, so that the credit which that brings finds the channel.
     Serve {
         channel: ChannelId,
         entry: usize,
         outbound: Box<Outbound>,
+        opened: Message,
     },
     Unserve(ChannelId),
     Send(Message),

@@ -1,5 +1,6 @@
 //! The polling driver: epoll and plain reads. Callers may run it on their own threads.
 
+use std::cell::Cell;
 use std::io::{self, Read};
 use std::net::TcpStream;
 use std::sync::atomic::AtomicBool;
@@ -22,6 +23,11 @@ const BELL: u64 = u64::MAX;
 const DIRECT_READS: usize = 2;
 /// How long the I/O thread stands back after a caller has driven.
 const STAND_BACK: Duration = Duration::from_millis(1);
+
+thread_local! {
+    /// This thread runs a driver. It wakes tasks, and a waker may drop a partition, which would drive.
+    static DRIVING: Cell<bool> = const { Cell::new(false) };
+}
 
 struct Socket {
     stream: Arc<TcpStream>,
@@ -128,6 +134,7 @@ impl Poller {
 
     pub(super) fn run(self) -> io::Result<()> {
         let _ = self.0.thread.set(thread::current());
+        DRIVING.set(true);
         let (mut events, mut count) = ([EpollEvent::empty(); 64], 0);
         loop {
             let mut guard = self.0.state.lock().expect("a caller panicked while it drove");
@@ -181,6 +188,13 @@ impl Drop for Poller {
 impl Assist {
     /// Writes what is flushed and, if `read`, takes in what has arrived.
     pub fn drive(&self, read: bool) {
+        if !DRIVING.replace(true) {
+            self.take_turn(read);
+            DRIVING.set(false);
+        }
+    }
+
+    fn take_turn(&self, read: bool) {
         self.0.caller_active.store(true, Relaxed);
         let Ok(mut guard) = self.0.state.lock() else { return };
         let Some(state) = guard.as_mut() else { return };

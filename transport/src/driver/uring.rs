@@ -145,7 +145,7 @@ impl Socket {
     }
 
     /// Starts what is missing. False once the connection is gone and nothing is in flight.
-    fn renew(&mut self, hub: &mut Hub, registered: usize, cx: &mut Context<'_>) -> bool {
+    fn renew(&mut self, hub: &mut Hub, registered: usize, queued: &mut bool, cx: &mut Context<'_>) -> bool {
         let Some(blocked) = hub.is_blocked(self.link) else {
             return self.read.is_some() || self.room.is_some();
         };
@@ -160,10 +160,12 @@ impl Socket {
                 Some(index) => opcode::ReadFixed::new(fd, start, len, index as u16).build(),
                 None => opcode::Recv::new(fd, start, len).build(),
             }));
+            *queued = true;
             self.complete(hub, cx);
         }
         if blocked && self.room.is_none() {
             self.room = Some(submit(opcode::PollAdd::new(fd, libc::POLLOUT as u32).build()));
+            *queued = true;
             self.complete(hub, cx);
         }
         true
@@ -193,6 +195,7 @@ async fn drive(hub: &mut Hub) -> io::Result<()> {
     let mut sockets = Vec::<Socket>::new();
     let mut registration = None;
     loop {
+        let mut queued = false;
         let mut busy = poll_fn(|cx| {
             bell.cancel();
             hub.collect();
@@ -212,7 +215,7 @@ async fn drive(hub: &mut Hub) -> io::Result<()> {
             hub.tick(Instant::now());
             let busy = hub.send();
             let registered = registration.as_ref().map_or(0, |(_, count)| *count);
-            sockets.retain_mut(|socket| socket.renew(hub, registered, cx));
+            sockets.retain_mut(|socket| socket.renew(hub, registered, &mut queued, cx));
             Poll::Ready(busy)
         })
         .await;
@@ -223,8 +226,12 @@ async fn drive(hub: &mut Hub) -> io::Result<()> {
             bell.prepare(None);
             busy = hub.collect();
         }
-        if busy {
-            // This makes the runtime park for an instant, which is when it submits and reaps.
+        if busy && queued {
+            // The runtime submits only on its way to sleep, and a yield is not that. Left in the
+            // queue, a read would hear no data, credit or heartbeat for as long as there is work.
+            bell.ring_always();
+        } else if busy {
+            // This lets the runtime reap.
             tokio::task::yield_now().await;
             continue;
         }

@@ -220,7 +220,7 @@ impl Producer {
             Item::Note(note) => self.send_note(call.target, note),
             Item::Record(bytes) => self.send_record(&mut call, &bytes, one_in(rng, 32)),
         };
-        let full = matches!(outcome, Err(Stall::Full(_)));
+        let full = matches!(outcome, Err(Stall::Full(_) | Stall::Crowded(_)));
         if let Item::Note(Note { room: NoteRoom::Last, .. }) = call.item {
             assert!(!full, "the ending found no room");
             self.ended = Some(outcome.map_or(Vec::new(), |()| self.writer.audience().to_vec()));
