@@ -20,7 +20,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::region::{HUGE_PAGE_BYTES, Region, Words};
 use crate::ring::{CANCELLED, Ring};
-use crate::{Bell, Corrupt, pool};
+use crate::{Bell, Corrupt, Shape, pool};
 
 /// The version of every layout in shared memory.
 pub const FORMAT_VERSION: u64 = 1;
@@ -45,31 +45,6 @@ pub(crate) fn check_header(words: &Words, magic: &[u8; 8], min_words: usize) -> 
         return Err(Corrupt("a shared region has another format version"));
     }
     Ok(())
-}
-
-/// The dimensions of a writer's memory.
-#[derive(Clone, Copy, Debug)]
-pub struct Shape {
-    /// The number of lanes.
-    pub lanes: usize,
-    /// Slots in each ring, a power of two.
-    pub slots: usize,
-    /// Slots that data leaves free for notes.
-    pub reserved_slots: usize,
-    /// The size of a floating buffer, a multiple of 64.
-    pub buffer_bytes: usize,
-    /// The number of floating buffers.
-    pub buffers: usize,
-    /// The largest claim that is sure to succeed once readers catch up.
-    pub max_claim_bytes: usize,
-    /// Sealed bytes at which a lane has no more room.
-    pub backlog_bytes: usize,
-    /// What a lane may still write after that.
-    pub overdraft_bytes: usize,
-    /// Passed on to readers. Buffers start at multiples of 64, so any power of two up to that works.
-    pub alignment: usize,
-    /// Whether to try for huge pages.
-    pub huge_pages: bool,
 }
 
 impl Shape {

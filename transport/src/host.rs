@@ -11,8 +11,8 @@ use crate::budget::Use;
 use crate::context::{Context, Report};
 use crate::control::{self, Command, Mailbox, Request};
 use crate::flusher::Flusher;
-use crate::inlet::Ticket;
-use crate::{Address, Assist, Config, Error, ErrorKind, Export, GateContext, Inlet, Patience};
+use crate::inlet::{Errands, Ticket};
+use crate::{Address, Assist, Config, Error, ErrorKind, Export, GateContext, Inlet, InletHandle, Patience};
 use crate::{PoolRequest, Result, TaskEventHandler, driver, limits, lock};
 
 /// The minimum of a channel that is remote, or may turn out to be: its credit and its queue.
@@ -123,15 +123,19 @@ impl Host {
         let mut charge = context.budget.reserve(Use::GateMinimum, total_bytes, &what)?;
         let ready = Arc::new(ReadySet::new(sources.len()).map_err(|error| Error::os("open a gate", &error))?);
         let gate = Arc::new(GateContext { id: context.new_id(), patience, ready });
+        let control = mailbox.clone();
+        let errands: Errands =
+            Arc::new(move |channel, errand| control.post(Command::Errand(channel, errand)));
         let mut inlets = Vec::with_capacity(sources.len());
         for (index, (address, partition, subpartition)) in sources.into_iter().enumerate() {
             let ticket = Arc::new(Ticket {
                 channel: context.new_id(),
-                mailbox: mailbox.clone(),
+                errands: errands.clone(),
                 finished: false.into(),
             });
             let signal = Signal::new(&gate.ready, index).expect("the set has an entry for each channel");
-            let inlet = Inlet::new(ticket.clone(), gate.clone(), signal, partition, subpartition);
+            let handle = InletHandle::new(&ticket, gate.clone(), signal, partition, subpartition);
+            let inlet = Inlet::new(handle, ticket.clone());
             let request =
                 Request::new(inlet.handle().clone(), &ticket, charge.split_off(minimum_bytes(&address)));
             mailbox.post(Command::Request(Box::new(request)));

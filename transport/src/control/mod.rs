@@ -29,6 +29,7 @@ pub(crate) use consumer::Request;
 
 use crate::context::Context;
 use crate::driver::{IoThread, LinkId, News, Order};
+use crate::inlet::Errand;
 use crate::message::{ChannelId, Message};
 use crate::{Address, Assist, Error, Export, Result, limits};
 use link::{Link, THIS_NODE};
@@ -37,12 +38,7 @@ use link::{Link, THIS_NODE};
 pub(crate) enum Command {
     Published(Arc<Export>),
     Request(Box<Request>),
-    Locate(ChannelId),
-    TaskEvent(ChannelId, Vec<u8>),
-    Close {
-        channel: ChannelId,
-        finished: bool,
-    },
+    Errand(ChannelId, Errand),
     /// A message from this node to itself.
     Loop(Message),
     News(usize, News),
@@ -220,9 +216,9 @@ impl Control {
         match command {
             Command::Published(export) => self.on_published(&export),
             Command::Request(request) => self.on_request(*request),
-            Command::Locate(channel) => self.on_located(channel),
-            Command::TaskEvent(channel, payload) => self.send_task_event(channel, payload),
-            Command::Close { channel, finished } => self.close_request(channel, finished),
+            Command::Errand(channel, Errand::Locate) => self.on_located(channel),
+            Command::Errand(channel, Errand::TaskEvent(payload)) => self.send_task_event(channel, payload),
+            Command::Errand(channel, Errand::Close { finished }) => self.close_request(channel, finished),
             Command::Loop(message) => self.on_message(THIS_NODE, message, Vec::new()),
             Command::News(_, News::Message(link, message, len)) => {
                 if self.count_read(link, len) > limits::MESSAGE_BACKLOG_BYTES {
