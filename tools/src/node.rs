@@ -34,7 +34,7 @@ pub struct Args {
     driver: Option<DriverChoice>,
     /// The most memory for buffers [default: 256MiB]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
-    memory_budget_bytes: Option<usize>,
+    memory_budget: Option<usize>,
     /// The largest record
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size, default_value = "1GiB")]
     max_record: usize,
@@ -58,7 +58,7 @@ impl Args {
             secret: self.secret_file.map(read).transpose()?,
             insecure: self.insecure,
             driver: self.driver,
-            budget_bytes: self.memory_budget_bytes,
+            budget_bytes: self.memory_budget,
             max_record_bytes: self.max_record,
         })
     }
