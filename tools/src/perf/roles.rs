@@ -16,7 +16,7 @@ use super::protocol::{Reply, Role, Task};
 /// How much a producer writes between two looks at the stop flag.
 const PRODUCE_BATCH_BYTES: usize = 256 * 1024;
 /// How much a paced sender that has fallen behind writes between two looks for answers.
-const PACED_BATCH_BYTES: usize = 32 * 1024;
+const PACED_BATCH_BYTES: usize = 256 * 1024;
 /// The most that it leaves unanswered, so that both ends never block in a write at once.
 const PACED_WINDOW_BYTES: usize = 2 * 1024 * 1024;
 /// It wakes this long before its turn, so that the timer's lateness is not measured.
@@ -214,10 +214,14 @@ impl Pacer {
             let due = (now_ns / self.gap_ns) as u64 + 1;
             let room = window - (writer.sequence() - self.answered);
             let count = (due - writer.sequence()).min(batch).min(room);
+            // One that is behind writes on, as its buffers leave when they are full.
+            let is_behind = count == batch && count < room;
             let mut patience = Duration::ZERO;
             if count > 0 {
                 writer.write(count)?;
-                writer.partition.flush();
+                if !is_behind {
+                    writer.partition.flush();
+                }
             } else if room == 0 {
                 patience = MAX_SLEEP;
             } else {
@@ -238,7 +242,7 @@ impl Pacer {
                     break;
                 }
             }
-            if yields {
+            if yields && !is_behind {
                 thread::yield_now();
             }
         }

@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use socket2::SockRef;
-
 use super::{Command, Control, Shared, consumer, local, producer};
 use crate::driver::{IoThread, LinkId, News, Order};
 use crate::handshake::Hello;
@@ -13,10 +11,6 @@ use crate::{Error, Result, Transport, lock};
 
 /// The link from a node to itself.
 pub(super) const THIS_NODE: LinkId = 0;
-
-/// Keeps the socket's queue short, so that a quiet channel's frame is not stuck behind a busy
-/// one's. The data waits in the rings instead, where channels take turns.
-const UNSENT_BYTES: u32 = 1 << 20;
 
 pub(super) enum Carrier {
     Loop,
@@ -102,11 +96,7 @@ impl Control {
         peer: Arc<str>,
         admitted: bool,
     ) -> Result<()> {
-        let set_up = |stream: std::net::TcpStream| {
-            SockRef::from(&stream).set_tcp_notsent_lowat(UNSENT_BYTES).map(|()| stream)
-        };
-        let stream =
-            stream.into_std().and_then(set_up).map_err(|error| Error::os("set up a connection", &error))?;
+        let stream = stream.into_std().map_err(|error| Error::os("set up a connection", &error))?;
         let load = |index: &usize| {
             self.links
                 .values()

@@ -2,11 +2,11 @@
 //!
 //! Both drivers write with a plain `sendmsg` that neither blocks nor raises SIGPIPE.
 
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use socket2::SockRef;
@@ -16,12 +16,16 @@ use super::{Inbox, LinkId, News, NewsFeed, ORDERS, Order};
 use crate::budget::Use;
 use crate::context::Context;
 use crate::message::ChannelId;
-use crate::wire::{Connection, Intake};
+use crate::wire::{Connection, Intake, Pace};
 use crate::{Charge, Error, Escaped, limits};
 
 const LARGEST_SLAB_BYTES: usize = 1 << 20;
 const SMALLEST_SLAB_BYTES: usize = 32 << 10;
 const MOST_SLABS: usize = 256;
+/// A read this large is part of a stream, whose next bytes are probably on their way.
+const STREAM_READ_BYTES: usize = 32 << 10;
+/// How long the thread polls for those. A sleep would cost whoever delivers them a wake-up.
+const STREAM_POLL: Duration = Duration::from_micros(50);
 
 struct Peer {
     socket: Arc<TcpStream>,
@@ -31,6 +35,7 @@ struct Peer {
     /// The last byte is out, or none can go. The reading side says when and why it is over.
     mute: bool,
     next_tick: Instant,
+    pace: Pace,
 }
 
 #[derive(Clone, Copy)]
@@ -55,6 +60,7 @@ pub(super) struct Hub {
     registered_bytes: u64,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
+    poll_until: Option<Instant>,
 }
 
 impl Hub {
@@ -72,6 +78,7 @@ impl Hub {
             registered_bytes: 0,
             next_tick: None,
             stop_by: None,
+            poll_until: None,
         }
     }
 
@@ -123,12 +130,15 @@ impl Hub {
             _ => {}
         }
         match (order, self.peers.get_mut(&link).map(|peer| &mut peer.connection)) {
-            (Order::Adopt(socket, connection), _) => {
+            (Order::Adopt(socket, mut connection), _) => {
                 tracing::debug!("link to {} is up", Escaped(connection.peer()));
                 let (socket, next_tick) = (Arc::new(socket), Instant::now() + connection.tick_interval());
                 self.next_tick = Some(self.next_tick.map_or(next_tick, |due| due.min(next_tick)));
+                let pace = Pace::new(Instant::now());
+                queue_at_most(&socket, &mut connection, pace.queue_bytes());
                 self.adopted.push((link, socket.clone()));
-                self.peers.insert(link, Peer { socket, connection, blocked: false, mute: false, next_tick });
+                self.peers
+                    .insert(link, Peer { socket, connection, blocked: false, mute: false, next_tick, pace });
                 self.context.counters.connections.fetch_add(1, Relaxed);
             }
             (Order::Stop, _) => {
@@ -218,6 +228,9 @@ impl Hub {
             Ok(0) => Err(Error::peer_lost(connection.peer(), "the connection was closed")),
             Ok(len) => {
                 intake.filled(len);
+                if len >= STREAM_READ_BYTES {
+                    self.poll_until = Some(Instant::now() + STREAM_POLL);
+                }
                 let deliver = |message, len| (self.news)(News::Message(link, message, len));
                 let outcome = connection.receive(intake, self.slabs.as_ref(), deliver);
                 self.context.counters.received_bytes.fetch_add(len as u64, Relaxed);
@@ -230,6 +243,12 @@ impl Hub {
             Err(error) => Err(Error::peer_lost(connection.peer(), error)),
         };
         outcome.unwrap_or_else(|error| self.fail(link, error));
+    }
+
+    /// Whether the driver should give way to other threads and look again, and not sleep yet.
+    pub(super) fn expects_more(&mut self) -> bool {
+        self.poll_until = self.poll_until.filter(|until| Instant::now() < *until);
+        self.poll_until.is_some()
     }
 
     /// When [`Hub::tick`] is next due.
@@ -271,7 +290,11 @@ impl Peer {
     fn send(&mut self) -> Result<(), Error> {
         let socket = SockRef::from(&*self.socket);
         let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-        match self.connection.send(|slices| socket.send_vectored_with_flags(slices, flags))? {
+        let mut sent_bytes = 0;
+        let write = |slices: &[IoSlice<'_>]| {
+            socket.send_vectored_with_flags(slices, flags).inspect(|len| sent_bytes = *len)
+        };
+        match self.connection.send(write)? {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.blocked = true,
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
@@ -279,8 +302,18 @@ impl Peer {
             // nothing wrong, the peer misses the heartbeats and closes.
             Err(_) => self.mute = true,
         }
+        if let Some(bytes) = self.pace.wrote(sent_bytes, self.blocked, Instant::now()) {
+            queue_at_most(&self.socket, &mut self.connection, bytes);
+        }
         Ok(())
     }
+}
+
+/// Limits what waits in the socket, and the batch behind that.
+fn queue_at_most(socket: &TcpStream, connection: &mut Connection, bytes: usize) {
+    // Where the option is refused, only latency suffers.
+    let _ = SockRef::from(socket).set_tcp_notsent_lowat(bytes as u32);
+    connection.set_batch_bytes(bytes / 2);
 }
 
 impl Drop for Hub {

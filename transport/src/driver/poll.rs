@@ -156,6 +156,8 @@ impl Poller {
                 count = epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
                 continue;
             }
+            let lingers = !busy && state.hub.expects_more();
+            busy |= lingers;
             if !busy {
                 state.hub.bell().prepare(None);
                 busy = state.hub.collect();
@@ -169,6 +171,9 @@ impl Poller {
             let epoll = state.epoll.clone();
             state.thread_waits = true;
             drop(guard);
+            if lingers {
+                thread::yield_now();
+            }
             count = match epoll.wait(&mut events, millis) {
                 Err(Errno::EINTR) => 0,
                 outcome => outcome?,

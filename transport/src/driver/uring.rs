@@ -178,7 +178,13 @@ pub(super) struct Ring(tokio_uring::Runtime);
 impl Ring {
     pub(super) fn new() -> io::Result<Self> {
         probe()?;
-        tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES)).map(Self)
+        // A completion need not interrupt this thread, which enters the kernel all the time.
+        // Linux has known that flag since 5.19.
+        let mut setup = tokio_uring::uring_builder();
+        if setup.clone().setup_coop_taskrun().build(1).is_ok() {
+            setup.setup_coop_taskrun();
+        }
+        tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES).uring_builder(&setup)).map(Self)
     }
 
     pub(super) fn run(self, mut hub: Hub) -> io::Result<()> {
@@ -221,6 +227,10 @@ async fn drive(hub: &mut Hub) -> io::Result<()> {
         .await;
         if hub.is_done() && sockets.is_empty() {
             break;
+        }
+        if !busy && hub.expects_more() {
+            std::thread::yield_now();
+            busy = true;
         }
         if !busy {
             bell.prepare(None);

@@ -28,6 +28,7 @@ pub struct Connection {
     /// Received channels that got a frame in the current read.
     touched: Vec<ChannelId>,
     outbox: Outbox,
+    batch_bytes: usize,
     liveness_timeout: Duration,
     tick_interval: Duration,
     silence: Duration,
@@ -46,6 +47,7 @@ impl Connection {
             to_visit: VecDeque::new(),
             touched: Vec::new(),
             outbox: Outbox::default(),
+            batch_bytes: super::pace::MOST_BYTES / 2,
             liveness_timeout,
             tick_interval: liveness_timeout.min(peer_liveness_timeout) / TICKS_PER_TIMEOUT,
             silence: Duration::ZERO,
@@ -88,6 +90,11 @@ impl Connection {
     /// Takes the count of payload bytes that were copied since the last call.
     pub fn take_copied_bytes(&mut self) -> u64 {
         std::mem::take(&mut self.copied_bytes)
+    }
+
+    /// Sets the size at which a batch of frames is closed.
+    pub fn set_batch_bytes(&mut self, bytes: usize) {
+        self.batch_bytes = bytes;
     }
 
     /// Queues a control message.
@@ -163,7 +170,7 @@ impl Connection {
         &mut self,
         write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
     ) -> Result<io::Result<()>> {
-        while !self.outbox.is_full() && !self.closing {
+        while !self.outbox.is_full(self.batch_bytes) && !self.closing {
             let Some(channel) = self.to_visit.pop_front() else { break };
             let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.closed) else {
                 continue;

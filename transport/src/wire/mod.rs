@@ -12,6 +12,7 @@ mod inbound;
 mod intake;
 mod outbound;
 mod outbox;
+mod pace;
 mod receiver;
 
 pub use connection::Connection;
@@ -19,6 +20,7 @@ pub use credit::{CreditPool, CreditShare, MIN_CREDIT_BYTES};
 pub use inbound::Inbound;
 pub use intake::Intake;
 pub use outbound::Outbound;
+pub use pace::Pace;
 pub use receiver::{Announcement, Arrival, Queue, Receiver};
 
 /// What a peer did wrong.

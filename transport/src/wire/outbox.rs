@@ -10,9 +10,6 @@ use tidegate_shm::Piece;
 use super::frame::{HEADER_BYTES, Header, Kind};
 use crate::message::ChannelId;
 
-/// A batch is closed at this size: large enough to make its syscall cheap, small enough that a
-/// quiet channel does not wait long behind it.
-const BATCH_BYTES: usize = 512 << 10;
 pub(super) const MAX_SLICES: usize = 256;
 
 /// Some or all of a piece of a ring.
@@ -39,8 +36,8 @@ impl Outbox {
         self.unsent_bytes == 0
     }
 
-    pub(super) fn is_full(&self) -> bool {
-        self.unsent_bytes >= BATCH_BYTES || self.bodies.len() * 2 + 2 >= MAX_SLICES
+    pub(super) fn is_full(&self, batch_bytes: usize) -> bool {
+        self.unsent_bytes >= batch_bytes || self.bodies.len() * 2 + 2 >= MAX_SLICES
     }
 
     pub(super) fn unsent_bytes(&self) -> usize {
