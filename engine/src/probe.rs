@@ -18,10 +18,12 @@ pub(crate) struct Counter(AtomicU64);
 
 impl Counter {
     /// For its one writer.
+    #[inline]
     pub(crate) fn add(&self, more: u64) {
         self.0.store(self.get() + more, Relaxed);
     }
 
+    #[inline]
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -37,6 +39,7 @@ fn twice_nanos(now: Instant) -> i64 {
 }
 
 impl Stopwatch {
+    #[inline]
     pub(crate) fn is_running(&self) -> bool {
         self.0.load(Relaxed) & 1 == 1
     }

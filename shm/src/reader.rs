@@ -193,7 +193,7 @@ impl Reader {
     }
 
     /// The next piece up to the last refresh.
-    #[inline]
+    #[inline(always)]
     pub fn next_piece(&mut self) -> Result<Option<Piece>, Corrupt> {
         while self.has_more() {
             let sealed = self.flushed.slots_after(self.at.slot) > 0;
@@ -248,7 +248,7 @@ impl Reader {
         flushed.saturating_sub(self.at.position + u64::from(self.taken_len))
     }
 
-    #[inline]
+    #[inline(always)]
     fn check(&self, at: Mark, slot: Slot, last: bool) -> Result<Piece, Corrupt> {
         let piece = Piece {
             ring: self.ring.identity(),

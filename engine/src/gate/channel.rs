@@ -62,7 +62,7 @@ impl Channel {
     }
 
     /// An error ends the channel, and the caller must close it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn turn(&mut self, announce: bool) -> Result<Turn> {
         let Some(inlet) = &mut self.inlet else { return Ok(Turn::Dry) };
         inlet.open_mail();
@@ -83,7 +83,7 @@ impl Channel {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn on_data(&mut self, delivery: Delivery) -> Result<Turn> {
         let inlet = self.inlet.as_mut().expect("it has just delivered");
         let (len, remaining) = (inlet.bytes().len(), delivery.value as usize);

@@ -157,8 +157,16 @@ impl Gate {
     #[allow(clippy::should_implement_trait, reason = "an item borrows from the gate")]
     #[inline]
     pub fn next(&mut self) -> Result<Option<Item<'_>>> {
-        let Poll::Ready(outcome) = self.next_before(None) else { unreachable!("there is no deadline") };
-        outcome
+        // Not through `next_before`: moving the item out of its `Poll` shows in a round trip.
+        loop {
+            match self.advance() {
+                Poll::Ready(Ok(Some(Step::Records { .. }))) => {
+                    return Ok(Some(Item::Records(self.records())));
+                }
+                Poll::Ready(step) => return Ok(step?.map(|step| self.item_of(step))),
+                Poll::Pending => _ = self.idle(None),
+            }
+        }
     }
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing within `timeout`.

@@ -128,7 +128,7 @@ impl Gate {
         let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, deadline };
         let (Self { schedule, signals, channels, probe, .. }, mut last_seen) = (&mut *self, None);
         let ready = || {
-            schedule.collect(signals, channels) || {
+            schedule.watch(channels) || schedule.collect(signals, channels) || {
                 signals.assists().for_each(|assist| assist.drive(true));
                 false
             }

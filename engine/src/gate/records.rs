@@ -30,6 +30,7 @@ pub(crate) struct Run {
 
 impl Run {
     /// The `len` bytes of an inlet's delivery.
+    #[inline]
     pub(super) fn in_place(len: usize, records: u32, alignment: usize) -> Self {
         Self {
             alignment,
@@ -47,6 +48,7 @@ impl Run {
         Self { owned: Some(bytes), ..Self::in_place(len, records, alignment) }
     }
 
+    #[inline]
     pub(crate) fn unread_bytes(&self) -> usize {
         self.unread_bytes.load(Relaxed)
     }
@@ -57,6 +59,7 @@ impl Run {
     }
 
     /// Whether a reader came upon a record that overruns the run.
+    #[inline]
     pub(crate) fn is_malformed(&self) -> bool {
         self.malformed.load(Relaxed)
     }

@@ -9,6 +9,8 @@ use super::channel::Channel;
 use super::signals::Signals;
 
 const POLLED_CHANNELS: usize = 8;
+/// Looks at the likeliest ring for each look at everything else.
+const WATCH_POLLS: usize = 4;
 
 pub(super) struct Schedule {
     queue: VecDeque<usize>,
@@ -82,6 +84,20 @@ impl Schedule {
         signals.collect(&mut found);
         self.round = self.queue.len();
         self.has_work()
+    }
+
+    /// Watches the ring that ran dry last, in a loop tight enough to see its flush at once.
+    #[inline]
+    pub(super) fn watch(&mut self, channels: &[Channel]) -> bool {
+        let Some(&channel) = self.polled.last() else { return false };
+        let Some(inlet) = &channels[channel].inlet else { return false };
+        let news = (0..WATCH_POLLS).any(|_| inlet.has_news());
+        if news {
+            self.polled.pop();
+            self.push(channel);
+            self.round = self.queue.len();
+        }
+        news
     }
 
     /// `channel` has run dry.

@@ -68,7 +68,7 @@ impl Inlet {
     }
 
     /// Releases the last delivery and moves to the next. A fate comes after all that preceded it.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self) -> Result<Option<Delivery>> {
         let delivery = match &mut self.feed {
             None => None,
@@ -175,23 +175,25 @@ impl Inlet {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn advance_local(reader: &mut Reader, current: &mut Option<Piece>) -> Result<Option<Delivery>, Corrupt> {
-    loop {
+    let piece = loop {
         let caught_up = !reader.has_more();
         if caught_up {
             reader.refresh()?;
         }
-        *current = reader.next_piece()?;
-        if caught_up || current.is_some() {
-            break;
+        match reader.next_piece()? {
+            Some(piece) => break piece,
+            None if caught_up => {
+                *current = None;
+                reader.release_read();
+                return Ok(None);
+            }
+            None => {}
         }
-    }
-    let Some(piece) = current else {
-        reader.release_read();
-        return Ok(None);
     };
-    reader.release_before(piece);
+    *current = Some(piece);
+    reader.release_before(&piece);
     let value = if piece.tag() == tidegate_shm::DATA { piece.remaining().into() } else { piece.value() };
     Ok(Some(Delivery { tag: piece.tag(), alignment: reader.alignment(), records: piece.count(), value }))
 }
