@@ -38,6 +38,8 @@ pub struct Bench<'a> {
     pub transports: &'a [Transport],
     /// How often each step is measured, after one round to warm up. At least 1.
     pub rounds: usize,
+    /// The numbers of the queries to run.
+    pub queries: &'a [usize],
 }
 
 impl Bench<'_> {
@@ -77,7 +79,7 @@ impl Bench<'_> {
         println!("| Query, ms | {} |", names.join(" | "));
         println!("| --- |{}", " ---: |".repeat(names.len()));
         let mut totals: Runs = vec![vec![Usage::default(); self.rounds]; clusters.len()];
-        for number in queries::NUMBERS {
+        for &number in self.queries {
             let expected = queries::run(&single_process, number, scale).await?;
             let runs = self.take_turns(async |turn| {
                 let query = queries::run(&contexts[turn], number, scale);
@@ -94,7 +96,7 @@ impl Bench<'_> {
             }
         }
         println!();
-        self.print_summary("22 queries", &totals);
+        self.print_summary(&format!("{} queries", self.queries.len()), &totals);
         Ok(())
     }
 

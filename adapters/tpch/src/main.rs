@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
+use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser, Subcommand};
 use datafusion::arrow::util::pretty::print_batches;
 use tidegate_tpch::bench::{Bench, Suite};
@@ -58,6 +59,9 @@ enum Command {
         /// How often to measure each step, after one round to warm up
         #[arg(long, default_value = "5")]
         rounds: NonZeroUsize,
+        /// Only these queries
+        #[arg(long, value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::new().range(1..=22))]
+        query: Vec<usize>,
     },
     #[command(hide = true)]
     Worker {
@@ -105,9 +109,15 @@ async fn run(command: Command) -> Result<()> {
             let query = cluster.context(&data).await?.sql(&statement).await?;
             Ok(print_batches(&query.collect().await?)?)
         }
-        Command::Bench { tables, transport, suite, rounds } => {
-            let bench =
-                Bench { program, data: &tables.open(program)?, transports: &transport, rounds: rounds.get() };
+        Command::Bench { tables, transport, suite, rounds, query } => {
+            let queries = if query.is_empty() { queries::NUMBERS.collect() } else { query };
+            let bench = Bench {
+                program,
+                data: &tables.open(program)?,
+                transports: &transport,
+                rounds: rounds.get(),
+                queries: &queries,
+            };
             for suite in suite {
                 bench.run(suite).await?;
             }
