@@ -8,8 +8,9 @@ use tidegate_arrow::ALIGNMENT_BYTES;
 
 const MIN_POOL_BYTES: usize = 64 * 1024;
 const MAX_POOL_BYTES: usize = 4 * 1024 * 1024;
-/// A pool holds this many records: some being written, some in flight and some being read.
-const RECORDS_PER_POOL: usize = 8;
+/// A pool holds this many records: one being written, one in flight and one being read. Most
+/// outputs are short, and a page costs far more to set up than to fill.
+const RECORDS_PER_POOL: usize = 3;
 /// A new pool takes at most one part in this many of what is left, so that pools shrink as more
 /// of them open.
 const PARTS_OF_THE_REST: usize = 16;
@@ -45,16 +46,16 @@ impl Pools {
         batch_bytes: usize,
     ) -> Result<(Partition, PoolShare), tidegate::Error> {
         let used_bytes = self.used_bytes.load(Ordering::Relaxed);
-        let mut size_bytes = (batch_bytes.saturating_mul(RECORDS_PER_POOL))
+        // An eighth more, so that later batches are not cut for being a little larger.
+        let mut size_bytes = ((batch_bytes + batch_bytes / 8).saturating_mul(RECORDS_PER_POOL))
             .min(self.budget_bytes.saturating_sub(used_bytes) / PARTS_OF_THE_REST)
-            .clamp(MIN_POOL_BYTES, MAX_POOL_BYTES)
-            .next_power_of_two();
+            .clamp(MIN_POOL_BYTES, MAX_POOL_BYTES);
         let partition = loop {
             let partition = self.node.partition(name).alignment(ALIGNMENT_BYTES);
             let partition = partition.flush(Flush::EveryRecord).max_reserve_bytes(0);
             match partition.pool_bytes(size_bytes).open() {
                 Err(error) if matches!(error.kind(), ErrorKind::Budget) && size_bytes > MIN_POOL_BYTES => {
-                    size_bytes /= 2;
+                    size_bytes = (size_bytes / 2).max(MIN_POOL_BYTES);
                 }
                 opened => break opened?,
             }
