@@ -39,6 +39,15 @@ unsafe impl Pod for Lines<4096> {}
 
 impl<R: Pod + Debug + Send> Record for R {}
 
+/// Has the compiler vectorise within each record. Across records of several words it would use
+/// scatters and gathers, which are several times slower.
+#[inline(always)]
+fn keep_apart<R: Record>() {
+    if R::WORDS > 1 {
+        std::hint::black_box(());
+    }
+}
+
 /// Writes the records of one stream.
 #[derive(Default)]
 pub struct Writer {
@@ -58,7 +67,12 @@ impl Writer {
     /// Writes a run of records. As a function of its own, its loop is vectorised.
     #[inline(never)]
     pub fn fill_all<R: Record>(&mut self, records: &mut [R]) {
-        records.iter_mut().for_each(|record| self.fill(record.words_mut()));
+        let mut writer = Self { ..*self };
+        for record in records {
+            writer.fill(record.words_mut());
+            keep_apart::<R>();
+        }
+        *self = writer;
     }
 
     /// Like `fill_all`, with stores that bypass the cache where the CPU and the record allow them.
@@ -109,7 +123,12 @@ impl Checker {
     /// Reads a run of records. As a function of its own, its loop is vectorised.
     #[inline(never)]
     pub fn check_all<R: Record>(&mut self, records: &[R]) {
-        records.iter().for_each(|record| self.check(record.words()));
+        let mut checker = Self { ..*self };
+        for record in records {
+            checker.check(record.words());
+            keep_apart::<R>();
+        }
+        *self = checker;
     }
 
     /// How many records have arrived, or an error if one of them was wrong.
