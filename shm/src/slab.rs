@@ -2,7 +2,6 @@
 //! the part that is filled. Dropping the last view only queues the slab's index for its pool.
 #![allow(unsafe_code)]
 
-use std::alloc::Layout;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
@@ -61,7 +60,11 @@ impl SlabPool {
         self.free.extend(std::iter::from_fn(|| self.mapping.freed.pop()).map(Reverse));
         let Reverse(index) = self.free.pop()?;
         let start = NonNull::new(self.address(index)).expect("a mapping is not at address 0");
-        Some(Slab::over(Lease { start, len: self.slab_bytes, pool: Some((self.mapping.clone(), index)) }))
+        Some(Slab::over(Lease {
+            start,
+            len: self.slab_bytes,
+            owner: Owner::Pool(self.mapping.clone(), index),
+        }))
     }
 }
 
@@ -69,7 +72,13 @@ impl SlabPool {
 struct Lease {
     start: NonNull<u8>,
     len: usize,
-    pool: Option<(Arc<Mapping>, usize)>,
+    owner: Owner,
+}
+
+enum Owner {
+    Pool(Arc<Mapping>, usize),
+    /// Only its buffer's address is ever used.
+    Heap(#[allow(dead_code)] Vec<u8>),
 }
 
 // SAFETY: a lease owns its memory, and `Slab` keeps writing and reading apart.
@@ -77,16 +86,16 @@ unsafe impl Send for Lease {}
 // SAFETY: as above.
 unsafe impl Sync for Lease {}
 
-fn heap_layout(len: usize) -> Layout {
-    Layout::from_size_align(len.max(1), 64).expect("a slab is smaller than the address space")
+impl Lease {
+    fn index(&self) -> Option<usize> {
+        if let Owner::Pool(_, index) = self.owner { Some(index) } else { None }
+    }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        match &self.pool {
-            Some((mapping, index)) => mapping.freed.push(*index).expect("a slab was freed twice"),
-            // SAFETY: `Slab::on_heap` allocated it with this layout, and this is the last use.
-            None => unsafe { std::alloc::dealloc(self.start.as_ptr(), heap_layout(self.len)) },
+        if let Owner::Pool(mapping, index) = &self.owner {
+            mapping.freed.push(*index).expect("a slab was freed twice");
         }
     }
 }
@@ -104,16 +113,20 @@ impl Slab {
 
     /// A slab outside any pool.
     pub fn on_heap(len: usize) -> Self {
-        let layout = heap_layout(len);
-        // SAFETY: the layout's size is not zero.
-        let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) });
-        let start = start.unwrap_or_else(|| std::alloc::handle_alloc_error(layout));
-        Self::over(Lease { start, len, pool: None })
+        // Aligned by hand: glibc's aligned allocations leave splinters that fragment its heap.
+        let mut bytes = vec![0; len + 63];
+        let first = bytes.as_mut_ptr();
+        let start = NonNull::new(first.wrapping_add(first.addr().wrapping_neg() % 64));
+        Self::over(Lease {
+            start: start.expect("a vector is not at address 0"),
+            len,
+            owner: Owner::Heap(bytes),
+        })
     }
 
     /// Its index in its pool.
     pub fn index(&self) -> Option<usize> {
-        self.lease.pool.as_ref().map(|(_, index)| *index)
+        self.lease.index()
     }
 
     /// Its size.
@@ -176,7 +189,7 @@ pub struct View {
 impl View {
     /// The index of the slab in its pool, if it has one.
     pub fn slab_index(&self) -> Option<usize> {
-        self.lease.pool.as_ref().map(|(_, index)| *index)
+        self.lease.index()
     }
 }
 

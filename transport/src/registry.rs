@@ -4,19 +4,26 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
+use sha2::{Digest as _, Sha256};
+
 use crate::message::Refusal;
 use crate::{Error, Export, Result, limits, lock};
 
-pub(crate) enum Entry {
-    Live(Arc<Export>),
-    /// The id of the partition that had the name, and what late consumers are told.
-    Ended(u64, Refusal),
+/// Stands for a name whose partition is gone. Thousands of small strings that outlive all around
+/// them would keep the allocator from reusing or returning the memory in between.
+type Digest = [u8; 16];
+
+fn digest(name: &str) -> Digest {
+    *Sha256::digest(name).first_chunk().expect("SHA-256 has 32 bytes")
 }
 
 #[derive(Default)]
 struct State {
-    entries: HashMap<String, Entry>,
-    ended: VecDeque<(String, u64)>,
+    live: HashMap<String, Arc<Export>>,
+    /// The id of the partition that had the name last, and its reason if it failed.
+    outcomes: HashMap<Digest, (u64, Option<Box<str>>)>,
+    /// Oldest first.
+    ended: VecDeque<(Digest, u64)>,
     /// Partitions that may have a writer or a consumer, named or not.
     all: Vec<Weak<Export>>,
     stopped: Option<Error>,
@@ -25,8 +32,8 @@ struct State {
 }
 
 impl State {
-    fn live(&self) -> Option<String> {
-        self.entries.iter().find(|(_, entry)| matches!(entry, Entry::Live(_))).map(|(name, _)| name.clone())
+    fn any_live(&self) -> Option<String> {
+        self.live.keys().next().cloned()
     }
 }
 
@@ -42,13 +49,13 @@ impl Registry {
         if let Some(error) = &state.stopped {
             return Err(error.clone());
         }
-        if let Some(Entry::Live(_)) = state.entries.get(&export.name) {
+        if state.live.contains_key(&export.name) {
             return Err(Error::invalid(format!(
                 "partition \"{}\" is already open on this node",
                 export.name
             )));
         }
-        state.entries.insert(export.name.clone(), Entry::Live(export.clone()));
+        state.live.insert(export.name.clone(), export.clone());
         if state.all.len() == state.all.capacity() {
             state.all.retain(|export| export.strong_count() > 0);
         }
@@ -58,46 +65,47 @@ impl Registry {
 
     /// `None` if the name is unknown.
     pub(crate) fn find(&self, name: &str) -> Option<Result<Arc<Export>, Refusal>> {
-        lock(&self.state).entries.get(name).map(|entry| match entry {
-            Entry::Live(export) => Ok(export.clone()),
-            Entry::Ended(_, refusal) => Err(refusal.clone()),
+        let state = lock(&self.state);
+        state.live.get(name).cloned().map(Ok).or_else(|| {
+            let (_, failure) = state.outcomes.get(&digest(name))?;
+            Some(Err(failure.as_deref().map_or(Refusal::Consumed, |reason| Refusal::Failed(reason.into()))))
         })
     }
 
     /// Frees `export`'s name, if it still has it.
     pub(crate) fn retire(&self, export: &Export) {
         let mut state = lock(&self.state);
-        let Some(entry) = state.entries.get_mut(&export.name) else { return };
-        if !matches!(entry, Entry::Live(live) if live.id == export.id) {
+        if state.live.get(&export.name).is_none_or(|live| live.id != export.id) {
             return;
         }
-        let refusal =
-            export.failure.get().map_or(Refusal::Consumed, |reason| Refusal::Failed(reason.clone()));
-        *entry = Entry::Ended(export.id, refusal);
-        state.ended.push_back((export.name.clone(), export.id));
-        if state.ended.len() > limits::REMEMBERED_PARTITIONS
+        state.live.remove(&export.name);
+        if state.ended.len() == limits::REMEMBERED_PARTITIONS
             && let Some((name, id)) = state.ended.pop_front()
-            && matches!(state.entries.get(&name), Some(Entry::Ended(ended, _)) if *ended == id)
+            && state.outcomes.get(&name).is_some_and(|(ended, _)| *ended == id)
         {
-            state.entries.remove(&name);
+            state.outcomes.remove(&name);
         }
+        let name = digest(&export.name);
+        state.outcomes.insert(name, (export.id, export.failure.get().map(|reason| reason.as_str().into())));
+        state.ended.push_back((name, export.id));
         self.retired.notify_all();
     }
 
     /// Waits for every partition to retire. Returns the name of one that did not.
     pub(crate) fn wait_until_empty(&self, timeout: Duration) -> Option<String> {
         let waited =
-            self.retired.wait_timeout_while(lock(&self.state), timeout, |state| state.live().is_some());
+            self.retired.wait_timeout_while(lock(&self.state), timeout, |state| state.any_live().is_some());
         let (state, _) = waited.unwrap_or_else(std::sync::PoisonError::into_inner);
-        state.live().or_else(|| state.cut_off.clone())
+        state.any_live().or_else(|| state.cut_off.clone())
     }
 
     /// Fails every writer, and refuses new partitions.
     pub(crate) fn stop(&self, error: &Error) {
         let mut state = lock(&self.state);
         state.stopped.get_or_insert_with(|| error.clone());
-        state.cut_off = state.live().or(state.cut_off.take());
-        let (_entries, all) = (std::mem::take(&mut state.entries), std::mem::take(&mut state.all));
+        state.cut_off = state.any_live().or(state.cut_off.take());
+        state.outcomes.clear();
+        let (_live, all) = (std::mem::take(&mut state.live), std::mem::take(&mut state.all));
         // Wakers and callbacks are the user's code, which must not run under the lock.
         drop(state);
         all.iter().filter_map(Weak::upgrade).for_each(|export| export.stop(error));
