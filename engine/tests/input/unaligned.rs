@@ -189,6 +189,9 @@ fn a_cancel_marker_ends_a_capture_and_loses_nothing() {
 fn a_failure_comes_after_the_records_that_were_captured() {
     on_every_transport(|pair| {
         let mut rig = Rig::new(pair, 2, unaligned);
+        // The channel must be open: a failed partition keeps no records for a consumer still to come.
+        rig.write(1, 1);
+        rig.read_all();
         rig.input.hold_records(true);
         rig.flood(1);
         rig.emit(0, barrier(1));
