@@ -114,7 +114,7 @@ impl Slab {
     /// A slab outside any pool.
     pub fn on_heap(len: usize) -> Self {
         // Aligned by hand: glibc's aligned allocations leave splinters that fragment its heap.
-        let mut bytes = vec![0; len + 63];
+        let mut bytes = vec![0; len.checked_add(63).expect("a slab is smaller than the address space")];
         let first = bytes.as_mut_ptr();
         let start = NonNull::new(first.wrapping_add(first.addr().wrapping_neg() % 64));
         Self::over(Lease {
