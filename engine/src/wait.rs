@@ -1,6 +1,10 @@
 //! How a thread waits before it sleeps.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use tidegate_shm::Bell;
+use tidegate_transport::Port;
 
 /// About what it costs to wake a sleeping core, so spinning this long at most doubles a wait's cost.
 const SPIN: Duration = Duration::from_micros(50);
@@ -61,6 +65,19 @@ impl Spin {
                 }
                 yields |= waited >= YIELD_AFTER;
             }
+        }
+    }
+}
+
+/// A deadline for a waiter that sleeps elsewhere, as a task does. Dropping it calls that off.
+#[derive(Default)]
+pub(crate) struct Alarm(Option<(Instant, Box<dyn Send + Sync>)>);
+
+impl Alarm {
+    /// Rings `bell` at `deadline`, in place of any earlier request.
+    pub(crate) fn set(&mut self, port: &Port, bell: &Arc<Bell>, deadline: Instant) {
+        if self.0.as_ref().is_none_or(|(set, _)| *set != deadline) {
+            self.0 = Some((deadline, port.ring_at(bell, deadline)));
         }
     }
 }

@@ -16,7 +16,7 @@ use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tidegate_transport::{Error, Result, limits};
 
@@ -157,7 +157,7 @@ impl Gate {
     #[allow(clippy::should_implement_trait, reason = "an item borrows from the gate")]
     #[inline]
     pub fn next(&mut self) -> Result<Option<Item<'_>>> {
-        // Not through `next_before`: moving the item out of its `Poll` shows in a round trip.
+        // Not as in `next_timeout`: moving the item out of its `Poll` shows in a round trip.
         loop {
             match self.advance() {
                 Poll::Ready(Ok(Some(Step::Records { .. }))) => {
@@ -171,7 +171,12 @@ impl Gate {
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing within `timeout`.
     pub fn next_timeout(&mut self, timeout: Duration) -> Poll<Result<Option<Item<'_>>>> {
-        self.next_before(deadline_after(timeout))
+        let deadline = deadline_after(timeout);
+        let mut step = self.advance();
+        while step.is_pending() && self.idle(deadline) {
+            step = self.advance();
+        }
+        self.item(step)
     }
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing now.
@@ -243,15 +248,6 @@ impl Gate {
     /// A snapshot.
     pub fn metrics(&self) -> GateMetrics {
         self.probe.snapshot()
-    }
-
-    #[inline]
-    fn next_before(&mut self, deadline: Option<Instant>) -> Poll<Result<Option<Item<'_>>>> {
-        let mut step = self.advance();
-        while step.is_pending() && self.idle(deadline) {
-            step = self.advance();
-        }
-        self.item(step)
     }
 
     fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Step>>> {

@@ -12,6 +12,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use tidegate_shm::{ReadySet, Signal};
 use tidegate_transport::{Assist, Port};
 
+use crate::wait::Alarm;
+
 /// The in-process queue of a gate, or of a union and the gates below it.
 struct Tree {
     ready: Arc<ReadySet>,
@@ -42,13 +44,13 @@ pub(super) struct Signals {
     leaves: Vec<Leaf>,
     /// For a union.
     bells: Option<Epoll>,
-    alarm: Option<(Instant, Box<dyn Send + Sync>)>,
+    alarm: Alarm,
 }
 
 impl Signals {
     pub(super) fn new(ready: Arc<ReadySet>, port: Port) -> Self {
         let leaves = vec![Leaf { first: 0, ready: ready.clone(), port, relay: None }];
-        Self { tree: Tree { ready, members: Vec::new() }, leaves, bells: None, alarm: None }
+        Self { tree: Tree { ready, members: Vec::new() }, leaves, bells: None, alarm: Alarm::default() }
     }
 
     /// Joins `members`, each with the number of its first channel.
@@ -68,7 +70,7 @@ impl Signals {
                 leaves.push(Leaf { first: first + leaf.first, ..leaf });
             }
         }
-        Ok(Self { tree, leaves, bells: Some(bells), alarm: None })
+        Ok(Self { tree, leaves, bells: Some(bells), alarm: Alarm::default() })
     }
 
     #[inline]
@@ -135,9 +137,7 @@ impl Signals {
 
     /// Rings at `deadline`, in place of any earlier request.
     pub(super) fn ring_at(&mut self, deadline: Instant) {
-        if self.alarm.as_ref().is_none_or(|(set, _)| *set != deadline) {
-            let leaf = &self.leaves[0];
-            self.alarm = Some((deadline, leaf.port.ring_at(leaf.ready.bell(), deadline)));
-        }
+        let leaf = &self.leaves[0];
+        self.alarm.set(&leaf.port, leaf.ready.bell(), deadline);
     }
 }

@@ -8,7 +8,7 @@ use tidegate_transport::{Error, ErrorKind, Result, Transport};
 use super::outlet::{Outlet, Step};
 use crate::Wait;
 use crate::probe::{Listed, PartitionProbe};
-use crate::wait::{Spin, Spun, time_until};
+use crate::wait::{Alarm, Spin, Spun, time_until};
 
 /// An [`Outlet`], and what it takes to wait for it.
 pub(crate) struct Waiter {
@@ -17,12 +17,12 @@ pub(crate) struct Waiter {
     /// The subpartition whose stopwatch runs.
     blocked_on: Option<usize>,
     relay: Option<Box<dyn Send + Sync>>,
-    alarm: Option<(Instant, Box<dyn Send + Sync>)>,
+    alarm: Alarm,
 }
 
 impl Waiter {
     pub(super) fn new(outlet: Outlet, probe: Listed<PartitionProbe>) -> Self {
-        Self { outlet, probe, blocked_on: None, relay: None, alarm: None }
+        Self { outlet, probe, blocked_on: None, relay: None, alarm: Alarm::default() }
     }
 
     /// Takes one step, and keeps the account of time spent without room.
@@ -98,10 +98,8 @@ impl Waiter {
         }
         self.relay.get_or_insert_with(|| self.outlet.port.relay(self.outlet.writer.source().bell()));
         let outcome = self.attempt_before_sleep(Some(cx), &mut step);
-        if let Some(at) = self.outlet.retry_at
-            && self.alarm.as_ref().is_none_or(|(set, _)| *set != at)
-        {
-            self.alarm = Some((at, self.outlet.port.ring_at(self.outlet.writer.source().bell(), at)));
+        if let Some(at) = self.outlet.retry_at {
+            self.alarm.set(&self.outlet.port, self.outlet.writer.source().bell(), at);
         }
         outcome
     }
