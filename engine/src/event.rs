@@ -1,9 +1,9 @@
-//! What travels in order with the records, and its form as a note of the transport.
+//! What travels in order with the records, and its encoding for the transport.
 
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use tidegate_shm::{Note, NoteRoom};
+use tidegate_shm::{EventRoom, RawEvent};
 use tidegate_transport::record::tag;
 use tidegate_transport::{Error, ErrorKind, Result, limits};
 
@@ -88,10 +88,10 @@ pub(crate) struct Encoded<'a> {
 }
 
 impl Encoded<'_> {
-    pub(crate) fn note(&self) -> Note<'_> {
+    pub(crate) fn raw(&self) -> RawEvent<'_> {
         let reserved = matches!(self.tag, tag::BARRIER | tag::CANCEL | tag::END_OF_DATA);
-        let room = if reserved { NoteRoom::Reserved } else { NoteRoom::Ordinary };
-        Note { tag: self.tag, value: self.value, body: &self.body, room }
+        let room = if reserved { EventRoom::Reserved } else { EventRoom::Ordinary };
+        RawEvent { tag: self.tag, value: self.value, body: &self.body, room }
     }
 }
 
@@ -119,7 +119,7 @@ impl Event {
 
     pub(crate) fn decode(tag: u8, value: u64, body: &[u8]) -> Result<Self, &'static str> {
         Ok(match tag {
-            _ if body.len() > limits::NOTE_BYTES => return Err("an event is over its size limit"),
+            _ if body.len() > limits::EVENT_BODY_BYTES => return Err("an event is over its size limit"),
             tag::BARRIER => Self::Barrier(Barrier::decode(body)?),
             tag::USER => Self::User(Bytes::copy_from_slice(body)),
             tag::CANCEL => Self::CancelCheckpoint(value),

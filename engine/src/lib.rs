@@ -34,11 +34,11 @@ mod input;
 mod keys;
 mod metrics;
 mod node;
+mod node_inner;
 mod partition;
 mod probe;
 #[cfg(feature = "metrics")]
 mod publish;
-mod site;
 mod wait;
 
 pub use bytes::Bytes;

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, Config, Driver, Error, Host, Result, ToAddress, limits};
+use tidegate_transport::{Address, Config, Driver, Error, NodeRuntime, Result, ToAddress, limits};
 
+use crate::node_inner::{NodeInner, RecordRules};
 use crate::probe::NodeProbe;
-use crate::site::{RecordRules, Site};
 use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
 
 /// One process's endpoint: its memory budget, its partitions and its connections.
@@ -27,7 +27,7 @@ use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Node(Arc<Site>);
+pub struct Node(Arc<NodeInner>);
 
 impl Node {
     /// A node with the default settings, which listens nowhere.
@@ -42,7 +42,7 @@ impl Node {
 
     /// Where it listens, in the order given, with the real port in place of port 0.
     pub fn addresses(&self) -> &[Address] {
-        self.0.host.addresses()
+        self.0.runtime.addresses()
     }
 
     /// Prepares a partition that consumers find under `name`.
@@ -60,7 +60,7 @@ impl Node {
 
     /// A snapshot of this node.
     pub fn metrics(&self) -> NodeMetrics {
-        self.0.probe.snapshot(self.0.host.port().report())
+        self.0.probe.snapshot(self.0.runtime.handle().report())
     }
 
     /// Fetches a snapshot of the node at `address`, under the same access rules as a channel.
@@ -77,7 +77,7 @@ impl Node {
     /// ```
     pub fn inspect(&self, address: impl ToAddress) -> Result<NodeMetrics> {
         let address = address.to_address()?;
-        let snapshot = self.0.host.inspect(address.clone())?;
+        let snapshot = self.0.runtime.inspect(address.clone())?;
         serde_json::from_slice(&snapshot).map_err(|error| {
             Error::protocol(&address.to_string(), format_args!("its snapshot is malformed: {error}"))
         })
@@ -85,19 +85,19 @@ impl Node {
 
     /// Addresses to [`inspect`](Node::inspect) this user's nodes at, in this network namespace.
     pub fn discover() -> Result<Vec<Address>> {
-        Host::discover()
+        NodeRuntime::discover()
     }
 
     /// Fails whatever is still open, and closes every connection and listener. Records that were
     /// kept stay valid. It blocks while its last messages leave: a second at most.
     pub fn shutdown(&self) {
-        self.0.host.shutdown();
+        self.0.runtime.shutdown();
     }
 
     /// Waits up to `timeout` until every partition has been consumed or has failed, and then
     /// shuts down either way. The error names a partition that was cut off.
     pub fn shutdown_timeout(&self, timeout: Duration) -> Result<()> {
-        let drained = self.0.host.drain(timeout);
+        let drained = self.0.runtime.drain(timeout);
         self.shutdown();
         drained
     }
@@ -245,9 +245,9 @@ impl NodeBuilder {
         let described = probe.clone();
         let describe =
             move |report| serde_json::to_vec(&described.snapshot(report)).expect("metrics are plain data");
-        let host = Host::start(self.config, describe)?;
-        probe.addresses.get_or_init(|| host.addresses().iter().map(ToString::to_string).collect());
-        Ok(Node(Arc::new(Site { host, rules: Arc::new(self.rules), probe })))
+        let runtime = NodeRuntime::start(self.config, describe)?;
+        probe.addresses.get_or_init(|| runtime.addresses().iter().map(ToString::to_string).collect());
+        Ok(Node(Arc::new(NodeInner { runtime, rules: Arc::new(self.rules), probe })))
     }
 }
 

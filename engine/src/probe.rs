@@ -7,7 +7,9 @@ use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use tidegate_transport::{Error, Export, InletHandle, Port, Report, Result, Transport, lock};
+use tidegate_transport::{
+    ChannelHandle, Error, NodeHandle, NodeReport, PublishedPartition, Result, Transport, lock,
+};
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
 
@@ -65,15 +67,15 @@ impl Stopwatch {
 }
 
 pub(crate) struct PartitionProbe {
-    pub(crate) export: Arc<Export>,
+    pub(crate) published: Arc<PublishedPartition>,
     pub(crate) backpressured: Box<[Stopwatch]>,
 }
 
 impl PartitionProbe {
     pub(crate) fn snapshot(&self) -> PartitionMetrics {
-        let Export { name, source, lanes, size_bytes, .. } = &*self.export;
+        let PublishedPartition { name, writer, subpartitions, size_bytes, .. } = &*self.published;
         let subpartition = |index: usize| {
-            let (totals, consumer) = (source.totals(index), lanes[index].consumer.get());
+            let (totals, consumer) = (writer.totals(index), subpartitions[index].consumer.get());
             SubpartitionMetrics {
                 index,
                 transport: consumer.map(|(transport, _)| *transport),
@@ -81,16 +83,16 @@ impl PartitionProbe {
                 records: totals.records,
                 bytes: totals.bytes,
                 buffers: totals.buffers,
-                queued_bytes: source.gauge(index).queued_bytes(),
-                credit_bytes: lanes[index].credit_bytes.load(Relaxed),
+                queued_bytes: writer.gauge(index).queued_bytes(),
+                credit_bytes: subpartitions[index].credit_bytes.load(Relaxed),
                 backpressured: self.backpressured[index].elapsed(),
             }
         };
-        let subpartitions: Vec<_> = (0..lanes.len()).map(subpartition).collect();
+        let subpartitions: Vec<_> = (0..subpartitions.len()).map(subpartition).collect();
         PartitionMetrics {
             name: name.clone(),
             pool_bytes: *size_bytes as u64,
-            pool_used_bytes: source.used_bytes(),
+            pool_used_bytes: writer.used_bytes(),
             backpressured: subpartitions.iter().map(|subpartition| subpartition.backpressured).sum(),
             subpartitions,
         }
@@ -98,34 +100,34 @@ impl PartitionProbe {
 }
 
 pub(crate) struct ChannelProbe {
-    pub(crate) inlet: Arc<InletHandle>,
+    pub(crate) reader: Arc<ChannelHandle>,
     pub(crate) records: Counter,
     pub(crate) bytes: Counter,
     pub(crate) buffers: Counter,
     copied_bytes: AtomicU64,
-    port: Port,
+    node: NodeHandle,
 }
 
 impl ChannelProbe {
-    pub(crate) fn new(inlet: Arc<InletHandle>, port: Port) -> Self {
+    pub(crate) fn new(reader: Arc<ChannelHandle>, node: NodeHandle) -> Self {
         let [records, bytes, buffers] = Default::default();
-        Self { inlet, records, bytes, buffers, copied_bytes: 0.into(), port }
+        Self { reader, records, bytes, buffers, copied_bytes: 0.into(), node }
     }
 
     pub(crate) fn count_copy(&self, len: usize) {
         self.copied_bytes.fetch_add(len as u64, Relaxed);
-        self.port.count_copy(len);
+        self.node.count_copy(len);
     }
 
     fn snapshot(&self, index: usize) -> ChannelMetrics {
-        let [queued_bytes, credit_bytes, copied_bytes] = self.inlet.gauges();
+        let [queued_bytes, credit_bytes, copied_bytes] = self.reader.gauges();
         ChannelMetrics {
             index,
-            partition: self.inlet.partition.clone(),
-            subpartition: self.inlet.subpartition,
-            address: self.inlet.address().map(ToString::to_string),
-            transport: self.inlet.transport(),
-            ended: self.inlet.is_closed(),
+            partition: self.reader.partition.clone(),
+            subpartition: self.reader.subpartition,
+            address: self.reader.address().map(ToString::to_string),
+            transport: self.reader.transport(),
+            ended: self.reader.is_closed(),
             records: self.records.get(),
             bytes: self.bytes.get(),
             buffers: self.buffers.get(),
@@ -179,20 +181,20 @@ impl GateProbe {
 }
 
 /// The probes of one kind whose owners are alive, oldest first.
-pub(crate) struct Roll<T>(Arc<Mutex<BTreeMap<u64, Arc<T>>>>);
+pub(crate) struct ProbeList<T>(Arc<Mutex<BTreeMap<u64, Arc<T>>>>);
 
-impl<T> Default for Roll<T> {
+impl<T> Default for ProbeList<T> {
     fn default() -> Self {
         Self(Arc::default())
     }
 }
 
-impl<T> Roll<T> {
+impl<T> ProbeList<T> {
     pub(crate) fn add(&self, probe: T) -> Listed<T> {
         let (probe, mut probes) = (Arc::new(probe), lock(&self.0));
         let place = probes.last_key_value().map_or(0, |(place, _)| place + 1);
         probes.insert(place, probe.clone());
-        Listed { probe, roll: Self(self.0.clone()), place }
+        Listed { probe, list: Self(self.0.clone()), place }
     }
 
     fn alive(&self) -> Vec<Arc<T>> {
@@ -203,14 +205,14 @@ impl<T> Roll<T> {
 /// A probe that the node's metrics show until this is dropped.
 pub(crate) struct Listed<T> {
     probe: Arc<T>,
-    roll: Roll<T>,
+    list: ProbeList<T>,
     place: u64,
 }
 
 impl<T> Listed<T> {
     /// Lists another probe on the same node.
     pub(crate) fn beside(&self, probe: T) -> Self {
-        self.roll.add(probe)
+        self.list.add(probe)
     }
 
     pub(crate) fn share(&self) -> Arc<T> {
@@ -228,19 +230,19 @@ impl<T> std::ops::Deref for Listed<T> {
 
 impl<T> Drop for Listed<T> {
     fn drop(&mut self) {
-        lock(&self.roll.0).remove(&self.place);
+        lock(&self.list.0).remove(&self.place);
     }
 }
 
 #[derive(Default)]
 pub(crate) struct NodeProbe {
     pub(crate) addresses: OnceLock<Vec<String>>,
-    pub(crate) partitions: Roll<PartitionProbe>,
-    pub(crate) gates: Roll<GateProbe>,
+    pub(crate) partitions: ProbeList<PartitionProbe>,
+    pub(crate) gates: ProbeList<GateProbe>,
 }
 
 impl NodeProbe {
-    pub(crate) fn snapshot(&self, report: Report) -> NodeMetrics {
+    pub(crate) fn snapshot(&self, report: NodeReport) -> NodeMetrics {
         NodeMetrics {
             pid: std::process::id(),
             addresses: self.addresses.get().cloned().unwrap_or_default(),

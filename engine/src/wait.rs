@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::Bell;
-use tidegate_transport::Port;
+use tidegate_shm::Doorbell;
+use tidegate_transport::NodeHandle;
 
 /// About what it costs to wake a sleeping core, so spinning this long at most doubles a wait's cost.
 const SPIN: Duration = Duration::from_micros(50);
@@ -74,10 +74,10 @@ impl Spin {
 pub(crate) struct Alarm(Option<(Instant, Box<dyn Send + Sync>)>);
 
 impl Alarm {
-    /// Rings `bell` at `deadline`, in place of any earlier request.
-    pub(crate) fn set(&mut self, port: &Port, bell: &Arc<Bell>, deadline: Instant) {
+    /// Rings `doorbell` at `deadline`, in place of any earlier request.
+    pub(crate) fn set(&mut self, node: &NodeHandle, doorbell: &Arc<Doorbell>, deadline: Instant) {
         if self.0.as_ref().is_none_or(|(set, _)| *set != deadline) {
-            self.0 = Some((deadline, port.ring_at(bell, deadline)));
+            self.0 = Some((deadline, node.ring_at(doorbell, deadline)));
         }
     }
 }

@@ -3,46 +3,36 @@
 //! This crate moves bytes and knows nothing of records or checkpoints. It is internal to the
 //! `tidegate` crate and makes no promise of a stable API.
 //!
-//! A [`Writer`] fills buffers of one pool and publishes them on *lanes*. Each lane is a ring with
+//! A [`Writer`] fills buffers of one pool and publishes them on *subpartitions*. Each subpartition is a ring with
 //! one [`Reader`], in this process or another. A reader learns of data through its [`ReadySet`],
-//! and either side sleeps on a [`Bell`].
+//! and either side sleeps on a [`Doorbell`].
 
-mod bell;
-mod claim;
-mod copier;
+mod buffer;
 mod cpu;
-mod layout;
-mod ledger;
-mod pool;
 mod reader;
-mod ready;
-mod region;
 mod ring;
-mod shape;
-mod slab;
-mod source;
+mod signal;
 mod sync;
-mod tally;
 mod writer;
 
-pub use bell::Bell;
-pub use claim::Claim;
-pub use copier::Copier;
+pub use buffer::config::PoolConfig;
+pub use buffer::copier::Copier;
+pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
+pub use buffer::region::map_file;
+pub use buffer::slab::{Slab, SlabPool, View};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
-pub use layout::{FORMAT_VERSION, Memory};
-pub use ledger::LaneState;
-pub use pool::{HOME_BYTES, NoteRoom};
-pub use reader::{Piece, Pin, Reader};
-pub use ready::{ReadySet, Signal};
-pub use region::map_file;
+pub use reader::{Chunk, Pin, Reader};
+pub use ring::memory::{FORMAT_VERSION, Memory};
 pub use ring::{DATA, Gauge};
-pub use shape::Shape;
-pub use slab::{Slab, SlabPool, View};
-pub use source::{FlushMode, Loan, Source, Totals};
-pub use tally::Tally;
-pub use writer::{Note, Stall, Target, Writer};
+pub use signal::counter::ConsumedCounter;
+pub use signal::doorbell::Doorbell;
+pub use signal::ready::{ReadySet, Signal};
+pub use writer::claim::Claim;
+pub use writer::held_slots::RingState;
+pub use writer::shared::{FlushMode, ReadLease, SharedWriter, Totals};
+pub use writer::{RawEvent, Stall, Target, Writer};
 
 /// A peer put a value into shared memory that cannot be right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

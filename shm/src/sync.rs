@@ -21,9 +21,9 @@ mod real {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
     pub(crate) use std::sync::{Mutex, OnceLock};
 
-    pub(crate) struct Event(OwnedFd);
+    pub(crate) struct WakeFd(OwnedFd);
 
-    impl Event {
+    impl WakeFd {
         pub(crate) fn new() -> io::Result<Self> {
             let flags = EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK;
             Ok(Self(EventFd::from_flags(flags)?.into()))
@@ -149,9 +149,9 @@ mod model {
         }
     }
 
-    pub(crate) struct Event(Mutex<bool>, loom::sync::Condvar);
+    pub(crate) struct WakeFd(Mutex<bool>, loom::sync::Condvar);
 
-    impl Event {
+    impl WakeFd {
         pub(crate) fn new() -> io::Result<Self> {
             Ok(Self(Mutex::new(false), loom::sync::Condvar::new()))
         }

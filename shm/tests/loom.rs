@@ -15,8 +15,8 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::spawn;
 use tidegate_shm::{
-    Bell, FlushMode, LaneState, MEMBARRIER, Membarrier, Piece, Pin, Reader, ReadySet, Shape, Signal, Source,
-    Stall, Tally, Target, Writer,
+    Chunk, ConsumedCounter, Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet,
+    RingState, SharedWriter, Signal, Stall, Target, Writer,
 };
 
 /// Half a buffer.
@@ -44,20 +44,20 @@ impl Shadow {
     }
 }
 
-/// A writer with one floating buffer, whose lanes are full with one sealed slot.
+/// A writer with one floating buffer, whose subpartitions are full with one sealed slot.
 struct Producer {
     writer: Writer,
     shadow: Shadow,
 }
 
 impl Producer {
-    fn new(lanes: usize, mode: FlushMode) -> Self {
-        Self::with_buffers(lanes, 1, mode)
+    fn new(subpartitions: usize, mode: FlushMode) -> Self {
+        Self::with_buffers(subpartitions, 1, mode)
     }
 
-    fn with_buffers(lanes: usize, buffers: usize, mode: FlushMode) -> Self {
-        let shape = Shape {
-            lanes,
+    fn with_buffers(subpartitions: usize, buffers: usize, mode: FlushMode) -> Self {
+        let config = PoolConfig {
+            subpartitions,
             slots: 4,
             reserved_slots: 2,
             buffer_bytes: 2 * RECORD_BYTES,
@@ -68,35 +68,35 @@ impl Producer {
             alignment: 4,
             huge_pages: false,
         };
-        Self { writer: Writer::create(shape, mode).unwrap(), shadow: Shadow::default() }
+        Self { writer: Writer::create(config, mode).unwrap(), shadow: Shadow::default() }
     }
 
-    fn source(&self) -> Arc<Source> {
-        self.writer.source().clone()
+    fn source(&self) -> Arc<SharedWriter> {
+        self.writer.shared().clone()
     }
 
-    fn consumer(&self, lane: usize) -> Consumer {
+    fn consumer(&self, subpartition: usize) -> Consumer {
         let ready = ready_set(1);
-        let reader = self.source().lend(lane, signal(&ready, 0)).unwrap().read(());
+        let reader = self.shared().lend(subpartition, signal(&ready, 0)).unwrap().read(());
         Consumer { reader, ready, shadow: self.shadow.clone(), seen: Vec::new() }
     }
 
-    fn try_write(&mut self, lane: usize, value: u8) -> Result<(), Stall> {
-        let mut claim = self.writer.claim(Target::Lane(lane), RECORD_BYTES)?;
+    fn try_write(&mut self, subpartition: usize, value: u8) -> Result<(), Stall> {
+        let mut claim = self.writer.claim(Target::Subpartition(subpartition), RECORD_BYTES)?;
         self.shadow.write(claim.bytes(), value);
         claim.commit();
         Ok(())
     }
 
-    fn write_sealed(&mut self, lane: usize, value: u8) {
-        self.try_write(lane, value).unwrap();
+    fn write_sealed(&mut self, subpartition: usize, value: u8) {
+        self.try_write(subpartition, value).unwrap();
         self.writer.seal_all();
     }
 
-    fn used_bytes(&mut self, lanes: usize) -> u64 {
+    fn used_bytes(&mut self, subpartitions: usize) -> u64 {
         self.writer.seal_all();
-        (0..lanes).for_each(|lane| _ = self.writer.progress(lane));
-        self.source().used_bytes()
+        (0..subpartitions).for_each(|subpartition| _ = self.writer.progress(subpartition));
+        self.shared().used_bytes()
     }
 }
 
@@ -109,19 +109,19 @@ struct Consumer {
 
 impl Consumer {
     /// Reads what is flushed, and releases nothing.
-    fn look(&mut self) -> Option<Piece> {
+    fn look(&mut self) -> Option<Chunk> {
         self.reader.refresh().unwrap();
         let mut last = None;
-        while let Some(piece) = self.reader.next_piece().unwrap() {
-            self.seen.extend(self.shadow.read(self.reader.bytes(&piece)));
-            last = Some(piece);
+        while let Some(chunk) = self.reader.next_chunk().unwrap() {
+            self.seen.extend(self.shadow.read(self.reader.bytes(&chunk)));
+            last = Some(chunk);
         }
         last
     }
 
     fn pin(&mut self) -> Pin {
-        let piece = self.look().unwrap();
-        self.reader.pin(&piece).unwrap()
+        let chunk = self.look().unwrap();
+        self.reader.pin(&chunk).unwrap()
     }
 
     /// Reads and releases as a gate does, asleep whenever there is nothing.
@@ -133,7 +133,7 @@ impl Consumer {
                 return;
             }
             if self.reader.want_signal() {
-                sleep_until(self.ready.bell(), || !collect(&self.ready).is_empty());
+                sleep_until(self.ready.doorbell(), || !collect(&self.ready).is_empty());
             }
         }
     }
@@ -154,13 +154,13 @@ fn collect(set: &ReadySet) -> Vec<usize> {
     entries
 }
 
-fn sleep_until(bell: &Bell, mut done: impl FnMut() -> bool) {
+fn sleep_until(doorbell: &Doorbell, mut done: impl FnMut() -> bool) {
     loop {
-        bell.prepare(None);
+        doorbell.prepare(None);
         if done() {
-            return bell.cancel();
+            return doorbell.cancel();
         }
-        bell.wait(None);
+        doorbell.wait(None);
     }
 }
 
@@ -231,7 +231,7 @@ mod ring {
     fn a_reader_that_asks_for_a_signal_gets_it_or_sees_the_flush() {
         model(4, || {
             let mut producer = Producer::new(1, FlushMode::Manual);
-            let (source, ready) = (producer.source(), ready_set(1));
+            let (source, ready) = (producer.shared(), ready_set(1));
             producer.try_write(0, 1).unwrap();
             let flushing = spawn(move || producer.writer.flush(0));
             let reader = source.lend(0, signal(&ready, 0)).unwrap().read(());
@@ -260,7 +260,7 @@ mod ring {
             let mut consumer = producer.consumer(0);
             producer.write_sealed(0, 1);
             let writing =
-                spawn(move || sleep_until(producer.source().bell(), || producer.try_write(0, 2).is_ok()));
+                spawn(move || sleep_until(producer.shared().doorbell(), || producer.try_write(0, 2).is_ok()));
             consumer.look();
             consumer.reader.release_read();
             writing.join().unwrap();
@@ -272,33 +272,34 @@ mod ring {
 mod timer {
     use super::*;
 
-    /// A producer whose lane 0 is armed, and will be disarmed by the next pass.
-    fn about_to_disarm(lanes: usize, timer: Waker) -> Producer {
-        let mut producer = Producer::new(lanes, FlushMode::Timer(timer));
+    /// A producer whose subpartition 0 is armed, and will be disarmed by the next pass.
+    fn about_to_disarm(subpartitions: usize, timer: Waker) -> Producer {
+        let mut producer = Producer::new(subpartitions, FlushMode::Timer(timer));
         producer.try_write(0, 1).unwrap();
-        producer.source().flush_armed();
+        producer.shared().flush_armed();
         producer
     }
 
-    /// One more record, on `lane`, and the writer never calls again.
-    fn silent_writer(host: Membarrier, lane: usize, expected: &'static [u8]) {
+    /// One more record, on `subpartition`, and the writer never calls again.
+    fn silent_writer(host: Membarrier, subpartition: usize, expected: &'static [u8]) {
         MEMBARRIER.set(host);
         model(3, move || {
             let alarm = Arc::new(Alarm::default());
             let mut producer = about_to_disarm(2, alarm.clone().into());
             assert!(alarm.wait());
-            let (source, parked, mut consumer) = (producer.source(), alarm.clone(), producer.consumer(lane));
+            let (source, parked, mut consumer) =
+                (producer.shared(), alarm.clone(), producer.consumer(subpartition));
             let timer = spawn(move || {
                 while source.is_scheduled() || parked.wait() {
                     source.is_scheduled().then(|| source.flush_armed());
                 }
             });
-            producer.try_write(lane, 2).unwrap();
+            producer.try_write(subpartition, 2).unwrap();
             alarm.close();
             timer.join().unwrap();
             consumer.look();
             assert_eq!(consumer.seen, expected);
-            assert!(!producer.source().is_scheduled(), "the timer ticks on when idle");
+            assert!(!producer.shared().is_scheduled(), "the timer ticks on when idle");
         });
     }
 
@@ -313,18 +314,18 @@ mod timer {
     }
 
     #[test]
-    fn a_lane_armed_while_the_timer_stops_restarts_it() {
+    fn a_subpartition_armed_while_the_timer_stops_restarts_it() {
         silent_writer(Membarrier::Works, 1, &[2]);
     }
 
     #[test]
-    fn a_lane_stays_watched_once_when_membarrier_is_refused() {
+    fn a_subpartition_stays_watched_once_when_membarrier_is_refused() {
         MEMBARRIER.set(Membarrier::Refused);
         model(4, || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let source = producer.source();
+            let source = producer.shared();
             // Arming reads no payload, so small records share one buffer unshadowed.
-            let mut commit = move || producer.writer.claim(Target::Lane(0), 4).unwrap().commit();
+            let mut commit = move || producer.writer.claim(Target::Subpartition(0), 4).unwrap().commit();
             commit();
             (0..2).for_each(|_| source.flush_armed());
             let timer = spawn({
@@ -336,7 +337,7 @@ mod timer {
             source.flush_armed();
             let mut reader = source.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
             reader.refresh().unwrap();
-            assert_eq!(reader.next_piece().unwrap().unwrap().count(), 3);
+            assert_eq!(reader.next_chunk().unwrap().unwrap().count(), 3);
         });
     }
 
@@ -344,7 +345,7 @@ mod timer {
     fn three_ways(work: fn(&mut Producer)) {
         model(2, move || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let (source, mut consumer) = (producer.source(), producer.consumer(0));
+            let (source, mut consumer) = (producer.shared(), producer.consumer(0));
             producer.try_write(0, 1).unwrap();
             let timer = spawn(move || source.flush_armed());
             let reading = spawn(move || (consumer.look(), consumer).1);
@@ -370,7 +371,7 @@ mod timer {
     fn the_timer_never_takes_back_the_writers_flush() {
         model(3, || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let (source, mut consumer) = (producer.source(), producer.consumer(0));
+            let (source, mut consumer) = (producer.shared(), producer.consumer(0));
             producer.try_write(0, 1).unwrap();
             let timer = spawn(move || source.flush_armed());
             producer.write_sealed(0, 2);
@@ -432,7 +433,7 @@ mod ready {
             let signals = [signal(&set, 0), signal(&Arc::new(set.as_attached()), 1)];
             let raising = signals.map(|signal| spawn(move || signal.raise()));
             let mut found = Vec::new();
-            sleep_until(set.bell(), || {
+            sleep_until(set.doorbell(), || {
                 found.extend(collect(&set));
                 found.len() == 2
             });
@@ -457,43 +458,43 @@ mod ready {
     }
 }
 
-mod bell {
+mod doorbell {
     use super::*;
 
-    fn two_ringers(sleep: fn(&Bell, &dyn Fn() -> bool)) {
+    fn two_ringers(sleep: fn(&Doorbell, &dyn Fn() -> bool)) {
         model(2, move || {
-            let (bell, work) = (ready_set(1).bell().clone(), Arc::new([0, 0].map(AtomicU64::new)));
+            let (doorbell, work) = (ready_set(1).doorbell().clone(), Arc::new([0, 0].map(AtomicU64::new)));
             let ringers = [0, 1].map(|index| {
-                let (bell, work) = (bell.clone(), work.clone());
+                let (doorbell, work) = (doorbell.clone(), work.clone());
                 spawn(move || {
                     work[index].store(1, Relaxed);
-                    bell.ring();
+                    doorbell.ring();
                 })
             });
-            sleep(&bell, &|| work.iter().all(|done| done.load(Relaxed) == 1));
+            sleep(&doorbell, &|| work.iter().all(|done| done.load(Relaxed) == 1));
             ringers.into_iter().for_each(|thread| thread.join().unwrap());
         });
     }
 
     #[test]
     fn a_thread_hears_both_ringers() {
-        two_ringers(|bell, done| sleep_until(bell, done));
+        two_ringers(|doorbell, done| sleep_until(doorbell, done));
     }
 
     #[test]
     fn a_task_hears_both_ringers() {
-        two_ringers(|bell, done| {
+        two_ringers(|doorbell, done| {
             let alarm = Arc::new(Alarm::default());
-            bell.prepare(Some(&alarm.clone().into()));
+            doorbell.prepare(Some(&alarm.clone().into()));
             while !done() {
                 alarm.wait();
-                bell.prepare(Some(&alarm.clone().into()));
+                doorbell.prepare(Some(&alarm.clone().into()));
             }
         });
     }
 }
 
-/// In each of these the writer turns to lane 1, which takes lane 0's buffer if that looks free.
+/// In each of these the writer turns to subpartition 1, which takes subpartition 0's buffer if that looks free.
 mod lending {
     use super::*;
 
@@ -503,8 +504,8 @@ mod lending {
         producer
     }
 
-    /// Runs `leave` beside the writer, and checks that lane 0 holds nothing afterwards.
-    fn race<T>(mut producer: Producer, state: LaneState, leave: impl FnOnce() -> T) {
+    /// Runs `leave` beside the writer, and checks that subpartition 0 holds nothing afterwards.
+    fn race<T>(mut producer: Producer, state: RingState, leave: impl FnOnce() -> T) {
         let writing = spawn(move || {
             producer.try_write(1, 2).unwrap();
             producer
@@ -521,7 +522,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, LaneState::Open, move || {
+            race(producer, RingState::Open, move || {
                 let pin = consumer.pin();
                 consumer.reader.release_read();
                 assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
@@ -535,7 +536,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, LaneState::Cancelled, move || {
+            race(producer, RingState::Cancelled, move || {
                 let pin = consumer.pin();
                 drop(consumer.reader);
                 assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
@@ -548,7 +549,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, LaneState::Cancelled, move || {
+            race(producer, RingState::Cancelled, move || {
                 consumer.look();
                 assert_eq!(consumer.seen, [1]);
             });
@@ -556,19 +557,19 @@ mod lending {
     }
 
     #[test]
-    fn a_returned_loan_frees_what_a_dead_reader_held() {
+    fn a_returned_lease_frees_what_a_dead_reader_held() {
         model(3, || {
             let mut producer = Producer::new(2, FlushMode::Manual);
-            let loan = producer.source().lend(0, signal(&ready_set(1), 0));
-            let mut claim = producer.writer.claim(Target::Lane(0), RECORD_BYTES).unwrap();
+            let lease = producer.shared().lend(0, signal(&ready_set(1), 0));
+            let mut claim = producer.writer.claim(Target::Subpartition(0), RECORD_BYTES).unwrap();
             let place = claim.bytes().as_ptr().addr();
             producer.shadow.write(claim.bytes(), 1);
             claim.commit();
             producer.writer.seal_all();
             let shadow = producer.shadow.clone();
-            race(producer, LaneState::Lost, move || {
+            race(producer, RingState::Lost, move || {
                 shadow.0.lock().unwrap()[&place].with(|_| ());
-                drop(loan);
+                drop(lease);
             });
         });
     }
@@ -584,9 +585,9 @@ mod lending {
             producer.write_sealed(0, 2);
             let shadow = consumer.shadow.clone();
             let keeper = spawn(move || assert_eq!(shadow.read(first.as_ref()), [1]));
-            race(producer, LaneState::Open, move || {
-                let piece = consumer.look().unwrap();
-                let second = consumer.reader.pin(&piece);
+            race(producer, RingState::Open, move || {
+                let chunk = consumer.look().unwrap();
+                let second = consumer.reader.pin(&chunk);
                 consumer.reader.release_read();
                 second.inspect(|pin| assert_eq!(consumer.shadow.read(pin.as_ref()), [2]));
                 keeper.join().unwrap();
@@ -597,13 +598,13 @@ mod lending {
 }
 
 #[test]
-fn a_tally_that_meets_its_mark_is_noticed_by_one_side() {
+fn a_counter_that_meets_its_mark_is_noticed_by_one_side() {
     model(4, || {
-        let tally = Arc::new(Tally::default());
-        assert!(tally.want(10));
-        let raised = tally.clone();
+        let counter = Arc::new(ConsumedCounter::default());
+        assert!(counter.want(10));
+        let raised = counter.clone();
         let raising = spawn(move || raised.raise_to(5));
-        let waits = tally.want(5);
+        let waits = counter.want(5);
         assert!(raising.join().unwrap() || !waits);
     });
 }

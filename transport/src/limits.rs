@@ -7,11 +7,11 @@ pub const SUBPARTITIONS: usize = 10_000;
 /// Channels in a gate or a union.
 pub const GATE_CHANNELS: usize = tidegate_shm::ReadySet::MAX_CAPACITY;
 /// Channels that one peer may have open or parked.
-pub const LINK_CHANNELS: usize = 65_535;
+pub const CONNECTION_CHANNELS: usize = 65_535;
 /// Requests of all peers that wait for a partition to appear.
 pub const PARKED_REQUESTS: usize = 262_144;
 /// Peers connected at once.
-pub const LINKS: usize = 4096;
+pub const CONNECTIONS: usize = 4096;
 /// Connections that have not finished their handshake.
 pub const HANDSHAKES: usize = 256;
 /// The name of a partition or a gate.
@@ -20,8 +20,8 @@ pub const NAME_BYTES: usize = 1024;
 pub const RECORD_BYTES: usize = (1 << 31) - 1024;
 /// The payload of a barrier, a user event or a task event.
 pub const EVENT_BYTES: usize = 16 << 10;
-/// The body of a note: an event's payload, and a barrier's id and timestamp.
-pub const NOTE_BYTES: usize = EVENT_BYTES + 16;
+/// The body of an event: an event's payload, and a barrier's id and timestamp.
+pub const EVENT_BODY_BYTES: usize = EVENT_BYTES + 16;
 /// A failure reason. A longer one is cut.
 pub const REASON_BYTES: usize = 4096;
 /// Task events of one channel that its producer has not handled yet.

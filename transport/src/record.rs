@@ -1,4 +1,4 @@
-//! The format of a channel's bytes: how records are framed, and the tags of its notes.
+//! The format of a channel's bytes: how records are framed, and the tags of its events.
 //!
 //! ```text
 //! | length: u32 | pad | payload | timestamp: i64, if bit 31 of the length is set | pad |
@@ -14,7 +14,7 @@ pub const TIMESTAMP_BYTES: usize = 8;
 /// The most that framing adds to a payload.
 pub const MAX_OVERHEAD_BYTES: usize = 64 + TIMESTAMP_BYTES + 63;
 
-/// The tags of notes, in a ring and on the wire alike.
+/// The tags of events, in a ring and on the wire alike.
 pub mod tag {
     /// The channel is finished.
     pub const END: u8 = 1;
@@ -37,7 +37,7 @@ pub mod tag {
     /// Body: the user's payload.
     pub const USER: u8 = 10;
 
-    /// Whether nothing may follow a note with this tag.
+    /// Whether nothing may follow an event with this tag.
     pub fn is_last(tag: u8) -> bool {
         tag == END || tag == FAIL
     }

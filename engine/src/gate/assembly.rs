@@ -11,19 +11,19 @@ use tidegate_shm::{Slab, map_file};
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
 use tidegate_transport::{Error, ErrorKind, Result};
 
-use crate::site::RecordRules;
+use crate::node_inner::RecordRules;
 
 /// Heap that one gate's unfinished records may take. Past it they spill, whatever their size.
 const HEAP_BYTES: usize = 64 << 20;
 
 /// What the channels of one gate share for this.
-pub(super) struct Workshop {
+pub(super) struct AssemblyBudget {
     rules: Arc<RecordRules>,
     /// Relaxed: only the gate's thread uses it.
     heap_bytes: AtomicUsize,
 }
 
-impl Workshop {
+impl AssemblyBudget {
     pub(super) fn new(rules: Arc<RecordRules>) -> Arc<Self> {
         Arc::new(Self { rules, heap_bytes: 0.into() })
     }
@@ -42,7 +42,7 @@ enum Store {
 }
 
 /// The heap that an assembly is counted with.
-struct HeapUse(Arc<Workshop>, usize);
+struct HeapUse(Arc<AssemblyBudget>, usize);
 
 impl Drop for HeapUse {
     fn drop(&mut self) {
@@ -58,8 +58,8 @@ pub(super) struct Assembly {
 
 impl Assembly {
     /// Starts on a record of `frame_bytes`.
-    pub(super) fn new(workshop: &Arc<Workshop>, frame_bytes: usize) -> Result<Self> {
-        let rules = &workshop.rules;
+    pub(super) fn new(budget: &Arc<AssemblyBudget>, frame_bytes: usize) -> Result<Self> {
+        let rules = &budget.rules;
         if frame_bytes > rules.max_bytes + MAX_OVERHEAD_BYTES {
             let message = format!(
                 "a record of about {frame_bytes} bytes is over this node's limit of {}; raise max_record_bytes",
@@ -68,19 +68,19 @@ impl Assembly {
             return Err(Error::new(ErrorKind::RecordTooLarge, message));
         }
         let on_heap = frame_bytes <= rules.spill_threshold_bytes.saturating_add(MAX_OVERHEAD_BYTES)
-            && workshop.heap_bytes.load(Relaxed) + frame_bytes <= HEAP_BYTES.max(rules.spill_threshold_bytes);
+            && budget.heap_bytes.load(Relaxed) + frame_bytes <= HEAP_BYTES.max(rules.spill_threshold_bytes);
         let (store, heap_bytes) = if on_heap {
             (Store::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
         } else {
             (
                 Store::File(
-                    tempfile::tempfile_in(&rules.spill_dir).map_err(|error| workshop.spill_error(&error))?,
+                    tempfile::tempfile_in(&rules.spill_dir).map_err(|error| budget.spill_error(&error))?,
                 ),
                 0,
             )
         };
-        workshop.heap_bytes.fetch_add(heap_bytes, Relaxed);
-        Ok(Self { store, missing_bytes: frame_bytes, used: HeapUse(workshop.clone(), heap_bytes) })
+        budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
+        Ok(Self { store, missing_bytes: frame_bytes, used: HeapUse(budget.clone(), heap_bytes) })
     }
 
     /// Adds a part, which must not be more than is missing.

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, Error, InletHandle, Patience, Result, ToAddress, limits};
+use tidegate_transport::{Address, ChannelHandle, Error, Result, RetryPolicy, ToAddress, limits};
 
-use super::assembly::Workshop;
+use super::assembly::AssemblyBudget;
 use super::channel::Channel;
 use super::signals::Signals;
+use crate::node_inner::{NodeInner, check_name};
 use crate::probe::{ChannelProbe, GateProbe};
-use crate::site::{Site, check_name};
 use crate::{Gate, Wait};
 
 /// What the host application knows of a producer whose partition has not appeared yet.
@@ -25,7 +25,7 @@ pub enum ProducerState {
 
 /// The channel that a [`producer_state`](GateBuilder::producer_state) callback is asked about.
 #[derive(Clone, Copy)]
-pub struct ChannelSource<'a>(&'a InletHandle);
+pub struct ChannelSource<'a>(&'a ChannelHandle);
 
 impl<'a> ChannelSource<'a> {
     /// Its number in the gate that opened it.
@@ -72,23 +72,23 @@ impl fmt::Debug for ChannelSource<'_> {
 /// ```
 #[must_use]
 pub struct GateBuilder {
-    site: Arc<Site>,
+    node: Arc<NodeInner>,
     name: Option<String>,
     sources: Vec<(Option<Address>, String, usize)>,
     wait: Wait,
-    patience: Patience,
+    retry_policy: RetryPolicy,
     error: Option<Error>,
 }
 
 impl GateBuilder {
-    pub(crate) fn new(site: Arc<Site>) -> Self {
-        let patience = Patience {
+    pub(crate) fn new(node: Arc<NodeInner>) -> Self {
+        let retry_policy = RetryPolicy {
             timeout: Duration::from_secs(60),
             initial_backoff: Duration::from_millis(1),
             max_backoff: Duration::from_millis(100),
             check: None,
         };
-        Self { site, name: None, sources: Vec::new(), wait: Wait::Default, patience, error: None }
+        Self { node, name: None, sources: Vec::new(), wait: Wait::Default, retry_policy, error: None }
     }
 
     /// Its name in the metrics.
@@ -126,14 +126,14 @@ impl GateBuilder {
 
     /// How long a channel waits for its producer's node and partition: 60 s by default.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
-        self.patience.timeout = timeout;
+        self.retry_policy.timeout = timeout;
         self
     }
 
     /// The wait between attempts to reach a node, which doubles from `initial` up to `max`: 1 ms
     /// to 100 ms by default. A node that is reached answers as soon as the partition appears.
     pub fn backoff(mut self, initial: Duration, max: Duration) -> Self {
-        (self.patience.initial_backoff, self.patience.max_backoff) = (initial, max);
+        (self.retry_policy.initial_backoff, self.retry_policy.max_backoff) = (initial, max);
         self
     }
 
@@ -143,7 +143,7 @@ impl GateBuilder {
         mut self,
         callback: impl Fn(ChannelSource<'_>) -> ProducerState + Send + Sync + 'static,
     ) -> Self {
-        self.patience.check = Some(Box::new(move |inlet| match callback(ChannelSource(inlet)) {
+        self.retry_policy.check = Some(Box::new(move |reader| match callback(ChannelSource(reader)) {
             ProducerState::Pending => Ok(()),
             ProducerState::Failed(reason) => Err(reason),
         }));
@@ -153,10 +153,10 @@ impl GateBuilder {
     /// Reserves the channels' memory and requests them. It does not wait: a channel that cannot
     /// be opened is reported by a read.
     pub fn open(self) -> Result<Gate> {
-        let Self { site, name, sources, wait, patience, error } = self;
+        let Self { node, name, sources, wait, retry_policy, error } = self;
         error.map_or(Ok(()), Err)?;
         super::check_channel_count(sources.len())?;
-        if patience.initial_backoff.is_zero() || patience.initial_backoff > patience.max_backoff {
+        if retry_policy.initial_backoff.is_zero() || retry_policy.initial_backoff > retry_policy.max_backoff {
             return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
         }
         for (_, partition, subpartition) in &sources {
@@ -172,19 +172,19 @@ impl GateBuilder {
         let name =
             name.or_else(|| sources.first().map(|(_, partition, _)| partition.clone())).unwrap_or_default();
 
-        let (context, inlets) = site.host.request(sources, patience)?;
-        let (port, workshop) = (site.host.port(), Workshop::new(site.rules.clone()));
-        let probes: Vec<_> = inlets
+        let (context, readers) = node.runtime.request(sources, retry_policy)?;
+        let (handle, budget) = (node.runtime.handle(), AssemblyBudget::new(node.rules.clone()));
+        let probes: Vec<_> = readers
             .iter()
-            .map(|inlet| Arc::new(ChannelProbe::new(inlet.handle().clone(), port.clone())))
+            .map(|reader| Arc::new(ChannelProbe::new(reader.handle().clone(), handle.clone())))
             .collect();
-        let channels = inlets
+        let channels = readers
             .into_iter()
             .zip(&probes)
-            .map(|(inlet, probe)| Channel::new(inlet, probe.clone(), workshop.clone()))
+            .map(|(reader, probe)| Channel::new(reader, probe.clone(), budget.clone()))
             .collect();
-        let signals = Signals::new(context.ready().clone(), port.clone());
-        Ok(Gate::new(channels, signals, wait, site.probe.gates.add(GateProbe::new(name, probes))))
+        let signals = Signals::new(context.ready().clone(), handle.clone());
+        Ok(Gate::new(channels, signals, wait, node.probe.gates.add(GateProbe::new(name, probes))))
     }
 }
 

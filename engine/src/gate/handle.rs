@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tidegate_transport::{InletHandle, Result, ToAddress};
+use tidegate_transport::{ChannelHandle, Result, ToAddress};
 
 use crate::GateMetrics;
 use crate::event::check_payload;
@@ -26,14 +26,14 @@ use crate::probe::GateProbe;
 pub struct GateHandle(pub(super) Arc<GateProbe>);
 
 impl GateHandle {
-    fn inlet(&self, channel: usize) -> Result<&InletHandle> {
-        Ok(&self.0.channel(channel)?.inlet)
+    fn reader(&self, channel: usize) -> Result<&ChannelHandle> {
+        Ok(&self.0.channel(channel)?.reader)
     }
 
     /// Says where an [unknown channel](crate::GateBuilder::unknown_channel)'s producer is. Its
     /// request timeout starts now.
     pub fn locate(&self, channel: usize, address: impl ToAddress) -> Result<()> {
-        self.inlet(channel)?.locate(&address.to_address()?).map_err(|error| error.on_channel(channel))
+        self.reader(channel)?.locate(&address.to_address()?).map_err(|error| error.on_channel(channel))
     }
 
     /// Sends up to 16 KiB back to one channel's producer, without waiting and without credit.
@@ -41,12 +41,15 @@ impl GateHandle {
     /// Events arrive in order. They are held until the channel is open, and dropped if it has
     /// ended. With 64 of them not handled yet, the error is [`Full`](crate::ErrorKind::Full).
     pub fn send_task_event(&self, channel: usize, payload: impl AsRef<[u8]>) -> Result<()> {
-        send(&[(channel, self.inlet(channel)?)], payload.as_ref())
+        send(&[(channel, self.reader(channel)?)], payload.as_ref())
     }
 
     /// [`send_task_event`](Self::send_task_event) on every channel, or on none.
     pub fn broadcast_task_event(&self, payload: impl AsRef<[u8]>) -> Result<()> {
-        send(&Vec::from_iter(self.0.channels.iter().map(|probe| &*probe.inlet).enumerate()), payload.as_ref())
+        send(
+            &Vec::from_iter(self.0.channels.iter().map(|probe| &*probe.reader).enumerate()),
+            payload.as_ref(),
+        )
     }
 
     /// A snapshot.
@@ -55,13 +58,17 @@ impl GateHandle {
     }
 }
 
-fn send(inlets: &[(usize, &InletHandle)], payload: &[u8]) -> Result<()> {
+fn send(readers: &[(usize, &ChannelHandle)], payload: &[u8]) -> Result<()> {
     check_payload(payload)?;
     let mut reserved = Vec::new();
-    let outcome = inlets.iter().filter(|(_, inlet)| !inlet.is_closed()).try_for_each(|&(channel, inlet)| {
-        inlet.reserve_task_event().map(|()| reserved.push(inlet)).map_err(|error| error.on_channel(channel))
-    });
-    reserved.into_iter().for_each(|inlet| inlet.send_task_event(outcome.is_ok().then_some(payload)));
+    let outcome =
+        readers.iter().filter(|(_, reader)| !reader.is_closed()).try_for_each(|&(channel, reader)| {
+            reader
+                .reserve_task_event()
+                .map(|()| reserved.push(reader))
+                .map_err(|error| error.on_channel(channel))
+        });
+    reserved.into_iter().for_each(|reader| reader.send_task_event(outcome.is_ok().then_some(payload)));
     outcome
 }
 

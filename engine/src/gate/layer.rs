@@ -9,7 +9,7 @@ use super::{Gate, Records};
 
 impl Gate {
     pub(crate) fn is_open(&self, channel: usize) -> bool {
-        self.channels.get(channel).is_some_and(|channel| channel.inlet.is_some())
+        self.channels.get(channel).is_some_and(|channel| channel.reader.is_some())
     }
 
     pub(crate) fn set_paused(&mut self, channel: usize, paused: bool) {
@@ -19,8 +19,8 @@ impl Gate {
     }
 
     pub(crate) fn set_limit(&mut self, channel: usize, bytes: Option<usize>) {
-        if let Some(inlet) = &mut self.channels[channel].inlet {
-            inlet.set_window(bytes.map(|bytes| bytes as u64));
+        if let Some(reader) = &mut self.channels[channel].reader {
+            reader.set_window(bytes.map(|bytes| bytes as u64));
         }
     }
 

@@ -104,7 +104,7 @@ impl Gate {
     fn new(channels: Vec<Channel>, signals: Signals, wait: Wait, probe: Listed<GateProbe>) -> Self {
         Self {
             schedule: Schedule::new(channels.len()),
-            open_channels: channels.iter().filter(|channel| channel.inlet.is_some()).count(),
+            open_channels: channels.iter().filter(|channel| channel.reader.is_some()).count(),
             channels,
             signals,
             lent: None,

@@ -44,9 +44,9 @@ impl Gate {
             && let Some(channel) = self.schedule.next(&self.signals, &self.channels)
         {
             let state = &mut self.channels[channel];
-            let was_open = state.inlet.is_some();
+            let was_open = state.reader.is_some();
             let turn = state.settle().and_then(|()| state.turn(self.announce));
-            self.open_channels -= usize::from(was_open && state.inlet.is_none());
+            self.open_channels -= usize::from(was_open && state.reader.is_none());
             let step = match turn {
                 Err(error) => return self.fail(channel, error),
                 Ok(Turn::Dry) => {
@@ -62,9 +62,9 @@ impl Gate {
                     continue;
                 }
                 Ok(Turn::Records) => {
-                    self.remote = state.inlet.as_ref().is_some_and(|inlet| !inlet.is_local());
+                    self.remote = state.reader.as_ref().is_some_and(|reader| !reader.is_local());
                     self.bulk = self.remote
-                        && state.inlet.as_ref().is_some_and(|inlet| inlet.bytes().len() >= BULK_BYTES);
+                        && state.reader.as_ref().is_some_and(|reader| reader.bytes().len() >= BULK_BYTES);
                     self.lent = Some(channel);
                     Step::Records { channel }
                 }
@@ -105,7 +105,7 @@ impl Gate {
     }
 
     pub(super) fn close(&mut self, channel: usize) {
-        self.open_channels -= usize::from(self.channels[channel].inlet.is_some());
+        self.open_channels -= usize::from(self.channels[channel].reader.is_some());
         self.channels[channel].close();
     }
 
@@ -124,12 +124,12 @@ impl Gate {
 
     /// Blocks until a step may be ready. False once `deadline` has passed.
     pub(crate) fn idle(&mut self, deadline: Option<Instant>) -> bool {
-        let needs_io_thread = self.remote && self.signals.assists().next().is_none();
+        let needs_io_thread = self.remote && self.signals.caller_drivers().next().is_none();
         let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, deadline };
         let (Self { schedule, signals, channels, probe, .. }, mut last_seen) = (&mut *self, None);
         let ready = || {
             schedule.watch(channels) || schedule.collect(signals, channels) || {
-                signals.assists().for_each(|assist| assist.drive(true));
+                signals.caller_drivers().for_each(|caller_driver| caller_driver.drive(true));
                 false
             }
         };
@@ -160,7 +160,7 @@ impl Gate {
     }
 
     fn drive(&self) -> bool {
-        self.signals.assists().map(|assist| assist.drive(true)).count() > 0
+        self.signals.caller_drivers().map(|caller_driver| caller_driver.drive(true)).count() > 0
     }
 
     /// False if there is work after all.
@@ -171,7 +171,7 @@ impl Gate {
             self.signals.cancel();
             return false;
         }
-        self.signals.assists().for_each(|assist| assist.hand_over());
+        self.signals.caller_drivers().for_each(|caller_driver| caller_driver.hand_over());
         self.probe.idle.start(Instant::now());
         true
     }

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
 use tidegate_shm::{Slab, prefetch};
-use tidegate_transport::Inlet;
+use tidegate_transport::ChannelReader;
 use tidegate_transport::record::{Framed, Splitter};
 
 use crate::probe::ChannelProbe;
@@ -19,9 +19,9 @@ const PREFETCH_BYTES: usize = 2048;
 /// [`Records`] can be `Send`: one thread uses them at a time, and Relaxed does.
 pub(crate) struct Run {
     pub(crate) alignment: usize,
-    /// The bytes, if they are not those of the inlet's delivery.
+    /// The bytes, if they are not those of the reader's chunk.
     owned: Option<Bytes>,
-    /// The inlet's bytes, once a record was kept. `None` if they cannot be kept in place.
+    /// The reader's bytes, once a record was kept. `None` if they cannot be kept in place.
     kept: OnceLock<Option<Bytes>>,
     unread_bytes: AtomicUsize,
     unread_records: AtomicU32,
@@ -29,7 +29,7 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    /// The `len` bytes of an inlet's delivery.
+    /// The `len` bytes of a reader's chunk.
     #[inline]
     pub(super) fn in_place(len: usize, records: u32, alignment: usize) -> Self {
         Self {
@@ -69,15 +69,15 @@ impl Run {
     pub(crate) fn lend<'a>(
         &'a self,
         channel: usize,
-        inlet: Option<&'a Inlet>,
+        reader: Option<&'a ChannelReader>,
         probe: &'a ChannelProbe,
     ) -> Records<'a> {
-        let bytes = self.owned.as_deref().or(inlet.map(Inlet::bytes)).unwrap_or_default();
+        let bytes = self.owned.as_deref().or(reader.map(ChannelReader::bytes)).unwrap_or_default();
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
         rest[..rest.len().min(PREFETCH_BYTES)].iter().step_by(64).for_each(|line| prefetch(line));
         self.unread_bytes.store(0, Relaxed);
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
-        Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, inlet, probe }
+        Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, reader, probe }
     }
 }
 
@@ -124,7 +124,7 @@ pub struct Records<'a> {
     channel: usize,
     bytes: &'a [u8],
     run: &'a Run,
-    inlet: Option<&'a Inlet>,
+    reader: Option<&'a ChannelReader>,
     probe: &'a ChannelProbe,
 }
 
@@ -179,8 +179,11 @@ impl<'a> Records<'a> {
             return Bytes::new();
         }
         if all.start <= part.start && part.end <= all.end {
-            let whole =
-                self.run.owned.as_ref().or_else(|| self.run.kept.get_or_init(|| self.inlet?.keep()).as_ref());
+            let whole = self
+                .run
+                .owned
+                .as_ref()
+                .or_else(|| self.run.kept.get_or_init(|| self.reader?.keep()).as_ref());
             if let Some(whole) = whole {
                 return whole.slice_ref(record);
             }

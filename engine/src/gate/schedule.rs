@@ -59,7 +59,7 @@ impl Schedule {
             (0..size_of::<Channel>())
                 .step_by(64)
                 .for_each(|offset| tidegate_shm::prefetch(state.wrapping_add(offset)));
-            channels[next].inlet.iter().for_each(|inlet| inlet.warm());
+            channels[next].reader.iter().for_each(|reader| reader.warm());
         }
         Some(channel)
     }
@@ -74,8 +74,8 @@ impl Schedule {
             }
         };
         polled.retain(|&channel| {
-            let Some(inlet) = &channels[channel].inlet else { return false };
-            let news = inlet.has_news();
+            let Some(reader) = &channels[channel].reader else { return false };
+            let news = reader.has_news();
             if news {
                 found(channel);
             }
@@ -90,8 +90,8 @@ impl Schedule {
     #[inline]
     pub(super) fn watch(&mut self, channels: &[Channel]) -> bool {
         let Some(&channel) = self.polled.last() else { return false };
-        let Some(inlet) = &channels[channel].inlet else { return false };
-        let news = (0..WATCH_POLLS).any(|_| inlet.has_news());
+        let Some(reader) = &channels[channel].reader else { return false };
+        let news = (0..WATCH_POLLS).any(|_| reader.has_news());
         if news {
             self.polled.pop();
             self.push(channel);
@@ -102,7 +102,7 @@ impl Schedule {
 
     /// `channel` has run dry.
     pub(super) fn rest(&mut self, channel: usize, channels: &[Channel]) {
-        if !channels[channel].inlet.as_ref().is_some_and(|inlet| inlet.is_local())
+        if !channels[channel].reader.as_ref().is_some_and(|reader| reader.is_local())
             || self.polled.contains(&channel)
         {
             return;
@@ -122,7 +122,7 @@ impl Schedule {
     }
 
     fn ask_for_signal(&mut self, channel: usize, channels: &[Channel]) {
-        if channels[channel].inlet.as_ref().is_some_and(|inlet| !inlet.want_signal()) {
+        if channels[channel].reader.as_ref().is_some_and(|reader| !reader.want_signal()) {
             self.push(channel);
         }
     }

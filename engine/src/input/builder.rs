@@ -5,7 +5,7 @@ use std::time::Duration;
 use tidegate_transport::{Error, Result, limits};
 
 use super::Input;
-use super::reading::Reader;
+use super::reading::InputReader;
 use super::settings::{CheckpointMode, Settings};
 use super::state::{InputState, Layout};
 use crate::Gate;
@@ -89,7 +89,7 @@ impl InputBuilder {
             Some(state) => state.fit(layout)?.with_active_producers(),
             None => InputState::fresh(layout),
         };
-        Ok(Input(Reader::new(self.gate, &self.settings, state)))
+        Ok(Input(InputReader::new(self.gate, &self.settings, state)))
     }
 
     fn check_settings(&self) -> Result<()> {

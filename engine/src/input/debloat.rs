@@ -10,7 +10,7 @@ const MAX_SAMPLE_PERIOD: Duration = Duration::from_millis(50);
 const HYSTERESIS: usize = 8;
 
 #[derive(Clone, Debug)]
-struct Channel {
+struct ChannelRate {
     unsampled_bytes: usize,
     bytes_per_second: f64,
     limit_bytes: usize,
@@ -23,12 +23,12 @@ pub(super) struct Debloater {
     target: Duration,
     period: Duration,
     sampled: Instant,
-    channels: Vec<Channel>,
+    channels: Vec<ChannelRate>,
 }
 
 impl Debloater {
     pub fn new(channels: usize, target: Duration, now: Instant) -> Self {
-        let channel = Channel { unsampled_bytes: 0, bytes_per_second: 0.0, limit_bytes: MIN_LIMIT_BYTES };
+        let channel = ChannelRate { unsampled_bytes: 0, bytes_per_second: 0.0, limit_bytes: MIN_LIMIT_BYTES };
         let period = (target / 4).clamp(MIN_SAMPLE_PERIOD, MAX_SAMPLE_PERIOD);
         Self { target, period, sampled: now, channels: vec![channel; channels] }
     }

@@ -33,7 +33,7 @@ pub use state::InputState;
 
 use crate::wait::deadline_after;
 use crate::{Gate, GateHandle};
-use reading::{Reader, Turn};
+use reading::{InputReader, InputTurn};
 
 /// A [`Gate`] whose barriers become checkpoints, and whose watermarks become one clock.
 ///
@@ -74,7 +74,7 @@ use reading::{Reader, Turn};
 /// assert_eq!((stored.unwrap().0, count), (2, 4));
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-pub struct Input(Reader);
+pub struct Input(InputReader);
 
 impl Input {
     /// Takes over `gate`, with the pausing and the limits of its channels.
@@ -158,7 +158,7 @@ impl Input {
         self.item(turn)
     }
 
-    fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Turn>>> {
+    fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<InputTurn>>> {
         let turn = self.0.advance(true);
         if turn.is_pending() {
             self.0.gate.register(cx);
@@ -168,7 +168,7 @@ impl Input {
     }
 
     #[inline]
-    fn item(&mut self, turn: Poll<Result<Option<Turn>>>) -> Poll<Result<Option<InputItem<'_>>>> {
+    fn item(&mut self, turn: Poll<Result<Option<InputTurn>>>) -> Poll<Result<Option<InputItem<'_>>>> {
         turn.map_ok(|turn| turn.map(|turn| self.0.item(turn)))
     }
 }

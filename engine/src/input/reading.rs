@@ -21,7 +21,7 @@ use crate::gate::{Run, Step};
 use crate::{Event, Gate};
 
 /// What the application gets next. It borrows nothing.
-pub(super) enum Turn {
+pub(super) enum InputTurn {
     /// Those that the reader has lent.
     Records,
     Event(InputEvent),
@@ -48,7 +48,7 @@ struct Valve {
     limit_bytes: Option<usize>,
 }
 
-pub(super) struct Reader {
+pub(super) struct InputReader {
     pub gate: Gate,
     pub progress: Progress,
     pub held: bool,
@@ -67,7 +67,7 @@ pub(super) struct Reader {
     withheld: Vec<usize>,
 }
 
-impl Reader {
+impl InputReader {
     pub fn new(mut gate: Gate, settings: &Settings, state: InputState) -> Self {
         let channels = gate.channels();
         if settings.mode == CheckpointMode::Unaligned {
@@ -102,11 +102,11 @@ impl Reader {
     /// The next turn, without waiting. The gate goes first, so that an announcement never waits
     /// behind the replay queues. A caller that `will_wait` leaves the I/O to its wait.
     #[inline]
-    pub fn advance(&mut self, will_wait: bool) -> Poll<Result<Option<Turn>>> {
+    pub fn advance(&mut self, will_wait: bool) -> Poll<Result<Option<InputTurn>>> {
         self.take_back();
         loop {
             if let Some(event) = self.events.pop_front() {
-                return Poll::Ready(Ok(Some(Turn::Event(event))));
+                return Poll::Ready(Ok(Some(InputTurn::Event(event))));
             }
             if self.aligner.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
                 self.decide();
@@ -131,19 +131,19 @@ impl Reader {
             };
             if lent.is_some() {
                 self.lent = lent;
-                return Poll::Ready(Ok(Some(Turn::Records)));
+                return Poll::Ready(Ok(Some(InputTurn::Records)));
             }
         }
     }
 
     #[inline]
-    pub fn item(&mut self, turn: Turn) -> InputItem<'_> {
+    pub fn item(&mut self, turn: InputTurn) -> InputItem<'_> {
         match (turn, &self.lent) {
-            (Turn::Event(event), _) => InputItem::Event(event),
-            (Turn::Records, Some(Lent { channel, replayed: Some(run), .. })) => {
+            (InputTurn::Event(event), _) => InputItem::Event(event),
+            (InputTurn::Records, Some(Lent { channel, replayed: Some(run), .. })) => {
                 InputItem::Records(self.gate.lend(*channel, run))
             }
-            (Turn::Records, _) => InputItem::Records(self.gate.records()),
+            (InputTurn::Records, _) => InputItem::Records(self.gate.records()),
         }
     }
 

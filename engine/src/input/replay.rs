@@ -18,7 +18,7 @@ pub(super) enum Replayed {
 }
 
 #[derive(Default)]
-struct Queue {
+struct RemoteQueue {
     entries: VecDeque<InFlight>,
     /// It comes after the entries.
     failure: Option<Error>,
@@ -26,14 +26,14 @@ struct Queue {
 
 /// A queue for each channel. Those that hold something take turns.
 pub(super) struct Replay {
-    queues: Vec<Queue>,
+    queues: Vec<RemoteQueue>,
     turns: VecDeque<usize>,
 }
 
 impl Replay {
     pub fn new(in_flight: Vec<Vec<InFlight>>) -> Self {
         let turns = (0..in_flight.len()).filter(|&channel| !in_flight[channel].is_empty()).collect();
-        let queue = |entries: Vec<_>| Queue { entries: entries.into(), failure: None };
+        let queue = |entries: Vec<_>| RemoteQueue { entries: entries.into(), failure: None };
         Self { queues: in_flight.into_iter().map(queue).collect(), turns }
     }
 
@@ -91,7 +91,7 @@ impl Replay {
         self.end_turn();
     }
 
-    fn queue_for_more(&mut self, channel: usize) -> &mut Queue {
+    fn queue_for_more(&mut self, channel: usize) -> &mut RemoteQueue {
         if !self.holds(channel) {
             self.turns.push_back(channel);
         }

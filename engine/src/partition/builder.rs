@@ -7,10 +7,10 @@ use std::time::Duration;
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
 use tidegate_transport::{Error, PoolRequest, Result, TaskEventHandler, limits};
 
-use super::outlet::Outlet;
 use super::waiting::Waiter;
+use super::writer::PartitionWriter;
+use crate::node_inner::{NodeInner, check_name};
 use crate::probe::PartitionProbe;
-use crate::site::{Site, check_name};
 use crate::{KeyGroups, Partition};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
@@ -53,7 +53,7 @@ impl Default for Flush {
 /// ```
 #[must_use]
 pub struct PartitionBuilder {
-    site: Arc<Site>,
+    node: Arc<NodeInner>,
     name: String,
     pool: PoolRequest,
     flush: Flush,
@@ -62,20 +62,20 @@ pub struct PartitionBuilder {
 }
 
 impl PartitionBuilder {
-    pub(crate) fn new(site: Arc<Site>, name: String) -> Self {
+    pub(crate) fn new(node: Arc<NodeInner>, name: String) -> Self {
         let pool = PoolRequest {
-            lanes: 1,
+            subpartitions: 1,
             alignment: 4,
             pool_bytes: None,
             max_claim_bytes: 64 << 10,
             overdraft_bytes: 0,
         };
-        Self { site, name, pool, flush: Flush::default(), key_groups: None, on_task_event: None }
+        Self { node, name, pool, flush: Flush::default(), key_groups: None, on_task_event: None }
     }
 
     /// The number of consumers: 1 by default, and up to 10,000.
     pub fn subpartitions(mut self, count: usize) -> Self {
-        self.pool.lanes = count;
+        self.pool.subpartitions = count;
         self
     }
 
@@ -131,10 +131,10 @@ impl PartitionBuilder {
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { site, name, mut pool, flush, key_groups, on_task_event } = self;
+        let Self { node, name, mut pool, flush, key_groups, on_task_event } = self;
         check_name(&name)?;
         for (setting, value, range) in [
-            ("subpartitions", pool.lanes, 1..=limits::SUBPARTITIONS),
+            ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
             ("pool_bytes", pool.pool_bytes.unwrap_or(0), 0..=MAX_POOL_BYTES),
             ("max_reserve_bytes", pool.max_claim_bytes, 0..=MAX_RESERVE_BYTES),
             ("overdraft_bytes", pool.overdraft_bytes, 0..=MAX_OVERDRAFT_BYTES),
@@ -153,29 +153,30 @@ impl PartitionBuilder {
                 pool.alignment
             )));
         }
-        let key_groups = key_groups
-            .map_or(KeyGroups::new(pool.lanes), |groups| KeyGroups::with_groups(pool.lanes, groups))?;
+        let key_groups = key_groups.map_or(KeyGroups::new(pool.subpartitions), |groups| {
+            KeyGroups::with_groups(pool.subpartitions, groups)
+        })?;
         let interval = match flush {
             Flush::Interval(interval) => Some(interval.min(Duration::from_secs(86_400))),
             Flush::EveryRecord => Some(Duration::ZERO),
             Flush::Manual => None,
         };
-        let max_reserve_bytes = pool.max_claim_bytes.min(site.rules.max_bytes);
+        let max_reserve_bytes = pool.max_claim_bytes.min(node.rules.max_bytes);
         pool.alignment = pool.alignment.max(4);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
-        let (writer, export) = site.host.publish(&name, pool, interval, on_task_event)?;
-        let backpressured = (0..pool.lanes).map(|_| Default::default()).collect();
-        let probe = site.probe.partitions.add(PartitionProbe { export: export.clone(), backpressured });
-        let outlet = Outlet::new(
+        let (writer, published) = node.runtime.publish(&name, pool, interval, on_task_event)?;
+        let backpressured = (0..pool.subpartitions).map(|_| Default::default()).collect();
+        let probe = node.probe.partitions.add(PartitionProbe { published: published.clone(), backpressured });
+        let writer = PartitionWriter::new(
             writer,
-            export,
-            site.host.port().clone(),
+            published,
+            node.runtime.handle().clone(),
             pool.alignment,
-            site.rules.max_bytes,
+            node.rules.max_bytes,
             max_reserve_bytes,
         );
-        Ok(Partition { waiter: Waiter::new(outlet, probe), key_groups, next_in_turn: 0 })
+        Ok(Partition { waiter: Waiter::new(writer, probe), key_groups, next_in_turn: 0 })
     }
 }
 

@@ -6,11 +6,11 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_shm::LaneState;
+use tidegate_shm::RingState;
 use tidegate_transport::{Error, ErrorKind, Result};
 
-use super::outlet::{Outlet, Step};
 use super::waiting::Waiter;
+use super::writer::{PartitionWriter, WriteStep};
 use crate::wait::deadline_after;
 
 /// The end of a partition, on its way to the consumers. Wait for it, or await it.
@@ -35,52 +35,55 @@ use crate::wait::deadline_after;
 #[must_use = "only the wait tells whether the consumers got everything"]
 pub struct Finish {
     waiter: Waiter,
-    progress: Progress,
+    progress: FinishProgress,
 }
 
-struct Progress {
+struct FinishProgress {
     /// The subpartitions that got the ending, in order.
-    audience: Vec<usize>,
+    recipients: Vec<usize>,
     /// A failure is not kept for consumers that have not come yet.
     failed: bool,
     next: usize,
     error: Option<Error>,
 }
 
-impl Progress {
-    fn step(&mut self, outlet: &mut Outlet) -> Result<Step> {
-        while let Some(status) = outlet.export.lanes.get(self.next) {
-            let (lane, absent) = (self.next, status.consumer.get().is_none());
-            let (state, released) = outlet.writer.progress(lane);
-            if !(released && self.audience.binary_search(&lane).is_ok() || self.failed && absent) {
-                outlet.check(tidegate_shm::Target::All)?;
-                if state == LaneState::Open {
-                    return Ok(Step::Full(lane));
+impl FinishProgress {
+    fn step(&mut self, writer: &mut PartitionWriter) -> Result<WriteStep> {
+        while let Some(status) = writer.published.subpartitions.get(self.next) {
+            let (subpartition, absent) = (self.next, status.consumer.get().is_none());
+            let (state, released) = writer.pool.progress(subpartition);
+            if !(released && self.recipients.binary_search(&subpartition).is_ok() || self.failed && absent) {
+                writer.check(tidegate_shm::Target::All)?;
+                if state == RingState::Open {
+                    return Ok(WriteStep::Full(subpartition));
                 }
-                self.error.get_or_insert_with(|| outlet.why_closed(lane));
+                self.error.get_or_insert_with(|| writer.why_closed(subpartition));
             }
             self.next += 1;
         }
-        outlet.port.retire(&outlet.export);
-        self.error.clone().map_or(Ok(Step::Done), Err)
+        writer.node.retire(&writer.published);
+        self.error.clone().map_or(Ok(WriteStep::Done), Err)
     }
 }
 
 impl Finish {
     pub(super) fn new(mut waiter: Waiter, reason: Option<&str>) -> Self {
-        let audience = waiter.outlet.end(reason);
-        Self { waiter, progress: Progress { audience, failed: reason.is_some(), next: 0, error: None } }
+        let recipients = waiter.writer.end(reason);
+        Self {
+            waiter,
+            progress: FinishProgress { recipients, failed: reason.is_some(), next: 0, error: None },
+        }
     }
 
     /// Blocks until every consumer has read the end, or has left.
     pub fn wait(mut self) -> Result<()> {
-        self.waiter.block(|outlet| self.progress.step(outlet))
+        self.waiter.block(|writer| self.progress.step(writer))
     }
 
     /// Like [`wait`](Finish::wait), but gives [`ErrorKind::TimedOut`] after `timeout`. It can be
     /// called again.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
-        match self.waiter.block_until(deadline_after(timeout), |outlet| self.progress.step(outlet)) {
+        match self.waiter.block_until(deadline_after(timeout), |writer| self.progress.step(writer)) {
             Poll::Ready(outcome) => outcome,
             Poll::Pending => {
                 let message = format!("its consumer has not read the end within {timeout:?}");
@@ -92,7 +95,7 @@ impl Finish {
     /// Stops waiting for consumers that have not come yet: they get `reason` as the producer's
     /// failure, and the memory is freed once those that did come are done.
     pub fn abort(self, reason: impl AsRef<str>) {
-        self.waiter.outlet.port.withdraw(&self.waiter.outlet.export, reason.as_ref());
+        self.waiter.writer.node.withdraw(&self.waiter.writer.published, reason.as_ref());
     }
 }
 
@@ -101,12 +104,14 @@ impl Future for Finish {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
         let Self { waiter, progress } = self.get_mut();
-        waiter.poll(cx, |outlet| progress.step(outlet))
+        waiter.poll(cx, |writer| progress.step(writer))
     }
 }
 
 impl fmt::Debug for Finish {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Finish").field("partition", &self.waiter.outlet.export.name).finish_non_exhaustive()
+        f.debug_struct("Finish")
+            .field("partition", &self.waiter.writer.published.name)
+            .finish_non_exhaustive()
     }
 }

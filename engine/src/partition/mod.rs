@@ -1,13 +1,13 @@
 //! The producer's API. Each call tries the hot path, and otherwise hands a step of the
-//! [`outlet`] to one of the three ways of [`waiting`].
+//! [`writer`] to one of the three ways of [`waiting`].
 
 mod builder;
 mod claim;
 mod finish;
-mod outlet;
 mod record;
 mod sink;
 mod waiting;
+mod writer;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -23,8 +23,8 @@ pub use record::Record;
 pub use sink::PartitionSink;
 
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
-use outlet::PLAIN;
 use waiting::Waiter;
+use writer::PLAIN;
 
 /// One producer's output: a subpartition for each consumer, all in one pool of shared memory.
 ///
@@ -64,14 +64,14 @@ impl Partition {
     /// Writes one record, of any size up to the node's limit.
     #[inline(always)]
     pub fn write<'r>(&mut self, subpartition: usize, record: impl Into<Record<'r>>) -> Result<()> {
-        self.put(Target::Lane(subpartition), record.into())
+        self.put(Target::Subpartition(subpartition), record.into())
     }
 
     /// Writes one record whole, or not at all. One over
     /// [`max_reserve_bytes`](PartitionBuilder::max_reserve_bytes) is refused if it would have to span buffers.
     #[inline(always)]
     pub fn try_write<'r>(&mut self, subpartition: usize, record: impl Into<Record<'r>>) -> Result<()> {
-        self.try_put(Target::Lane(subpartition), record.into())
+        self.try_put(Target::Subpartition(subpartition), record.into())
     }
 
     /// [`write`](Self::write) for a task.
@@ -80,7 +80,7 @@ impl Partition {
         subpartition: usize,
         record: impl Into<Record<'r>>,
     ) -> Result<()> {
-        self.put_async(Target::Lane(subpartition), record.into()).await
+        self.put_async(Target::Subpartition(subpartition), record.into()).await
     }
 
     /// Writes all `parts` as one record.
@@ -129,18 +129,18 @@ impl Partition {
     /// [`max_reserve_bytes`](PartitionBuilder::max_reserve_bytes), to fill in place.
     #[inline(always)]
     pub fn reserve(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
-        self.claim(subpartition, len, move |waiter| waiter.block(|outlet| outlet.prepare(subpartition, len)))
+        self.claim(subpartition, len, move |waiter| waiter.block(|writer| writer.prepare(subpartition, len)))
     }
 
     /// [`reserve`](Self::reserve) without waiting.
     #[inline(always)]
     pub fn try_reserve(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
-        self.claim(subpartition, len, move |waiter| waiter.once(|outlet| outlet.prepare(subpartition, len)))
+        self.claim(subpartition, len, move |waiter| waiter.once(|writer| writer.prepare(subpartition, len)))
     }
 
     /// [`reserve`](Self::reserve) for a task.
     pub async fn reserve_async(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
-        poll_fn(|cx| self.waiter.poll(cx, |outlet| outlet.prepare(subpartition, len))).await?;
+        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.prepare(subpartition, len))).await?;
         self.claim(subpartition, len, |_| Ok(()))
     }
 
@@ -151,20 +151,20 @@ impl Partition {
     pub fn emit(&mut self, event: &Event) -> Result<()> {
         let event = event.encode()?;
         self.waiter
-            .block(|outlet| outlet.note(Target::All, event.note()))
-            .map(|()| self.waiter.outlet.drive())
+            .block(|writer| writer.write_event(Target::All, event.raw()))
+            .map(|()| self.waiter.writer.drive())
     }
 
     /// [`emit`](Self::emit) without waiting.
     pub fn try_emit(&mut self, event: &Event) -> Result<()> {
         let event = event.encode()?;
-        self.waiter.once(|outlet| outlet.note(Target::All, event.note()))
+        self.waiter.once(|writer| writer.write_event(Target::All, event.raw()))
     }
 
     /// [`emit`](Self::emit) for a task.
     pub async fn emit_async(&mut self, event: &Event) -> Result<()> {
         let event = event.encode()?;
-        poll_fn(|cx| self.waiter.poll(cx, |outlet| outlet.note(Target::All, event.note()))).await
+        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.write_event(Target::All, event.raw()))).await
     }
 
     /// Sends `event` to one subpartition, after its records so far, and flushes that. A barrier
@@ -174,14 +174,14 @@ impl Partition {
             return Err(Error::invalid("a barrier goes to every subpartition: use `emit`"));
         }
         let event = event.encode()?;
-        self.waiter.block(|outlet| outlet.note(Target::Lane(subpartition), event.note()))
+        self.waiter.block(|writer| writer.write_event(Target::Subpartition(subpartition), event.raw()))
     }
 
     /// Makes every record so far visible to its consumer. It never waits.
     #[inline]
     pub fn flush(&mut self) {
-        (0..self.subpartitions()).for_each(|lane| self.waiter.outlet.writer.flush(lane));
-        self.waiter.outlet.drive();
+        (0..self.subpartitions()).for_each(|subpartition| self.waiter.writer.pool.flush(subpartition));
+        self.waiter.writer.drive();
     }
 
     /// Whether `subpartition` takes its [overdraft](PartitionBuilder::overdraft_bytes) now, without a
@@ -190,13 +190,13 @@ impl Partition {
     pub fn has_room(&mut self, subpartition: usize) -> bool {
         !self
             .waiter
-            .once(|outlet| outlet.room(subpartition))
+            .once(|writer| writer.room(subpartition))
             .is_err_and(|error| error.kind() == crate::ErrorKind::Full)
     }
 
     /// Waits until [`has_room`](Self::has_room). It fails if writing would.
     pub async fn room_async(&mut self, subpartition: usize) -> Result<()> {
-        poll_fn(|cx| self.waiter.poll(cx, |outlet| outlet.room(subpartition))).await
+        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.room(subpartition))).await
     }
 
     /// Ends every channel after its last record. It never waits, so a thread can end several
@@ -218,55 +218,51 @@ impl Partition {
 
     #[inline(always)]
     fn put(&mut self, target: Target, record: Record<'_>) -> Result<()> {
-        if self.waiter.outlet.append(target, &record) {
+        if self.waiter.writer.append(target, &record) {
             return Ok(());
         }
         outlined(move || {
             let mut written = 0;
-            self.waiter.block(|outlet| outlet.write(target, &record, Some(&mut written)))
+            self.waiter.block(|writer| writer.write(target, &record, Some(&mut written)))
         })
     }
 
     #[inline(always)]
     fn try_put(&mut self, target: Target, record: Record<'_>) -> Result<()> {
-        if self.waiter.outlet.append(target, &record) {
+        if self.waiter.writer.append(target, &record) {
             return Ok(());
         }
-        outlined(move || self.waiter.once(|outlet| outlet.write(target, &record, None)))
+        outlined(move || self.waiter.once(|writer| writer.write(target, &record, None)))
     }
 
     async fn put_async(&mut self, target: Target, record: Record<'_>) -> Result<()> {
-        if self.waiter.outlet.append(target, &record) {
+        if self.waiter.writer.append(target, &record) {
             return Ok(());
         }
         let mut written = 0;
-        poll_fn(|cx| self.waiter.poll(cx, |outlet| outlet.write(target, &record, Some(&mut written)))).await
+        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.write(target, &record, Some(&mut written)))).await
     }
 
     /// Claims from the open buffer, after `prepare` has opened one if that is too full.
     #[inline(always)]
     fn claim(
         &mut self,
-        lane: usize,
+        subpartition: usize,
         len: usize,
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
-        let (target, outlet) = (Target::Lane(lane), &self.waiter.outlet);
-        if len < outlet.plain_below_bytes && outlet.writer.fits(target, stride(len, PLAIN)) {
-            let frame = self.waiter.outlet.writer.claim_open(target, stride(len, PLAIN)).expect("it fits");
+        let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
+        if len < writer.plain_below_bytes && writer.pool.fits(target, stride(len, PLAIN)) {
+            let frame = self.waiter.writer.pool.claim_open(target, stride(len, PLAIN)).expect("it fits");
             return Ok(Claim::new(frame, PLAIN, len));
         }
         std::hint::cold_path();
-        let alignment = outlet.alignment;
-        if len > outlet.max_reserve_bytes || !outlet.writer.fits(target, stride(len, alignment)) {
+        let alignment = writer.alignment;
+        if len > writer.max_reserve_bytes || !writer.pool.fits(target, stride(len, alignment)) {
             let waiter = &mut self.waiter;
             outlined(move || prepare(waiter))?;
         }
-        Ok(Claim::new(
-            self.waiter.outlet.writer.claim_prepared(target, stride(len, alignment)),
-            alignment,
-            len,
-        ))
+        Ok(Claim::new(self.waiter.writer.pool.claim_prepared(target, stride(len, alignment)), alignment, len))
     }
 }
 
@@ -279,6 +275,6 @@ fn outlined<T>(slow_path: impl FnOnce() -> T) -> T {
 
 impl fmt::Debug for Partition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Partition").field("name", &self.waiter.outlet.export.name).finish_non_exhaustive()
+        f.debug_struct("Partition").field("name", &self.waiter.writer.published.name).finish_non_exhaustive()
     }
 }

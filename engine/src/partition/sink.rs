@@ -68,10 +68,10 @@ impl<B: AsRef<[u8]>> PartitionSink<B> {
         let (Some(partition), Some(waiting)) = (&mut self.partition, &mut self.waiting) else {
             return Poll::Ready(Ok(()));
         };
-        let (target, record) = (Target::Lane(waiting.subpartition), Record::from(&waiting.record));
+        let (target, record) = (Target::Subpartition(waiting.subpartition), Record::from(&waiting.record));
         let written_bytes = &mut waiting.written_bytes;
         let outcome =
-            ready!(partition.waiter.poll(cx, |outlet| outlet.write(target, &record, Some(written_bytes))));
+            ready!(partition.waiter.poll(cx, |writer| writer.write(target, &record, Some(written_bytes))));
         self.waiting = None;
         Poll::Ready(outcome)
     }
@@ -88,7 +88,7 @@ impl<B: AsRef<[u8]>> Sink<(usize, B)> for PartitionSink<B> {
         if self.waiting.is_some() {
             return Err(Error::invalid("the sink is not ready: call poll_ready first"));
         }
-        if self.open()?.waiter.outlet.append(Target::Lane(subpartition), &Record::from(&record)) {
+        if self.open()?.waiter.writer.append(Target::Subpartition(subpartition), &Record::from(&record)) {
             return Ok(());
         }
         // Written now if at all possible, so that the flush interval holds for a silent caller.

@@ -6,9 +6,9 @@ use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use tidegate::{Address, ErrorKind, Event, Gate, Item, Node};
-use tidegate_transport::handshake::{Status, choice};
 use tidegate_transport::limits;
-use tidegate_transport::wire::frame::{Header, Kind};
+use tidegate_transport::proto::frame::{Header, Kind};
+use tidegate_transport::proto::handshake::{Status, choice};
 
 use crate::common::{Pair, Via, first_error, gate};
 use crate::support::net::{read_until_closed, shake_hands, socket_of};
@@ -69,7 +69,7 @@ fn one_request_more(pair: &Pair, count: usize) -> tidegate::Error {
 #[test]
 fn a_connection_refuses_channels_past_its_limit() {
     each([Via::Shm], |via| {
-        let error = one_request_more(&Pair::new(via), limits::LINK_CHANNELS);
+        let error = one_request_more(&Pair::new(via), limits::CONNECTION_CHANNELS);
         assert_error(&error, ErrorKind::Limit, &["at most 65535 channels"]);
     });
 }
@@ -109,7 +109,7 @@ fn silent_clients_give_way_to_real_ones() {
 #[test]
 fn a_node_refuses_peers_past_its_limit_until_one_leaves() {
     isolated(&[], [Via::Shm], |via| {
-        let needed = 2 * limits::LINKS as u64 + 100;
+        let needed = 2 * limits::CONNECTIONS as u64 + 100;
         if limit_descriptors(needed) < needed {
             return report(format_args!("SKIPPED, as `ulimit -Hn` is under {needed}"));
         }
@@ -120,7 +120,7 @@ fn a_node_refuses_peers_past_its_limit_until_one_leaves() {
             let mut peer = UnixStream::connect(&path).unwrap();
             (shake_hands(&mut peer) == Status::Accepted).then_some(peer)
         };
-        let mut peers = Vec::from_iter((0..limits::LINKS).map(|_| join().unwrap()));
+        let mut peers = Vec::from_iter((0..limits::CONNECTIONS).map(|_| join().unwrap()));
         let error = first_error(&mut gate(&via.builder().start().unwrap(), &producer.addresses()[0], "p", 1));
         assert_error(&error, ErrorKind::Limit, &["4096 peers"]);
         peers.pop();

@@ -11,7 +11,7 @@ use std::thread::scope;
 
 use futures_executor::block_on;
 use tidegate::{Address, ErrorKind, Gate, Partition};
-use tidegate_transport::handshake::choice;
+use tidegate_transport::proto::handshake::choice;
 
 use crate::common::{Pair, Via, first_error, gate};
 use crate::support::log::Log;

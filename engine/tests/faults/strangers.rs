@@ -6,7 +6,7 @@ use std::thread::scope;
 use std::time::{Duration, Instant};
 
 use tidegate::{Error, ErrorKind, Node};
-use tidegate_transport::handshake::HELLO_BYTES;
+use tidegate_transport::proto::handshake::HELLO_BYTES;
 
 use crate::common::{Pair, Via, first_error, gate, pattern};
 use crate::support::log::Log;

@@ -8,9 +8,9 @@ use std::os::unix::net::UnixStream;
 
 use tidegate::{Address, Error, ErrorKind, Node, NodeBuilder, Partition};
 use tidegate_shm::{Memory, ReadySet};
-use tidegate_transport::handshake::Role;
-use tidegate_transport::message::Message;
-use tidegate_transport::wire::frame::{Header, Kind};
+use tidegate_transport::proto::frame::{Header, Kind};
+use tidegate_transport::proto::handshake::Role;
+use tidegate_transport::proto::message::Message;
 
 use crate::assert_protocol_error;
 use crate::common::{Deadline, Got, Via, deadline, drain, pattern};

@@ -12,9 +12,11 @@ use std::time::Duration;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tidegate::NodeBuilder;
-use tidegate_transport::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
-use tidegate_transport::message::Message;
-use tidegate_transport::wire::frame::{HEADER_BYTES, Header, Kind};
+use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
+use tidegate_transport::proto::handshake::{
+    Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice,
+};
+use tidegate_transport::proto::message::Message;
 
 /// Longer than a test may take, as this peer sends no heartbeats.
 const LIVENESS_TIMEOUT: Duration = Duration::from_secs(600);
@@ -146,7 +148,7 @@ impl Local {
 /// The words of a control region that the tests write to. All but the header's are the first ring's.
 pub mod word {
     pub const VERSION: u64 = 1;
-    pub const LANES: u64 = 2;
+    pub const SUBPARTITIONS: u64 = 2;
     pub const SLOT_COUNT: u64 = 3;
     pub const CURSOR: u64 = 32;
     pub const RELEASED: u64 = 64;

@@ -8,12 +8,12 @@ use std::sync::Arc;
 use tidegate::{
     Address, CheckpointMode, Error, ErrorKind, Gate, Input, InputEvent, InputItem, Item, Node, Partition,
 };
-use tidegate_shm::{FlushMode, ReadySet, Shape, Signal, Target, Writer};
-use tidegate_transport::handshake::Role;
-use tidegate_transport::message::Message;
+use tidegate_shm::{FlushMode, PoolConfig, ReadySet, Signal, Target, Writer};
+use tidegate_transport::proto::MIN_CREDIT_BYTES;
+use tidegate_transport::proto::frame::{Header, Kind};
+use tidegate_transport::proto::handshake::Role;
+use tidegate_transport::proto::message::Message;
 use tidegate_transport::record::tag;
-use tidegate_transport::wire::MIN_CREDIT_BYTES;
-use tidegate_transport::wire::frame::{Header, Kind};
 
 use crate::assert_protocol_error;
 use crate::common::{Deadline, Got, Via, deadline, drain};
@@ -62,8 +62,8 @@ fn data(sequence: u32, remaining: u32) -> Kind {
     Kind::Data { alignment: 4, sequence, records: (remaining == 0).into(), remaining, backlog: 0 }
 }
 
-fn note(tag: u8, sequence: u32) -> Kind {
-    Kind::Note { tag, sequence, value: 0 }
+fn event(tag: u8, sequence: u32) -> Kind {
+    Kind::Event { tag, sequence, value: 0 }
 }
 
 /// What the gate makes of `fault`, which follows one good frame. The peer stays connected.
@@ -88,15 +88,15 @@ fn frames_that_break_the_protocol_fail_their_channel_with_the_cause() {
     type Fault = (&'static str, fn(&mut Remote, u64));
     let faults: [Fault; 14] = [
         ("out of sequence", |peer, channel| peer.send(data(0, 0), channel, GOOD_RECORD)),
-        ("out of sequence", |peer, channel| peer.send(note(tag::END, 2), channel, &[])),
+        ("out of sequence", |peer, channel| peer.send(event(tag::END, 2), channel, &[])),
         // The header alone is refused, before any memory is set aside for a body.
         ("beyond its channel's credit", |peer, channel| {
             let len = 2 * MIN_CREDIT_BYTES as u32;
             peer.send_bytes(&Header { kind: data(1, 0), channel, pad: 0, len }.encode());
         }),
         ("beyond its channel's credit", |peer, channel| {
-            let big = Header { kind: note(tag::USER, 1), channel, pad: 0, len: 16 << 10 };
-            let next = Header { kind: note(tag::USER, 2), ..big };
+            let big = Header { kind: event(tag::USER, 1), channel, pad: 0, len: 16 << 10 };
+            let next = Header { kind: event(tag::USER, 2), ..big };
             peer.send_bytes(&[&big.encode()[..], &[0; 16 << 10], &next.encode()].concat());
             // Reading the first would earn credit for the second, so the gate waits for the verdict.
             peer.skip_to(|kind| kind == Kind::Goodbye);
@@ -113,10 +113,10 @@ fn frames_that_break_the_protocol_fail_their_channel_with_the_cause() {
         }),
         ("interrupts a record", |peer, channel| {
             peer.send(data(1, 8), channel, GOOD_RECORD);
-            peer.send(note(tag::END, 2), channel, &[]);
+            peer.send(event(tag::END, 2), channel, &[]);
         }),
-        ("an event is of an unknown kind", |peer, channel| peer.send(note(15, 1), channel, &[])),
-        ("barrier is cut short", |peer, channel| peer.send(note(tag::BARRIER, 1), channel, &[0; 15])),
+        ("an event is of an unknown kind", |peer, channel| peer.send(event(15, 1), channel, &[])),
+        ("barrier is cut short", |peer, channel| peer.send(event(tag::BARRIER, 1), channel, &[0; 15])),
         ("opened a channel twice", |peer, channel| peer.tell(&Message::Opened { channel, memory: 0 })),
         ("control message is malformed", |peer, _| peer.send(Kind::Message, 0, &[0x7f])),
     ];
@@ -177,8 +177,8 @@ impl Forger {
         let mut link = Local::new(listener.accept().unwrap().0, Role::Listener);
         let ready = Arc::new(ReadySet::attach(link.hear().1).unwrap());
         let (Message::Open { channel, entry, .. }, []) = link.hear() else { panic!("the node did not ask") };
-        let shape = Shape {
-            lanes: 1,
+        let config = PoolConfig {
+            subpartitions: 1,
             slots: 8,
             reserved_slots: 2,
             buffer_bytes: 4096,
@@ -189,24 +189,24 @@ impl Forger {
             alignment: 4,
             huge_pages: false,
         };
-        let writer = Writer::create(shape, FlushMode::EveryCommit).unwrap();
+        let writer = Writer::create(config, FlushMode::EveryCommit).unwrap();
         (Self { link, writer, gate: Signal::new(&ready, entry as usize).unwrap(), channel }, victim)
     }
 
     fn grant(&mut self) {
-        self.link.tell(&Message::Memory { id: 1 }, &self.writer.source().descriptors());
+        self.link.tell(&Message::Memory { id: 1 }, &self.writer.shared().descriptors());
         self.link.tell(&Message::Opened { channel: self.channel, memory: 1 }, &[]);
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        let mut claim = self.writer.claim(Target::Lane(0), bytes.len()).unwrap();
+        let mut claim = self.writer.claim(Target::Subpartition(0), bytes.len()).unwrap();
         claim.bytes().copy_from_slice(bytes);
         claim.commit();
         self.gate.raise();
     }
 
     fn poke(&self, words: &[(u64, u64)]) {
-        poke(self.writer.source().descriptors()[0], words);
+        poke(self.writer.shared().descriptors()[0], words);
         self.gate.raise();
     }
 
@@ -254,9 +254,9 @@ fn a_region_that_cannot_be_right_is_refused() {
     let faults = [
         ("no Tidegate header", (0, 0)),
         ("another format version", (word::VERSION, 2)),
-        ("does not fit its region", (word::LANES, 2)),
+        ("does not fit its region", (word::SUBPARTITIONS, 2)),
         ("does not fit its region", (word::SLOT_COUNT, 4096)),
-        ("no such ring", (word::LANES, 0)),
+        ("no such ring", (word::SUBPARTITIONS, 0)),
     ];
     for (cause, word) in faults {
         let (mut forger, victim) = Forger::new();
@@ -272,7 +272,7 @@ fn descriptors_that_could_fault_or_block_are_refused() {
     file.set_len(1 << 20).unwrap();
     for (cause, index, wrong) in [("not sealed", 1, file.as_fd()), ("not an eventfd", 2, pipe.as_fd())] {
         let (Forger { mut link, writer, channel, .. }, victim) = Forger::new();
-        let mut descriptors = writer.source().descriptors();
+        let mut descriptors = writer.shared().descriptors();
         descriptors[index] = wrong;
         link.tell(&Message::Memory { id: 1 }, &descriptors);
         link.tell(&Message::Opened { channel, memory: 1 }, &[]);

@@ -12,13 +12,13 @@ use super::Shared;
 use super::greeting::{Greeting, Stream, lost, tune};
 use super::link::THIS_NODE;
 use crate::address::Place;
-use crate::context::Context;
-use crate::driver::LinkId;
-use crate::handshake::{Hello, Purpose, Role, Transcript, WELCOME_BYTES, Welcome, choice};
+use crate::io::ConnectionId;
+use crate::node::state::NodeState;
+use crate::proto::handshake::{Hello, Purpose, Role, Transcript, WELCOME_BYTES, Welcome, choice};
 use crate::{Address, Error, ErrorKind, Result, limits};
 
 /// The link that leads to `address`. An error of kind `Unreachable` is worth another try.
-pub(super) async fn connect(control: &Shared, address: &Address) -> Result<LinkId> {
+pub(super) async fn connect(control: &Shared, address: &Address) -> Result<ConnectionId> {
     let context = control.borrow().context.clone();
     within_deadline(&context, address, async {
         match &address.0 {
@@ -34,8 +34,8 @@ pub(super) async fn connect(control: &Shared, address: &Address) -> Result<LinkI
 }
 
 /// What the node at `address` says of itself.
-pub(super) async fn inspect(context: &Context, address: &Address) -> Result<Vec<u8>> {
-    async fn fetch(context: &Context, mut stream: impl Stream, peer: &str) -> Result<Vec<u8>> {
+pub(super) async fn inspect(context: &NodeState, address: &Address) -> Result<Vec<u8>> {
+    async fn fetch(context: &NodeState, mut stream: impl Stream, peer: &str) -> Result<Vec<u8>> {
         call(context, &mut stream, peer, Purpose::Inspect, 0).await?;
         let len = stream.read_u64_le().await.map_err(lost(peer))?;
         if len > limits::SNAPSHOT_BYTES as u64 {
@@ -60,7 +60,7 @@ pub(super) async fn inspect(context: &Context, address: &Address) -> Result<Vec<
 }
 
 async fn within_deadline<T>(
-    context: &Context,
+    context: &NodeState,
     address: &Address,
     attempt: impl Future<Output = Result<T>>,
 ) -> Result<T> {
@@ -69,7 +69,7 @@ async fn within_deadline<T>(
     tokio::time::timeout(timeout, attempt).await.map_err(late)?
 }
 
-async fn open_tcp(context: &Context, address: &Address, host: &str, port: u16) -> Result<TcpStream> {
+async fn open_tcp(context: &NodeState, address: &Address, host: &str, port: u16) -> Result<TcpStream> {
     let peer = address.to_string();
     let mut last_error = io::Error::other("the name has no address");
     for target in tokio::net::lookup_host((host, port)).await.map_err(lost(&peer))? {
@@ -99,7 +99,7 @@ async fn open_tcp(context: &Context, address: &Address, host: &str, port: u16) -
 }
 
 /// Connects, checks the listener's user, and also returns its process.
-async fn open_unix(context: &Context, address: &Address) -> Result<(UnixStream, i32)> {
+async fn open_unix(context: &NodeState, address: &Address) -> Result<(UnixStream, i32)> {
     let (peer, path) = (address.to_string(), address.socket_path().unwrap_or_default());
     let denied = |why| Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"));
     let stream = UnixStream::connect(path).await.map_err(|error| match error.kind() {
@@ -118,7 +118,7 @@ async fn open_unix(context: &Context, address: &Address) -> Result<(UnixStream, 
 
 /// The handshake up to the welcome.
 async fn call(
-    context: &Context,
+    context: &NodeState,
     stream: &mut impl Stream,
     peer: &str,
     purpose: Purpose,
@@ -144,7 +144,12 @@ async fn call(
 }
 
 /// Links to the Unix socket at `socket`, which the user knows as `address`.
-async fn link_unix(control: &Shared, socket: &Address, address: &Address, token: u128) -> Result<LinkId> {
+async fn link_unix(
+    control: &Shared,
+    socket: &Address,
+    address: &Address,
+    token: u128,
+) -> Result<ConnectionId> {
     let context = control.borrow().context.clone();
     let (mut stream, pid) = open_unix(&context, socket).await?;
     let (hello, _) = call(&context, &mut stream, &address.to_string(), Purpose::Channels, token).await?;
@@ -159,7 +164,7 @@ async fn link_tcp(
     mut stream: TcpStream,
     address: &Address,
     purpose: Purpose,
-) -> Result<LinkId> {
+) -> Result<ConnectionId> {
     let context = control.borrow().context.clone();
     let peer: Arc<str> = address.to_string().into();
     let (hello, welcome) = call(&context, &mut stream, &peer, purpose, 0).await?;

@@ -5,8 +5,8 @@ use std::io;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use super::random;
-use crate::context::Context;
-use crate::handshake::{HELLO_BYTES, Hello, Purpose, check_magic};
+use crate::node::state::NodeState;
+use crate::proto::handshake::{HELLO_BYTES, Hello, Purpose, check_magic};
 use crate::{Config, Error, ErrorKind, Result};
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin {}
@@ -31,7 +31,7 @@ pub(super) fn tune(socket: &socket2::Socket, config: &Config) -> Result<()> {
     })
 }
 
-pub(super) struct Greeting<'a>(pub(super) &'a Context);
+pub(super) struct Greeting<'a>(pub(super) &'a NodeState);
 
 impl Greeting<'_> {
     pub(super) fn secret(&self) -> &[u8] {

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::{Command, Control, Shared, consumer, local, producer};
-use crate::driver::{IoThread, LinkId, News, Order};
-use crate::handshake::Hello;
-use crate::message::Message;
-use crate::wire::{Connection, Fault};
+use crate::io::{ConnectionId, IoCommand, IoEvent, IoThread};
+use crate::proto::handshake::Hello;
+use crate::proto::message::Message;
+use crate::proto::{Connection, Fault};
 use crate::{Error, Result, Transport, lock};
 
 /// The link from a node to itself.
-pub(super) const THIS_NODE: LinkId = 0;
+pub(super) const THIS_NODE: ConnectionId = 0;
 
 pub(super) enum Carrier {
     Loop,
@@ -58,7 +58,7 @@ impl Control {
         stream: tokio::net::UnixStream,
         peer: Arc<str>,
         admitted: bool,
-    ) -> Result<LinkId> {
+    ) -> Result<ConnectionId> {
         let id = self.context.new_id();
         let pipe = local::Pipe::open(self, id, stream, &peer)
             .map_err(|error| Error::os("set up a connection", &error))?;
@@ -90,7 +90,7 @@ impl Control {
     /// Hands a TCP connection to the I/O thread that has the fewest.
     pub(super) fn add_tcp_link(
         &mut self,
-        id: LinkId,
+        id: ConnectionId,
         stream: tokio::net::TcpStream,
         hello: &Hello,
         peer: Arc<str>,
@@ -107,64 +107,64 @@ impl Control {
         if self.io_threads[thread].is_none() {
             let (mailbox, unread_bytes) = (self.mailbox.clone(), self.unread_bytes.clone());
             let news = Arc::new(move |mut news| {
-                if let News::Message(link, _, len) = &mut news {
+                if let IoEvent::Message(link, _, len) = &mut news {
                     *len += size_of::<Command>();
                     *lock(&unread_bytes).entry(*link).or_default() += *len;
                 }
-                mailbox.post(Command::News(thread, news));
+                mailbox.post(Command::IoEvent(thread, news));
             });
             self.io_threads[thread] =
-                Some(IoThread::start(&self.context, thread, news, self.assist.clone())?);
+                Some(IoThread::start(&self.context, thread, news, self.caller_driver.clone())?);
         }
         let connection =
             Connection::new(peer.clone(), self.context.config.liveness_timeout, hello.liveness_timeout);
         let admitted = admitted || self.reserved.get(&id).is_some_and(|(_, admitted)| *admitted);
         self.links.insert(id, Link::new(peer, Carrier::Tcp { thread }, admitted));
         self.peers.insert(hello.incarnation, id);
-        self.order(id, Order::Adopt(stream, Box::new(connection)));
+        self.order(id, IoCommand::Adopt(stream, Box::new(connection)));
         Ok(())
     }
 
     /// A message of `len` has left the mailbox. Returns the bytes of `link`'s that still wait there.
-    pub(super) fn count_read(&self, link: LinkId, len: usize) -> usize {
+    pub(super) fn count_read(&self, link: ConnectionId, len: usize) -> usize {
         let mut unread = lock(&self.unread_bytes);
         let left_bytes = unread.remove(&link).unwrap_or_default() - len;
         unread.extend((left_bytes > 0).then_some((link, left_bytes)));
         left_bytes
     }
 
-    pub(super) fn io_thread(&mut self, link: LinkId) -> Option<&mut IoThread> {
+    pub(super) fn io_thread(&mut self, link: ConnectionId) -> Option<&mut IoThread> {
         match self.links.get(&link)?.carrier {
             Carrier::Tcp { thread } => self.io_threads[thread].as_mut(),
             _ => None,
         }
     }
 
-    pub(super) fn order(&mut self, link: LinkId, order: Order) {
+    pub(super) fn order(&mut self, link: ConnectionId, order: IoCommand) {
         if let Some(thread) = self.io_thread(link) {
             thread.order(link, order);
         }
     }
 
-    pub(super) fn send(&mut self, link: LinkId, message: Message) {
+    pub(super) fn send(&mut self, link: ConnectionId, message: Message) {
         match self.links.get(&link).map(|link| &link.carrier) {
             Some(Carrier::Loop) => self.mailbox.post(Command::Loop(message)),
             Some(Carrier::Unix(pipe)) => pipe.send(&message, local::Enclosure::None),
-            Some(Carrier::Tcp { .. }) => self.order(link, Order::Send(message)),
+            Some(Carrier::Tcp { .. }) => self.order(link, IoCommand::Send(message)),
             None => {}
         }
     }
 
     /// Ends a link whose peer broke the protocol.
-    pub(super) fn abort(&mut self, id: LinkId, fault: Fault) {
+    pub(super) fn abort(&mut self, id: ConnectionId, fault: Fault) {
         let Some(link) = self.links.get(&id) else { return };
         let error = Error::protocol(&link.peer, fault);
-        self.order(id, Order::Abort(error.clone()));
+        self.order(id, IoCommand::Abort(error.clone()));
         self.on_link_down(id, &error, false);
     }
 
     /// `peer_is_gone` says that a local peer has closed its socket, and so reads nothing any more.
-    pub(super) fn on_link_down(&mut self, id: LinkId, error: &Error, peer_is_gone: bool) {
+    pub(super) fn on_link_down(&mut self, id: ConnectionId, error: &Error, peer_is_gone: bool) {
         let Some(link) = self.links.get(&id) else { return };
         tracing::debug!("link to {} is down: {error}", crate::Escaped(&link.peer));
         self.peers.retain(|_, link| *link != id);
@@ -186,7 +186,7 @@ impl Control {
 }
 
 /// Holds a peer's place during the last step of a handshake.
-pub(super) struct Reservation(Shared, pub(super) LinkId);
+pub(super) struct Reservation(Shared, pub(super) ConnectionId);
 
 impl Drop for Reservation {
     fn drop(&mut self) {

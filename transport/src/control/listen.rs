@@ -18,8 +18,8 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use super::greeting::{Greeting, Stream, lost, tune};
 use super::{Shared, Task, random};
 use crate::address::Place;
-use crate::context::Context;
-use crate::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
+use crate::node::state::NodeState;
+use crate::proto::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
 use crate::{Address, Error, ErrorKind, Result, limits};
 
 /// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
@@ -47,7 +47,7 @@ impl Drop for SocketFile {
 }
 
 /// Binds what the node was told to listen on, and its own socket if anything needs that.
-pub(super) fn bind(context: &Context) -> Result<(Vec<Listener>, Vec<Address>)> {
+pub(super) fn bind(context: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
     let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
     for address in &context.config.listen {
         let Place::Net { host, port, tcp_only } = &address.0 else {
@@ -194,7 +194,7 @@ async fn answer(
     let status = match hello.purpose {
         _ if !transcript.verify(Role::Dialer, greeting.secret(), &proof) => Status::WrongSecret,
         Purpose::Inspect if !context.config.observable => Status::NotObservable,
-        _ if control.borrow().links.len() > limits::LINKS => Status::TooManyPeers,
+        _ if control.borrow().links.len() > limits::CONNECTIONS => Status::TooManyPeers,
         _ => admit(&hello),
     };
     let mut welcome = Welcome { status, pid: 0, token: 0, proof: [0; PROOF_BYTES] };
@@ -217,7 +217,7 @@ async fn answer(
     Ok(Some(hello))
 }
 
-fn snapshot(context: &Context) -> Vec<u8> {
+fn snapshot(context: &NodeState) -> Vec<u8> {
     let body = (context.describe)(context.report());
     [&(body.len() as u64).to_le_bytes()[..], &body].concat()
 }

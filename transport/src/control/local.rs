@@ -13,14 +13,14 @@ use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tidegate_shm::{ReadySet, Source};
+use tidegate_shm::{ReadySet, SharedWriter};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::mpsc;
 
 use super::{Control, Shared, Task};
-use crate::driver::LinkId;
-use crate::message::Message;
+use crate::io::ConnectionId;
+use crate::proto::message::Message;
 use crate::{Error, limits};
 
 const CMSG_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
@@ -30,7 +30,7 @@ const BATCH_BYTES: usize = 32 << 10;
 pub(super) enum Enclosure {
     None,
     Gate(Arc<ReadySet>),
-    Memory(Arc<Source>),
+    Memory(Arc<SharedWriter>),
 }
 
 impl Enclosure {
@@ -48,7 +48,7 @@ type Socket = Rc<AsyncFd<Arc<UnixStream>>>;
 pub(super) struct Pipe {
     /// Whoever reads the peer's memory holds this too: while it is open, the peer reuses nothing.
     pub(super) socket: Arc<UnixStream>,
-    outbox: mpsc::UnboundedSender<(Vec<u8>, Enclosure)>,
+    send_queue: mpsc::UnboundedSender<(Vec<u8>, Enclosure)>,
     unsent_bytes: Rc<Cell<usize>>,
     writer: tokio::task::JoinHandle<()>,
     _reader: Task,
@@ -57,13 +57,13 @@ pub(super) struct Pipe {
 impl Pipe {
     pub(super) fn open(
         control: &Control,
-        link: LinkId,
+        link: ConnectionId,
         stream: tokio::net::UnixStream,
         peer: &Arc<str>,
     ) -> io::Result<Self> {
         let socket = Arc::new(stream.into_std()?);
-        let watched = Rc::new(crate::watch::socket(socket.clone())?);
-        let (outbox, unsent) = mpsc::unbounded_channel();
+        let watched = Rc::new(crate::io::watch::socket(socket.clone())?);
+        let (send_queue, unsent) = mpsc::unbounded_channel();
         let unsent_bytes = Rc::new(Cell::new(0));
         let writing = write(watched.clone(), unsent, unsent_bytes.clone());
         let (shared, to) = (control.shared(), peer.clone());
@@ -88,7 +88,7 @@ impl Pipe {
             };
             shared.borrow_mut().on_link_down(link, &error, peer_is_gone);
         });
-        Ok(Self { socket, outbox, unsent_bytes, writer, _reader: reader })
+        Ok(Self { socket, send_queue, unsent_bytes, writer, _reader: reader })
     }
 
     pub(super) fn send(&self, message: &Message, enclosure: Enclosure) {
@@ -96,7 +96,7 @@ impl Pipe {
         let bytes = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
         self.unsent_bytes.set(self.unsent_bytes.get() + weight(&bytes));
         // The writer is gone only if the peer is, which the reader reports.
-        let _ = self.outbox.send((bytes, enclosure));
+        let _ = self.send_queue.send((bytes, enclosure));
     }
 
     /// Stops reading. The task that is returned ends when all is written.
@@ -175,7 +175,12 @@ fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<V
 }
 
 /// Hands messages to `control` until the peer closes its socket.
-async fn read(socket: &Socket, control: &Shared, link: LinkId, unsent_bytes: &Cell<usize>) -> io::Result<()> {
+async fn read(
+    socket: &Socket,
+    control: &Shared,
+    link: ConnectionId,
+    unsent_bytes: &Cell<usize>,
+) -> io::Result<()> {
     let fault = |fault| io::Error::new(io::ErrorKind::InvalidData, fault);
     let (mut buffer, mut filled) = (vec![0; 4 + limits::MESSAGE_BYTES], 0);
     let mut enclosures = VecDeque::new();

@@ -21,29 +21,29 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use foldhash::{HashMap, HashSet};
-use tidegate_shm::Bell;
+use tidegate_shm::Doorbell;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::AbortHandle;
 
 pub(crate) use consumer::Request;
 
-use crate::context::Context;
-use crate::driver::{IoThread, LinkId, News, Order};
-use crate::inlet::Errand;
-use crate::message::{ChannelId, Message};
-use crate::{Address, Assist, Error, Export, Result, limits};
+use crate::channel::ChannelCommand;
+use crate::io::{ConnectionId, IoCommand, IoEvent, IoThread};
+use crate::node::state::NodeState;
+use crate::proto::message::{ChannelId, Message};
+use crate::{Address, CallerDriver, Error, PublishedPartition, Result, limits};
 use link::{Link, THIS_NODE};
 
 /// What other threads, and this one, ask of the control thread.
 pub(crate) enum Command {
-    Published(Arc<Export>),
+    Published(Arc<PublishedPartition>),
     Request(Box<Request>),
-    Errand(ChannelId, Errand),
+    ChannelCommand(ChannelId, ChannelCommand),
     /// A message from this node to itself.
     Loop(Message),
-    News(usize, News),
-    Relay(Arc<Bell>, oneshot::Receiver<()>),
-    Alarm(Arc<Bell>, Instant, oneshot::Receiver<()>),
+    IoEvent(usize, IoEvent),
+    Relay(Arc<Doorbell>, oneshot::Receiver<()>),
+    Alarm(Arc<Doorbell>, Instant, oneshot::Receiver<()>),
     Inspect(Address, std::sync::mpsc::Sender<Result<Vec<u8>>>),
     Stop(Error),
 }
@@ -78,19 +78,19 @@ type Shared = Rc<RefCell<Control>>;
 
 struct Control {
     this: Weak<RefCell<Control>>,
-    context: Arc<Context>,
+    context: Arc<NodeState>,
     mailbox: Mailbox,
-    assist: Arc<OnceLock<Assist>>,
+    caller_driver: Arc<OnceLock<CallerDriver>>,
     /// Started as connections come.
     io_threads: Vec<Option<IoThread>>,
     /// The size of each TCP link's messages that wait in the mailbox, if any do.
-    unread_bytes: Arc<Mutex<HashMap<LinkId, usize>>>,
-    links: HashMap<LinkId, Link>,
+    unread_bytes: Arc<Mutex<HashMap<ConnectionId, usize>>>,
+    links: HashMap<ConnectionId, Link>,
     /// The TCP connection to each peer, by incarnation.
-    peers: HashMap<u128, LinkId>,
+    peers: HashMap<u128, ConnectionId>,
     /// Connections whose handshake is in its last step, with the peer's incarnation, and whether
     /// that peer has passed a listener meanwhile.
-    reserved: HashMap<LinkId, (u128, bool)>,
+    reserved: HashMap<ConnectionId, (u128, bool)>,
     /// Upgrade tokens of the TCP handshakes in progress.
     tokens: HashSet<u128>,
     consumer: consumer::State,
@@ -99,8 +99,8 @@ struct Control {
 
 /// Binds the listeners, and starts the thread.
 pub(crate) fn start(
-    context: &Arc<Context>,
-    assist: &Arc<OnceLock<Assist>>,
+    context: &Arc<NodeState>,
+    caller_driver: &Arc<OnceLock<CallerDriver>>,
 ) -> Result<(Vec<Address>, Mailbox, JoinHandle<()>)> {
     let failed = |error| Error::os("start the node's control thread", &error);
     let runtime =
@@ -110,10 +110,10 @@ pub(crate) fn start(
         listen::bind(context)?
     };
     let (sender, commands) = mpsc::unbounded_channel();
-    let (context, mailbox, assist) = (context.clone(), Mailbox(sender.clone()), assist.clone());
+    let (context, mailbox, caller_driver) = (context.clone(), Mailbox(sender.clone()), caller_driver.clone());
     let body = move || {
         let control =
-            Rc::new_cyclic(|this| RefCell::new(Control::new(this.clone(), context, mailbox, assist)));
+            Rc::new_cyclic(|this| RefCell::new(Control::new(this.clone(), context, mailbox, caller_driver)));
         tokio::task::LocalSet::new().block_on(runtime.get(), run(control, listeners, commands));
     };
     let thread = std::thread::Builder::new().name("tidegate-node".into()).spawn(body).map_err(failed)?;
@@ -167,14 +167,14 @@ async fn run(
 impl Control {
     fn new(
         this: Weak<RefCell<Self>>,
-        context: Arc<Context>,
+        context: Arc<NodeState>,
         mailbox: Mailbox,
-        assist: Arc<OnceLock<Assist>>,
+        caller_driver: Arc<OnceLock<CallerDriver>>,
     ) -> Self {
         Self {
             this,
             mailbox,
-            assist,
+            caller_driver,
             io_threads: (0..context.config.io_threads).map(|_| None).collect(),
             unread_bytes: Arc::default(),
             links: [(THIS_NODE, Link::this_node())].into_iter().collect(),
@@ -214,24 +214,30 @@ impl Control {
 
     fn handle(&mut self, command: Command) {
         match command {
-            Command::Published(export) => self.on_published(&export),
+            Command::Published(published) => self.on_published(&published),
             Command::Request(request) => self.on_request(*request),
-            Command::Errand(channel, Errand::Locate) => self.on_located(channel),
-            Command::Errand(channel, Errand::TaskEvent(payload)) => self.send_task_event(channel, payload),
-            Command::Errand(channel, Errand::Close { finished }) => self.close_request(channel, finished),
+            Command::ChannelCommand(channel, ChannelCommand::Locate) => self.on_located(channel),
+            Command::ChannelCommand(channel, ChannelCommand::TaskEvent(payload)) => {
+                self.send_task_event(channel, payload)
+            }
+            Command::ChannelCommand(channel, ChannelCommand::Close { finished }) => {
+                self.close_request(channel, finished)
+            }
             Command::Loop(message) => self.on_message(THIS_NODE, message, Vec::new()),
-            Command::News(_, News::Message(link, message, len)) => {
+            Command::IoEvent(_, IoEvent::Message(link, message, len)) => {
                 if self.count_read(link, len) > limits::MESSAGE_BACKLOG_BYTES {
                     self.abort(link, "it sends control messages faster than they can be handled");
                 }
                 self.on_message(link, message, Vec::new());
             }
-            Command::News(_, News::Down(link, error)) => self.on_link_down(link, &error, false),
-            Command::News(thread, News::Died(error)) => self.on_io_thread_died(thread, &error),
-            Command::Relay(bell, dropped) => {
-                _ = self.spawn(relay::relay(bell, dropped, self.mailbox.clone()))
+            Command::IoEvent(_, IoEvent::Down(link, error)) => self.on_link_down(link, &error, false),
+            Command::IoEvent(thread, IoEvent::Died(error)) => self.on_io_thread_died(thread, &error),
+            Command::Relay(doorbell, dropped) => {
+                _ = self.spawn(relay::relay(doorbell, dropped, self.mailbox.clone()))
             }
-            Command::Alarm(bell, deadline, dropped) => _ = self.spawn(relay::alarm(bell, deadline, dropped)),
+            Command::Alarm(doorbell, deadline, dropped) => {
+                _ = self.spawn(relay::alarm(doorbell, deadline, dropped))
+            }
             Command::Inspect(address, reply) => {
                 let context = self.context.clone();
                 self.spawn(async move { _ = reply.send(dial::inspect(&context, &address).await) });
@@ -241,13 +247,13 @@ impl Control {
     }
 
     /// `descriptors` came with the message, on a Unix socket.
-    fn on_message(&mut self, link: LinkId, message: Message, descriptors: Vec<std::os::fd::OwnedFd>) {
+    fn on_message(&mut self, link: ConnectionId, message: Message, descriptors: Vec<std::os::fd::OwnedFd>) {
         if !self.links.contains_key(&link) {
             return;
         }
         let outcome = match message {
             Message::Open { channel, partition, subpartition, gate, entry } => {
-                self.on_open(link, channel, partition, producer::Wish { subpartition, gate, entry })
+                self.on_open(link, channel, partition, producer::OpenRequest { subpartition, gate, entry })
             }
             Message::Close { channel, .. } => self.on_close(link, channel),
             Message::TaskEvent { channel, payload } => self.on_task_event(link, channel, &payload),
@@ -268,7 +274,7 @@ impl Control {
         self.context.registry.stop(cause);
         self.stop_requests(cause);
         self.stop_serving(cause);
-        self.io_threads.iter().flatten().for_each(|thread| thread.order(THIS_NODE, Order::Stop));
+        self.io_threads.iter().flatten().for_each(|thread| thread.order(THIS_NODE, IoCommand::Stop));
         self.links.drain().filter_map(|(_, link)| link.into_writer()).collect()
     }
 }

@@ -7,29 +7,29 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use foldhash::HashMap;
-use tidegate_shm::{Loan, ReadySet, Signal};
+use tidegate_shm::{ReadLease, ReadySet, Signal};
 
 use super::Control;
 use super::link::{Carrier, THIS_NODE};
 use super::local::{self, Enclosure};
-use crate::driver::{LinkId, Order};
-use crate::message::{ChannelId, Message, Refusal};
-use crate::wire::{Fault, Outbound};
-use crate::{Error, Export, Transport, limits};
+use crate::io::{ConnectionId, IoCommand};
+use crate::proto::message::{ChannelId, Message, Refusal};
+use crate::proto::{Fault, Outbound};
+use crate::{Error, PublishedPartition, Transport, limits};
 
 /// What a consumer asks for within a partition, and where it wants its signals.
 #[derive(Clone, Copy)]
-pub(super) struct Wish {
+pub(super) struct OpenRequest {
     pub(super) subpartition: u32,
     pub(super) gate: u64,
     pub(super) entry: u32,
 }
 
 struct Served {
-    export: Arc<Export>,
-    lane: usize,
+    published: Arc<PublishedPartition>,
+    subpartition: usize,
     /// Held here for a reader in another process. Any other reader holds its own.
-    loan: Option<Loan>,
+    lease: Option<ReadLease>,
     /// The I/O thread's entry for it, on TCP.
     entry: Option<usize>,
 }
@@ -41,7 +41,7 @@ enum Channel {
 
 #[derive(Default)]
 pub(super) struct State {
-    parked: HashMap<String, BTreeMap<(LinkId, ChannelId), Wish>>,
+    parked: HashMap<String, BTreeMap<(ConnectionId, ChannelId), OpenRequest>>,
     parked_count: usize,
 }
 
@@ -56,14 +56,14 @@ pub(super) struct PerLink {
 impl Control {
     pub(super) fn on_gate(
         &mut self,
-        link: LinkId,
+        link: ConnectionId,
         id: u64,
         descriptors: Option<Vec<OwnedFd>>,
     ) -> Result<(), Fault> {
         let Some(gates) = self.links.get_mut(&link).map(|link| &mut link.served.gates) else { return Ok(()) };
         match descriptors {
             None => _ = gates.remove(&id),
-            Some(_) if gates.len() >= limits::LINK_CHANNELS => {
+            Some(_) if gates.len() >= limits::CONNECTION_CHANNELS => {
                 return Err("it sends more gates than it may have channels");
             }
             Some(descriptors) => {
@@ -81,10 +81,10 @@ impl Control {
 
     pub(super) fn on_open(
         &mut self,
-        id: LinkId,
+        id: ConnectionId,
         channel: ChannelId,
         partition: String,
-        wish: Wish,
+        request: OpenRequest,
     ) -> Result<(), Fault> {
         let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
         if link.served.channels.contains_key(&channel) {
@@ -92,11 +92,12 @@ impl Control {
         }
         let refusal = match self.context.registry.find(&partition) {
             _ if !link.admitted => Refusal::NotListening,
-            _ if link.served.channels.len() >= limits::LINK_CHANNELS => {
-                Refusal::Limit(format!("a connection carries at most {} channels", limits::LINK_CHANNELS))
-            }
-            Some(Ok(export)) => {
-                self.serve(id, channel, &export, wish);
+            _ if link.served.channels.len() >= limits::CONNECTION_CHANNELS => Refusal::Limit(format!(
+                "a connection carries at most {} channels",
+                limits::CONNECTION_CHANNELS
+            )),
+            Some(Ok(published)) => {
+                self.serve(id, channel, &published, request);
                 return Ok(());
             }
             Some(Err(refusal)) => refusal,
@@ -106,7 +107,7 @@ impl Control {
             )),
             None => {
                 link.served.channels.insert(channel, Channel::Parked(partition.clone()));
-                self.producer.parked.entry(partition).or_default().insert((id, channel), wish);
+                self.producer.parked.entry(partition).or_default().insert((id, channel), request);
                 self.producer.parked_count += 1;
                 // This node's own requests are granted without a message, which could overtake it.
                 if id != THIS_NODE {
@@ -119,54 +120,66 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn on_published(&mut self, export: &Arc<Export>) {
-        for ((link, channel), wish) in self.producer.parked.remove(&export.name).into_iter().flatten() {
+    pub(super) fn on_published(&mut self, published: &Arc<PublishedPartition>) {
+        for ((link, channel), request) in self.producer.parked.remove(&published.name).into_iter().flatten() {
             self.producer.parked_count -= 1;
             self.links.entry(link).and_modify(|link| _ = link.served.channels.remove(&channel));
-            self.serve(link, channel, export, wish);
+            self.serve(link, channel, published, request);
         }
     }
 
-    fn serve(&mut self, link: LinkId, channel: ChannelId, export: &Arc<Export>, wish: Wish) {
-        if let Err(refusal) = self.grant(link, channel, export, wish) {
+    fn serve(
+        &mut self,
+        link: ConnectionId,
+        channel: ChannelId,
+        published: &Arc<PublishedPartition>,
+        request: OpenRequest,
+    ) {
+        if let Err(refusal) = self.grant(link, channel, published, request) {
             self.send(link, Message::Refused { channel, refusal });
         }
     }
 
     fn grant(
         &mut self,
-        id: LinkId,
+        id: ConnectionId,
         channel: ChannelId,
-        export: &Arc<Export>,
-        wish: Wish,
+        published: &Arc<PublishedPartition>,
+        request: OpenRequest,
     ) -> Result<(), Refusal> {
-        let lane = wish.subpartition as usize;
-        let status = export.lanes.get(lane).ok_or(Refusal::NoSuchSubpartition(export.lanes.len() as u32))?;
+        let subpartition = request.subpartition as usize;
+        let status = published
+            .subpartitions
+            .get(subpartition)
+            .ok_or(Refusal::NoSuchSubpartition(published.subpartitions.len() as u32))?;
         if status.consumer.get().is_some() {
             return Err(Refusal::Consumed);
         }
-        let Some(signal) = self.signal_for(id, channel, wish)? else { return Ok(()) };
+        let Some(signal) = self.signal_for(id, channel, request)? else { return Ok(()) };
         let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
         let entry = signal.entry();
-        let loan = export.source.lend(lane, signal).ok_or(Refusal::Consumed)?;
+        let lease = published.writer.lend(subpartition, signal).ok_or(Refusal::Consumed)?;
         let _ = status.consumer.set((link.transport(), link.peer.clone()));
-        let mut served = Served { export: export.clone(), lane, loan: None, entry: None };
-        let opened = Message::Opened { channel, memory: export.id };
+        let mut served = Served { published: published.clone(), subpartition, lease: None, entry: None };
+        let opened = Message::Opened { channel, memory: published.id };
         match &link.carrier {
-            Carrier::Loop => self.attach_own(channel, loan, export.clone()),
+            Carrier::Loop => self.attach_own(channel, lease, published.clone()),
             Carrier::Unix(pipe) => {
-                let channels = link.served.memories.entry(export.id).or_default();
+                let channels = link.served.memories.entry(published.id).or_default();
                 if *channels == 0 {
-                    pipe.send(&Message::Memory { id: export.id }, Enclosure::Memory(export.source.clone()));
+                    pipe.send(
+                        &Message::Memory { id: published.id },
+                        Enclosure::Memory(published.writer.clone()),
+                    );
                 }
                 *channels += 1;
-                served.loan = Some(loan);
+                served.lease = Some(lease);
                 self.send(id, opened);
             }
             Carrier::Tcp { .. } => {
                 served.entry = Some(entry);
-                let outbound = Box::new(Outbound::new(loan.read(export.clone()), status.clone()));
-                self.order(id, Order::Serve { channel, entry, outbound, opened });
+                let outbound = Box::new(Outbound::new(lease.read(published.clone()), status.clone()));
+                self.order(id, IoCommand::Serve { channel, entry, outbound, opened });
             }
         }
         self.links
@@ -176,14 +189,20 @@ impl Control {
     }
 
     /// Whom a channel's flushes wake. `None` if the consumer is gone.
-    fn signal_for(&mut self, id: LinkId, channel: ChannelId, wish: Wish) -> Result<Option<Signal>, Refusal> {
+    fn signal_for(
+        &mut self,
+        id: ConnectionId,
+        channel: ChannelId,
+        request: OpenRequest,
+    ) -> Result<Option<Signal>, Refusal> {
         let Some(link) = self.links.get(&id) else { return Ok(None) };
         let (signal, limit) = match link.transport() {
             Transport::Thread => return Ok(self.own_signal(channel)),
             Transport::Shm => {
-                let ready = link.served.gates.get(&wish.gate).cloned().transpose().map_err(Refusal::Limit)?;
+                let ready =
+                    link.served.gates.get(&request.gate).cloned().transpose().map_err(Refusal::Limit)?;
                 (
-                    ready.and_then(|ready| Signal::new(&ready, wish.entry as usize)),
+                    ready.and_then(|ready| Signal::new(&ready, request.entry as usize)),
                     "the gate has no such channel",
                 )
             }
@@ -197,22 +216,23 @@ impl Control {
 
     pub(super) fn on_task_event(
         &mut self,
-        link: LinkId,
+        link: ConnectionId,
         channel: ChannelId,
         payload: &[u8],
     ) -> Result<(), Fault> {
         let Some(Channel::Served(served)) = self.links[&link].served.channels.get(&channel) else {
             return Ok(());
         };
-        if let Some(handler) = &served.export.on_task_event
-            && catch_unwind(AssertUnwindSafe(|| handler(served.lane, payload))).is_err()
+        if let Some(handler) = &served.published.on_task_event
+            && catch_unwind(AssertUnwindSafe(|| handler(served.subpartition, payload))).is_err()
         {
             // The writer fails its channels with this, and each consumer is told now.
-            let (export, error) = (served.export.clone(), Error::panicked("the on_task_event callback"));
-            let _ = export.failure.set(error.to_string());
-            export.stop(&error);
-            self.context.registry.retire(&export);
-            self.pass_on_failures(|other| other.id == export.id);
+            let (published, error) =
+                (served.published.clone(), Error::panicked("the on_task_event callback"));
+            let _ = published.failure.set(error.to_string());
+            published.stop(&error);
+            self.context.registry.retire(&published);
+            self.pass_on_failures(|other| other.id == published.id);
             return Ok(());
         }
         self.send(link, Message::TaskEventHandled { channel });
@@ -220,12 +240,12 @@ impl Control {
     }
 
     /// Sends the consumers of failed partitions the reason, ahead of the data that precedes it.
-    fn pass_on_failures(&mut self, concerned: impl Fn(&Export) -> bool) {
+    fn pass_on_failures(&mut self, concerned: impl Fn(&PublishedPartition) -> bool) {
         let mut notices = Vec::new();
         for (id, link) in &self.links {
             for (channel, state) in &link.served.channels {
-                if let Channel::Served(Served { export, .. }) = state
-                    && let Some(reason) = export.failure.get().filter(|_| concerned(export))
+                if let Channel::Served(Served { published, .. }) = state
+                    && let Some(reason) = published.failure.get().filter(|_| concerned(published))
                 {
                     notices.push((
                         *id,
@@ -237,7 +257,7 @@ impl Control {
         notices.into_iter().for_each(|(link, notice)| self.send(link, notice));
     }
 
-    pub(super) fn on_close(&mut self, id: LinkId, channel: ChannelId) -> Result<(), Fault> {
+    pub(super) fn on_close(&mut self, id: ConnectionId, channel: ChannelId) -> Result<(), Fault> {
         let Some(link) = self.links.get_mut(&id) else { return Ok(()) };
         let error = Error::cancelled(&link.peer);
         if let Some(state) = link.served.channels.remove(&channel) {
@@ -247,8 +267,8 @@ impl Control {
     }
 
     /// `vacated` says that the consumer is done with the memory, so that it can be reused.
-    fn let_go(&mut self, id: LinkId, channel: ChannelId, state: Channel, error: &Error, vacated: bool) {
-        let Served { export, lane, loan, entry } = match state {
+    fn let_go(&mut self, id: ConnectionId, channel: ChannelId, state: Channel, error: &Error, vacated: bool) {
+        let Served { published, subpartition, lease, entry } = match state {
             Channel::Served(served) => served,
             Channel::Parked(partition) => {
                 if let Entry::Occupied(mut parked) = self.producer.parked.entry(partition) {
@@ -262,30 +282,30 @@ impl Control {
             }
         };
         // The writer ignores this if the end was released before.
-        let _ = export.lanes[lane].fate.set(error.clone());
-        match loan {
-            Some(loan) if !vacated => loan.revoke(),
-            loan => drop(loan),
+        let _ = published.subpartitions[subpartition].fate.set(error.clone());
+        match lease {
+            Some(lease) if !vacated => lease.revoke(),
+            lease => drop(lease),
         }
         if let (Some(entry), Some(thread)) = (entry, self.io_thread(id)) {
-            thread.order(id, Order::Unserve(channel));
+            thread.order(id, IoCommand::Unserve(channel));
             thread.return_entry(entry);
         }
         if let Some(link) = self.links.get_mut(&id)
-            && let Entry::Occupied(mut channels) = link.served.memories.entry(export.id)
+            && let Entry::Occupied(mut channels) = link.served.memories.entry(published.id)
         {
             *channels.get_mut() -= 1;
             if *channels.get() == 0 {
                 channels.remove();
-                self.send(id, Message::MemoryGone { id: export.id });
+                self.send(id, Message::MemoryGone { id: published.id });
             }
         }
-        if export.leave() {
-            self.context.registry.retire(&export);
+        if published.leave() {
+            self.context.registry.retire(&published);
         }
     }
 
-    pub(super) fn stop_serving_link(&mut self, id: LinkId, error: &Error, peer_is_gone: bool) {
+    pub(super) fn stop_serving_link(&mut self, id: ConnectionId, error: &Error, peer_is_gone: bool) {
         let channels = self.links.get_mut(&id).map(|link| std::mem::take(&mut link.served.channels));
         for (channel, state) in channels.into_iter().flatten() {
             self.let_go(id, channel, state, error, peer_is_gone);

@@ -6,30 +6,30 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Instant;
 
-use tidegate_shm::Bell;
+use tidegate_shm::Doorbell;
 use tokio::sync::oneshot;
 
 use super::{Command, Mailbox};
 use crate::Error;
 
-pub(super) async fn relay(bell: Arc<Bell>, mut dropped: oneshot::Receiver<()>, mailbox: Mailbox) {
+pub(super) async fn relay(doorbell: Arc<Doorbell>, mut dropped: oneshot::Receiver<()>, mailbox: Mailbox) {
     // It is never read here: the owner may be waiting on the same eventfd.
-    let rung = match crate::watch::eventfd(bell.fd()) {
+    let rung = match crate::io::watch::eventfd(doorbell.fd()) {
         Ok(rung) => rung,
         Err(error) => return mailbox.post(Command::Stop(Error::os("watch a doorbell", &error))),
     };
     poll_fn(|cx| {
         while let Poll::Ready(Ok(mut ready)) = rung.poll_read_ready(cx) {
             ready.clear_ready();
-            bell.wake_task();
+            doorbell.wake_task();
         }
         Pin::new(&mut dropped).poll(cx).map(drop)
     })
     .await;
 }
 
-pub(super) async fn alarm(bell: Arc<Bell>, deadline: Instant, dropped: oneshot::Receiver<()>) {
+pub(super) async fn alarm(doorbell: Arc<Doorbell>, deadline: Instant, dropped: oneshot::Receiver<()>) {
     if tokio::time::timeout_at(deadline.into(), dropped).await.is_err() {
-        bell.ring_always();
+        doorbell.ring_always();
     }
 }

@@ -9,14 +9,16 @@ use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_shm::{DATA, FlushMode, Memory, Note, NoteRoom, Reader, ReadySet, Shape, Target, Writer};
-use tidegate_transport::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
-use tidegate_transport::message::{Message, Refusal};
+use tidegate_shm::{
+    DATA, EventRoom, FlushMode, Memory, PoolConfig, RawEvent, Reader, ReadySet, Target, Writer,
+};
+use tidegate_transport::proto::frame::{Header, Kind};
+use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
+use tidegate_transport::proto::message::{Message, Refusal};
+use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer};
 use tidegate_transport::record::{self, tag};
-use tidegate_transport::wire::frame::{Header, Kind};
-use tidegate_transport::wire::{Connection, CreditPool, Inbound, Intake, Outbound};
 
-use crate::parts::{SMALL, doorbell, framed, gathered, note, ready_set, sealed_region, signal};
+use crate::parts::{SMALL, doorbell, event, framed, gathered, ready_set, sealed_region, signal};
 
 /// Checks that `bytes` are the recording of `name`, and returns them.
 #[track_caller]
@@ -62,7 +64,7 @@ fn every_kind_of_frame() {
     let data = Kind::Data { alignment: 16, sequence: 0x21, records: 0x31, remaining: 0x40, backlog: 0x50 };
     let frames = [
         ("data", data, 8, 0x60),
-        ("note", Kind::Note { tag: tag::WATERMARK, sequence: 0x21, value: 0x4142_4344_4546 }, 0, 0),
+        ("note", Kind::Event { tag: tag::WATERMARK, sequence: 0x21, value: 0x4142_4344_4546 }, 0, 0),
         ("announce", Kind::Announce { position: 0x4142_4344_4546 }, 0, 16),
         ("backlog", Kind::Backlog { backlog: 0x3132 }, 0, 0),
         ("credit", Kind::Credit { limit: 0x4142_4344_4546, scarce: false, window: None }, 0, 0),
@@ -122,7 +124,7 @@ fn a_ready_set() {
     let descriptors = set.descriptors().unwrap();
     let attached = ReadySet::attach(descriptors.map(|fd| fd.try_clone_to_owned().unwrap())).unwrap();
     signal(&Arc::new(attached), 69).raise();
-    set.bell().prepare(None);
+    set.doorbell().prepare(None);
     let bytes = recorded("ready", &contents(descriptors[0]));
     assert!(ReadySet::attach([sealed_region(&bytes).into(), doorbell()]).is_ok());
     let mut found = Vec::new();
@@ -132,19 +134,22 @@ fn a_ready_set() {
 
 /// Two records, a barrier, a watermark, a record in two parts, and a last record in an open slot.
 fn writer_with_records() -> Writer {
-    let shape = Shape { lanes: 1, buffer_bytes: 256, reserved_slots: 2, ..SMALL };
-    let (mut writer, lane) = (Writer::create(shape, FlushMode::EveryCommit).unwrap(), Target::Lane(0));
+    let config = PoolConfig { subpartitions: 1, buffer_bytes: 256, reserved_slots: 2, ..SMALL };
+    let (mut writer, subpartition) =
+        (Writer::create(config, FlushMode::EveryCommit).unwrap(), Target::Subpartition(0));
     let write = |writer: &mut Writer, record: Vec<u8>| {
-        let mut claim = writer.claim(lane, record.len()).unwrap();
+        let mut claim = writer.claim(subpartition, record.len()).unwrap();
         claim.bytes().copy_from_slice(&record);
         claim.commit();
     };
     write(&mut writer, framed(b"tide", None, 8));
     write(&mut writer, framed(b"gate", Some(-2), 8));
-    writer.note(lane, note(tag::BARRIER, &[7; 16], NoteRoom::Reserved)).unwrap();
-    writer.note(lane, Note { value: 99, ..note(tag::WATERMARK, &[], NoteRoom::Ordinary) }).unwrap();
+    writer.write_event(subpartition, event(tag::BARRIER, &[7; 16], EventRoom::Reserved)).unwrap();
+    writer
+        .write_event(subpartition, RawEvent { value: 99, ..event(tag::WATERMARK, &[], EventRoom::Ordinary) })
+        .unwrap();
     for (part, remaining) in framed(b"in parts", None, 8).chunks(8).zip([8, 0]) {
-        let mut claim = writer.claim_part(lane, 8).unwrap();
+        let mut claim = writer.claim_part(subpartition, 8).unwrap();
         claim.bytes().copy_from_slice(part);
         claim.commit_part(remaining);
     }
@@ -153,11 +158,11 @@ fn writer_with_records() -> Writer {
 }
 
 /// Checks the tags, values and bytes of what [`writer_with_records`] wrote.
-fn check_stream(deliveries: &[(u8, u64, Vec<u8>)]) {
-    let facts = Vec::from_iter(deliveries.iter().map(|(tag, value, bytes)| (*tag, *value, bytes.len())));
+fn check_stream(chunks: &[(u8, u64, Vec<u8>)]) {
+    let facts = Vec::from_iter(chunks.iter().map(|(tag, value, bytes)| (*tag, *value, bytes.len())));
     let (barrier, watermark) = ((tag::BARRIER, 0, 16), (tag::WATERMARK, 99, 0));
     assert_eq!(facts, [(DATA, 0, 40), barrier, watermark, (DATA, 8, 8), (DATA, 0, 8), (DATA, 0, 8)]);
-    let data = deliveries.iter().filter(|(tag, ..)| *tag == DATA).flat_map(|(.., bytes)| bytes.clone());
+    let data = chunks.iter().filter(|(tag, ..)| *tag == DATA).flat_map(|(.., bytes)| bytes.clone());
     let data = recorded("records", &Vec::from_iter(data));
     let records = std::iter::successors(record::split(&data, 8), |record| record::split(record.rest, 8));
     let expected = [(&b"tide"[..], None), (b"gate", Some(-2)), (b"in parts", None), (b"", None)];
@@ -168,21 +173,21 @@ fn check_stream(deliveries: &[(u8, u64, Vec<u8>)]) {
 #[test]
 fn a_ring_with_records() {
     let writer = writer_with_records();
-    let [control, payload, _] = writer.source().descriptors();
+    let [control, payload, _] = writer.shared().descriptors();
     let control = sealed_region(&recorded("ring.written", &contents(control)));
     let regions = [control.try_clone().unwrap().into(), sealed_region(&contents(payload)).into(), doorbell()];
     let mut reader = Reader::attach(Arc::new(Memory::attach(regions).unwrap()), 0, ()).unwrap();
     reader.refresh().unwrap();
-    let pieces = Vec::from_iter(std::iter::from_fn(|| reader.next_piece().unwrap()));
-    check_stream(&Vec::from_iter(pieces.iter().map(|piece| {
-        let value = if piece.size_bytes() == 0 { piece.value() } else { piece.remaining().into() };
-        (piece.tag(), value, reader.bytes(piece).to_vec())
+    let chunks = Vec::from_iter(std::iter::from_fn(|| reader.next_chunk().unwrap()));
+    check_stream(&Vec::from_iter(chunks.iter().map(|chunk| {
+        let value = if chunk.size_bytes() == 0 { chunk.value() } else { chunk.remaining().into() };
+        (chunk.tag(), value, reader.bytes(chunk).to_vec())
     })));
 
     // Every word that a reader writes.
-    let first = reader.pin(&pieces[0]);
+    let first = reader.pin(&chunks[0]);
     reader.release_read();
-    let last = reader.pin(&pieces[5]);
+    let last = reader.pin(&chunks[5]);
     reader.set_window(Some(1000));
     reader.want_signal();
     drop(reader);
@@ -194,7 +199,7 @@ fn a_ring_with_records() {
 fn a_channel_on_the_wire() {
     let (writer, ready, timeout) = (writer_with_records(), ready_set(1), Duration::from_secs(10));
     let [mut sender, mut receiver] = [(); 2].map(|()| Connection::new("peer".into(), timeout, timeout));
-    let reader = writer.source().lend(0, signal(&ready, 0)).unwrap().read(());
+    let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
     sender.send_message(&Message::Opened { channel: 5, memory: 1 });
     sender.add_outbound(5, Outbound::new(reader, Arc::default()));
     let mut stream = Vec::new();
@@ -210,13 +215,13 @@ fn a_channel_on_the_wire() {
     receiver.add_inbound(5, inbound);
     // A sender starts on this much credit without being told.
     assert_eq!(gate.queue().credit_bytes(), 6144);
-    let mut intake = Intake::default();
-    intake.space(None).0[..stream.len()].copy_from_slice(&stream);
-    intake.filled(stream.len());
-    receiver.receive(&mut intake, None, |_, _| {}).unwrap();
+    let mut recv_buffer = RecvBuffer::default();
+    recv_buffer.space(None).0[..stream.len()].copy_from_slice(&stream);
+    recv_buffer.filled(stream.len());
+    receiver.receive(&mut recv_buffer, None, |_, _| {}).unwrap();
     // Each frame costs its body and 64 bytes.
     assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
     assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));
-    let next = || gate.advance().map(|arrival| (arrival.tag, arrival.value, arrival.bytes().to_vec()));
+    let next = || gate.advance().map(|chunk| (chunk.tag, chunk.value, chunk.bytes().to_vec()));
     check_stream(&Vec::from_iter(std::iter::from_fn(next)));
 }

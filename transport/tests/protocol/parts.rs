@@ -5,15 +5,15 @@ use std::io::IoSlice;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use tidegate_shm::{Note, NoteRoom, ReadySet, Shape, Signal};
+use tidegate_shm::{EventRoom, PoolConfig, RawEvent, ReadySet, Signal};
 use tidegate_transport::record::{self, HAS_TIMESTAMP, TIMESTAMP_BYTES};
 
-/// What notes may take beyond a channel's credit, rounded up.
-pub const NOTE_OVERDRAFT_BYTES: u64 = 25 << 10;
+/// What events may take beyond a channel's credit, rounded up.
+pub const EVENT_OVERDRAFT_BYTES: u64 = 25 << 10;
 
 /// A pool that fills after a few records.
-pub const SMALL: Shape = Shape {
-    lanes: 2,
+pub const SMALL: PoolConfig = PoolConfig {
+    subpartitions: 2,
     slots: 8,
     reserved_slots: 3,
     buffer_bytes: 1024,
@@ -33,8 +33,8 @@ pub fn signal(set: &Arc<ReadySet>, entry: usize) -> Signal {
     Signal::new(set, entry).unwrap()
 }
 
-pub fn note(tag: u8, body: &[u8], room: NoteRoom) -> Note<'_> {
-    Note { tag, value: 0, body, room }
+pub fn event(tag: u8, body: &[u8], room: EventRoom) -> RawEvent<'_> {
+    RawEvent { tag, value: 0, body, room }
 }
 
 /// A record as a channel carries it, with zeros for padding.

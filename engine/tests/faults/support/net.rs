@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 use tidegate::Address;
-use tidegate_transport::handshake::{
+use tidegate_transport::proto::handshake::{
     HELLO_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome, choice,
 };
 

@@ -8,17 +8,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use foldhash::{HashMap, HashSet};
-use tidegate_shm::{Loan, Memory, Reader, Signal};
+use tidegate_shm::{Memory, ReadLease, Reader, Signal};
 
 use super::link::{Carrier, THIS_NODE};
 use super::local::{self, Enclosure};
 use super::{Control, Task};
-use crate::budget::Use;
-use crate::driver::{LinkId, Order};
-use crate::inlet::{Feed, Ticket};
-use crate::message::{ChannelId, Message, Refusal};
-use crate::wire::{CreditPool, CreditShare, Fault, Inbound, Receiver};
-use crate::{Address, Charge, Error, ErrorKind, Export, InletHandle, Transport, limits};
+use crate::channel::{ChunkSource, CloseGuard};
+use crate::io::{ConnectionId, IoCommand};
+use crate::node::budget::Use;
+use crate::proto::message::{ChannelId, Message, Refusal};
+use crate::proto::{CreditPool, CreditShare, Fault, Inbound, RemoteReader};
+use crate::{Address, ChannelHandle, Charge, Error, ErrorKind, PublishedPartition, Transport, limits};
 use routes::Route;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,26 +31,26 @@ enum Stage {
 
 /// One channel of a gate.
 pub(crate) struct Request {
-    inlet: Arc<InletHandle>,
-    ticket: Weak<Ticket>,
+    handle: Arc<ChannelHandle>,
+    close_guard: Weak<CloseGuard>,
     minimum: Option<Charge>,
     stage: Stage,
-    link: Option<LinkId>,
+    link: Option<ConnectionId>,
     /// The links that went down before it was answered.
     lost_links: usize,
     /// The I/O thread's entry for it, on TCP.
     entry: Option<usize>,
-    receiver: Option<Receiver>,
+    receiver: Option<RemoteReader>,
     memory: Option<Arc<Memory>>,
     held_events: Vec<Vec<u8>>,
     watch: Option<Task>,
 }
 
 impl Request {
-    pub(crate) fn new(inlet: Arc<InletHandle>, ticket: &Arc<Ticket>, minimum: Charge) -> Self {
+    pub(crate) fn new(handle: Arc<ChannelHandle>, close_guard: &Arc<CloseGuard>, minimum: Charge) -> Self {
         Self {
-            inlet,
-            ticket: Arc::downgrade(ticket),
+            handle,
+            close_guard: Arc::downgrade(close_guard),
             minimum: Some(minimum),
             stage: Stage::Unanswered,
             link: None,
@@ -65,15 +65,15 @@ impl Request {
 
     /// Fails the channel for its gate, and tells a local writer at once, not when the gate looks.
     fn fail(&self, error: &Error) {
-        self.inlet.fail(error);
-        self.memory.iter().for_each(|memory| memory.cancel(self.inlet.subpartition));
+        self.handle.fail(error);
+        self.memory.iter().for_each(|memory| memory.cancel(self.handle.subpartition));
     }
 }
 
 impl Drop for Request {
     /// No gate may wait for a request that is gone. A more exact cause, given before, stands.
     fn drop(&mut self) {
-        self.inlet.fail(&Error::shutdown());
+        self.handle.fail(&Error::shutdown());
     }
 }
 
@@ -95,60 +95,60 @@ pub(super) struct PerLink {
 
 impl Control {
     pub(super) fn on_request(&mut self, request: Request) {
-        self.consumer.requests.insert(request.inlet.id, request);
+        self.consumer.requests.insert(request.handle.id, request);
     }
 
-    fn ask(&mut self, channel: ChannelId, id: LinkId) {
+    fn ask(&mut self, channel: ChannelId, id: ConnectionId) {
         let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get_mut(&id))
         else {
             return;
         };
-        let inlet = request.inlet.clone();
+        let handle = request.handle.clone();
         request.link = Some(id);
         link.requested.channels.insert(channel);
         match &link.carrier {
             Carrier::Loop => {}
             Carrier::Unix(pipe) => {
-                let channels = link.requested.gates.entry(inlet.gate.id).or_default();
+                let channels = link.requested.gates.entry(handle.gate.id).or_default();
                 if *channels == 0 {
                     pipe.send(
-                        &Message::Gate { id: inlet.gate.id },
-                        Enclosure::Gate(inlet.gate.ready.clone()),
+                        &Message::Gate { id: handle.gate.id },
+                        Enclosure::Gate(handle.gate.ready.clone()),
                     );
                 }
                 *channels += 1;
             }
             Carrier::Tcp { .. } => {
-                if !self.prepare_to_receive(&inlet, id) {
+                if !self.prepare_to_receive(&handle, id) {
                     let limit = format!(
                         "an I/O thread carries at most {} channels, and one per 4 KiB of budget",
-                        limits::LINK_CHANNELS
+                        limits::CONNECTION_CHANNELS
                     );
                     return self.fail_request(channel, &Error::new(ErrorKind::Limit, limit));
                 }
             }
         }
-        let (partition, subpartition) = (inlet.partition.clone(), inlet.subpartition as u32);
+        let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
         self.send(
             id,
             Message::Open {
                 channel,
                 partition,
                 subpartition,
-                gate: inlet.gate.id,
-                entry: inlet.index() as u32,
+                gate: handle.gate.id,
+                entry: handle.index() as u32,
             },
         );
     }
 
-    fn prepare_to_receive(&mut self, inlet: &InletHandle, link: LinkId) -> bool {
-        let share = self.credit_share(inlet.gate.id);
+    fn prepare_to_receive(&mut self, handle: &ChannelHandle, link: ConnectionId) -> bool {
+        let share = self.credit_share(handle.gate.id);
         let Some(thread) = self.io_thread(link) else { return false };
         let Some(signal) = thread.take_signal() else { return false };
         let entry = signal.entry();
-        let (inbound, receiver) = Inbound::new(inlet.signal.clone(), signal, share, thread.pins());
-        thread.order(link, Order::Receive { channel: inlet.id, entry, inbound: Box::new(inbound) });
-        let request = self.consumer.requests.entry(inlet.id);
+        let (inbound, receiver) = Inbound::new(handle.signal.clone(), signal, share, thread.pins());
+        thread.order(link, IoCommand::Receive { channel: handle.id, entry, inbound: Box::new(inbound) });
+        let request = self.consumer.requests.entry(handle.id);
         request.and_modify(|request| (request.entry, request.receiver) = (Some(entry), Some(receiver)));
         true
     }
@@ -168,11 +168,11 @@ impl Control {
     }
 
     /// The request, if it was sent on `link`. Answers can cross a close, so a miss is no fault.
-    fn request_on(&mut self, link: LinkId, channel: ChannelId) -> Option<&mut Request> {
+    fn request_on(&mut self, link: ConnectionId, channel: ChannelId) -> Option<&mut Request> {
         self.consumer.requests.get_mut(&channel).filter(|request| request.link == Some(link))
     }
 
-    pub(super) fn on_parked(&mut self, link: LinkId, channel: ChannelId) -> Result<(), Fault> {
+    pub(super) fn on_parked(&mut self, link: ConnectionId, channel: ChannelId) -> Result<(), Fault> {
         match self.request_on(link, channel) {
             Some(request) if request.stage != Stage::Unanswered => return Err("it answered a request twice"),
             Some(request) => request.stage = Stage::Parked,
@@ -183,7 +183,7 @@ impl Control {
 
     pub(super) fn on_memory(
         &mut self,
-        link: LinkId,
+        link: ConnectionId,
         id: u64,
         descriptors: Option<Vec<OwnedFd>>,
     ) -> Result<(), Fault> {
@@ -191,7 +191,7 @@ impl Control {
         let memories = &mut link.requested.memories;
         match descriptors {
             None => _ = memories.remove(&id),
-            Some(_) if memories.len() >= limits::LINK_CHANNELS => {
+            Some(_) if memories.len() >= limits::CONNECTION_CHANNELS => {
                 return Err("it sends more partitions than it may have channels");
             }
             Some(descriptors) => {
@@ -206,13 +206,18 @@ impl Control {
         Ok(())
     }
 
-    pub(super) fn on_opened(&mut self, id: LinkId, channel: ChannelId, memory: u64) -> Result<(), Fault> {
+    pub(super) fn on_opened(
+        &mut self,
+        id: ConnectionId,
+        channel: ChannelId,
+        memory: u64,
+    ) -> Result<(), Fault> {
         let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get(&id))
         else {
             return Ok(());
         };
-        // Without a ticket the gate is gone, and its close is on the way.
-        let Some(ticket) = request.ticket.upgrade().filter(|_| request.link == Some(id)) else {
+        // Without a close_guard the gate is gone, and its close is on the way.
+        let Some(close_guard) = request.close_guard.upgrade().filter(|_| request.link == Some(id)) else {
             return Ok(());
         };
         if request.stage == Stage::Open {
@@ -229,11 +234,11 @@ impl Control {
                     Ok(memory) => {
                         let reader = Reader::attach(
                             memory.clone(),
-                            request.inlet.subpartition,
-                            (ticket, pipe.socket.clone()),
+                            request.handle.subpartition,
+                            (close_guard, pipe.socket.clone()),
                         );
                         request.memory = Some(memory);
-                        Feed::Local(reader.map_err(|fault| fault.0)?, None)
+                        ChunkSource::Local(reader.map_err(|fault| fault.0)?, None)
                     }
                     Err(error) => {
                         self.fail_request(channel, &error);
@@ -242,10 +247,10 @@ impl Control {
                 }
             }
             _ => {
-                // Once attached, the gate may read the end and stop the node at once. A ticket
+                // Once attached, the gate may read the end and stop the node at once. A close_guard
                 // that was still held here would post its close behind that stop.
-                drop(ticket);
-                Feed::Remote(request.receiver.take().ok_or("it opened a channel twice")?)
+                drop(close_guard);
+                ChunkSource::Remote(request.receiver.take().ok_or("it opened a channel twice")?)
             }
         };
         self.attach(id, channel, feed);
@@ -254,16 +259,22 @@ impl Control {
 
     /// The signal of a request of this node's own.
     pub(super) fn own_signal(&self, channel: ChannelId) -> Option<Signal> {
-        self.consumer.requests.get(&channel).map(|request| request.inlet.signal.clone())
+        self.consumer.requests.get(&channel).map(|request| request.handle.signal.clone())
     }
 
-    /// Attaches a request of this node's own to `export`.
-    pub(super) fn attach_own(&mut self, channel: ChannelId, loan: Loan, export: Arc<Export>) {
-        let ticket = self.consumer.requests.get(&channel).and_then(|request| request.ticket.upgrade());
-        self.attach(THIS_NODE, channel, Feed::Local(loan.read((ticket, export)), None));
+    /// Attaches a request of this node's own to `published`.
+    pub(super) fn attach_own(
+        &mut self,
+        channel: ChannelId,
+        lease: ReadLease,
+        published: Arc<PublishedPartition>,
+    ) {
+        let close_guard =
+            self.consumer.requests.get(&channel).and_then(|request| request.close_guard.upgrade());
+        self.attach(THIS_NODE, channel, ChunkSource::Local(lease.read((close_guard, published)), None));
     }
 
-    fn attach(&mut self, id: LinkId, channel: ChannelId, feed: Feed) {
+    fn attach(&mut self, id: ConnectionId, channel: ChannelId, feed: ChunkSource) {
         let (Some(request), Some(link)) = (self.consumer.requests.get_mut(&channel), self.links.get(&id))
         else {
             return;
@@ -272,7 +283,7 @@ impl Control {
         if link.transport() != Transport::Tcp {
             request.minimum = None;
         }
-        request.inlet.attach(feed, link.transport(), link.peer.clone());
+        request.handle.attach(feed, link.transport(), link.peer.clone());
         for payload in std::mem::take(&mut request.held_events) {
             self.send(id, Message::TaskEvent { channel, payload });
         }
@@ -280,13 +291,13 @@ impl Control {
 
     pub(super) fn on_refused(
         &mut self,
-        link: LinkId,
+        link: ConnectionId,
         channel: ChannelId,
         refusal: Refusal,
     ) -> Result<(), Fault> {
         let peer = self.links[&link].peer.clone();
         if let Some(request) = self.request_on(link, channel) {
-            let error = refusal.into_error(&peer, &request.inlet.partition, request.inlet.subpartition);
+            let error = refusal.into_error(&peer, &request.handle.partition, request.handle.subpartition);
             self.fail_request(channel, &error);
         }
         Ok(())
@@ -302,10 +313,14 @@ impl Control {
         }
     }
 
-    pub(super) fn on_task_event_handled(&mut self, link: LinkId, channel: ChannelId) -> Result<(), Fault> {
+    pub(super) fn on_task_event_handled(
+        &mut self,
+        link: ConnectionId,
+        channel: ChannelId,
+    ) -> Result<(), Fault> {
         let Some(request) = self.request_on(link, channel) else { return Ok(()) };
         let counted =
-            request.inlet.unhandled_events.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+            request.handle.unhandled_events.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
         counted.map(drop).map_err(|_| "it handled a task event that was not sent")
     }
 
@@ -320,7 +335,7 @@ impl Control {
 
     pub(super) fn close_request(&mut self, channel: ChannelId, finished: bool) {
         let Some(request) = self.consumer.requests.remove(&channel) else { return };
-        if let Some(address) = request.inlet.address()
+        if let Some(address) = request.handle.address()
             && let Some(Route::Dialing { waiting, .. }) = self.consumer.routes.get_mut(address)
             && waiting.remove(&channel)
             && waiting.is_empty()
@@ -334,17 +349,17 @@ impl Control {
         }
         let Some(link) = self.links.get_mut(&id) else { return };
         link.requested.channels.remove(&channel);
-        if let Entry::Occupied(mut channels) = link.requested.gates.entry(request.inlet.gate.id) {
+        if let Entry::Occupied(mut channels) = link.requested.gates.entry(request.handle.gate.id) {
             *channels.get_mut() -= 1;
             if *channels.get() == 0 {
                 channels.remove();
-                self.send(id, Message::GateGone { id: request.inlet.gate.id });
+                self.send(id, Message::GateGone { id: request.handle.gate.id });
             }
         }
     }
 
     /// Fails the channels of a link that is down. Returns those that can try a new one.
-    pub(super) fn detach_requests(&mut self, id: LinkId, error: &Error) -> Vec<ChannelId> {
+    pub(super) fn detach_requests(&mut self, id: ConnectionId, error: &Error) -> Vec<ChannelId> {
         self.consumer.routes.retain(|_, route| !matches!(route, Route::Linked(link) if *link == id));
         let channels = self.links.get_mut(&id).map(|link| std::mem::take(&mut link.requested.channels));
         let mut orphans = Vec::new();

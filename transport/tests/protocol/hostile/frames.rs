@@ -4,26 +4,26 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_shm::{DATA, FlushMode, NoteRoom, SlabPool, Target, Writer};
-use tidegate_transport::message::Message;
-use tidegate_transport::record::tag;
-use tidegate_transport::wire::frame::{HEADER_BYTES, Header, Kind};
-use tidegate_transport::wire::{
-    Connection, CreditPool, Inbound, Intake, MIN_CREDIT_BYTES, Outbound, Receiver,
+use tidegate_shm::{DATA, EventRoom, FlushMode, SlabPool, Target, Writer};
+use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
+use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::{
+    Connection, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
+use tidegate_transport::record::tag;
 use tidegate_transport::{ErrorKind, Result};
 
 use super::Choices;
-use crate::parts::{NOTE_OVERDRAFT_BYTES, SMALL, framed, gathered, note, ready_set, signal};
+use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, gathered, ready_set, signal};
 
 const SERVED: u64 = 2;
 
 struct Bench<'a> {
     choices: Choices<'a>,
     connection: Connection,
-    intake: Intake,
+    recv_buffer: RecvBuffer,
     slabs: Option<SlabPool>,
-    receivers: [Receiver; 2],
+    receivers: [RemoteReader; 2],
     writer: Option<Writer>,
     /// Every byte of the peer's, and how many of them were read.
     stream: Vec<u8>,
@@ -48,7 +48,7 @@ pub fn run(input: &[u8]) -> usize {
     });
     let writer = choices.one_in(2).then(|| {
         let writer = Writer::create(SMALL, FlushMode::EveryCommit).unwrap();
-        let reader = writer.source().lend(0, signal(&ready, 0)).unwrap().read(());
+        let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
         connection.add_outbound(SERVED, Outbound::new(reader, Arc::default()));
         writer
     });
@@ -56,7 +56,7 @@ pub fn run(input: &[u8]) -> usize {
     let mut bench = Bench {
         choices,
         connection,
-        intake: Intake::default(),
+        recv_buffer: RecvBuffer::default(),
         slabs,
         receivers,
         writer,
@@ -73,7 +73,7 @@ pub fn run(input: &[u8]) -> usize {
             break;
         }
         let queued_bytes: u64 = bench.receivers.iter().map(|receiver| receiver.queue().queued_bytes()).sum();
-        assert!(queued_bytes <= credit_bytes + 2 * (MIN_CREDIT_BYTES + NOTE_OVERDRAFT_BYTES));
+        assert!(queued_bytes <= credit_bytes + 2 * (MIN_CREDIT_BYTES + EVENT_OVERDRAFT_BYTES));
     }
     let accepted = bench.check_deliveries();
     assert!(frames(&bench.sent).all(|frame| frame.is_ok()), "the connection sent a malformed frame");
@@ -148,7 +148,7 @@ impl Bench<'_> {
             }
             7 | 8 => {
                 body = filler(choices.number(14));
-                Kind::Note { tag: choices.below(17) as u8, sequence, value: choices.number(64) }
+                Kind::Event { tag: choices.below(17) as u8, sequence, value: choices.number(64) }
             }
             9 => {
                 body = filler(choices.number(14));
@@ -172,7 +172,7 @@ impl Bench<'_> {
             }
             _ => Kind::Heartbeat,
         };
-        self.sequences[index] += u32::from(matches!(kind, Kind::Data { .. } | Kind::Note { .. }));
+        self.sequences[index] += u32::from(matches!(kind, Kind::Data { .. } | Kind::Event { .. }));
         let mut header = Header { kind, channel, pad: pad as u8, len: body.len() as u32 }.encode();
         choices.damage(&mut header, 32);
         self.stream.extend(header.into_iter().chain(std::iter::repeat_n(0, pad)).chain(body));
@@ -181,24 +181,24 @@ impl Bench<'_> {
     fn read(&mut self) -> Result<()> {
         let unread = &self.stream[self.read_bytes..];
         let cut = if self.choices.one_in(2) { 1 + self.choices.number(12) as usize } else { usize::MAX };
-        let (space, _) = self.intake.space(self.slabs.as_mut());
+        let (space, _) = self.recv_buffer.space(self.slabs.as_mut());
         assert!(!space.is_empty());
         let len = space.len().min(unread.len()).min(cut);
         space[..len].copy_from_slice(&unread[..len]);
-        self.intake.filled(len);
+        self.recv_buffer.filled(len);
         self.read_bytes += len;
-        self.connection.receive(&mut self.intake, self.slabs.as_ref(), |_, _| {})
+        self.connection.receive(&mut self.recv_buffer, self.slabs.as_ref(), |_, _| {})
     }
 
     fn write(&mut self) {
         let Some(writer) = &mut self.writer else { return };
-        let lane = Target::Lane(0);
+        let subpartition = Target::Subpartition(0);
         let record = framed(&vec![1; self.choices.number(13) as usize], None, SMALL.alignment);
         match self.choices.below(16) {
-            0 => _ = writer.note(lane, note(tag::END, &[], NoteRoom::Last)),
-            1 | 2 => _ = writer.note(lane, note(tag::BARRIER, &record, NoteRoom::Reserved)),
+            0 => _ = writer.write_event(subpartition, event(tag::END, &[], EventRoom::Last)),
+            1 | 2 => _ = writer.write_event(subpartition, event(tag::BARRIER, &record, EventRoom::Reserved)),
             _ => {
-                if let Ok(mut claim) = writer.claim(lane, record.len()) {
+                if let Ok(mut claim) = writer.claim(subpartition, record.len()) {
                     claim.bytes().copy_from_slice(&record);
                     claim.commit();
                 }
@@ -209,10 +209,10 @@ impl Bench<'_> {
 
     fn deliver(&mut self, channel: usize) -> bool {
         self.receivers[channel].announcement();
-        let Some(arrival) = self.receivers[channel].advance() else { return false };
-        let bytes = arrival.bytes();
-        assert!(arrival.tag != DATA || bytes.as_ptr().addr().is_multiple_of(arrival.alignment.into()));
-        self.delivered[channel].push_back((arrival.tag, bytes.to_vec()));
+        let Some(chunk) = self.receivers[channel].advance() else { return false };
+        let bytes = chunk.bytes();
+        assert!(chunk.tag != DATA || bytes.as_ptr().addr().is_multiple_of(chunk.alignment.into()));
+        self.delivered[channel].push_back((chunk.tag, bytes.to_vec()));
         true
     }
 
@@ -223,7 +223,7 @@ impl Bench<'_> {
         for (header, body) in frames(&self.stream[..self.read_bytes]).flatten() {
             let tag = match header.kind {
                 Kind::Data { .. } => DATA,
-                Kind::Note { tag, .. } => tag,
+                Kind::Event { tag, .. } => tag,
                 _ => continue,
             };
             if let Some(got) = self.delivered.get_mut(header.channel as usize).and_then(VecDeque::pop_front) {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use tidegate_transport::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, check_magic};
-use tidegate_transport::message::Message;
-use tidegate_transport::wire::Connection;
+use tidegate_transport::proto::Connection;
+use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, check_magic};
+use tidegate_transport::proto::message::Message;
 use tidegate_transport::{Error, ErrorKind, limits};
 
 use super::Choices;

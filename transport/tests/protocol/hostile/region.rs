@@ -8,13 +8,13 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tidegate_shm::{
-    DATA, FORMAT_VERSION, FlushMode, Memory, NoteRoom, Piece, Reader, ReadySet, Signal, Target, Writer,
+    Chunk, DATA, EventRoom, FORMAT_VERSION, FlushMode, Memory, Reader, ReadySet, Signal, Target, Writer,
 };
+use tidegate_transport::proto::{Connection, Outbound};
 use tidegate_transport::record::tag;
-use tidegate_transport::wire::{Connection, Outbound};
 
 use super::Choices;
-use crate::parts::{SMALL, doorbell, framed, gathered, note, ready_set, sealed_region, signal};
+use crate::parts::{SMALL, doorbell, event, framed, gathered, ready_set, sealed_region, signal};
 
 /// Word numbers in the control region, and in a ring.
 const RINGS: usize = 32;
@@ -81,10 +81,10 @@ fn forged_partition(choices: &mut Choices<'_>) -> usize {
                 slot += u64::from(sealed);
                 poke(&control, RINGS, choices.nearly(slot << 44 | if sealed { 0 } else { 1 << 26 | len }));
             }
-            3 => pins.extend(current.and_then(|piece| reader.pin(&piece))),
+            3 => pins.extend(current.and_then(|chunk| reader.pin(&chunk))),
             4 if !pins.is_empty() => _ = touch(pins.swap_remove(choices.below(pins.len())).as_ref()),
             _ => match read(&mut reader, choices) {
-                Ok(piece) => (current, accepted) = (piece, accepted + usize::from(piece.is_some())),
+                Ok(chunk) => (current, accepted) = (chunk, accepted + usize::from(chunk.is_some())),
                 Err(_) => break,
             },
         }
@@ -99,42 +99,42 @@ fn touch(bytes: &[u8]) -> [Option<u8>; 2] {
 }
 
 /// One turn of a gate.
-fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Piece>, tidegate_shm::Corrupt> {
+fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Chunk>, tidegate_shm::Corrupt> {
     if !choices.one_in(4) {
         reader.refresh()?;
     }
     while choices.one_in(4)
-        && let Some(note) = reader.scan_note()?
+        && let Some(event) = reader.scan_event()?
     {
-        touch(reader.bytes(&note));
+        touch(reader.bytes(&event));
     }
     std::hint::black_box((reader.unread_bytes(), reader.has_news(), reader.gauge().queued_bytes()));
-    let Some(piece) = reader.next_piece()? else {
+    let Some(chunk) = reader.next_chunk()? else {
         reader.release_read();
         reader.want_signal();
         return Ok(None);
     };
-    reader.release_before(&piece);
-    let bytes = reader.bytes(&piece);
+    reader.release_before(&chunk);
+    let bytes = reader.bytes(&chunk);
     touch(bytes);
-    assert!(piece.tag() != DATA || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(reader.alignment()));
-    Ok(Some(piece))
+    assert!(chunk.tag() != DATA || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(reader.alignment()));
+    Ok(Some(chunk))
 }
 
-/// A faulty consumer on lane 0, which can also reach lane 1. A connection serves that one.
+/// A faulty consumer on subpartition 0, which can also reach subpartition 1. A connection serves that one.
 fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
     let mut writer = Writer::create(SMALL, FlushMode::Timer(Waker::noop().clone())).unwrap();
-    let source = writer.source().clone();
+    let source = writer.shared().clone();
     let control = File::from(source.descriptors()[0].try_clone_to_owned().unwrap());
     let (ready, timeout) = (ready_set(2), Duration::from_secs(10));
-    let loan = source.lend(0, signal(&ready, 0));
+    let lease = source.lend(0, signal(&ready, 0));
     let mut connection = Some(Connection::new("peer".into(), timeout, timeout));
     let reader = source.lend(1, signal(&ready, 1)).unwrap().read(());
     connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader, Arc::default()));
     let mut accepted = 0;
     while choices.are_left() {
-        let lane = choices.below(2);
-        let target = if choices.one_in(4) { Target::All } else { Target::Lane(lane) };
+        let subpartition = choices.below(2);
+        let target = if choices.one_in(4) { Target::All } else { Target::Subpartition(subpartition) };
         let record = framed(&vec![1; choices.number(14) as usize], None, SMALL.alignment);
         match choices.below(10) {
             0..=2 => {
@@ -144,9 +144,9 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
                     accepted += 1;
                 }
             }
-            3 => _ = writer.note(target, note(tag::BARRIER, &record, NoteRoom::Reserved)),
+            3 => _ = writer.write_event(target, event(tag::BARRIER, &record, EventRoom::Reserved)),
             4 => source.flush_armed(),
-            5 => _ = (writer.room(lane), writer.progress(lane), source.totals(lane)),
+            5 => _ = (writer.room(subpartition), writer.progress(subpartition), source.totals(subpartition)),
             6 | 7 => {
                 let Some(open) = &mut connection else { continue };
                 open.on_flushed(1);
@@ -159,7 +159,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
                 let ring_words = SLOTS + 2 * SMALL.slots;
                 let word = match choices.below(4) {
                     0 => choices.below(RINGS + 2 * ring_words),
-                    1 => RINGS + lane * ring_words + SLOTS + choices.below(2 * SMALL.slots),
+                    1 => RINGS + subpartition * ring_words + SLOTS + choices.below(2 * SMALL.slots),
                     _ => RINGS + READER_WORDS[choices.below(READER_WORDS.len())],
                 };
                 let bits = if choices.one_in(2) { 64 } else { 4 };
@@ -167,9 +167,9 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
             }
         }
     }
-    drop((loan, connection));
+    drop((lease, connection));
     writer.seal_all();
-    (0..2).for_each(|lane| _ = writer.progress(lane));
-    assert_eq!(source.used_bytes(), 0, "a buffer outlived every loan");
+    (0..2).for_each(|subpartition| _ = writer.progress(subpartition));
+    assert_eq!(source.used_bytes(), 0, "a buffer outlived every lease");
     accepted
 }

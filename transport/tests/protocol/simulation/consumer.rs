@@ -4,19 +4,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tidegate_shm::{DATA, Piece, Reader};
+use tidegate_shm::{Chunk, DATA, Reader};
+use tidegate_transport::proto::{Announcement, RemoteReader};
 use tidegate_transport::record::tag;
-use tidegate_transport::wire::{Announcement, Receiver};
-use tidegate_transport::{Delivery, LaneStatus};
+use tidegate_transport::{ChunkInfo, SubpartitionStatus};
 
 use super::Seen;
 use super::producer::{Item, Owed};
 use crate::seeds::one_in;
 
-pub enum Feed {
+pub enum ChunkSource {
     Unopened,
-    Local(Reader, Option<Piece>),
-    Remote(Receiver),
+    Local(Reader, Option<Chunk>),
+    Remote(RemoteReader),
     Over(Ending),
 }
 
@@ -29,10 +29,10 @@ pub enum Ending {
 
 pub struct Consumer {
     pub producer: usize,
-    pub lane: usize,
+    pub subpartition: usize,
     pub is_remote: bool,
-    pub status: Arc<LaneStatus>,
-    pub feed: Feed,
+    pub status: Arc<SubpartitionStatus>,
+    pub feed: ChunkSource,
     /// It was signalled, or has not run dry since.
     pub due: bool,
     /// It takes announcements only.
@@ -42,19 +42,19 @@ pub struct Consumer {
     /// Bytes in place, each with a copy.
     pub kept: Vec<(Bytes, Vec<u8>)>,
     /// It is checked only at the next turn, so that a buffer reused too early shows.
-    current: Option<Delivery>,
+    current: Option<ChunkInfo>,
     /// The parts of a spanning record so far, and its size.
     parts: Option<(Vec<u8>, usize)>,
 }
 
 impl Consumer {
-    pub fn new(producer: usize, lane: usize, is_remote: bool) -> Self {
+    pub fn new(producer: usize, subpartition: usize, is_remote: bool) -> Self {
         Self {
             producer,
-            lane,
+            subpartition,
             is_remote,
             status: Arc::default(),
-            feed: Feed::Unopened,
+            feed: ChunkSource::Unopened,
             due: false,
             paused: false,
             peer_lost: false,
@@ -66,7 +66,7 @@ impl Consumer {
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.feed, Feed::Local(..) | Feed::Remote(_))
+        matches!(self.feed, ChunkSource::Local(..) | ChunkSource::Remote(_))
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -77,8 +77,8 @@ impl Consumer {
     pub fn set_window(&mut self, bytes: Option<u64>) {
         self.window = bytes;
         match &self.feed {
-            Feed::Local(reader, _) => reader.set_window(bytes),
-            Feed::Remote(receiver) => receiver.set_window(bytes),
+            ChunkSource::Local(reader, _) => reader.set_window(bytes),
+            ChunkSource::Remote(receiver) => receiver.set_window(bytes),
             _ => {}
         }
     }
@@ -94,15 +94,15 @@ impl Consumer {
             assert!(owed.announcements.pop_front() == Some(announcement), "a barrier was announced wrongly");
         }
         if !self.paused {
-            if let Some(delivery) = self.current.take() {
-                self.check(delivery, owed, seen);
-                if delivery.tag == DATA && one_in(rng, 6) {
+            if let Some(chunk) = self.current.take() {
+                self.check(chunk, owed, seen);
+                if chunk.tag == DATA && one_in(rng, 6) {
                     self.keep(seen);
                 }
-                if tag::is_last(delivery.tag) || rng.bool() {
+                if tag::is_last(chunk.tag) || rng.bool() {
                     self.release();
                 }
-                if tag::is_last(delivery.tag) {
+                if tag::is_last(chunk.tag) {
                     assert!(owed.items.is_empty() && owed.announcements.is_empty());
                     return Some(Ending::Finished);
                 }
@@ -112,49 +112,49 @@ impl Consumer {
                 return None;
             }
         }
-        self.due = matches!(&self.feed, Feed::Local(reader, _) if !reader.want_signal());
+        self.due = matches!(&self.feed, ChunkSource::Local(reader, _) if !reader.want_signal());
         (self.peer_lost && !self.paused).then_some(Ending::PeerLost)
     }
 
-    fn check(&mut self, delivery: Delivery, owed: &mut Owed, seen: &mut Seen) {
+    fn check(&mut self, chunk: ChunkInfo, owed: &mut Owed, seen: &mut Seen) {
         let mut parts = self.parts.take();
         let mut bytes = self.bytes();
-        if delivery.tag != DATA {
-            let Some(Item::Note(note)) = owed.items.pop_front() else { panic!("a note is out of order") };
-            assert!(note.tag == delivery.tag && note.body == bytes, "a note changed");
-            assert!(!bytes.is_empty() || note.value == delivery.value, "a note's value changed");
-            assert_eq!(parts.is_some(), note.tag == tag::ABANDON);
+        if chunk.tag != DATA {
+            let Some(Item::Event(event)) = owed.items.pop_front() else { panic!("an event is out of order") };
+            assert!(event.tag == chunk.tag && event.body == bytes, "an event changed");
+            assert!(!bytes.is_empty() || event.value == chunk.value, "an event's value changed");
+            assert_eq!(parts.is_some(), event.tag == tag::ABANDON);
             seen.abandoned += usize::from(parts.is_some());
             return;
         }
-        assert!(bytes.as_ptr().addr().is_multiple_of(delivery.alignment));
-        let remaining = delivery.value as usize;
+        assert!(bytes.as_ptr().addr().is_multiple_of(chunk.alignment));
+        let remaining = chunk.value as usize;
         if remaining > 0 || parts.is_some() {
             let (so_far, whole_bytes) = parts.get_or_insert((Vec::new(), bytes.len() + remaining));
             so_far.extend_from_slice(bytes);
             assert_eq!(so_far.len() + remaining, *whole_bytes, "the parts of a record do not add up");
             if remaining > 0 {
-                assert_eq!(delivery.records, 0);
+                assert_eq!(chunk.records, 0);
                 self.parts = parts;
                 return;
             }
             seen.spanning += 1;
             bytes = so_far;
         }
-        for _ in 0..delivery.records {
+        for _ in 0..chunk.records {
             let Some(Item::Record(record)) = owed.items.pop_front() else {
                 panic!("a record is out of order")
             };
             bytes = bytes.strip_prefix(&*record).expect("a record is lost, repeated or changed");
         }
-        assert!(bytes.is_empty(), "a delivery has more records than it counts");
-        seen.records += delivery.records as usize;
+        assert!(bytes.is_empty(), "a chunk has more records than it counts");
+        seen.records += chunk.records as usize;
     }
 
     fn keep(&mut self, seen: &mut Seen) {
         let kept = match &self.feed {
-            Feed::Local(reader, Some(piece)) => reader.pin(piece).map(Bytes::from_owner),
-            Feed::Remote(receiver) => receiver.keep(),
+            ChunkSource::Local(reader, Some(chunk)) => reader.pin(chunk).map(Bytes::from_owner),
+            ChunkSource::Remote(receiver) => receiver.keep(),
             _ => None,
         };
         seen.kept += usize::from(kept.is_some());
@@ -164,35 +164,35 @@ impl Consumer {
 
     fn announcement(&mut self) -> Option<Announcement> {
         match &mut self.feed {
-            Feed::Local(reader, _) => {
+            ChunkSource::Local(reader, _) => {
                 reader.refresh().unwrap();
-                let note = std::iter::from_fn(|| reader.scan_note().unwrap())
-                    .find(|note| note.tag() == tag::BARRIER)?;
-                Some(Announcement { body: reader.bytes(&note).to_vec(), position: note.position() })
+                let event = std::iter::from_fn(|| reader.scan_event().unwrap())
+                    .find(|event| event.tag() == tag::BARRIER)?;
+                Some(Announcement { body: reader.bytes(&event).to_vec(), position: event.position() })
             }
-            Feed::Remote(receiver) => receiver.announcement(),
+            ChunkSource::Remote(receiver) => receiver.announcement(),
             _ => None,
         }
     }
 
-    fn advance(&mut self) -> Option<Delivery> {
+    fn advance(&mut self) -> Option<ChunkInfo> {
         match &mut self.feed {
-            Feed::Local(reader, current) => {
-                *current = reader.next_piece().unwrap();
-                let Some(piece) = current else {
+            ChunkSource::Local(reader, current) => {
+                *current = reader.next_chunk().unwrap();
+                let Some(chunk) = current else {
                     reader.release_read();
                     return None;
                 };
-                reader.release_before(piece);
-                let value = if piece.tag() == DATA { piece.remaining().into() } else { piece.value() };
-                Some(Delivery {
-                    tag: piece.tag(),
+                reader.release_before(chunk);
+                let value = if chunk.tag() == DATA { chunk.remaining().into() } else { chunk.value() };
+                Some(ChunkInfo {
+                    tag: chunk.tag(),
                     alignment: reader.alignment(),
-                    records: piece.count(),
+                    records: chunk.count(),
                     value,
                 })
             }
-            Feed::Remote(receiver) => receiver.advance().map(|got| Delivery {
+            ChunkSource::Remote(receiver) => receiver.advance().map(|got| ChunkInfo {
                 tag: got.tag,
                 alignment: got.alignment.into(),
                 records: got.records,
@@ -204,16 +204,16 @@ impl Consumer {
 
     fn bytes(&self) -> &[u8] {
         match &self.feed {
-            Feed::Local(reader, Some(piece)) => reader.bytes(piece),
-            Feed::Remote(receiver) => receiver.current().unwrap().bytes(),
-            _ => unreachable!("there is no delivery"),
+            ChunkSource::Local(reader, Some(chunk)) => reader.bytes(chunk),
+            ChunkSource::Remote(receiver) => receiver.current().unwrap().bytes(),
+            _ => unreachable!("there is no chunk"),
         }
     }
 
     fn release(&mut self) {
         match &mut self.feed {
-            Feed::Local(reader, _) => reader.release_read(),
-            Feed::Remote(receiver) => receiver.release(),
+            ChunkSource::Local(reader, _) => reader.release_read(),
+            ChunkSource::Remote(receiver) => receiver.release(),
             _ => {}
         }
     }

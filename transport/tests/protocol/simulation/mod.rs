@@ -12,12 +12,12 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidegate_shm::ReadySet;
-use tidegate_transport::message::Message;
-use tidegate_transport::wire::{Inbound, MIN_CREDIT_BYTES, Outbound};
+use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::{Inbound, MIN_CREDIT_BYTES, Outbound};
 
-use crate::parts::{NOTE_OVERDRAFT_BYTES, ready_set, signal};
+use crate::parts::{EVENT_OVERDRAFT_BYTES, ready_set, signal};
 use crate::seeds::{self, one_in, size};
-use consumer::{Consumer, Ending, Feed};
+use consumer::{ChunkSource, Consumer, Ending};
 use producer::Producer;
 use side::{LIVENESS_TIMEOUT, MOST_CHANNELS, Side};
 
@@ -70,7 +70,8 @@ impl<'a> World<'a> {
         let mut consumers = Vec::new();
         for (index, producer) in producers.iter().enumerate() {
             consumers.extend(
-                (0..producer.shape.lanes).map(|lane| Consumer::new(index, lane, !one_in(&mut rng, 4))),
+                (0..producer.config.subpartitions)
+                    .map(|subpartition| Consumer::new(index, subpartition, !one_in(&mut rng, 4))),
             );
         }
         let sides = [Side::new(&mut rng), Side::new(&mut rng)];
@@ -144,11 +145,12 @@ impl<'a> World<'a> {
         let (producer, gate) = (&self.producers[consumer.producer], signal(&self.gates, channel));
         let side = &mut self.sides[1 - producer.side];
         consumer.feed = match (&consumer.feed, &mut side.connection) {
-            (Feed::Unopened, _) if !consumer.is_remote => {
-                Feed::Local(producer.writer.source().lend(consumer.lane, gate).unwrap().read(()), None)
-            }
-            (Feed::Unopened, None) => Feed::Over(Ending::PeerLost),
-            (Feed::Unopened, Some(connection)) => {
+            (ChunkSource::Unopened, _) if !consumer.is_remote => ChunkSource::Local(
+                producer.writer.shared().lend(consumer.subpartition, gate).unwrap().read(()),
+                None,
+            ),
+            (ChunkSource::Unopened, None) => ChunkSource::Over(Ending::PeerLost),
+            (ChunkSource::Unopened, Some(connection)) => {
                 let share = side.gates[channel % side.gates.len()].clone();
                 let (inbound, receiver) =
                     Inbound::new(gate, signal(&side.ready, channel), share, side.pins.clone());
@@ -161,7 +163,7 @@ impl<'a> World<'a> {
                     gate: 0,
                     entry: 0,
                 });
-                Feed::Remote(receiver)
+                ChunkSource::Remote(receiver)
             }
             _ => return,
         };
@@ -171,7 +173,7 @@ impl<'a> World<'a> {
 
     fn close(&mut self, channel: usize, ending: Ending) {
         let consumer = &mut self.consumers[channel];
-        consumer.feed = Feed::Over(ending);
+        consumer.feed = ChunkSource::Over(ending);
         self.seen.endings[ending as usize] += 1;
         if consumer.is_remote {
             let close = Message::Close { channel: channel as u64, finished: ending == Ending::Finished };
@@ -185,7 +187,7 @@ impl<'a> World<'a> {
         if !consumer.due || !consumer.is_open() {
             return false;
         }
-        let owed = &mut self.producers[consumer.producer].owed[consumer.lane];
+        let owed = &mut self.producers[consumer.producer].owed[consumer.subpartition];
         if let Some(ending) = consumer.turn(owed, &mut self.rng, self.seen) {
             self.close(channel, ending);
         }
@@ -214,8 +216,9 @@ impl<'a> World<'a> {
                 continue;
             };
             let consumer = &self.consumers[channel as usize];
-            let source = self.producers[consumer.producer].writer.source();
-            let reader = source.lend(consumer.lane, signal(&side.ready, channel as usize)).unwrap().read(());
+            let source = self.producers[consumer.producer].writer.shared();
+            let reader =
+                source.lend(consumer.subpartition, signal(&side.ready, channel as usize)).unwrap().read(());
             connection.add_outbound(channel, Outbound::new(reader, consumer.status.clone()));
         }
         true
@@ -228,7 +231,9 @@ impl<'a> World<'a> {
             let producer = &self.producers[consumer.producer];
             if producer.side == side {
                 // A request that never came must not hold the writer up for ever.
-                drop(producer.writer.source().lend(consumer.lane, signal(&self.sides[side].ready, 0)));
+                drop(
+                    producer.writer.shared().lend(consumer.subpartition, signal(&self.sides[side].ready, 0)),
+                );
             } else {
                 (consumer.peer_lost, consumer.due) = (true, true);
             }
@@ -296,13 +301,16 @@ impl<'a> World<'a> {
         let starved = self.healthy().filter(|(consumer, producer)| {
             consumer.is_remote
                 && producer.ended.is_none()
-                && producer.writer.source().gauge(consumer.lane).queued_bytes() > 0
+                && producer.writer.shared().gauge(consumer.subpartition).queued_bytes() > 0
         });
         self.seen.overtaken += starved.count();
         self.producers.iter_mut().for_each(|producer| producer.checkpoint(&mut self.rng));
         self.settle(false);
         for (consumer, producer) in self.healthy() {
-            assert!(producer.owed[consumer.lane].announcements.is_empty(), "a barrier was not announced");
+            assert!(
+                producer.owed[consumer.subpartition].announcements.is_empty(),
+                "a barrier was not announced"
+            );
         }
         self.consumers.iter_mut().for_each(|consumer| consumer.set_paused(false));
     }
@@ -312,7 +320,7 @@ impl<'a> World<'a> {
         self.settle(false);
         for (consumer, producer) in self.healthy().filter(|(consumer, _)| !consumer.paused) {
             assert!(
-                !producer.flushes_itself || producer.owed[consumer.lane].items.is_empty(),
+                !producer.flushes_itself || producer.owed[consumer.subpartition].items.is_empty(),
                 "a record is stuck"
             );
         }
@@ -321,19 +329,19 @@ impl<'a> World<'a> {
     fn check_conservation(&self) {
         let mut floating_bytes = [0; 2];
         for (consumer, producer) in self.healthy() {
-            let (source, side) = (producer.writer.source(), 1 - producer.side);
+            let (source, side) = (producer.writer.shared(), 1 - producer.side);
             assert!(
-                source.gauge(consumer.lane).queued_bytes() <= source.used_bytes(),
+                source.gauge(consumer.subpartition).queued_bytes() <= source.used_bytes(),
                 "a lent buffer is free"
             );
-            let Feed::Remote(receiver) = &consumer.feed else { continue };
+            let ChunkSource::Remote(receiver) = &consumer.feed else { continue };
             let (credit_bytes, queued_bytes) =
                 (receiver.queue().credit_bytes(), receiver.queue().queued_bytes());
             assert!(
                 consumer.status.credit_bytes.load(Relaxed) <= credit_bytes,
                 "the sender has more than was granted"
             );
-            let own_bytes = MIN_CREDIT_BYTES + if credit_bytes == 0 { NOTE_OVERDRAFT_BYTES } else { 0 };
+            let own_bytes = MIN_CREDIT_BYTES + if credit_bytes == 0 { EVENT_OVERDRAFT_BYTES } else { 0 };
             floating_bytes[side] += (credit_bytes + queued_bytes).saturating_sub(own_bytes) as usize;
         }
         for (side, floating_bytes) in self.sides.iter().zip(floating_bytes) {
@@ -359,19 +367,23 @@ impl<'a> World<'a> {
         }
         self.settle(true);
         for consumer in &mut self.consumers {
-            let Feed::Over(ending) = consumer.feed else { panic!("a channel did not drain") };
+            let ChunkSource::Over(ending) = consumer.feed else { panic!("a channel did not drain") };
             let producer = &mut self.producers[consumer.producer];
             assert!(producer.done, "a writer still waits");
-            let got_ending = producer.ended.as_ref().is_some_and(|lanes| lanes.contains(&consumer.lane));
-            let acknowledged = got_ending && producer.writer.progress(consumer.lane).1;
+            let got_ending = producer
+                .ended
+                .as_ref()
+                .is_some_and(|subpartitions| subpartitions.contains(&consumer.subpartition));
+            let acknowledged = got_ending && producer.writer.progress(consumer.subpartition).1;
             assert!(!acknowledged || ending == Ending::Finished, "a cut stream looks finished to its writer");
             let cut = consumer.is_remote && self.network != Network::Up;
             assert!(acknowledged || cut || ending == Ending::Cancelled, "an ending was not acknowledged");
             (0..consumer.kept.len()).for_each(|_| consumer.drop_kept(0));
         }
         for producer in &mut self.producers {
-            (0..producer.shape.lanes).for_each(|lane| _ = producer.writer.progress(lane));
-            assert_eq!(producer.writer.source().used_bytes(), 0, "a buffer leaked");
+            (0..producer.config.subpartitions)
+                .for_each(|subpartition| _ = producer.writer.progress(subpartition));
+            assert_eq!(producer.writer.shared().used_bytes(), 0, "a buffer leaked");
         }
         self.sides.into_iter().for_each(Side::check_all_returned);
     }

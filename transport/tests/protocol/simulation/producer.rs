@@ -8,12 +8,12 @@ use std::sync::{Arc, LazyLock};
 use std::task::Wake;
 
 use fastrand::Rng;
-use tidegate_shm::{FlushMode, LaneState, Note, NoteRoom, Shape, Stall, Target, Writer};
+use tidegate_shm::{EventRoom, FlushMode, PoolConfig, RawEvent, RingState, Stall, Target, Writer};
 use tidegate_transport::limits;
+use tidegate_transport::proto::Announcement;
 use tidegate_transport::record::tag;
-use tidegate_transport::wire::Announcement;
 
-use crate::parts::{framed, note};
+use crate::parts::{event, framed};
 use crate::seeds::{one_in, size};
 
 /// Fewer than a receiver queues, so that none is moot.
@@ -32,10 +32,10 @@ fn noise(rng: &mut Rng, len: usize) -> &'static [u8] {
 #[derive(Clone)]
 pub enum Item {
     Record(Rc<[u8]>),
-    Note(Note<'static>),
+    Event(RawEvent<'static>),
 }
 
-/// What was written to a lane, and its consumer has yet to see.
+/// What was written to a subpartition, and its consumer has yet to see.
 #[derive(Default)]
 pub struct Owed {
     pub items: VecDeque<Item>,
@@ -67,12 +67,12 @@ struct Call {
 
 pub struct Producer {
     pub writer: Writer,
-    pub shape: Shape,
+    pub config: PoolConfig,
     pub side: usize,
     pub owed: Vec<Owed>,
     /// Whether records arrive without a call to flush.
     pub flushes_itself: bool,
-    /// The lanes that got the ending, once it is written.
+    /// The subpartitions that got the ending, once it is written.
     pub ended: Option<Vec<usize>>,
     /// Every consumer has read the ending or left.
     pub done: bool,
@@ -82,7 +82,7 @@ pub struct Producer {
     record_bits: u32,
     barriers: usize,
     asleep: bool,
-    bell: Arc<Flag>,
+    doorbell: Arc<Flag>,
     timer: Arc<Flag>,
 }
 
@@ -90,8 +90,8 @@ impl Producer {
     pub fn new(rng: &mut Rng) -> Self {
         let huge = one_in(rng, 200);
         let slots = 8 << rng.u32(..5);
-        let shape = Shape {
-            lanes: rng.usize(1..=3),
+        let config = PoolConfig {
+            subpartitions: rng.usize(1..=3),
             slots,
             reserved_slots: rng.usize(4..=slots / 2),
             buffer_bytes: if huge { 128 << 10 } else { 64 * (1 + size(rng, 9)) },
@@ -110,10 +110,10 @@ impl Producer {
         };
         Self {
             flushes_itself: !matches!(mode, FlushMode::Manual),
-            writer: Writer::create(shape, mode).unwrap(),
-            shape,
+            writer: Writer::create(config, mode).unwrap(),
+            config,
             side: rng.usize(..2),
-            owed: (0..shape.lanes).map(|_| Owed::default()).collect(),
+            owed: (0..config.subpartitions).map(|_| Owed::default()).collect(),
             ended: None,
             done: false,
             call: None,
@@ -122,14 +122,14 @@ impl Producer {
             record_bits: if huge { 21 } else { rng.u32(6..=17) },
             barriers: 0,
             asleep: false,
-            bell: Arc::default(),
+            doorbell: Arc::default(),
             timer,
         }
     }
 
     /// One pass of the timer, unless it is parked.
     pub fn run_timer(&mut self) -> bool {
-        let (source, awake) = (self.writer.source(), self.timer.take());
+        let (source, awake) = (self.writer.shared(), self.timer.take());
         if awake {
             source.flush_armed();
             self.timer.0.store(source.is_scheduled(), Relaxed);
@@ -137,21 +137,21 @@ impl Producer {
         awake
     }
 
-    /// One call, unless the writer sleeps and its bell has not rung.
+    /// One call, unless the writer sleeps and its doorbell has not rung.
     pub fn run(&mut self, rng: &mut Rng) -> bool {
-        if self.done || (self.asleep && !self.bell.take()) {
+        if self.done || (self.asleep && !self.doorbell.take()) {
             return false;
         }
         if self.call.is_none() && self.ended.is_none() {
             self.call = Some(self.choose(rng));
         }
         self.asleep = !self.attempt(rng) && {
-            self.bell.take();
-            self.writer.source().bell().prepare(Some(&self.bell.clone().into()));
+            self.doorbell.take();
+            self.writer.shared().doorbell().prepare(Some(&self.doorbell.clone().into()));
             !self.attempt(rng)
         };
         if !self.asleep {
-            self.writer.source().bell().cancel();
+            self.writer.shared().doorbell().cancel();
         }
         true
     }
@@ -161,48 +161,52 @@ impl Producer {
         let Some(call) = self.call.take() else { return };
         self.asleep = false;
         if call.written > 0 {
-            let outcome = self.send_note(call.target, note(tag::ABANDON, &[], NoteRoom::AfterData));
+            let outcome = self.send_event(call.target, event(tag::ABANDON, &[], EventRoom::AfterData));
             assert!(!matches!(outcome, Err(Stall::Full(_))), "an abandoned record found no slot");
         }
     }
 
-    /// Interrupts the script with a barrier for all lanes.
+    /// Interrupts the script with a barrier for all subpartitions.
     pub fn checkpoint(&mut self, rng: &mut Rng) {
         if self.ended.is_none() && self.barriers < MOST_BARRIERS {
             self.give_up();
-            let outcome = self.send_note(Target::All, note(tag::BARRIER, noise(rng, 24), NoteRoom::Reserved));
+            let outcome =
+                self.send_event(Target::All, event(tag::BARRIER, noise(rng, 24), EventRoom::Reserved));
             assert!(self.barriers > 0 || !matches!(outcome, Err(Stall::Full(_))), "data held up a barrier");
         }
     }
 
     fn choose(&mut self, rng: &mut Rng) -> Call {
-        let lane = rng.usize(..self.shape.lanes);
-        let mut target = if one_in(rng, 6) { Target::All } else { Target::Lane(lane) };
-        let body_bytes = if one_in(rng, 16) { limits::NOTE_BYTES } else { size(rng, 14) };
+        let subpartition = rng.usize(..self.config.subpartitions);
+        let mut target = if one_in(rng, 6) { Target::All } else { Target::Subpartition(subpartition) };
+        let body_bytes = if one_in(rng, 16) { limits::EVENT_BODY_BYTES } else { size(rng, 14) };
         self.calls_left = self.calls_left.saturating_sub(1);
         let item = match rng.u8(..24) {
             _ if self.calls_left == 0 || self.bytes_left == 0 => {
                 target = Target::All;
                 let (tag, len) =
                     if one_in(rng, 4) { (tag::FAIL, limits::REASON_BYTES) } else { (tag::END, 0) };
-                Item::Note(note(tag, noise(rng, len), NoteRoom::Last))
+                Item::Event(event(tag, noise(rng, len), EventRoom::Last))
             }
             0 if self.barriers < MOST_BARRIERS => {
-                Item::Note(note(tag::BARRIER, noise(rng, body_bytes.max(16)), NoteRoom::Reserved))
+                Item::Event(event(tag::BARRIER, noise(rng, body_bytes.max(16)), EventRoom::Reserved))
             }
-            1 => Item::Note(note(tag::USER, noise(rng, body_bytes), NoteRoom::Ordinary)),
-            2 => Item::Note(Note { value: rng.u64(..), ..note(tag::WATERMARK, &[], NoteRoom::Ordinary) }),
+            1 => Item::Event(event(tag::USER, noise(rng, body_bytes), EventRoom::Ordinary)),
+            2 => Item::Event(RawEvent {
+                value: rng.u64(..),
+                ..event(tag::WATERMARK, &[], EventRoom::Ordinary)
+            }),
             choice => {
                 match choice {
-                    3 | 4 => self.writer.flush(lane),
-                    5 => _ = self.writer.room(lane),
-                    6 => drop(self.writer.claim(target, self.shape.alignment << rng.u32(..10))),
+                    3 | 4 => self.writer.flush(subpartition),
+                    5 => _ = self.writer.room(subpartition),
+                    6 => drop(self.writer.claim(target, self.config.alignment << rng.u32(..10))),
                     _ => {}
                 }
                 let len = size(rng, self.record_bits);
                 self.bytes_left = self.bytes_left.saturating_sub(len);
                 let timestamp = one_in(rng, 4).then(|| rng.i64(..));
-                Item::Record(framed(noise(rng, len), timestamp, self.shape.alignment).into())
+                Item::Record(framed(noise(rng, len), timestamp, self.config.alignment).into())
             }
         };
         Call { target, item, written: 0 }
@@ -210,20 +214,20 @@ impl Producer {
 
     /// False if the writer must wait.
     fn attempt(&mut self, rng: &mut Rng) -> bool {
-        if let Some(lanes) = &self.ended {
-            let over = |(state, released)| state != LaneState::Open || released;
-            self.done = lanes.iter().all(|&lane| over(self.writer.progress(lane)));
+        if let Some(subpartitions) = &self.ended {
+            let over = |(state, released)| state != RingState::Open || released;
+            self.done = subpartitions.iter().all(|&subpartition| over(self.writer.progress(subpartition)));
             return self.done;
         }
         let mut call = self.call.take().expect("a call was chosen");
         let outcome = match call.item.clone() {
-            Item::Note(note) => self.send_note(call.target, note),
+            Item::Event(event) => self.send_event(call.target, event),
             Item::Record(bytes) => self.send_record(&mut call, &bytes, one_in(rng, 32)),
         };
         let full = matches!(outcome, Err(Stall::Full(_) | Stall::Crowded(_)));
-        if let Item::Note(Note { room: NoteRoom::Last, .. }) = call.item {
+        if let Item::Event(RawEvent { room: EventRoom::Last, .. }) = call.item {
             assert!(!full, "the ending found no room");
-            self.ended = Some(outcome.map_or(Vec::new(), |()| self.writer.audience().to_vec()));
+            self.ended = Some(outcome.map_or(Vec::new(), |()| self.writer.recipients().to_vec()));
             self.writer.seal_all();
         }
         self.call = full.then_some(call);
@@ -238,9 +242,9 @@ impl Producer {
                     claim.bytes().copy_from_slice(bytes);
                     claim.commit();
                     call.written = bytes.len();
-                    self.lanes(target).for_each(|owed| owed.position += bytes.len() as u64);
+                    self.subpartitions(target).for_each(|owed| owed.position += bytes.len() as u64);
                 }
-                Err(Stall::NoRun) => assert!(bytes.len() > self.shape.max_claim_bytes),
+                Err(Stall::NoRun) => assert!(bytes.len() > self.config.max_claim_bytes),
                 Err(stall) => return Err(stall),
             }
         }
@@ -250,28 +254,28 @@ impl Producer {
             claim.bytes().copy_from_slice(&bytes[call.written..][..len]);
             call.written += len;
             claim.commit_part((bytes.len() - call.written) as u32);
-            self.lanes(target).for_each(|owed| owed.position += len as u64);
+            self.subpartitions(target).for_each(|owed| owed.position += len as u64);
         }
-        self.lanes(target).for_each(|owed| owed.items.push_back(call.item.clone()));
+        self.subpartitions(target).for_each(|owed| owed.items.push_back(call.item.clone()));
         Ok(())
     }
 
-    fn send_note(&mut self, target: Target, note: Note<'static>) -> Result<(), Stall> {
-        self.writer.note(target, note)?;
-        self.barriers += usize::from(note.tag == tag::BARRIER);
-        for owed in self.lanes(target) {
-            owed.items.push_back(Item::Note(note));
-            if note.tag == tag::BARRIER {
+    fn send_event(&mut self, target: Target, event: RawEvent<'static>) -> Result<(), Stall> {
+        self.writer.write_event(target, event)?;
+        self.barriers += usize::from(event.tag == tag::BARRIER);
+        for owed in self.subpartitions(target) {
+            owed.items.push_back(Item::Event(event));
+            if event.tag == tag::BARRIER {
                 owed.announcements
-                    .push_back(Announcement { body: note.body.to_vec(), position: owed.position });
+                    .push_back(Announcement { body: event.body.to_vec(), position: owed.position });
             }
         }
         Ok(())
     }
 
-    fn lanes(&mut self, target: Target) -> impl Iterator<Item = &mut Owed> {
+    fn subpartitions(&mut self, target: Target) -> impl Iterator<Item = &mut Owed> {
         match target {
-            Target::Lane(lane) => self.owed[lane..=lane].iter_mut(),
+            Target::Subpartition(subpartition) => self.owed[subpartition..=subpartition].iter_mut(),
             Target::All => self.owed.iter_mut(),
         }
     }

@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use tidegate_shm::{ReadySet, SlabPool};
-use tidegate_transport::message::Message;
-use tidegate_transport::wire::{Connection, CreditPool, CreditShare, Intake};
+use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::{Connection, CreditPool, CreditShare, RecvBuffer};
 
 use crate::parts::{gathered, ready_set};
 use crate::seeds::{one_in, size};
@@ -32,7 +32,7 @@ pub struct Side {
     pub heard_at: Duration,
     socket_bytes: usize,
     slabs: Option<SlabPool>,
-    intake: Intake,
+    recv_buffer: RecvBuffer,
 }
 
 impl Side {
@@ -51,7 +51,7 @@ impl Side {
             heard_at: Duration::ZERO,
             socket_bytes: 512 << rng.u32(..10),
             slabs: (slabs > 1).then(|| SlabPool::new(slabs, slab_bytes, false).unwrap()),
-            intake: Intake::default(),
+            recv_buffer: RecvBuffer::default(),
         }
     }
 
@@ -81,14 +81,14 @@ impl Side {
     /// Reads up to `most_bytes`. `None` if there was nothing to read.
     pub fn receive(&mut self, most_bytes: usize) -> Option<Vec<Message>> {
         let connection = self.connection.as_mut().filter(|_| !self.incoming.is_empty())?;
-        let (space, _) = self.intake.space(self.slabs.as_mut().filter(|_| connection.is_receiving()));
+        let (space, _) = self.recv_buffer.space(self.slabs.as_mut().filter(|_| connection.is_receiving()));
         let len = space.len().min(most_bytes).min(self.incoming.len());
-        assert!(len > 0, "the intake has no space");
+        assert!(len > 0, "the recv_buffer has no space");
         self.incoming.read_exact(&mut space[..len]).unwrap();
-        self.intake.filled(len);
+        self.recv_buffer.filled(len);
         let mut messages = Vec::new();
         connection
-            .receive(&mut self.intake, self.slabs.as_ref(), |message, _| messages.push(message))
+            .receive(&mut self.recv_buffer, self.slabs.as_ref(), |message, _| messages.push(message))
             .unwrap();
         Some(messages)
     }
@@ -96,7 +96,7 @@ impl Side {
     /// Once every channel is over and nothing is kept.
     pub fn check_all_returned(self) {
         assert_eq!(self.credit.lent_bytes(), 0, "credit leaked");
-        drop(self.intake);
+        drop(self.recv_buffer);
         if let Some(slabs) = self.slabs {
             assert_eq!(slabs.free_slabs(), slabs.slabs(), "a slab leaked");
             assert_eq!(self.pins.load(Relaxed), slabs.slabs() / 2, "a slab's pin leaked");

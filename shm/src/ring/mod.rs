@@ -1,0 +1,270 @@
+//! The layout of one subpartition's ring in control memory, and the ordering of each of its words.
+//!
+//! ```text
+//! word 0    flushed cursor    writer, timer   how far the reader may read
+//!      1    sealed bytes      writer          for gauges only
+//!      16   wanted            both            1: the reader waits for a signal
+//!      32   released slots    reader          a count that never wraps
+//!      33   released bytes    reader          for gauges only
+//!      34   state             reader          1 cancelled, 2 detached; bits 8 to 14: the pin
+//!                                             on the first slot that it did not release
+//!      35   window            reader          0: none, else the backlog limit in bytes, plus 1
+//!      36   pins              reader          bit p: pin p + 1 is held
+//!      48   slots, two words each
+//!
+//! cursor    | 63  slot  44 | 43  count  26 | 25  length  0 |
+//! slot      | 63              aux  32 | 31        offset  0 |   or a 64-bit value, at length 0
+//!           | 63 pin 57 | 56 keepable | 55 tag 52 | 51 count 32 | 31 length 0 |
+//! ```
+//!
+//! The slots before the cursor's are sealed. The cursor's own slot is open: it names a buffer,
+//! and the cursor says how much of that is committed.
+
+pub(crate) mod memory;
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+
+use crate::buffer::region::Words;
+use crate::sync::{AtomicU64, fence};
+
+// Each side's words have a pair of cache lines to themselves: processors fetch lines in pairs.
+const FLUSHED: usize = 0;
+const SEALED_BYTES: usize = 1;
+const WANTED: usize = 16;
+const RELEASED: usize = 32;
+const RELEASED_BYTES: usize = 33;
+const STATE: usize = 34;
+const WINDOW: usize = 35;
+const PINS: usize = 36;
+const SLOTS: usize = 48;
+const _: () = assert!(WANTED * 8 == 128 && RELEASED * 8 == 256 && SLOTS * 8 == 384);
+
+/// The reader wants no more, but may still be looking at what it was given.
+pub(crate) const CANCELLED: u64 = 1;
+/// The reader is gone, apart from its pins.
+pub(crate) const DETACHED: u64 = 2;
+
+pub(crate) const PARTING_PIN_SHIFT: u32 = 8;
+
+/// The tag of a slot that holds data. The other fifteen are the caller's, for events.
+pub const DATA: u8 = 0;
+
+/// A position in a subpartition. Committing adds to it, so bytes and records are counted by one store.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Cursor(pub(crate) u64);
+
+impl Cursor {
+    pub(crate) const MAX_LEN: usize = (1 << 26) - 1;
+    pub(crate) const MAX_COUNT: usize = (1 << 18) - 1;
+    pub(crate) const ONE_RECORD: u64 = 1 << 26;
+    const SLOT_SHIFT: u32 = 44;
+
+    pub(crate) fn at_slot(slot: u64) -> Self {
+        Self(slot << Self::SLOT_SHIFT)
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(self) -> usize {
+        self.0 as usize & Self::MAX_LEN
+    }
+
+    #[inline]
+    pub(crate) fn count(self) -> u32 {
+        (self.0 >> 26) as u32 & Self::MAX_COUNT as u32
+    }
+
+    /// How many slots this cursor is ahead of `slot`.
+    #[inline]
+    pub(crate) fn slots_after(self, slot: u64) -> u64 {
+        (self.0 >> Self::SLOT_SHIFT).wrapping_sub(slot) & (u64::MAX >> Self::SLOT_SHIFT)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Slot {
+    pub(crate) value: u64,
+    pub(crate) len: u32,
+    pub(crate) count: u32,
+    pub(crate) tag: u8,
+    pub(crate) keepable: bool,
+}
+
+const PIN_SHIFT: u32 = 57;
+
+#[derive(Clone)]
+pub(crate) struct Ring {
+    words: Words,
+    slots: u64,
+}
+
+impl Ring {
+    pub(crate) const fn word_count(slots: usize) -> usize {
+        SLOTS + 2 * slots
+    }
+
+    pub(crate) fn new(words: Words) -> Self {
+        let slots = (words.len() - SLOTS) as u64 / 2;
+        assert!(slots.is_power_of_two());
+        Self { words, slots }
+    }
+
+    #[inline]
+    pub(crate) fn slots(&self) -> u64 {
+        self.slots
+    }
+
+    /// Tells this ring from every other one that is alive.
+    #[inline]
+    pub(crate) fn identity(&self) -> usize {
+        self.words.as_ptr().addr()
+    }
+
+    #[inline]
+    fn slot_words(&self, slot: u64) -> &[AtomicU64] {
+        &self.words[SLOTS + 2 * (slot & (self.slots - 1)) as usize..][..2]
+    }
+
+    /// Starts to fetch the words that a flush and its reader both touch.
+    #[inline]
+    pub(crate) fn prefetch_flush(&self) {
+        [FLUSHED, WANTED]
+            .into_iter()
+            .for_each(|word| crate::prefetch(self.words.as_ptr().wrapping_add(word).cast()));
+    }
+
+    #[inline]
+    pub(crate) fn prefetch_slot(&self, slot: u64) {
+        crate::prefetch(self.slot_words(slot).as_ptr().cast());
+    }
+
+    // The writer's side.
+
+    /// Relaxed: the cursor publishes it.
+    pub(crate) fn store_slot(&self, at: u64, slot: Slot) {
+        let words = self.slot_words(at);
+        let facts = u64::from(slot.count) << 32 | u64::from(slot.tag) << 52 | u64::from(slot.keepable) << 56;
+        words[0].store(slot.value, Relaxed);
+        words[1].store(facts | u64::from(slot.len), Relaxed);
+    }
+
+    pub(crate) fn store_sealed_bytes(&self, bytes: u64) {
+        self.words[SEALED_BYTES].store(bytes, Relaxed);
+    }
+
+    #[inline]
+    pub(crate) fn store_flushed(&self, cursor: Cursor) {
+        // Release: `flushed`.
+        self.words[FLUSHED].store(cursor.0, Release);
+    }
+
+    /// Flushes on the writer's behalf. False if the writer flushed meanwhile.
+    pub(crate) fn replace_flushed(&self, old: Cursor, new: Cursor) -> bool {
+        // Release: `flushed`.
+        self.words[FLUSHED].compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
+    }
+
+    /// After a flush: whether the reader asked for a signal. It gets one for each request.
+    #[inline]
+    pub(crate) fn take_wanted(&self) -> bool {
+        // Partner: the fence in `want`.
+        fence(SeqCst);
+        // Acquire: the store in `want`.
+        self.words[WANTED].load(Relaxed) != 0 && self.words[WANTED].swap(0, Acquire) != 0
+    }
+
+    pub(crate) fn released(&self) -> u64 {
+        // Acquire: `release`.
+        self.words[RELEASED].load(Acquire)
+    }
+
+    /// The pin that the reader put on a released slot, from 1, or 0.
+    pub(crate) fn pin_of(&self, slot: u64) -> u8 {
+        (self.slot_words(slot)[1].load(Relaxed) >> PIN_SHIFT) as u8
+    }
+
+    pub(crate) fn pins(&self) -> u64 {
+        // Acquire: `unpin`.
+        self.words[PINS].load(Acquire)
+    }
+
+    pub(crate) fn state(&self) -> u64 {
+        // Acquire: `add_state`.
+        self.words[STATE].load(Acquire)
+    }
+
+    pub(crate) fn window(&self) -> Option<u64> {
+        self.words[WINDOW].load(Relaxed).checked_sub(1)
+    }
+
+    // The reader's side.
+
+    #[inline]
+    pub(crate) fn flushed(&self) -> Cursor {
+        // Acquire: `store_flushed` and `replace_flushed`.
+        Cursor(self.words[FLUSHED].load(Acquire))
+    }
+
+    #[inline]
+    pub(crate) fn load_slot(&self, at: u64) -> Slot {
+        let words = self.slot_words(at);
+        let facts = words[1].load(Relaxed);
+        Slot {
+            value: words[0].load(Relaxed),
+            len: facts as u32,
+            count: (facts >> 32) as u32 & 0xf_ffff,
+            tag: (facts >> 52) as u8 & 0xf,
+            keepable: facts >> 56 & 1 == 1,
+        }
+    }
+
+    /// Asks for a signal at the next flush. Look at the cursor again afterwards.
+    pub(crate) fn want(&self) {
+        // Release: the swap in `take_wanted`, whose caller then finds the signal. A swap, so
+        // that it cannot be ordered before a `take_wanted` that missed it.
+        self.words[WANTED].swap(1, Release);
+        // Partner: the fence in `take_wanted`.
+        fence(SeqCst);
+    }
+
+    pub(crate) fn release(&self, slots: u64, bytes: u64) {
+        self.words[RELEASED_BYTES].store(bytes, Relaxed);
+        // Release: `released`.
+        self.words[RELEASED].store(slots, Release);
+    }
+
+    /// Relaxed: the `release` of the slot, or `add_state`, publishes it.
+    pub(crate) fn pin(&self, pin: u8) {
+        self.words[PINS].fetch_or(1 << (pin - 1), Relaxed);
+    }
+
+    /// Marks a sealed slot. Relaxed: as `pin`.
+    pub(crate) fn mark_pinned(&self, slot: u64, pin: u8) {
+        self.slot_words(slot)[1].fetch_or(u64::from(pin) << PIN_SHIFT, Relaxed);
+    }
+
+    pub(crate) fn unpin(&self, pin: u8) {
+        // Release: `pins`.
+        self.words[PINS].fetch_and(!(1 << (pin - 1)), Release);
+    }
+
+    pub(crate) fn add_state(&self, state: u64) {
+        // Release: `state`.
+        self.words[STATE].fetch_or(state, Release);
+    }
+
+    pub(crate) fn set_window(&self, bytes: Option<u64>) {
+        self.words[WINDOW].store(bytes.map_or(0, |bytes| bytes.saturating_add(1)), Relaxed);
+    }
+}
+
+/// Reads a subpartition's queue depth from any thread.
+#[derive(Clone)]
+pub struct Gauge(pub(crate) Ring);
+
+impl Gauge {
+    /// The bytes in sealed buffers that the reader has not released.
+    pub fn queued_bytes(&self) -> u64 {
+        let words = &self.0.words;
+        words[SEALED_BYTES].load(Relaxed).saturating_sub(words[RELEASED_BYTES].load(Relaxed))
+    }
+}

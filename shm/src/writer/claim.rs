@@ -1,0 +1,183 @@
+//! The writer's hot path: taking bytes of an open slice, and committing them.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::slice_from_raw_parts_mut;
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use crate::cpu::{light_fence, prefetch_for_write};
+use crate::ring::Cursor;
+use crate::writer::shared::{ARMED, WriteCursor};
+use crate::{Target, Writer};
+
+const PREFETCH_BYTES: usize = 512;
+/// Keeps the count of a slice's records inside its field of the cursor.
+const MIN_RECORD_BYTES: usize = 4;
+
+/// Bytes of the pool that no reader can see yet. Dropping the claim gives them back.
+pub struct Claim<'w> {
+    writer: &'w mut Writer,
+    /// The first uncommitted byte of an open slice, which has `len` more.
+    start: *mut u8,
+    len: usize,
+    /// What [`Claim::bytes`] shows: all of that, or a part.
+    shown: *mut [u8],
+    /// The subpartition and its cursor, if a commit need only move that on. Otherwise null.
+    subpartition: *const WriteCursor,
+    cursor: u64,
+    target: Target,
+    /// The slice was opened for this claim alone.
+    seal: bool,
+}
+
+// SAFETY: the pointers are into memory that the writer keeps alive, and that moves between
+// threads with it.
+unsafe impl Send for Claim<'_> {}
+
+impl WriteCursor {
+    /// The open slice's start, its cursor and its capacity. Plain reads, which the compiler can
+    /// merge as it cannot atomic ones.
+    #[inline(always)]
+    fn open_slice(&self, _sole_writer: &Writer) -> (*mut u8, u64, usize) {
+        #[cfg(loom)]
+        return (self.base.load(Relaxed), self.cursor.load(Relaxed), self.limit.load(Relaxed));
+        #[cfg(not(loom))]
+        // SAFETY: only the writer stores these, through `&mut`, and it is borrowed here. The timer
+        // only loads the cursor, and two reads do not race.
+        unsafe {
+            (*self.base.as_ptr(), *self.cursor.as_ptr(), *self.limit.as_ptr())
+        }
+    }
+
+    /// Commits up to `cursor`. False if the subpartition must then be armed.
+    #[inline(always)]
+    fn commit(&self, cursor: u64) -> bool {
+        // Release: the timer's load in `SharedWriter::catch_up`.
+        self.cursor.store(cursor, Release);
+        // Partner: the heavy fence in `SharedWriter::flush_armed`.
+        light_fence();
+        self.armed.load(Relaxed) == ARMED
+    }
+}
+
+impl Writer {
+    /// Where `len` bytes would go in the target's open slice, if they fit, and a claim's `subpartition`
+    /// and `cursor`.
+    #[inline(always)]
+    fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const WriteCursor, u64)> {
+        let (subpartition, (base, cursor, limit)) = match target {
+            Target::Subpartition(subpartition) => self
+                .cursors
+                .get(subpartition)
+                .map(|subpartition| (&raw const *subpartition, subpartition.open_slice(self)))?,
+            Target::All => (std::ptr::null(), self.broadcast_slice()),
+        };
+        let used = Cursor(cursor).len();
+        (len >= MIN_RECORD_BYTES && len <= u32::MAX as usize && used + len <= limit)
+            .then(|| (base.wrapping_add(used), subpartition, cursor))
+    }
+
+    /// Whether [`Writer::claim_open`] would succeed.
+    #[inline(always)]
+    pub fn fits(&self, target: Target, len: usize) -> bool {
+        self.place(target, len).is_some()
+    }
+
+    /// Claims `len` bytes of the target's open slice, if they fit. No fence, lock or syscall.
+    #[inline(always)]
+    pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
+        let (start, subpartition, cursor) = self.place(target, len)?;
+        prefetch_for_write(start.wrapping_add(PREFETCH_BYTES));
+        Some(Claim {
+            writer: self,
+            start,
+            len,
+            shown: slice_from_raw_parts_mut(start, len),
+            subpartition,
+            cursor,
+            target,
+            seal: false,
+        })
+    }
+
+    /// Claims `len` bytes at `start`, in a slice or an event's block that serves this claim alone.
+    #[inline(always)]
+    pub(crate) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
+        Claim {
+            writer: self,
+            start,
+            len,
+            shown: slice_from_raw_parts_mut(start, len),
+            subpartition: std::ptr::null(),
+            cursor: 0,
+            target,
+            seal: true,
+        }
+    }
+
+    fn commit_to_all(&mut self, by: u64) {
+        self.broadcast_used += Cursor(by).len();
+        for &index in &self.recipients {
+            let subpartition = &self.cursors[index];
+            if !subpartition.commit(subpartition.open_slice(self).1 + by) {
+                self.shared.arm(index);
+            }
+        }
+    }
+}
+
+impl Claim<'_> {
+    /// The claimed bytes. They hold whatever was there before.
+    #[inline(always)]
+    pub fn bytes(&mut self) -> &mut [u8] {
+        // SAFETY: the range lies in the open slice of a block that the writer holds, and past the
+        // committed cursor, so no reader looks at it. The claim borrows the only writer.
+        unsafe { &mut *self.shown }
+    }
+
+    /// The claimed bytes, to read.
+    #[inline(always)]
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: as in `bytes`.
+        unsafe { &*self.shown }
+    }
+
+    /// Shows only `range` of the claim from now on.
+    #[inline(always)]
+    pub fn show(&mut self, range: Range<usize>) {
+        assert!(range.start <= range.end && range.end <= self.len);
+        self.shown = slice_from_raw_parts_mut(self.start.wrapping_add(range.start), range.end - range.start);
+    }
+
+    /// Gives back all but the first `len` bytes, at least 4, and shows those.
+    #[inline(always)]
+    pub fn shorten(&mut self, len: usize) {
+        assert!(len >= MIN_RECORD_BYTES);
+        self.show(0..len);
+        self.len = len;
+    }
+
+    /// Commits the claim as one record.
+    #[inline(always)]
+    pub fn commit(self) {
+        let by = Cursor::ONE_RECORD + self.len as u64;
+        // SAFETY: the pointer is null, or to one of the subpartitions that the borrowed writer keeps alive.
+        match (unsafe { self.subpartition.as_ref() }, self.target) {
+            (Some(subpartition), Target::Subpartition(index)) => {
+                if !subpartition.commit(self.cursor + by) {
+                    self.writer.shared.arm(index);
+                }
+            }
+            _ if self.seal => self.writer.seal_with(self.target, by, 0),
+            _ => self.writer.commit_to_all(by),
+        }
+    }
+
+    /// Commits a claim from [`Writer::claim_part`], whole, as part of a record with
+    /// `remaining` bytes still to come.
+    pub fn commit_part(self, remaining: u32) {
+        assert!(self.seal);
+        let records = if remaining == 0 { Cursor::ONE_RECORD } else { 0 };
+        self.writer.seal_with(self.target, records + self.len as u64, remaining);
+    }
+}

@@ -1,0 +1,128 @@
+//! The writer's private record of what one subpartition's reader holds.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Acquire;
+
+use crate::buffer::pool::{Block, Pool};
+use crate::ring::{CANCELLED, DETACHED, PARTING_PIN_SHIFT};
+use crate::writer::shared::SharedRing;
+
+/// Whether a subpartition still has a reader to write for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RingState {
+    /// It has, or the reader is still to come.
+    Open,
+    /// The reader left.
+    Cancelled,
+    /// The lease ended without a word from the reader.
+    Lost,
+    /// The reader wrote nonsense into the ring.
+    Corrupt,
+}
+
+pub(crate) struct HeldSlots {
+    pub(crate) state: RingState,
+    /// Sealed slots that the reader has not released, oldest first, with their bytes of data.
+    held: VecDeque<(Option<Block>, u32)>,
+    /// Blocks of released slots, by the pin that keeps each.
+    pinned: Vec<(u8, Block)>,
+    released: u64,
+    pub(crate) backlog_bytes: usize,
+    /// The reader can no longer be looking at anything.
+    vacated: bool,
+    parting_pin: u8,
+}
+
+impl HeldSlots {
+    pub(crate) fn new(slots: usize) -> Self {
+        Self {
+            state: RingState::Open,
+            held: VecDeque::with_capacity(slots),
+            pinned: Vec::new(),
+            released: 0,
+            backlog_bytes: 0,
+            vacated: false,
+            parting_pin: 0,
+        }
+    }
+
+    /// The number of the next slot.
+    pub(crate) fn next_slot(&self) -> u64 {
+        self.released + self.held.len() as u64
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.held.len()
+    }
+
+    pub(crate) fn holds_nothing(&self) -> bool {
+        self.held.is_empty() && self.pinned.is_empty()
+    }
+
+    /// Whether the reader itself released every slot.
+    pub(crate) fn all_released(&self, shared_ring: &SharedRing) -> bool {
+        self.state != RingState::Corrupt && shared_ring.ring.released() == self.next_slot()
+    }
+
+    pub(crate) fn lend(&mut self, block: Option<Block>, data_bytes: u32) {
+        self.held.push_back((block, data_bytes));
+        self.backlog_bytes += data_bytes as usize;
+    }
+
+    /// Takes back what the reader is done with, and notices its leaving.
+    pub(crate) fn reclaim(&mut self, shared_ring: &SharedRing, pool: &mut Pool) {
+        let ring = &shared_ring.ring;
+        // Acquire: the drop of the `ReadLease`. The reader's words are read after it, and in the
+        // reverse of the order in which a leaving reader writes them.
+        let returned = shared_ring.returned.load(Acquire);
+        let state = ring.state();
+        if !self.vacated {
+            let newly = ring.released().wrapping_sub(self.released);
+            if newly > self.held.len() as u64 {
+                self.state = RingState::Corrupt;
+            } else {
+                (0..newly).for_each(|_| self.take_back(ring.pin_of(self.released), pool));
+            }
+        }
+        if self.state == RingState::Open && (returned || state != 0) {
+            self.state = match state {
+                0 => RingState::Lost,
+                CANCELLED => RingState::Cancelled,
+                _ if state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED => RingState::Cancelled,
+                _ => RingState::Corrupt,
+            };
+        }
+        // A reader that broke the protocol has no claim on the memory any more.
+        let forfeited = returned || self.state == RingState::Corrupt;
+        if !self.vacated && (forfeited || state & DETACHED != 0) {
+            self.vacated = true;
+            self.parting_pin = (state >> PARTING_PIN_SHIFT) as u8;
+        }
+        while self.vacated && !self.held.is_empty() {
+            let pin = std::mem::take(&mut self.parting_pin);
+            self.take_back(pin, pool);
+        }
+        if !self.pinned.is_empty() {
+            let pins = if forfeited { 0 } else { ring.pins() };
+            self.unpin(pool, |pin| pins >> (pin - 1) & 1 == 0);
+        }
+    }
+
+    fn take_back(&mut self, pin: u8, pool: &mut Pool) {
+        let (block, data_bytes) = self.held.pop_front().expect("the caller counted the slots");
+        self.backlog_bytes -= data_bytes as usize;
+        self.released += 1;
+        let Some(block) = block else { return };
+        if (1..=64).contains(&pin) && block.is_floating() {
+            // A pin that is used again was let go of in between.
+            self.unpin(pool, |old| old == pin);
+            self.pinned.push((pin, block));
+        } else {
+            pool.release(block);
+        }
+    }
+
+    fn unpin(&mut self, pool: &mut Pool, is_free: impl Fn(u8) -> bool) {
+        self.pinned.extract_if(.., |(pin, _)| is_free(*pin)).for_each(|(_, block)| pool.release(block));
+    }
+}

@@ -1,0 +1,314 @@
+//! The part of a writer that other threads share: its cursors, who reads each subpartition, and the
+//! flush timer's half of the arming handshake.
+//!
+//! A commit is a release store to a private cursor. A flush copies that cursor into the ring, so
+//! a reader that polls the ring never takes a cache line from a busy writer. After each commit the
+//! writer checks that the subpartition is *armed*, that is, known to the timer. To disarm a subpartition the timer
+//! clears the flag, runs the heavy fence and looks at the cursor again: either it sees the commit,
+//! or the writer sees the cleared flag.
+
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::task::Waker;
+
+use crate::cpu::{has_membarrier, heavy_fence};
+use crate::reader::Guard;
+use crate::ring::{Cursor, Ring};
+use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
+use crate::{Doorbell, Gauge, Memory, Reader, Signal};
+
+// Gauges and the writer's own fields order nothing, so loom need not explore them.
+type Counter = std::sync::atomic::AtomicU64;
+
+const DISARMED: u8 = 0;
+pub(crate) const ARMED: u8 = 1;
+/// Armed, on a host where the writer must run the fence itself.
+const ARMED_FENCED: u8 = 2;
+
+/// Passes in which a subpartition saw no commit before the timer lets go of it.
+const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
+
+/// How far ahead in its list the timer fetches.
+const PREFETCH_SUBPARTITIONS: usize = 8;
+
+/// When commits become visible without a call to flush.
+#[derive(Clone)]
+pub enum FlushMode {
+    /// At the next [`SharedWriter::flush_armed`]. The waker is told when there is something to flush.
+    Timer(Waker),
+    /// At once.
+    EveryCommit,
+    /// When their buffer is full.
+    Manual,
+}
+
+/// All that a commit touches, in half a cache line.
+#[repr(C, align(32))]
+pub(crate) struct WriteCursor {
+    pub(crate) cursor: AtomicU64,
+    /// The start of the open slice. Only the writer uses it.
+    pub(crate) base: std::sync::atomic::AtomicPtr<u8>,
+    /// The open slice's capacity, or 0. Only the writer uses it.
+    pub(crate) limit: std::sync::atomic::AtomicUsize,
+    pub(crate) armed: AtomicU8,
+}
+
+pub(crate) struct SharedRing {
+    pub(crate) ring: Ring,
+    signal: OnceLock<Signal>,
+    /// The lease is over: nobody can be reading this subpartition.
+    pub(crate) returned: AtomicBool,
+    /// Bytes, records and buffers in sealed slots.
+    pub(crate) sealed: [Counter; 3],
+    reported: [Counter; 2],
+}
+
+/// What a subpartition has carried so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// Committed bytes.
+    pub bytes: u64,
+    /// Committed records.
+    pub records: u64,
+    /// Sealed buffers.
+    pub buffers: u64,
+}
+
+struct ArmedSubpartition {
+    subpartition: u32,
+    seen: Cursor,
+    idle_passes: u8,
+}
+
+/// Hands a writer's subpartitions to readers, and flushes for a writer that has gone silent.
+pub struct SharedWriter {
+    pub(crate) memory: Arc<Memory>,
+    pub(crate) cursors: Arc<[WriteCursor]>,
+    pub(crate) rings: Box<[SharedRing]>,
+    pub(crate) used_bytes: Counter,
+    regions: [OwnedFd; 2],
+    mode: FlushMode,
+    newly_armed: Queue<u32>,
+    scheduled: AtomicBool,
+    watched: Mutex<Vec<ArmedSubpartition>>,
+}
+
+impl SharedWriter {
+    pub(crate) fn new(memory: Memory, regions: [OwnedFd; 2], mode: FlushMode) -> Self {
+        let rings: Box<[_]> = (0..)
+            .map_while(|subpartition| memory.ring(subpartition))
+            .map(|ring| SharedRing {
+                ring,
+                signal: OnceLock::new(),
+                returned: AtomicBool::new(false),
+                sealed: Default::default(),
+                reported: Default::default(),
+            })
+            .collect();
+        let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { DISARMED };
+        let subpartition = |_| WriteCursor {
+            cursor: AtomicU64::new(0),
+            base: Default::default(),
+            limit: Default::default(),
+            armed: AtomicU8::new(armed),
+        };
+        Self {
+            memory: Arc::new(memory),
+            cursors: (0..rings.len()).map(subpartition).collect(),
+            newly_armed: Queue::new(rings.len()),
+            rings,
+            used_bytes: Counter::new(0),
+            regions,
+            mode,
+            scheduled: AtomicBool::new(false),
+            watched: Mutex::new(Vec::new()),
+        }
+    }
+
+    /// The descriptors that [`Memory::attach`] needs.
+    pub fn descriptors(&self) -> [BorrowedFd<'_>; 3] {
+        [self.regions[0].as_fd(), self.regions[1].as_fd(), self.doorbell().fd()]
+    }
+
+    /// The writer's doorbell.
+    pub fn doorbell(&self) -> &Arc<Doorbell> {
+        &self.memory.doorbell
+    }
+
+    /// Gives `subpartition` its one reader, who is told of data through `signal`.
+    /// `None` if there is no such subpartition, or it has had a reader.
+    pub fn lend(self: &Arc<Self>, subpartition: usize, signal: Signal) -> Option<ReadLease> {
+        self.rings.get(subpartition)?.signal.set(signal).ok()?;
+        Some(ReadLease { shared: self.clone(), subpartition, returns: true })
+    }
+
+    /// What `subpartition` has carried. No figure ever goes down.
+    pub fn totals(&self, subpartition: usize) -> Totals {
+        let shared_ring = &self.rings[subpartition];
+        // Acquire: the writer stores the totals after it has reset the cursor, with Release. So a
+        // slice that is being sealed may be missed, but is never counted twice.
+        let [bytes, records, buffers] = shared_ring.sealed.each_ref().map(|total| total.load(Acquire));
+        let open = Cursor(self.cursors[subpartition].cursor.load(Relaxed));
+        let rising = |index: usize, now: u64| shared_ring.reported[index].fetch_max(now, Relaxed).max(now);
+        Totals {
+            bytes: rising(0, bytes + open.len() as u64),
+            records: rising(1, records + u64::from(open.count())),
+            buffers,
+        }
+    }
+
+    /// `subpartition`'s queue depth.
+    pub fn gauge(&self, subpartition: usize) -> Gauge {
+        Gauge(self.rings[subpartition].ring.clone())
+    }
+
+    /// The payload memory in use when the writer last looked.
+    pub fn used_bytes(&self) -> u64 {
+        self.used_bytes.load(Relaxed)
+    }
+
+    /// The writer's flush.
+    pub(crate) fn flush(&self, subpartition: usize, cursor: Cursor) {
+        self.rings[subpartition].ring.store_flushed(cursor);
+        self.notify(subpartition);
+    }
+
+    fn notify(&self, subpartition: usize) {
+        let shared_ring = &self.rings[subpartition];
+        if shared_ring.ring.take_wanted()
+            && let Some(signal) = shared_ring.signal.get()
+        {
+            signal.raise();
+        }
+    }
+
+    /// The writer committed to a subpartition that is not plainly [`ARMED`].
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn arm(&self, index: usize) {
+        let subpartition = &self.cursors[index];
+        let FlushMode::Timer(timer) = &self.mode else {
+            return self.flush(index, Cursor(subpartition.cursor.load(Relaxed)));
+        };
+        // Partner: the heavy fence in `flush_armed`, where that has no `membarrier` behind it.
+        fence(SeqCst);
+        // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
+        // timer's own swap in the flag's history.
+        let armed = if has_membarrier() { ARMED } else { ARMED_FENCED };
+        if subpartition.armed.load(Relaxed) == DISARMED && subpartition.armed.swap(armed, Acquire) == DISARMED
+        {
+            let pushed = self.newly_armed.push(index as u32).is_ok();
+            assert!(pushed, "a subpartition is armed only once");
+            // AcqRel: the swaps in `flush_armed`.
+            if !self.scheduled.swap(true, AcqRel) {
+                timer.wake_by_ref();
+            }
+        }
+    }
+
+    /// Whether [`SharedWriter::flush_armed`] has work. Relaxed: the waker orders a change to true.
+    pub fn is_scheduled(&self) -> bool {
+        self.scheduled.load(Relaxed)
+    }
+
+    /// One pass of the timer: flushes every armed subpartition, and disarms those that have gone quiet.
+    pub fn flush_armed(&self) {
+        let mut watched = self.watched.lock().unwrap_or_else(|poison| poison.into_inner());
+        self.adopt_armed(&mut watched);
+        let mut disarming = false;
+        for index in 0..watched.len() {
+            if let Some(ahead) = watched.get(index + PREFETCH_SUBPARTITIONS) {
+                self.rings[ahead.subpartition as usize].ring.prefetch_flush();
+                crate::prefetch((&raw const self.cursors[ahead.subpartition as usize]).cast());
+            }
+            let watch = &mut watched[index];
+            let cursor = self.catch_up(watch.subpartition as usize);
+            watch.idle_passes = if cursor == watch.seen { watch.idle_passes.saturating_add(1) } else { 0 };
+            watch.seen = cursor;
+            if watch.idle_passes >= IDLE_PASSES {
+                // Release: the swap in `arm`, whose push must find this subpartition out of the queue.
+                self.cursors[watch.subpartition as usize].armed.swap(DISARMED, Release);
+                disarming = true;
+            }
+        }
+        if disarming && heavy_fence() {
+            for watch in watched.extract_if(.., |watch| watch.idle_passes >= IDLE_PASSES) {
+                self.catch_up(watch.subpartition as usize);
+            }
+        } else if disarming {
+            // The fence was refused, so the subpartitions stay armed, and the next pass tries again. One
+            // that its writer has armed meanwhile is in the queue, and must not be watched twice.
+            watched.retain(|watch| {
+                watch.idle_passes < IDLE_PASSES
+                    || self.cursors[watch.subpartition as usize].armed.swap(ARMED, Relaxed) == DISARMED
+            });
+        }
+        if watched.is_empty() {
+            // AcqRel, both: the swap in `arm`. A subpartition armed before it is in the queue by now.
+            self.scheduled.swap(false, AcqRel);
+            self.adopt_armed(&mut watched);
+            if !watched.is_empty() {
+                self.scheduled.swap(true, AcqRel);
+            }
+        }
+    }
+
+    fn adopt_armed(&self, watched: &mut Vec<ArmedSubpartition>) {
+        while let Some(subpartition) = self.newly_armed.pop() {
+            watched.push(ArmedSubpartition { subpartition, seen: Cursor::default(), idle_passes: 0 });
+        }
+    }
+
+    /// Flushes what is committed on `subpartition`, and returns that cursor.
+    fn catch_up(&self, subpartition: usize) -> Cursor {
+        let ring = &self.rings[subpartition].ring;
+        let mut cursor = Cursor::default();
+        // The writer's own flush can win the race. Its second win covers every commit made before
+        // this call, so two tries are enough, and a reader that scribbles cannot hold the timer.
+        for _ in 0..2 {
+            // In this order the cursor is never behind the flush that it replaces.
+            let flushed = ring.flushed();
+            // Acquire: the writer's commit.
+            cursor = Cursor(self.cursors[subpartition].cursor.load(Acquire));
+            if cursor == flushed {
+                break;
+            }
+            if ring.replace_flushed(flushed, cursor) {
+                self.notify(subpartition);
+                break;
+            }
+        }
+        cursor
+    }
+}
+
+/// The right to read one subpartition. Once it is dropped the writer reuses all that the subpartition held, so
+/// for a reader in another process it must live until that reader is done or dead.
+pub struct ReadLease {
+    shared: Arc<SharedWriter>,
+    subpartition: usize,
+    returns: bool,
+}
+
+impl ReadLease {
+    /// Cancels the subpartition while its reader may be alive, so what that holds is not reused.
+    pub fn revoke(mut self) {
+        self.returns = false;
+        self.shared.memory.cancel(self.subpartition);
+    }
+
+    /// Reads the subpartition in this process. `guard` lives as long as the reader or any of its pins.
+    pub fn read(self, guard: impl Send + Sync + 'static) -> Reader {
+        let (memory, ring) = (self.shared.memory.clone(), self.shared.rings[self.subpartition].ring.clone());
+        Reader::new(memory, ring, Box::new((guard, self)) as Guard)
+    }
+}
+
+impl Drop for ReadLease {
+    fn drop(&mut self) {
+        // Release: the load in `HeldSlots::reclaim`.
+        self.shared.rings[self.subpartition].returned.store(self.returns, Release);
+        self.shared.doorbell().ring_always();
+    }
+}

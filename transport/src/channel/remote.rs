@@ -1,0 +1,210 @@
+//! The gate's end of a remote channel, and the queue that the I/O thread fills for it.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex};
+
+use bytes::Bytes;
+use crossbeam_queue::SegQueue;
+use tidegate_shm::{ConsumedCounter, Signal, View};
+
+use crate::lock;
+use crate::proto::credit::cost;
+
+/// Announcements that wait for a gate. A newer barrier makes older ones moot.
+const ANNOUNCEMENTS: usize = 16;
+/// Slabs that one channel's kept records may pin.
+const PINNED_SLABS: usize = 4;
+
+/// A barrier, ahead of its place in the stream.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    /// The body of its event.
+    pub body: Vec<u8>,
+    /// The channel's bytes of data before it.
+    pub position: u64,
+}
+
+/// Data or an event, as it arrived.
+#[allow(missing_docs)]
+pub struct ReceivedChunk {
+    /// `DATA`, or an event's tag.
+    pub tag: u8,
+    pub alignment: u8,
+    pub records: u32,
+    /// An event's value, or the bytes of a spanning record that are still to come.
+    pub value: u64,
+    pub body: Option<View>,
+}
+
+impl ReceivedChunk {
+    /// Its body.
+    #[inline]
+    pub fn bytes(&self) -> &[u8] {
+        self.body.as_ref().map_or(&[], View::as_ref)
+    }
+}
+
+/// What the I/O thread and the gate share of one channel.
+pub struct RemoteQueue {
+    pub(crate) chunks: SegQueue<ReceivedChunk>,
+    announcements: Mutex<VecDeque<Announcement>>,
+    announced: AtomicBool,
+    /// The cost of what the gate is done with. The I/O thread marks where credit will be due.
+    pub(crate) consumed: ConsumedCounter,
+    /// The gate's limit on data in flight, or `u64::MAX`. Relaxed: a signal follows each store.
+    pub(crate) window: AtomicU64,
+    pub(crate) received: AtomicU64,
+    pub(crate) limit: AtomicU64,
+    pub(crate) copied_bytes: AtomicU64,
+}
+
+impl RemoteQueue {
+    pub(crate) fn new() -> Self {
+        Self {
+            chunks: SegQueue::new(),
+            announcements: Mutex::default(),
+            announced: false.into(),
+            consumed: ConsumedCounter::default(),
+            window: u64::MAX.into(),
+            received: 0.into(),
+            limit: crate::proto::MIN_CREDIT_BYTES.into(),
+            copied_bytes: 0.into(),
+        }
+    }
+
+    pub(crate) fn announce(&self, announcement: Announcement) {
+        let mut waiting = lock(&self.announcements);
+        if waiting.len() == ANNOUNCEMENTS {
+            waiting.pop_front();
+        }
+        waiting.push_back(announcement);
+        // Release: the load in `RemoteReader::announcement`.
+        self.announced.store(true, Release);
+    }
+
+    /// What was received and not consumed yet.
+    pub fn queued_bytes(&self) -> u64 {
+        self.received.load(Relaxed).saturating_sub(self.consumed.count())
+    }
+
+    /// The credit that the sender has not used.
+    pub fn credit_bytes(&self) -> u64 {
+        self.limit.load(Relaxed).saturating_sub(self.received.load(Relaxed))
+    }
+
+    /// What the I/O thread copied for this channel.
+    pub fn copied_bytes(&self) -> u64 {
+        self.copied_bytes.load(Relaxed)
+    }
+}
+
+/// One slab that kept records hold, counted against the channel and the node.
+struct SlabPin {
+    index: usize,
+    /// The pins that each may still make.
+    allowances: [Arc<AtomicUsize>; 2],
+}
+
+impl Drop for SlabPin {
+    fn drop(&mut self) {
+        self.allowances.iter().for_each(|left| _ = left.fetch_add(1, Relaxed));
+    }
+}
+
+struct Kept(View, #[allow(dead_code)] Option<Arc<SlabPin>>);
+
+impl AsRef<[u8]> for Kept {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_ref()
+    }
+}
+
+/// Reads one remote channel.
+pub struct RemoteReader {
+    queue: Arc<RemoteQueue>,
+    io_thread: Signal,
+    current: Option<ReceivedChunk>,
+    consumed: u64,
+    allowances: [Arc<AtomicUsize>; 2],
+    last_pin: Mutex<std::sync::Weak<SlabPin>>,
+}
+
+impl RemoteReader {
+    /// `node_pins` counts the slabs that kept records may still pin on the whole I/O thread.
+    pub(crate) fn new(queue: Arc<RemoteQueue>, io_thread: Signal, node_pins: Arc<AtomicUsize>) -> Self {
+        let allowances = [Arc::new(PINNED_SLABS.into()), node_pins];
+        Self { queue, io_thread, current: None, consumed: 0, allowances, last_pin: Mutex::default() }
+    }
+
+    /// The channel's gauges.
+    pub fn queue(&self) -> &Arc<RemoteQueue> {
+        &self.queue
+    }
+
+    /// Releases the current chunk, and moves to the next if there is one.
+    pub fn advance(&mut self) -> Option<&ReceivedChunk> {
+        self.release();
+        self.current = self.queue.chunks.pop();
+        self.current.as_ref()
+    }
+
+    /// The chunk that [`RemoteReader::advance`] last gave, until it is released.
+    #[inline]
+    pub fn current(&self) -> Option<&ReceivedChunk> {
+        self.current.as_ref()
+    }
+
+    /// Gives the current chunk's buffer and credit back.
+    pub fn release(&mut self) {
+        let Some(chunk) = self.current.take() else { return };
+        self.consumed += cost(chunk.bytes().len());
+        drop(chunk);
+        if self.queue.consumed.raise_to(self.consumed) {
+            self.io_thread.raise();
+        }
+    }
+
+    /// The oldest announcement that waits.
+    pub fn announcement(&mut self) -> Option<Announcement> {
+        // Acquire: the store in `RemoteQueue::announce`.
+        if !self.queue.announced.load(Acquire) {
+            return None;
+        }
+        let mut waiting = lock(&self.queue.announcements);
+        self.queue.announced.store(waiting.len() > 1, Relaxed);
+        waiting.pop_front()
+    }
+
+    /// Limits what is in flight, at the writer and in this node together.
+    pub fn set_window(&self, bytes: Option<u64>) {
+        self.queue.window.store(bytes.unwrap_or(u64::MAX), Relaxed);
+        self.io_thread.raise();
+    }
+
+    /// The current chunk's bytes, in place, if the allowances cover its slab.
+    pub fn keep(&self) -> Option<Bytes> {
+        let view = self.current.as_ref()?.body.clone()?;
+        let Some(index) = view.slab_index() else { return Some(Bytes::from_owner(Kept(view, None))) };
+        let mut last_pin = lock(&self.last_pin);
+        let pin = match last_pin.upgrade().filter(|pin| pin.index == index) {
+            Some(pin) => pin,
+            None => {
+                let take = |left: &AtomicUsize| {
+                    left.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
+                };
+                if !take(&self.allowances[0]) {
+                    return None;
+                }
+                if !take(&self.allowances[1]) {
+                    self.allowances[0].fetch_add(1, Relaxed);
+                    return None;
+                }
+                Arc::new(SlabPin { index, allowances: self.allowances.clone() })
+            }
+        };
+        *last_pin = Arc::downgrade(&pin);
+        Some(Bytes::from_owner(Kept(view, Some(pin))))
+    }
+}

@@ -1,0 +1,282 @@
+//! The io_uring driver, and the only user of tokio-uring. It receives into registered slabs.
+//!
+//! tokio-uring frees an operation's buffer when its runtime is dropped, whether or not the kernel
+//! is done with it, and dropping a future cancels nothing. So a connection ends by shutting its
+//! socket down and awaiting its operations, and one that cannot be awaited is leaked.
+#![allow(unsafe_code)]
+
+use std::future::{Future, poll_fn};
+use std::io;
+use std::mem::ManuallyDrop;
+use std::net::TcpStream;
+use std::os::fd::AsRawFd;
+use std::pin::{Pin, pin};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::Instant;
+
+use io_uring::types::Fd;
+use io_uring::{cqueue, opcode, squeue};
+use nix::sys::eventfd::EventFd;
+use tidegate_shm::SlabPool;
+use tokio_uring::buf::fixed::FixedBufRegistry;
+use tokio_uring::buf::{IoBuf, IoBufMut};
+use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
+
+use super::ConnectionId;
+use super::io_loop::IoLoop;
+use crate::Error;
+use crate::proto::RecvBuffer;
+
+/// Leaves room for the rings under the common locked-memory limit of 8 MiB.
+const REGISTERED_BYTES: usize = 6 << 20;
+const ENTRIES: u32 = 64;
+
+/// What a runtime opens: its ring, and those of tokio with every feature on.
+const RUNTIME_DESCRIPTORS: usize = 7;
+
+/// Whether a runtime can be had. tokio-uring's own attempt leaks descriptors when it fails.
+pub(super) fn probe() -> io::Result<()> {
+    // The least of rings, as the kernel takes a while to give its locked memory back.
+    let _ring = io_uring::IoUring::new(1)?;
+    let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(|_| EventFd::new()).collect();
+    Ok(room.map(drop)?)
+}
+
+/// A slab's address, for the registry alone, which never reads or writes it.
+struct Registered(*mut u8, usize);
+
+// SAFETY: the slab does not move, and the io_loop, which maps it, outlives the registry.
+unsafe impl IoBuf for Registered {
+    fn stable_ptr(&self) -> *const u8 {
+        self.0
+    }
+
+    fn bytes_init(&self) -> usize {
+        0
+    }
+
+    fn bytes_total(&self) -> usize {
+        self.1
+    }
+}
+
+// SAFETY: as above.
+unsafe impl IoBufMut for Registered {
+    fn stable_mut_ptr(&mut self) -> *mut u8 {
+        self.0
+    }
+
+    unsafe fn set_init(&mut self, _: usize) {}
+}
+
+/// Registers as many slabs as the locked-memory limit allows, and says how many.
+fn register(slabs: &SlabPool) -> (Option<FixedBufRegistry<Registered>>, usize) {
+    let most = slabs.slabs().min(REGISTERED_BYTES / slabs.slab_bytes());
+    for count in (1..=most).rev() {
+        let registry = FixedBufRegistry::new(
+            (0..count).map(|index| Registered(slabs.address(index), slabs.slab_bytes())),
+        );
+        if registry.register().is_ok() {
+            if count < most {
+                tracing::info!("the locked-memory limit allows {count} of {most} registered buffers");
+            }
+            return (Some(registry), count);
+        }
+    }
+    tracing::info!("the locked-memory limit allows no registered buffers; reads use plain ones");
+    (None, 0)
+}
+
+struct Outcome;
+
+impl OneshotOutputTransform for Outcome {
+    type Output = io::Result<usize>;
+    type StoredData = ();
+
+    fn transform_oneshot_output(self, (): (), completion: cqueue::Entry) -> Self::Output {
+        usize::try_from(completion.result()).map_err(|_| io::Error::from_raw_os_error(-completion.result()))
+    }
+}
+
+type Operation = InFlightOneshot<(), Outcome>;
+
+fn submit(entry: squeue::Entry) -> Operation {
+    UnsubmittedOneshot::new((), Outcome, entry).submit()
+}
+
+fn take_outcome(operation: &mut Option<Operation>, cx: &mut Context<'_>) -> Option<io::Result<usize>> {
+    let Poll::Ready(outcome) = Pin::new(operation.as_mut()?).poll(cx) else { return None };
+    *operation = None;
+    Some(outcome)
+}
+
+struct UringSocket {
+    link: ConnectionId,
+    stream: Arc<TcpStream>,
+    /// The kernel writes into it while `read` is in flight, and nothing here touches it then.
+    recv_buffer: ManuallyDrop<RecvBuffer>,
+    read: Option<Operation>,
+    read_is_fixed: bool,
+    room: Option<Operation>,
+}
+
+impl Drop for UringSocket {
+    fn drop(&mut self) {
+        if self.read.is_none() {
+            // SAFETY: this is the recv_buffer's last use, and the kernel is done with it.
+            unsafe { ManuallyDrop::drop(&mut self.recv_buffer) };
+        }
+    }
+}
+
+impl UringSocket {
+    fn complete(&mut self, io_loop: &mut IoLoop, cx: &mut Context<'_>) {
+        if take_outcome(&mut self.room, cx).is_some() {
+            io_loop.on_writable(self.link);
+        }
+        if let Some(outcome) = take_outcome(&mut self.read, cx) {
+            if let (Ok(len), true) = (&outcome, self.read_is_fixed) {
+                io_loop.context.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
+            }
+            io_loop.on_read(self.link, &mut self.recv_buffer, outcome);
+        }
+    }
+
+    /// Starts what is missing. False once the connection is gone and nothing is in flight.
+    fn renew(
+        &mut self,
+        io_loop: &mut IoLoop,
+        registered: usize,
+        queued: &mut bool,
+        cx: &mut Context<'_>,
+    ) -> bool {
+        let Some(blocked) = io_loop.is_blocked(self.link) else {
+            return self.read.is_some() || self.room.is_some();
+        };
+        let fd = Fd(self.stream.as_raw_fd());
+        // Polling a new operation only leaves the waker: none completes before this task yields.
+        if self.read.is_none() {
+            let (space, index) = io_loop.space(self.link, &mut self.recv_buffer);
+            let (start, len, index) =
+                (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| index < registered));
+            self.read_is_fixed = index.is_some();
+            self.read = Some(submit(match index {
+                Some(index) => opcode::ReadFixed::new(fd, start, len, index as u16).build(),
+                None => opcode::Recv::new(fd, start, len).build(),
+            }));
+            *queued = true;
+            self.complete(io_loop, cx);
+        }
+        if blocked && self.room.is_none() {
+            self.room = Some(submit(opcode::PollAdd::new(fd, libc::POLLOUT as u32).build()));
+            *queued = true;
+            self.complete(io_loop, cx);
+        }
+        true
+    }
+}
+
+/// A ring and its runtime, which stay on the thread that made them.
+pub(super) struct UringRuntime(tokio_uring::Runtime);
+
+impl UringRuntime {
+    pub(super) fn new() -> io::Result<Self> {
+        probe()?;
+        // A completion need not interrupt this thread, which enters the kernel all the time.
+        // Linux has known that flag since 5.19.
+        let mut setup = tokio_uring::uring_builder();
+        if setup.clone().setup_coop_taskrun().build(1).is_ok() {
+            setup.setup_coop_taskrun();
+        }
+        tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES).uring_builder(&setup)).map(Self)
+    }
+
+    pub(super) fn run(self, mut io_loop: IoLoop) -> io::Result<()> {
+        // A local is dropped before `io_loop`, whose slabs the kernel may hold until then.
+        let Self(runtime) = self;
+        runtime.block_on(drive(&mut io_loop))
+    }
+}
+
+async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
+    let doorbell = io_loop.doorbell().clone();
+    let rung = crate::io::watch::eventfd(doorbell.fd())?;
+    let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
+    let mut sockets = Vec::<UringSocket>::new();
+    let mut registration = None;
+    loop {
+        let mut queued = false;
+        let mut busy = poll_fn(|cx| {
+            doorbell.cancel();
+            io_loop.collect();
+            for (link, stream) in std::mem::take(&mut io_loop.adopted) {
+                // io_uring waits for a blocking socket without a thread. Writes pass MSG_DONTWAIT.
+                stream
+                    .set_nonblocking(false)
+                    .unwrap_or_else(|error| io_loop.fail(link, Error::os("set up a connection", &error)));
+                let recv_buffer = ManuallyDrop::new(RecvBuffer::default());
+                sockets.push(UringSocket {
+                    link,
+                    stream,
+                    recv_buffer,
+                    read: None,
+                    read_is_fixed: false,
+                    room: None,
+                });
+            }
+            if let (None, Some(slabs)) = (&registration, &io_loop.slabs) {
+                let count = registration.insert(register(slabs)).1;
+                io_loop.count_registered(count * slabs.slab_bytes());
+            }
+            sockets.iter_mut().for_each(|socket| socket.complete(io_loop, cx));
+            io_loop.tick(Instant::now());
+            let busy = io_loop.send();
+            let registered = registration.as_ref().map_or(0, |(_, count)| *count);
+            sockets.retain_mut(|socket| socket.renew(io_loop, registered, &mut queued, cx));
+            Poll::Ready(busy)
+        })
+        .await;
+        if io_loop.is_done() && sockets.is_empty() {
+            break;
+        }
+        if !busy && io_loop.expects_more() {
+            std::thread::yield_now();
+            busy = true;
+        }
+        if !busy {
+            doorbell.prepare(None);
+            busy = io_loop.collect();
+        }
+        if busy && queued {
+            // The runtime submits only on its way to sleep, and a yield is not that. Left in the
+            // queue, a read would hear no data, credit or heartbeat for as long as there is work.
+            doorbell.ring_always();
+        } else if busy {
+            // This lets the runtime reap.
+            tokio::task::yield_now().await;
+            continue;
+        }
+        let deadline = io_loop.deadline().filter(|_| !io_loop.is_done());
+        if let Some(deadline) = deadline.filter(|deadline| *deadline != timer.deadline().into_std()) {
+            timer.as_mut().reset(deadline.into());
+        }
+        let mut woken = false;
+        poll_fn(|cx| {
+            let mut due = deadline.is_some() && timer.as_mut().poll(cx).is_ready();
+            while let Poll::Ready(ready) = rung.poll_read_ready(cx) {
+                ready?.clear_ready();
+                due = true;
+            }
+            if std::mem::replace(&mut woken, true) || due {
+                Poll::Ready(io::Result::Ok(()))
+            } else {
+                Poll::Pending
+            }
+        })
+        .await?;
+    }
+    // The kernel would give the locked memory back only some time after the ring has closed.
+    registration.and_then(|(registry, _)| registry).map_or(Ok(()), |registry| registry.unregister())
+}

@@ -1,0 +1,10 @@
+//! What a node is made of, apart from its connections: settings, the memory budget, the registry of
+//! partitions and the flush timer.
+
+pub(crate) mod budget;
+pub(crate) mod config;
+pub(crate) mod flusher;
+pub(crate) mod partition;
+pub(crate) mod registry;
+pub(crate) mod sizing;
+pub(crate) mod state;

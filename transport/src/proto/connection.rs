@@ -1,0 +1,306 @@
+//! One connection's state: its channels, its frames in both directions, and its liveness.
+
+use std::collections::VecDeque;
+use std::io::{self, IoSlice};
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use tidegate_shm::{Slab, SlabPool};
+
+use super::frame::{Header, Kind};
+use super::send_queue::{MAX_SLICES, SendQueue};
+use super::{Fault, Inbound, Outbound, RecvBuffer};
+use crate::proto::message::{ChannelId, Message};
+use crate::{Error, Result, limits};
+
+/// Heartbeats within the shorter of the two liveness timeouts.
+const TICKS_PER_TIMEOUT: u32 = 8;
+
+/// The protocol on one TCP connection.
+pub struct Connection {
+    peer: Arc<str>,
+    inbound: HashMap<ChannelId, Inbound>,
+    outbound: HashMap<ChannelId, Outbound>,
+    /// Served channels that may have something to send, in turn.
+    to_visit: VecDeque<ChannelId>,
+    /// Received channels that got a frame in the current read.
+    touched: Vec<ChannelId>,
+    send_queue: SendQueue,
+    batch_bytes: usize,
+    liveness_timeout: Duration,
+    tick_interval: Duration,
+    silence: Duration,
+    heard: bool,
+    closing: bool,
+    copied_bytes: u64,
+}
+
+impl Connection {
+    /// The state after a handshake with `peer`.
+    pub fn new(peer: Arc<str>, liveness_timeout: Duration, peer_liveness_timeout: Duration) -> Self {
+        Self {
+            peer,
+            inbound: HashMap::default(),
+            outbound: HashMap::default(),
+            to_visit: VecDeque::new(),
+            touched: Vec::new(),
+            send_queue: SendQueue::default(),
+            batch_bytes: super::pacer::MOST_BYTES / 2,
+            liveness_timeout,
+            tick_interval: liveness_timeout.min(peer_liveness_timeout) / TICKS_PER_TIMEOUT,
+            silence: Duration::ZERO,
+            heard: true,
+            closing: false,
+            copied_bytes: 0,
+        }
+    }
+
+    /// The peer's name in errors.
+    pub fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    /// How often [`Connection::tick`] is due.
+    pub fn tick_interval(&self) -> Duration {
+        self.tick_interval
+    }
+
+    /// Sends a heartbeat, and fails a peer that is about to overstay the liveness timeout.
+    /// Silence is counted in ticks, so a pause of this process is not blamed on the peer.
+    pub fn tick(&mut self) -> Result<()> {
+        self.silence =
+            if std::mem::take(&mut self.heard) { Duration::ZERO } else { self.silence + self.tick_interval };
+        if self.silence + 2 * self.tick_interval >= self.liveness_timeout {
+            let cause = format!("silent for its liveness timeout of {:?}", self.liveness_timeout);
+            return Err(Error::peer_lost(&self.peer, cause));
+        }
+        if self.send_queue.is_empty() && !self.closing {
+            self.send_queue.push(Kind::Heartbeat, 0, &[]);
+        }
+        Ok(())
+    }
+
+    /// Whether any channel is received here, and so slabs are worth using.
+    pub fn is_receiving(&self) -> bool {
+        !self.inbound.is_empty()
+    }
+
+    /// Takes the count of payload bytes that were copied since the last call.
+    pub fn take_copied_bytes(&mut self) -> u64 {
+        std::mem::take(&mut self.copied_bytes)
+    }
+
+    /// Sets the size at which a batch of frames is closed.
+    pub fn set_batch_bytes(&mut self, bytes: usize) {
+        self.batch_bytes = bytes;
+    }
+
+    /// Queues a control message.
+    pub fn send_message(&mut self, message: &Message) {
+        if let Message::Close { channel, .. } = message {
+            self.inbound.remove(channel);
+        }
+        if !self.closing {
+            self.send_queue.push(Kind::Message, 0, &message.encode());
+        }
+    }
+
+    /// Gets ready for a channel's frames, before it is asked for.
+    pub fn add_inbound(&mut self, channel: ChannelId, inbound: Inbound) {
+        self.inbound.insert(channel, inbound);
+    }
+
+    /// Starts to serve a channel.
+    pub fn add_outbound(&mut self, channel: ChannelId, outbound: Outbound) {
+        // A peer that uses a number twice loses the second channel.
+        self.outbound.entry(channel).or_insert(outbound);
+        self.on_flushed(channel);
+    }
+
+    /// Stops serving a channel, as soon as none of its bytes is half-way out.
+    pub fn remove_outbound(&mut self, channel: ChannelId) {
+        if let Some(outbound) = self.outbound.get_mut(&channel) {
+            outbound.closed = true;
+            if outbound.staged == 0 {
+                self.outbound.remove(&channel);
+            }
+        }
+    }
+
+    /// A served channel's writer has flushed.
+    pub fn on_flushed(&mut self, channel: ChannelId) {
+        if let Some(outbound) = self.outbound.get_mut(&channel)
+            && !std::mem::replace(&mut outbound.queued, true)
+        {
+            self.to_visit.push_back(channel);
+        }
+    }
+
+    /// A received channel's gate has consumed something, or changed its window.
+    pub fn on_consumed(&mut self, channel: ChannelId) {
+        if let Some(credit) = self.inbound.get_mut(&channel).and_then(Inbound::grant)
+            && !self.closing
+        {
+            self.send_queue.push(credit, channel, &[]);
+        }
+    }
+
+    /// Queues a last frame with `reason`. No new data goes out after it.
+    pub fn close(&mut self, reason: &str) {
+        if !std::mem::replace(&mut self.closing, true) {
+            self.send_queue.push(Kind::Goodbye, 0, limits::cut_reason(reason).as_bytes());
+        }
+    }
+
+    /// Tells the writers of all served channels why the connection ends.
+    pub fn fail(&mut self, error: &Error) {
+        self.outbound.values().for_each(|outbound| outbound.fail(error));
+    }
+
+    /// Whether [`Connection::send`] may have something to write.
+    pub fn wants_to_send(&self) -> bool {
+        !self.send_queue.is_empty() || !(self.to_visit.is_empty() || self.closing)
+    }
+
+    /// Offers one batch of frames to `write`, which says how much of it the socket took.
+    /// The outer error is the protocol's, the inner one is `write`'s.
+    pub fn send(
+        &mut self,
+        write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
+    ) -> Result<io::Result<()>> {
+        while !self.send_queue.is_full(self.batch_bytes) && !self.closing {
+            let Some(channel) = self.to_visit.pop_front() else { break };
+            let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.closed) else {
+                continue;
+            };
+            let more = outbound.visit(channel, &mut self.send_queue);
+            outbound.queued =
+                more.map_err(|fault| Error::protocol("a process that shares this partition", fault))?;
+            if outbound.queued {
+                self.to_visit.push_back(channel);
+            }
+        }
+        if self.send_queue.is_empty() {
+            return Ok(Ok(()));
+        }
+        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
+        let count = self.send_queue.gather(&mut slices, |body| self.outbound[&body.channel].bytes(body));
+        Ok(write(&slices[..count]).map(|len| {
+            self.send_queue.advance(len, |body| {
+                let outbound =
+                    self.outbound.get_mut(&body.channel).expect("a channel outlives its staged bytes");
+                outbound.on_sent(&body);
+                if outbound.closed && outbound.staged == 0 {
+                    self.outbound.remove(&body.channel);
+                }
+            });
+        }))
+    }
+
+    /// Handles the frames that a read has completed in `recv_buffer`, and passes on control messages.
+    pub fn receive(
+        &mut self,
+        recv_buffer: &mut RecvBuffer,
+        pool: Option<&SlabPool>,
+        mut deliver: impl FnMut(Message, usize),
+    ) -> Result<()> {
+        self.heard = true;
+        let slabs_short = pool.is_some_and(|pool| pool.free_slabs() < pool.slabs() / 4);
+        let outcome = loop {
+            let admit = |header: &Header| match self.inbound.get(&header.channel) {
+                Some(inbound) => inbound.admit(header.kind, header.len as usize),
+                None => Ok(()),
+            };
+            let (header, body, moved_bytes) = match recv_buffer.next_frame(admit) {
+                Ok(Some(frame)) => frame,
+                Ok(None) => break Ok(()),
+                Err(fault) => break Err(Error::protocol(&self.peer, fault)),
+            };
+            let bytes = &recv_buffer.slab().filled()[body.clone()];
+            let handled = match header.kind {
+                Kind::Heartbeat => Ok(()),
+                Kind::Goodbye => break Err(Error::peer_lost(&self.peer, String::from_utf8_lossy(bytes))),
+                Kind::Message => self.on_message(bytes).map(|message| deliver(message, bytes.len())),
+                Kind::Credit { limit, scarce, window } => {
+                    self.outbound
+                        .get_mut(&header.channel)
+                        .into_iter()
+                        .for_each(|out| out.on_credit(limit, scarce, window));
+                    self.on_flushed(header.channel);
+                    Ok(())
+                }
+                _ => self.on_channel_frame(&header, recv_buffer.slab(), body, moved_bytes, slabs_short),
+            };
+            if let Err(fault) = handled {
+                break Err(Error::protocol(&self.peer, fault));
+            }
+        };
+        // One signal and one grant for each channel, however many frames it got.
+        while let Some(channel) = self.touched.pop() {
+            if let Some(inbound) = self.inbound.get_mut(&channel) {
+                inbound.touched = false;
+                inbound.gate.raise();
+                self.on_consumed(channel);
+            }
+        }
+        if outcome.is_ok() && self.send_queue.unsent_bytes() > limits::MESSAGE_BACKLOG_BYTES {
+            return Err(Error::protocol(&self.peer, "it sends requests and reads no answers"));
+        }
+        outcome
+    }
+
+    fn on_message(&mut self, bytes: &[u8]) -> Result<Message, Fault> {
+        let message = Message::decode(bytes)?;
+        // Not left to the control thread: the connection may close right behind it.
+        if let Message::Close { channel, finished } = message
+            && let Some(outbound) = self.outbound.get_mut(&channel)
+        {
+            if finished && !outbound.acknowledge() {
+                return Err("it acknowledged an end that was not sent");
+            }
+            outbound.fail(&Error::cancelled(&self.peer));
+            self.remove_outbound(channel);
+        }
+        Ok(message)
+    }
+
+    fn on_channel_frame(
+        &mut self,
+        header: &Header,
+        slab: &Slab,
+        body: Range<usize>,
+        mut copied_bytes: usize,
+        slabs_short: bool,
+    ) -> Result<(), Fault> {
+        // Frames can be on their way while their channel closes.
+        let Some(inbound) = self.inbound.get_mut(&header.channel) else { return Ok(()) };
+        inbound.admit(header.kind, body.len())?;
+        let in_place = match (header.kind, slab.index()) {
+            (Kind::Data { alignment, .. }, _) if !body.start.is_multiple_of(alignment.into()) => {
+                return Err("a data frame is padded wrongly");
+            }
+            (Kind::Data { .. }, Some(index)) => !slabs_short || inbound.may_borrow(index),
+            (Kind::Data { .. }, None) => body.len() * 2 >= slab.capacity(),
+            _ => false,
+        };
+        let view = match body.len() {
+            0 => None,
+            _ if in_place => Some(slab.view(body)),
+            len => {
+                copied_bytes += len;
+                Some(Inbound::copy(&slab.filled()[body]))
+            }
+        };
+        if copied_bytes > 0 && matches!(header.kind, Kind::Data { .. }) {
+            inbound.count_copy(copied_bytes);
+            self.copied_bytes += copied_bytes as u64;
+        }
+        inbound.accept(header.kind, view);
+        if !std::mem::replace(&mut inbound.touched, true) {
+            self.touched.push(header.channel);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,133 @@
+//! The frames that follow the handshake.
+//!
+//! ```text
+//! 0         1        2       3   4            8              16       20       24        32
+//! | kind u8 | pad u8 | a: u8 | 0 | length u32 | channel u64  | b: u32 | c: u32 | d: u64  |
+//! then `pad` bytes, then `length` bytes of body
+//!
+//! kind          a           b          c         d                          body
+//! 1 data        alignment   sequence   records   backlog << 32 | remaining  records, or part of one
+//! 2 event        tag         sequence             value                      the event's
+//! 3 announce                                     position                   the barrier's
+//! 4 backlog                            backlog
+//! 5 credit      scarce                 window    limit
+//! 6 message                                                                 a control message
+//! 7 heartbeat
+//! 8 goodbye                                                                 a reason
+//! ```
+//!
+//! Integers are little-endian. The padding puts a data frame's body at a multiple of its alignment,
+//! counted from the first frame's first byte.
+
+use super::Fault;
+use crate::limits;
+use crate::proto::message::ChannelId;
+
+/// The size of a header.
+pub const HEADER_BYTES: usize = 32;
+
+/// What a frame says besides its body.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Kind {
+    /// `remaining` bytes of the last record are still to come, and `backlog` bytes wait behind.
+    Data {
+        alignment: u8,
+        sequence: u32,
+        records: u32,
+        remaining: u32,
+        backlog: u32,
+    },
+    /// An event or an ending, in order with the data.
+    Event {
+        tag: u8,
+        sequence: u32,
+        value: u64,
+    },
+    /// A barrier waits behind the channel's first `position` bytes of data.
+    Announce {
+        position: u64,
+    },
+    /// The sender has `backlog` bytes and too little credit. It waits for a credit frame.
+    Backlog {
+        backlog: u32,
+    },
+    /// The sender may send up to `limit` in all. If `scarce`, waiting brings no more, so it must
+    /// cut its data to fit. `window` limits the writer's own backlog.
+    Credit {
+        limit: u64,
+        scarce: bool,
+        window: Option<u32>,
+    },
+    Message,
+    Heartbeat,
+    /// The connection closes.
+    Goodbye,
+}
+
+/// The start of a frame.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Header {
+    pub kind: Kind,
+    pub channel: ChannelId,
+    pub pad: u8,
+    pub len: u32,
+}
+
+impl Header {
+    /// The size of the whole frame.
+    pub fn frame_bytes(&self) -> usize {
+        HEADER_BYTES + usize::from(self.pad) + self.len as usize
+    }
+
+    /// Its bytes.
+    pub fn encode(&self) -> [u8; HEADER_BYTES] {
+        let (kind, a, b, c, d): (u8, u8, u32, u32, u64) = match self.kind {
+            Kind::Data { alignment, sequence, records, remaining, backlog } => {
+                (1, alignment, sequence, records, u64::from(backlog) << 32 | u64::from(remaining))
+            }
+            Kind::Event { tag, sequence, value } => (2, tag, sequence, 0, value),
+            Kind::Announce { position } => (3, 0, 0, 0, position),
+            Kind::Backlog { backlog } => (4, 0, 0, backlog, 0),
+            Kind::Credit { limit, scarce, window } => {
+                (5, scarce.into(), 0, window.unwrap_or(u32::MAX), limit)
+            }
+            Kind::Message => (6, 0, 0, 0, 0),
+            Kind::Heartbeat => (7, 0, 0, 0, 0),
+            Kind::Goodbye => (8, 0, 0, 0, 0),
+        };
+        let first = u64::from_le_bytes([kind, self.pad, a, 0, 0, 0, 0, 0]) | u64::from(self.len) << 32;
+        let words = [first, self.channel, u64::from(c) << 32 | u64::from(b), d].map(u64::to_le_bytes);
+        words.as_flattened().try_into().expect("four words make a header")
+    }
+
+    /// Reads a header, and refuses a length over its kind's limit.
+    pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Fault> {
+        let [first, channel, bc, d] =
+            std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
+        let (pad, a, len, b, c) = (bytes[1], bytes[2], (first >> 32) as u32, bc as u32, (bc >> 32) as u32);
+        let (kind, limit_bytes) = match bytes[0] {
+            1 if a.is_power_of_two() && (4..=64).contains(&a) && len > 0 && len.is_multiple_of(a.into()) => {
+                let (remaining, backlog) = (d as u32, (d >> 32) as u32);
+                (
+                    Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog },
+                    limits::FRAME_BYTES,
+                )
+            }
+            1 => return Err("a data frame is empty or misaligned"),
+            2 => (Kind::Event { tag: a, sequence: b, value: d }, limits::EVENT_BODY_BYTES),
+            3 => (Kind::Announce { position: d }, limits::EVENT_BODY_BYTES),
+            4 => (Kind::Backlog { backlog: c }, 0),
+            5 => (Kind::Credit { limit: d, scarce: a != 0, window: (c != u32::MAX).then_some(c) }, 0),
+            6 => (Kind::Message, limits::MESSAGE_BYTES),
+            7 => (Kind::Heartbeat, 0),
+            8 => (Kind::Goodbye, limits::REASON_BYTES),
+            _ => return Err("a frame is of an unknown kind"),
+        };
+        if len as usize > limit_bytes || pad >= 64 {
+            return Err("a frame is over its size limit");
+        }
+        Ok(Self { kind, channel, pad, len })
+    }
+}

@@ -1,0 +1,69 @@
+//! How much may queue for a connection where its channels can no longer take turns.
+//!
+//! A quiet channel's frame waits behind whatever is in the socket and in the batch. A fast link
+//! needs a long queue to keep its system calls few, and a slow one a short queue to keep that wait
+//! short. So the queue is a span of time, at the rate that the connection has shown.
+
+use std::time::{Duration, Instant};
+
+const QUEUE_TIME: Duration = Duration::from_millis(1);
+const SAMPLE_TIME: Duration = Duration::from_millis(20);
+const LEAST_BYTES: usize = 64 << 10;
+pub(super) const MOST_BYTES: usize = 1 << 20;
+
+/// Follows the rate of one connection's writes.
+pub struct Pacer {
+    queue_bytes: usize,
+    since: Instant,
+    sent_bytes: usize,
+    /// The socket was full in this sample, so the rate is the link's and not the writers'.
+    was_full: bool,
+}
+
+impl Pacer {
+    /// It starts as for a fast link.
+    pub fn new(now: Instant) -> Self {
+        Self { queue_bytes: MOST_BYTES, since: now, sent_bytes: 0, was_full: false }
+    }
+
+    /// The most that should wait unsent in the socket.
+    pub fn queue_bytes(&self) -> usize {
+        self.queue_bytes
+    }
+
+    /// Counts a write of `len` bytes, or one that found the socket `full`. Returns a new limit.
+    pub fn wrote(&mut self, len: usize, full: bool, now: Instant) -> Option<usize> {
+        (self.sent_bytes, self.was_full) = (self.sent_bytes + len, self.was_full || full);
+        let elapsed = now - self.since;
+        if elapsed < SAMPLE_TIME {
+            return None;
+        }
+        let shown_bytes = (self.sent_bytes as f64 * QUEUE_TIME.div_duration_f64(elapsed)) as usize;
+        let old = self.queue_bytes;
+        // One slow sample may be a pause at either end, so it takes off half at most.
+        let floor = if self.was_full { (old / 2).max(LEAST_BYTES) } else { old };
+        let queue_bytes = shown_bytes.clamp(floor, MOST_BYTES).next_power_of_two();
+        *self = Self { queue_bytes, ..Self::new(now) };
+        (queue_bytes != old).then_some(queue_bytes)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_queue_shrinks_only_for_a_slow_link_and_grows_back_at_once() {
+        let mut now = Instant::now();
+        let mut pacer = Pacer::new(now);
+        let mut sample = |megabytes_per_second: usize, full| {
+            now += SAMPLE_TIME;
+            pacer.wrote(megabytes_per_second * 20_000, full, now);
+            pacer.queue_bytes() >> 10
+        };
+        assert_eq!(sample(1, false), 1024);
+        assert_eq!([(); 4].map(|()| sample(120, true)), [512, 256, 128, 128]);
+        assert_eq!([(); 2].map(|()| sample(0, true)), [64, 64]);
+        assert_eq!(sample(3000, true), 1024);
+    }
+}
