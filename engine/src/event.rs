@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use bytes::Bytes;
 use tidegate_shm::{EventRoom, RawEvent};
 use tidegate_transport::record::tag;
-use tidegate_transport::{Error, ErrorKind, Result, limits};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 /// Travels in order with a channel's records.
 #[derive(Clone, Debug, PartialEq, Eq)]

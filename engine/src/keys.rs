@@ -1,6 +1,6 @@
 //! Partitioning by key, so that a key goes where Flink's `keyBy` would send it.
 
-use tidegate_transport::{Error, Result};
+use tidegate_transport::{Error, ErrorExt, Result};
 
 const FEWEST_GROUPS: usize = 128;
 const MOST_GROUPS: usize = 32_768;

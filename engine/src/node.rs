@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, Config, Driver, Error, NodeRuntime, Result, ToAddress, limits};
+use tidegate_transport::{Address, Config, Driver, Error, ErrorExt, NodeRuntime, Result, ToAddress, limits};
 
 use crate::node_inner::{NodeInner, RecordRules};
 use crate::probe::NodeProbe;

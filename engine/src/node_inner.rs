@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use tidegate_transport::{Error, NodeRuntime, Result, limits};
+use tidegate_transport::{Error, ErrorExt, NodeRuntime, Result, limits};
 
 use crate::probe::NodeProbe;
 

@@ -8,7 +8,8 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use tidegate_transport::{
-    ChannelHandle, Error, NodeHandle, NodeReport, PublishedPartition, Result, Transport, lock,
+    ChannelGauges, ChannelHandle, Error, ErrorExt, NodeHandle, NodeReport, PublishedPartition, Result,
+    Transport, lock,
 };
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
@@ -120,7 +121,7 @@ impl ChannelProbe {
     }
 
     fn snapshot(&self, index: usize) -> ChannelMetrics {
-        let [queued_bytes, credit_bytes, copied_bytes] = self.reader.gauges();
+        let ChannelGauges { queued_bytes, credit_bytes, copied_bytes } = self.reader.gauges();
         ChannelMetrics {
             index,
             partition: self.reader.partition.clone(),

@@ -35,7 +35,7 @@ pub(crate) struct Spin {
     pub(crate) wait: Wait,
     /// Another thread of this process must run before the wait can end.
     pub(crate) needs_io_thread: bool,
-    /// That thread is moving whole buffers, so it needs the core more than this one needs a quick start.
+    /// During a bulk transfer, sleep at once: spinning would take the core from the I/O thread.
     pub(crate) bulk: bool,
     pub(crate) deadline: Option<Instant>,
 }

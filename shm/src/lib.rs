@@ -18,7 +18,6 @@ mod writer;
 pub use buffer::config::PoolConfig;
 pub use buffer::copier::Copier;
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
-pub use buffer::region::map_file;
 pub use buffer::slab::{Slab, SlabPool, View};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};
@@ -26,7 +25,6 @@ pub use cpu::{has_membarrier, prefetch};
 pub use reader::{Chunk, Pin, Reader};
 pub use ring::memory::{FORMAT_VERSION, Memory};
 pub use ring::{DATA, Gauge};
-pub use signal::counter::ConsumedCounter;
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use writer::claim::Claim;

@@ -15,8 +15,8 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::spawn;
 use tidegate_shm::{
-    Chunk, ConsumedCounter, Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet,
-    RingState, SharedWriter, Signal, Stall, Target, Writer,
+    Chunk, Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet, RingState,
+    SharedWriter, Signal, Stall, Target, Writer,
 };
 
 /// Half a buffer.
@@ -595,16 +595,4 @@ mod lending {
             });
         });
     }
-}
-
-#[test]
-fn a_counter_that_meets_its_mark_is_noticed_by_one_side() {
-    model(4, || {
-        let counter = Arc::new(ConsumedCounter::default());
-        assert!(counter.want(10));
-        let raised = counter.clone();
-        let raising = spawn(move || raised.raise_to(5));
-        let waits = counter.want(5);
-        assert!(raising.join().unwrap() || !waits);
-    });
 }

@@ -196,7 +196,7 @@ fn exchange(listen: &str, driver: Driver) -> Result<NodeMetrics> {
 }
 
 fn worked<T>(trial: &Result<T>, found: &str) -> Result<String, String> {
-    let trial = trial.as_ref().map_err(|error| format!("{error:#}"));
+    let trial = trial.as_ref().map_err(crate::failure::describe);
     trial.map(|_| found.into())
 }
 

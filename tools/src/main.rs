@@ -2,6 +2,7 @@
 
 mod cli;
 mod doctor;
+mod failure;
 mod node;
 mod perf;
 mod progress;
@@ -32,7 +33,7 @@ enum Exit {
 }
 
 fn complain(error: &anyhow::Error) {
-    progress::message(format_args!("tidegate: {error:#}"));
+    progress::message(format_args!("tidegate: {}", failure::describe(error)));
 }
 
 fn run(cli: Cli) -> anyhow::Result<()> {

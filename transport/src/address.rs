@@ -5,7 +5,7 @@ use std::net::{Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// What a `sockaddr_un` holds, less its terminator.
 const SOCKET_NAME_BYTES: usize = 107;

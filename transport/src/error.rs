@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::fmt::{self, Display, Write};
 use std::io;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 /// The result of a Tidegate call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -56,12 +58,20 @@ pub enum ErrorKind {
 }
 
 /// A failure, with a message that names its cause. Peers' text in the message is escaped.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: Cow<'static, str>,
     channel: Option<usize>,
-    reason: Option<Box<str>>,
+    detail: Option<Arc<Detail>>,
+}
+
+#[derive(Debug)]
+enum Detail {
+    /// A failed producer's own words.
+    Reason(Box<str>),
+    /// The wrapper keeps [`Error`] unwind-safe. That holds, as the value is only a code or a text.
+    Os(AssertUnwindSafe<io::Error>),
 }
 
 impl Error {
@@ -73,67 +83,108 @@ impl Error {
     /// For [`ErrorKind::ProducerFailed`], the producer's reason as it gave it. It is a peer's text,
     /// so print it through [`Escaped`].
     pub fn reason(&self) -> Option<&str> {
-        self.reason.as_deref()
+        match self.detail.as_deref()? {
+            Detail::Reason(reason) => Some(reason),
+            Detail::Os(_) => None,
+        }
     }
 
     /// The channel of a gate, or the subpartition of a partition, that the error belongs to.
     pub fn channel(&self) -> Option<usize> {
         self.channel
     }
+}
 
-    #[doc(hidden)]
-    pub fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
-        Self { kind, message: message.into(), channel: None, reason: None }
+impl std::error::Error for Error {
+    /// The operating system's error, if that was the cause. The message already quotes it.
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self.detail.as_deref()? {
+            Detail::Os(AssertUnwindSafe(cause)) => Some(cause),
+            Detail::Reason(_) => None,
+        }
     }
+}
 
-    #[doc(hidden)]
-    pub fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
+/// Makes errors. It is a trait so that the public type, which `tidegate` re-exports, lacks these.
+pub trait ErrorExt: Sized {
+    /// An error of `kind`.
+    fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self;
+
+    /// Names the channel or the subpartition that the error belongs to.
+    #[must_use]
+    fn on_channel(self, channel: usize) -> Self;
+
+    /// Keeps `cause` as the error's `source`.
+    #[must_use]
+    fn caused_by(self, cause: &io::Error) -> Self;
+
+    /// The producer of `partition` gave up, for `reason`.
+    fn producer_failed(partition: &str, reason: &str) -> Self;
+
+    /// The caller passed a wrong value.
+    fn invalid(message: impl Into<Cow<'static, str>>) -> Self {
         Self::new(ErrorKind::InvalidArgument, message)
     }
 
-    #[doc(hidden)]
-    #[must_use]
-    pub fn on_channel(self, channel: usize) -> Self {
-        Self { channel: Some(channel), ..self }
-    }
-
-    #[doc(hidden)]
-    pub fn producer_failed(partition: &str, reason: &str) -> Self {
-        let message = format!("the producer of \"{partition}\" failed: {reason}");
-        Self { reason: Some(reason.into()), ..Self::new(ErrorKind::ProducerFailed, message) }
-    }
-
-    #[doc(hidden)]
-    pub fn protocol(peer: &str, fault: impl Display) -> Self {
+    /// `peer` broke the protocol.
+    fn protocol(peer: &str, fault: impl Display) -> Self {
         Self::new(ErrorKind::Protocol, format!("{peer} broke the protocol: {fault}"))
     }
 
-    #[doc(hidden)]
-    pub fn os(action: impl Display, error: &io::Error) -> Self {
-        if error.raw_os_error() != Some(libc::EMFILE) {
-            return Self::new(ErrorKind::Os, format!("cannot {action}: {error}"));
+    /// The operating system refused `action`.
+    fn os(action: impl Display, cause: &io::Error) -> Self {
+        if cause.raw_os_error() != Some(libc::EMFILE) {
+            return Self::new(ErrorKind::Os, format!("cannot {action}: {cause}")).caused_by(cause);
         }
         let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
         let limit = limit.map_or(0, |(soft, _)| soft);
         let advice = format!("the limit of {limit} open descriptors is reached; raise it with `ulimit -n`");
-        Self::new(ErrorKind::Limit, format!("cannot {action}: {advice}"))
+        Self::new(ErrorKind::Limit, format!("cannot {action}: {advice}")).caused_by(cause)
     }
 
-    pub(crate) fn peer_lost(peer: &str, cause: impl Display) -> Self {
+    /// The connection to `peer` ended.
+    fn peer_lost(peer: &str, cause: impl Display) -> Self {
         Self::new(ErrorKind::PeerLost, format!("peer lost: {peer}: {cause}"))
     }
 
-    pub(crate) fn shutdown() -> Self {
+    /// This node has shut down.
+    fn shutdown() -> Self {
         Self::new(ErrorKind::Shutdown, "this node has shut down")
     }
 
-    pub(crate) fn panicked(what: &str) -> Self {
+    /// A callback or a thread, named by `what`, panicked.
+    fn panicked(what: &str) -> Self {
         Self::new(ErrorKind::Panicked, format!("{what} panicked"))
     }
 
-    #[doc(hidden)]
-    pub fn cancelled(peer: &str) -> Self {
+    /// The consumer at `peer` left before the end.
+    fn cancelled(peer: &str) -> Self {
         Self::new(ErrorKind::Cancelled, format!("the consumer ({peer}) cancelled before the end"))
+    }
+}
+
+impl ErrorExt for Error {
+    fn new(kind: ErrorKind, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { kind, message: message.into(), channel: None, detail: None }
+    }
+
+    fn on_channel(self, channel: usize) -> Self {
+        Self { channel: Some(channel), ..self }
+    }
+
+    fn caused_by(self, cause: &io::Error) -> Self {
+        // `io::Error` is not `Clone`.
+        let copy = match cause.raw_os_error() {
+            Some(code) => io::Error::from_raw_os_error(code),
+            None => io::Error::new(cause.kind(), Escaped(&cause.to_string()).to_string()),
+        };
+        Self { detail: Some(Arc::new(Detail::Os(AssertUnwindSafe(copy)))), ..self }
+    }
+
+    fn producer_failed(partition: &str, reason: &str) -> Self {
+        let message = format!("the producer of \"{partition}\" failed: {reason}");
+        let detail = Some(Arc::new(Detail::Reason(reason.into())));
+        Self { detail, ..Self::new(ErrorKind::ProducerFailed, message) }
     }
 }
 

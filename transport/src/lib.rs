@@ -19,8 +19,10 @@ pub mod record;
 mod runtime;
 
 pub use address::{Address, ToAddress};
-pub use channel::{ChannelHandle, ChannelReader, ChunkInfo, GateShared, ProducerCheck, RetryPolicy};
-pub use error::{Error, ErrorKind, Escaped, Result};
+pub use channel::{
+    ChannelGauges, ChannelHandle, ChannelReader, ChunkInfo, GateShared, ProducerCheck, RetryPolicy,
+};
+pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result};
 pub use io::CallerDriver;
 pub use node::budget::{Budget, Charge};
 pub use node::config::{Config, Driver, Transport};

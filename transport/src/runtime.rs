@@ -13,7 +13,7 @@ use crate::node::budget::Use;
 use crate::node::flusher::Flusher;
 use crate::node::state::{NodeReport, NodeState};
 use crate::{
-    Address, CallerDriver, ChannelHandle, ChannelReader, Config, Error, ErrorKind, GateShared,
+    Address, CallerDriver, ChannelHandle, ChannelReader, Config, Error, ErrorExt, ErrorKind, GateShared,
     PublishedPartition, RetryPolicy,
 };
 use crate::{PoolRequest, Result, TaskEventHandler, io, limits, lock};

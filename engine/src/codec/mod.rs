@@ -4,7 +4,7 @@ mod pod;
 #[cfg(feature = "serde")]
 mod serde;
 
-use tidegate_transport::{Error, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 #[cfg(feature = "serde")]
 pub use self::serde::SerdeCodec;

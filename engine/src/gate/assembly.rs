@@ -7,10 +7,11 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tidegate_shm::{Slab, map_file};
+use tidegate_shm::Slab;
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
-use tidegate_transport::{Error, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
+use super::spill::map_file;
 use crate::node_inner::RecordRules;
 
 /// Heap that one gate's unfinished records may take. Past it they spill, whatever their size.

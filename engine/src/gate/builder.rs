@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, ChannelHandle, Error, Result, RetryPolicy, ToAddress, limits};
+use tidegate_transport::{Address, ChannelHandle, Error, ErrorExt, Result, RetryPolicy, ToAddress, limits};
 
 use super::assembly::AssemblyBudget;
 use super::channel::Channel;

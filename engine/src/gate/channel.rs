@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tidegate_shm::DATA;
 use tidegate_transport::record::tag;
-use tidegate_transport::{ChannelReader, ChunkInfo, Error, Result, limits};
+use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Result, limits};
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{Records, Run};

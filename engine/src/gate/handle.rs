@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tidegate_transport::{ChannelHandle, Result, ToAddress};
+use tidegate_transport::{ChannelHandle, ErrorExt, Result, ToAddress};
 
 use crate::GateMetrics;
 use crate::event::check_payload;

@@ -10,6 +10,7 @@ mod reading;
 mod records;
 mod schedule;
 mod signals;
+mod spill;
 mod stream;
 
 use std::fmt;
@@ -18,7 +19,7 @@ use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_transport::{Error, Result, limits};
+use tidegate_transport::{Error, ErrorExt, Result, limits};
 
 pub use builder::{ChannelSource, GateBuilder, ProducerState};
 pub use handle::GateHandle;

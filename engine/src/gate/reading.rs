@@ -4,7 +4,7 @@
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use tidegate_transport::{Error, Result};
+use tidegate_transport::{Error, ErrorExt, Result};
 
 use super::channel::Turn;
 use super::{Gate, Records};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidegate_transport::{Error, Result, limits};
+use tidegate_transport::{Error, ErrorExt, Result, limits};
 
 use super::Input;
 use super::reading::InputReader;

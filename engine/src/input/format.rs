@@ -12,7 +12,7 @@
 //! It does not depend on how channels frame records, so that can change under stored states.
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
-use tidegate_transport::{Error, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress, SavedRun};
 use super::watermarks::ChannelTime;

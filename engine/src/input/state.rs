@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytes::Bytes;
-use tidegate_transport::{Error, ErrorKind, Result, record};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, record};
 
 use super::watermarks::{ChannelTime, NO_TIME};
 use crate::Event;

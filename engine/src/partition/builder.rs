@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
-use tidegate_transport::{Error, PoolRequest, Result, TaskEventHandler, limits};
+use tidegate_transport::{Error, ErrorExt, PoolRequest, Result, TaskEventHandler, limits};
 
 use super::waiting::Waiter;
 use super::writer::PartitionWriter;

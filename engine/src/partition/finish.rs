@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tidegate_shm::RingState;
-use tidegate_transport::{Error, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::waiting::Waiter;
 use super::writer::{PartitionWriter, WriteStep};

@@ -14,7 +14,7 @@ use std::future::poll_fn;
 
 use tidegate_shm::Target;
 use tidegate_transport::record::stride;
-use tidegate_transport::{Error, Result};
+use tidegate_transport::{Error, ErrorExt, Result};
 
 pub use builder::{Flush, PartitionBuilder};
 pub use claim::Claim;

@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use futures_sink::Sink;
 use tidegate_shm::Target;
-use tidegate_transport::{Error, Result};
+use tidegate_transport::{Error, ErrorExt, Result};
 
 use super::{Finish, Partition, Record};
 

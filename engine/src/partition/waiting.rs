@@ -3,7 +3,7 @@
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use tidegate_transport::{Error, ErrorKind, Result, Transport};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Transport};
 
 use super::writer::{PartitionWriter, WriteStep};
 use crate::Wait;

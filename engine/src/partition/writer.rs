@@ -5,7 +5,9 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, RingState, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
-use tidegate_transport::{Error, ErrorKind, NodeHandle, PublishedPartition, Result, Transport, limits};
+use tidegate_transport::{
+    Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, Transport, limits,
+};
 
 use super::Record;
 
@@ -38,7 +40,7 @@ pub(crate) struct PartitionWriter {
     spanning: Option<Target>,
     /// When the [`SIBLING_WAIT`] ends, from the first record that was crowded out until one is not.
     sibling_wait_ends: Option<Instant>,
-    /// When the last step is worth taking again, even if no consumer has rung.
+    /// Retry the blocked write at this time, even without a wake-up.
     pub(super) retry_at: Option<Instant>,
     ended: bool,
 }

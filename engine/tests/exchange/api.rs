@@ -37,3 +37,13 @@ fn a_channel_that_is_not_there_is_an_error() {
     }
     assert!(!Input::builder(gate).open().unwrap().is_aligning(1));
 }
+
+#[test]
+fn an_error_keeps_its_operating_system_cause() {
+    use std::error::Error as _;
+
+    let error = tidegate::Node::builder().listen("shm:///no/such/folder/socket").start().unwrap_err();
+    let cause = error.source().and_then(|cause| cause.downcast_ref::<std::io::Error>());
+    assert_eq!(cause.map(std::io::Error::kind), Some(std::io::ErrorKind::NotFound));
+    assert!("no port".parse::<tidegate::Address>().unwrap_err().source().is_none());
+}

@@ -1,4 +1,4 @@
-//! What a writer's memory is made to.
+//! The sizes and counts from which a partition's pool and rings are laid out.
 
 /// The dimensions of a writer's memory.
 #[derive(Clone, Copy, Debug)]

@@ -1,7 +1,6 @@
 //! Sealed memfds and their mappings.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
@@ -86,15 +85,6 @@ impl Region {
         // SAFETY: the range is inside the mapping, and the caller rules out writers.
         unsafe { std::slice::from_raw_parts(self.as_ptr().add(range.start), range.len()) }
     }
-}
-
-/// Maps a file that nobody else can reach, such as an unlinked temporary file.
-pub fn map_file(file: File) -> io::Result<impl AsRef<[u8]> + Send + Sync + 'static> {
-    if nix::sys::stat::fstat(&file)?.st_nlink != 0 {
-        return Err(io::Error::other("the file has a name, so it could change while mapped"));
-    }
-    // SAFETY: the file has no name and its handle is closed on return, so it stays as it is.
-    unsafe { memmap2::Mmap::map(&file) }
 }
 
 /// Control memory: a run of 64-bit words that is only ever touched through atomics.

@@ -1,5 +1,4 @@
 //! How one thread or process tells another that there is work, and wakes it.
 
-pub(crate) mod counter;
 pub(crate) mod doorbell;
 pub(crate) mod ready;

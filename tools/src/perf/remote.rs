@@ -103,7 +103,7 @@ impl Visit {
         let listener = thread::spawn(move || {
             let cause = match listen(gate, &inbox) {
                 Ok(()) => "the server ended the test; run the same version at both ends".into(),
-                Err(error) => format!("{error:#}"),
+                Err(error) => crate::failure::describe(&error),
             };
             inbox(Reply::Failed(cause));
         });

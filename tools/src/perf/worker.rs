@@ -37,7 +37,7 @@ pub fn attend(node: Option<&Node>, requests: impl Iterator<Item = Request>, repl
     let mut requests = requests.take_while(|request| !matches!(request, Request::Close));
     replies(Reply::Hello);
     if let Err(error) = obey(node, &mut requests, replies, &meter) {
-        replies(Reply::Failed(format!("{error:#}")));
+        replies(Reply::Failed(crate::failure::describe(&error)));
     }
     meter.stop.store(true, Relaxed);
 }
@@ -71,7 +71,7 @@ fn obey(
         let (replies, meter) = (replies.clone(), meter.clone());
         thread::Builder::new().name("perf".into()).spawn(move || {
             let last = perform(ends, &go, &replies, &meter);
-            replies(last.unwrap_or_else(|error| Reply::Failed(format!("{error:#}"))));
+            replies(last.unwrap_or_else(|error| Reply::Failed(crate::failure::describe(&error))));
         })?;
     }
 

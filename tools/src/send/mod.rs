@@ -161,7 +161,7 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
                 if !error.is::<Exit>() {
                     crate::complain(&error);
                 }
-                output.fail(format!("{error:#}"));
+                output.fail(crate::failure::describe(&error));
                 bail!(Exit::Reported);
             }
         }

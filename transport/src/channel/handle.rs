@@ -9,7 +9,7 @@ use tidegate_shm::{Chunk, Gauge, Reader, ReadySet, Signal};
 
 use crate::proto::message::ChannelId;
 use crate::proto::{RemoteQueue, RemoteReader};
-use crate::{Address, Error, ErrorKind, Result, Transport, limits, lock};
+use crate::{Address, Error, ErrorExt, ErrorKind, Result, Transport, limits, lock};
 
 /// Asks the host application about a channel's producer. An error is the producer's reason.
 pub type ProducerCheck = Box<dyn Fn(&ChannelHandle) -> Result<(), String> + Send + Sync>;
@@ -71,6 +71,17 @@ impl Drop for CloseGuard {
     fn drop(&mut self) {
         (self.commands)(self.channel, ChannelCommand::Close { finished: self.finished.load(Relaxed) });
     }
+}
+
+/// The state of one channel's queue.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ChannelGauges {
+    /// The bytes that wait for the gate.
+    pub queued_bytes: u64,
+    /// The credit that a remote sender has not used.
+    pub credit_bytes: u64,
+    /// The bytes that an I/O thread has copied for it.
+    pub copied_bytes: u64,
 }
 
 enum Meter {
@@ -152,13 +163,19 @@ impl ChannelHandle {
         lock(&self.mail).closed
     }
 
-    /// The bytes that wait for the gate, the sender's credit, and the bytes that an I/O thread copied.
-    pub fn gauges(&self) -> [u64; 3] {
+    /// Its gauges, for the metrics.
+    pub fn gauges(&self) -> ChannelGauges {
         let mail = lock(&self.mail);
         match &mail.meter {
-            Some(Meter::Local(gauge)) => [gauge.queued_bytes(), 0, 0],
-            Some(Meter::Remote(queue)) => [queue.queued_bytes(), queue.credit_bytes(), queue.copied_bytes()],
-            None => [0, 0, mail.copied_bytes],
+            Some(Meter::Local(gauge)) => {
+                ChannelGauges { queued_bytes: gauge.queued_bytes(), ..Default::default() }
+            }
+            Some(Meter::Remote(queue)) => ChannelGauges {
+                queued_bytes: queue.queued_bytes(),
+                credit_bytes: queue.credit_bytes(),
+                copied_bytes: queue.copied_bytes(),
+            },
+            None => ChannelGauges { copied_bytes: mail.copied_bytes, ..Default::default() },
         }
     }
 
@@ -226,7 +243,7 @@ impl ChannelHandle {
 
     /// Refuses all later mail, and drops what is unread outside the lock.
     pub(super) fn close(&self) {
-        let copied_bytes = self.gauges()[2];
+        let copied_bytes = self.gauges().copied_bytes;
         let unread =
             std::mem::replace(&mut *lock(&self.mail), Mail { closed: true, copied_bytes, ..Mail::default() });
         drop(unread);

@@ -1,20 +1,21 @@
 //! One channel as its gate reads it, whatever carries it.
 
+mod consumed;
 mod handle;
 pub(crate) mod remote;
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, atomic};
 
 use bytes::Bytes;
 use tidegate_shm::{Chunk, Corrupt, Reader};
 
 pub(crate) use handle::{ChannelCommand, ChunkSource, CloseGuard, CommandSender};
-pub use handle::{ChannelHandle, GateShared, ProducerCheck, RetryPolicy};
+pub use handle::{ChannelGauges, ChannelHandle, GateShared, ProducerCheck, RetryPolicy};
 
 use crate::proto::Announcement;
 use crate::record::tag;
-use crate::{Error, Result, limits};
+use crate::{Error, ErrorExt, Result, limits};
 
 /// What a [`ChannelReader`] has moved to. [`ChannelReader::bytes`] has its bytes.
 #[derive(Clone, Copy, Debug)]

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
-use tidegate_shm::{ConsumedCounter, Signal, View};
+use tidegate_shm::{Signal, View};
 
+use super::consumed::ConsumedCounter;
 use crate::lock;
 use crate::proto::credit::cost;
 

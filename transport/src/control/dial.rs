@@ -15,7 +15,7 @@ use crate::address::Place;
 use crate::io::ConnectionId;
 use crate::node::state::NodeState;
 use crate::proto::handshake::{Hello, Purpose, Role, Transcript, WELCOME_BYTES, Welcome, choice};
-use crate::{Address, Error, ErrorKind, Result, limits};
+use crate::{Address, Error, ErrorExt, ErrorKind, Result, limits};
 
 /// The link that leads to `address`. An error of kind `Unreachable` is worth another try.
 pub(super) async fn connect(control: &Shared, address: &Address) -> Result<ConnectionId> {

@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use super::random;
 use crate::node::state::NodeState;
 use crate::proto::handshake::{HELLO_BYTES, Hello, Purpose, check_magic};
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorExt, ErrorKind, Result};
 
 pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin {}
 
@@ -17,7 +17,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
 pub(super) fn lost(peer: &str) -> impl Fn(io::Error) -> Error {
     move |error| match error.raw_os_error() {
         Some(libc::EMFILE) => Error::os(format_args!("connect to {peer}"), &error),
-        _ => Error::new(ErrorKind::Unreachable, format!("cannot reach {peer}: {error}")),
+        _ => Error::new(ErrorKind::Unreachable, format!("cannot reach {peer}: {error}")).caused_by(&error),
     }
 }
 
@@ -28,6 +28,7 @@ pub(super) fn tune(socket: &socket2::Socket, config: &Config) -> Result<()> {
     socket.set_tcp_congestion(name.as_bytes()).map_err(|error| {
         let advice = "see net.ipv4.tcp_allowed_congestion_control";
         Error::invalid(format!("cannot use the congestion control \"{name}\": {error}; {advice}"))
+            .caused_by(&error)
     })
 }
 

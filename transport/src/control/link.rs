@@ -7,7 +7,7 @@ use crate::io::{ConnectionId, IoCommand, IoEvent, IoThread};
 use crate::proto::handshake::Hello;
 use crate::proto::message::Message;
 use crate::proto::{Connection, Fault};
-use crate::{Error, Result, Transport, lock};
+use crate::{Error, ErrorExt, Result, Transport, lock};
 
 /// The link from a node to itself.
 pub(super) const THIS_NODE: ConnectionId = 0;

@@ -20,7 +20,7 @@ use super::{Shared, Task, random};
 use crate::address::Place;
 use crate::node::state::NodeState;
 use crate::proto::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
-use crate::{Address, Error, ErrorKind, Result, limits};
+use crate::{Address, Error, ErrorExt, ErrorKind, Result, limits};
 
 /// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -63,7 +63,7 @@ pub(super) fn bind(context: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)>
             && context.config.secret.is_none()
             && !context.config.insecure
         {
-            let advice = "beyond loopback it needs a shared secret (--secret-file), or `insecure` (--insecure) to do without";
+            let advice = "beyond loopback it needs a shared `secret`, or `insecure` to do without";
             return Err(Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {advice}")));
         }
         let socket =
@@ -99,7 +99,7 @@ fn refusal(address: &Address, error: &io::Error) -> Error {
             ),
         ),
         _ => Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {error}")),
-    }
+    }.caused_by(error)
 }
 
 fn bind_unix(address: &Address, needs_token: bool) -> Result<Listener> {

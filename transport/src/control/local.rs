@@ -21,7 +21,7 @@ use tokio::sync::mpsc;
 use super::{Control, Shared, Task};
 use crate::io::ConnectionId;
 use crate::proto::message::Message;
-use crate::{Error, limits};
+use crate::{Error, ErrorExt, limits};
 
 const CMSG_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 const BATCH_BYTES: usize = 32 << 10;

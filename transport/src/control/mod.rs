@@ -31,7 +31,7 @@ use crate::channel::ChannelCommand;
 use crate::io::{ConnectionId, IoCommand, IoEvent, IoThread};
 use crate::node::state::NodeState;
 use crate::proto::message::{ChannelId, Message};
-use crate::{Address, CallerDriver, Error, PublishedPartition, Result, limits};
+use crate::{Address, CallerDriver, Error, ErrorExt, PublishedPartition, Result, limits};
 use link::{Link, THIS_NODE};
 
 /// What other threads, and this one, ask of the control thread.

@@ -15,7 +15,7 @@ use super::local::{self, Enclosure};
 use crate::io::{ConnectionId, IoCommand};
 use crate::proto::message::{ChannelId, Message, Refusal};
 use crate::proto::{Fault, Outbound};
-use crate::{Error, PublishedPartition, Transport, limits};
+use crate::{Error, ErrorExt, PublishedPartition, Transport, limits};
 
 /// What a consumer asks for within a partition, and where it wants its signals.
 #[derive(Clone, Copy)]

@@ -10,7 +10,7 @@ use tidegate_shm::Doorbell;
 use tokio::sync::oneshot;
 
 use super::{Command, Mailbox};
-use crate::Error;
+use crate::{Error, ErrorExt};
 
 pub(super) async fn relay(doorbell: Arc<Doorbell>, mut dropped: oneshot::Receiver<()>, mailbox: Mailbox) {
     // It is never read here: the owner may be waiting on the same eventfd.

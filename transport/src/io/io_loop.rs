@@ -17,7 +17,7 @@ use crate::node::budget::Use;
 use crate::node::state::NodeState;
 use crate::proto::message::ChannelId;
 use crate::proto::{Connection, Pacer, RecvBuffer};
-use crate::{Charge, Error, Escaped, limits};
+use crate::{Charge, Error, ErrorExt, Escaped, limits};
 
 const LARGEST_SLAB_BYTES: usize = 1 << 20;
 const SMALLEST_SLAB_BYTES: usize = 32 << 10;
@@ -247,7 +247,7 @@ impl IoLoop {
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 Ok(())
             }
-            Err(error) => Err(Error::peer_lost(connection.peer(), error)),
+            Err(error) => Err(Error::peer_lost(connection.peer(), &error).caused_by(&error)),
         };
         outcome.unwrap_or_else(|error| self.fail(link, error));
     }

@@ -21,7 +21,7 @@ pub use poll::CallerDriver;
 use crate::node::state::NodeState;
 use crate::proto::message::{ChannelId, Message};
 use crate::proto::{Connection, Inbound, Outbound};
-use crate::{Driver, Error, Result};
+use crate::{Driver, Error, ErrorExt, Result};
 use io_loop::IoLoop;
 
 /// The number of a connection to a peer.

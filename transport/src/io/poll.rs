@@ -16,7 +16,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use super::ConnectionId;
 use super::io_loop::IoLoop;
 use crate::proto::RecvBuffer;
-use crate::{Error, lock};
+use crate::{Error, ErrorExt, lock};
 
 const DOORBELL: u64 = u64::MAX;
 /// With this few connections, a caller reads each one rather than ask epoll first.

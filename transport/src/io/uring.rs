@@ -26,8 +26,8 @@ use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::ConnectionId;
 use super::io_loop::IoLoop;
-use crate::Error;
 use crate::proto::RecvBuffer;
+use crate::{Error, ErrorExt};
 
 /// Leaves room for the rings under the common locked-memory limit of 8 MiB.
 const REGISTERED_BYTES: usize = 6 << 20;

@@ -11,7 +11,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::{Error, ErrorKind, Result, lock};
+use crate::{Error, ErrorExt, ErrorKind, Result, lock};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Use {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Address, Error, Result, limits};
+use crate::{Address, Error, ErrorExt, Result, limits};
 
 /// What runs a node's TCP connections.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

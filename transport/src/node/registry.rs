@@ -7,7 +7,7 @@ use std::time::Duration;
 use sha2::{Digest as _, Sha256};
 
 use crate::proto::message::Refusal;
-use crate::{Error, PublishedPartition, Result, limits, lock};
+use crate::{Error, ErrorExt, PublishedPartition, Result, limits, lock};
 
 /// Stands for a name whose partition is gone. Thousands of small strings that outlive all around
 /// them would keep the allocator from reusing or returning the memory in between.

@@ -13,7 +13,7 @@ use super::frame::{Header, Kind};
 use super::send_queue::{MAX_SLICES, SendQueue};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::proto::message::{ChannelId, Message};
-use crate::{Error, Result, limits};
+use crate::{Error, ErrorExt, Result, limits};
 
 /// Heartbeats within the shorter of the two liveness timeouts.
 const TICKS_PER_TIMEOUT: u32 = 8;

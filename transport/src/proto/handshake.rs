@@ -23,7 +23,7 @@ use std::time::Duration;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The version of the handshake, the frames and the control messages.
 pub const WIRE_VERSION: u16 = 1;

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorKind, limits};
+use crate::{Error, ErrorExt, ErrorKind, limits};
 
 /// A consumer's number for a channel. A node never uses one twice.
 pub type ChannelId = u64;

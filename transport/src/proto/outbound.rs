@@ -11,7 +11,7 @@ use super::frame::Kind;
 use super::send_queue::{Body, SendQueue};
 use crate::proto::message::ChannelId;
 use crate::record::{self, tag};
-use crate::{Error, ErrorKind, SubpartitionStatus, limits};
+use crate::{Error, ErrorExt, ErrorKind, SubpartitionStatus, limits};
 
 /// A chunk that is not all framed yet.
 struct Held {

@@ -18,7 +18,9 @@ use crate::io::{ConnectionId, IoCommand};
 use crate::node::budget::Use;
 use crate::proto::message::{ChannelId, Message, Refusal};
 use crate::proto::{CreditPool, CreditShare, Fault, Inbound, RemoteReader};
-use crate::{Address, ChannelHandle, Charge, Error, ErrorKind, PublishedPartition, Transport, limits};
+use crate::{
+    Address, ChannelHandle, Charge, Error, ErrorExt, ErrorKind, PublishedPartition, Transport, limits,
+};
 use routes::Route;
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -11,7 +11,7 @@ use crate::control::link::THIS_NODE;
 use crate::control::{Control, Shared, Task, dial};
 use crate::io::ConnectionId;
 use crate::proto::message::ChannelId;
-use crate::{Address, ChannelHandle, Error, ErrorKind};
+use crate::{Address, ChannelHandle, Error, ErrorExt, ErrorKind};
 
 pub(super) enum Route {
     Linked(ConnectionId),

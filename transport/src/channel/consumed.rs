@@ -1,8 +1,10 @@
-//! A count that one thread raises, and a mark at which another thread wants to hear of it.
+//! How much of a remote channel its gate has consumed, and the mark at which the I/O thread wants
+//! to be told, because more credit is due then.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use crate::sync::{AtomicU64, fence};
+// From the parent module, so that the loom model can supply its own.
+use super::atomic::{AtomicU64, fence};
 
 /// Each side stores its own word, fences, and loads the other's. So when the count meets the mark,
 /// at least one of them notices. It guards no other memory.
