@@ -8,7 +8,11 @@ use tidegate_transport::record::tag;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 /// Travels in order with a channel's records.
+///
+/// With the feature `serde` it can be stored, for example with the output that a stage has queued.
+// Stored events identify a variant by its position, so a new one goes last.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub enum Event {
     /// A checkpoint's barrier. It needs no buffer and no credit.
@@ -31,6 +35,7 @@ pub enum Event {
 
 /// Divides a stream into what belongs to a checkpoint and what follows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Barrier {
     id: u64,
     timestamp: i64,

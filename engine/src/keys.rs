@@ -1,5 +1,8 @@
 //! Partitioning by key, so that a key goes where Flink's `keyBy` would send it.
 
+use std::ops::Range;
+
+use bytes::Bytes;
 use tidegate_transport::{Error, ErrorExt, Result};
 
 const FEWEST_GROUPS: usize = 128;
@@ -20,6 +23,38 @@ impl Key for i32 {
 impl Key for i64 {
     fn hash_code(&self) -> i32 {
         (self ^ (self >> 32)) as i32
+    }
+}
+
+/// As the Java `Long` with the same bits.
+impl Key for u64 {
+    fn hash_code(&self) -> i32 {
+        self.cast_signed().hash_code()
+    }
+}
+
+/// As Java's `Arrays.hashCode`, where bytes are signed. Text and its bytes hash differently.
+impl Key for [u8] {
+    fn hash_code(&self) -> i32 {
+        self.iter().fold(1i32, |hash, byte| hash.wrapping_mul(31).wrapping_add(byte.cast_signed().into()))
+    }
+}
+
+impl<const N: usize> Key for [u8; N] {
+    fn hash_code(&self) -> i32 {
+        self[..].hash_code()
+    }
+}
+
+impl Key for Vec<u8> {
+    fn hash_code(&self) -> i32 {
+        self[..].hash_code()
+    }
+}
+
+impl Key for Bytes {
+    fn hash_code(&self) -> i32 {
+        self[..].hash_code()
     }
 }
 
@@ -95,6 +130,27 @@ impl KeyGroups {
     pub fn subpartition(&self, key: impl Key) -> usize {
         (self.group(key) as u32 * self.consumers / self.groups) as usize
     }
+
+    /// The consumer that owns `group`, or `None` if there is no such group. To rescale, keep state
+    /// by group, and hand each group's state to its owner among the new number of consumers.
+    ///
+    /// ```
+    /// # use tidegate::KeyGroups;
+    /// let (before, after) = (KeyGroups::with_groups(2, 128)?, KeyGroups::with_groups(3, 128)?);
+    /// assert_eq!((before.owner(100), after.owner(100)), (Some(1), Some(2)));
+    /// assert_eq!(after.owned_by(2), 86..128);
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn owner(&self, group: usize) -> Option<usize> {
+        (group < self.groups()).then(|| group * self.consumers() / self.groups())
+    }
+
+    /// The groups that `consumer` owns. The range is empty only if there is no such consumer.
+    pub fn owned_by(&self, consumer: usize) -> Range<usize> {
+        let first =
+            |consumer: usize| (consumer.min(self.consumers()) * self.groups()).div_ceil(self.consumers());
+        first(consumer)..first(consumer.saturating_add(1))
+    }
 }
 
 /// 32-bit MurmurHash3 of four bytes with seed 0, made non-negative as Flink does it.
@@ -135,6 +191,28 @@ mod tests {
                 );
             }
             assert_eq!(got, case[2..], "{case:?}");
+        }
+    }
+
+    /// The expected values are those of OpenJDK 17.
+    #[test]
+    fn unsigned_numbers_and_bytes_hash_as_in_java() {
+        let numbers = [0, 1 << 32, 1 << 63, u64::MAX, 12_345_678_901_234_567_890];
+        assert_eq!(numbers.map(|number| number.hash_code()), [0, 1, i32::MIN, 0, 1_078_698_846]);
+        assert_eq!([b"".hash_code(), vec![0].hash_code(), [0xff, 0x80, 0x7f].hash_code()], [1, 31, 24_989]);
+        assert_eq!(Bytes::from("naïve tide gate").hash_code(), -166_670_972);
+    }
+
+    #[test]
+    fn each_group_has_one_owner_which_gets_its_keys() {
+        for (consumers, count) in [(1, 1), (3, 128), (7, 7), (7, 100), (10_000, MOST_GROUPS)] {
+            let groups = KeyGroups::with_groups(consumers, count).unwrap();
+            let owned = (0..consumers)
+                .flat_map(|owner| groups.owned_by(owner).map(move |group| (group, Some(owner))));
+            assert!(owned.eq((0..count).map(|group| (group, groups.owner(group)))));
+            assert!((0..1000).all(|key| groups.owner(groups.group(key)) == Some(groups.subpartition(key))));
+            assert_eq!(groups.owner(count), None);
+            assert!(groups.owned_by(consumers).is_empty() && groups.owned_by(usize::MAX).is_empty());
         }
     }
 

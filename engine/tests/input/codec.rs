@@ -70,3 +70,24 @@ fn serde_values_arrive_and_a_bad_record_does_not_stop_the_stream() {
         assert_eq!([&values[0], &values[3]], [&Ok(first), &Ok(last)]);
     });
 }
+
+#[cfg(feature = "serde")]
+#[test]
+fn every_event_can_be_stored() {
+    use tidegate::{Barrier, Event};
+    let events = vec![
+        Event::Barrier(Barrier::new(7, -1).with_payload("where")),
+        Event::CancelCheckpoint(7),
+        Event::Watermark(i64::MIN),
+        Event::Idle,
+        Event::Active,
+        Event::EndOfData,
+        Event::User(vec![0, 255].into()),
+        Event::End,
+    ];
+    let mut codec = tidegate::SerdeCodec::<Vec<Event>>::new();
+    let record = codec.encode(&events).unwrap().to_vec();
+    assert_eq!(codec.decode(&record).unwrap(), events);
+    let json = serde_json::to_string(&events).unwrap();
+    assert_eq!(serde_json::from_str::<Vec<Event>>(&json).unwrap(), events);
+}
