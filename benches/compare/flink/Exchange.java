@@ -33,12 +33,15 @@ final class Exchange {
         final InetSocketAddress address;
 
         Node(Configuration configuration, long poolBytes) throws IOException {
-            InetAddress loopback = InetAddress.getLoopbackAddress();
+            this(configuration, poolBytes, InetAddress.getLoopbackAddress());
+        }
+
+        Node(Configuration configuration, long poolBytes, InetAddress host) throws IOException {
             environment = new NettyShuffleServiceFactory().createShuffleEnvironment(new ShuffleEnvironmentContext(
-                    configuration, id, new MemorySize(poolBytes), false, loopback, 1, TMP, new TaskEventDispatcher(),
+                    configuration, id, new MemorySize(poolBytes), false, host, 1, TMP, new TaskEventDispatcher(),
                     new UnregisteredMetricsGroup(), Runnable::run,
                     new ScheduledExecutorServiceAdapter(Executors.newSingleThreadScheduledExecutor())));
-            address = new InetSocketAddress(loopback, environment.start());
+            address = new InetSocketAddress(host, environment.start());
         }
 
         ShuffleIOOwnerContext task() {
@@ -47,30 +50,37 @@ final class Exchange {
         }
     }
 
-    final RecordWriter<Words> writer;
-    final MutableRecordReader<Words> reader;
+    private static final ResultPartitionType TYPE = ResultPartitionType.PIPELINED_BOUNDED;
 
-    /** Records go round robin over the channels. With a flush interval of 0, each is flushed. */
-    Exchange(Node from, Node to, int channels, int flushMillis) throws Exception {
-        ResultPartitionType type = ResultPartitionType.PIPELINED_BOUNDED;
-        IntermediateDataSetID dataSet = new IntermediateDataSetID();
-        IntermediateResultPartitionID id = new IntermediateResultPartitionID(dataSet, 0);
-        ShuffleDescriptor where = new NettyShuffleDescriptor(from.id,
-                new NettyShuffleDescriptor.NetworkPartitionConnectionInfo(from.address, 0),
-                new ResultPartitionID(id, ExecutionAttemptID.randomId()));
-        PartitionDescriptor what = new PartitionDescriptor(dataSet, 1, id, type, channels, 0, false, true, false);
-        ResultPartition partition = from.environment.createResultPartitionWriters(from.task(),
-                List.of(new ResultPartitionDeploymentDescriptor(what, where, 32768))).get(0);
-        partition.setup();
-        writer = new RecordWriterBuilder<Words>()
-                .setChannelSelector(new RoundRobinChannelSelector<>())
-                .setTimeout(flushMillis)
-                .build(partition);
+    /** The producing half. Records go round robin over the channels. With a flush interval of 0, each is flushed. */
+    static final class Producer {
+        final ShuffleDescriptor where;
+        final ResultPartition partition;
+        final RecordWriter<Words> writer;
 
-        // The gate lists the partition once per channel, and channel c reads subpartition c.
+        Producer(Node from, int channels, int flushMillis) throws IOException {
+            IntermediateDataSetID dataSet = new IntermediateDataSetID();
+            IntermediateResultPartitionID id = new IntermediateResultPartitionID(dataSet, 0);
+            where = new NettyShuffleDescriptor(from.id,
+                    new NettyShuffleDescriptor.NetworkPartitionConnectionInfo(from.address, 0),
+                    new ResultPartitionID(id, ExecutionAttemptID.randomId()));
+            PartitionDescriptor what = new PartitionDescriptor(dataSet, 1, id, TYPE, channels, 0, false, true, false);
+            partition = from.environment.createResultPartitionWriters(from.task(),
+                    List.of(new ResultPartitionDeploymentDescriptor(what, where, 32768))).get(0);
+            partition.setup();
+            writer = new RecordWriterBuilder<Words>()
+                    .setChannelSelector(new RoundRobinChannelSelector<>())
+                    .setTimeout(flushMillis)
+                    .build(partition);
+        }
+    }
+
+    /** The gate lists the partition once per channel, and channel c reads subpartition c. */
+    static SingleInputGate gate(Node to, ShuffleDescriptor where, int channels) throws IOException {
+        IntermediateDataSetID dataSet = where.getResultPartitionID().getPartitionId().getIntermediateDataSetID();
         ShuffleDescriptorAndIndex[] sources = new ShuffleDescriptorAndIndex[channels];
         for (int c = 0; c < channels; c++) sources[c] = new ShuffleDescriptorAndIndex(where, c);
-        InputGateDeploymentDescriptor wanted = new InputGateDeploymentDescriptor(dataSet, type, 0, sources) {
+        InputGateDeploymentDescriptor wanted = new InputGateDeploymentDescriptor(dataSet, TYPE, 0, sources) {
             @Override
             public IndexRange getConsumedSubpartitionRange(int c) {
                 return new IndexRange(c, c);
@@ -81,6 +91,19 @@ final class Exchange {
             throw new AssertionError("the gate has " + gate.getNumberOfInputChannels() + " channels");
         }
         gate.setup();
-        reader = new MutableRecordReader<>(gate, TMP);
+        return gate;
+    }
+
+    static MutableRecordReader<Words> reader(SingleInputGate gate) {
+        return new MutableRecordReader<>(gate, TMP);
+    }
+
+    final RecordWriter<Words> writer;
+    final MutableRecordReader<Words> reader;
+
+    Exchange(Node from, Node to, int channels, int flushMillis) throws IOException {
+        Producer producer = new Producer(from, channels, flushMillis);
+        writer = producer.writer;
+        reader = reader(gate(to, producer.where, channels));
     }
 }

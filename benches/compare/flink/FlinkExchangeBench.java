@@ -25,12 +25,12 @@ import org.apache.flink.configuration.Configuration;
  * </pre>
  */
 public final class FlinkExchangeBench {
-    private static final int CHANNELS = Integer.getInteger("channels");
-    private static final int DEFAULT_FLUSH_MILLIS = 100;
+    private static final int CHANNELS = Integer.getInteger("channels", 1);
+    static final int DEFAULT_FLUSH_MILLIS = 100;
     /** Records in one call of a method of its own, which the JIT then compiles whole. */
     private static final int BATCH = 256;
 
-    private interface Body {
+    interface Body {
         void run() throws Exception;
     }
 
@@ -147,7 +147,7 @@ public final class FlinkExchangeBench {
     }
 
     /** Any failure on any thread ends the process. */
-    private static void orHalt(Body body) {
+    static void orHalt(Body body) {
         try {
             body.run();
         } catch (Throwable error) {

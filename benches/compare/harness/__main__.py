@@ -76,7 +76,7 @@ def main():
     chosen = [] if options.report_only else _choose(parser, options)
     if options.list:
         for case, names in chosen:
-            print(f"{case.name:24}{' '.join(names)}")
+            print(f"{case.name:32}{' '.join(names)}")
         return 0
     if options.isolated:
         # Only the Python of the virtual environment has what the charts need.
@@ -89,7 +89,8 @@ def main():
     with_tidegate = any(name.startswith("tidegate") for _, names in chosen for name in names)
     if not options.no_build:
         install.install(with_tidegate)
-    for program in [install.PYTHON, install.NATIVE, *([install.TIDEGATE] if with_tidegate else [])]:
+    ours = [install.TIDEGATE, install.NEIGHBOURS] if with_tidegate else []
+    for program in [install.PYTHON, install.NATIVE, install.RELAY, *ours]:
         if not program.exists():
             return f"{program} is not built: leave out --no-build"
     if options.build_only:

@@ -5,7 +5,7 @@ import itertools
 import sys
 import time
 
-from . import charts, host, install, network, placement, sides, tables, targets, units
+from . import charts, host, install, network, placement, plan, sides, tables, targets, units
 from .results import Results, write_json
 from .turns import Turns
 
@@ -31,10 +31,11 @@ def _take_turns(group, times, wanted_runs, repeat_seconds):
             _say(f"{entry[0].name}: {entry[1]} failed: {error}")
 
     with contextlib.ExitStack() as stack:
-        namespace = stack.enter_context(network.limited_link()) if group[0][0].transport == "link" else None
+        first, shared = group[0][0], {}
+        namespace = stack.enter_context(network.link(first.transport, first.round_trip_ms))
         for case, name in group:
             with attempt((case, name)):
-                conditions = sides.Conditions(case, far_namespace=namespace, **times)
+                conditions = sides.Conditions(case, far_namespace=namespace, stack=stack, shared=shared, **times)
                 runners[case, name] = stack.enter_context(sides.open_side(name, conditions))
         before = placement.probe()
         while entry := turns.next(before, may_repeat=repeated_seconds < repeat_seconds):
@@ -49,7 +50,12 @@ def _take_turns(group, times, wanted_runs, repeat_seconds):
 
 
 def _summary(results, case, names):
-    key, unit, text = ("p50_ns", 1e3, "p50, µs") if case.test == "latency" else (targets.RATE, 1e6, "M/s")
+    is_in_bytes = plan.section_of(case.name) == "neighbours"
+    key, unit, text = {
+        "throughput": (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s"),
+        "latency": ("p50_ns", 1e3, "p50, µs"),
+        "capacity": ("records", 1, "records"),
+    }[case.test]
     spreads = {name: results.spread(case.name, name, key) for name in names}
     figures = ", ".join(f"{name} {units.number(spread.median / unit)}" for name, spread in spreads.items() if spread)
     return f"{case.name} [{results.placement(case.name)}] ({text}): {figures}"
@@ -61,7 +67,7 @@ def _publish(results, out):
     (out / PAGE).write_text(page)
     write_json(results.directory / "targets.json", targets.as_json(results))
     charts.draw(results)
-    print(tables.TABLES["targets"](results))
+    print(tables.TABLES["targets"](results), tables.TABLES["neighbour-targets"](results), sep="\n\n")
     _say(f"The tables are in {out / PAGE}.")
 
 
@@ -78,6 +84,10 @@ def run(options, chosen):
         group = [(case, name) for case, names in members for name in names]
         # Most groups need no repeats, so one that does may take more than an even share.
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
+        if plan.section_of(group[0][0].name) == "neighbours":
+            # Delay or a count decides most of these, and not the placement.
+            is_bound_by_cpu = group[0][0].test == "throughput" and not group[0][0].round_trip_ms
+            share_seconds = min(share_seconds, len(group)) if is_bound_by_cpu else 0
         turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds)
         repeat_seconds, sides_left = repeat_seconds - repeated_seconds, sides_left - len(group)
         failed |= bool(errors)

@@ -11,6 +11,8 @@ REPOSITORY = HERE.parent.parent
 VENV = HERE / "target/venv"
 PYTHON = VENV / "bin/python"
 NATIVE = HERE / "target/release/tidegate-compare"
+RELAY = HERE / "target/release/relay"
+NEIGHBOURS = REPOSITORY / "target/release/neighbours"
 TIDEGATE = REPOSITORY / "target/release/tidegate"
 FLINK_CLASSES = HERE / "target/flink-classes"
 
@@ -69,4 +71,4 @@ def install(with_tidegate):
     _if_changed(FLINK_CLASSES / "compiled", java, lambda: _run(*javac, *java))
     _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
     if with_tidegate:
-        _cargo_build(REPOSITORY, "-p", "tidegate-tools")
+        _cargo_build(REPOSITORY, "-p", "tidegate-tools", "-p", "tidegate-benches")

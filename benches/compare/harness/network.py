@@ -1,12 +1,23 @@
-"""The network that the sides run on: a loopback of their own, and a limited link, both under cubic."""
+"""The network that the sides run on: a loopback of their own, a limited link and delayed ones, all under cubic."""
 
 import contextlib
+import fcntl
 import os
 import socket
+import struct
 import subprocess
+from collections.abc import Iterator
+from typing import BinaryIO
+
+from . import install
 
 NEAR_HOST, FAR_HOST = "10.77.0.1", "10.77.0.2"
 LINK_BYTES_PER_SECOND = 1e9 / 8
+# Large packets keep the relay's share of the CPUs small.
+DELAYED_MTU = 65000
+# From linux/if_tun.h.
+TUNSETIFF, TUNSETOFFLOAD = 0x400454CA, 0x400454D0
+IFF_TUN, IFF_NO_PI, IFF_VNET_HDR, TUN_F_CSUM = 0x1, 0x1000, 0x4000, 0x1
 
 
 def isolated(command):
@@ -34,23 +45,63 @@ def prepare():
 
 
 @contextlib.contextmanager
-def limited_link():
-    """A second namespace behind a veth pair of 1 Gbit/s each way. Yields the namespace's path."""
+def _far_namespace() -> Iterator[tuple[int, str]]:
+    """A second network namespace: the process that holds it, and its path."""
     hold = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
     with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        namespace = f"/proc/{holder.pid}/ns/net"
-        _run(f"ip link add name near type veth peer name far netns {holder.pid}")
-        for device, host, prefix in (("near", NEAR_HOST, []), ("far", FAR_HOST, entering(namespace))):
-            _run("ip link set lo up", prefix)
-            _run(f"ip address add {host}/24 dev {device} noprefixroute", prefix)
-            _run(f"ip link set {device} up", prefix)
-            _run(f"ip route add 10.77.0.0/24 dev {device} congctl cubic", prefix)
-            _run(f"tc qdisc add dev {device} root tbf rate 1gbit burst 256kb latency 2ms", prefix)
+        yield holder.pid, f"/proc/{holder.pid}/ns/net"
+
+
+def _join(namespace: str, *commands: str) -> None:
+    """Brings up the devices `near` and `far`, and runs `commands` for each, with its name in place of {}."""
+    for device, host, prefix in (("near", NEAR_HOST, []), ("far", FAR_HOST, entering(namespace))):
+        _run("ip link set lo up", prefix)
+        _run(f"ip address add {host}/24 dev {device} noprefixroute", prefix)
+        _run(f"ip link set {device} up", prefix)
+        _run(f"ip route add 10.77.0.0/24 dev {device} congctl cubic", prefix)
+        for command in commands:
+            _run(command.format(device), prefix)
+
+
+@contextlib.contextmanager
+def limited_link() -> Iterator[str]:
+    """A second namespace behind a veth pair of 1 Gbit/s each way. Yields the namespace's path."""
+    with _far_namespace() as (pid, namespace):
+        _run(f"ip link add name near type veth peer name far netns {pid}")
+        _join(namespace, "tc qdisc add dev {} root tbf rate 1gbit burst 256kb latency 2ms")
         try:
             yield namespace
         finally:
             _run("ip link delete near")
+
+
+def _tun(name: str) -> BinaryIO:
+    """A device that lasts until the file is closed. As on loopback, no checksums are computed."""
+    device = open(os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK), "r+b", buffering=0)
+    fcntl.ioctl(device, TUNSETIFF, struct.pack("16sH22x", name.encode(), IFF_TUN | IFF_NO_PI | IFF_VNET_HDR))
+    fcntl.ioctl(device, TUNSETOFFLOAD, TUN_F_CSUM)
+    return device
+
+
+@contextlib.contextmanager
+def delayed_link(round_trip_ms: int) -> Iterator[str]:
+    """A second namespace behind two tun devices, with the relay between them. Yields the namespace's path."""
+    with _far_namespace() as (pid, namespace), _tun("near") as near, _tun("far") as far:
+        _run(f"ip link set far netns {pid}")
+        _join(namespace, f"ip link set {{}} mtu {DELAYED_MTU} txqueuelen 10000")
+        with subprocess.Popen([install.RELAY, str(round_trip_ms)], stdin=near, stdout=far) as relay:
+            try:
+                yield namespace
+            finally:
+                relay.kill()
+
+
+def link(transport: str, round_trip_ms: int) -> contextlib.AbstractContextManager[str | None]:
+    """The link of a case. Yields the path of the far namespace, if there is one."""
+    if round_trip_ms:
+        return delayed_link(round_trip_ms)
+    return limited_link() if transport == "link" else contextlib.nullcontext()
 
 
 def entering(namespace):

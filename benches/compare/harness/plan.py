@@ -1,5 +1,6 @@
 """What is measured. A section is a list of cases, and the sides of one case take turns."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 TRANSPORTS = ("shm", "tcp")
@@ -21,6 +22,15 @@ PACED_SIDES = (*(f"tidegate-load-{percent}" for percent in LOAD_PERCENTS), "tide
 PROCESS_SIDES = ("tidegate-4x4", "tidegate-64-peers")
 DRIVER_SIDES = ("tidegate-uring", "tidegate-poll")
 
+# A side's name ends with what is beside its healthy channel.
+GATE_NEIGHBOURS = ("", "-idle-100", "-stalled-10", "-stalled-200")
+STOPPED_NEIGHBOURS = ("-stopped-1", "-stopped-10")
+ROUND_TRIPS_MS = (0, 1, 20)
+LONG_ROUND_TRIP_MS = 80
+LARGE_BUDGET_MIB = 1024
+# For each number of siblings, how many are stalled: none, half and all.
+STALLED_SIBLINGS = {3: (0, 2, 3), 1999: (0, 1000, 1999)}
+
 
 @dataclass(frozen=True)
 class Case:
@@ -32,6 +42,8 @@ class Case:
     channels: int = 1
     # Cases that are compared with each other share a group, and all their sides take turns.
     group: str | None = None
+    # What a relay adds to the link's round trip.
+    round_trip_ms: int = 0
 
 
 def _channel_cases(transport):
@@ -39,6 +51,26 @@ def _channel_cases(transport):
         sides = ("tidegate", "flink") if channels <= MOST_FLINK_CHANNELS else ("tidegate",)
         group = f"channels/{transport}-{size}"
         yield Case(f"{group}x{channels}", "throughput", transport, sides, size, channels, group)
+
+
+def gates_case(round_trip_ms: int) -> str:
+    return f"neighbours/gates-{round_trip_ms}ms" if round_trip_ms else "neighbours/gates-loopback"
+
+
+def _neighbour_cases() -> Iterator[Case]:
+    beside_gates = (
+        *(f"tidegate{beside}" for beside in GATE_NEIGHBOURS + STOPPED_NEIGHBOURS),
+        *(f"flink{beside}" for beside in GATE_NEIGHBOURS),
+    )
+    for ms in (*ROUND_TRIPS_MS, LONG_ROUND_TRIP_MS):
+        sides = beside_gates if ms in ROUND_TRIPS_MS else ("tidegate", f"tidegate-budget-{LARGE_BUDGET_MIB}", "flink")
+        yield Case(gates_case(ms), "throughput", "tcp", (*sides, "socket"), 32768, round_trip_ms=ms)
+    for transport in TRANSPORTS:
+        for siblings, counts in STALLED_SIBLINGS.items():
+            sides = tuple(f"tidegate-stalled-{count}" for count in counts)
+            yield Case(f"neighbours/siblings-{transport}-{siblings}", "throughput", transport, sides, 64, siblings + 1)
+        yield Case(f"neighbours/capacity-{transport}", "capacity", transport, ("tidegate", "tidegate-watermarks"), 100)
+    yield Case("neighbours/round-trip", "latency", "link", ("tidegate", "tidegate-own-socket"))
 
 
 CASES = [
@@ -50,6 +82,7 @@ CASES = [
     Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
     Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),
     *(Case(f"drivers/{size}", "throughput", "tcp", DRIVER_SIDES, size) for size in DRIVER_SIZES),
+    *_neighbour_cases(),
 ]
 
 

@@ -2,6 +2,8 @@
 
 import os
 
+from .plan import Case
+
 KIB, MIB = 1 << 10, 1 << 20
 
 
@@ -14,7 +16,7 @@ def candidates(side, case):
     if side == "socket-polled":
         return [["--busy-poll"], ["--busy-poll", "--readiness"]]
     if side == "socket":
-        if case.test == "latency" or case.transport == "link":
+        if case.test == "latency" or case.transport == "link" or case.round_trip_ms:
             return [[]]
         return [_sizes(4 * MIB, batch) for batch in (128 * KIB, 256 * KIB, MIB)]
     if case.test == "latency":
@@ -45,3 +47,9 @@ def flink(case):
     if case.transport == "shm":
         properties["cpus"] = ",".join(map(str, sorted(os.sched_getaffinity(0))[:2]))
     return jvm, properties
+
+
+def flink_beside_neighbours(case: Case) -> tuple[list[str], dict[str, int]]:
+    """As `flink`, for FlinkNeighboursBench. The pool has all ten buffers of each of 200 gates and their partitions."""
+    jvm, properties = flink(case)
+    return jvm, {"size": case.size, "segment": properties["segment"], "buffers": 2100}

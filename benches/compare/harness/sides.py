@@ -13,6 +13,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from . import install, network, placement, plan, settings
@@ -25,6 +26,10 @@ TRIAL_SECONDS = (0.05, 0.1)
 SPARSE_PER_SECOND = 100
 # A sparse stream gives so few samples that its runs are this many times longer.
 SPARSE_STRETCH = 3
+# TCP needs this many round trips to reach its speed, and a run this many to even out its bursts.
+WARMUP_ROUND_TRIPS, RUN_ROUND_TRIPS = 20, 15
+# The time in which a neighbour fills up, or reaches its full speed.
+SETTLE_SECONDS, SETTLE_ROUND_TRIPS = 0.05, 12
 
 TIDEGATE_FLAGS = {
     "tidegate": [],
@@ -51,6 +56,17 @@ class Conditions:
     warmup_seconds: float
     flink_warmup_seconds: float
     far_namespace: str | None
+    # Ends with the case's group, and holds what several of its sides use.
+    stack: contextlib.ExitStack
+    shared: dict[str, Callable]
+
+    def stretched(self) -> tuple[float, float]:
+        """The warm-up and the length of a run, in seconds. A link with delay may need more of each."""
+        round_trip_seconds = self.case.round_trip_ms / 1e3
+        return (
+            max(self.warmup_seconds, WARMUP_ROUND_TRIPS * round_trip_seconds),
+            max(self.seconds, RUN_ROUND_TRIPS * round_trip_seconds),
+        )
 
 
 @contextlib.contextmanager
@@ -153,42 +169,94 @@ def _native(side, conditions):
         flags = candidates[0] if len(candidates) == 1 else best.get(placed) or max(candidates, key=merit)
         if placed not in best and placement.probe() == placed:
             best[placed] = flags
-        return _run_once(command + flags, conditions.warmup_seconds, conditions.seconds) | {"settings": " ".join(flags)}
+        return _run_once(command + flags, *conditions.stretched()) | {"settings": " ".join(flags)}
 
     yield run
 
 
+def _java(main_class: str, jvm: list[str], properties: dict[str, object]) -> list[str]:
+    defines = (f"-D{name}={value}" for name, value in properties.items())
+    return ["java", *jvm, *defines, "-cp", install.flink_class_path(), main_class]
+
+
 @contextlib.contextmanager
-def _flink(side, conditions):
-    """One JVM for the case: warmed once, and stopped while the other sides run."""
-    case = conditions.case
-    jvm, properties = settings.flink(case)
-    properties |= {"test": case.test, "remote": case.transport == "tcp", "size": case.size, "channels": case.channels}
-    command = ["java", *jvm, *(f"-D{name}={value}" for name, value in properties.items())]
-    command += ["-cp", install.flink_class_path(), "FlinkExchangeBench"]
+def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -> Iterator[Callable[..., dict]]:
+    """Warmed once, and stopped while the other sides run. Yields a function that asks it for one run."""
+    warmup_seconds, seconds = conditions.stretched()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with tempfile.TemporaryFile("w+") as log, _process(command, stderr=log, **pipes) as process:
 
-        def answer(seconds):
+        def answer(seconds: float) -> str:
             if not (line := _next_line(process.stdout, seconds)):
                 log.seek(0)
                 raise SideFailed(f"the JVM did not answer: {log.read().strip()}")
             return line
 
-        def run(_placement, warmup_seconds=conditions.warmup_seconds):
-            process.send_signal(signal.SIGCONT)
+        def run(*request: int, warmup_seconds: float = warmup_seconds) -> dict:
             # A JVM that has died is reported by `answer`, with its last words.
-            with contextlib.suppress(BrokenPipeError):
-                os.write(process.stdin.fileno(), f"{warmup_seconds} {conditions.seconds}\n".encode())
-            report = json.loads(answer(warmup_seconds + conditions.seconds))
-            process.send_signal(signal.SIGSTOP)
+            with contextlib.suppress(BrokenPipeError, ProcessLookupError):
+                os.killpg(process.pid, signal.SIGCONT)
+                line = " ".join(map(str, (warmup_seconds, seconds, *request)))
+                os.write(process.stdin.fileno(), f"{line}\n".encode())
+            report = json.loads(answer(warmup_seconds + seconds))
+            os.killpg(process.pid, signal.SIGSTOP)
             return report
 
         answer(0)
-        run(None, max(0, conditions.flink_warmup_seconds - conditions.seconds))
+        run(*first_request, warmup_seconds=max(0, conditions.flink_warmup_seconds - seconds))
         yield run
 
 
+@contextlib.contextmanager
+def _flink(side, conditions):
+    """One JVM for the case."""
+    case = conditions.case
+    jvm, properties = settings.flink(case)
+    properties |= {"test": case.test, "remote": case.transport == "tcp", "size": case.size, "channels": case.channels}
+    with _warm_jvm(_java("FlinkExchangeBench", jvm, properties), conditions) as run:
+        yield lambda _placement: run()
+
+
+def _neighbours_of(side: str) -> dict[str, int]:
+    """{"idle": 100} for "flink-idle-100"."""
+    return {kind: int(count) for kind, count in re.findall(r"-([a-z]+)-(\d+)", side)}
+
+
+@contextlib.contextmanager
+def _flink_beside(side: str, conditions: Conditions) -> Iterator[Callable[[str], dict]]:
+    """A producing and a consuming JVM, which all of Flink's sides of the case share."""
+    if "flink" not in conditions.shared:
+        jvm, properties = settings.flink_beside_neighbours(conditions.case)
+        namespace = conditions.far_namespace
+        hosts = (network.NEAR_HOST, network.FAR_HOST) if namespace else ("127.0.0.1",) * 2
+        near, far = (_java("FlinkNeighboursBench", jvm, properties | {"host": host}) for host in hosts)
+        command = [*near, *(network.entering(namespace) if namespace else []), *far]
+        conditions.shared["flink"] = conditions.stack.enter_context(_warm_jvm(command, conditions, 0, 0))
+    beside = _neighbours_of(side)
+    yield lambda _placement: conditions.shared["flink"](beside.get("idle", 0), beside.get("stalled", 0))
+
+
+@contextlib.contextmanager
+def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Callable[[str], dict]]:
+    case = conditions.case
+    warmup_seconds, seconds = conditions.stretched()
+    if case.test == "latency":
+        command = ["round-trip", *(["--socket"] if side == "tidegate-own-socket" else [])]
+    elif case.test == "capacity":
+        command = ["capacity", *(["--watermark-every", 10] if side == "tidegate-watermarks" else [])]
+    else:
+        command = ["siblings", "--siblings", case.channels - 1] if case.channels > 1 else ["gates"]
+    for kind, count in _neighbours_of(side).items():
+        command += ["--budget-mib" if kind == "budget" else f"--{kind}", count]
+    command += ["--settle", max(SETTLE_SECONDS, SETTLE_ROUND_TRIPS * case.round_trip_ms / 1e3)]
+    command += ["--shm"] if case.transport == "shm" else []
+    if namespace := conditions.far_namespace:
+        command += ["--far-namespace", namespace, "--near-host", network.NEAR_HOST, "--far-host", network.FAR_HOST]
+    yield lambda _placement: _run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
+
+
 def open_side(side, conditions):
-    opener = {"tidegate": _tidegate, "flink": _flink}.get(side.split("-")[0], _native)
-    return opener(side, conditions)
+    openers = {"tidegate": _tidegate, "flink": _flink}
+    if plan.section_of(conditions.case.name) == "neighbours":
+        openers = {"tidegate": _tidegate_beside, "flink": _flink_beside}
+    return openers.get(side.split("-")[0], _native)(side, conditions)

@@ -4,7 +4,8 @@ import itertools
 import re
 
 from . import plan, targets, units
-from .targets import RATE
+from .results import Results
+from .targets import BYTE_RATE, RATE
 
 MILLION, MIB = 1e6, 2**20
 NONE = "–"
@@ -47,13 +48,14 @@ def _median(results, figure):
     """One of a target's two figures, with its unit."""
     spread = figure and results.spread(*figure)
     kinds = {RATE: (MILLION, "M/s"), "memory_bytes": (MIB, "MiB"), "p50_ns": (1e3, "µs"), "p99_ns": (1e3, "µs")}
+    kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records")}
     if not spread or figure[2] not in kinds:
         return NONE
     unit, name = kinds[figure[2]]
     return f"{units.number(spread.median / unit)} {name}"
 
 
-def _targets(results):
+def _targets(results: Results, chosen: list[targets.Target] = targets.MAIN) -> str:
     rows = [
         [
             target.title,
@@ -65,9 +67,9 @@ def _targets(results):
             _verdict(results, target),
             results.placement(target.ours[0]) or NONE,
         ]
-        for target in targets.MAIN
+        for target in chosen
     ]
-    met = sum(target.verdict(results) == "met" for target in targets.MAIN)
+    met = sum(target.verdict(results) == "met" for target in chosen)
     header = ["Case", "Against", "Tidegate", "The other", "Ratio", "Target", "Verdict", "Placement"]
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
@@ -177,6 +179,18 @@ def _drivers(results):
     return _table(["Size", "Driver", *figures], rows)
 
 
+def _neighbours(results: Results) -> str:
+    links = [*plan.ROUND_TRIPS_MS, plan.LONG_ROUND_TRIP_MS]
+    names = {side: None for case in plan.CASES if case.name in map(plan.gates_case, links) for side in case.sides}
+    systems = ["socket", "tidegate", "flink"]
+    rows = [
+        [units.label(side.split("-")[0]), units.neighbours(side)]
+        + [_cell(results, plan.gates_case(ms), side, BYTE_RATE, MILLION) for ms in links]
+        for side in sorted(names, key=lambda side: systems.index(side.split("-")[0]))
+    ]
+    return _table(["Side", "One channel, in MB/s", *map(units.link, links)], rows)
+
+
 def _hardware(results):
     """One paragraph for each way in which cases were measured, so a section run again shows as such."""
     sections = {}
@@ -200,6 +214,8 @@ TABLES = {
     "processes": _processes,
     "link": _link,
     "drivers": _drivers,
+    "neighbour-targets": lambda results: _targets(results, targets.NEIGHBOURS),
+    "neighbours": _neighbours,
     "hardware": _hardware,
 }
 

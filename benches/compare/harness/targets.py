@@ -1,10 +1,11 @@
 """The targets, each a ratio of two medians from one case."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import network, plan, units
 
-RATE = "records_per_second"
+RATE, BYTE_RATE = "records_per_second", "bytes_per_second"
 
 
 def copied_share(run):
@@ -74,6 +75,36 @@ def _copied(size):
     return Target(f"tcp, {units.size(size)}, bytes copied", "The payload", ours, None, 0.1, at_least=False)
 
 
+def _beside_gates(round_trip_ms: int, side: str, other: str, bound: float) -> Target:
+    case, title = plan.gates_case(round_trip_ms), f"{units.link(round_trip_ms)}, {units.neighbours(side)}"
+    against = "Itself, alone" if other == "tidegate" else units.label(other)
+    return Target(title, against, (case, side, BYTE_RATE), (case, other, BYTE_RATE), bound, at_least=True)
+
+
+def _neighbours() -> Iterator[Target]:
+    for ms in filter(None, plan.ROUND_TRIPS_MS):
+        yield _beside_gates(ms, "tidegate", "socket", 0.85)
+    yield _beside_gates(plan.LONG_ROUND_TRIP_MS, f"tidegate-budget-{plan.LARGE_BUDGET_MIB}", "socket", 0.85)
+    for ms in plan.ROUND_TRIPS_MS:
+        for side in ("tidegate-idle-100", "tidegate-stalled-10"):
+            yield _beside_gates(ms, side, "socket", 0.7) if ms else _beside_gates(ms, side, "tidegate", 0.8)
+        yield _beside_gates(ms, "tidegate-stalled-200", "tidegate", 0.25)
+    for transport in plan.TRANSPORTS:
+        for siblings, counts in plan.STALLED_SIBLINGS.items():
+            case = f"neighbours/siblings-{transport}-{siblings}"
+            alone, *beside = ((case, f"tidegate-stalled-{count}", BYTE_RATE) for count in counts)
+            for count, ours in zip(counts[1:], beside):
+                title = f"{transport}, {count:,} of {siblings:,} siblings stalled"
+                yield Target(title, "Itself, alone", ours, alone, 0.5, at_least=True)
+    for transport in plan.TRANSPORTS:
+        ours, plain = ((f"neighbours/capacity-{transport}", s, "records") for s in ("tidegate-watermarks", "tidegate"))
+        title = f"{transport}, a watermark every ten records"
+        yield Target(title, "The queue without", ours, plain, 0.5, at_least=True)
+    ours, socket = (("neighbours/round-trip", side, "p50_ns") for side in ("tidegate", "tidegate-own-socket"))
+    title = "1 Gbit/s link, round trip beside a saturating channel, p50"
+    yield Target(title, "A socket", ours, socket, 1.2, at_least=False)
+
+
 MAIN = [
     *_size("shm", 8, flink=10, aeron=3),
     *_size("shm", 64, flink=4, aeron=2),
@@ -97,6 +128,8 @@ MAIN = [
     *map(_copied, plan.DRIVER_SIZES),
 ]
 GROWTH = [target for transport in plan.TRANSPORTS for target in _growth(transport)]
+NEIGHBOURS = list(_neighbours())
+ALL = MAIN + GROWTH + NEIGHBOURS
 
 
 def as_json(results):
@@ -109,5 +142,5 @@ def as_json(results):
             "placement": results.placement(target.ours[0]),
             "verdict": target.verdict(results),
         }
-        for target in MAIN + GROWTH
+        for target in ALL
     ]

@@ -35,6 +35,13 @@ class Report(unittest.TestCase):
         self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100])
         self.assertEqual(self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short")})
 
+    def test_a_channel_beside_neighbours_is_judged_against_a_socket_only_with_delay(self) -> None:
+        rates = {"tidegate": [100], "tidegate-stalled-10": [75], "socket": [150]}
+        for round_trip_ms in (0, 20):
+            self.store(plan.gates_case(round_trip_ms), targets.BYTE_RATE, **rates)
+        self.assertEqual(self.judged("Loopback, beside 10 stalled gates"), {"Itself, alone": (0.75, "short")})
+        self.assertEqual(self.judged("20 ms, beside 10 stalled gates"), {"Bare socket": (0.5, "short")})
+
     def test_a_side_that_failed_has_no_figure(self):
         self.store("sizes/tcp-8", targets.RATE, {"tidegate": "lost"}, tidegate=[100], flink=[1])
         self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
@@ -55,7 +62,7 @@ class Report(unittest.TestCase):
 
     def test_every_target_names_sides_that_are_measured(self):
         measured = {(case.name, side) for case in plan.CASES for side in case.sides}
-        for target in targets.MAIN + targets.GROWTH:
+        for target in targets.ALL:
             for figure in filter(None, (target.ours, target.theirs)):
                 self.assertIn(figure[:2], measured)
 

@@ -32,6 +32,20 @@ def label(side):
     return LABELS.get(side) or f"{side.removeprefix('tidegate-load-')}% of the peak"
 
 
+def link(round_trip_ms: int) -> str:
+    return f"{round_trip_ms} ms" if round_trip_ms else "Loopback"
+
+
+def neighbours(side: str) -> str:
+    """What a side's name says is beside its healthy channel."""
+    match side.split("-")[1:]:
+        case ["budget", mib]:
+            return f"alone, with a budget of {int(mib):,} MiB"
+        case [kind, count]:
+            return f"beside {count} {kind} gate{'' if count == '1' else 's'}"
+    return "alone"
+
+
 def number(value):
     """Three significant digits, and never an exponent."""
     rounded = float(f"{value:.3g}")

@@ -1,0 +1,128 @@
+//! A small record's round trip, while a channel between the same two nodes saturates the link.
+
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use tidegate::{Flush, Gate, Item, Partition};
+use tidegate_benches::percentile;
+
+use crate::nodes::Nodes;
+use crate::stream::Reader;
+use crate::{BULK_RECORD_BYTES, Options, SMALL_RECORD_BYTES};
+
+/// Between two round trips. Without it, hundreds would fall into any moment in which the link's
+/// queue is empty, and make the median.
+const PAUSE: Duration = Duration::from_millis(2);
+
+type Record = [u8; SMALL_RECORD_BYTES];
+
+/// One end of a two-way path.
+trait Endpoint: Send + 'static {
+    fn send(&mut self, record: &Record) -> Result<()>;
+    fn receive(&mut self) -> Result<Record>;
+}
+
+impl Endpoint for TcpStream {
+    fn send(&mut self, record: &Record) -> Result<()> {
+        Ok(self.write_all(record)?)
+    }
+
+    fn receive(&mut self) -> Result<Record> {
+        let mut record = [0; _];
+        self.read_exact(&mut record)?;
+        Ok(record)
+    }
+}
+
+impl Endpoint for (Partition, Gate) {
+    fn send(&mut self, record: &Record) -> Result<()> {
+        Ok(self.0.write(0, record)?)
+    }
+
+    fn receive(&mut self) -> Result<Record> {
+        match self.1.next()? {
+            Some(Item::Records(records)) if let Some(record) = records.iter().next() => {
+                Ok(record.try_into()?)
+            }
+            _ => bail!("the stream has ended"),
+        }
+    }
+}
+
+/// The near and the far end.
+fn sockets(nodes: &Nodes, options: &Options) -> Result<[TcpStream; 2]> {
+    let listener = nodes.far(|_| Ok(TcpListener::bind((&*options.far_host, 0))?))?;
+    let ends = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
+    ends.iter().try_for_each(|end| end.set_nodelay(true))?;
+    Ok(ends)
+}
+
+/// The near and the far end.
+fn channels(nodes: &Nodes) -> Result<[(Partition, Gate); 2]> {
+    let near_address = nodes.near.addresses()[0].clone().tcp_only();
+    let far = nodes.far(|node| {
+        let answers = node.partition("answers").flush(Flush::EveryRecord).open()?;
+        Ok((answers, node.gate().channel(near_address, "questions", 0).open()?))
+    })?;
+    let questions = nodes.near.partition("questions").flush(Flush::EveryRecord).open()?;
+    Ok([(questions, nodes.gate("answers", 0..1)?), far])
+}
+
+pub fn measure(nodes: &Nodes, options: &Options, on_socket: bool) -> Result<Value> {
+    if on_socket {
+        run(nodes, options, sockets(nodes, options)?)
+    } else {
+        run(nodes, options, channels(nodes)?)
+    }
+}
+
+fn run<E: Endpoint>(nodes: &Nodes, options: &Options, [mut near, mut far]: [E; 2]) -> Result<Value> {
+    static BULK_RECORDS: AtomicU64 = AtomicU64::new(0);
+    let (partition, mut gate) = nodes.channel("bulk")?;
+    nodes.produce(partition, BULK_RECORD_BYTES);
+    let bulk = std::thread::spawn(move || -> Result<()> {
+        let mut reader = Reader::new(BULK_RECORD_BYTES);
+        loop {
+            BULK_RECORDS.store(reader.read(&mut gate)?, Relaxed);
+        }
+    });
+    nodes.spawn_far(move || {
+        loop {
+            let record = far.receive()?;
+            far.send(&record)?;
+        }
+    });
+    round_trips(&mut near, options.warmup)?;
+    let (start, first) = (Instant::now(), BULK_RECORDS.load(Relaxed));
+    let nanos = round_trips(&mut near, options.length)?;
+    let (seconds, bulk_records) = (start.elapsed().as_secs_f64(), BULK_RECORDS.load(Relaxed) - first);
+    ensure!(!bulk.is_finished(), "the saturating channel failed: {:?}", bulk.join());
+    // Closing it would fail the far end's thread.
+    std::mem::forget(near);
+    Ok(json!({
+        "seconds": seconds,
+        "records": nanos.len(),
+        "p50_ns": percentile(&nanos, 0.5),
+        "p90_ns": percentile(&nanos, 0.9),
+        "p99_ns": percentile(&nanos, 0.99),
+        "bulk_bytes_per_second": bulk_records as f64 * BULK_RECORD_BYTES as f64 / seconds,
+    }))
+}
+
+/// The nanoseconds of each round trip, of which there is at least one.
+fn round_trips(end: &mut impl Endpoint, length: Duration) -> Result<Vec<f64>> {
+    let (start, mut nanos) = (Instant::now(), Vec::new());
+    while nanos.is_empty() || start.elapsed() < length {
+        let (record, sent) = ([nanos.len() as u8; _], Instant::now());
+        end.send(&record)?;
+        ensure!(end.receive()? == record, "an answer is not its question");
+        nanos.push(sent.elapsed().as_nanos() as f64);
+        std::thread::sleep(PAUSE);
+    }
+    Ok(nanos)
+}

@@ -1,0 +1,79 @@
+//! The work of every side of the comparison: word `i` of record `s` holds `s + i`, and the reader
+//! checks the first word and the sum of all words.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use serde_json::{Value, json};
+use tidegate::{Gate, Item, Partition};
+
+use crate::Options;
+
+/// Writes records of `size_bytes`, a multiple of 8, to subpartition 0 until that fails.
+pub fn write_forever(mut partition: Partition, size_bytes: usize) -> Result<()> {
+    let mut record = vec![0; size_bytes];
+    let mut sequence = 0;
+    loop {
+        // `reserve` would spare the copy, but it cannot send a large record in parts.
+        fill(&mut record, sequence);
+        partition.write(0, &record[..])?;
+        sequence += 1;
+    }
+}
+
+fn fill(record: &mut [u8], sequence: u64) {
+    for (word, value) in record.as_chunks_mut().0.iter_mut().zip(sequence..) {
+        *word = value.to_le_bytes();
+    }
+}
+
+/// Checks the records of one channel.
+pub struct Reader {
+    size_bytes: usize,
+    sequence: u64,
+}
+
+impl Reader {
+    pub fn new(size_bytes: usize) -> Self {
+        Self { size_bytes, sequence: 0 }
+    }
+
+    /// Reads one run of records, and returns how many there have been in all.
+    pub fn read(&mut self, gate: &mut Gate) -> Result<u64> {
+        let Some(Item::Records(records)) = gate.next()? else { bail!("the stream has ended") };
+        let count = self.size_bytes as u64 / 8;
+        for record in records {
+            let words = || record.as_chunks().0.iter().map(|word| u64::from_le_bytes(*word));
+            let intact = words().next() == Some(self.sequence)
+                && words().fold(0, u64::wrapping_add) == count * self.sequence + count * (count - 1) / 2;
+            ensure!(intact, "record {} was lost, repeated or damaged", self.sequence);
+            self.sequence += 1;
+        }
+        Ok(self.sequence)
+    }
+
+    /// Returns the records that it read, and the seconds that it took.
+    pub fn read_for(&mut self, gate: &mut Gate, length: Duration) -> Result<(u64, f64)> {
+        let (start, first) = (Instant::now(), self.sequence);
+        while start.elapsed() < length {
+            self.read(gate)?;
+        }
+        Ok((self.sequence - first, start.elapsed().as_secs_f64()))
+    }
+
+    /// Reads through the warm-up, and then through the part that counts.
+    pub fn measure(&mut self, gate: &mut Gate, options: &Options) -> Result<Value> {
+        self.read(gate)?;
+        self.read_for(gate, options.warmup)?;
+        let copied_before = gate.metrics().copied_bytes;
+        let (records, seconds) = self.read_for(gate, options.length)?;
+        Ok(json!({
+            "size": self.size_bytes,
+            "seconds": seconds,
+            "records": records,
+            "records_per_second": records as f64 / seconds,
+            "bytes_per_second": records as f64 * self.size_bytes as f64 / seconds,
+            "copied_bytes": gate.metrics().copied_bytes - copied_before,
+        }))
+    }
+}
