@@ -85,7 +85,7 @@ const SHARED_MEMORY: Topic = Topic {
     meaning: "Every partition lives in sealed memfds, which local consumers read in place.",
     lacking: Status::Fail,
     change: [
-        "use Linux 5.1 or newer, and allow memfd_create and Unix sockets",
+        "use Linux 5.1 or newer, allow memfd_create and Unix sockets, and lift `ulimit -f`",
         "use the default seccomp profile; between containers, share a volume for shm:///PATH",
         "use the RuntimeDefault seccomp profile; within a pod, shm://NAME works as it is",
     ],
@@ -212,7 +212,7 @@ fn limit(resource: Resource, enough: u64, show: fn(u64) -> String) -> Result<Str
 }
 
 fn allocate_huge_page() -> Result<()> {
-    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB;
+    let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
     let file = File::from(memfd_create("trial", flags)?);
     fallocate(&file, FallocateFlags::empty(), 0, HUGE_PAGE_BYTES)?;
     Ok(())

@@ -18,6 +18,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser};
+use nix::sys::signal::{SigSet, Signal};
 
 use cli::{Cli, Command};
 
@@ -55,9 +56,13 @@ fn run(cli: Cli) -> anyhow::Result<()> {
 }
 
 fn main() -> ExitCode {
+    // A write past `ulimit -f` then fails with an error, instead of ending the process. Threads inherit this.
+    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
     let cli = Cli::parse();
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        // It would report a failed write with `eprintln`, which panics for the same reason.
+        .log_internal_errors(false)
         .with_max_level(cli.log)
         .with_target(false)
         .without_time()

@@ -1,5 +1,6 @@
 //! Runs the `tidegate` command as its users do.
 
+mod host;
 mod observe;
 mod perf;
 mod support;

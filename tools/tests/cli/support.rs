@@ -45,13 +45,18 @@ fn rest(lines: &Receiver<Vec<u8>>) -> Vec<u8> {
 
 /// Starts `tidegate` with arguments that are split at spaces.
 pub fn start(arguments: &str) -> Process {
-    let mut child = Command::new(env!("CARGO_BIN_EXE_tidegate"))
-        .args(arguments.split_whitespace())
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
+    spawn(Command::new(env!("CARGO_BIN_EXE_tidegate")).args(arguments.split_whitespace()))
+}
+
+/// Like [`start`], from a shell that first runs `setup`, such as a `ulimit` or a redirection.
+pub fn start_after(setup: &str, arguments: &str) -> Process {
+    let script = format!("{setup} && exec \"$0\" {arguments}");
+    spawn(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_tidegate")]))
+}
+
+fn spawn(command: &mut Command) -> Process {
+    let mut child =
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     Process {
         stdout: lines(child.stdout.take().unwrap()),
         stderr: lines(child.stderr.take().unwrap()),

@@ -1,0 +1,36 @@
+//! The command where its log cannot be written, or its files cannot grow.
+
+use std::io::Write;
+
+use crate::support::{run, shm_address, start, start_after};
+
+#[test]
+fn a_log_that_cannot_be_written_does_not_stop_a_transfer() {
+    let address = shm_address();
+    let mut sender = start_after("exec 2>/dev/full", &format!("send --listen {address} --log debug"));
+    let (receiver, mut input) = (start(&format!("recv {address}")), sender.input());
+    input.write_all(b"before\n").unwrap();
+    assert_eq!(receiver.line(), "before\n");
+
+    // The sender logs that it has refused this peer.
+    let secret = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&secret, "not the sender's secret").unwrap();
+    run(&format!("stat {address} --secret-file {}", secret.path().display())).fails(1, "secret");
+
+    input.write_all(b"after\n").unwrap();
+    drop(input);
+    assert_eq!(receiver.end().text(), "after\n");
+    sender.end().ok();
+}
+
+#[test]
+fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
+    const LIMIT: &str = "ulimit -f 1000";
+    start_after(LIMIT, "doctor").end().fails(1, "does not work on this host");
+    start_after(LIMIT, &format!("send --listen {}", shm_address())).end().fails(1, "File too large");
+
+    let (address, output) = (shm_address(), tempfile::NamedTempFile::new().unwrap());
+    let _sender = start(&format!("send --listen {address}")).fed("a line\n".repeat(300_000));
+    let receiver = start_after(LIMIT, &format!("recv {address} >{}", output.path().display()));
+    receiver.end().fails(1, "File too large");
+}
