@@ -4,16 +4,20 @@ import argparse
 import os
 import subprocess
 import sys
+from collections.abc import Callable, Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import TypeVar
 
 from . import install, network, plan
 
 FEWEST_PUBLISHED_RUNS = 5
 
+T = TypeVar("T")
 
-def _positive(kind):
-    def positive(text):
+
+def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
+    def positive(text: str) -> float:
         if not 0 < kind(text) < float("inf"):
             raise ValueError(text)
         return kind(text)
@@ -21,7 +25,7 @@ def _positive(kind):
     return positive
 
 
-def _parser():
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="benches/compare/run",
         description="Compares Tidegate with its peers, and rewrites the tables and charts of docs/performance.md.",
@@ -53,9 +57,16 @@ def _parser():
     return parser
 
 
-def _matching(parser, kind, patterns, items, names_of):
+def _matching(
+    parser: argparse.ArgumentParser,
+    kind: str,
+    patterns: list[str] | None,
+    items: Collection[T],
+    names_of: Callable[[T], Iterable[str]],
+) -> list[T]:
     """The items that a pattern names. A pattern that names nothing is a mistake."""
-    def matches(item, pattern):
+
+    def matches(item: T, pattern: str) -> bool:
         return any(fnmatchcase(name, pattern) for name in names_of(item))
 
     for pattern in patterns or []:
@@ -64,13 +75,13 @@ def _matching(parser, kind, patterns, items, names_of):
     return [item for item in items if any(matches(item, pattern) for pattern in patterns or ["*"])]
 
 
-def _choose(parser, options):
+def _choose(parser: argparse.ArgumentParser, options: argparse.Namespace) -> plan.Chosen:
     cases = _matching(parser, "case", options.cases, plan.CASES, lambda case: (case.name, plan.section_of(case.name)))
     sides = _matching(parser, "side", options.sides, {side for case in cases for side in case.sides}, lambda s: [s])
     return [(case, names) for case in cases if (names := [side for side in case.sides if side in sides])]
 
 
-def main():
+def main() -> int | str:
     parser = _parser()
     options = parser.parse_args()
     chosen = [] if options.report_only else _choose(parser, options)
@@ -95,7 +106,7 @@ def main():
             return f"{program} is not built: leave out --no-build"
     if options.build_only:
         return 0
-    os.execvp("unshare", network.isolated([install.PYTHON, "-m", "harness", "--isolated", *sys.argv[1:]]))
+    os.execvp("unshare", network.isolated([str(install.PYTHON), "-m", "harness", "--isolated", *sys.argv[1:]]))
 
 
 try:

@@ -1,28 +1,39 @@
 """Measures the chosen cases, inside the namespaces, and publishes what is then known."""
 
+import argparse
 import contextlib
 import itertools
 import sys
 import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from . import charts, host, install, network, placement, plan, sides, tables, targets, units
-from .results import Results, write_json
+from .results import Report, Results, write_json
 from .turns import Turns
 
 PAGE = "performance.md"
 
+# A case and the name of one of its sides.
+Entry = tuple[plan.Case, str]
 
-def _say(message):
+
+def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _take_turns(group, times, wanted_runs, repeat_seconds):
+def _take_turns(
+    group: list[Entry], times: dict[str, float], wanted_runs: int, repeat_seconds: float
+) -> tuple[Turns[Entry], dict[Entry, str], float]:
     """Runs each (case, side) of a group. Returns the turns, the errors, and the time spent on repeats."""
-    turns, errors, runners = Turns(group, wanted_runs), {}, {}
-    repeated_seconds = 0
+    turns = Turns(group, wanted_runs)
+    errors: dict[Entry, str] = {}
+    runners: dict[Entry, sides.Run] = {}
+    shared: dict[str, Callable[..., Report]] = {}
+    repeated_seconds = 0.0
 
     @contextlib.contextmanager
-    def attempt(entry):
+    def attempt(entry: Entry) -> Iterator[None]:
         try:
             yield
         except sides.SideFailed as error:
@@ -31,7 +42,7 @@ def _take_turns(group, times, wanted_runs, repeat_seconds):
             _say(f"{entry[0].name}: {entry[1]} failed: {error}")
 
     with contextlib.ExitStack() as stack:
-        first, shared = group[0][0], {}
+        first = group[0][0]
         namespace = stack.enter_context(network.link(first.transport, first.round_trip_ms))
         for case, name in group:
             with attempt((case, name)):
@@ -49,7 +60,7 @@ def _take_turns(group, times, wanted_runs, repeat_seconds):
     return turns, errors, repeated_seconds
 
 
-def _summary(results, case, names):
+def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
     is_in_bytes = plan.section_of(case.name) == "neighbours"
     key, unit, text = {
         "throughput": (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s"),
@@ -61,7 +72,7 @@ def _summary(results, case, names):
     return f"{case.name} [{results.placement(case.name)}] ({text}): {figures}"
 
 
-def _publish(results, out):
+def _publish(results: Results, out: Path) -> None:
     page = tables.rewrite((install.REPOSITORY / "docs" / PAGE).read_text(), results)
     results.directory.mkdir(parents=True, exist_ok=True)
     (out / PAGE).write_text(page)
@@ -71,7 +82,7 @@ def _publish(results, out):
     _say(f"The tables are in {out / PAGE}.")
 
 
-def run(options, chosen):
+def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
     """`chosen` pairs each case with the names of its sides. Returns the exit status."""
     network.prepare()
     results = Results(options.out / "performance")
@@ -79,8 +90,8 @@ def run(options, chosen):
     method = host.describe() | times | {"runs": options.runs}
     start, failed = time.monotonic(), False
     repeat_seconds, sides_left = options.repeat_seconds, sum(len(names) for _, names in chosen)
-    for _, members in itertools.groupby(chosen, lambda member: member[0].group or member[0].name):
-        members = list(members)
+    for _, grouped in itertools.groupby(chosen, lambda member: member[0].group or member[0].name):
+        members = list(grouped)
         group = [(case, name) for case, names in members for name in names]
         # Most groups need no repeats, so one that does may take more than an even share.
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)

@@ -5,21 +5,22 @@ import os
 import platform
 import re
 import subprocess
+from pathlib import Path
 
 from . import install
 
 
-def _output(*command):
+def _output(*command: str | Path) -> str:
     return subprocess.run(command, cwd=install.REPOSITORY, capture_output=True, text=True).stdout.strip()
 
 
-def _find(pattern, text):
+def _find(pattern: str, text: str) -> str:
     found = re.search(pattern, text, re.MULTILINE)
     return found[1] if found else "unknown"
 
 
-def describe():
-    def crate(name):
+def describe() -> dict[str, str]:
+    def crate(name: str) -> str:
         return _find(rf'name = "{name}"\nversion = "(.*)"', (install.HERE / "Cargo.lock").read_text())
 
     cpu = _output("env", "LC_ALL=C", "lscpu")

@@ -4,7 +4,9 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 HERE = Path(__file__).resolve().parent.parent
 REPOSITORY = HERE.parent.parent
@@ -19,26 +21,26 @@ FLINK_CLASSES = HERE / "target/flink-classes"
 DEBIAN_PACKAGES = ["g++", "make", "pkg-config", "libclang-dev", "libbsd-dev", "uuid-dev", "iproute2"]
 
 
-def flink_class_path():
+def flink_class_path() -> str:
     jar = next(VENV.glob("lib/*/site-packages/pyflink/lib/flink-dist-*.jar"))
     return f"{jar}:{FLINK_CLASSES}"
 
 
-def _run(*command, **options):
+def _run(*command: str | Path, **options: Any) -> None:
     subprocess.run(command, check=True, stdout=sys.stderr, **options)
 
 
-def _if_changed(stamp, sources, step):
+def _if_changed(stamp: Path, sources: list[Path], step: Callable[[], None]) -> None:
     if not stamp.exists() or any(source.stat().st_mtime > stamp.stat().st_mtime for source in sources):
         step()
         stamp.touch()
 
 
-def _system_packages():
+def _system_packages() -> None:
     if not shutil.which("dpkg-query"):
         return
 
-    def installed(package):
+    def installed(package: str) -> bool:
         query = ["dpkg-query", "-W", "-f=${db:Status-Status}", package]
         return subprocess.run(query, capture_output=True, text=True).stdout == "installed"
 
@@ -50,24 +52,24 @@ def _system_packages():
         _run(*apt, "install", "-y", *missing)
 
 
-def _python_packages():
+def _python_packages() -> None:
     _run(sys.executable, "-m", "venv", VENV)
     _run(PYTHON, "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt")
 
 
-def _cargo_build(directory, *arguments, **environment):
+def _cargo_build(directory: Path, *arguments: str, **environment: str) -> None:
     # Flags from the environment would replace the peers' target-cpu, or give Tidegate one.
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("RUSTFLAGS")}
     command = ["cargo", "build", "--release", "--target-dir", "target", *arguments]
     _run(*command, cwd=directory, env=inherited | environment)
 
 
-def install(with_tidegate):
+def install(with_tidegate: bool) -> None:
     """Does whatever is not done yet."""
     _system_packages()
     _if_changed(VENV / "installed", [HERE / "requirements.txt"], _python_packages)
     java = sorted(HERE.glob("flink/*.java"))
-    javac = ["javac", "-proc:none", "-XDignore.symbol.file", "-cp", flink_class_path(), "-d", FLINK_CLASSES]
+    javac = ["javac", "-proc:none", "-XDignore.symbol.file", "-cp", flink_class_path(), "-d", str(FLINK_CLASSES)]
     _if_changed(FLINK_CLASSES / "compiled", java, lambda: _run(*javac, *java))
     _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
     if with_tidegate:

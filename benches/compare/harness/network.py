@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 from . import install
@@ -20,17 +20,17 @@ TUNSETIFF, TUNSETOFFLOAD = 0x400454CA, 0x400454D0
 IFF_TUN, IFF_NO_PI, IFF_VNET_HDR, TUN_F_CSUM = 0x1, 0x1000, 0x4000, 0x1
 
 
-def isolated(command):
+def isolated(command: list[str]) -> list[str]:
     """The command, in new network and mount namespaces, and a process namespace that ends with it."""
     as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
     return ["unshare", *as_root, "--net", "--pid", "--mount-proc", "--kill-child", *command]
 
 
-def _run(command, prefix=()):
+def _run(command: str, prefix: Sequence[str] = ()) -> None:
     subprocess.run([*prefix, *command.split()], check=True)
 
 
-def prepare():
+def prepare() -> None:
     """Sets up the new namespaces. What a peer leaves in /dev/shm goes with them."""
     if os.getpid() != 1:
         raise SystemExit("this is not a namespace of the comparison: start it with benches/compare/run")
@@ -49,6 +49,7 @@ def _far_namespace() -> Iterator[tuple[int, str]]:
     """A second network namespace: the process that holds it, and its path."""
     hold = ["unshare", "--net", "sh", "-c", "echo && exec cat"]
     with subprocess.Popen(hold, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdout
         holder.stdout.readline()
         yield holder.pid, f"/proc/{holder.pid}/ns/net"
 
@@ -104,6 +105,6 @@ def link(transport: str, round_trip_ms: int) -> contextlib.AbstractContextManage
     return limited_link() if transport == "link" else contextlib.nullcontext()
 
 
-def entering(namespace):
+def entering(namespace: str) -> list[str]:
     """The prefix that runs a command in that network namespace."""
     return ["nsenter", f"--net={namespace}"]

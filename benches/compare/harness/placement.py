@@ -18,9 +18,9 @@ DISTURBED_NS = 5000
 PROBE_ATTEMPTS = 3
 
 
-def probe():
+def probe() -> str:
     """NEAR or FAR, or MIXED if the machine is too busy to tell."""
-    command = [install.NATIVE, "ring", "latency", "--warmup", "0.001", "--seconds", "0.002"]
+    command = [str(install.NATIVE), "ring", "latency", "--warmup", "0.001", "--seconds", "0.002"]
     for _ in range(PROBE_ATTEMPTS):
         round_trip_ns = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)["p50_ns"]
         if 0 < round_trip_ns < DISTURBED_NS:

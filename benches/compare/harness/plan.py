@@ -37,7 +37,7 @@ class Case:
     name: str
     test: str
     transport: str
-    sides: tuple
+    sides: tuple[str, ...]
     size: int = 64
     channels: int = 1
     # Cases that are compared with each other share a group, and all their sides take turns.
@@ -46,7 +46,11 @@ class Case:
     round_trip_ms: int = 0
 
 
-def _channel_cases(transport):
+# Cases to run, each with the names of the sides to run.
+Chosen = list[tuple[Case, list[str]]]
+
+
+def _channel_cases(transport: str) -> Iterator[Case]:
     for size, channels in [*((64, count) for count in CHANNELS), *([(8, 1000)] if transport == "shm" else [])]:
         sides = ("tidegate", "flink") if channels <= MOST_FLINK_CHANNELS else ("tidegate",)
         group = f"channels/{transport}-{size}"
@@ -86,5 +90,5 @@ CASES = [
 ]
 
 
-def section_of(case_name):
+def section_of(case_name: str) -> str:
     return case_name.split("/")[0]

@@ -8,9 +8,16 @@ A side that failed has the single key "error".
 import json
 import re
 import statistics
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from . import plan
+
+# The figures of one run, as a side prints them in JSON.
+Report = dict[str, Any]
+# Picks a figure from a report: by its name, or by computing it.
+Key = str | Callable[[Report], float]
 
 
 class Spread(NamedTuple):
@@ -19,41 +26,45 @@ class Spread(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, values):
+    def of(cls, values: list[float]) -> "Spread":
         return cls(statistics.median(values), min(values), max(values))
 
 
-def write_json(path, value):
+def write_json(path: Path, value: object) -> None:
     """Indented, but with each list of plain values on one line."""
     text = json.dumps(value, indent=2)
     path.write_text(re.sub(r"\[\n[^\[\]{}]*\]", lambda found: json.dumps(json.loads(found[0])), text) + "\n")
 
 
 class Results:
-    def __init__(self, directory):
+    def __init__(self, directory: Path) -> None:
         self.directory = directory
-        stored = {}
+        stored: dict[str, Any] = {}
         for section in {plan.section_of(case.name) for case in plan.CASES}:
             if self._file(section).exists():
                 stored |= json.loads(self._file(section).read_text())
         self.cases = {case.name: stored[case.name] for case in plan.CASES if case.name in stored}
 
-    def _file(self, section):
+    def _file(self, section: str) -> Path:
         return self.directory / f"{section}.json"
 
-    def store(self, case_name, method, runs, errors):
+    def store(
+        self, case_name: str, method: Mapping[str, object], runs: dict[str, list[Report]], errors: dict[str, str]
+    ) -> None:
         """Replaces the case. `runs` holds each side's reports, and `errors` why a side failed."""
-        sides = {side: {key: [run[key] for run in made] for key in made[0]} for side, made in runs.items() if made}
+        sides: dict[str, object] = {
+            side: {key: [run[key] for run in made] for key in made[0]} for side, made in runs.items() if made
+        }
         sides |= {side: {"error": error} for side, error in errors.items()}
         self.cases[case_name] = {"method": method, "sides": sides}
         section = plan.section_of(case_name)
         self.directory.mkdir(parents=True, exist_ok=True)
         write_json(self._file(section), {k: v for k, v in self.cases.items() if plan.section_of(k) == section})
 
-    def side(self, case_name, side):
+    def side(self, case_name: str, side: str) -> dict[str, Any]:
         return self.cases.get(case_name, {}).get("sides", {}).get(side, {})
 
-    def placement(self, case_name):
+    def placement(self, case_name: str) -> str | None:
         """Where the CPUs were, and how many runs that left if they are fewer than were wanted."""
         case = self.cases.get(case_name)
         if not case:
@@ -62,12 +73,12 @@ class Results:
         fewest = min((len(side["records"]) for side in case["sides"].values() if "records" in side), default=wanted)
         return placement if fewest >= wanted else f"{placement}, {fewest} runs"
 
-    def spread(self, case_name, side, key):
+    def spread(self, case_name: str, side: str, key: Key) -> Spread | None:
         """None if it was not measured. A key may be a function of one run's report."""
         columns = self.side(case_name, side)
         if not columns or "error" in columns:
             return None
-        runs = [dict(zip(columns, values)) for values in zip(*columns.values())]
+        runs = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
         try:
             values = [key(run) if callable(key) else run[key] for run in runs]
         except (KeyError, ZeroDivisionError):

@@ -7,11 +7,11 @@ from .plan import Case
 KIB, MIB = 1 << 10, 1 << 20
 
 
-def _sizes(buffer_bytes, batch_bytes=256 * KIB):
+def _sizes(buffer_bytes: int, batch_bytes: int = 256 * KIB) -> list[str]:
     return [f"--buffer-bytes={buffer_bytes}", f"--batch-bytes={batch_bytes}"]
 
 
-def candidates(side, case):
+def candidates(side: str, case: Case) -> list[list[str]]:
     """Options for `tidegate-compare`. The best depends on the machine, so each is tried there."""
     if side == "socket-polled":
         return [["--busy-poll"], ["--busy-poll", "--readiness"]]
@@ -36,10 +36,10 @@ def candidates(side, case):
     return [*rings, *([*_sizes(4 * MIB), flag] for flag in ("--pauses=256", "--streaming"))]
 
 
-def flink(case):
+def flink(case: Case) -> tuple[list[str], dict[str, object]]:
     """The options of the JVM, and the system properties of FlinkExchangeBench."""
     jvm = ["-Xmx512m", "-XX:MaxDirectMemorySize=2g", "-XX:+UseSerialGC", "-Xmn16m"]
-    properties = {"segment": 32 * KIB, "buffers": 2 * case.channels + 64}
+    properties: dict[str, object] = {"segment": 32 * KIB, "buffers": 2 * case.channels + 64}
     # Larger buffers than the default are faster. With many channels they would inflate Flink's memory.
     if case.test == "throughput" and case.channels <= 10:
         properties["segment"] = MIB if (case.transport, case.size) == ("shm", 32 * KIB) else 256 * KIB
@@ -49,7 +49,7 @@ def flink(case):
     return jvm, properties
 
 
-def flink_beside_neighbours(case: Case) -> tuple[list[str], dict[str, int]]:
+def flink_beside_neighbours(case: Case) -> tuple[list[str], dict[str, object]]:
     """As `flink`, for FlinkNeighboursBench. The pool has all ten buffers of each of 200 gates and their partitions."""
     jvm, properties = flink(case)
     return jvm, {"size": case.size, "segment": properties["segment"], "buffers": 2100}

@@ -13,10 +13,16 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import IO, Any
 
 from . import install, network, placement, plan, settings
+from .results import Report
+
+# A program and its arguments, each of which is passed as its text.
+Command = Sequence[object]
+Run = Callable[[str], Report]
 
 # A run that takes this much longer than asked has hung.
 GRACE_SECONDS = 30
@@ -31,7 +37,7 @@ WARMUP_ROUND_TRIPS, RUN_ROUND_TRIPS = 20, 15
 # The time in which a neighbour fills up, or reaches its full speed.
 SETTLE_SECONDS, SETTLE_ROUND_TRIPS = 0.05, 12
 
-TIDEGATE_FLAGS = {
+TIDEGATE_FLAGS: dict[str, list[object]] = {
     "tidegate": [],
     "tidegate-spin": ["--wait", "spin"],
     "tidegate-uring": ["--driver", "uring"],
@@ -58,7 +64,7 @@ class Conditions:
     far_namespace: str | None
     # Ends with the case's group, and holds what several of its sides use.
     stack: contextlib.ExitStack
-    shared: dict[str, Callable]
+    shared: dict[str, Callable[..., Report]]
 
     def stretched(self) -> tuple[float, float]:
         """The warm-up and the length of a run, in seconds. A link with delay may need more of each."""
@@ -70,7 +76,7 @@ class Conditions:
 
 
 @contextlib.contextmanager
-def _process(command, **options):
+def _process(command: Command, **options: Any) -> Iterator[subprocess.Popen[str]]:
     """A process in a group of its own, all of which is ended on the way out."""
     with subprocess.Popen([str(part) for part in command], text=True, start_new_session=True, **options) as process:
         try:
@@ -80,7 +86,7 @@ def _process(command, **options):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def _run_once(command, warmup_seconds, seconds):
+def _run_once(command: Command, warmup_seconds: float, seconds: float) -> Report:
     command = [*command, "--warmup", warmup_seconds, "--seconds", seconds]
     with _process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
@@ -92,12 +98,13 @@ def _run_once(command, warmup_seconds, seconds):
     return json.loads(output)
 
 
-def _next_line(stream, seconds):
+def _next_line(stream: IO[str] | None, seconds: float) -> str:
     """Empty if none comes in time."""
+    assert stream
     return stream.readline() if select.select([stream], [], [], seconds + GRACE_SECONDS)[0] else ""
 
 
-def _syscalls_per_mib(command, seconds):
+def _syscalls_per_mib(command: Command, seconds: float) -> float | None:
     """From a run of its own, with no warm-up, so that all its bytes count. None if perf may not count."""
     with tempfile.NamedTemporaryFile("r") as counts:
         count = ["perf", "stat", "-x,", "-e", "raw_syscalls:sys_enter", "-o", counts.name]
@@ -105,21 +112,21 @@ def _syscalls_per_mib(command, seconds):
             return None
         report = _run_once([*count, *command], 0, seconds)
         calls = re.search(r"^(\d+),", counts.read(), re.MULTILINE)
-    return calls and int(calls[1]) * settings.MIB / (report["records"] * report["size"])
+    return int(calls[1]) * settings.MIB / (report["records"] * report["size"]) if calls else None
 
 
-def _tidegate_flags(side, conditions):
+def _tidegate_flags(side: str, conditions: Conditions) -> list[object]:
     transport = conditions.case.transport
     if side.startswith("tidegate-load-"):
         flat_out = ["perf", "throughput", "--json", "--pin", "--transport", transport, "--size", conditions.case.size]
         peak = _run_once([install.TIDEGATE, *flat_out], *TRIAL_SECONDS)["records_per_second"]
         return ["--rate", round(peak * int(side.removeprefix("tidegate-load-")) / 100)]
     caller_driven = ["--caller-driven"] if (side, transport) == ("tidegate-spin", "tcp") else []
-    return TIDEGATE_FLAGS[side] + caller_driven
+    return [*TIDEGATE_FLAGS[side], *caller_driven]
 
 
 @contextlib.contextmanager
-def _tidegate_server(namespace):
+def _tidegate_server(namespace: str) -> Iterator[list[str]]:
     """Serves on the far side of the link, and yields the flags that reach it."""
     with tempfile.NamedTemporaryFile("w") as secret:
         print(secrets.token_hex(), file=secret, flush=True)
@@ -132,44 +139,45 @@ def _tidegate_server(namespace):
 
 
 @contextlib.contextmanager
-def _tidegate(side, conditions):
+def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     command = [install.TIDEGATE, "perf", case.test, "--json", "--size", case.size, "--channels", case.channels]
     seconds = conditions.seconds * (SPARSE_STRETCH if side == "tidegate-sparse" else 1)
 
-    def run(_placement):
+    def run(_placement: str) -> Report:
         with contextlib.ExitStack() as stack:
             flags = _tidegate_flags(side, conditions)
             if conditions.far_namespace:
                 flags += stack.enter_context(_tidegate_server(conditions.far_namespace))
             else:
                 flags += ["--transport", case.transport, "--pin"]
-            report = _run_once(command + flags, conditions.warmup_seconds, seconds)
+            report = _run_once([*command, *flags], conditions.warmup_seconds, seconds)
             if side in plan.DRIVER_SIDES:
-                report["syscalls_per_mib"] = _syscalls_per_mib(command + flags, seconds)
+                report["syscalls_per_mib"] = _syscalls_per_mib([*command, *flags], seconds)
             return report
 
     yield run
 
 
 @contextlib.contextmanager
-def _native(side, conditions):
+def _native(side: str, conditions: Conditions) -> Iterator[Run]:
     """Runs on the best of the side's candidate settings, which is found once for each placement."""
     case = conditions.case
     command = [install.NATIVE, side.removesuffix("-polled"), case.test, "--size", case.size]
     if conditions.far_namespace:
         command += ["--listen", network.NEAR_HOST, "--far-namespace", conditions.far_namespace]
-    candidates, best = settings.candidates(side, case), {}
+    candidates = settings.candidates(side, case)
+    best: dict[str, list[str]] = {}
 
-    def merit(flags):
-        report = _run_once(command + flags, *TRIAL_SECONDS)
+    def merit(flags: list[str]) -> float:
+        report = _run_once([*command, *flags], *TRIAL_SECONDS)
         return -report["p50_ns"] if case.test == "latency" else report["records_per_second"]
 
-    def run(placed):
+    def run(placed: str) -> Report:
         flags = candidates[0] if len(candidates) == 1 else best.get(placed) or max(candidates, key=merit)
         if placed not in best and placement.probe() == placed:
             best[placed] = flags
-        return _run_once(command + flags, *conditions.stretched()) | {"settings": " ".join(flags)}
+        return _run_once([*command, *flags], *conditions.stretched()) | {"settings": " ".join(flags)}
 
     yield run
 
@@ -180,7 +188,7 @@ def _java(main_class: str, jvm: list[str], properties: dict[str, object]) -> lis
 
 
 @contextlib.contextmanager
-def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -> Iterator[Callable[..., dict]]:
+def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -> Iterator[Callable[..., Report]]:
     """Warmed once, and stopped while the other sides run. Yields a function that asks it for one run."""
     warmup_seconds, seconds = conditions.stretched()
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -192,11 +200,12 @@ def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -
                 raise SideFailed(f"the JVM did not answer: {log.read().strip()}")
             return line
 
-        def run(*request: int, warmup_seconds: float = warmup_seconds) -> dict:
+        def run(*request: int, warmup_seconds: float = warmup_seconds) -> Report:
             # A JVM that has died is reported by `answer`, with its last words.
             with contextlib.suppress(BrokenPipeError, ProcessLookupError):
                 os.killpg(process.pid, signal.SIGCONT)
                 line = " ".join(map(str, (warmup_seconds, seconds, *request)))
+                assert process.stdin
                 os.write(process.stdin.fileno(), f"{line}\n".encode())
             report = json.loads(answer(warmup_seconds + seconds))
             os.killpg(process.pid, signal.SIGSTOP)
@@ -208,7 +217,7 @@ def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -
 
 
 @contextlib.contextmanager
-def _flink(side, conditions):
+def _flink(side: str, conditions: Conditions) -> Iterator[Run]:
     """One JVM for the case."""
     case = conditions.case
     jvm, properties = settings.flink(case)
@@ -223,7 +232,7 @@ def _neighbours_of(side: str) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _flink_beside(side: str, conditions: Conditions) -> Iterator[Callable[[str], dict]]:
+def _flink_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     """A producing and a consuming JVM, which all of Flink's sides of the case share."""
     if "flink" not in conditions.shared:
         jvm, properties = settings.flink_beside_neighbours(conditions.case)
@@ -237,9 +246,10 @@ def _flink_beside(side: str, conditions: Conditions) -> Iterator[Callable[[str],
 
 
 @contextlib.contextmanager
-def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Callable[[str], dict]]:
+def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     warmup_seconds, seconds = conditions.stretched()
+    command: list[object]
     if case.test == "latency":
         command = ["round-trip", *(["--socket"] if side == "tidegate-own-socket" else [])]
     elif case.test == "capacity":
@@ -255,7 +265,7 @@ def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Callable[[st
     yield lambda _placement: _run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
 
 
-def open_side(side, conditions):
+def open_side(side: str, conditions: Conditions) -> contextlib.AbstractContextManager[Run]:
     openers = {"tidegate": _tidegate, "flink": _flink}
     if plan.section_of(conditions.case.name) == "neighbours":
         openers = {"tidegate": _tidegate_beside, "flink": _flink_beside}

@@ -2,31 +2,32 @@
 
 import itertools
 import re
+from collections.abc import Callable
 
 from . import plan, targets, units
-from .results import Results
+from .results import Key, Results, Spread
 from .targets import BYTE_RATE, RATE
 
 MILLION, MIB = 1e6, 2**20
 NONE = "–"
 
 
-def _table(header, rows):
+def _table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
-def _spread(spread, unit):
+def _spread(spread: Spread | None, unit: float) -> str:
     if not spread:
         return NONE
     median, low, high = (units.number(value / unit) for value in spread)
     return median if low == high else f"{median} ({low}–{high})"
 
 
-def _cell(results, case, side, key, unit=1):
+def _cell(results: Results, case: str, side: str, key: Key, unit: float = 1) -> str:
     return "failed" if "error" in results.side(case, side) else _spread(results.spread(case, side, key), unit)
 
 
-def _percentiles(results, case, side):
+def _percentiles(results: Results, case: str, side: str) -> list[str]:
     if "error" in results.side(case, side):
         return ["failed"] * len(units.PERCENTILES)
     return [_spread(units.percentile(results, case, side, key), 1e3) for key in units.PERCENTILES]
@@ -35,21 +36,26 @@ def _percentiles(results, case, side):
 PERCENTILE_HEADER = [f"{name}, µs" for name, _ in units.PERCENTILES.values()]
 
 
-def _ratio(results, target):
+def _ratio(results: Results, target: targets.Target) -> str:
     ratio = target.ratio(results)
     return NONE if ratio is None else f"{units.number(ratio)}x"
 
 
-def _verdict(results, target):
+def _verdict(results: Results, target: targets.Target) -> str:
     return target.verdict(results).replace("short", "**short**")
 
 
-def _median(results, figure):
+def _median(results: Results, figure: targets.Figure | None) -> str:
     """One of a target's two figures, with its unit."""
-    spread = figure and results.spread(*figure)
-    kinds = {RATE: (MILLION, "M/s"), "memory_bytes": (MIB, "MiB"), "p50_ns": (1e3, "µs"), "p99_ns": (1e3, "µs")}
+    spread = results.spread(*figure) if figure else None
+    kinds: dict[Key, tuple[float, str]] = {
+        RATE: (MILLION, "M/s"),
+        "memory_bytes": (MIB, "MiB"),
+        "p50_ns": (1e3, "µs"),
+        "p99_ns": (1e3, "µs"),
+    }
     kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records")}
-    if not spread or figure[2] not in kinds:
+    if not figure or not spread or figure[2] not in kinds:
         return NONE
     unit, name = kinds[figure[2]]
     return f"{units.number(spread.median / unit)} {name}"
@@ -74,7 +80,7 @@ def _targets(results: Results, chosen: list[targets.Target] = targets.MAIN) -> s
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
 
-def _sizes(results):
+def _sizes(results: Results) -> str:
     rows = [
         [transport, units.label(side)]
         + [_cell(results, f"sizes/{transport}-{size}", side, RATE, MILLION) for size in plan.SIZES]
@@ -84,7 +90,7 @@ def _sizes(results):
     return _table(["Transport", "Side", *map(units.size, plan.SIZES)], rows)
 
 
-def _channels(results):
+def _channels(results: Results) -> str:
     rows = [
         [case.transport, units.size(case.size), f"{case.channels:,}"]
         + [_cell(results, case.name, side, RATE, MILLION) for side in ("tidegate", "flink")]
@@ -99,13 +105,13 @@ def _channels(results):
     return _table(["Transport", "Size", "Channels", *figures], rows)
 
 
-def _growth(results):
+def _growth(results: Results) -> str:
     steps = [list(step) for _, step in itertools.groupby(targets.GROWTH, lambda target: target.title)]
     rows = [[step[0].title, *(f"{_ratio(results, t)}, {_verdict(results, t)}" for t in step)] for step in steps]
     return _table(["Step", *(f"{target.against}, ≤ {target.bound}x" for target in steps[0])], rows)
 
 
-def _memory(results):
+def _memory(results: Results) -> str:
     columns = [("tidegate", "memory_bytes"), ("flink", "memory_bytes"), ("flink", "pool_bytes")]
     rows = [
         [transport, *(_cell(results, f"channels/{transport}-64x1000", side, key, MIB) for side, key in columns)]
@@ -114,7 +120,7 @@ def _memory(results):
     return _table(["Transport", "Tidegate, MiB", "Flink, MiB", "Of that, Flink's network buffers"], rows)
 
 
-def _latency(results):
+def _latency(results: Results) -> str:
     rows = [
         [transport, units.label(side), *_percentiles(results, f"latency/{transport}", side)]
         for transport, sides in plan.LATENCY_SIDES.items()
@@ -123,7 +129,7 @@ def _latency(results):
     return _table(["Transport", "Side", *PERCENTILE_HEADER], rows)
 
 
-def _paced(results):
+def _paced(results: Results) -> str:
     rows = [
         [transport, units.label(side)]
         + [_cell(results, f"paced/{transport}", side, key, MILLION) for key in ("rate", RATE)]
@@ -134,7 +140,7 @@ def _paced(results):
     return _table(["Transport", "Load", "Offered, M/s", "Achieved, M/s", *PERCENTILE_HEADER], rows)
 
 
-def _processes(results):
+def _processes(results: Results) -> str:
     columns = [(RATE, MILLION), ("setup_ns", 1e6), ("memory_bytes", MIB)]
     rows = [
         [transport, units.label(side), *(_cell(results, f"processes/{transport}", side, *column) for column in columns)]
@@ -144,8 +150,8 @@ def _processes(results):
     return _table(["Transport", "Processes", "In all, M/s", "Set-up, ms", "Memory, MiB"], rows)
 
 
-def _link(results):
-    columns = [("bytes_per_second", MILLION), (targets.link_share, 0.01)]
+def _link(results: Results) -> str:
+    columns: list[tuple[Key, float]] = [("bytes_per_second", MILLION), (targets.link_share, 0.01)]
     throughput = [
         [units.label(side), *(_cell(results, "link/throughput", side, *column) for column in columns)]
         for side in ("tidegate", "socket")
@@ -163,8 +169,8 @@ def _link(results):
     )
 
 
-def _drivers(results):
-    columns = [
+def _drivers(results: Results) -> str:
+    columns: list[tuple[Key, float]] = [
         ("bytes_per_second", 1e9),
         ("syscalls_per_mib", 1),
         (targets.copied_share, 0.01),
@@ -191,9 +197,9 @@ def _neighbours(results: Results) -> str:
     return _table(["Side", "One channel, in MB/s", *map(units.link, links)], rows)
 
 
-def _hardware(results):
+def _hardware(results: Results) -> str:
     """One paragraph for each way in which cases were measured, so a section run again shows as such."""
-    sections = {}
+    sections: dict[str, dict[str, None]] = {}
     for name, case in results.cases.items():
         text = (
             "Measured on {date} at commit {commit}: {runs} runs of {seconds} s a side, each after {warmup_seconds} s "
@@ -203,7 +209,7 @@ def _hardware(results):
     return "\n".join(f"- `{'`, `'.join(names)}`: {text}" for text, names in sections.items())
 
 
-TABLES = {
+TABLES: dict[str, Callable[[Results], str]] = {
     "targets": _targets,
     "sizes": _sizes,
     "channels": _channels,
@@ -220,22 +226,22 @@ TABLES = {
 }
 
 
-def _placements(results, section):
+def _placements(results: Results, section: str) -> str:
     """A line for below a section's table."""
-    cases = {}
+    cases: dict[str | None, list[str]] = {}
     for name in results.cases:
         if plan.section_of(name) == section:
             cases.setdefault(results.placement(name), []).append(f"`{name.split('/')[1]}`")
-    parts = [place if len(cases) == 1 else f"{place} for {', '.join(names)}" for place, names in cases.items()]
+    parts = [f"{place}" if len(cases) == 1 else f"{place} for {', '.join(names)}" for place, names in cases.items()]
     return f"\n\nPlacement: {'; '.join(parts)}." if parts else ""
 
 
-def rewrite(page, results):
+def rewrite(page: str, results: Results) -> str:
     """The page, with each table put between `<!-- begin NAME -->` and `<!-- end NAME -->`."""
     for name, table in TABLES.items():
         begin, end = f"<!-- begin {name} -->", f"<!-- end {name} -->"
         block = f"{begin}\n{table(results)}{_placements(results, name)}\n\n{end}"
-        page, found = re.subn(f"{begin}.*?{end}", lambda _: block, page, flags=re.DOTALL)
+        page, found = re.subn(f"{begin}.*?{end}", block.replace("\\", r"\\"), page, flags=re.DOTALL)
         if not found:
             raise SystemExit(f"the page has no place for a table: put back `{begin}` and `{end}`")
     return page

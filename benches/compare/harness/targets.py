@@ -1,18 +1,23 @@
 """The targets, each a ratio of two medians from one case."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from . import network, plan, units
+from .results import Key, Report, Results
+
+# A case, a side, and what to take from its reports.
+Figure = tuple[str, str, Key]
 
 RATE, BYTE_RATE = "records_per_second", "bytes_per_second"
 
 
-def copied_share(run):
+def copied_share(run: Report) -> float:
     return run["copied_bytes"] / (run["records"] * run["size"])
 
 
-def link_share(run):
+def link_share(run: Report) -> float:
     return run["bytes_per_second"] / network.LINK_BYTES_PER_SECOND
 
 
@@ -22,47 +27,47 @@ class Target:
 
     title: str
     against: str
-    ours: tuple
-    theirs: tuple | None
+    ours: Figure
+    theirs: Figure | None
     bound: float
     at_least: bool
 
-    def ratio(self, results):
+    def ratio(self, results: Results) -> float | None:
         ours = results.spread(*self.ours)
         if not ours or not self.theirs:
-            return ours and ours.median
+            return ours.median if ours else None
         theirs = results.spread(*self.theirs)
         return ours.median / theirs.median if theirs and theirs.median else None
 
-    def verdict(self, results):
+    def verdict(self, results: Results) -> str:
         ratio = self.ratio(results)
         if ratio is None:
             return "not measured"
         return "met" if (ratio >= self.bound if self.at_least else ratio <= self.bound) else "short"
 
 
-def _versus(title, case, key, bounds, side="tidegate"):
+def _versus(title: str, case: str, key: str, bounds: dict[str, float], side: str = "tidegate") -> Iterator[Target]:
     for peer, bound in bounds.items():
         yield Target(title, units.label(peer), (case, side, key), (case, peer, key), bound, at_least=key == RATE)
 
 
-def _size(transport, size, **bounds):
+def _size(transport: str, size: int, **bounds: float) -> Iterator[Target]:
     return _versus(f"{transport}, {units.size(size)}", f"sizes/{transport}-{size}", RATE, bounds)
 
 
-def _channels(transport, size, **bounds):
+def _channels(transport: str, size: int, **bounds: float) -> Iterator[Target]:
     title = f"{transport}, 1,000 channels, {units.size(size)}"
     return _versus(title, f"channels/{transport}-{size}x1000", RATE, bounds)
 
 
-def _memory(transport):
+def _memory(transport: str) -> Iterator[Target]:
     title = f"{transport}, memory at 1,000 channels"
     return _versus(title, f"channels/{transport}-64x1000", "memory_bytes", {"flink": 1 / 3})
 
 
-def _growth(transport):
+def _growth(transport: str) -> Iterator[Target]:
     """What ten times the channels may cost. A rate's ratio is upside down, to give a record's cost."""
-    for few, many in zip(plan.CHANNELS, plan.CHANNELS[1:]):
+    for few, many in itertools.pairwise(plan.CHANNELS):
         small, large = ((f"channels/{transport}-64x{count}", "tidegate") for count in (few, many))
         title = f"{transport}, {few:,} to {many:,} channels"
         yield Target(title, "Set-up time", (*large, "setup_ns"), (*small, "setup_ns"), 10, at_least=False)
@@ -70,7 +75,7 @@ def _growth(transport):
         yield Target(title, "Cost of a record", (*small, RATE), (*large, RATE), 3, at_least=False)
 
 
-def _copied(size):
+def _copied(size: int) -> Target:
     ours = (f"sizes/tcp-{size}", "tidegate", copied_share)
     return Target(f"tcp, {units.size(size)}, bytes copied", "The payload", ours, None, 0.1, at_least=False)
 
@@ -93,7 +98,7 @@ def _neighbours() -> Iterator[Target]:
         for siblings, counts in plan.STALLED_SIBLINGS.items():
             case = f"neighbours/siblings-{transport}-{siblings}"
             alone, *beside = ((case, f"tidegate-stalled-{count}", BYTE_RATE) for count in counts)
-            for count, ours in zip(counts[1:], beside):
+            for count, ours in zip(counts[1:], beside, strict=True):
                 title = f"{transport}, {count:,} of {siblings:,} siblings stalled"
                 yield Target(title, "Itself, alone", ours, alone, 0.5, at_least=True)
     for transport in plan.TRANSPORTS:
@@ -132,7 +137,7 @@ NEIGHBOURS = list(_neighbours())
 ALL = MAIN + GROWTH + NEIGHBOURS
 
 
-def as_json(results):
+def as_json(results: Results) -> list[dict[str, object]]:
     return [
         {
             "case": target.title,

@@ -1,4 +1,4 @@
-"""From runs to verdicts and tables. In benches/compare: `python3 -B -m unittest harness.test_report`."""
+"""From runs to verdicts and tables. `.ci/python` runs these."""
 
 import tempfile
 import unittest
@@ -6,67 +6,69 @@ from pathlib import Path
 
 from . import install, plan, tables, targets, units
 from .placement import FAR, MIXED, NEAR
-from .results import Results
+from .results import Results, Spread
 from .turns import Turns
 
-METHOD = dict.fromkeys("date commit runs seconds warmup_seconds flink_warmup_seconds machine versions".split(), 1)
+METHOD: dict[str, object] = dict.fromkeys(
+    "date commit runs seconds warmup_seconds flink_warmup_seconds machine versions".split(), 1
+)
 METHOD["placement"] = NEAR
 
 
 class Report(unittest.TestCase):
-    def setUp(self):
+    def setUp(self) -> None:
         directory = tempfile.TemporaryDirectory()
         self.addCleanup(directory.cleanup)
         self.directory = Path(directory.name)
 
-    def store(self, case, key, errors=None, **sides):
+    def store(self, case: str, key: str, errors: dict[str, str] | None = None, **sides: list[float]) -> None:
         runs = {side: [{key: value, "records": 500} for value in values] for side, values in sides.items()}
         Results(self.directory).store(case, METHOD, runs, errors or {})
 
-    def judged(self, title):
+    def judged(self, title: str) -> dict[object, tuple[object, object]]:
         rows = targets.as_json(Results(self.directory))
         return {row["against"]: (row["ratio"], row["verdict"]) for row in rows if row["case"] == title}
 
-    def test_a_rate_is_judged_by_the_ratio_of_medians(self):
+    def test_a_rate_is_judged_by_the_ratio_of_medians(self) -> None:
         self.store("sizes/shm-8", targets.RATE, tidegate=[1, 100, 900], flink=[9, 10, 50], aeron=[40, 40, 1])
         self.assertEqual(self.judged("shm, 8 B"), {"Flink": (10, "met"), "Aeron": (2.5, "short")})
 
-    def test_a_longer_round_trip_is_short(self):
+    def test_a_longer_round_trip_is_short(self) -> None:
         self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100])
         self.assertEqual(self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short")})
 
     def test_a_channel_beside_neighbours_is_judged_against_a_socket_only_with_delay(self) -> None:
-        rates = {"tidegate": [100], "tidegate-stalled-10": [75], "socket": [150]}
+        rates: dict[str, list[float]] = {"tidegate": [100], "tidegate-stalled-10": [75], "socket": [150]}
         for round_trip_ms in (0, 20):
-            self.store(plan.gates_case(round_trip_ms), targets.BYTE_RATE, **rates)
+            self.store(plan.gates_case(round_trip_ms), targets.BYTE_RATE, None, **rates)
         self.assertEqual(self.judged("Loopback, beside 10 stalled gates"), {"Itself, alone": (0.75, "short")})
         self.assertEqual(self.judged("20 ms, beside 10 stalled gates"), {"Bare socket": (0.5, "short")})
 
-    def test_a_side_that_failed_has_no_figure(self):
+    def test_a_side_that_failed_has_no_figure(self) -> None:
         self.store("sizes/tcp-8", targets.RATE, {"tidegate": "lost"}, tidegate=[100], flink=[1])
         self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
 
-    def test_a_new_run_of_a_case_replaces_all_its_sides_and_no_other_case(self):
+    def test_a_new_run_of_a_case_replaces_all_its_sides_and_no_other_case(self) -> None:
         self.store("sizes/tcp-8", targets.RATE, tidegate=[8], flink=[1])
         self.store("sizes/tcp-64", targets.RATE, tidegate=[8], flink=[1])
         self.store("sizes/tcp-8", targets.RATE, tidegate=[9])
         self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
         self.assertEqual(self.judged("tcp, 64 B"), {"Flink": (8, "met")})
 
-    def test_a_percentile_needs_enough_samples(self):
+    def test_a_percentile_needs_enough_samples(self) -> None:
         self.store("latency/shm", "p99_ns", aeron=[7])
         self.store("latency/tcp", "p999_ns", socket=[7])
         results = Results(self.directory)
-        self.assertEqual(units.percentile(results, "latency/shm", "aeron", "p99_ns").median, 7)
+        self.assertEqual(units.percentile(results, "latency/shm", "aeron", "p99_ns"), Spread(7, 7, 7))
         self.assertIsNone(units.percentile(results, "latency/tcp", "socket", "p999_ns"))
 
-    def test_every_target_names_sides_that_are_measured(self):
+    def test_every_target_names_sides_that_are_measured(self) -> None:
         measured = {(case.name, side) for case in plan.CASES for side in case.sides}
         for target in targets.ALL:
             for figure in filter(None, (target.ours, target.theirs)):
                 self.assertIn(figure[:2], measured)
 
-    def test_rewriting_changes_the_tables_alone(self):
+    def test_rewriting_changes_the_tables_alone(self) -> None:
         empty = tables.rewrite((install.REPOSITORY / "docs/performance.md").read_text(), Results(self.directory))
         self.store("sizes/shm-8", targets.RATE, rtrb=[1e6, 2e6, 4e6])
         filled = tables.rewrite(empty, Results(self.directory))
@@ -75,7 +77,7 @@ class Report(unittest.TestCase):
 
 
 class TakingTurns(unittest.TestCase):
-    def play(self, placements, may_repeat=True):
+    def play(self, placements: list[str], may_repeat: bool = True) -> tuple[Turns[str], str]:
         turns, order = Turns("ab", 5), ""
         for placement in placements:
             if not (side := turns.next(placement, may_repeat)):
@@ -84,16 +86,16 @@ class TakingTurns(unittest.TestCase):
             order += side
         self.fail("the turns did not end")
 
-    def test_a_steady_machine_needs_no_repeats(self):
+    def test_a_steady_machine_needs_no_repeats(self) -> None:
         turns, order = self.play([FAR] * 11)
         self.assertEqual((order, turns.placement()), ("abbaabbaab", FAR))
 
-    def test_runs_are_repeated_until_one_placement_is_complete(self):
+    def test_runs_are_repeated_until_one_placement_is_complete(self) -> None:
         turns, order = self.play([NEAR] * 5 + [FAR] * 11)
         self.assertEqual(len(order), 15)
         for side in "ab":
             self.assertEqual(turns.counted(side), [{"placement": FAR}] * 5)
 
-    def test_without_a_placement_all_runs_count_as_mixed(self):
+    def test_without_a_placement_all_runs_count_as_mixed(self) -> None:
         for turns, order in self.play([NEAR] * 5 + [FAR] * 6, may_repeat=False), self.play([MIXED] * 31):
             self.assertEqual((turns.placement(), len(turns.counted("a"))), (MIXED, len(order) // 2))

@@ -1,5 +1,7 @@
 """Figures and names as the tables and charts print them."""
 
+from .results import Results, Spread
+
 LABELS = {
     "tidegate": "Tidegate",
     "tidegate-spin": "Tidegate, spinning",
@@ -28,7 +30,7 @@ PERCENTILES = {
 }
 
 
-def label(side):
+def label(side: str) -> str:
     return LABELS.get(side) or f"{side.removeprefix('tidegate-load-')}% of the peak"
 
 
@@ -46,17 +48,17 @@ def neighbours(side: str) -> str:
     return "alone"
 
 
-def number(value):
+def number(value: float) -> str:
     """Three significant digits, and never an exponent."""
     rounded = float(f"{value:.3g}")
     return f"{rounded:,.0f}" if rounded >= 100 else f"{rounded:.10f}".rstrip("0").rstrip(".")
 
 
-def size(size_bytes):
+def size(size_bytes: int) -> str:
     return f"{size_bytes} B" if size_bytes < 1024 else f"{size_bytes // 1024} KiB"
 
 
-def percentile(results, case_name, side, key):
+def percentile(results: Results, case_name: str, side: str, key: str) -> Spread | None:
     """None where the runs had too few samples."""
     samples = results.spread(case_name, side, "records")
     return results.spread(case_name, side, key) if samples and samples.median >= PERCENTILES[key][1] else None
