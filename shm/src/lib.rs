@@ -15,7 +15,8 @@ mod signal;
 mod sync;
 mod writer;
 
-pub use buffer::config::PoolConfig;
+pub use buffer::budget::PoolBudget;
+pub use buffer::config::{PoolConfig, UNIT_BYTES};
 pub use buffer::copier::Copier;
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
 pub use buffer::slab::{Slab, SlabPool, View};
@@ -28,9 +29,10 @@ pub use ring::{DATA, Gauge};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use writer::claim::Claim;
-pub use writer::held_slots::RingState;
+pub use writer::events::RawEvent;
+pub use writer::held_slots::{RingState, SLOT_BYTES};
 pub use writer::shared::{FlushMode, ReadLease, SharedWriter, Totals};
-pub use writer::{RawEvent, Stall, Target, Writer};
+pub use writer::{Stall, Target, Writer};
 
 /// A peer put a value into shared memory that cannot be right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

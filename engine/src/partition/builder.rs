@@ -1,6 +1,7 @@
 //! A partition's settings.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use crate::{KeyGroups, Partition};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
 const MAX_POOL_BYTES: usize = 2 << 30;
-/// An overdraft takes a slot of the ring for each of its buffers.
+/// A ring of the smallest size has slots for an overdraft in the smallest buffers.
 const MAX_OVERDRAFT_BYTES: usize = 192 << 10;
 
 /// When written records become visible to the consumer, short of a full buffer or a call to
@@ -58,6 +59,7 @@ pub struct PartitionBuilder {
     pool: PoolRequest,
     flush: Flush,
     key_groups: Option<usize>,
+    random_first_turn: bool,
     on_task_event: Option<TaskEventHandler>,
 }
 
@@ -70,7 +72,15 @@ impl PartitionBuilder {
             max_claim_bytes: 64 << 10,
             overdraft_bytes: 0,
         };
-        Self { node, name, pool, flush: Flush::default(), key_groups: None, on_task_event: None }
+        Self {
+            node,
+            name,
+            pool,
+            flush: Flush::default(),
+            key_groups: None,
+            random_first_turn: false,
+            on_task_event: None,
+        }
     }
 
     /// The number of consumers: 1 by default, and up to 10,000.
@@ -92,8 +102,9 @@ impl PartitionBuilder {
         self
     }
 
-    /// The floating memory to ask for, beyond the minimum of each subpartition: up to 2 GiB, and
-    /// granted as far as the budget allows. The default is 4 MiB, and more for many subpartitions.
+    /// The floating memory to reserve, beyond the minimum of each subpartition: up to 2 GiB. What
+    /// the budget cannot give at once follows as it frees up. By default the partition takes what it
+    /// needs of its share: up to 4 MiB, and more for many subpartitions.
     pub fn pool_bytes(mut self, bytes: usize) -> Self {
         self.pool.pool_bytes = Some(bytes);
         self
@@ -121,6 +132,13 @@ impl PartitionBuilder {
         self
     }
 
+    /// Starts [`Partition::write_round_robin`] at a random subpartition, as Flink does, and not at
+    /// the first. Many short-lived producers then load their consumers evenly.
+    pub fn random_first_turn(mut self, random: bool) -> Self {
+        self.random_first_turn = random;
+        self
+    }
+
     /// Subscribes to the consumers' task events, which are dropped otherwise. `handler` gets the
     /// subpartition and the payload. It runs on the node's control thread, so it must not block.
     /// If it panics, the partition fails.
@@ -131,7 +149,7 @@ impl PartitionBuilder {
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { node, name, mut pool, flush, key_groups, on_task_event } = self;
+        let Self { node, name, mut pool, flush, key_groups, random_first_turn, on_task_event } = self;
         check_name(&name)?;
         for (setting, value, range) in [
             ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
@@ -166,17 +184,18 @@ impl PartitionBuilder {
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
         let (writer, published) = node.runtime.publish(&name, pool, interval, on_task_event)?;
-        let backpressured = (0..pool.subpartitions).map(|_| Default::default()).collect();
-        let probe = node.probe.partitions.add(PartitionProbe { published: published.clone(), backpressured });
+        let backpressured = (0..=pool.subpartitions).map(|_| Default::default()).collect();
+        let probe = node.probe.partitions.add(PartitionProbe { published, backpressured });
         let writer = PartitionWriter::new(
             writer,
-            published,
+            probe,
             node.runtime.handle().clone(),
             pool.alignment,
             node.rules.max_bytes,
             max_reserve_bytes,
         );
-        Ok(Partition { waiter: Waiter::new(writer, probe), key_groups, next_in_turn: 0 })
+        let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
+        Ok(Partition { waiter: Waiter::new(writer), key_groups, next_in_turn: turn % pool.subpartitions })
     }
 }
 

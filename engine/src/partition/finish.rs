@@ -6,12 +6,12 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_shm::RingState;
+use tidegate_shm::{RingState, Target};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
+use super::backpressure::Need;
 use super::waiting::Waiter;
 use super::writer::{PartitionWriter, WriteStep};
-use crate::wait::deadline_after;
 
 /// The end of a partition, on its way to the consumers. Wait for it, or await it.
 ///
@@ -39,8 +39,6 @@ pub struct Finish {
 }
 
 struct FinishProgress {
-    /// The subpartitions that got the ending, in order.
-    recipients: Vec<usize>,
     /// A failure is not kept for consumers that have not come yet.
     failed: bool,
     next: usize,
@@ -52,15 +50,17 @@ impl FinishProgress {
         while let Some(status) = writer.published.subpartitions.get(self.next) {
             let (subpartition, absent) = (self.next, status.consumer.get().is_none());
             let (state, released) = writer.pool.progress(subpartition);
-            if !(released && self.recipients.binary_search(&subpartition).is_ok() || self.failed && absent) {
-                writer.check(tidegate_shm::Target::All)?;
+            if !(released && writer.told_of_end[subpartition] || self.failed && absent) {
+                writer.check(Target::All)?;
                 if state == RingState::Open {
+                    writer.backpressure.refused(Target::All, Need::Record, subpartition);
                     return Ok(WriteStep::Full(subpartition));
                 }
                 self.error.get_or_insert_with(|| writer.why_closed(subpartition));
             }
             self.next += 1;
         }
+        writer.backpressure.served(Target::All, Need::Record);
         writer.node.retire(&writer.published);
         self.error.clone().map_or(Ok(WriteStep::Done), Err)
     }
@@ -68,11 +68,8 @@ impl FinishProgress {
 
 impl Finish {
     pub(super) fn new(mut waiter: Waiter, reason: Option<&str>) -> Self {
-        let recipients = waiter.writer.end(reason);
-        Self {
-            waiter,
-            progress: FinishProgress { recipients, failed: reason.is_some(), next: 0, error: None },
-        }
+        waiter.writer.end(reason);
+        Self { waiter, progress: FinishProgress { failed: reason.is_some(), next: 0, error: None } }
     }
 
     /// Blocks until every consumer has read the end, or has left.
@@ -83,7 +80,7 @@ impl Finish {
     /// Like [`wait`](Finish::wait), but gives [`ErrorKind::TimedOut`] after `timeout`. It can be
     /// called again.
     pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
-        match self.waiter.block_until(deadline_after(timeout), |writer| self.progress.step(writer)) {
+        match self.waiter.block_for(timeout, |writer| self.progress.step(writer)) {
             Poll::Ready(outcome) => outcome,
             Poll::Pending => {
                 let message = format!("its consumer has not read the end within {timeout:?}");

@@ -1,16 +1,20 @@
 //! The producer's API. Each call tries the hot path, and otherwise hands a step of the
-//! [`writer`] to one of the three ways of [`waiting`].
+//! [`writer`] to one of the ways of [`waiting`].
 
+mod backpressure;
 mod builder;
 mod claim;
 mod finish;
 mod record;
+mod sending;
 mod sink;
 mod waiting;
 mod writer;
 
 use std::fmt;
 use std::future::poll_fn;
+use std::os::fd::OwnedFd;
+use std::time::Duration;
 
 use tidegate_shm::Target;
 use tidegate_transport::record::stride;
@@ -20,6 +24,7 @@ pub use builder::{Flush, PartitionBuilder};
 pub use claim::Claim;
 pub use finish::Finish;
 pub use record::Record;
+use sending::Destination;
 pub use sink::PartitionSink;
 
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
@@ -31,6 +36,7 @@ use writer::PLAIN;
 /// Most calls come in three forms, which differ only under backpressure: the plain one blocks,
 /// `try_` gives [`ErrorKind::Full`](crate::ErrorKind::Full) and writes nothing, and `_async` waits
 /// on any executor. Dropping such a future before it completes writes nothing either.
+/// [`send`](Self::send) has these forms and a timed one, for a record or an event to any destination.
 ///
 /// If a consumer has cancelled or is lost, writing to its subpartition fails, at the latest when
 /// its buffer is full, and the others go on. Broadcasts and events skip it, and fail only when no
@@ -80,7 +86,7 @@ impl Partition {
         subpartition: usize,
         record: impl Into<Record<'r>>,
     ) -> Result<()> {
-        self.put_async(Target::Subpartition(subpartition), record.into()).await
+        self.send(subpartition, record.into()).await
     }
 
     /// Writes all `parts` as one record.
@@ -89,12 +95,19 @@ impl Partition {
         self.write(subpartition, Record::vectored(parts))
     }
 
-    /// Writes to each subpartition in turn.
+    /// Writes to each subpartition in turn, except those that were finished or failed alone.
     #[inline(always)]
     pub fn write_round_robin<'r>(&mut self, record: impl Into<Record<'r>>) -> Result<()> {
-        let turn = self.next_in_turn;
-        self.next_in_turn = if turn + 1 == self.subpartitions() { 0 } else { turn + 1 };
-        self.write(turn, record)
+        let record = record.into();
+        if self.waiter.writer.append(Target::Subpartition(self.next_in_turn), &record) {
+            self.pass_turn();
+            return Ok(());
+        }
+        outlined(move || {
+            let turn = self.whose_turn();
+            self.pass_turn();
+            self.write(turn, record)
+        })
     }
 
     /// Writes to the subpartition that owns `key`.
@@ -122,7 +135,7 @@ impl Partition {
 
     /// [`broadcast`](Self::broadcast) for a task.
     pub async fn broadcast_async<'r>(&mut self, record: impl Into<Record<'r>>) -> Result<()> {
-        self.put_async(Target::All, record.into()).await
+        self.send(Destination::All, record.into()).await
     }
 
     /// Takes room for a record of `len` bytes, up to
@@ -138,6 +151,20 @@ impl Partition {
         self.claim(subpartition, len, move |waiter| waiter.once(|writer| writer.prepare(subpartition, len)))
     }
 
+    /// [`reserve`](Self::reserve), or [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    #[inline(always)]
+    pub fn reserve_timeout(
+        &mut self,
+        subpartition: usize,
+        len: usize,
+        timeout: Duration,
+    ) -> Result<Claim<'_>> {
+        self.claim(subpartition, len, move |waiter| {
+            let outcome = waiter.block_for(timeout, |writer| writer.prepare(subpartition, len));
+            waiter.or_timed_out(outcome, timeout)
+        })
+    }
+
     /// [`reserve`](Self::reserve) for a task.
     pub async fn reserve_async(&mut self, subpartition: usize, len: usize) -> Result<Claim<'_>> {
         poll_fn(|cx| self.waiter.poll(cx, |writer| writer.prepare(subpartition, len))).await?;
@@ -146,35 +173,27 @@ impl Partition {
 
     /// Sends `event` to all subpartitions or to none, after the records so far, and flushes.
     ///
-    /// Barriers and cancel markers wait only when 14 of them are unread beyond a full channel, or
-    /// when the unread payloads come to 64 KiB.
+    /// Barriers and cancel markers have room that records and other events cannot take. They wait
+    /// only when 14 of them are unread beyond a full channel, or behind unread barriers with payloads.
     pub fn emit(&mut self, event: &Event) -> Result<()> {
-        let event = event.encode()?;
-        self.waiter
-            .block(|writer| writer.write_event(Target::All, event.raw()))
-            .map(|()| self.waiter.writer.drive())
+        self.send(Destination::All, event).wait()
     }
 
     /// [`emit`](Self::emit) without waiting.
     pub fn try_emit(&mut self, event: &Event) -> Result<()> {
-        let event = event.encode()?;
-        self.waiter.once(|writer| writer.write_event(Target::All, event.raw()))
+        self.send(Destination::All, event).try_now()
     }
 
     /// [`emit`](Self::emit) for a task.
     pub async fn emit_async(&mut self, event: &Event) -> Result<()> {
-        let event = event.encode()?;
-        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.write_event(Target::All, event.raw()))).await
+        self.send(Destination::All, event).await
     }
 
     /// Sends `event` to one subpartition, after its records so far, and flushes that. A barrier
-    /// is refused, as it must enter all subpartitions or none.
+    /// is refused, as it must enter all subpartitions or none. An event of up to 4 KiB never waits
+    /// for the consumer of another subpartition.
     pub fn emit_to(&mut self, subpartition: usize, event: &Event) -> Result<()> {
-        if matches!(event, Event::Barrier(_)) {
-            return Err(Error::invalid("a barrier goes to every subpartition: use `emit`"));
-        }
-        let event = event.encode()?;
-        self.waiter.block(|writer| writer.write_event(Target::Subpartition(subpartition), event.raw()))
+        self.send(subpartition, event).wait()
     }
 
     /// Makes every record so far visible to its consumer. It never waits.
@@ -186,17 +205,49 @@ impl Partition {
 
     /// Whether `subpartition` takes its [overdraft](PartitionBuilder::overdraft_bytes) now, without a
     /// wait. Also true if writing would fail at once. The subpartitions share that reserve, so ask
-    /// again after writing to another.
+    /// again after writing to another, or after a user event.
     pub fn has_room(&mut self, subpartition: usize) -> bool {
-        !self
-            .waiter
-            .once(|writer| writer.room(subpartition))
-            .is_err_and(|error| error.kind() == crate::ErrorKind::Full)
+        self.waiter.try_once(|writer| writer.room(subpartition)).is_ready()
+    }
+
+    /// Blocks until [`has_room`](Self::has_room), or gives
+    /// [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut) after `timeout`. It fails if writing would.
+    pub fn room_timeout(&mut self, subpartition: usize, timeout: Duration) -> Result<()> {
+        let outcome = self.waiter.block_for(timeout, |writer| writer.room(subpartition));
+        self.waiter.or_timed_out(outcome, timeout)
     }
 
     /// Waits until [`has_room`](Self::has_room). It fails if writing would.
     pub async fn room_async(&mut self, subpartition: usize) -> Result<()> {
         poll_fn(|cx| self.waiter.poll(cx, |writer| writer.room(subpartition))).await
+    }
+
+    /// A descriptor for an event loop. It becomes readable when a call that found no room may find
+    /// some. Then call [`clear_readiness`](Self::clear_readiness), and after that try again all that
+    /// was refused. Never read from it, and do not mix it with the calls for tasks.
+    pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
+        self.waiter.watched = true;
+        let doorbell = self.waiter.writer.pool.shared().doorbell();
+        // A call may have been refused before anybody watched.
+        doorbell.ring_always();
+        doorbell.fd().try_clone_to_owned().map_err(|error| Error::os("make a readiness descriptor", &error))
+    }
+
+    /// Makes [`readiness_fd`](Self::readiness_fd) unreadable. The next call that finds no room arms it.
+    pub fn clear_readiness(&mut self) {
+        self.waiter.writer.pool.shared().doorbell().clear();
+    }
+
+    /// Ends one channel after its last record, and never waits. Broadcasts and events skip it from
+    /// now on, and the wait on [`finish`](Self::finish) covers it. It fails if writing would.
+    pub fn finish_subpartition(&mut self, subpartition: usize) -> Result<()> {
+        self.waiter.writer.end_subpartition(subpartition, None)
+    }
+
+    /// Like [`finish_subpartition`](Self::finish_subpartition), but its consumer gets a failure with
+    /// the first 4 KiB of `reason`. The reason is left out if the pool has no room at all for it.
+    pub fn fail_subpartition(&mut self, subpartition: usize, reason: impl AsRef<str>) -> Result<()> {
+        self.waiter.writer.end_subpartition(subpartition, Some(reason.as_ref()))
     }
 
     /// Ends every channel after its last record. It never waits, so a thread can end several
@@ -213,7 +264,24 @@ impl Partition {
 
     /// A snapshot. Other threads get the same from [`Node::metrics`](crate::Node::metrics).
     pub fn metrics(&self) -> PartitionMetrics {
-        self.waiter.probe.snapshot()
+        self.waiter.writer.backpressure.probe.snapshot()
+    }
+
+    /// The subpartition whose turn it is, once those that have ended are skipped.
+    fn whose_turn(&mut self) -> usize {
+        for _ in 0..self.subpartitions() {
+            if !self.waiter.writer.pool.has_ended(self.next_in_turn) {
+                break;
+            }
+            self.pass_turn();
+        }
+        self.next_in_turn
+    }
+
+    #[inline(always)]
+    fn pass_turn(&mut self) {
+        self.next_in_turn =
+            if self.next_in_turn + 1 == self.subpartitions() { 0 } else { self.next_in_turn + 1 };
     }
 
     #[inline(always)]
@@ -233,14 +301,6 @@ impl Partition {
             return Ok(());
         }
         outlined(move || self.waiter.once(|writer| writer.write(target, &record, None)))
-    }
-
-    async fn put_async(&mut self, target: Target, record: Record<'_>) -> Result<()> {
-        if self.waiter.writer.append(target, &record) {
-            return Ok(());
-        }
-        let mut written = 0;
-        poll_fn(|cx| self.waiter.poll(cx, |writer| writer.write(target, &record, Some(&mut written)))).await
     }
 
     /// Claims from the open buffer, after `prepare` has opened one if that is too full.

@@ -10,20 +10,31 @@ use tidegate_transport::record::{HAS_TIMESTAMP, TIMESTAMP_BYTES, stride};
 pub struct Record<'a> {
     first: &'a [u8],
     more: &'a [&'a [u8]],
+    /// The size of `first` and `more` together.
+    len: usize,
     timestamp: Option<i64>,
+}
+
+/// How much of a record's frame is written.
+#[derive(Clone, Copy, Default)]
+pub(super) struct FramePosition {
+    /// The header, its padding, each of the record's slices and the timestamp are one piece each.
+    piece: usize,
+    offset: usize,
 }
 
 impl<'a> Record<'a> {
     /// A record of `bytes`.
     #[inline(always)]
     pub fn new(bytes: &'a [u8]) -> Self {
-        Self { first: bytes, more: &[], timestamp: None }
+        Self { first: bytes, more: &[], len: bytes.len(), timestamp: None }
     }
 
     /// One record of all `parts`, end to end.
     #[inline]
     pub fn vectored(parts: &'a [&'a [u8]]) -> Self {
-        Self { first: &[], more: parts, timestamp: None }
+        let len = parts.iter().fold(0usize, |len, part| len.saturating_add(part.len()));
+        Self { first: &[], more: parts, len, timestamp: None }
     }
 
     /// Adds a timestamp, which takes 8 bytes. Records with and without one can be mixed.
@@ -35,7 +46,7 @@ impl<'a> Record<'a> {
 
     #[inline(always)]
     pub(super) fn len(&self) -> usize {
-        self.more.iter().fold(self.first.len(), |len, part| len.saturating_add(part.len()))
+        self.len
     }
 
     /// Its framed size, for a `len` within the limit.
@@ -74,26 +85,34 @@ impl<'a> Record<'a> {
         self.frame(len, alignment, &mut framed[start..], <[u8]>::copy_from_slice);
     }
 
-    /// Writes the part of the frame that starts at `offset`.
+    /// Fills `part` with the frame from `at` on, and moves that past it.
     pub(super) fn frame_part(
         &self,
         alignment: usize,
-        mut offset: usize,
+        at: &mut FramePosition,
         mut part: &mut [u8],
         copier: &mut Copier,
     ) {
-        let (header, trailer) = (self.header(self.len()), self.timestamp.map(i64::to_le_bytes));
+        let (header, trailer) = (self.header(self.len), self.timestamp.map(i64::to_le_bytes));
         let front = [&header[..], &[0; 60][..alignment - 4], self.first];
-        for bytes in
-            front.into_iter().chain(self.more.iter().copied()).chain(trailer.as_ref().map(|bytes| &bytes[..]))
-        {
-            let skipped = offset.min(bytes.len());
-            let len = part.len().min(bytes.len() - skipped);
+        while !part.is_empty() {
+            let piece = match at.piece.checked_sub(front.len()) {
+                None => front[at.piece],
+                Some(index) if index < self.more.len() => self.more[index],
+                Some(index) => match &trailer {
+                    Some(trailer) if index == self.more.len() => trailer,
+                    _ => return,
+                },
+            };
+            let len = part.len().min(piece.len() - at.offset);
             copier.copy(
                 part.split_off_mut(..len).expect("it is no longer than the part"),
-                &bytes[skipped..][..len],
+                &piece[at.offset..][..len],
             );
-            offset -= skipped;
+            at.offset += len;
+            if at.offset == piece.len() {
+                *at = FramePosition { piece: at.piece + 1, offset: 0 };
+            }
         }
     }
 }

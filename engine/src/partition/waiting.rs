@@ -1,67 +1,92 @@
 //! The three ways to meet backpressure: refuse, block, or leave a waker.
 
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Transport};
 
 use super::writer::{PartitionWriter, WriteStep};
 use crate::Wait;
-use crate::probe::{Listed, PartitionProbe};
-use crate::wait::{Alarm, Spin, Spun, time_until};
+use crate::wait::{Alarm, Spin, Spun, deadline_after, time_until};
 
-/// An [`PartitionWriter`], and what it takes to wait for it.
+/// A [`PartitionWriter`], and what it takes to wait for it.
 pub(crate) struct Waiter {
     pub(super) writer: PartitionWriter,
-    pub(super) probe: Listed<PartitionProbe>,
-    /// The subpartition whose stopwatch runs.
+    /// The subpartition that the last step found full.
     blocked_on: Option<usize>,
+    /// An event loop watches the doorbell, so a refused call must leave that armed.
+    pub(super) watched: bool,
     relay: Option<Box<dyn Send + Sync>>,
     alarm: Alarm,
 }
 
 impl Waiter {
-    pub(super) fn new(writer: PartitionWriter, probe: Listed<PartitionProbe>) -> Self {
-        Self { writer, probe, blocked_on: None, relay: None, alarm: Alarm::default() }
+    pub(super) fn new(writer: PartitionWriter) -> Self {
+        Self { writer, blocked_on: None, watched: false, relay: None, alarm: Alarm::default() }
     }
 
-    /// Takes one step, and keeps the account of time spent without room.
     fn attempt(
         &mut self,
         step: &mut impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
     ) -> Poll<Result<()>> {
         self.writer.retry_at = None;
         let outcome = step(&mut self.writer);
-        let blocked_on =
+        self.blocked_on =
             if let Ok(WriteStep::Full(subpartition)) = outcome { Some(subpartition) } else { None };
-        if blocked_on != self.blocked_on {
-            let (watches, now) = (&self.probe.backpressured, Instant::now());
-            std::mem::replace(&mut self.blocked_on, blocked_on)
-                .into_iter()
-                .for_each(|subpartition| watches[subpartition].stop(|| now));
-            blocked_on.into_iter().for_each(|subpartition| watches[subpartition].start(now));
-        }
-        if blocked_on.is_some() { Poll::Pending } else { Poll::Ready(outcome.map(drop)) }
+        if self.blocked_on.is_some() { Poll::Pending } else { Poll::Ready(outcome.map(drop)) }
     }
 
-    pub(super) fn once(
+    /// `Pending` if there is no room now.
+    pub(super) fn try_once(
         &mut self,
         mut step: impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
-    ) -> Result<()> {
-        let Poll::Ready(outcome) = self.attempt(&mut step) else {
+    ) -> Poll<Result<()>> {
+        match self.attempt(&mut step) {
+            Poll::Pending if self.watched => self.attempt_before_sleep(None, &mut step),
+            outcome => outcome,
+        }
+    }
+
+    pub(super) fn once(&mut self, step: impl FnMut(&mut PartitionWriter) -> Result<WriteStep>) -> Result<()> {
+        let outcome = self.try_once(step);
+        self.or_full(outcome)
+    }
+
+    #[inline]
+    pub(super) fn or_full(&self, outcome: Poll<Result<()>>) -> Result<()> {
+        let Poll::Ready(outcome) = outcome else {
             let full = Error::new(ErrorKind::Full, "there is no room until the consumer catches up");
             return Err(full.on_channel(self.blocked_on.unwrap_or_default()));
         };
         outcome
     }
 
+    #[inline]
+    pub(super) fn or_timed_out(&self, outcome: Poll<Result<()>>, timeout: Duration) -> Result<()> {
+        let Poll::Ready(outcome) = outcome else {
+            let late =
+                Error::new(ErrorKind::TimedOut, format!("the consumer made no room within {timeout:?}"));
+            return Err(late.on_channel(self.blocked_on.unwrap_or_default()));
+        };
+        outcome
+    }
+
+    /// `Pending` if `timeout` passes.
+    pub(super) fn block_for(
+        &mut self,
+        timeout: Duration,
+        step: impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
+    ) -> Poll<Result<()>> {
+        self.block_until(deadline_after(timeout), step)
+    }
+
     /// `Pending` if the deadline passes.
-    pub(super) fn block_until(
+    fn block_until(
         &mut self,
         deadline: Option<Instant>,
         mut step: impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
     ) -> Poll<Result<()>> {
-        let mut outcome = self.attempt(&mut step);
+        let (mut outcome, mut slept) = (self.attempt(&mut step), false);
         while let Some(subpartition) = self.blocked_on {
             let remote = self.writer.published.subpartitions[subpartition]
                 .consumer
@@ -89,7 +114,15 @@ impl Waiter {
             if outcome.is_pending() {
                 let until = deadline.into_iter().chain(self.writer.retry_at).min();
                 self.writer.pool.shared().doorbell().wait(time_until(until));
+                slept = true;
             }
+        }
+        if self.watched && outcome.is_pending() {
+            outcome = self.attempt_before_sleep(None, &mut step);
+        }
+        // The wait may have taken a ring that was meant for the event loop.
+        if slept && self.watched {
+            self.writer.pool.shared().doorbell().ring_always();
         }
         outcome
     }
@@ -126,6 +159,8 @@ impl Waiter {
         self.writer.pool.shared().doorbell().prepare(cx.map(|cx| cx.waker()));
         let outcome = self.attempt(step);
         match outcome {
+            // An earlier refusal may still be waiting for its ring.
+            Poll::Ready(_) if self.watched => {}
             Poll::Ready(_) => self.writer.pool.shared().doorbell().cancel(),
             Poll::Pending => self
                 .writer

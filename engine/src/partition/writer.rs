@@ -10,6 +10,9 @@ use tidegate_transport::{
 };
 
 use super::Record;
+use super::backpressure::{Backpressure, Need};
+use super::record::FramePosition;
+use crate::probe::{Listed, PartitionProbe};
 
 /// The default alignment. The hot path is compiled for it, which folds its arithmetic away.
 pub(super) const PLAIN: usize = 4;
@@ -37,18 +40,21 @@ pub(crate) struct PartitionWriter {
     pub(super) published: Arc<PublishedPartition>,
     pub(super) node: NodeHandle,
     /// Where a spanning record is half-way. It is abandoned if anything else comes next.
-    spanning: Option<Target>,
+    spanning: Option<(Target, FramePosition)>,
     /// When the [`SIBLING_WAIT`] ends, from the first record that was crowded out until one is not.
     sibling_wait_ends: Option<Instant>,
     /// Retry the blocked write at this time, even without a wake-up.
     pub(super) retry_at: Option<Instant>,
+    pub(super) backpressure: Backpressure,
+    /// The subpartitions that were given their last event.
+    pub(super) told_of_end: Box<[bool]>,
     ended: bool,
 }
 
 impl PartitionWriter {
     pub(super) fn new(
         pool: Writer,
-        published: Arc<PublishedPartition>,
+        probe: Listed<PartitionProbe>,
         node: NodeHandle,
         alignment: usize,
         max_record_bytes: usize,
@@ -65,7 +71,9 @@ impl PartitionWriter {
             },
             copier: Copier::default(),
             max_reserve_bytes,
-            published,
+            published: probe.published.clone(),
+            told_of_end: vec![false; probe.published.subpartitions.len()].into(),
+            backpressure: Backpressure::new(probe),
             node,
             spanning: None,
             sibling_wait_ends: None,
@@ -123,7 +131,7 @@ impl PartitionWriter {
     }
 
     fn abandon(&mut self) {
-        if let Some(target) = self.spanning.take() {
+        if let Some((target, _)) = self.spanning.take() {
             // It has a slot of its own, so it fails only if nobody is left to read it.
             let _ = self.pool.write_event(
                 target,
@@ -132,65 +140,103 @@ impl PartitionWriter {
         }
     }
 
-    fn stalled(&mut self, stall: Stall) -> Result<WriteStep> {
+    /// Turns what the pool said into a step, and keeps the account of time spent without room.
+    fn conclude(&mut self, target: Target, need: Need, outcome: Result<(), Stall>) -> Result<WriteStep> {
+        let (subpartition, blamed) = match outcome {
+            Err(Stall::Full(subpartition)) => (subpartition, subpartition),
+            Err(Stall::Crowded(subpartition)) => {
+                (subpartition, self.pool.largest_holder(need == Need::Event).unwrap_or(subpartition))
+            }
+            _ => {
+                self.backpressure.served(target, need);
+                return outcome.map(|()| WriteStep::Done).map_err(|stall| self.error_of(stall));
+            }
+        };
+        self.backpressure.refused(target, need, blamed);
+        Ok(WriteStep::Full(if target == Target::All { blamed } else { subpartition }))
+    }
+
+    fn error_of(&mut self, stall: Stall) -> Error {
         match stall {
-            Stall::Full(subpartition) | Stall::Crowded(subpartition) => Ok(WriteStep::Full(subpartition)),
-            Stall::Closed(subpartition) => Err(self.why_closed(subpartition)),
-            Stall::NoRun => {
+            Stall::Closed(subpartition) if self.pool.has_ended(subpartition) => {
+                Error::invalid("the subpartition has been finished or failed").on_channel(subpartition)
+            }
+            Stall::Closed(subpartition) => self.why_closed(subpartition),
+            Stall::NoMemory(errno) => Error::os(
+                format_args!("commit memory for partition \"{}\"", self.published.name),
+                &std::io::Error::from_raw_os_error(errno),
+            ),
+            Stall::NoRun | Stall::Full(_) | Stall::Crowded(_) => {
                 let limit = self.max_reserve_bytes;
                 let advice = "use a call that waits, or raise max_reserve_bytes";
                 let message =
                     format!("a record over {limit} bytes cannot be written in one step now; {advice}");
-                Err(Error::new(ErrorKind::RecordTooLarge, message))
+                Error::new(ErrorKind::RecordTooLarge, message)
             }
         }
     }
 
     /// Writes `record`. With `written`, which starts at 0, it may go in parts over several steps.
+    /// It starts again if anything else was written between two of those.
     pub(crate) fn write(
         &mut self,
         target: Target,
         record: &Record<'_>,
         written: Option<&mut usize>,
     ) -> Result<WriteStep> {
-        let (len, alignment) = (record.len(), self.alignment);
-        if len > self.max_record_bytes {
-            return Err(too_large(len, self.max_record_bytes, "max_record_bytes"));
+        if record.len() > self.max_record_bytes {
+            return Err(too_large(record.len(), self.max_record_bytes, "max_record_bytes"));
         }
-        let stride = record.stride(len, alignment);
-        if written.as_deref().is_none_or(|&written| written == 0) {
-            self.begin(target)?;
-            match self.pool.claim(target, stride) {
-                Ok(mut claim) => {
-                    record.frame(len, alignment, claim.bytes(), |to, from| self.copier.copy(to, from));
-                    claim.commit();
-                    self.sibling_wait_ends = self.sibling_wait_ends.filter(|_| stride <= EXCLUSIVE_BYTES);
-                    return Ok(WriteStep::Done);
-                }
-                Err(Stall::Crowded(subpartition)) if written.is_some() => {
-                    let now = Instant::now();
-                    if now < *self.sibling_wait_ends.get_or_insert(now + SIBLING_WAIT) {
-                        self.retry_at = self.sibling_wait_ends;
-                        return Ok(WriteStep::Full(subpartition));
-                    }
-                }
-                Err(Stall::NoRun) => {}
-                Err(stall) => return self.stalled(stall),
+        let resumes = self.spanning.is_some() && written.as_deref().is_some_and(|&written| written > 0);
+        let outcome = match written {
+            Some(written) if resumes => {
+                self.check(target)?;
+                self.write_parts(target, record, written)
             }
+            written => {
+                self.begin(target)?;
+                match (self.write_whole(target, record), written) {
+                    (Err(stall), Some(written)) if self.must_go_in_parts(stall) => {
+                        *written = 0;
+                        self.write_parts(target, record, written)
+                    }
+                    (outcome, _) => outcome,
+                }
+            }
+        };
+        self.conclude(target, Need::Record, outcome)
+    }
+
+    fn write_whole(&mut self, target: Target, record: &Record<'_>) -> Result<(), Stall> {
+        let stride = record.stride(record.len(), self.alignment);
+        let mut claim = self.pool.claim(target, stride)?;
+        record.frame(record.len(), self.alignment, claim.bytes(), |to, from| self.copier.copy(to, from));
+        claim.commit();
+        self.sibling_wait_ends = self.sibling_wait_ends.filter(|_| stride <= EXCLUSIVE_BYTES);
+        Ok(())
+    }
+
+    fn must_go_in_parts(&mut self, stall: Stall) -> bool {
+        if let Stall::Crowded(_) = stall {
+            let now = Instant::now();
+            let ends = *self.sibling_wait_ends.get_or_insert(now + SIBLING_WAIT);
+            self.retry_at = (now < ends).then_some(ends);
+            return now >= ends;
         }
-        let Some(written) = written else { return self.stalled(Stall::NoRun) };
+        stall == Stall::NoRun
+    }
+
+    fn write_parts(&mut self, target: Target, record: &Record<'_>, written: &mut usize) -> Result<(), Stall> {
+        let stride = record.stride(record.len(), self.alignment);
+        let mut at = self.spanning.map_or(FramePosition::default(), |(_, at)| at);
         while *written < stride {
-            self.check(target)?;
-            let mut claim = match self.pool.claim_part(target, stride - *written) {
-                Ok(claim) => claim,
-                Err(stall) => return self.stalled(stall),
-            };
-            record.frame_part(alignment, *written, claim.bytes(), &mut self.copier);
+            let mut claim = self.pool.claim_part(target, stride - *written)?;
+            record.frame_part(self.alignment, &mut at, claim.bytes(), &mut self.copier);
             *written += claim.as_slice().len();
             claim.commit_part((stride - *written) as u32);
-            self.spanning = (*written < stride).then_some(target);
+            self.spanning = (*written < stride).then_some((target, at));
         }
-        Ok(WriteStep::Done)
+        Ok(())
     }
 
     /// Makes sure that the next claim of `len` payload bytes on `subpartition` succeeds.
@@ -199,45 +245,63 @@ impl PartitionWriter {
             let setting = if len > self.max_record_bytes { "max_record_bytes" } else { "max_reserve_bytes" };
             return Err(too_large(len, self.max_reserve_bytes, setting));
         }
-        self.begin(Target::Subpartition(subpartition))?;
-        match self.pool.prepare(Target::Subpartition(subpartition), stride(len, self.alignment)) {
-            Ok(()) => Ok(WriteStep::Done),
-            Err(stall) => self.stalled(stall),
-        }
+        let target = Target::Subpartition(subpartition);
+        self.begin(target)?;
+        let outcome = self.pool.prepare(target, stride(len, self.alignment));
+        self.conclude(target, Need::Record, outcome)
     }
 
     pub(crate) fn write_event(&mut self, target: Target, event: RawEvent<'_>) -> Result<WriteStep> {
         self.begin(target)?;
-        self.pool
-            .write_event(target, event)
-            .map_or_else(|stall| self.stalled(stall), |()| Ok(WriteStep::Done))
+        let outcome = self.pool.write_event(target, event);
+        self.conclude(target, Need::Event, outcome)
     }
 
     pub(crate) fn room(&mut self, subpartition: usize) -> Result<WriteStep> {
         self.check(Target::Subpartition(subpartition))?;
-        self.pool.room(subpartition).map_or_else(|stall| self.stalled(stall), |()| Ok(WriteStep::Done))
+        let outcome = self.pool.room(subpartition);
+        self.conclude(Target::Subpartition(subpartition), Need::Record, outcome)
     }
 
-    /// Queues the end, or with a `reason` the failure. Returns the subpartitions that got it.
-    pub(super) fn end(&mut self, reason: Option<&str>) -> Vec<usize> {
+    /// Queues the end of `target`, or with a `reason` its failure. It has a slot of its own, and goes
+    /// without its reason sooner than wait.
+    fn write_last(&mut self, target: Target, reason: Option<&str>) -> Result<(), Stall> {
+        let (tag, body) = reason.map_or((tag::END, ""), |reason| (tag::FAIL, limits::cut_reason(reason)));
+        let event = RawEvent { tag, value: 0, body: body.as_bytes(), room: EventRoom::Last };
+        self.backpressure.served(target, Need::Record);
+        self.pool
+            .write_event(target, event)
+            .or_else(|_| self.pool.write_event(target, RawEvent { body: &[], ..event }))?;
+        self.pool.recipients().iter().for_each(|&subpartition| self.told_of_end[subpartition] = true);
+        Ok(())
+    }
+
+    /// Ends one subpartition, or with a `reason` fails it.
+    pub(super) fn end_subpartition(&mut self, subpartition: usize, reason: Option<&str>) -> Result<()> {
+        let target = Target::Subpartition(subpartition);
+        self.begin(target)?;
+        self.write_last(target, reason).map_err(|stall| self.error_of(stall))?;
+        self.pool.end(subpartition);
+        self.drive();
+        Ok(())
+    }
+
+    /// Queues the end, or with a `reason` the failure, of every subpartition that is still open.
+    pub(super) fn end(&mut self, reason: Option<&str>) {
         self.abandon();
         self.ended = true;
         if self.published.stopped.get().is_some() {
             // Whoever stopped it has told the consumers why.
-            return Vec::new();
+            return self.pool.finish();
         }
-        let reason = reason.map(limits::cut_reason);
-        let (tag, body) = reason.map_or((tag::END, &[][..]), |reason| (tag::FAIL, reason.as_bytes()));
-        let sent =
-            self.pool.write_event(Target::All, RawEvent { tag, value: 0, body, room: EventRoom::Last });
-        let recipients = if sent.is_ok() { self.pool.recipients().to_vec() } else { Vec::new() };
-        self.pool.seal_all();
+        // It fails only if nobody is left to read it.
+        let _ = self.write_last(Target::All, reason);
+        self.pool.finish();
         match reason {
             Some(reason) => self.node.withdraw(&self.published, reason),
             None => self.node.end(&self.published),
         }
         self.drive();
-        recipients
     }
 
     /// Sends what is flushed, if callers drive the I/O.

@@ -1,5 +1,9 @@
 //! The sizes and counts from which a partition's pool and rings are laid out.
 
+/// The smallest floating buffer. It holds 4 KiB of payload with its headers, and as an odd number of
+/// cache lines it keeps the buffers of many subpartitions out of each other's cache sets.
+pub const UNIT_BYTES: usize = 4096 + 5 * 64;
+
 /// The dimensions of a writer's memory.
 #[derive(Clone, Copy, Debug)]
 pub struct PoolConfig {
@@ -9,9 +13,9 @@ pub struct PoolConfig {
     pub slots: usize,
     /// Slots that data leaves free for events.
     pub reserved_slots: usize,
-    /// The size of a floating buffer, a multiple of 64.
+    /// The size of a floating buffer, a multiple of 64. Buffers are smaller while the budget is short.
     pub buffer_bytes: usize,
-    /// The number of floating buffers.
+    /// The most floating buffers.
     pub buffers: usize,
     /// The largest claim that is sure to succeed once readers catch up.
     pub max_claim_bytes: usize,
@@ -23,4 +27,28 @@ pub struct PoolConfig {
     pub alignment: usize,
     /// Whether to try for huge pages.
     pub huge_pages: bool,
+}
+
+impl PoolConfig {
+    /// The size of buffer that suits `floating_bytes`, from 4 KiB to 128 KiB: each subpartition
+    /// should be able to fill one while its reader has another.
+    pub fn buffer_bytes_for(floating_bytes: usize, subpartitions: usize) -> usize {
+        let doublings = (floating_bytes / (2 * subpartitions).max(8) / 4096).clamp(1, 32).ilog2();
+        // No count is a multiple of four, which would crowd the buffers into few cache sets.
+        [1, 2, 3, 7, 15, 30][doublings as usize] * UNIT_BYTES
+    }
+
+    /// The size of the floating buffers' units, and the number of those.
+    pub(crate) fn floating_units(&self) -> (usize, usize) {
+        let unit_bytes = self.buffer_bytes.min(UNIT_BYTES);
+        (unit_bytes, self.buffers * self.buffer_bytes.div_ceil(unit_bytes))
+    }
+
+    /// The size of a buffer while the pool may have only `limit_bytes`.
+    pub(crate) fn buffer_bytes_within(&self, limit_bytes: usize) -> usize {
+        if limit_bytes >= self.buffers * self.buffer_bytes {
+            return self.buffer_bytes;
+        }
+        self.buffer_bytes.min(Self::buffer_bytes_for(limit_bytes, self.subpartitions))
+    }
 }

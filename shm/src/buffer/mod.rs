@@ -1,7 +1,11 @@
 //! The memory that holds bytes: sealed regions, a writer's pool in one of them, and receive slabs.
 
+mod arena;
+mod bitmap;
+pub(crate) mod budget;
 pub(crate) mod config;
 pub(crate) mod copier;
 pub(crate) mod pool;
 pub(crate) mod region;
+mod shares;
 pub(crate) mod slab;

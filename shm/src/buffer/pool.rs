@@ -1,28 +1,46 @@
 //! The writer's private account of its payload region. It deals in offsets and touches no memory.
 //!
 //! ```text
-//! | floating buffers | one exclusive buffer per subpartition, and one for broadcasts | spare | events | last event |
+//! | floating | an exclusive buffer per subpartition, and one for broadcasts | spare | overdrafts | events | last event |
 //! ```
 //!
-//! Floating buffers are shared by all subpartitions, and a run of them holds a large claim. A subpartition's home
-//! buffer is its guaranteed minimum. The spare guarantees the largest claim. Only floating
-//! buffers can be pinned, so readers that pin all they may still leave every subpartition a way forward.
+//! Floating memory is shared by all subpartitions (`shares.rs`), and any run of its units can be a
+//! buffer. The exclusive buffer is a subpartition's guaranteed minimum. The spare guarantees the largest
+//! claim, and each of the two overdraft blocks holds a whole overdraft. Only floating buffers can be
+//! pinned, so readers that pin all they may still leave every subpartition a way forward.
+//!
+//! A block's pages are committed before it is first handed out. The floating part grows from its
+//! start, only when no buffer is free, and as far as the budget allows. It never shrinks: the seal
+//! that keeps readers from writing to the region also forbids punching holes in it.
 
+use std::num::NonZeroU32;
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::PoolConfig;
+use nix::errno::Errno;
+
+use super::arena::Arena;
+use super::bitmap::Bitmap;
+use super::region::PAGE_BYTES;
+use super::shares::{Shares, Supply};
+use crate::{PoolBudget, PoolConfig};
 
 /// The size of a subpartition's exclusive buffer: an odd number of cache lines, so that those share no cache sets.
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
+/// Ordinary events stay below this unit, so they cannot split the room of the reserved ones.
+const RESERVED_EVENTS: usize = EVENT_UNITS / 2;
+/// Reserved events of one unit gather from here on, so they do not split it either.
+const SMALL_RESERVED_EVENTS: usize = EVENT_UNITS - 16;
 const LAST_EVENT_BYTES: usize = 4096;
 
-const FLOATING: u8 = 0;
-const EXCLUSIVE: u8 = 1;
-const SPARE: u8 = 2;
-const EVENTS: u8 = 3;
-const LAST_EVENT: u8 = 4;
+const FLOATING: usize = 0;
+const EXCLUSIVE: usize = 1;
+const SPARE: usize = 2;
+const OVERDRAFTS: usize = 3;
+const EVENTS: usize = 4;
+const LAST_EVENT: usize = 5;
 
 /// How much of the reserve for events one event may use, in slots and in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,16 +51,17 @@ pub enum EventRoom {
     Reserved,
     /// The last slot but one. Only one such event may follow each slot of data.
     AfterData,
-    /// The last slot, and 4 KiB of its own.
+    /// The last slot, and 4 KiB of its own if it ends every subpartition.
     Last,
 }
 
 /// Each arena's unit size and number of units, in the order of their constants.
-fn arenas(config: &PoolConfig) -> [(usize, usize); 5] {
+fn arenas(config: &PoolConfig) -> [(usize, usize); 6] {
     [
-        (config.buffer_bytes, config.buffers),
+        config.floating_units(),
         (EXCLUSIVE_BYTES, config.subpartitions + 1),
         (config.max_claim_bytes.next_multiple_of(64), 1),
+        (config.overdraft_bytes.next_multiple_of(64), if config.overdraft_bytes > 0 { 2 } else { 0 }),
         (EVENT_UNIT_BYTES, EVENT_UNITS),
         (LAST_EVENT_BYTES, 1),
     ]
@@ -54,216 +73,314 @@ pub(crate) fn size_bytes(config: &PoolConfig) -> usize {
 
 /// A counted reference to one or more adjacent units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Block(u32);
+pub(crate) struct Block(NonZeroU32);
 
 impl Block {
-    fn new(arena: u8, unit: usize) -> Self {
-        Self(u32::from(arena) << 28 | unit as u32)
+    fn new(arena: usize, unit: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add((arena << 28 | unit) as u32))
     }
 
     fn arena(self) -> usize {
-        self.0 as usize >> 28
+        (self.0.get() as usize - 1) >> 28
     }
 
     fn unit(self) -> usize {
-        self.0 as usize & ((1 << 28) - 1)
+        (self.0.get() as usize - 1) & ((1 << 28) - 1)
     }
 
     pub(crate) fn is_floating(self) -> bool {
-        self.arena() == FLOATING.into()
+        self.arena() == FLOATING
+    }
+
+    pub(crate) fn is_exclusive(self) -> bool {
+        self.arena() == EXCLUSIVE
     }
 
     pub(crate) fn is_spare(self) -> bool {
-        self.arena() == SPARE.into()
+        self.arena() == SPARE
+    }
+
+    pub(crate) fn is_overdraft(self) -> bool {
+        self.arena() == OVERDRAFTS
     }
 }
 
-#[derive(Clone, Copy, Default)]
-struct Use {
-    references: u32,
-    units: u32,
-}
+/// Backs a range of the region with memory.
+pub(crate) type Commit = Box<dyn Fn(Range<usize>) -> Result<(), Errno> + Send + Sync>;
 
-struct Arena {
-    offset: usize,
-    unit_bytes: usize,
-    /// Indexed by a block's first unit.
-    uses: Box<[Use]>,
-    taken: Box<[u64]>,
-    free: usize,
-    /// Where the next search starts, so that the oldest buffer is reused first.
+pub(crate) struct Pool {
+    config: PoolConfig,
+    arenas: [Arena; 6],
+    shares: Shares,
+    budget: Arc<dyn PoolBudget>,
+    /// The floating units that are paid for, from the first.
+    grown_units: usize,
+    /// The floating units that the pool might have when it last asked. At least `grown_units`.
+    limit_units: usize,
+    /// The size of a floating buffer under that limit.
+    buffer_bytes: usize,
+    /// Where the next search for a floating buffer starts, so that the oldest is reused first.
     rotor: usize,
+    committed: Bitmap,
+    commit: Commit,
+    /// Why pages could not be committed, until the writer takes it.
+    pub(crate) commit_error: Option<Errno>,
 }
-
-impl Arena {
-    fn is_taken(&self, unit: usize) -> bool {
-        self.taken[unit / 64] >> (unit % 64) & 1 == 1
-    }
-
-    fn flip(&mut self, units: Range<usize>) {
-        units.for_each(|unit| self.taken[unit / 64] ^= 1 << (unit % 64));
-    }
-
-    fn find(&self, from: usize, units: usize) -> Option<usize> {
-        let (mut start, mut unit) = (from, from);
-        while unit < self.uses.len() {
-            if self.is_taken(unit) {
-                unit += (self.taken[unit / 64] >> (unit % 64)).trailing_ones() as usize;
-                start = unit;
-            } else if unit + 1 - start == units {
-                return Some(start);
-            } else {
-                unit += 1;
-            }
-        }
-        None
-    }
-
-    fn take_at(&mut self, start: usize, units: usize) -> usize {
-        self.flip(start..start + units);
-        self.uses[start] = Use { references: 1, units: units as u32 };
-        self.free -= units;
-        self.rotor = start + units;
-        start
-    }
-
-    fn take(&mut self, len: usize, leave_units: usize) -> Option<usize> {
-        let units = len.div_ceil(self.unit_bytes).max(1);
-        if units + leave_units > self.free {
-            return None;
-        }
-        let start = self.find(self.rotor, units).or_else(|| self.find(0, units))?;
-        Some(self.take_at(start, units))
-    }
-}
-
-pub(crate) struct Pool([Arena; 5]);
 
 impl Pool {
-    pub(crate) fn new(config: &PoolConfig) -> Self {
+    pub(crate) fn new(config: &PoolConfig, budget: Arc<dyn PoolBudget>, commit: Commit) -> Self {
         assert!(config.buffer_bytes.is_multiple_of(64) && config.max_claim_bytes > 0);
         let mut end = 0;
-        Self(arenas(config).map(|(unit_bytes, units)| {
-            let offset = end;
+        let arenas = arenas(config).map(|(unit_bytes, units)| {
             end += unit_bytes * units;
-            Arena {
-                offset,
-                unit_bytes,
-                uses: vec![Use::default(); units].into(),
-                taken: vec![0; units.div_ceil(64)].into(),
-                free: units,
-                rotor: 0,
-            }
-        }))
+            Arena::new(end - unit_bytes * units, unit_bytes, units)
+        });
+        let mut pool = Self {
+            config: *config,
+            arenas,
+            shares: Shares::new(config.subpartitions),
+            budget,
+            grown_units: 0,
+            limit_units: 0,
+            buffer_bytes: config.buffer_bytes_within(0),
+            rotor: 0,
+            committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
+            commit,
+            commit_error: None,
+        };
+        pool.follow_budget();
+        pool
     }
 
-    fn take(&mut self, arena: u8, len: usize, leave_units: usize) -> Option<Block> {
-        self.0[usize::from(arena)].take(len, leave_units).map(|unit| Block::new(arena, unit))
-    }
-
-    pub(crate) fn take_floating(&mut self, len: usize) -> Option<Block> {
-        self.take(FLOATING, len, 0)
-    }
-
-    /// `subpartition`'s exclusive buffer, or the spare for what does not fit that.
-    pub(crate) fn take_guaranteed(&mut self, subpartition: usize, len: usize) -> Option<Block> {
-        if len > EXCLUSIVE_BYTES {
-            return self.take(SPARE, len, 0);
+    /// Asks the budget how large the floating part may be now.
+    pub(crate) fn follow_budget(&mut self) {
+        let floating = &self.arenas[FLOATING];
+        let allowed_units = self.budget.limit_bytes(self.shares.consumed_bytes) / floating.unit_bytes;
+        let limit_units = allowed_units.clamp(self.grown_units, floating.uses.len());
+        if std::mem::replace(&mut self.limit_units, limit_units) != limit_units {
+            self.buffer_bytes = self.config.buffer_bytes_within(self.limit_bytes());
         }
-        let exclusive = &mut self.0[usize::from(EXCLUSIVE)];
-        (!exclusive.is_taken(subpartition)).then(|| Block::new(EXCLUSIVE, exclusive.take_at(subpartition, 1)))
+    }
+
+    fn limit_bytes(&self) -> usize {
+        self.limit_units * self.arenas[FLOATING].unit_bytes
+    }
+
+    /// The sealed bytes at which a subpartition has no more room, under the present limit.
+    pub(crate) fn backlog_bytes(&self) -> usize {
+        if self.limit_units == self.arenas[FLOATING].uses.len() {
+            return self.config.backlog_bytes;
+        }
+        let all_but_one_buffer = self.limit_bytes().saturating_sub(2 * self.buffer_bytes);
+        self.config.backlog_bytes.min(all_but_one_buffer.max(4 * self.buffer_bytes))
+    }
+
+    pub(crate) fn allows_pins(&self) -> bool {
+        self.budget.allows_pins()
+    }
+
+    /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so
+    /// much is free. See [`Shares::grant`].
+    pub(crate) fn grant(&self, owner: usize, len: usize, no_other_way: bool) -> Option<usize> {
+        let floating = &self.arenas[FLOATING];
+        let free_bytes = (self.limit_units - floating.taken_units) * floating.unit_bytes;
+        let supply = Supply { limit_bytes: self.limit_bytes(), free_bytes, buffer_bytes: self.buffer_bytes };
+        self.shares.grant(owner, len, supply, no_other_way).filter(|_| len.max(1) <= free_bytes)
+    }
+
+    /// Takes `len` floating bytes without growing the pool.
+    pub(crate) fn reuse_floating(&mut self, owner: usize, len: usize) -> Option<Block> {
+        let floating = &self.arenas[FLOATING];
+        let units = floating.units_for(len);
+        if floating.taken_units + units > self.grown_units {
+            return None;
+        }
+        let from = |start| floating.find(start..self.grown_units, units, units);
+        self.take(FLOATING, from(self.rotor).or_else(|| from(0))?, owner)
+    }
+
+    /// Takes `wanted_len` floating bytes, or else as few as `len`, growing the pool if need be.
+    pub(crate) fn take_floating(&mut self, owner: usize, len: usize, wanted_len: usize) -> Option<Block> {
+        let floating = &self.arenas[FLOATING];
+        let (least, most) = (floating.units_for(len), floating.units_for(len.max(wanted_len)));
+        let find = |least| floating.find(0..self.limit_units, least, most);
+        let mut units = find(most).or_else(|| find(least))?;
+        if units.end > self.grown_units {
+            if self.budget.grow(units.end * floating.unit_bytes) {
+                self.grown_units = units.end;
+            } else {
+                units = floating.find(0..self.grown_units, least, most)?;
+            }
+        }
+        self.take(FLOATING, units, owner)
+    }
+
+    pub(crate) fn is_exclusive_free(&self, owner: usize) -> bool {
+        self.arenas[EXCLUSIVE].uses[owner].references == 0
+    }
+
+    pub(crate) fn take_exclusive(&mut self, owner: usize) -> Option<Block> {
+        self.is_exclusive_free(owner).then(|| self.take(EXCLUSIVE, owner..owner + 1, owner))?
+    }
+
+    /// The spare, of which only `len` bytes may be touched.
+    pub(crate) fn take_spare(&mut self, owner: usize, len: usize) -> Option<Block> {
+        let start = self.arenas[SPARE].bytes(self.arenas[SPARE].find(0..1, 1, 1)?).start;
+        self.commit(start..start + len)?;
+        self.arenas[SPARE].take(0..1, owner);
+        Some(Block::new(SPARE, 0))
+    }
+
+    /// Whether [`Pool::take_overdraft`] will succeed.
+    pub(crate) fn has_overdraft(&mut self) -> bool {
+        let overdrafts = &self.arenas[OVERDRAFTS];
+        overdrafts
+            .find(0..2, 1, 1)
+            .map(|units| overdrafts.bytes(units))
+            .and_then(|bytes| self.commit(bytes))
+            .is_some()
+    }
+
+    pub(crate) fn take_overdraft(&mut self, owner: usize) -> Option<Block> {
+        self.take(OVERDRAFTS, self.arenas[OVERDRAFTS].find(0..2, 1, 1)?, owner)
     }
 
     pub(crate) fn take_event(&mut self, len: usize, room: EventRoom) -> Option<Block> {
-        match room {
-            EventRoom::Ordinary => self.take(EVENTS, len, EVENT_UNITS / 2),
-            EventRoom::Reserved | EventRoom::AfterData => self.take(EVENTS, len, 0),
-            EventRoom::Last => self.take(LAST_EVENT, len, 0),
+        let arena = if room == EventRoom::Last { LAST_EVENT } else { EVENTS };
+        let count = self.arenas[arena].units_for(len);
+        let find = |among| self.arenas[arena].find(among, count, count);
+        let units = match room {
+            EventRoom::Ordinary | EventRoom::Last => find(0..RESERVED_EVENTS),
+            EventRoom::Reserved | EventRoom::AfterData => [SMALL_RESERVED_EVENTS, RESERVED_EVENTS, 0]
+                .into_iter()
+                .skip(usize::from(count > 1))
+                .find_map(|start| find(start..EVENT_UNITS)),
+        };
+        self.take(arena, units?, 0)
+    }
+
+    fn take(&mut self, arena: usize, units: Range<usize>, owner: usize) -> Option<Block> {
+        let bytes = self.arenas[arena].bytes(units.clone());
+        self.commit(bytes.clone())?;
+        if arena == FLOATING {
+            *self.shares.held_bytes(owner) += bytes.len();
+            self.rotor = units.end;
         }
+        self.arenas[arena].take(units.clone(), owner);
+        Some(Block::new(arena, units.start))
+    }
+
+    fn commit(&mut self, bytes: Range<usize>) -> Option<()> {
+        let end = bytes.end.div_ceil(PAGE_BYTES);
+        let start = self.committed.first(bytes.start / PAGE_BYTES..end, false);
+        if start < end {
+            let committed = (self.commit)(start * PAGE_BYTES..end * PAGE_BYTES);
+            committed.map_err(|errno| self.commit_error = Some(errno)).ok()?;
+            self.committed.fill(start..end, true);
+        }
+        Some(())
+    }
+
+    /// Counts a floating block against another owner's share.
+    pub(crate) fn transfer(&mut self, block: Block, owner: usize) {
+        let len = self.range(block).len();
+        let before = std::mem::replace(&mut self.arenas[FLOATING].uses[block.unit()].owner, owner as u32);
+        *self.shares.held_bytes(before as usize) -= len;
+        *self.shares.held_bytes(owner) += len;
     }
 
     pub(crate) fn range(&self, block: Block) -> Range<usize> {
-        let arena = &self.0[block.arena()];
-        let start = arena.offset + block.unit() * arena.unit_bytes;
-        start..start + arena.uses[block.unit()].units as usize * arena.unit_bytes
+        let arena = &self.arenas[block.arena()];
+        arena.bytes(block.unit()..block.unit() + arena.uses[block.unit()].units as usize)
     }
 
     pub(crate) fn share(&mut self, block: Block) -> Block {
-        self.0[block.arena()].uses[block.unit()].references += 1;
+        self.arenas[block.arena()].uses[block.unit()].references += 1;
         block
     }
 
     pub(crate) fn release(&mut self, block: Block) {
-        let (arena, start) = (&mut self.0[block.arena()], block.unit());
-        let used = &mut arena.uses[start];
-        used.references = used.references.checked_sub(1).expect("a buffer was freed twice");
-        if used.references == 0 {
-            let units = used.units as usize;
-            arena.flip(start..start + units);
-            arena.free += units;
+        let arena = &mut self.arenas[block.arena()];
+        let Some(used) = arena.release(block.unit()) else { return };
+        let (owner, bytes) = (used.owner as usize, used.units as usize * arena.unit_bytes);
+        if block.is_floating() {
+            *self.shares.held_bytes(owner) -= bytes;
+        }
+        if block.arena() < EVENTS {
+            // The spare can be far larger than what was in it.
+            let bytes = if block.is_spare() { EXCLUSIVE_BYTES } else { bytes };
+            self.shares.consume(owner, bytes, self.limit_bytes());
         }
     }
 
-    pub(crate) fn free_floating_bytes(&self) -> usize {
-        let floating = &self.0[usize::from(FLOATING)];
-        floating.free * floating.unit_bytes
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.arenas.iter().map(|arena| arena.taken_units * arena.unit_bytes).sum()
     }
 
-    pub(crate) fn used_bytes(&self) -> usize {
-        self.0.iter().map(|arena| (arena.uses.len() - arena.free) * arena.unit_bytes).sum()
+    /// Tells the budget that nothing more will be taken.
+    pub(crate) fn finish(&self) {
+        let first = self.arenas[EXCLUSIVE].bytes(0..0).start.div_ceil(PAGE_BYTES);
+        let (mut pages, mut untouched) = (first..size_bytes(&self.config) / PAGE_BYTES, 0);
+        while let Some(run) = self.committed.clear_run(pages.clone(), 1, pages.len()) {
+            (untouched, pages.start) = (untouched + run.len(), run.end);
+        }
+        self.budget.finish(untouched * PAGE_BYTES);
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
+    use crate::buffer::budget::Unlimited;
 
-    fn pool(buffers: usize) -> Pool {
-        Pool::new(&PoolConfig {
+    fn pool(buffers: usize, commit: Commit) -> Pool {
+        let config = PoolConfig {
             subpartitions: 2,
             slots: 8,
             reserved_slots: 2,
-            buffer_bytes: 64,
+            buffer_bytes: 4096,
             buffers,
             max_claim_bytes: 8192,
             backlog_bytes: 1,
             overdraft_bytes: 0,
             alignment: 4,
             huge_pages: false,
-        })
-    }
-
-    #[test]
-    fn a_run_needs_adjacent_buffers_even_across_bitmap_words() {
-        let mut pool = pool(130);
-        let blocks: Vec<_> = std::iter::from_fn(|| pool.take_floating(1)).collect();
-        assert_eq!(blocks.len(), 130);
-        for unit in [3, 63, 129] {
-            pool.release(blocks[unit]);
-        }
-        assert_eq!(pool.take_floating(128), None);
-        pool.release(blocks[64]);
-        let run = pool.take_floating(128).unwrap();
-        assert_eq!(pool.range(run), 63 * 64..65 * 64);
+        };
+        Pool::new(&config, Arc::new(Unlimited), commit)
     }
 
     #[test]
     fn a_shared_block_is_free_after_its_last_release() {
-        let mut pool = pool(1);
-        let block = pool.take_floating(1).unwrap();
+        let mut pool = pool(1, Box::new(|_| Ok(())));
+        let block = pool.take_floating(0, 1, 1).unwrap();
         pool.share(block);
         pool.release(block);
-        assert_eq!(pool.take_floating(1), None);
+        assert_eq!(pool.take_floating(0, 1, 1), None);
         pool.release(block);
         assert_eq!(pool.used_bytes(), 0);
     }
 
     #[test]
     fn each_subpartition_has_its_own_minimum() {
-        let mut pool = pool(0);
-        assert!(pool.take_guaranteed(0, 100).is_some());
-        assert!(pool.take_guaranteed(0, 100).is_none());
-        assert!(pool.take_guaranteed(1, 100).is_some());
-        assert!(pool.take_guaranteed(1, 8192).unwrap().is_spare());
+        let mut pool = pool(0, Box::new(|_| Ok(())));
+        assert!(pool.take_exclusive(0).is_some());
+        assert!(pool.take_exclusive(0).is_none());
+        assert!(pool.take_exclusive(1).is_some());
+        assert!(pool.take_spare(1, 8192).is_some());
+    }
+
+    #[test]
+    fn no_block_is_handed_out_whose_pages_could_not_be_committed() {
+        let mut pool = pool(9, Box::new(|bytes| if bytes.end <= 8192 { Ok(()) } else { Err(Errno::ENOSPC) }));
+        let block = pool.take_floating(0, 8192, 0).unwrap();
+        let refused = [
+            pool.take_floating(0, 1, 1),
+            pool.take_exclusive(0),
+            pool.take_spare(0, 1),
+            pool.take_event(1, EventRoom::Last),
+        ];
+        assert_eq!((refused, pool.commit_error), ([None; 4], Some(Errno::ENOSPC)));
+        pool.release(block);
+        assert!(pool.reuse_floating(1, 8192).is_some());
     }
 }

@@ -10,28 +10,39 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, FcntlArg, SealFlag, fallocate, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::resource::{Resource, getrlimit};
 
 use crate::Corrupt;
 use crate::sync::AtomicU64;
 
+pub(crate) const PAGE_BYTES: usize = 4096;
 pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// On Linux 5.10 and 6.1 any signal makes `fallocate` undo its work, so one call must be over well within
+/// the tick of a profiler's timer.
+const COMMIT_STEP_BYTES: usize = 256 << 10;
 
-/// A mapping of a memfd that cannot shrink, so no access to it can raise SIGBUS.
+/// A mapping of a memfd that cannot shrink, so no access to a committed page can raise SIGBUS.
 pub(crate) struct Region(MmapRaw);
 
 impl Region {
-    /// Creates a region that only this mapping can ever write.
+    /// Creates a region that only this mapping can ever write. Huge pages are committed at once, and
+    /// others are left to [`Region::commit`].
     pub(crate) fn create_payload(size_bytes: usize, huge: bool) -> io::Result<(Self, OwnedFd)> {
         let create =
             |flags| Self::create("tidegate-payload", size_bytes, flags, SealFlag::F_SEAL_FUTURE_WRITE);
         if !huge {
             return create(MFdFlags::empty());
         }
-        create(MFdFlags::MFD_HUGETLB).or_else(|_| {
+        let commit_all = |(region, fd): (Self, OwnedFd)| {
+            region.commit(&fd, 0..size_bytes)?;
+            Ok((region, fd))
+        };
+        // The size is named, as the host's default may be 1 GiB.
+        create(MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB).and_then(commit_all).or_else(|_| {
             let (region, fd) = create(MFdFlags::empty())?;
             // A hint: the host may have transparent huge pages off.
             let _ = region.0.advise(Advice::HugePage);
-            Ok((region, fd))
+            commit_all((region, fd))
         })
     }
 
@@ -41,17 +52,24 @@ impl Region {
         flags: MFdFlags,
         seals: SealFlag,
     ) -> io::Result<(Self, OwnedFd)> {
-        let fd = memfd_create(name, flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
-        loop {
-            match fallocate(&fd, FallocateFlags::empty(), 0, size_bytes as libc::off_t) {
-                Err(Errno::EINTR) => {}
-                result => break result?,
-            }
+        // Growing a file past this limit raises SIGXFSZ, which ends the process.
+        if getrlimit(Resource::RLIMIT_FSIZE)?.0 < size_bytes as u64 {
+            return Err(Errno::EFBIG.into());
         }
-        let map = MmapOptions::new().len(size_bytes).populate().map_raw(&fd)?;
+        let fd = memfd_create(name, flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
+        nix::unistd::ftruncate(&fd, size_bytes as libc::off_t)?;
+        let map = MmapOptions::new().len(size_bytes).map_raw(&fd)?;
         let fixed = SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW | SealFlag::F_SEAL_SEAL;
         fcntl(&fd, FcntlArg::F_ADD_SEALS(seals | fixed))?;
         Ok((Self(map), fd))
+    }
+
+    /// Backs `range` with memory. Where a page fault would raise SIGBUS for lack of it, this fails.
+    pub(crate) fn commit(&self, fd: &OwnedFd, range: Range<usize>) -> Result<(), Errno> {
+        allocate(fd, range.clone())?;
+        // A hint that saves a fault for each page. It came with Linux 5.14.
+        let _ = self.0.advise_range(Advice::PopulateWrite, range.start, range.len());
+        Ok(())
     }
 
     /// Maps a peer's region, once it is sure that the peer cannot take the pages away.
@@ -87,6 +105,19 @@ impl Region {
     }
 }
 
+fn allocate(fd: &OwnedFd, mut range: Range<usize>) -> Result<(), Errno> {
+    let mut step_bytes = COMMIT_STEP_BYTES;
+    while !range.is_empty() {
+        let len = range.len().min(step_bytes);
+        match fallocate(fd, FallocateFlags::empty(), range.start as libc::off_t, len as libc::off_t) {
+            Ok(()) => range.start += len,
+            Err(Errno::EINTR) => step_bytes = (step_bytes / 2).max(PAGE_BYTES),
+            Err(errno) => return Err(errno),
+        }
+    }
+    Ok(())
+}
+
 /// Control memory: a run of 64-bit words that is only ever touched through atomics.
 #[derive(Clone)]
 pub(crate) struct Words {
@@ -101,6 +132,7 @@ impl Words {
     pub(crate) fn create(count: usize) -> io::Result<(Self, OwnedFd)> {
         let (region, fd) =
             Region::create("tidegate-control", count * 8, MFdFlags::empty(), SealFlag::empty())?;
+        allocate(&fd, 0..count * 8)?;
         Ok((Self::over(region), fd))
     }
 

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::buffer::pool;
-use crate::buffer::region::{HUGE_PAGE_BYTES, Region, Words};
+use crate::buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region, Words};
 use crate::ring::{CANCELLED, Ring};
 use crate::{Corrupt, Doorbell, PoolConfig};
 
@@ -55,13 +55,13 @@ impl PoolConfig {
 
     /// The size of the payload region, in whole pages.
     pub fn payload_bytes(&self) -> usize {
-        let page_bytes = if self.huge_pages { HUGE_PAGE_BYTES } else { 4096 };
+        let page_bytes = if self.huge_pages { HUGE_PAGE_BYTES } else { PAGE_BYTES };
         pool::size_bytes(self).next_multiple_of(page_bytes)
     }
 
-    /// The shared memory that a writer of this config allocates.
+    /// The shared memory that a writer of this config can come to use.
     pub fn size_bytes(&self) -> usize {
-        self.payload_bytes() + (self.control_words() * 8).next_multiple_of(4096)
+        self.payload_bytes() + (self.control_words() * 8).next_multiple_of(PAGE_BYTES)
     }
 }
 
@@ -78,13 +78,15 @@ pub struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn create(config: &PoolConfig) -> io::Result<(Self, [OwnedFd; 2])> {
+    /// `limit_bytes` is the floating memory that the budget allows at the start.
+    pub(crate) fn create(config: &PoolConfig, limit_bytes: usize) -> io::Result<(Self, [OwnedFd; 2])> {
         assert!(config.payload_bytes() <= u32::MAX as usize, "offsets have 32 bits");
         let (control, control_fd) = Words::create(config.control_words())?;
         let (payload, payload_fd) = Region::create_payload(config.payload_bytes(), config.huge_pages)?;
         write_header(&control, MAGIC);
         // Half of the floating buffers, shared out evenly.
-        let pin_buffers = (config.buffers / 2 / config.subpartitions).max(1);
+        let buffers = config.buffers.min(limit_bytes / config.buffer_bytes_within(limit_bytes));
+        let pin_buffers = (buffers / 2 / config.subpartitions).max(1);
         let fields = [config.subpartitions, config.slots, config.buffer_bytes, pin_buffers, config.alignment];
         for (word, field) in control[FIELDS..].iter().zip(fields) {
             word.store(field as u64, Relaxed);

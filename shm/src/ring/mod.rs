@@ -73,6 +73,11 @@ impl Cursor {
         (self.0 >> 26) as u32 & Self::MAX_COUNT as u32
     }
 
+    #[inline]
+    pub(crate) fn is_in_slot_of(self, other: Self) -> bool {
+        (self.0 ^ other.0) >> Self::SLOT_SHIFT == 0
+    }
+
     /// How many slots this cursor is ahead of `slot`.
     #[inline]
     pub(crate) fn slots_after(self, slot: u64) -> u64 {

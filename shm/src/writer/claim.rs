@@ -117,10 +117,11 @@ impl Writer {
 
     fn commit_to_all(&mut self, by: u64) {
         self.broadcast_used += Cursor(by).len();
-        for &index in &self.recipients {
+        for place in 0..self.recipients.len() {
+            let index = self.recipients[place];
             let subpartition = &self.cursors[index];
             if !subpartition.commit(subpartition.open_slice(self).1 + by) {
-                self.shared.arm(index);
+                self.arm(index);
             }
         }
     }
@@ -165,7 +166,7 @@ impl Claim<'_> {
         match (unsafe { self.subpartition.as_ref() }, self.target) {
             (Some(subpartition), Target::Subpartition(index)) => {
                 if !subpartition.commit(self.cursor + by) {
-                    self.writer.shared.arm(index);
+                    self.writer.arm(index);
                 }
             }
             _ if self.seal => self.writer.seal_with(self.target, by, 0),

@@ -7,6 +7,9 @@ use crate::buffer::pool::{Block, Pool};
 use crate::ring::{CANCELLED, DETACHED, PARTING_PIN_SHIFT};
 use crate::writer::shared::SharedRing;
 
+/// What each slot costs, in its ring and in this record.
+pub const SLOT_BYTES: usize = 16 + size_of::<(Option<Block>, u32)>();
+
 /// Whether a subpartition still has a reader to write for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RingState {
@@ -28,6 +31,8 @@ pub(crate) struct HeldSlots {
     pinned: Vec<(u8, Block)>,
     released: u64,
     pub(crate) backlog_bytes: usize,
+    /// The held slots that are events with a body.
+    pub(crate) event_bodies: usize,
     /// The reader can no longer be looking at anything.
     vacated: bool,
     parting_pin: u8,
@@ -41,6 +46,7 @@ impl HeldSlots {
             pinned: Vec::new(),
             released: 0,
             backlog_bytes: 0,
+            event_bodies: 0,
             vacated: false,
             parting_pin: 0,
         }
@@ -67,6 +73,7 @@ impl HeldSlots {
     pub(crate) fn lend(&mut self, block: Option<Block>, data_bytes: u32) {
         self.held.push_back((block, data_bytes));
         self.backlog_bytes += data_bytes as usize;
+        self.event_bodies += usize::from(block.is_some() && data_bytes == 0);
     }
 
     /// Takes back what the reader is done with, and notices its leaving.
@@ -113,6 +120,7 @@ impl HeldSlots {
         self.backlog_bytes -= data_bytes as usize;
         self.released += 1;
         let Some(block) = block else { return };
+        self.event_bodies -= usize::from(data_bytes == 0);
         if (1..=64).contains(&pin) && block.is_floating() {
             // A pin that is used again was let go of in between.
             self.unpin(pool, |old| old == pin);

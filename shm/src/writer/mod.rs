@@ -3,8 +3,11 @@
 //! A *slice* is the part of a block that one slot names. An event, or a switch between one subpartition and
 //! all, seals the slice but not its block: the next slice carries on in the block's *tail*.
 
+mod blocks;
 pub(crate) mod claim;
+pub(crate) mod events;
 pub(crate) mod held_slots;
+mod room;
 pub(crate) mod shared;
 
 use std::collections::VecDeque;
@@ -13,16 +16,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use crate::buffer::pool::{Block, EXCLUSIVE_BYTES, Pool};
+use crate::buffer::budget::Unlimited;
+use crate::buffer::pool::{Block, Pool};
 use crate::ring::{Cursor, DATA, Slot};
 use crate::writer::held_slots::HeldSlots;
 use crate::writer::shared::WriteCursor;
-use crate::{Claim, EventRoom, FlushMode, Memory, PoolConfig, RingState, SharedWriter};
+use crate::{Claim, FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter, UNIT_BYTES};
 
-/// Subpartitions looked at for free buffers before a subpartition settles for its exclusive buffer.
-const QUICK_SWEEP_SUBPARTITIONS: usize = 16;
 /// The slices that a reader's window is cut into.
 const WINDOW_STEPS: usize = 4;
+/// A caller that flushes after at most this many records is taken to go on doing so.
+const EAGER_COMMITS: u8 = 2;
 /// The least that a part of a spanning record is worth a slot for.
 const MIN_PART_BYTES: usize = 1024;
 
@@ -38,28 +42,17 @@ pub enum Target {
 /// Why the writer cannot go on now.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stall {
-    /// This subpartition's reader, or a sibling's, must release something first. The doorbell rings then.
+    /// This subpartition's reader must release something first. The doorbell rings then.
     Full(usize),
     /// This subpartition's reader holds nothing, but its siblings' hold every block that is large enough.
-    /// Wait for them, or send the bytes in parts.
+    /// Wait for them, or send the bytes in parts. [`Writer::largest_holder`] says who is to blame.
     Crowded(usize),
-    /// This subpartition is not [`RingState::Open`]. For [`Target::All`], no subpartition is.
+    /// This subpartition has ended or is not [`RingState::Open`]. For [`Target::All`], that goes for all.
     Closed(usize),
     /// No run of that size can be had by waiting. Send the bytes in parts.
     NoRun,
-}
-
-/// A slot that is not data. It stays in order with the data, and needs no buffer.
-#[derive(Clone, Copy, Debug)]
-pub struct RawEvent<'a> {
-    /// From 1 to 15.
-    pub tag: u8,
-    /// Carried only by an event without a body.
-    pub value: u64,
-    /// At most 32 KiB, or 4 KiB for [`EventRoom::Last`].
-    pub body: &'a [u8],
-    /// How much of the reserve it may use.
-    pub room: EventRoom,
+    /// The host refused the pages, with this `errno`, and there is no backlog to wait for.
+    NoMemory(i32),
 }
 
 type Tail = (Block, Range<usize>);
@@ -71,6 +64,12 @@ struct WriterSubpartition {
     /// Whether the open slice is a broadcast.
     is_broadcast: bool,
     in_sweep: bool,
+    /// It was given its last event, ahead of its siblings.
+    ended: bool,
+    /// The cursor that the writer last copied to the ring.
+    flushed: Cursor,
+    /// The cursor at the last call to [`Writer::flush`].
+    caller_flushed: Cursor,
     /// What [`Writer::room`] promised and is not sealed yet. It holds whatever the reader's window.
     promised_bytes: usize,
 }
@@ -88,10 +87,14 @@ pub struct Writer {
     sweep: VecDeque<usize>,
     /// The subpartitions that the last claim or event went to. They all have the open broadcast slice.
     pub(crate) recipients: Vec<usize>,
-    /// The recipients's slice is a run or the spare, which serves one claim.
+    /// The recipients' slice is a run or the spare, which serves one claim.
     single_use: bool,
     /// That slice, until it is claimed or anything is sealed.
     prepared: Option<(Target, Range<usize>)>,
+    /// A floating run that stands in for the overdraft blocks while readers hold both.
+    standby: Option<Block>,
+    /// Whose tail may lie in an overdraft block.
+    overdrawn: Option<usize>,
     broadcast: Range<usize>,
     pub(crate) broadcast_used: usize,
 }
@@ -100,31 +103,41 @@ impl Writer {
     /// The largest claim. A larger record goes in parts.
     pub const MAX_CLAIM_BYTES: usize = Cursor::MAX_LEN;
 
-    /// Allocates the regions of `config`.
+    /// Creates the regions of `config`, for a pool that may use all of them.
     pub fn create(config: PoolConfig, mode: FlushMode) -> io::Result<Self> {
+        Self::with_budget(config, mode, Arc::new(Unlimited))
+    }
+
+    /// Creates the regions of `config`, for a pool that grows into them as far as `budget` allows.
+    pub fn with_budget(config: PoolConfig, mode: FlushMode, budget: Arc<dyn PoolBudget>) -> io::Result<Self> {
         assert!(
             config.buffer_bytes / 4 <= Cursor::MAX_COUNT && config.max_claim_bytes <= Self::MAX_CLAIM_BYTES
         );
         assert!(config.reserved_slots >= 2 && config.reserved_slots < config.slots);
-        let (memory, regions) = Memory::create(&config)?;
-        let shared = Arc::new(SharedWriter::new(memory, regions, mode));
+        let shared = Arc::new(SharedWriter::create(&config, mode, budget.clone())?);
+        let regions = shared.clone();
         let state = |_| WriterSubpartition {
             held_slots: HeldSlots::new(config.slots),
             open: None,
             is_broadcast: false,
             in_sweep: false,
+            ended: false,
+            flushed: Cursor::default(),
+            caller_flushed: Cursor::default(),
             promised_bytes: 0,
         };
         Ok(Self {
             cursors: shared.cursors.clone(),
             shared,
-            pool: Pool::new(&config),
+            pool: Pool::new(&config, budget, Box::new(move |range| regions.commit_payload(range))),
             states: (0..config.subpartitions).map(state).collect(),
             tails: vec![None; config.subpartitions + 1].into(),
             sweep: VecDeque::with_capacity(config.subpartitions),
             recipients: Vec::with_capacity(config.subpartitions),
             single_use: false,
             prepared: None,
+            standby: None,
+            overdrawn: None,
             broadcast: 0..0,
             broadcast_used: 0,
             config,
@@ -147,7 +160,8 @@ impl Writer {
             return Ok(());
         }
         let floating_bytes = self.config.buffers * self.config.buffer_bytes;
-        if len > self.config.max_claim_bytes.max(floating_bytes.min(Self::MAX_CLAIM_BYTES)) {
+        let guaranteed_bytes = self.config.max_claim_bytes.max(self.config.overdraft_bytes);
+        if len > guaranteed_bytes.max(floating_bytes.min(Self::MAX_CLAIM_BYTES)) {
             return Err(Stall::NoRun);
         }
         let slice = self.open(target, len, len)?;
@@ -182,69 +196,43 @@ impl Writer {
         Ok(self.claim_single(target, self.address(slice.start), slice.len().min(len)))
     }
 
-    /// Sends `event` to the whole target, or to none of it.
-    pub fn write_event(&mut self, target: Target, event: RawEvent<'_>) -> Result<(), Stall> {
-        assert!((1..16).contains(&event.tag));
-        let leave_slots = match event.room {
-            EventRoom::Ordinary => self.config.reserved_slots,
-            EventRoom::Reserved => 2,
-            EventRoom::AfterData => 1,
-            EventRoom::Last => 0,
-        };
-        self.gather(target, |writer, subpartition| writer.has_slot(subpartition, leave_slots))?;
-        let mut slot = Slot { value: event.value, tag: event.tag, ..Slot::default() };
-        let mut block = None;
-        if !event.body.is_empty() {
-            let take = |pool: &mut Pool| pool.take_event(event.body.len(), event.room);
-            let taken = self.take_or_sweep(usize::MAX, take).ok_or(Stall::Full(self.recipients[0]))?;
-            let (offset, len) = (self.pool.range(taken).start, event.body.len());
-            self.claim_single(target, self.address(offset), len).bytes().copy_from_slice(event.body);
-            (slot.value, slot.len, block) = (offset as u64, len as u32, Some(taken));
-        }
-        for index in 0..self.recipients.len() {
-            let block = block.map(|block| self.pool.share(block));
-            self.publish(self.recipients[index], slot, block);
-        }
-        block.into_iter().for_each(|block| self.pool.release(block));
-        Ok(())
-    }
-
     /// Makes everything committed on `subpartition` visible to its reader.
     #[inline]
     pub fn flush(&mut self, subpartition: usize) {
-        // Relaxed: only this thread stores the cursor.
-        let cursor = Cursor(self.cursors[subpartition].cursor.load(Relaxed));
-        if cursor.len() > 0 {
-            self.shared.flush(subpartition, cursor);
+        let cursor = self.publish_cursor(subpartition);
+        let before = std::mem::replace(&mut self.states[subpartition].caller_flushed, cursor);
+        let commits = if cursor.is_in_slot_of(before) {
+            cursor.count().wrapping_sub(before.count())
+        } else {
+            cursor.count()
+        };
+        let eager_commits = if commits <= EAGER_COMMITS.into() { EAGER_COMMITS } else { 0 };
+        self.cursors[subpartition].eager_commits.store(eager_commits, Relaxed);
+    }
+
+    /// Follows a commit to a subpartition that the timer may not know of.
+    #[cold]
+    #[inline(never)]
+    pub(crate) fn arm(&mut self, subpartition: usize) {
+        if self.shared.arm(subpartition) {
+            self.publish_cursor(subpartition);
         }
     }
 
-    /// Whether `subpartition` is under its backlog limit, with the overdraft still at hand.
-    pub fn room(&mut self, subpartition: usize) -> Result<(), Stall> {
-        self.reclaim(subpartition);
-        if self.states[subpartition].held_slots.state != RingState::Open {
-            return Err(Stall::Closed(subpartition));
+    /// Copies the cursor to the ring, unless the writer has done so already.
+    #[inline]
+    fn publish_cursor(&mut self, subpartition: usize) -> Cursor {
+        let cursor = self.open_cursor(subpartition);
+        if std::mem::replace(&mut self.states[subpartition].flushed, cursor) != cursor {
+            self.shared.flush(subpartition, cursor);
         }
-        // An overdraft also needs a slot for each of its buffers, and for each step of a window.
-        let burst_slots =
-            self.config.overdraft_bytes.div_ceil(self.config.buffer_bytes) * 2 + WINDOW_STEPS + 2;
-        let leave_slots = (self.config.reserved_slots + burst_slots).min(self.config.slots - 1);
-        if !self.has_slot(subpartition, leave_slots) || !self.is_under_limit(subpartition) {
-            return Err(Stall::Full(subpartition));
-        }
-        let needed_bytes = self.config.overdraft_bytes * 2 + self.config.buffer_bytes;
-        let enough =
-            self.take_or_sweep(usize::MAX, |pool| (pool.free_floating_bytes() >= needed_bytes).then_some(()));
-        // Buffers that are open or pinned do not come back by waiting.
-        if enough.is_none()
-            && self.sweep.iter().any(|&subpartition| self.states[subpartition].held_slots.backlog_bytes > 0)
-        {
-            return Err(Stall::Full(subpartition));
-        }
+        cursor
+    }
+
+    #[inline]
+    fn open_cursor(&self, subpartition: usize) -> Cursor {
         // Relaxed: only this thread stores the cursor.
-        let open_bytes = Cursor(self.cursors[subpartition].cursor.load(Relaxed)).len();
-        self.states[subpartition].promised_bytes = open_bytes + self.config.overdraft_bytes.max(1);
-        Ok(())
+        Cursor(self.cursors[subpartition].cursor.load(Relaxed))
     }
 
     /// `subpartition`'s state, and whether its reader has released every sealed slot.
@@ -259,6 +247,28 @@ impl Writer {
     pub fn seal_all(&mut self) {
         (0..self.states.len()).for_each(|subpartition| self.seal(subpartition, 0, 0));
         (0..self.tails.len()).for_each(|owner| self.drop_tail(owner));
+        self.drop_standby();
+    }
+
+    /// Closes `subpartition` to all further claims and events, and lets go of the block that it was filling.
+    pub fn end(&mut self, subpartition: usize) {
+        self.seal(subpartition, 0, 0);
+        self.drop_tail(subpartition);
+        self.states[subpartition].ended = true;
+    }
+
+    /// Whether [`Writer::end`] was called for `subpartition`.
+    pub fn has_ended(&self, subpartition: usize) -> bool {
+        self.states[subpartition].ended
+    }
+
+    /// Ends every subpartition, and gives the budget back what was never used.
+    pub fn finish(&mut self) {
+        self.seal_all();
+        self.states.iter_mut().for_each(|state| state.ended = true);
+        if !self.shared.finished.swap(true, Relaxed) {
+            self.pool.finish();
+        }
     }
 
     #[inline(always)]
@@ -282,13 +292,23 @@ impl Writer {
         self.shared.memory.payload.as_ptr().wrapping_add(offset)
     }
 
+    fn is_open(&self, subpartition: usize) -> bool {
+        let state = &self.states[subpartition];
+        state.held_slots.state == RingState::Open && !state.ended
+    }
+
+    /// The index of `target` among the tails and the pool's owners.
+    fn owner(&self, target: Target) -> usize {
+        if let Target::Subpartition(subpartition) = target { subpartition } else { self.states.len() }
+    }
+
     fn has_slot(&self, subpartition: usize, leave_slots: usize) -> bool {
         self.states[subpartition].held_slots.len() + leave_slots < self.config.slots
     }
 
     fn is_under_limit(&self, subpartition: usize) -> bool {
         let window = self.shared.rings[subpartition].ring.window();
-        let limit_bytes = window.map_or(usize::MAX, |bytes| bytes as usize).min(self.config.backlog_bytes);
+        let limit_bytes = window.map_or(usize::MAX, |bytes| bytes as usize).min(self.pool.backlog_bytes());
         self.states[subpartition].held_slots.backlog_bytes < limit_bytes
     }
 
@@ -307,7 +327,7 @@ impl Writer {
         for subpartition in subpartitions.clone() {
             self.seal(subpartition, 0, 0);
             self.reclaim(subpartition);
-            if self.states[subpartition].held_slots.state == RingState::Open {
+            if self.is_open(subpartition) {
                 if !ready(self, subpartition) {
                     return Err(Stall::Full(subpartition));
                 }
@@ -319,19 +339,29 @@ impl Writer {
 
     /// Opens a slice of at least `min_len` bytes.
     fn open(&mut self, target: Target, min_len: usize, wanted_len: usize) -> Result<Range<usize>, Stall> {
+        self.pool.follow_budget();
         self.gather(target, |writer, subpartition| {
             writer.has_slot(subpartition, writer.config.reserved_slots)
                 && (writer.is_under_limit(subpartition) || writer.states[subpartition].promised_bytes > 0)
         })?;
-        let owner =
-            if let Target::Subpartition(subpartition) = target { subpartition } else { self.states.len() };
+        let (owner, promised_bytes) = (self.owner(target), self.promised_bytes(min_len));
+        // The last slot that data may use must take all the rest of an overdraft.
+        let leave_slots = self.config.reserved_slots + 1;
+        let is_last = self.recipients.iter().any(|&subpartition| !self.has_slot(subpartition, leave_slots));
+        let rest = promised_bytes
+            .filter(|_| is_last)
+            .map_or(0, |bytes| bytes & self.config.alignment.wrapping_neg());
+        let min_len = min_len.max(rest);
         let (block, mut slice) = match self.tails[owner].clone() {
             Some((block, tail)) if tail.len() >= min_len => (self.pool.share(block), tail),
             _ => {
                 self.drop_tail(owner);
-                let block = self.take_block(owner, min_len)?;
-                let range = self.pool.range(block);
-                if !block.is_spare() && (!block.is_floating() || range.len() == self.config.buffer_bytes) {
+                let block = self.take_block(owner, min_len, promised_bytes.is_some())?;
+                let mut range = self.pool.range(block);
+                let is_run = block.is_floating() && range.len() >= self.config.buffer_bytes + UNIT_BYTES;
+                if block.is_spare() {
+                    range.end = range.start + min_len;
+                } else if !is_run || (promised_bytes.is_some() && min_len <= self.config.overdraft_bytes) {
                     self.tails[owner] = Some((self.pool.share(block), range.clone()));
                 }
                 (block, range)
@@ -348,10 +378,10 @@ impl Writer {
                 .fold(window.min(1 << 30) as usize / WINDOW_STEPS, usize::max)
                 .max(256)
                 .next_multiple_of(64);
-            let whole = if min_len == wanted_len { min_len } else { MIN_PART_BYTES };
+            let whole = if min_len < wanted_len { min_len.max(MIN_PART_BYTES) } else { min_len };
             slice.end = slice.end.min(slice.start + step_bytes.max(whole));
         }
-        let slot = Slot { value: slice.start as u64, keepable: block.is_floating(), ..Slot::default() };
+        let slot = Slot { value: slice.start as u64, keepable: self.is_keepable(block), ..Slot::default() };
         for &subpartition in &self.recipients {
             let state = &mut self.states[subpartition];
             state.open = Some((self.pool.share(block), slice.start));
@@ -362,44 +392,6 @@ impl Writer {
         self.shared.used_bytes.store(self.pool.used_bytes() as u64, Relaxed);
         self.single_use = self.tails[owner].is_none();
         Ok(slice)
-    }
-
-    fn take_block(&mut self, owner: usize, len: usize) -> Result<Block, Stall> {
-        let guaranteed = len <= self.config.max_claim_bytes.max(MIN_PART_BYTES);
-        let any = |pool: &mut Pool| {
-            pool.take_floating(len).or_else(|| guaranteed.then(|| pool.take_guaranteed(owner, len)).flatten())
-        };
-        let floating = self.take_or_sweep(QUICK_SWEEP_SUBPARTITIONS, |pool| pool.take_floating(len));
-        if let Some(block) = floating.or_else(|| self.take_or_sweep(usize::MAX, any)) {
-            return Ok(block);
-        }
-        // For a run, wait only on the target's own readers. The rest may be open or pinned.
-        match self
-            .recipients
-            .iter()
-            .find(|&&subpartition| self.states[subpartition].held_slots.backlog_bytes > 0)
-        {
-            Some(&subpartition) => Err(Stall::Full(subpartition)),
-            None if guaranteed && len > EXCLUSIVE_BYTES => Err(Stall::Crowded(self.recipients[0])),
-            None if guaranteed => Err(Stall::Full(self.recipients[0])),
-            None => Err(Stall::NoRun),
-        }
-    }
-
-    /// Tries `take`, and then again after reclaiming from up to `subpartitions` subpartitions.
-    fn take_or_sweep<T>(&mut self, subpartitions: usize, take: impl Fn(&mut Pool) -> Option<T>) -> Option<T> {
-        take(&mut self.pool).or_else(|| {
-            for _ in 0..subpartitions.min(self.sweep.len()) {
-                let subpartition = self.sweep.pop_front()?;
-                self.reclaim(subpartition);
-                let state = &mut self.states[subpartition];
-                state.in_sweep = !state.held_slots.holds_nothing();
-                if state.in_sweep {
-                    self.sweep.push_back(subpartition);
-                }
-            }
-            take(&mut self.pool)
-        })
     }
 
     fn reclaim(&mut self, subpartition: usize) {
@@ -415,6 +407,10 @@ impl Writer {
     /// Whether `subpartition` is being written to, so that a sweep must leave its slice and tail alone.
     fn recipients_has(&self, subpartition: usize) -> bool {
         self.recipients.binary_search(&subpartition).is_ok()
+    }
+
+    fn is_keepable(&self, block: Block) -> bool {
+        block.is_floating() && self.pool.allows_pins()
     }
 
     fn drop_tail(&mut self, owner: usize) {
@@ -449,7 +445,7 @@ impl Writer {
             len: cursor.len() as u32,
             count: cursor.count(),
             tag: DATA,
-            keepable: block.is_floating(),
+            keepable: self.is_keepable(block),
         };
         self.publish(subpartition, slot, Some(block));
     }
@@ -469,6 +465,7 @@ impl Writer {
             }
             shared_ring.ring.store_sealed_bytes(shared_ring.sealed[0].load(Relaxed));
         }
+        state.flushed = cursor;
         if !std::mem::replace(&mut state.in_sweep, true) {
             self.sweep.push_back(subpartition);
         }

@@ -6,17 +6,23 @@
 //! writer checks that the subpartition is *armed*, that is, known to the timer. To disarm a subpartition the timer
 //! clears the flag, runs the heavy fence and looks at the cursor again: either it sees the commit,
 //! or the writer sees the cleared flag.
+//!
+//! A writer whose caller flushes every record or two needs no timer. The timer lets go of its
+//! subpartition, and the writer flushes such commits at once in place of arming it again.
 
+use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::task::Waker;
 
+use nix::errno::Errno;
+
 use crate::cpu::{has_membarrier, heavy_fence};
 use crate::reader::Guard;
 use crate::ring::{Cursor, Ring};
 use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
-use crate::{Doorbell, Gauge, Memory, Reader, Signal};
+use crate::{Doorbell, Gauge, Memory, PoolBudget, PoolConfig, Reader, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.
 type Counter = std::sync::atomic::AtomicU64;
@@ -52,6 +58,9 @@ pub(crate) struct WriteCursor {
     /// The open slice's capacity, or 0. Only the writer uses it.
     pub(crate) limit: std::sync::atomic::AtomicUsize,
     pub(crate) armed: AtomicU8,
+    /// The commits that the writer will flush at once, sooner than arm the subpartition. Relaxed: to
+    /// the timer it is a hint, as disarming is safe at any time.
+    pub(crate) eager_commits: std::sync::atomic::AtomicU8,
 }
 
 pub(crate) struct SharedRing {
@@ -87,6 +96,11 @@ pub struct SharedWriter {
     pub(crate) cursors: Arc<[WriteCursor]>,
     pub(crate) rings: Box<[SharedRing]>,
     pub(crate) used_bytes: Counter,
+    /// The writer has ended. Relaxed: it is only reported.
+    pub(crate) finished: std::sync::atomic::AtomicBool,
+    /// It pays for the memory until the last reader and pin are gone.
+    budget: Arc<dyn PoolBudget>,
+    config: PoolConfig,
     regions: [OwnedFd; 2],
     mode: FlushMode,
     newly_armed: Queue<u32>,
@@ -95,7 +109,12 @@ pub struct SharedWriter {
 }
 
 impl SharedWriter {
-    pub(crate) fn new(memory: Memory, regions: [OwnedFd; 2], mode: FlushMode) -> Self {
+    pub(crate) fn create(
+        config: &PoolConfig,
+        mode: FlushMode,
+        budget: Arc<dyn PoolBudget>,
+    ) -> std::io::Result<Self> {
+        let (memory, regions) = Memory::create(config, budget.limit_bytes(0))?;
         let rings: Box<[_]> = (0..)
             .map_while(|subpartition| memory.ring(subpartition))
             .map(|ring| SharedRing {
@@ -112,18 +131,26 @@ impl SharedWriter {
             base: Default::default(),
             limit: Default::default(),
             armed: AtomicU8::new(armed),
+            eager_commits: 0.into(),
         };
-        Self {
+        Ok(Self {
             memory: Arc::new(memory),
             cursors: (0..rings.len()).map(subpartition).collect(),
             newly_armed: Queue::new(rings.len()),
             rings,
             used_bytes: Counter::new(0),
+            finished: false.into(),
+            budget,
+            config: *config,
             regions,
             mode,
             scheduled: AtomicBool::new(false),
             watched: Mutex::new(Vec::new()),
-        }
+        })
+    }
+
+    pub(crate) fn commit_payload(&self, range: Range<usize>) -> Result<(), Errno> {
+        self.memory.payload.commit(&self.regions[1], range)
     }
 
     /// The descriptors that [`Memory::attach`] needs.
@@ -168,6 +195,39 @@ impl SharedWriter {
         self.used_bytes.load(Relaxed)
     }
 
+    /// The shared memory that it may use now. Only the pages that it has needed are committed.
+    pub fn capacity_bytes(&self) -> usize {
+        let (unit_bytes, units) = self.config.floating_units();
+        self.config.size_bytes() - (unit_bytes * units).saturating_sub(self.budget.limit_bytes(0))
+    }
+
+    /// What its budget pays for it.
+    pub fn charged_bytes(&self) -> usize {
+        self.budget.charged_bytes()
+    }
+
+    /// Whether [`Writer::finish`](crate::Writer::finish) was called.
+    pub fn is_finished(&self) -> bool {
+        self.finished.load(Relaxed)
+    }
+
+    /// The buffers that `subpartition`'s reader has pinned.
+    pub fn pinned_buffers(&self, subpartition: usize) -> u32 {
+        let shared_ring = &self.rings[subpartition];
+        if shared_ring.returned.load(Relaxed) { 0 } else { shared_ring.ring.pins().count_ones() }
+    }
+
+    /// Whether any reader has pinned a buffer.
+    pub fn is_pinned(&self) -> bool {
+        (0..self.rings.len()).any(|subpartition| self.pinned_buffers(subpartition) > 0)
+    }
+
+    /// Whether `subpartition` has sealed slots that its reader, present or to come, has yet to release.
+    pub fn is_unread(&self, subpartition: usize) -> bool {
+        let SharedRing { ring, returned, .. } = &self.rings[subpartition];
+        !returned.load(Relaxed) && ring.state() == 0 && ring.flushed().slots_after(ring.released()) > 0
+    }
+
     /// The writer's flush.
     pub(crate) fn flush(&self, subpartition: usize, cursor: Cursor) {
         self.rings[subpartition].ring.store_flushed(cursor);
@@ -183,14 +243,16 @@ impl SharedWriter {
         }
     }
 
-    /// The writer committed to a subpartition that is not plainly [`ARMED`].
-    #[cold]
-    #[inline(never)]
-    pub(crate) fn arm(&self, index: usize) {
+    /// Whether a commit to a subpartition that is not plainly [`ARMED`] must be flushed at once.
+    /// If not, the timer will see to it.
+    #[inline]
+    pub(crate) fn arm(&self, index: usize) -> bool {
         let subpartition = &self.cursors[index];
-        let FlushMode::Timer(timer) = &self.mode else {
-            return self.flush(index, Cursor(subpartition.cursor.load(Relaxed)));
-        };
+        let FlushMode::Timer(timer) = &self.mode else { return true };
+        if let Some(left) = subpartition.eager_commits.load(Relaxed).checked_sub(1) {
+            subpartition.eager_commits.store(left, Relaxed);
+            return true;
+        }
         // Partner: the heavy fence in `flush_armed`, where that has no `membarrier` behind it.
         fence(SeqCst);
         // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
@@ -205,6 +267,7 @@ impl SharedWriter {
                 timer.wake_by_ref();
             }
         }
+        false
     }
 
     /// Whether [`SharedWriter::flush_armed`] has work. Relaxed: the waker orders a change to true.
@@ -224,7 +287,9 @@ impl SharedWriter {
             }
             let watch = &mut watched[index];
             let cursor = self.catch_up(watch.subpartition as usize);
-            watch.idle_passes = if cursor == watch.seen { watch.idle_passes.saturating_add(1) } else { 0 };
+            let flushes_itself = self.cursors[watch.subpartition as usize].eager_commits.load(Relaxed) > 0;
+            let is_idle = cursor == watch.seen || flushes_itself;
+            watch.idle_passes = if is_idle { watch.idle_passes.saturating_add(1) } else { 0 };
             watch.seen = cursor;
             if watch.idle_passes >= IDLE_PASSES {
                 // Release: the swap in `arm`, whose push must find this subpartition out of the queue.

@@ -58,8 +58,12 @@ impl Flusher {
         // A tenth of the interval is left for waking up.
         let entry =
             Entry { writer: Arc::downgrade(writer), period: interval - interval / 10, due: Instant::now() };
-        lock(&self.shared.added).push(entry);
-        self.shared.wake_by_ref();
+        // The thread is not woken for this. It looks here whenever a subpartition is armed.
+        let mut added = lock(&self.shared.added);
+        if added.len() == added.capacity() {
+            added.retain(|entry| entry.writer.strong_count() > 0);
+        }
+        added.push(entry);
     }
 
     pub(crate) fn stop(&self) {

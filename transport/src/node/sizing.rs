@@ -12,7 +12,6 @@ const RESERVED_SLOTS: usize = 16;
 /// The writer's private account of one subpartition.
 const LEDGER_BYTES: usize = SLOTS * 12;
 const SMALLEST_BUFFER_BYTES: usize = 4 << 10;
-const LARGEST_BUFFER_BYTES: usize = 128 << 10;
 /// Added to each buffer. It makes room for the headers of power-of-two payloads, and as an odd
 /// number of cache lines it keeps the buffers of many channels out of each other's cache sets.
 const STAGGER_BYTES: usize = 5 * 64;
@@ -52,11 +51,10 @@ impl PoolRequest {
             alignment: self.alignment,
             huge_pages: false,
         };
-        // An overdraft is a promise, so its buffers are part of the minimum: twice its size for
-        // the unused ends of buffers, and one for each subpartition to have open.
+        // An overdraft is a promise, so a buffer for each subpartition to have open is part of the minimum.
         let promised_bytes = match self.overdraft_bytes {
             0 => 0,
-            bytes => 2 * bytes + (self.subpartitions + 2) * config.buffer_bytes,
+            _ => (self.subpartitions + 1) * config.buffer_bytes,
         };
         let minimum_bytes = config.size_bytes() + self.subpartitions * LEDGER_BYTES + promised_bytes + 4096;
         let what = format!("partition \"{name}\" with {} subpartitions", self.subpartitions);
@@ -82,17 +80,14 @@ impl PoolRequest {
             pool_bytes -= (config.payload_bytes() + pool_bytes) % (2 << 20);
             config.huge_pages = true;
         }
-        // Each subpartition should be able to fill one buffer while its reader has another.
-        let share_bytes = (floating.bytes() / (2 * self.subpartitions).max(8))
-            .clamp(SMALLEST_BUFFER_BYTES, LARGEST_BUFFER_BYTES);
-        config.buffer_bytes = (1 << share_bytes.ilog2()) + STAGGER_BYTES;
+        config.buffer_bytes = PoolConfig::buffer_bytes_for(floating.bytes(), self.subpartitions);
         config.buffers = pool_bytes / config.buffer_bytes;
         // A stalled reader may hold twice its even share, but never more than half of a shared pool.
         let subpartition_buffers = match self.subpartitions {
             1 => (floating.bytes() / config.buffer_bytes).saturating_sub(1),
             subpartitions => floating.bytes() / config.buffer_bytes * 2 / subpartitions.max(4),
         };
-        config.backlog_bytes = subpartition_buffers.max(4) * (config.buffer_bytes - STAGGER_BYTES);
+        config.backlog_bytes = subpartition_buffers.max(4) * (config.buffer_bytes / 4096 * 4096);
         Ok((config, [minimum, floating]))
     }
 }

@@ -1,0 +1,95 @@
+//! The account of time that a writer spends without room, and of whose consumer is the cause.
+//!
+//! A wait starts when a target is refused, and lasts until that target takes what was refused. So
+//! neither a barrier nor a write to another subpartition ends it.
+
+use std::time::Instant;
+
+use tidegate_shm::Target;
+
+use crate::probe::{Listed, PartitionProbe};
+
+/// What a step wanted room for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    Record,
+    Event,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Refusal {
+    need: Need,
+    /// The subpartition whose consumer holds the room.
+    blamed: u32,
+}
+
+pub(super) struct Backpressure {
+    pub(super) probe: Listed<PartitionProbe>,
+    /// One for each subpartition, and then one for all together.
+    refusals: Box<[Option<Refusal>]>,
+    /// The refusals that blame each subpartition, and then their sum.
+    blames: Box<[u32]>,
+}
+
+impl Backpressure {
+    pub(super) fn new(probe: Listed<PartitionProbe>) -> Self {
+        let places = probe.published.subpartitions.len() + 1;
+        Self { probe, refusals: vec![None; places].into(), blames: vec![0; places].into() }
+    }
+
+    /// The place of [`Target::All`].
+    fn all(&self) -> usize {
+        self.refusals.len() - 1
+    }
+
+    pub(super) fn refused(&mut self, target: Target, need: Need, blamed: usize) {
+        let place = if let Target::Subpartition(subpartition) = target { subpartition } else { self.all() };
+        if need == Need::Record || self.refusals[place].is_none_or(|refusal| refusal.need == need) {
+            self.set(place, Some(Refusal { need, blamed: blamed as u32 }));
+        }
+    }
+
+    /// `target` has room for `need`, or will never wait again.
+    #[inline]
+    pub(super) fn served(&mut self, target: Target, need: Need) {
+        let all = self.all();
+        if self.blames[all] == 0 {
+            return;
+        }
+        let places = if let Target::Subpartition(index) = target { index..index + 1 } else { 0..all };
+        for place in places.clone().filter(|&place| place < all).chain([all]) {
+            let is_over = |refusal: Refusal| {
+                (need == Need::Record || refusal.need == need)
+                    && (place < all || places.contains(&(refusal.blamed as usize)))
+            };
+            if self.refusals[place].is_some_and(is_over) {
+                self.set(place, None);
+            }
+        }
+    }
+
+    fn set(&mut self, place: usize, refusal: Option<Refusal>) {
+        let before = std::mem::replace(&mut self.refusals[place], refusal);
+        if before == refusal {
+            return;
+        }
+        let (all, now) = (self.all(), Instant::now());
+        let places = |refusal: Option<Refusal>| refusal.into_iter().flat_map(|it| [it.blamed as usize, all]);
+        for place in places(refusal) {
+            self.blames[place] += 1;
+            self.probe.backpressured[place].start(now);
+        }
+        for place in places(before) {
+            self.blames[place] -= 1;
+            if self.blames[place] == 0 {
+                self.probe.backpressured[place].stop(|| now);
+            }
+        }
+    }
+}
+
+impl Drop for Backpressure {
+    fn drop(&mut self) {
+        self.served(Target::All, Need::Record);
+    }
+}

@@ -1,0 +1,167 @@
+//! Any write to any destination, with the way to wait for it left to the caller.
+
+use std::fmt;
+use std::future::Future;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tidegate_shm::Target;
+use tidegate_transport::{Error, ErrorExt, Result};
+
+use super::waiting::Waiter;
+use super::writer::{PartitionWriter, WriteStep};
+use super::{Partition, Record};
+use crate::Event;
+
+/// Where [`Partition::send`] writes. A number converts into that subpartition.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Destination {
+    /// One subpartition. For a key, ask [`Partition::key_groups`].
+    Subpartition(usize),
+    /// The next in turn. The turn passes unless the write finds no room.
+    RoundRobin,
+    /// Every subpartition that is still open, or none.
+    All,
+}
+
+impl From<usize> for Destination {
+    #[inline]
+    fn from(subpartition: usize) -> Self {
+        Self::Subpartition(subpartition)
+    }
+}
+
+/// What [`Partition::send`] writes. Bytes, a [`Record`] and an [`Event`] all convert into it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Element<'a> {
+    /// A record.
+    Record(Record<'a>),
+    /// An event. It follows the records so far, and flushes them.
+    Event(&'a Event),
+}
+
+impl<'a, R: Into<Record<'a>>> From<R> for Element<'a> {
+    #[inline]
+    fn from(record: R) -> Self {
+        Self::Record(record.into())
+    }
+}
+
+impl<'a> From<&'a Event> for Element<'a> {
+    fn from(event: &'a Event) -> Self {
+        Self::Event(event)
+    }
+}
+
+impl Partition {
+    /// Any write, in any form: [`wait`](Sending::wait) for the result, do so
+    /// [for a time](Sending::wait_timeout), [try it once](Sending::try_now), or await it.
+    #[inline]
+    pub fn send<'a>(
+        &'a mut self,
+        to: impl Into<Destination>,
+        element: impl Into<Element<'a>>,
+    ) -> Sending<'a> {
+        let to = to.into();
+        let target = match to {
+            Destination::Subpartition(subpartition) => Target::Subpartition(subpartition),
+            Destination::RoundRobin => Target::Subpartition(self.whose_turn()),
+            Destination::All => Target::All,
+        };
+        let write = PendingWrite { target, element: element.into(), written_bytes: 0 };
+        Sending { partition: self, write, takes_turn: to == Destination::RoundRobin }
+    }
+}
+
+/// A write that has not happened yet. If it is dropped, times out or is refused, the consumer gets
+/// nothing of it.
+#[must_use = "nothing is written until this is waited for, tried or awaited"]
+pub struct Sending<'a> {
+    partition: &'a mut Partition,
+    write: PendingWrite<'a>,
+    takes_turn: bool,
+}
+
+struct PendingWrite<'a> {
+    target: Target,
+    element: Element<'a>,
+    written_bytes: usize,
+}
+
+impl PendingWrite<'_> {
+    fn step(&mut self, writer: &mut PartitionWriter, may_go_in_parts: bool) -> Result<WriteStep> {
+        match self.element {
+            Element::Record(record) => {
+                writer.write(self.target, &record, may_go_in_parts.then_some(&mut self.written_bytes))
+            }
+            Element::Event(Event::Barrier(_)) if self.target != Target::All => {
+                Err(Error::invalid("a barrier goes to every subpartition: use `emit`"))
+            }
+            Element::Event(event) => {
+                writer.write_event(self.target, event.encode()?.raw()).inspect(|_| writer.drive())
+            }
+        }
+    }
+}
+
+impl Sending<'_> {
+    /// Blocks until it is written.
+    #[inline]
+    pub fn wait(mut self) -> Result<()> {
+        let outcome = self.run(|waiter, write| Poll::Ready(waiter.block(|writer| write.step(writer, true))));
+        self.partition.waiter.or_full(outcome)
+    }
+
+    /// Like [`wait`](Self::wait), but gives [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    #[inline]
+    pub fn wait_timeout(mut self, timeout: Duration) -> Result<()> {
+        let outcome = self.run(|waiter, write| waiter.block_for(timeout, |writer| write.step(writer, true)));
+        self.partition.waiter.or_timed_out(outcome, timeout)
+    }
+
+    /// Writes it whole now, or gives [`ErrorKind::Full`](crate::ErrorKind::Full), as
+    /// [`Partition::try_write`] does.
+    #[inline]
+    pub fn try_now(mut self) -> Result<()> {
+        let outcome = self.run(|waiter, write| waiter.try_once(|writer| write.step(writer, false)));
+        self.partition.waiter.or_full(outcome)
+    }
+
+    #[inline(always)]
+    fn run(
+        &mut self,
+        slow_path: impl FnOnce(&mut Waiter, &mut PendingWrite<'_>) -> Poll<Result<()>>,
+    ) -> Poll<Result<()>> {
+        let (waiter, write) = (&mut self.partition.waiter, &mut self.write);
+        let outcome = match &write.element {
+            Element::Record(record)
+                if write.written_bytes == 0 && waiter.writer.append(write.target, record) =>
+            {
+                Poll::Ready(Ok(()))
+            }
+            _ => super::outlined(|| slow_path(waiter, write)),
+        };
+        if self.takes_turn && outcome.is_ready() {
+            self.partition.pass_turn();
+        }
+        outcome
+    }
+}
+
+impl Future for Sending<'_> {
+    type Output = Result<()>;
+
+    #[inline(always)]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<()>> {
+        self.get_mut().run(|waiter, write| waiter.poll(cx, |writer| write.step(writer, true)))
+    }
+}
+
+impl fmt::Debug for Sending<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Sending").field("partition", &self.partition).finish_non_exhaustive()
+    }
+}

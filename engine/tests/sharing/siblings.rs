@@ -1,0 +1,157 @@
+//! What stalled subpartitions leave to a healthy one.
+
+use std::time::Duration;
+
+use tidegate::{Barrier, ErrorKind, Event, Node, Partition, Record};
+
+use crate::common::{Got, deadline, drain, pattern};
+use crate::{depth_when_read, fill, local_gate, read};
+
+fn open(subpartitions: usize) -> (Node, Partition) {
+    let node = Node::builder().start().unwrap();
+    let partition = node.partition("p").subpartitions(subpartitions).open().unwrap();
+    (node, partition)
+}
+
+#[test]
+fn a_healthy_subpartition_keeps_a_deep_queue_beside_stalled_ones() {
+    let _deadline = deadline();
+    for (subpartitions, stalled, least_bytes) in
+        [(4, 2, 512 << 10), (4, 3, 512 << 10), (2000, 1000, 32 << 10), (2000, 1999, 32 << 10)]
+    {
+        let (node, mut partition) = open(subpartitions);
+        (1..=stalled).for_each(|sibling| _ = fill(&mut partition, sibling, 1020));
+        let bytes = 1024 * depth_when_read(&mut partition, 0, &mut local_gate(&node, "p", 0), 1020);
+        assert!(bytes >= least_bytes, "{bytes} bytes beside {stalled} of {subpartitions}");
+    }
+}
+
+#[test]
+fn so_it_does_when_they_all_stall_together_after_reading() {
+    let _deadline = deadline();
+    let node = Node::builder().start().unwrap();
+    let mut partition = node.partition("p").subpartitions(64).pool_bytes(1 << 20).open().unwrap();
+    let mut gates = Vec::from_iter((0..64).map(|subpartition| local_gate(&node, "p", subpartition)));
+    for _ in 0..4 {
+        for (subpartition, gate) in gates.iter_mut().enumerate() {
+            let count = fill(&mut partition, subpartition, 1020);
+            read(gate, count);
+        }
+    }
+    (1..64).for_each(|sibling| _ = fill(&mut partition, sibling, 1020));
+    assert!(depth_when_read(&mut partition, 0, &mut gates[0], 1020) >= 16);
+}
+
+#[test]
+fn a_subpartition_whose_consumer_has_read_everything_has_room() {
+    let _deadline = deadline();
+    let (node, mut partition) = open(4);
+    let mut gate = local_gate(&node, "p", 3);
+    (0..3).for_each(|sibling| _ = fill(&mut partition, sibling, 100));
+    for _ in 0..200 {
+        assert!(partition.has_room(3) && !partition.has_room(0));
+        futures_executor::block_on(partition.room_async(3)).unwrap();
+        let count =
+            (0..50).take_while(|_| partition.has_room(3) && partition.try_write(3, &[0; 100]).is_ok());
+        let count = count.count();
+        assert!(count == 50 || !partition.has_room(3), "a write was refused though there was room");
+        partition.flush();
+        read(&mut gate, count);
+    }
+}
+
+fn fill_with(partition: &mut Partition, subpartition: usize, event: &Event, count: usize) {
+    (0..count).for_each(|_| partition.emit_to(subpartition, event).unwrap());
+}
+
+#[test]
+fn a_small_event_never_waits_for_a_siblings_consumer() {
+    let _deadline = crate::common::deadline_after(Duration::from_secs(20));
+    for pool_bytes in [0, 4 << 20] {
+        let node = Node::builder().start().unwrap();
+        let mut partition = node.partition("p").subpartitions(2).pool_bytes(pool_bytes).open().unwrap();
+        fill_with(&mut partition, 0, &Event::User("x".into()), 64);
+        fill(&mut partition, 0, 100);
+        let mut gate = local_gate(&node, "p", 1);
+        let events = Vec::from_iter((0..100).map(|seed| Event::User(pattern(seed, 1024).into())));
+        std::thread::scope(|scope| {
+            let reading = scope.spawn(|| drain(&mut gate).remove(0));
+            for event in &events {
+                partition.write(1, b"between").unwrap();
+                partition.emit_to(1, event).unwrap();
+            }
+            let _finish = partition.finish();
+            let expected =
+                events.iter().flat_map(|event| [Got::record("between"), Got::Event(event.clone())]);
+            assert!(reading.join().unwrap().into_iter().eq(expected.chain([Got::END])));
+        });
+    }
+}
+
+#[test]
+fn scattered_user_events_leave_the_largest_barrier_its_room() {
+    let _deadline = deadline();
+    let node = Node::builder().start().unwrap();
+    let mut partition = node.partition("p").subpartitions(2).pool_bytes(0).open().unwrap();
+    let mut gate = local_gate(&node, "p", 1);
+    for _ in 0..32 {
+        fill_with(&mut partition, 0, &Event::User("unread".into()), 1);
+        fill_with(&mut partition, 1, &Event::User("read".into()), 3);
+        (0..3).for_each(|_| _ = gate.next().unwrap());
+        assert!(gate.try_next().is_pending());
+    }
+    partition.try_emit(&Event::Barrier(Barrier::new(1, 0).with_payload(vec![0; 16 << 10]))).unwrap();
+}
+
+/// Whether `subpartition`'s `backpressured` is counting now.
+fn is_backpressured(partition: &Partition, subpartition: usize) -> bool {
+    let before = partition.metrics().subpartitions[subpartition].backpressured;
+    let start = std::time::Instant::now();
+    while start.elapsed().is_zero() {}
+    partition.metrics().subpartitions[subpartition].backpressured > before
+}
+
+#[test]
+fn backpressure_lasts_until_that_subpartition_takes_a_record() {
+    let _deadline = deadline();
+    let (node, mut partition) = open(3);
+    let count = fill(&mut partition, 0, 100);
+    fill(&mut partition, 1, 100);
+    partition.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+    partition.write(2, b"elsewhere").unwrap();
+    assert_eq!([0, 1, 2].map(|index| is_backpressured(&partition, index)), [true, true, false]);
+
+    let mut gate = local_gate(&node, "p", 0);
+    let mut left = count;
+    while let tidegate::Item::Records(records) = gate.next().unwrap().unwrap() {
+        left -= records.count();
+    }
+    assert_eq!(left, 0);
+    partition.write(0, b"again").unwrap();
+    assert_eq!([0, 1, 2].map(|index| is_backpressured(&partition, index)), [false, true, false]);
+}
+
+#[test]
+fn a_large_event_that_waits_blames_the_subpartition_that_holds_the_room() {
+    let (_node, mut partition) = open(3);
+    fill_with(&mut partition, 2, &Event::User("x".into()), 64);
+    let error = partition.try_emit(&Event::User(vec![0; 16 << 10].into())).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::Full);
+    assert_eq!([0, 1, 2].map(|index| is_backpressured(&partition, index)), [false, false, true]);
+}
+
+/// In 4,000 buffers and a million parts. Walking all parts for each buffer misses the deadline.
+#[test]
+fn a_record_of_many_parts_is_written_in_one_pass() {
+    let _deadline = crate::common::deadline_after(Duration::from_secs(60));
+    let node = Node::builder().start().unwrap();
+    let mut partition = node.partition("p").pool_bytes(0).open().unwrap();
+    let (mut gate, bytes) = (local_gate(&node, "p", 0), pattern(1, 16 << 20));
+    let parts = Vec::from_iter(bytes.chunks(15));
+    std::thread::scope(|scope| {
+        let reading = scope.spawn(|| drain(&mut gate));
+        partition.write(0, Record::vectored(&parts).with_timestamp(5)).unwrap();
+        partition.finish().wait().unwrap();
+        assert!(reading.join().unwrap() == [[Got::record(&bytes), Got::END]]);
+    });
+}

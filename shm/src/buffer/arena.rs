@@ -1,0 +1,60 @@
+//! One part of a pool: equal units, of which adjacent ones are taken as a counted block.
+
+use std::ops::Range;
+
+use super::bitmap::Bitmap;
+
+#[derive(Clone, Copy, Default)]
+pub(super) struct BlockUse {
+    pub(super) references: u32,
+    pub(super) units: u32,
+    /// The subpartition that the block was taken for, or the number after the last for all of them.
+    pub(super) owner: u32,
+}
+
+pub(super) struct Arena {
+    offset: usize,
+    pub(super) unit_bytes: usize,
+    /// Indexed by a block's first unit.
+    pub(super) uses: Box<[BlockUse]>,
+    taken: Bitmap,
+    pub(super) taken_units: usize,
+}
+
+impl Arena {
+    pub(super) fn new(offset: usize, unit_bytes: usize, units: usize) -> Self {
+        let uses = vec![BlockUse::default(); units].into();
+        Self { offset, unit_bytes, uses, taken: Bitmap::new(units), taken_units: 0 }
+    }
+
+    pub(super) fn units_for(&self, len: usize) -> usize {
+        len.div_ceil(self.unit_bytes).max(1)
+    }
+
+    /// Where `units` lie in the region.
+    pub(super) fn bytes(&self, units: Range<usize>) -> Range<usize> {
+        self.offset + units.start * self.unit_bytes..self.offset + units.end * self.unit_bytes
+    }
+
+    /// The first `least` adjacent free units `among` these, and those after them up to `most`.
+    pub(super) fn find(&self, among: Range<usize>, least: usize, most: usize) -> Option<Range<usize>> {
+        self.taken.clear_run(among.start..among.end.min(self.uses.len()), least, most)
+    }
+
+    pub(super) fn take(&mut self, units: Range<usize>, owner: usize) {
+        self.uses[units.start] = BlockUse { references: 1, units: units.len() as u32, owner: owner as u32 };
+        self.taken_units += units.len();
+        self.taken.fill(units, true);
+    }
+
+    /// Drops a reference to the block at `start`. Returns its use if that has freed it.
+    pub(super) fn release(&mut self, start: usize) -> Option<BlockUse> {
+        let used = &mut self.uses[start];
+        used.references = used.references.checked_sub(1).expect("a buffer was freed twice");
+        (used.references == 0).then(|| {
+            self.taken.fill(start..start + used.units as usize, false);
+            self.taken_units -= used.units as usize;
+            *used
+        })
+    }
+}

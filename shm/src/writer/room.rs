@@ -1,0 +1,132 @@
+//! Whether a subpartition has room, and how the overdraft that this promises is kept.
+//!
+//! The promise does not count free bytes, which may be scattered. It is made only while one block
+//! that holds the whole overdraft is at hand, and the writer turns to that block when all else fails.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::WINDOW_STEPS;
+use super::blocks::QUICK_SWEEP_SUBPARTITIONS;
+use crate::buffer::pool::{Block, EXCLUSIVE_BYTES};
+use crate::{PoolConfig, Stall, Writer};
+
+impl Writer {
+    /// Whether `subpartition` is under its backlog limit, with the overdraft still at hand.
+    pub fn room(&mut self, subpartition: usize) -> Result<(), Stall> {
+        self.reclaim(subpartition);
+        if !self.is_open(subpartition) {
+            return Err(Stall::Closed(subpartition));
+        }
+        self.pool.follow_budget();
+        self.pool.commit_error = None;
+        // One slot would do for the overdraft. The rest are for whole buffers, and events among them.
+        let PoolConfig { overdraft_bytes, buffer_bytes, reserved_slots, slots, .. } = self.config;
+        let burst_slots = overdraft_bytes.div_ceil(buffer_bytes) * 2 + WINDOW_STEPS + 2;
+        if !self.has_slot(subpartition, (reserved_slots + burst_slots).min(slots - 1))
+            || !self.is_under_limit(subpartition)
+            || !self.has_buffer(subpartition)
+        {
+            return Err(Stall::Full(subpartition));
+        }
+        if self.take_or_sweep(usize::MAX, |writer| writer.hold_overdraft(subpartition)).is_none() {
+            return Err(match self.pool.commit_error {
+                _ if self.states[subpartition].held_slots.backlog_bytes > 0 => Stall::Full(subpartition),
+                Some(errno) => Stall::NoMemory(errno as i32),
+                None => Stall::Crowded(subpartition),
+            });
+        }
+        self.states[subpartition].promised_bytes =
+            self.open_cursor(subpartition).len() + overdraft_bytes.max(1);
+        Ok(())
+    }
+
+    /// What is left of the block that `subpartition` is filling.
+    fn tail_bytes(&self, subpartition: usize) -> usize {
+        let state = &self.states[subpartition];
+        let is_open = state.open.is_some() && !state.is_broadcast;
+        let open_bytes = if is_open { self.open_cursor(subpartition).len() } else { 0 };
+        self.tails[subpartition].as_ref().map_or(0, |(_, tail)| tail.len() - open_bytes)
+    }
+
+    /// Whether a record of `subpartition`'s average size fits within its share. If not, a release
+    /// by its own reader will change that.
+    fn has_buffer(&mut self, subpartition: usize) -> bool {
+        let [bytes, records, _] =
+            self.shared.rings[subpartition].sealed.each_ref().map(|sum| sum.load(Relaxed));
+        let open = self.open_cursor(subpartition);
+        let len = ((bytes + open.len() as u64) / (records + u64::from(open.count())).max(1)).max(1) as usize;
+        let fits = |writer: &mut Self| {
+            let can_use_exclusive =
+                len <= EXCLUSIVE_BYTES || writer.states[subpartition].held_slots.len() == 0;
+            (writer.tail_bytes(subpartition) >= len
+                || writer.pool.grant(subpartition, len, false).is_some()
+                || (can_use_exclusive && writer.pool.is_exclusive_free(subpartition)))
+            .then_some(())
+        };
+        self.take_or_sweep(QUICK_SWEEP_SUBPARTITIONS, fits).is_some() || {
+            // A reader can release only what is sealed.
+            self.seal(subpartition, 0, 0);
+            self.drop_tail(subpartition);
+            fits(self).is_some()
+        }
+    }
+
+    /// Makes sure of a block for the whole of `subpartition`'s overdraft.
+    fn hold_overdraft(&mut self, subpartition: usize) -> Option<()> {
+        let len = self.config.overdraft_bytes;
+        if self.tail_bytes(subpartition) >= len {
+            return Some(());
+        }
+        if self.pool.has_overdraft() {
+            self.drop_standby();
+        } else if self.standby.is_none() {
+            self.standby = self.pool.take_floating(self.states.len(), len, len);
+            let fits_exclusive = len <= EXCLUSIVE_BYTES && self.pool.is_exclusive_free(subpartition);
+            return (self.standby.is_some() || fits_exclusive).then_some(());
+        }
+        Some(())
+    }
+
+    pub(super) fn drop_standby(&mut self) {
+        self.standby.take().into_iter().for_each(|block| self.pool.release(block));
+    }
+
+    /// What is left of the recipients' promise, if it covers a claim of `len` bytes. Without an
+    /// overdraft it covers one claim of any size.
+    pub(super) fn promised_bytes(&self, len: usize) -> Option<usize> {
+        let promises = self.recipients.iter().map(|&subpartition| self.states[subpartition].promised_bytes);
+        promises.min().filter(|&bytes| bytes >= len || (bytes > 0 && self.config.overdraft_bytes == 0))
+    }
+
+    /// A block for a promised claim that its owner's share does not allow.
+    pub(super) fn take_promised(&mut self, owner: usize, len: usize) -> Option<Block> {
+        self.pool.take_floating(owner, len, len).or_else(|| {
+            if len > self.config.overdraft_bytes {
+                return None;
+            }
+            if let Some(block) = self.standby.take() {
+                self.pool.transfer(block, owner);
+                return Some(block);
+            }
+            let block = self.pool.take_overdraft(owner)?;
+            // A tail holds its block for as long as its subpartition is idle. With at most one in
+            // the two overdraft blocks, the other comes back once it is read.
+            if let Some(before) = self.overdrawn.replace(owner)
+                && self.tails[before].as_ref().is_some_and(|(block, _)| block.is_overdraft())
+            {
+                self.evict_tail(before);
+            }
+            Some(block)
+        })
+    }
+
+    fn evict_tail(&mut self, owner: usize) {
+        let is_broadcast = owner == self.states.len();
+        for subpartition in if is_broadcast { 0..owner } else { owner..owner + 1 } {
+            if self.states[subpartition].is_broadcast == is_broadcast {
+                self.seal(subpartition, 0, 0);
+            }
+        }
+        self.drop_tail(owner);
+    }
+}
