@@ -40,12 +40,14 @@ pub struct Barrier {
     id: u64,
     timestamp: i64,
     payload: Bytes,
+    #[cfg_attr(feature = "serde", serde(default))]
+    aligned: bool,
 }
 
 impl Barrier {
     /// The barrier of checkpoint `id`. Ids must rise. The timestamp is the application's own.
     pub fn new(id: u64, timestamp: i64) -> Self {
-        Self { id, timestamp, payload: Bytes::new() }
+        Self { id, timestamp, payload: Bytes::new(), aligned: false }
     }
 
     /// Attaches up to 16 KiB for the consumers, such as where to store the checkpoint.
@@ -67,6 +69,10 @@ impl Barrier {
     /// What the producer attached.
     pub fn payload(&self) -> &Bytes {
         &self.payload
+    }
+
+    pub(crate) fn is_aligned(&self) -> bool {
+        self.aligned
     }
 
     pub(crate) fn decode(body: &[u8]) -> Result<Self, &'static str> {
@@ -104,7 +110,7 @@ impl Event {
     pub(crate) fn encode(&self) -> Result<Encoded<'_>> {
         let plain = |tag, value| Encoded { tag, value, body: Cow::Borrowed(&[]) };
         Ok(match self {
-            Self::Barrier(Barrier { id, timestamp, payload }) => {
+            Self::Barrier(Barrier { id, timestamp, payload, .. }) => {
                 check_payload(payload)?;
                 let body = [&id.to_le_bytes()[..], &timestamp.to_le_bytes(), payload].concat();
                 Encoded { tag: tag::BARRIER, value: 0, body: body.into() }

@@ -48,10 +48,11 @@ pub use codec::{Codec, CodecError, PodCodec};
 pub use event::{Barrier, Event};
 pub use gate::{
     ChannelSource, Gate, GateBuilder, GateHandle, GateStream, Item, Message, ProducerState, RecordIter,
-    Records,
+    Records, Resume,
 };
 pub use input::{
     AbortReason, Checkpoint, CheckpointMode, Input, InputBuilder, InputEvent, InputItem, InputState,
+    RefusedInput,
 };
 pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};

@@ -1,15 +1,14 @@
 //! The live counters behind the metrics. One thread writes each, once per buffer or wait, and any
 //! thread reads. Relaxed throughout: they guard no memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use tidegate_transport::{
-    ChannelGauges, ChannelHandle, Error, ErrorExt, NodeHandle, NodeReport, PublishedPartition, Result,
-    Transport, lock,
+    ChannelGauges, ChannelHandle, NodeHandle, NodeReport, PublishedPartition, Transport, lock,
 };
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
@@ -100,19 +99,64 @@ impl PartitionProbe {
     }
 }
 
+/// Where a channel's description and gauges come from.
+enum ChannelOrigin {
+    Open(Arc<ChannelHandle>),
+    /// Its last values. The handle would keep the gate's descriptors open.
+    Ended(Box<ChannelMetrics>),
+}
+
+impl ChannelOrigin {
+    fn describe(&self) -> ChannelMetrics {
+        let handle = match self {
+            Self::Open(handle) => handle,
+            Self::Ended(metrics) => return (**metrics).clone(),
+        };
+        let ChannelGauges { queued_bytes, credit_bytes, copied_bytes } = handle.gauges();
+        ChannelMetrics {
+            partition: handle.partition.clone(),
+            subpartition: handle.subpartition,
+            address: handle.address().map(ToString::to_string),
+            transport: handle.transport(),
+            ended: handle.is_closed(),
+            queued_bytes,
+            credit_bytes,
+            copied_bytes,
+            ..ChannelMetrics::default()
+        }
+    }
+}
+
+/// The counters of one channel. They go on when its producer is replaced.
 pub(crate) struct ChannelProbe {
-    pub(crate) reader: Arc<ChannelHandle>,
     pub(crate) records: Counter,
     pub(crate) bytes: Counter,
     pub(crate) buffers: Counter,
     copied_bytes: AtomicU64,
+    origin: Mutex<ChannelOrigin>,
     node: NodeHandle,
 }
 
 impl ChannelProbe {
-    pub(crate) fn new(reader: Arc<ChannelHandle>, node: NodeHandle) -> Self {
+    pub(crate) fn new(handle: Arc<ChannelHandle>, node: NodeHandle) -> Self {
         let [records, bytes, buffers] = Default::default();
-        Self { reader, records, bytes, buffers, copied_bytes: 0.into(), node }
+        Self {
+            records,
+            bytes,
+            buffers,
+            copied_bytes: 0.into(),
+            origin: ChannelOrigin::Open(handle).into(),
+            node,
+        }
+    }
+
+    /// Lets go of the channel's handle.
+    pub(crate) fn end(&self) {
+        let mut origin = lock(&self.origin);
+        let last = origin.describe();
+        self.copied_bytes.fetch_add(last.copied_bytes, Relaxed);
+        let last = ChannelMetrics { ended: true, queued_bytes: 0, credit_bytes: 0, copied_bytes: 0, ..last };
+        *origin = ChannelOrigin::Ended(last.into());
     }
 
     pub(crate) fn count_copy(&self, len: usize) {
@@ -121,47 +165,63 @@ impl ChannelProbe {
     }
 
     fn snapshot(&self, index: usize) -> ChannelMetrics {
-        let ChannelGauges { queued_bytes, credit_bytes, copied_bytes } = self.reader.gauges();
+        let origin = lock(&self.origin);
+        let described = origin.describe();
         ChannelMetrics {
             index,
-            partition: self.reader.partition.clone(),
-            subpartition: self.reader.subpartition,
-            address: self.reader.address().map(ToString::to_string),
-            transport: self.reader.transport(),
-            ended: self.reader.is_closed(),
             records: self.records.get(),
             bytes: self.bytes.get(),
             buffers: self.buffers.get(),
-            queued_bytes,
-            credit_bytes,
-            copied_bytes: copied_bytes + self.copied_bytes.load(Relaxed),
+            copied_bytes: described.copied_bytes + self.copied_bytes.load(Relaxed),
+            ..described
         }
     }
 }
 
 pub(crate) struct GateProbe {
-    pub(crate) name: String,
-    pub(crate) channels: Vec<Arc<ChannelProbe>>,
+    /// One name, or for a union those of all its members.
+    names: VecDeque<String>,
+    channels: Mutex<VecDeque<Arc<ChannelProbe>>>,
     pub(crate) idle: Stopwatch,
     pub(crate) alignment: Stopwatch,
 }
 
 impl GateProbe {
-    pub(crate) fn new(name: String, channels: Vec<Arc<ChannelProbe>>) -> Self {
-        Self { name, channels, idle: Stopwatch::default(), alignment: Stopwatch::default() }
+    pub(crate) fn new(names: VecDeque<String>, channels: VecDeque<Arc<ChannelProbe>>) -> Self {
+        Self { names, channels: channels.into(), idle: Stopwatch::default(), alignment: Stopwatch::default() }
     }
 
-    /// The channel that a caller named.
-    pub(crate) fn channel(&self, channel: usize) -> Result<&ChannelProbe> {
-        let count = self.channels.len();
-        self.channels.get(channel).map(|probe| &**probe).ok_or_else(|| {
-            Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
-        })
+    /// What it was made of, for a union. That is copied only if somebody else still reads it.
+    pub(crate) fn into_parts(self: Arc<Self>) -> (VecDeque<String>, VecDeque<Arc<ChannelProbe>>) {
+        match Arc::try_unwrap(self) {
+            Ok(probe) => (probe.names, std::mem::take(&mut lock(&probe.channels))),
+            Err(probe) => (probe.names.clone(), lock(&probe.channels).clone()),
+        }
+    }
+
+    pub(crate) fn name(&self) -> String {
+        Vec::from_iter(self.names.iter().map(String::as_str)).join(" + ")
+    }
+
+    /// Shows `handle` as `channel`, which is either the next one or one that has ended.
+    pub(crate) fn watch(
+        &self,
+        channel: usize,
+        handle: &Arc<ChannelHandle>,
+        node: &NodeHandle,
+    ) -> Arc<ChannelProbe> {
+        let mut channels = lock(&self.channels);
+        match channels.get(channel) {
+            Some(probe) => *lock(&probe.origin) = ChannelOrigin::Open(handle.clone()),
+            None => channels.push_back(Arc::new(ChannelProbe::new(handle.clone(), node.clone()))),
+        }
+        channels[channel].clone()
     }
 
     pub(crate) fn snapshot(&self) -> GateMetrics {
+        let probes = lock(&self.channels).clone();
         let channels: Vec<_> =
-            self.channels.iter().enumerate().map(|(index, channel)| channel.snapshot(index)).collect();
+            probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index)).collect();
         let bytes = |remote| {
             channels
                 .iter()
@@ -170,7 +230,7 @@ impl GateProbe {
                 .sum()
         };
         GateMetrics {
-            name: self.name.clone(),
+            name: self.name(),
             idle: self.idle.elapsed(),
             alignment: self.alignment.elapsed(),
             local_bytes: bytes(false),
@@ -190,12 +250,18 @@ impl<T> Default for ProbeList<T> {
     }
 }
 
+impl<T> Clone for ProbeList<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<T> ProbeList<T> {
     pub(crate) fn add(&self, probe: T) -> Listed<T> {
         let (probe, mut probes) = (Arc::new(probe), lock(&self.0));
         let place = probes.last_key_value().map_or(0, |(place, _)| place + 1);
         probes.insert(place, probe.clone());
-        Listed { probe, list: Self(self.0.clone()), place }
+        Listed { probe, list: self.clone(), place }
     }
 
     fn alive(&self) -> Vec<Arc<T>> {
@@ -211,9 +277,9 @@ pub(crate) struct Listed<T> {
 }
 
 impl<T> Listed<T> {
-    /// Lists another probe on the same node.
-    pub(crate) fn beside(&self, probe: T) -> Self {
-        self.list.add(probe)
+    /// Takes it off its list, and returns both.
+    pub(crate) fn unlist(self) -> (ProbeList<T>, Arc<T>) {
+        (self.list.clone(), self.probe.clone())
     }
 
     pub(crate) fn share(&self) -> Arc<T> {

@@ -1,59 +1,20 @@
 //! A gate's channels and settings.
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, ChannelHandle, Error, ErrorExt, Result, RetryPolicy, ToAddress, limits};
+use tidegate_transport::{Address, Error, Result, ToAddress};
 
-use super::assembly::AssemblyBudget;
 use super::channel::Channel;
-use super::signals::Signals;
+use super::opener::{ChannelSource, Opener, ProducerState, RetrySettings};
+use super::signals::{SetId, Signals};
+use super::table::ChannelStatus;
+use super::union::GateParts;
 use crate::node_inner::{NodeInner, check_name};
-use crate::probe::{ChannelProbe, GateProbe};
+use crate::probe::ChannelProbe;
 use crate::{Gate, Wait};
-
-/// What the host application knows of a producer whose partition has not appeared yet.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ProducerState {
-    /// It may still come.
-    Pending,
-    /// It will not, for this reason.
-    Failed(String),
-}
-
-/// The channel that a [`producer_state`](GateBuilder::producer_state) callback is asked about.
-#[derive(Clone, Copy)]
-pub struct ChannelSource<'a>(&'a ChannelHandle);
-
-impl<'a> ChannelSource<'a> {
-    /// Its number in the gate that opened it.
-    pub fn channel(&self) -> usize {
-        self.0.index()
-    }
-
-    /// Where its producer should be.
-    pub fn address(&self) -> &'a Address {
-        self.0.address().expect("only a located channel is asked about")
-    }
-
-    /// The partition that it waits for.
-    pub fn partition(&self) -> &'a str {
-        &self.0.partition
-    }
-
-    /// The subpartition that it waits for.
-    pub fn subpartition(&self) -> usize {
-        self.0.subpartition
-    }
-}
-
-impl fmt::Debug for ChannelSource<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("ChannelSource").field("partition", &self.partition()).finish_non_exhaustive()
-    }
-}
 
 /// The channels and settings of a [`Gate`]. They are checked by [`open`](GateBuilder::open).
 ///
@@ -76,19 +37,19 @@ pub struct GateBuilder {
     name: Option<String>,
     sources: Vec<(Option<Address>, String, usize)>,
     wait: Wait,
-    retry_policy: RetryPolicy,
+    retry: RetrySettings,
     error: Option<Error>,
 }
 
 impl GateBuilder {
     pub(crate) fn new(node: Arc<NodeInner>) -> Self {
-        let retry_policy = RetryPolicy {
+        let retry = RetrySettings {
             timeout: Duration::from_secs(60),
             initial_backoff: Duration::from_millis(1),
             max_backoff: Duration::from_millis(100),
-            check: None,
+            producer_state: None,
         };
-        Self { node, name: None, sources: Vec::new(), wait: Wait::Default, retry_policy, error: None }
+        Self { node, name: None, sources: Vec::new(), wait: Wait::Default, retry, error: None }
     }
 
     /// Its name in the metrics.
@@ -126,14 +87,14 @@ impl GateBuilder {
 
     /// How long a channel waits for its producer's node and partition: 60 s by default.
     pub fn request_timeout(mut self, timeout: Duration) -> Self {
-        self.retry_policy.timeout = timeout;
+        self.retry.timeout = timeout;
         self
     }
 
     /// The wait between attempts to reach a node, which doubles from `initial` up to `max`: 1 ms
     /// to 100 ms by default. A node that is reached answers as soon as the partition appears.
     pub fn backoff(mut self, initial: Duration, max: Duration) -> Self {
-        (self.retry_policy.initial_backoff, self.retry_policy.max_backoff) = (initial, max);
+        (self.retry.initial_backoff, self.retry.max_backoff) = (initial, max);
         self
     }
 
@@ -143,48 +104,43 @@ impl GateBuilder {
         mut self,
         callback: impl Fn(ChannelSource<'_>) -> ProducerState + Send + Sync + 'static,
     ) -> Self {
-        self.retry_policy.check = Some(Box::new(move |reader| match callback(ChannelSource(reader)) {
-            ProducerState::Pending => Ok(()),
-            ProducerState::Failed(reason) => Err(reason),
-        }));
+        self.retry.producer_state = Some(Arc::new(callback));
         self
     }
 
     /// Reserves the channels' memory and requests them. It does not wait: a channel that cannot
     /// be opened is reported by a read.
     pub fn open(self) -> Result<Gate> {
-        let Self { node, name, sources, wait, retry_policy, error } = self;
+        let Self { node, name, sources, wait, retry, error } = self;
         error.map_or(Ok(()), Err)?;
         super::check_channel_count(sources.len())?;
-        if retry_policy.initial_backoff.is_zero() || retry_policy.initial_backoff > retry_policy.max_backoff {
-            return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
-        }
-        for (_, partition, subpartition) in &sources {
-            check_name(partition)?;
-            if *subpartition >= limits::SUBPARTITIONS {
-                return Err(Error::invalid(format!(
-                    "there is no subpartition {subpartition}: the limit is {}",
-                    limits::SUBPARTITIONS
-                )));
-            }
-        }
         name.as_deref().map_or(Ok(()), check_name)?;
         let name =
             name.or_else(|| sources.first().map(|(_, partition, _)| partition.clone())).unwrap_or_default();
 
-        let (context, readers) = node.runtime.request(sources, retry_policy)?;
-        let (handle, budget) = (node.runtime.handle(), AssemblyBudget::new(node.rules.clone()));
-        let probes: Vec<_> = readers
-            .iter()
-            .map(|reader| Arc::new(ChannelProbe::new(reader.handle().clone(), handle.clone())))
-            .collect();
-        let channels = readers
-            .into_iter()
-            .zip(&probes)
-            .map(|(reader, probe)| Channel::new(reader, probe.clone(), budget.clone()))
-            .collect();
-        let signals = Signals::new(context.ready().clone(), handle.clone());
-        Ok(Gate::new(channels, signals, wait, node.probe.gates.add(GateProbe::new(name, probes))))
+        let (opener, ready, readers) = Opener::open(&node, sources, retry)?;
+        let (mut channels, mut statuses, mut probes) = (VecDeque::new(), VecDeque::new(), VecDeque::new());
+        channels.reserve_exact(readers.len());
+        for reader in readers {
+            let probe = Arc::new(ChannelProbe::new(reader.handle().clone(), node.runtime.handle().clone()));
+            statuses.push_back(ChannelStatus::Open(Arc::downgrade(reader.handle())));
+            let mut channel = Channel::new(probe.clone(), opener.budget.clone());
+            channel.attach(reader, Some(SetId::of(&ready)));
+            channels.push_back(channel);
+            probes.push_back(probe);
+        }
+        Ok(Gate::new(GateParts {
+            signals: Signals::new(ready, node.runtime.handle().clone(), channels.len()),
+            open_channels: channels.len(),
+            channels,
+            statuses,
+            names: [name].into(),
+            probes,
+            list: node.probe.gates.clone(),
+            opener,
+            keep_open: false,
+            wait,
+        }))
     }
 }
 

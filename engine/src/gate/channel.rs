@@ -1,5 +1,6 @@
 //! One channel of a gate: it turns its reader's chunks into runs of records and events.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tidegate_shm::DATA;
@@ -8,6 +9,7 @@ use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Result, limi
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{Records, Run};
+use super::signals::SetId;
 use crate::probe::ChannelProbe;
 use crate::{Barrier, Event};
 
@@ -16,24 +18,102 @@ pub(super) enum Turn {
     Records,
     Event(Event),
     Announced(Barrier),
-    /// Work was done, but there is nothing to show for it yet.
+    /// The channel's end. Its producer is not told until [`Channel::acknowledge_end`].
+    End,
+    /// A [`Returned::EarlierError`].
+    EarlierError(Box<Error>),
+    /// It made progress but has nothing to report yet, as after one part of a large record.
     Busy,
-    Dry,
+    /// Nothing is there to read.
+    Empty,
+}
+
+/// Something that a channel gives before it reads on, such as what an input has handed back.
+pub(crate) enum Returned {
+    Records(Run),
+    Event(Event),
+    /// It ends the channel.
+    Error(Error),
+    /// It has ended the channel already, and a replacement may have come since.
+    EarlierError(Error),
 }
 
 pub(super) struct Channel {
     /// `None` once it has ended.
     pub(super) reader: Option<ChannelReader>,
     pub(super) paused: bool,
+    /// Whether its barriers are reported ahead of its data.
+    pub(super) announces: bool,
     pub(super) run: Option<Run>,
+    pub(super) probe: Arc<ChannelProbe>,
+    returned: VecDeque<Returned>,
     assembly: Option<Assembly>,
-    probe: Arc<ChannelProbe>,
     budget: Arc<AssemblyBudget>,
+    limit_bytes: Option<usize>,
+    /// Where it is signalled, until it ends.
+    pub(super) signal_set: Option<SetId>,
+    /// The reader, between the channel's end and the acknowledgement of it.
+    finished: Option<Box<ChannelReader>>,
 }
 
 impl Channel {
-    pub(super) fn new(reader: ChannelReader, probe: Arc<ChannelProbe>, budget: Arc<AssemblyBudget>) -> Self {
-        Self { reader: Some(reader), paused: false, run: None, assembly: None, probe, budget }
+    /// A channel that has no reader yet.
+    pub(super) fn new(probe: Arc<ChannelProbe>, budget: Arc<AssemblyBudget>) -> Self {
+        Self {
+            reader: None,
+            paused: false,
+            announces: false,
+            run: None,
+            probe,
+            returned: VecDeque::new(),
+            assembly: None,
+            budget,
+            limit_bytes: None,
+            signal_set: None,
+            finished: None,
+        }
+    }
+
+    /// Starts to read from the channel's first producer, or from a replacement.
+    pub(super) fn attach(&mut self, mut reader: ChannelReader, signal_set: Option<SetId>) {
+        self.limit_bytes.into_iter().for_each(|bytes| reader.set_window(Some(bytes as u64)));
+        (self.reader, self.signal_set) = (Some(reader), signal_set);
+    }
+
+    /// Whether its end or its error is still to be reported.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.reader.is_some() || !self.returned.is_empty()
+    }
+
+    pub(super) fn limit_bytes(&self) -> Option<usize> {
+        self.limit_bytes
+    }
+
+    pub(super) fn set_limit(&mut self, bytes: Option<usize>) {
+        if std::mem::replace(&mut self.limit_bytes, bytes) != bytes
+            && let Some(reader) = &mut self.reader
+        {
+            reader.set_window(bytes.map(|bytes| bytes as u64));
+        }
+    }
+
+    /// The whole records that it has taken from its producers.
+    pub(super) fn records_taken(&self) -> u64 {
+        self.probe.records.get()
+    }
+
+    /// Puts `items` in front of all that is unread. An error that ends the channel goes last.
+    pub(super) fn give_back(&mut self, items: impl IntoIterator<Item = Returned>) {
+        let (errors, mut queue): (VecDeque<_>, VecDeque<_>) =
+            items.into_iter().partition(|item| matches!(item, Returned::Error(_)));
+        if !queue.is_empty() {
+            // A malformed run stays, and is reported when its turn comes.
+            let _ = self.release_if_read();
+            queue.extend(self.run.take().map(Returned::Records));
+        }
+        queue.extend(self.returned.drain(..).chain(errors));
+        self.returned = queue;
     }
 
     /// Lends what is unread of the run that the last turn reported.
@@ -44,44 +124,73 @@ impl Channel {
 
     /// After a run was lent: gives its buffer back, unless some of it was put back.
     #[inline]
-    pub(super) fn settle(&mut self) -> Result<()> {
-        let (Some(run), Some(reader)) = (&self.run, &mut self.reader) else { return Ok(()) };
-        if run.is_malformed() {
+    pub(super) fn release_if_read(&mut self) -> Result<()> {
+        let Some(run) = &self.run else { return Ok(()) };
+        if run.is_malformed()
+            && let Some(reader) = &self.reader
+        {
             return Err(reader.protocol_error("a record overruns its buffer"));
         }
         if run.unread_bytes() == 0 {
+            self.reader.iter_mut().filter(|_| run.is_in_place()).for_each(ChannelReader::release);
             self.run = None;
-            reader.release();
         }
         Ok(())
     }
 
-    /// Frees all that the channel holds. Before its end, that cancels it.
+    /// Frees all that the channel holds. Before its end is acknowledged, that cancels it.
     pub(super) fn close(&mut self) {
-        (self.run, self.assembly, self.reader) = (None, None, None);
+        (self.run, self.assembly, self.reader, self.finished) = (None, None, None, None);
+        self.returned = VecDeque::new();
+    }
+
+    pub(super) fn acknowledge_end(&mut self) {
+        self.finished.take().into_iter().for_each(|reader| reader.acknowledge());
     }
 
     /// An error ends the channel, and the caller must close it.
     #[inline(always)]
-    pub(super) fn turn(&mut self, announce: bool) -> Result<Turn> {
-        let Some(reader) = &mut self.reader else { return Ok(Turn::Dry) };
-        reader.open_mail();
-        if announce && let Some(announcement) = reader.announcement()? {
-            let barrier =
-                Barrier::decode(&announcement.body).map_err(|fault| reader.protocol_error(fault))?;
-            return Ok(Turn::Announced(barrier));
+    pub(super) fn turn(&mut self) -> Result<Turn> {
+        if let Some(reader) = &mut self.reader {
+            reader.open_mail();
+            if self.announces
+                && let Some(announcement) = reader.announcement()?
+            {
+                let barrier =
+                    Barrier::decode(&announcement.body).map_err(|fault| reader.protocol_error(fault))?;
+                return Ok(Turn::Announced(barrier));
+            }
         }
         if self.paused {
-            return Ok(Turn::Dry);
+            return Ok(Turn::Empty);
         }
         if self.run.is_some() {
             return Ok(Turn::Records);
         }
+        if !self.returned.is_empty() {
+            return self.next_returned();
+        }
+        let Some(reader) = &mut self.reader else { return Ok(Turn::Empty) };
         match reader.advance()? {
-            None => Ok(Turn::Dry),
+            None => Ok(Turn::Empty),
             Some(chunk) if chunk.tag == DATA => self.on_data(chunk),
             Some(chunk) => self.on_event(chunk),
         }
+    }
+
+    #[cold]
+    fn next_returned(&mut self) -> Result<Turn> {
+        Ok(match self.returned.pop_front() {
+            Some(Returned::Records(run)) => {
+                self.run = Some(run);
+                Turn::Records
+            }
+            Some(Returned::Event(Event::End)) => Turn::End,
+            Some(Returned::Event(event)) => Turn::Event(event),
+            Some(Returned::Error(error)) => return Err(error),
+            Some(Returned::EarlierError(error)) => Turn::EarlierError(error.into()),
+            None => Turn::Empty,
+        })
     }
 
     #[inline(always)]
@@ -90,8 +199,8 @@ impl Channel {
         let (len, remaining) = (reader.bytes().len(), chunk.value as usize);
         self.probe.buffers.add(1);
         self.probe.bytes.add(len as u64);
-        self.probe.records.add(chunk.records.into());
         if remaining == 0 && self.assembly.is_none() {
+            self.probe.records.add(chunk.records.into());
             self.run = Some(Run::in_place(len, chunk.records, chunk.alignment));
             return Ok(Turn::Records);
         }
@@ -115,6 +224,7 @@ impl Channel {
             return Ok(Turn::Busy);
         }
         self.run = Some(Run::owned(assembly.finish()?, 1, chunk.alignment));
+        self.probe.records.add(1);
         Ok(Turn::Records)
     }
 
@@ -129,6 +239,10 @@ impl Channel {
                 Err(Error::producer_failed(&reader.handle().partition, &reason))
             }
             (_, Some(_)) => return Err(reader.protocol_error("an event interrupts a record")),
+            (tag::END, None) => {
+                self.finished = self.reader.take().map(Box::new);
+                return Ok(Turn::End);
+            }
             (tag, None) => Ok(Turn::Event(
                 Event::decode(tag, chunk.value, body).map_err(|fault| reader.protocol_error(fault))?,
             )),

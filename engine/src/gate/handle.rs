@@ -3,13 +3,26 @@
 use std::fmt;
 use std::sync::Arc;
 
-use tidegate_transport::{ChannelHandle, ErrorExt, Result, ToAddress};
+use tidegate_transport::{ChannelHandle, Error, ErrorExt, ErrorKind, Result, ToAddress, lock};
 
+use super::check_channel_count;
+use super::table::{ChannelStatus, Ending, SharedTable};
 use crate::GateMetrics;
 use crate::event::check_payload;
 use crate::probe::GateProbe;
 
-/// A gate, for any thread. Once the gate is gone, its calls do nothing.
+/// Where the [replacement](GateHandle::replace_channel) of a failed channel starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Resume {
+    /// After this many records of the channel. It must be the failed channel's
+    /// [`resume_position`](GateHandle::resume_position).
+    At(u64),
+    /// Anywhere. The caller accepts that records may be missing or repeated.
+    AcceptGap,
+}
+
+/// A gate, for any thread. Once the gate is gone, adding a channel fails and other calls do nothing.
 ///
 /// ```
 /// # use tidegate::{Address, Event, Item, Node};
@@ -23,17 +36,100 @@ use crate::probe::GateProbe;
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct GateHandle(pub(super) Arc<GateProbe>);
+pub struct GateHandle {
+    pub(super) table: SharedTable,
+    pub(super) probe: Arc<GateProbe>,
+}
 
 impl GateHandle {
-    fn reader(&self, channel: usize) -> Result<&ChannelHandle> {
-        Ok(&self.0.channel(channel)?.reader)
-    }
-
     /// Says where an [unknown channel](crate::GateBuilder::unknown_channel)'s producer is. Its
     /// request timeout starts now.
     pub fn locate(&self, channel: usize, address: impl ToAddress) -> Result<()> {
-        self.reader(channel)?.locate(&address.to_address()?).map_err(|error| error.on_channel(channel))
+        let (status, address) = (lock(&self.table).status(channel)?.clone(), address.to_address()?);
+        let outcome = match status {
+            ChannelStatus::Ended { address: Some(known), .. } if known != address => {
+                Err(Error::invalid(format!("it has ended, and its producer was at {known}")))
+            }
+            _ => status.open().map_or(Ok(()), |open| open.locate(&address)),
+        };
+        outcome.map_err(|error| error.on_channel(channel))
+    }
+
+    /// Adds a channel to the running gate, and returns its number. It has the settings that the gate
+    /// was opened with, or in a union those of the first member.
+    ///
+    /// ```
+    /// # use tidegate::{Address, Event, Item, Node};
+    /// # let node = Node::builder().start()?;
+    /// # let _finish = node.partition("late").open()?.finish();
+    /// let mut gate = node.gate().open()?;
+    /// let handle = gate.handle();
+    /// handle.keep_open(true);
+    /// let scheduler = std::thread::spawn(move || handle.add_channel(Address::this_node(), "late", 0));
+    /// assert!(matches!(gate.next()?, Some(Item::Event { channel: 0, event: Event::End })));
+    /// # scheduler.join().unwrap()?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn add_channel(
+        &self,
+        address: impl ToAddress,
+        partition: impl Into<String>,
+        subpartition: usize,
+    ) -> Result<usize> {
+        let source = (address.to_address()?, partition.into(), subpartition);
+        let mut table = lock(&self.table);
+        let channel = table.channels.len();
+        check_channel_count(channel + 1)?;
+        table.open_channel(channel, source, &self.probe)?;
+        Ok(channel)
+    }
+
+    /// Gives a failed channel a new producer. The channel keeps its number, its pause and its limit,
+    /// and an [`Input`](crate::Input)'s checkpoints complete again.
+    ///
+    /// A channel has failed once a read has come to its error. A replacement that does not start
+    /// where the channel stopped is refused with [`InvalidState`](ErrorKind::InvalidState), unless
+    /// the caller accepts the gap.
+    pub fn replace_channel(
+        &self,
+        channel: usize,
+        address: impl ToAddress,
+        partition: impl Into<String>,
+        subpartition: usize,
+        resume: Resume,
+    ) -> Result<()> {
+        let source = (address.to_address()?, partition.into(), subpartition);
+        let mut table = lock(&self.table);
+        let &ChannelStatus::Ended { how: Ending::Failed { position }, .. } = table.status(channel)? else {
+            return Err(Error::invalid("only a channel that has failed can be replaced").on_channel(channel));
+        };
+        if let Resume::At(start) = resume
+            && position != Some(start)
+        {
+            let stop = position.map_or("an unknown number of".into(), |position| position.to_string());
+            let message = format!(
+                "it stopped after {stop} records, and its replacement starts after {start}; start it \
+                 where the channel stopped, or pass `Resume::AcceptGap`"
+            );
+            return Err(Error::new(ErrorKind::InvalidState, message).on_channel(channel));
+        }
+        table.open_channel(channel, source, &self.probe).map_err(|error| error.on_channel(channel))
+    }
+
+    /// How many records a failed channel has delivered, under all its producers. `None` if it has
+    /// not failed, or if its producer broke the protocol, so that the count cannot be trusted.
+    pub fn resume_position(&self, channel: usize) -> Option<u64> {
+        match lock(&self.table).channels.get(channel)? {
+            ChannelStatus::Ended { how: Ending::Failed { position }, .. } => *position,
+            _ => None,
+        }
+    }
+
+    /// While set, a gate whose channels have all ended waits for more, and does not give `None`.
+    pub fn keep_open(&self, keep_open: bool) {
+        let mut table = lock(&self.table);
+        table.keep_open = keep_open;
+        table.notify_gate();
     }
 
     /// Sends up to 16 KiB back to one channel's producer, without waiting and without credit.
@@ -41,39 +137,36 @@ impl GateHandle {
     /// Events arrive in order. They are held until the channel is open, and dropped if it has
     /// ended. With 64 of them not handled yet, the error is [`Full`](crate::ErrorKind::Full).
     pub fn send_task_event(&self, channel: usize, payload: impl AsRef<[u8]>) -> Result<()> {
-        send(&[(channel, self.reader(channel)?)], payload.as_ref())
+        let open = lock(&self.table).status(channel)?.open();
+        send_to_all(open.map(|open| (channel, open)).as_slice(), payload.as_ref())
     }
 
     /// [`send_task_event`](Self::send_task_event) on every channel, or on none.
     pub fn broadcast_task_event(&self, payload: impl AsRef<[u8]>) -> Result<()> {
-        send(
-            &Vec::from_iter(self.0.channels.iter().map(|probe| &*probe.reader).enumerate()),
-            payload.as_ref(),
-        )
+        let open = |(channel, status): (usize, &ChannelStatus)| Some((channel, status.open()?));
+        let channels: Vec<_> = lock(&self.table).channels.iter().enumerate().filter_map(open).collect();
+        send_to_all(&channels, payload.as_ref())
     }
 
     /// A snapshot.
     pub fn metrics(&self) -> GateMetrics {
-        self.0.snapshot()
+        self.probe.snapshot()
     }
 }
 
-fn send(readers: &[(usize, &ChannelHandle)], payload: &[u8]) -> Result<()> {
+/// Reserves a place on each channel first, so that either all get the event or none does.
+fn send_to_all(channels: &[(usize, Arc<ChannelHandle>)], payload: &[u8]) -> Result<()> {
     check_payload(payload)?;
     let mut reserved = Vec::new();
-    let outcome =
-        readers.iter().filter(|(_, reader)| !reader.is_closed()).try_for_each(|&(channel, reader)| {
-            reader
-                .reserve_task_event()
-                .map(|()| reserved.push(reader))
-                .map_err(|error| error.on_channel(channel))
-        });
-    reserved.into_iter().for_each(|reader| reader.send_task_event(outcome.is_ok().then_some(payload)));
+    let outcome = channels.iter().try_for_each(|(channel, open)| {
+        open.reserve_task_event().map(|()| reserved.push(open)).map_err(|error| error.on_channel(*channel))
+    });
+    reserved.into_iter().for_each(|open| open.send_task_event(outcome.is_ok().then_some(payload)));
     outcome
 }
 
 impl fmt::Debug for GateHandle {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("GateHandle").field("name", &self.0.name).finish_non_exhaustive()
+        f.debug_struct("GateHandle").field("name", &self.probe.name()).finish_non_exhaustive()
     }
 }

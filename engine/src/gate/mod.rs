@@ -1,28 +1,39 @@
 //! The consumer's API. [`reading`] is its core: the [`schedule`] picks a [`channel`], which gives
-//! a run of [`records`] or an event. When none has any, the gate waits on its [`signals`].
+//! a run of [`records`] or an event. When no channel has any, the gate waits on its [`signals`].
+//!
+//! Other threads use a [`handle`], which shares a [`table`] of channels with the gate. A channel
+//! that a handle adds is requested by the [`opener`], and taken in by [`membership`].
 
 mod assembly;
 mod builder;
 mod channel;
 mod handle;
 mod layer;
+mod membership;
+mod opener;
 mod reading;
 mod records;
 mod schedule;
 mod signals;
 mod spill;
 mod stream;
+mod table;
+mod union;
 
+use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_transport::{Error, ErrorExt, Result, limits};
+use tidegate_transport::{Error, ErrorExt, Result, limits, lock};
 
-pub use builder::{ChannelSource, GateBuilder, ProducerState};
-pub use handle::GateHandle;
+pub use builder::GateBuilder;
+pub(crate) use channel::Returned;
+pub use handle::{GateHandle, Resume};
+pub use opener::{ChannelSource, ProducerState};
 pub(crate) use reading::Step;
 pub use records::{RecordIter, Records};
 pub(crate) use records::{Run, aligned_copy};
@@ -33,7 +44,9 @@ use crate::wait::deadline_after;
 use crate::{Event, GateMetrics, Wait};
 use channel::Channel;
 use schedule::Schedule;
-use signals::Signals;
+use signals::{Interrupt, Signals};
+use table::{TableOwner, no_such_channel};
+use union::GateParts;
 
 /// What a gate reads.
 #[derive(Debug)]
@@ -77,20 +90,24 @@ pub enum Item<'a> {
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct Gate {
-    channels: Vec<Channel>,
+    /// A deque, so that a union can put another gate's channels in front without moving these.
+    channels: VecDeque<Channel>,
     schedule: Schedule,
     signals: Signals,
+    table: TableOwner,
+    /// Ends a wait for the layer above.
+    woken: Option<Arc<Interrupt>>,
     /// The channel of the run that was reported last.
     lent: Option<usize>,
     open_channels: usize,
+    keep_open: bool,
     wait: Wait,
-    /// The last data came through an I/O thread.
+    /// The last run came through an I/O thread.
     remote: bool,
-    /// And it was a full buffer.
+    /// The last run was a full buffer from an I/O thread.
     bulk: bool,
-    announce: bool,
-    /// Somebody polls the readiness descriptor.
-    watched: bool,
+    /// An `Input` owns the gate.
+    layered: bool,
     probe: Listed<GateProbe>,
 }
 
@@ -102,56 +119,29 @@ fn check_channel_count(count: usize) -> Result<()> {
 }
 
 impl Gate {
-    fn new(channels: Vec<Channel>, signals: Signals, wait: Wait, probe: Listed<GateProbe>) -> Self {
+    fn new(parts: GateParts) -> Self {
+        let GateParts { channels, signals, open_channels, keep_open, wait, .. } = parts;
+        let changed = Interrupt::new(signals.doorbell().clone());
         Self {
-            schedule: Schedule::new(channels.len()),
-            open_channels: channels.iter().filter(|channel| channel.reader.is_some()).count(),
+            table: TableOwner::new(parts.statuses, keep_open, parts.opener, changed),
+            probe: parts.list.add(GateProbe::new(parts.names, parts.probes)),
+            schedule: Schedule::default(),
             channels,
             signals,
+            woken: None,
             lent: None,
+            open_channels,
+            keep_open,
             wait,
             remote: false,
             bulk: false,
-            announce: false,
-            watched: false,
-            probe,
+            layered: false,
         }
-    }
-
-    /// Reads several gates, or unions, as one. Each one's channels are numbered after those of the
-    /// gates before it. It spins if any of them does. A union of one is that gate itself.
-    ///
-    /// ```
-    /// # use tidegate::{Address, Gate, Node};
-    /// # let (node, here) = (Node::builder().start()?, Address::this_node());
-    /// let left = node.gate().channel(&here, "a", 0).channel(&here, "b", 0).open()?;
-    /// let right = node.gate().channel(&here, "c", 0).open()?;
-    /// let union = Gate::union([left, right])?;
-    /// assert_eq!(union.metrics().channels[2].partition, "c");
-    /// # Ok::<(), tidegate::Error>(())
-    /// ```
-    pub fn union(gates: impl IntoIterator<Item = Self>) -> Result<Self> {
-        let mut gates = Vec::from_iter(gates);
-        if gates.len() <= 1 {
-            return gates.pop().ok_or_else(|| Error::invalid("a union needs at least one gate"));
-        }
-        check_channel_count(gates.iter().map(Self::channels).sum::<usize>().max(gates.len()))?;
-        let name = gates.iter().map(|gate| gate.probe.name.as_str()).collect::<Vec<_>>().join(" + ");
-        let probes = gates.iter().flat_map(|gate| gate.probe.channels.clone()).collect();
-        let probe = gates[0].probe.beside(GateProbe::new(name, probes));
-        let wait = if gates.iter().any(|gate| gate.wait == Wait::Spin) { Wait::Spin } else { Wait::Default };
-        let (mut channels, mut members) = (Vec::new(), Vec::new());
-        for gate in gates {
-            members.push((channels.len(), gate.signals));
-            channels.extend(gate.channels);
-        }
-        let signals = Signals::union(members).map_err(|error| Error::os("open a union", &error))?;
-        Ok(Self::new(channels, signals, wait, probe))
     }
 
     /// The number of channels, ended ones included.
     pub fn channels(&self) -> usize {
-        self.channels.len()
+        if self.has_changes() { lock(&self.table.shared).channels.len() } else { self.channels.len() }
     }
 
     /// Blocks until there is something to read. `None` once every channel has ended.
@@ -165,7 +155,7 @@ impl Gate {
                     return Ok(Some(Item::Records(self.records())));
                 }
                 Poll::Ready(step) => return Ok(step?.map(|step| self.item_of(step))),
-                Poll::Pending => _ = self.idle(None),
+                Poll::Pending => _ = self.wait_until(None),
             }
         }
     }
@@ -174,7 +164,7 @@ impl Gate {
     pub fn next_timeout(&mut self, timeout: Duration) -> Poll<Result<Option<Item<'_>>>> {
         let deadline = deadline_after(timeout);
         let mut step = self.advance();
-        while step.is_pending() && self.idle(deadline) {
+        while step.is_pending() && self.wait_until(deadline) {
             step = self.advance();
         }
         self.item(step)
@@ -202,9 +192,7 @@ impl Gate {
     /// A descriptor for an event loop. Whenever it is readable, call [`try_next`](Self::try_next)
     /// until that is `Pending`, which arms it again. Never read from it.
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
-        self.watched = true;
-        self.signals.ring();
-        self.signals.fd().map_err(|error| Error::os("make a readiness descriptor", &error))
+        self.signals.readiness_fd().map_err(|error| Error::os("make a readiness descriptor", &error))
     }
 
     /// Stops reading `channel`. Its producer is held back once its buffers are full, and no other
@@ -212,43 +200,52 @@ impl Gate {
     ///
     /// This and the three calls below fail only if there is no such channel.
     pub fn pause(&mut self, channel: usize) -> Result<()> {
-        self.probe.channel(channel)?;
+        self.check_channel(channel)?;
         self.set_paused(channel, true);
         Ok(())
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&mut self, channel: usize) -> Result<()> {
-        self.probe.channel(channel)?;
+        self.check_channel(channel)?;
         self.set_paused(channel, false);
-        self.signals.wake();
+        self.wake();
         Ok(())
     }
 
     /// Ends `channel` now, with nothing more reported for it. Its producer is told.
     pub fn cancel(&mut self, channel: usize) -> Result<()> {
-        self.probe.channel(channel)?;
-        self.close(channel);
-        self.signals.wake();
+        self.check_channel(channel)?;
+        self.cancel_channel(channel);
+        self.wake();
         Ok(())
     }
 
     /// Keeps about `bytes` of `channel` in flight at most, or with `None` as much as its buffers
     /// hold. Any limit above 0 lets a record through. At 0 the writer opens no new buffer.
     pub fn limit_in_flight(&mut self, channel: usize, bytes: Option<usize>) -> Result<()> {
-        self.probe.channel(channel)?;
+        self.check_channel(channel)?;
         self.set_limit(channel, bytes);
         Ok(())
     }
 
-    /// The gate for other threads: late addresses, task events and metrics.
+    /// The gate for other threads: late addresses, new channels, task events and metrics.
     pub fn handle(&self) -> GateHandle {
-        GateHandle(self.probe.share())
+        GateHandle { table: self.table.shared.clone(), probe: self.probe.share() }
     }
 
     /// A snapshot.
     pub fn metrics(&self) -> GateMetrics {
         self.probe.snapshot()
+    }
+
+    /// Checks a channel number that the application gave. It may be one that a handle has just added.
+    pub(crate) fn check_channel(&mut self, channel: usize) -> Result<()> {
+        if !self.layered && self.has_changes() {
+            self.admit_all();
+        }
+        let count = self.channels.len();
+        if channel < count { Ok(()) } else { Err(no_such_channel(channel, count)) }
     }
 
     fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Step>>> {
@@ -269,7 +266,7 @@ impl Gate {
         match step {
             Step::Records { .. } => Item::Records(self.records()),
             Step::Event { channel, event } => Item::Event { channel, event },
-            Step::Announced(_) => unreachable!("only a layer that owns the gate asks for announcements"),
+            Step::Announced { .. } => unreachable!("only a layer that owns the gate asks for announcements"),
         }
     }
 }
@@ -277,7 +274,7 @@ impl Gate {
 impl fmt::Debug for Gate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Gate")
-            .field("name", &self.probe.name)
+            .field("name", &self.probe.name())
             .field("channels", &self.channels())
             .finish_non_exhaustive()
     }

@@ -1,19 +1,26 @@
-//! The gate's core, which the public reads and the layers above are built on. A step borrows
-//! nothing, so a caller can loop over steps and lend the records only when it returns.
+//! The loop that all of a gate's reads share: it gives channels their turns until one has something
+//! to report, and waits when none has.
+//!
+//! It reports a [`Step`], which borrows nothing from the gate. So a caller can loop over steps, and
+//! borrow the records only when it returns.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use tidegate_transport::{Error, ErrorExt, Result};
+use tidegate_transport::Result;
 
 use super::channel::Turn;
+use super::signals::Interrupt;
+use super::table::{Ending, TableOwner};
 use super::{Gate, Records};
 use crate::wait::{Spin, Spun, time_until};
 use crate::{Barrier, Event};
 
-/// Turns without a result, such as parts of a large record, before the caller gets its thread back.
+/// A read returns `Pending` after this many turns that report nothing, such as parts of a large
+/// record, so that it does not keep the caller's thread for long.
 const BUSY_TURNS: usize = 64;
-/// A frame this large comes from a full buffer, not from a flush that somebody waits for.
+/// A frame of at least this size comes from a full buffer, so a bulk transfer is under way.
 const BULK_BYTES: usize = 96 << 10;
 
 pub(crate) enum Step {
@@ -27,7 +34,10 @@ pub(crate) enum Step {
     },
     /// A barrier waits behind a channel's unread data. It is reported for a paused
     /// channel too. If the barrier is next anyway, this may come after it, or not at all.
-    Announced(Barrier),
+    Announced {
+        channel: usize,
+        barrier: Barrier,
+    },
 }
 
 impl Gate {
@@ -35,24 +45,31 @@ impl Gate {
     #[inline]
     pub(crate) fn advance(&mut self) -> Poll<Result<Option<Step>>> {
         if let Some(channel) = self.lent.take()
-            && let Err(error) = self.channels[channel].settle()
+            && let Err(error) = self.channels[channel].release_if_read()
         {
-            return self.fail(channel, error);
+            return Poll::Ready(Err(self.fail(channel, error)));
+        }
+        if self.has_changes() && !self.layered {
+            self.admit_all();
         }
         let mut busy_turns = 0;
         while busy_turns < BUSY_TURNS
             && let Some(channel) = self.schedule.next(&self.signals, &self.channels)
         {
             let state = &mut self.channels[channel];
-            let was_open = state.reader.is_some();
-            let turn = state.settle().and_then(|()| state.turn(self.announce));
-            self.open_channels -= usize::from(was_open && state.reader.is_none());
+            let was_open = state.is_open();
+            let turn = state.release_if_read().and_then(|()| state.turn());
+            self.open_channels -= usize::from(was_open && !state.is_open());
             let step = match turn {
-                Err(error) => return self.fail(channel, error),
-                Ok(Turn::Dry) => {
-                    // A paused ring is of interest only for the barriers behind its data.
-                    if !state.paused || self.announce {
-                        self.schedule.rest(channel, &self.channels);
+                Err(error) => return Poll::Ready(Err(self.fail(channel, error))),
+                Ok(Turn::EarlierError(error)) => {
+                    self.schedule.push(channel);
+                    return Poll::Ready(Err(*error));
+                }
+                Ok(Turn::Empty) => {
+                    // A paused ring needs watching only if its barriers are to be announced.
+                    if !state.paused || state.announces {
+                        self.schedule.poll_when_empty(channel, &self.channels);
                     }
                     continue;
                 }
@@ -69,44 +86,41 @@ impl Gate {
                     Step::Records { channel }
                 }
                 Ok(Turn::Event(event)) => Step::Event { channel, event },
-                Ok(Turn::Announced(barrier)) => Step::Announced(barrier),
+                Ok(Turn::End) => {
+                    if !self.layered {
+                        state.acknowledge_end();
+                    }
+                    self.retire(channel, Ending::ForGood);
+                    Step::Event { channel, event: Event::End }
+                }
+                Ok(Turn::Announced(barrier)) => Step::Announced { channel, barrier },
             };
             self.schedule.push(channel);
             self.probe.idle.stop(Instant::now);
             return Poll::Ready(Ok(Some(step)));
         }
-        if self.open_channels > 0 {
+        if self.open_channels > 0 || self.keep_open || self.has_changes() {
             return Poll::Pending;
         }
         self.probe.idle.stop(Instant::now);
         Poll::Ready(Ok(None))
     }
 
-    /// [`Gate::advance`] for a caller that will not wait: it drives the I/O if callers do, and
-    /// after `Pending` the readiness descriptor is armed.
+    /// [`Gate::advance`] for a caller that will not wait. On a caller-driven node it also does the
+    /// I/O. After `Pending` the readiness descriptor is armed.
     #[inline]
     pub(crate) fn advance_now(&mut self) -> Poll<Result<Option<Step>>> {
         let mut step = self.advance();
         if step.is_pending() && self.drive() {
             step = self.advance();
         }
-        if step.is_pending() && self.watched {
+        if step.is_pending() && self.signals.is_watched() {
             self.signals.clear();
             if !self.prepare_to_sleep(None) {
-                self.signals.ring();
+                self.signals.doorbell().ring_always();
             }
         }
         step
-    }
-
-    fn fail(&mut self, channel: usize, error: Error) -> Poll<Result<Option<Step>>> {
-        self.close(channel);
-        Poll::Ready(Err(error.on_channel(channel)))
-    }
-
-    pub(super) fn close(&mut self, channel: usize) {
-        self.open_channels -= usize::from(self.channels[channel].reader.is_some());
-        self.channels[channel].close();
     }
 
     /// Lends the run that the last step reported.
@@ -116,29 +130,27 @@ impl Gate {
         self.channels[channel].records(channel)
     }
 
-    /// Turns [`Step::Announced`] on.
-    pub(crate) fn announce_barriers(&mut self) {
-        self.announce = true;
-        (0..self.channels.len()).for_each(|channel| self.schedule.push(channel));
-    }
-
     /// Blocks until a step may be ready. False once `deadline` has passed.
-    pub(crate) fn idle(&mut self, deadline: Option<Instant>) -> bool {
+    pub(crate) fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
         let needs_io_thread = self.remote && self.signals.caller_drivers().next().is_none();
         let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, deadline };
-        let (Self { schedule, signals, channels, probe, .. }, mut last_seen) = (&mut *self, None);
+        let (Self { schedule, signals, channels, table, woken, probe, .. }, mut last_seen) =
+            (&mut *self, None);
         let ready = || {
-            schedule.watch(channels) || schedule.collect(signals, channels) || {
-                signals.caller_drivers().for_each(|caller_driver| caller_driver.drive(true));
-                false
-            }
+            schedule.poll_latest(channels)
+                || schedule.collect(signals, channels)
+                || is_interrupted(table, woken)
+                || {
+                    signals.caller_drivers().for_each(|caller_driver| caller_driver.drive(true));
+                    false
+                }
         };
         let spun = spin.until(ready, |now| probe.idle.start(*last_seen.insert(now)));
         if spun == Spun::Sleep && self.prepare_to_sleep(None) {
             self.signals.sleep(time_until(deadline));
             last_seen = None;
         }
-        // After a spin the last reading will do, and keeps the clock off the path of the record.
+        // After a spin, reuse its last reading of the clock, so that the record does not wait for another.
         self.probe.idle.stop(|| last_seen.unwrap_or_else(Instant::now));
         match spun {
             Spun::Ready => deadline.is_none_or(|deadline| Instant::now() < deadline),
@@ -147,7 +159,7 @@ impl Gate {
         }
     }
 
-    /// After `Pending`: has the task woken when a step may be ready.
+    /// After `Pending`: arranges for the task to be woken when a step may be ready.
     pub(crate) fn register(&mut self, cx: &mut Context<'_>) {
         if !self.prepare_to_sleep(Some(cx.waker())) {
             cx.waker().wake_by_ref();
@@ -163,16 +175,21 @@ impl Gate {
         self.signals.caller_drivers().map(|caller_driver| caller_driver.drive(true)).count() > 0
     }
 
-    /// False if there is work after all.
+    /// Asks every producer for a wake-up. False if there is work after all, so no sleep may follow.
     fn prepare_to_sleep(&mut self, task: Option<&Waker>) -> bool {
         self.schedule.stop_polling(&self.channels);
-        self.signals.prepare(task);
-        if self.schedule.collect(&self.signals, &self.channels) {
-            self.signals.cancel();
+        self.signals.prepare_to_sleep(task);
+        if self.schedule.collect(&self.signals, &self.channels) || is_interrupted(&self.table, &self.woken) {
+            self.signals.cancel_sleep();
             return false;
         }
         self.signals.caller_drivers().for_each(|caller_driver| caller_driver.hand_over());
         self.probe.idle.start(Instant::now());
         true
     }
+}
+
+#[inline]
+fn is_interrupted(table: &TableOwner, woken: &Option<Arc<Interrupt>>) -> bool {
+    table.changed.is_raised() || woken.as_ref().is_some_and(|woken| woken.is_raised())
 }

@@ -1,4 +1,4 @@
-//! A run of records from one channel, lent where it lies.
+//! A run of records from one channel, which the application reads in place.
 
 use std::fmt;
 use std::sync::OnceLock;
@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use bytes::Bytes;
 use tidegate_shm::{Slab, prefetch};
 use tidegate_transport::ChannelReader;
-use tidegate_transport::record::{Framed, Splitter};
+use tidegate_transport::record::{self, Framed, Splitter};
 
 use crate::probe::ChannelProbe;
 
@@ -21,7 +21,7 @@ pub(crate) struct Run {
     pub(crate) alignment: usize,
     /// The bytes, if they are not those of the reader's chunk.
     owned: Option<Bytes>,
-    /// The reader's bytes, once a record was kept. `None` if they cannot be kept in place.
+    /// A pin on the reader's chunk, taken when the first record is kept. `None` if it was refused.
     kept: OnceLock<Option<Bytes>>,
     unread_bytes: AtomicUsize,
     unread_records: AtomicU32,
@@ -46,6 +46,35 @@ impl Run {
     pub(crate) fn owned(bytes: Bytes, records: u32, alignment: usize) -> Self {
         let len = bytes.len();
         Self { owned: Some(bytes), ..Self::in_place(len, records, alignment) }
+    }
+
+    /// Whether its bytes are those of the reader's current chunk.
+    #[inline]
+    pub(super) fn is_in_place(&self) -> bool {
+        self.owned.is_none()
+    }
+
+    /// All its bytes, to keep past the next read. `None` if the channel may keep no more in place.
+    #[inline]
+    fn kept(&self, reader: Option<&ChannelReader>) -> Option<&Bytes> {
+        self.owned.as_ref().or_else(|| self.kept.get_or_init(|| reader?.keep()).as_ref())
+    }
+
+    /// Takes the next record, kept in place, and its timestamp. `None` if it is not possible.
+    #[inline]
+    pub(super) fn take_kept(&mut self, reader: Option<&ChannelReader>) -> Option<(Option<i64>, Bytes)> {
+        let unread_bytes = Some(self.unread_bytes()).filter(|&bytes| bytes > 0)?;
+        let whole = self.kept(reader)?;
+        let start = whole.len() - unread_bytes;
+        let rest = &whole[start..];
+        if let Some(ahead) = rest.get(PREFETCH_BYTES) {
+            prefetch(ahead);
+        }
+        let record = record::split(rest, self.alignment)?;
+        let payload = start + self.alignment;
+        self.unread_bytes.store(record.rest.len(), Relaxed);
+        self.unread_records.store(self.unread_records().saturating_sub(1), Relaxed);
+        Some((record.timestamp, whole.slice(payload..payload + record.payload.len())))
     }
 
     #[inline]
@@ -75,9 +104,11 @@ impl Run {
         let bytes = self.owned.as_deref().or(reader.map(ChannelReader::bytes)).unwrap_or_default();
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
         rest[..rest.len().min(PREFETCH_BYTES)].iter().step_by(64).for_each(|line| prefetch(line));
+        let len = self.unread_records();
         self.unread_bytes.store(0, Relaxed);
+        self.unread_records.store(0, Relaxed);
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
-        Records { iter, len: self.unread_records.load(Relaxed), channel, bytes, run: self, reader, probe }
+        Records { iter, len, channel, bytes, run: self, reader, probe }
     }
 }
 
@@ -178,15 +209,11 @@ impl<'a> Records<'a> {
         if record.is_empty() {
             return Bytes::new();
         }
-        if all.start <= part.start && part.end <= all.end {
-            let whole = self
-                .run
-                .owned
-                .as_ref()
-                .or_else(|| self.run.kept.get_or_init(|| self.reader?.keep()).as_ref());
-            if let Some(whole) = whole {
-                return whole.slice_ref(record);
-            }
+        if all.start <= part.start
+            && part.end <= all.end
+            && let Some(whole) = self.run.kept(self.reader)
+        {
+            return whole.slice_ref(record);
         }
         self.probe.count_copy(record.len());
         aligned_copy(record, self.run.alignment)
@@ -200,8 +227,8 @@ impl<'a> Records<'a> {
     /// Stops here. The records that are left come again, before anything newer on their channel.
     #[inline]
     pub fn put_back(self) {
-        self.run.unread_bytes.store(self.iter.rest.len(), Relaxed);
-        self.run.unread_records.store(self.len, Relaxed);
+        self.run.unread_bytes.store(self.run.unread_bytes() + self.iter.rest.len(), Relaxed);
+        self.run.unread_records.store(self.run.unread_records() + self.len, Relaxed);
     }
 }
 
@@ -246,7 +273,7 @@ pub struct RecordIter<'a> {
 impl<'a> RecordIter<'a> {
     #[inline(always)]
     fn next_framed(&mut self) -> Option<Framed<'a>> {
-        // Never past the run: those lines may be the ones that the writer is filling.
+        // Do not prefetch past the run: the writer may be filling those cache lines.
         if let Some(ahead) = self.rest.get(PREFETCH_BYTES) {
             prefetch(ahead);
         }

@@ -1,7 +1,7 @@
-//! Whose turn it is. Channels with data take turns, one buffer each.
+//! Decides which channel is read next. Channels with data take turns, one buffer each.
 //!
-//! A ring that runs dry is polled for a while, which is the fastest way to see its next flush and
-//! spares its writer a signal. When more need polling, or the gate sleeps, it asks for a signal.
+//! The rings that became empty last are polled, which sees their next flush soonest and saves their
+//! writers a signal. Any other empty ring is asked to signal, and so are all before the gate sleeps.
 
 use std::collections::VecDeque;
 
@@ -9,29 +9,21 @@ use super::channel::Channel;
 use super::signals::Signals;
 
 const POLLED_CHANNELS: usize = 8;
-/// Looks at the likeliest ring for each look at everything else.
-const WATCH_POLLS: usize = 4;
+/// How often a spinning gate polls the ring that became empty last, for each check of all the rest.
+const LATEST_POLLS: usize = 4;
 
+#[derive(Default)]
 pub(super) struct Schedule {
     queue: VecDeque<usize>,
+    /// Whether each channel is in `queue`. Channels beyond it are new, and join the next round.
     queued: Vec<bool>,
-    /// Turns until signals are collected again.
+    /// The turns that are left until signals are collected again.
     round: usize,
-    /// Oldest first.
+    /// The empty rings that are polled, oldest first.
     polled: Vec<usize>,
 }
 
 impl Schedule {
-    /// Every channel starts with a turn, whatever signals it has had.
-    pub(super) fn new(channels: usize) -> Self {
-        Self {
-            queue: (0..channels).collect(),
-            queued: vec![true; channels],
-            round: 0,
-            polled: Vec::with_capacity(POLLED_CHANNELS),
-        }
-    }
-
     #[inline]
     pub(super) fn has_work(&self) -> bool {
         !self.queue.is_empty()
@@ -40,20 +32,20 @@ impl Schedule {
     /// Gives `channel` a turn after the others.
     #[inline]
     pub(super) fn push(&mut self, channel: usize) {
-        if !std::mem::replace(&mut self.queued[channel], true) {
+        if self.queued.get_mut(channel).is_some_and(|queued| !std::mem::replace(queued, true)) {
             self.queue.push_back(channel);
         }
     }
 
     #[inline]
-    pub(super) fn next(&mut self, signals: &Signals, channels: &[Channel]) -> Option<usize> {
+    pub(super) fn next(&mut self, signals: &Signals, channels: &VecDeque<Channel>) -> Option<usize> {
         if self.round == 0 {
             self.collect(signals, channels);
         }
         let channel = self.queue.pop_front()?;
         (self.round, self.queued[channel]) = (self.round - 1, false);
-        // With thousands of channels nothing of the next ones is in the cache. Their own state is
-        // fetched first, and a turn later what it points to.
+        // With thousands of channels, the next ones are not in the cache. Prefetch a channel's own
+        // fields two turns ahead, and its ring one turn ahead.
         if let (Some(&next), Some(&after)) = (self.queue.front(), self.queue.get(1)) {
             let state = (&raw const channels[after]).cast::<u8>();
             (0..size_of::<Channel>())
@@ -66,7 +58,10 @@ impl Schedule {
 
     /// Starts a round. Channels that were quiet go first, so that none waits out two rounds.
     #[inline]
-    pub(super) fn collect(&mut self, signals: &Signals, channels: &[Channel]) -> bool {
+    pub(super) fn collect(&mut self, signals: &Signals, channels: &VecDeque<Channel>) -> bool {
+        if self.queued.len() < channels.len() {
+            self.add_new_channels(channels.len());
+        }
         let Self { queue, queued, polled, .. } = self;
         let mut found = |channel: usize| {
             if !std::mem::replace(&mut queued[channel], true) {
@@ -86,12 +81,20 @@ impl Schedule {
         self.has_work()
     }
 
-    /// Watches the ring that ran dry last, in a loop tight enough to see its flush at once.
+    /// Every channel starts with a turn, as it may have been signalled before the gate knew of it.
+    #[cold]
+    fn add_new_channels(&mut self, channels: usize) {
+        self.queue.extend(self.queued.len()..channels);
+        self.queued.resize(channels, true);
+        self.polled.reserve(POLLED_CHANNELS - self.polled.len());
+    }
+
+    /// Polls the ring that became empty last, in a loop tight enough to see its flush at once.
     #[inline]
-    pub(super) fn watch(&mut self, channels: &[Channel]) -> bool {
+    pub(super) fn poll_latest(&mut self, channels: &VecDeque<Channel>) -> bool {
         let Some(&channel) = self.polled.last() else { return false };
         let Some(reader) = &channels[channel].reader else { return false };
-        let news = (0..WATCH_POLLS).any(|_| reader.has_news());
+        let news = (0..LATEST_POLLS).any(|_| reader.has_news());
         if news {
             self.polled.pop();
             self.push(channel);
@@ -100,8 +103,8 @@ impl Schedule {
         news
     }
 
-    /// `channel` has run dry.
-    pub(super) fn rest(&mut self, channel: usize, channels: &[Channel]) {
+    /// Starts to poll `channel`, which is empty, if it is a ring. Other channels always signal.
+    pub(super) fn poll_when_empty(&mut self, channel: usize, channels: &VecDeque<Channel>) {
         if !channels[channel].reader.as_ref().is_some_and(|reader| reader.is_local())
             || self.polled.contains(&channel)
         {
@@ -115,13 +118,13 @@ impl Schedule {
     }
 
     /// Before a sleep: asks every polled ring for a signal.
-    pub(super) fn stop_polling(&mut self, channels: &[Channel]) {
+    pub(super) fn stop_polling(&mut self, channels: &VecDeque<Channel>) {
         while let Some(channel) = self.polled.pop() {
             self.ask_for_signal(channel, channels);
         }
     }
 
-    fn ask_for_signal(&mut self, channel: usize, channels: &[Channel]) {
+    fn ask_for_signal(&mut self, channel: usize, channels: &VecDeque<Channel>) {
         if channels[channel].reader.as_ref().is_some_and(|reader| !reader.want_signal()) {
             self.push(channel);
         }

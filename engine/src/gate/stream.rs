@@ -33,16 +33,30 @@ pub enum Message {
     },
 }
 
-impl Message {
-    /// Keeps a run's first record and puts the rest back, so that nothing waits outside the gate.
-    /// `None` for a malformed run, which the gate's next read reports.
-    fn first_of(item: Item<'_>) -> Option<Self> {
-        match item {
-            Item::Event { channel, event } => Some(Self::Event { channel, event }),
+impl Item<'_> {
+    /// The event, or the run's first record, as a value that borrows nothing. The other records are
+    /// put back. With it, every form of read gives a [`Message`].
+    ///
+    /// `None` if the run has no record left, or is malformed, which the next read reports.
+    ///
+    /// ```
+    /// # use std::{task::Poll, time::Duration};
+    /// # use tidegate::{Address, Item, Message, Node};
+    /// # let node = Node::builder().start()?;
+    /// # let mut lines = node.partition("lines").open()?;
+    /// # lines.write(0, "first")?;
+    /// # let mut gate = node.gate().channel(Address::this_node(), "lines", 0).open()?;
+    /// let message = gate.next_timeout(Duration::from_secs(60))?.map(|item| item?.into_message());
+    /// assert!(matches!(message, Poll::Ready(Some(Message::Record { bytes, .. })) if bytes == "first"));
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn into_message(self) -> Option<Message> {
+        match self {
+            Item::Event { channel, event } => Some(Message::Event { channel, event }),
             Item::Records(mut records) => {
                 let (timestamp, record) = records.next_timestamped()?;
                 let message =
-                    Self::Record { channel: records.channel(), bytes: records.keep(record), timestamp };
+                    Message::Record { channel: records.channel(), bytes: records.keep(record), timestamp };
                 records.put_back();
                 Some(message)
             }
@@ -54,8 +68,11 @@ impl Gate {
     /// Like [`next`](Self::next), for one record, which is kept. It suits large records: small
     /// ones are read much faster in runs.
     pub fn next_message(&mut self) -> Result<Option<Message>> {
+        if let Some(message) = self.next_of_run() {
+            return Ok(Some(message));
+        }
         while let Some(item) = self.next()? {
-            if let Some(message) = Message::first_of(item) {
+            if let Some(message) = item.into_message() {
                 return Ok(Some(message));
             }
         }
@@ -65,6 +82,16 @@ impl Gate {
     /// What [`next_message`](Self::next_message) gives, as a `Stream`.
     pub fn into_stream(self) -> GateStream {
         GateStream(self)
+    }
+
+    /// The next record of the run that was read last. So a channel's turn lasts a run, as it does
+    /// for other reads, and the other records skip the schedule.
+    #[inline]
+    fn next_of_run(&mut self) -> Option<Message> {
+        let channel = self.lent?;
+        let state = self.channels.get_mut(channel).filter(|state| !state.paused)?;
+        let (timestamp, bytes) = state.run.as_mut()?.take_kept(state.reader.as_ref())?;
+        Some(Message::Record { channel, bytes, timestamp })
     }
 }
 
@@ -103,9 +130,19 @@ impl GateStream {
 impl Stream for GateStream {
     type Item = Result<Message>;
 
+    #[inline]
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        match self.0.next_of_run() {
+            Some(message) => Poll::Ready(Some(Ok(message))),
+            None => self.poll_next_run(cx),
+        }
+    }
+}
+
+impl GateStream {
+    fn poll_next_run(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Message>>> {
         while let Some(item) = ready!(self.0.poll_next(cx))? {
-            if let Some(message) = Message::first_of(item) {
+            if let Some(message) = item.into_message() {
                 return Poll::Ready(Some(Ok(message)));
             }
         }

@@ -7,13 +7,17 @@
 //!                                  ▼            every barrier in
 //!                              snapshot, capturing ─────────► complete
 //! ```
+//!
+//! A checkpoint that must not overtake stays in "aligning" until every barrier is in and the replay
+//! queues are empty.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::item::AbortReason;
+use super::overtaking::Overtaking;
 use super::settings::CheckpointMode;
-use super::tracker::{MAX_TRACKED, Outcome, Tracker};
+use super::tracker::{MAX_TRACKED, Outcome, Pending, Tracker};
 use crate::Barrier;
 
 /// How the current checkpoint wants a channel to be read.
@@ -23,7 +27,8 @@ pub(super) enum Flow {
     Free,
     /// Not at all: its barrier is in, and the snapshot is still to come.
     Blocked,
-    /// At full speed: the snapshot is taken, and everything up to its barrier is in flight.
+    /// At full speed into its replay queue, up to its barrier: the snapshot is taken, or the
+    /// application has paused the channel.
     Captured,
 }
 
@@ -38,7 +43,10 @@ pub(super) enum Decision {
 #[derive(Debug)]
 pub(super) struct Aligner {
     tracker: Tracker,
+    overtaking: Overtaking,
+    /// Whether every checkpoint pauses a channel at its barrier. Otherwise only aligned ones do.
     blocks: bool,
+    has_queued_data: bool,
     /// How long a checkpoint stays aligned. `None` is for ever.
     unaligned_after: Option<Duration>,
     /// Announcements wait their turn here. They run ahead of the stream, so one that subsumed the
@@ -60,7 +68,9 @@ impl Aligner {
         let blocks = mode != CheckpointMode::AtLeastOnce;
         Self {
             tracker: Tracker::new(channels, if blocks { 1 } else { MAX_TRACKED }, timeout),
+            overtaking: Overtaking::default(),
             blocks,
+            has_queued_data: false,
             unaligned_after: (mode == CheckpointMode::Unaligned).then_some(aligned_first),
             announced: BTreeMap::new(),
             capturing: false,
@@ -73,10 +83,27 @@ impl Aligner {
         &mut self.tracker
     }
 
-    /// A barrier is on its way. Past the bound it is dropped, and begins when it arrives in order.
-    pub fn announce(&mut self, barrier: Barrier) {
-        if self.tracker.is_new(barrier.id()) && self.announced.len() < MAX_TRACKED {
-            self.announced.entry(barrier.id()).or_insert(barrier);
+    /// Takes what precedes each barrier.
+    pub fn overtaking(&mut self) -> &mut Overtaking {
+        &mut self.overtaking
+    }
+
+    /// Whether the replay queues hold anything, which a snapshot would put in the state.
+    pub fn set_has_queued_data(&mut self, has_queued_data: bool) {
+        self.has_queued_data = has_queued_data;
+    }
+
+    /// A barrier is on its way. If too many wait it is dropped, and begins when it arrives in order.
+    pub fn announce(&mut self, barrier: Barrier, now: Instant) {
+        if !self.tracker.is_new(barrier.id()) {
+            // It begins nothing, but may ask the pending checkpoint to align.
+            self.tracker.begin(&barrier, now);
+        } else if self
+            .announced
+            .get(&barrier.id())
+            .map_or(self.announced.len() < MAX_TRACKED, |_| barrier.is_aligned())
+        {
+            self.announced.insert(barrier.id(), barrier);
         }
     }
 
@@ -85,11 +112,20 @@ impl Aligner {
     }
 
     #[inline]
-    pub fn flow(&self, channel: usize) -> Flow {
-        match self.tracker.oldest().map(|pending| pending.awaits(channel)) {
-            Some(true) if self.capturing => Flow::Captured,
-            Some(false) if self.blocks && !self.capturing => Flow::Blocked,
-            _ => Flow::Free,
+    pub fn flow(&self, channel: usize, is_paused: bool) -> Flow {
+        let Some(oldest) = self.tracker.oldest() else { return Flow::Free };
+        let blocks =
+            |pending: &Pending| !pending.awaits(channel) && (self.blocks || pending.barrier.is_aligned());
+        let overtakes =
+            |pending: &Pending| pending.awaits(channel) && self.overtaking.allows(&pending.barrier);
+        if self.capturing {
+            if oldest.awaits(channel) { Flow::Captured } else { Flow::Free }
+        } else if self.tracker.pending().any(blocks) {
+            Flow::Blocked
+        } else if is_paused && self.tracker.pending().any(overtakes) {
+            Flow::Captured
+        } else {
+            Flow::Free
         }
     }
 
@@ -103,6 +139,8 @@ impl Aligner {
             return Some(completion);
         }
         loop {
+            let Self { tracker, overtaking, capturing, has_queued_data, .. } = self;
+            tracker.complete(|barrier| *capturing || !*has_queued_data || overtaking.allows(barrier));
             self.tracker.expire(now);
             if let Some(outcome) = self.tracker.next_outcome() {
                 return Some(self.conclude(outcome, now));
@@ -119,7 +157,7 @@ impl Aligner {
 
     fn turns_unaligned_at(&self) -> Option<Instant> {
         let pending = self.tracker.oldest().filter(|_| !self.capturing)?;
-        pending.began.checked_add(self.unaligned_after?)
+        pending.began.checked_add(self.unaligned_after?).filter(|_| self.overtaking.allows(&pending.barrier))
     }
 
     fn conclude(&mut self, outcome: Outcome, now: Instant) -> Decision {
@@ -144,6 +182,7 @@ impl Aligner {
 mod tests {
     use super::Flow::{Blocked, Captured, Free};
     use super::*;
+    use crate::input::overtaking::Preceded;
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -164,11 +203,13 @@ mod tests {
     }
 
     fn flows(aligner: &Aligner) -> [Flow; 2] {
-        [aligner.flow(0), aligner.flow(1)]
+        [aligner.flow(0, false), aligner.flow(1, false)]
     }
 
     fn two_channels(mode: CheckpointMode, aligned_first: Duration) -> (Aligner, Instant) {
-        (Aligner::new(2, mode, aligned_first, None), Instant::now())
+        let mut aligner = Aligner::new(2, mode, aligned_first, None);
+        aligner.overtaking().observe(0, u64::MAX, Preceded::ByData);
+        (aligner, Instant::now())
     }
 
     #[test]
@@ -187,7 +228,7 @@ mod tests {
     #[test]
     fn aligned_first_turns_unaligned_when_its_time_is_up() {
         let (mut aligner, start) = two_channels(CheckpointMode::Unaligned, SECOND);
-        aligner.announce(barrier(1));
+        aligner.announce(barrier(1), Instant::now());
         assert_eq!(decisions(&mut aligner, start), []);
         aligner.tracker().barrier(0, &barrier(1), start);
         assert_eq!(flows(&aligner), [Blocked, Free]);
@@ -202,8 +243,8 @@ mod tests {
     #[test]
     fn an_announcement_waits_for_the_current_checkpoint() {
         let (mut aligner, now) = two_channels(CheckpointMode::Unaligned, Duration::ZERO);
-        aligner.announce(barrier(1));
-        aligner.announce(barrier(2));
+        aligner.announce(barrier(1), Instant::now());
+        aligner.announce(barrier(2), Instant::now());
         assert_eq!(decisions(&mut aligner, now), [snapshot(1)]);
         aligner.tracker().barrier(0, &barrier(1), now);
         aligner.tracker().barrier(1, &barrier(1), now);
@@ -213,7 +254,7 @@ mod tests {
     #[test]
     fn a_newer_barrier_in_order_replaces_a_capture() {
         let (mut aligner, now) = two_channels(CheckpointMode::Unaligned, Duration::ZERO);
-        aligner.announce(barrier(1));
+        aligner.announce(barrier(1), Instant::now());
         assert_eq!(decisions(&mut aligner, now), [snapshot(1)]);
         aligner.tracker().barrier(1, &barrier(2), now);
         let aborted =

@@ -1,5 +1,6 @@
 //! Opens an [`Input`], fresh or from a checkpoint.
 
+use std::fmt;
 use std::time::Duration;
 
 use tidegate_transport::{Error, ErrorExt, Result, limits};
@@ -76,20 +77,56 @@ impl InputBuilder {
 
     /// Opens the input. It is refused with [`InvalidState`](crate::ErrorKind::InvalidState) if the
     /// restored data in flight was taken with other channels or another number of consumers.
+    ///
+    /// A refusal drops the gate, which cancels its channels. [`try_open`](Self::try_open) keeps them.
     pub fn open(self) -> Result<Input> {
-        let channels = self.gate.metrics().channels;
-        if let Some(ended) = channels.iter().find(|channel| channel.ended) {
+        Ok(self.try_open()?)
+    }
+
+    /// Like [`open`](Self::open), but a refusal hands the builder back with its gate untouched.
+    ///
+    /// ```
+    /// # use tidegate::{CheckpointMode, Input, Node};
+    /// # let node = Node::builder().start()?;
+    /// # let gate = node.gate().unknown_channel("p", 0).open()?;
+    /// let refused = Input::builder(gate).mode(CheckpointMode::Unaligned).try_open().unwrap_err();
+    /// assert!(refused.error().to_string().contains("consumers"));
+    /// let input = refused.into_builder().consumers(1).open()?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn try_open(mut self) -> Result<Input, RefusedInput> {
+        match self.first_state() {
+            Ok(state) => Ok(Input(self.start(state))),
+            Err(error) => Err(RefusedInput(Box::new((error, self)))),
+        }
+    }
+
+    /// The gate, as it was given.
+    pub fn into_gate(self) -> Gate {
+        self.gate
+    }
+
+    pub(crate) fn start(mut self, state: InputState) -> InputReader {
+        self.gate.set_layered(true);
+        InputReader::new(self.gate, self.settings, state)
+    }
+
+    /// Checks the gate and the settings, and returns the state that the input starts from.
+    pub(crate) fn first_state(&mut self) -> Result<InputState> {
+        self.gate.admit_all();
+        let mut channels = self.gate.metrics().channels;
+        channels.truncate(self.gate.admitted_channels());
+        if let Some(ended) = channels.iter().find(|channel| !self.gate.is_open(channel.index)) {
             let message = "it has ended already, and an input must see how each channel ends";
             return Err(Error::invalid(message).on_channel(ended.index));
         }
         self.check_settings()?;
         let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
         let layout = Layout { consumers: self.consumers, subpartitions };
-        let state = match self.restored {
+        Ok(match &self.restored {
             Some(state) => state.fit(layout)?.with_active_producers(),
             None => InputState::fresh(layout),
-        };
-        Ok(Input(InputReader::new(self.gate, &self.settings, state)))
+        })
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -110,3 +147,33 @@ impl InputBuilder {
         }
     }
 }
+
+/// Why an input was not opened, and its builder. `?` turns it into the [`Error`].
+#[derive(Debug)]
+pub struct RefusedInput(Box<(Error, InputBuilder)>);
+
+impl RefusedInput {
+    /// The reason.
+    pub fn error(&self) -> &Error {
+        &self.0.0
+    }
+
+    /// The builder, to mend its settings or to take its gate.
+    pub fn into_builder(self) -> InputBuilder {
+        self.0.1
+    }
+}
+
+impl From<RefusedInput> for Error {
+    fn from(refused: RefusedInput) -> Self {
+        refused.0.0
+    }
+}
+
+impl fmt::Display for RefusedInput {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error().fmt(f)
+    }
+}
+
+impl std::error::Error for RefusedInput {}

@@ -16,8 +16,11 @@ struct ChannelRate {
     limit_bytes: usize,
 }
 
-/// Limits start at the minimum. While a limit is what holds a channel back, the channel moves it
-/// once per round trip, so it grows by about the target over the round trip at each sample.
+const NEW_CHANNEL: ChannelRate =
+    ChannelRate { unsampled_bytes: 0, bytes_per_second: 0.0, limit_bytes: MIN_LIMIT_BYTES };
+
+/// Limits start at the minimum. A channel that its limit holds back carries one limit's worth per
+/// round trip, so each sample multiplies that limit by about `target / round trip`.
 #[derive(Debug)]
 pub(super) struct Debloater {
     target: Duration,
@@ -28,9 +31,12 @@ pub(super) struct Debloater {
 
 impl Debloater {
     pub fn new(channels: usize, target: Duration, now: Instant) -> Self {
-        let channel = ChannelRate { unsampled_bytes: 0, bytes_per_second: 0.0, limit_bytes: MIN_LIMIT_BYTES };
         let period = (target / 4).clamp(MIN_SAMPLE_PERIOD, MAX_SAMPLE_PERIOD);
-        Self { target, period, sampled: now, channels: vec![channel; channels] }
+        Self { target, period, sampled: now, channels: vec![NEW_CHANNEL; channels] }
+    }
+
+    pub fn add_channel(&mut self) {
+        self.channels.push(NEW_CHANNEL);
     }
 
     pub fn limit_bytes(&self, channel: usize) -> usize {
@@ -59,7 +65,7 @@ impl Debloater {
             total += channel.bytes_per_second;
         }
 
-        // A channel with a small limit gets a small turn, and would stay small without this floor.
+        // A channel with a small limit measures a small rate, so without this floor it would stay small.
         let fair_share = total / self.channels.len() as f64;
         let mut moved = false;
         for channel in &mut self.channels {

@@ -122,7 +122,7 @@ fn unwrap_body(bytes: &[u8]) -> Result<&[u8], Fault> {
     Ok(body)
 }
 
-/// Nothing is allocated on a count's word alone: every item must be there to be read.
+/// A count from the file never sizes an allocation, so a false one cannot exhaust memory.
 fn get_state(mut body: &[u8]) -> Result<InputState, Fault> {
     let (checkpoint_id, watermark) = (body.try_get_u64_le()?, body.try_get_i64_le()?);
     let consumers = Some(body.try_get_u32_le()? as usize).filter(|&count| count > 0);
@@ -141,7 +141,7 @@ fn get_state(mut body: &[u8]) -> Result<InputState, Fault> {
         return Err(Fault::Malformed("bytes follow its last channel"));
     }
     let (layout, progress) = (Layout { consumers, subpartitions }, SavedProgress { watermark, channels });
-    Ok(InputState { checkpoint_id, layout, progress, in_flight })
+    Ok(InputState::new(checkpoint_id, layout, progress, in_flight))
 }
 
 fn get_entry(body: &mut &[u8]) -> Result<InFlight, Fault> {

@@ -135,4 +135,17 @@ pub enum AbortReason {
         /// The bound.
         limit_bytes: usize,
     },
+    /// The snapshot was taken ahead of the barriers, and then a channel brought one that must not
+    /// overtake: it asks to be aligned, or follows [`Event::EndOfData`].
+    #[error("its snapshot was taken ahead of channel {channel}'s barrier, which must not overtake")]
+    MustNotOvertake {
+        /// Which one.
+        channel: usize,
+    },
+    /// The application cancelled a channel between the snapshot and that channel's barrier.
+    #[error("channel {channel} was cancelled")]
+    ChannelCancelled {
+        /// Which one.
+        channel: usize,
+    },
 }

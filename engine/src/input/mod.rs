@@ -1,15 +1,19 @@
 //! Checkpoints and event time, as a layer above a gate.
 //!
-//! The rules are state machines that do no I/O and take the time as an argument: [`tracker`] and
-//! [`aligner`] for barriers, [`watermarks`] and [`progress`] for time, and [`debloat`] for the data
-//! in flight. [`reading`] runs them over a gate. What a barrier overtakes waits in [`replay`], and
-//! leaves as a [`state`] in the stored [`format`].
+//! The rules are state machines that do no I/O and take the time as an argument: [`tracker`],
+//! [`aligner`] and [`overtaking`] for barriers, [`watermarks`] and [`progress`] for time, and
+//! [`debloat`] for the data in flight. [`reading`] runs them over a gate, with [`checkpoints`] and
+//! [`flow`]. What a barrier overtakes waits in the [`replay`] queues, and is part of the
+//! checkpoint's [`state`], which has a stored [`format`].
 
 mod aligner;
 mod builder;
+mod checkpoints;
 mod debloat;
+mod flow;
 mod format;
 mod item;
+mod overtaking;
 mod progress;
 mod reading;
 mod replay;
@@ -26,14 +30,14 @@ use std::time::{Duration, Instant};
 
 use tidegate_transport::Result;
 
-pub use builder::InputBuilder;
+pub use builder::{InputBuilder, RefusedInput};
 pub use item::{AbortReason, Checkpoint, InputEvent, InputItem};
 pub use settings::CheckpointMode;
 pub use state::InputState;
 
 use crate::wait::deadline_after;
 use crate::{Gate, GateHandle};
-use reading::{InputReader, InputTurn};
+pub(crate) use reading::{InputReader, InputStep};
 
 /// A [`Gate`] whose barriers become checkpoints, and whose watermarks become one clock.
 ///
@@ -42,7 +46,8 @@ use reading::{InputReader, InputTurn};
 /// Every checkpoint that begins is either completed or aborted, once, in the order of the ids.
 ///
 /// An error belongs to one channel, and the others go on. But records were lost, so no checkpoint
-/// completes after it, and time never passes that channel's last watermark.
+/// completes, and time does not pass that channel's last watermark, until the channel is
+/// [replaced](GateHandle::replace_channel) or [cancelled](Input::cancel).
 ///
 /// ```
 /// use tidegate::{Address, Barrier, Event, Input, InputEvent, InputItem, Node};
@@ -77,7 +82,7 @@ use reading::{InputReader, InputTurn};
 pub struct Input(InputReader);
 
 impl Input {
-    /// Takes over `gate`, with the pausing and the limits of its channels.
+    /// Takes over `gate`. Its paused channels stay paused, and their limits stay in force.
     pub fn builder(gate: Gate) -> InputBuilder {
         InputBuilder::new(gate)
     }
@@ -97,23 +102,23 @@ impl Input {
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing now.
     pub fn try_next(&mut self) -> Poll<Result<Option<InputItem<'_>>>> {
-        let turn = self.0.advance(false);
-        if turn.is_pending() {
-            self.0.set_alarm();
+        let step = self.0.advance(false);
+        if step.is_pending() {
+            self.0.set_alarm(None);
         }
-        self.item(turn)
+        self.item(step)
     }
 
     /// Like [`try_next`](Self::try_next), and after `Pending` the task is woken when there is more.
     pub fn poll_next(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<InputItem<'_>>>> {
-        let turn = self.poll_advance(cx);
-        self.item(turn)
+        let step = self.poll_advance(cx);
+        self.item(step)
     }
 
     /// [`next`](Self::next) for a task, on any executor. Dropping the future loses nothing.
     pub async fn next_async(&mut self) -> Result<Option<InputItem<'_>>> {
-        let turn = poll_fn(|cx| self.poll_advance(cx)).await?;
-        Ok(turn.map(|turn| self.0.item(turn)))
+        let step = poll_fn(|cx| self.poll_advance(cx)).await?;
+        Ok(step.map(|step| self.0.item(step)))
     }
 
     /// As [`Gate::readiness_fd`]. It also becomes readable when a checkpoint's time is up.
@@ -127,6 +132,42 @@ impl Input {
     #[inline]
     pub fn hold_records(&mut self, held: bool) {
         self.0.held = held;
+    }
+
+    /// Gives no more of `channel` until it is resumed. Its producer is held back once its buffers
+    /// are full, and so is the merged watermark.
+    ///
+    /// Checkpoints go on in every mode, and what they overtake on this channel becomes part of their
+    /// state. Only one that must not overtake waits for the channel.
+    ///
+    /// This and the two calls below fail only if there is no such channel.
+    pub fn pause(&mut self, channel: usize) -> Result<()> {
+        self.control(channel, |reader| reader.set_paused(channel, true))
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub fn resume(&mut self, channel: usize) -> Result<()> {
+        self.control(channel, |reader| reader.set_paused(channel, false))
+    }
+
+    /// Ends `channel` now and drops its unread records. Its producer is told. For checkpoints and
+    /// watermarks it counts as finished, even if it had failed.
+    pub fn cancel(&mut self, channel: usize) -> Result<()> {
+        self.control(channel, |reader| reader.cancel(channel))
+    }
+
+    /// The gate, which goes on with the first record that the application has not read. Checkpoints
+    /// that are under way get no outcome, and the barriers that they have taken do not come again.
+    pub fn into_gate(mut self) -> Gate {
+        self.0.take_back();
+        self.0.admit_channels();
+        self.0.into_gate()
+    }
+
+    /// The last watermark that the application has reached on `channel`, if there is one. It is
+    /// [`i64::MAX`] once the channel's data has ended.
+    pub fn channel_watermark(&self, channel: usize) -> Option<i64> {
+        self.0.progress.channel_watermark(channel)
     }
 
     /// The number of channels, ended ones included.
@@ -144,32 +185,41 @@ impl Input {
         self.0.is_aligning(channel)
     }
 
-    /// The gate for other threads: late addresses, task events and metrics.
+    /// The gate for other threads: late addresses, new channels, task events and metrics.
     pub fn handle(&self) -> GateHandle {
         self.0.gate.handle()
     }
 
+    fn control(&mut self, channel: usize, change: impl FnOnce(&mut InputReader)) -> Result<()> {
+        self.0.take_back();
+        self.0.admit_channels();
+        self.0.gate.check_channel(channel)?;
+        change(&mut self.0);
+        self.0.gate.wake();
+        Ok(())
+    }
+
     #[inline]
     fn next_before(&mut self, deadline: Option<Instant>) -> Poll<Result<Option<InputItem<'_>>>> {
-        let mut turn = self.0.advance(true);
-        while turn.is_pending() && self.0.idle(deadline) {
-            turn = self.0.advance(true);
+        let mut step = self.0.advance(true);
+        while step.is_pending() && self.0.wait_until(deadline) {
+            step = self.0.advance(true);
         }
-        self.item(turn)
+        self.item(step)
     }
 
-    fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<InputTurn>>> {
-        let turn = self.0.advance(true);
-        if turn.is_pending() {
+    fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<InputStep>>> {
+        let step = self.0.advance(true);
+        if step.is_pending() {
             self.0.gate.register(cx);
-            self.0.set_alarm();
+            self.0.set_alarm(None);
         }
-        turn
+        step
     }
 
     #[inline]
-    fn item(&mut self, turn: Poll<Result<Option<InputTurn>>>) -> Poll<Result<Option<InputItem<'_>>>> {
-        turn.map_ok(|turn| turn.map(|turn| self.0.item(turn)))
+    fn item(&mut self, step: Poll<Result<Option<InputStep>>>) -> Poll<Result<Option<InputItem<'_>>>> {
+        step.map_ok(|step| step.map(|step| self.0.item(step)))
     }
 }
 

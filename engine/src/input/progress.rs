@@ -50,6 +50,26 @@ impl Progress {
         }
     }
 
+    pub fn channel_watermark(&self, channel: usize) -> Option<i64> {
+        self.data_ended.get(channel)?;
+        Some(self.merge.channel(channel).watermark).filter(|&watermark| watermark != NO_TIME)
+    }
+
+    pub fn has_data_ended(&self, channel: usize) -> bool {
+        self.data_ended[channel]
+    }
+
+    pub fn add_channel(&mut self, out: &mut VecDeque<InputEvent>) {
+        self.data_ended.push(false);
+        self.channels_with_data += 1;
+        self.merge.add_channel(out);
+    }
+
+    /// Undoes [`Progress::fail`].
+    pub fn recover(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+        self.merge.recover(channel, out);
+    }
+
     pub fn fail(&mut self, channel: usize) {
         self.merge.fail(channel);
     }

@@ -1,4 +1,5 @@
-//! What has left the gate ahead of the application: overtaken by a barrier, or restored.
+//! The replay queues: what has left the gate before the application asked for it, because a
+//! checkpoint overtook it or because it was restored. The application gets it from here, in order.
 
 use std::collections::VecDeque;
 
@@ -9,97 +10,206 @@ use super::state::InFlight;
 use crate::Event;
 use crate::gate::Run;
 
+/// A queue of up to this size never holds its producer back by itself.
+const SMALL_QUEUE_BYTES: usize = 64 << 10;
+
 /// The oldest thing in a channel's queue.
 pub(super) enum Replayed {
-    /// They stay in the queue until [`Replay::give_back`].
+    /// They stay in the queue until [`Replay::remove_read`].
     Records(Run),
     Event(Event),
     Failure(Error),
 }
 
-#[derive(Default)]
-struct RemoteQueue {
-    entries: VecDeque<InFlight>,
-    /// It comes after the entries.
-    failure: Option<Error>,
+/// A channel's error keeps its place among the entries, as a replacement's may follow it.
+type Entry = Result<InFlight, Error>;
+
+fn replayed(entry: &Entry) -> Replayed {
+    match entry {
+        Ok(InFlight::Records(run)) => {
+            Replayed::Records(Run::owned(run.framed.clone(), run.records, run.alignment))
+        }
+        Ok(InFlight::Event(event)) => Replayed::Event(event.clone()),
+        Err(error) => Replayed::Failure(error.clone()),
+    }
 }
 
-/// A queue for each channel. Those that hold something take turns.
+#[derive(Default)]
+struct ChannelQueue {
+    entries: VecDeque<Entry>,
+    size_bytes: usize,
+    /// How many of the first entries came from a restored state.
+    restored: usize,
+    paused: bool,
+    /// The [`Replay::round`] of the last entry.
+    last_round: u64,
+    /// A checkpoint has added to what an earlier one left, and the queue has not been empty since.
+    refilled: bool,
+}
+
+impl ChannelQueue {
+    fn wants_turn(&self) -> bool {
+        !self.entries.is_empty() && !self.paused
+    }
+
+    fn pop(&mut self) {
+        self.size_bytes -=
+            self.entries.pop_front().and_then(Result::ok).map_or(0, |entry| entry.size_bytes());
+        self.restored = self.restored.saturating_sub(1);
+    }
+}
+
+/// A queue for each channel. Those that hold something take turns, unless they are paused.
+#[derive(Default)]
 pub(super) struct Replay {
-    queues: Vec<RemoteQueue>,
+    queues: Vec<ChannelQueue>,
     turns: VecDeque<usize>,
+    /// Counts checkpoints, to tell their entries apart.
+    round: u64,
+    size_bytes: usize,
+    filled_queues: usize,
+    /// The queues that have restored entries and are not paused.
+    restoring_queues: usize,
 }
 
 impl Replay {
     pub fn new(in_flight: Vec<Vec<InFlight>>) -> Self {
-        let turns = (0..in_flight.len()).filter(|&channel| !in_flight[channel].is_empty()).collect();
-        let queue = |entries: Vec<_>| RemoteQueue { entries: entries.into(), failure: None };
-        Self { queues: in_flight.into_iter().map(queue).collect(), turns }
+        let mut replay = Self::default();
+        for (channel, entries) in in_flight.into_iter().enumerate() {
+            replay.add_channel();
+            replay.change(channel, |queue| {
+                queue.size_bytes = entries.iter().map(InFlight::size_bytes).sum();
+                queue.restored = entries.len();
+                queue.entries = entries.into_iter().map(Ok).collect();
+            });
+        }
+        replay.next_round();
+        replay
+    }
+
+    pub fn add_channel(&mut self) {
+        self.queues.push(ChannelQueue::default());
+    }
+
+    /// What is queued from now on belongs to another checkpoint.
+    pub fn next_round(&mut self) {
+        self.round += 1;
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.turns.is_empty()
+        self.filled_queues == 0
+    }
+
+    /// Whether [`Replay::next`] has something.
+    #[inline]
+    pub fn has_next(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    /// Whether restored entries wait for the application. They come before any new record.
+    #[inline]
+    pub fn is_restoring(&self) -> bool {
+        self.restoring_queues > 0
+    }
+
+    pub fn size_bytes(&self) -> usize {
+        self.size_bytes
     }
 
     pub fn holds(&self, channel: usize) -> bool {
+        !self.queues[channel].entries.is_empty()
+    }
+
+    /// Whether the channel's producer must wait for the queue to shrink.
+    ///
+    /// A checkpoint empties the channel's buffers into the queue. A producer that refilled them
+    /// every time would make the queue grow without end. One refill is allowed, so that a writer
+    /// is not stopped while its pool is empty, unless all queues together pass `crowded_bytes`.
+    pub fn holds_producer_back(&self, channel: usize, crowded_bytes: usize) -> bool {
         let queue = &self.queues[channel];
-        !queue.entries.is_empty() || queue.failure.is_some()
+        (queue.refilled && queue.size_bytes > SMALL_QUEUE_BYTES)
+            || (self.size_bytes > crowded_bytes && self.holds(channel))
     }
 
     pub fn save(&self) -> Vec<Vec<InFlight>> {
-        self.queues.iter().map(|queue| queue.entries.iter().map(InFlight::saved).collect()).collect()
+        self.queues
+            .iter()
+            .map(|queue| queue.entries.iter().flatten().map(InFlight::saved).collect())
+            .collect()
     }
 
-    pub fn push(&mut self, channel: usize, entry: InFlight) {
-        self.queue_for_more(channel).entries.push_back(entry);
+    pub fn push(&mut self, channel: usize, entry: Entry) {
+        let round = self.round;
+        self.change(channel, |queue| {
+            queue.refilled = !queue.entries.is_empty() && (queue.refilled || queue.last_round != round);
+            queue.last_round = round;
+            queue.size_bytes += entry.as_ref().map_or(0, InFlight::size_bytes);
+            queue.entries.push_back(entry);
+        });
     }
 
-    pub fn push_failure(&mut self, channel: usize, error: Error) {
-        self.queue_for_more(channel).failure = Some(error);
+    pub fn set_paused(&mut self, channel: usize, paused: bool) {
+        self.change(channel, |queue| queue.paused = paused);
+    }
+
+    /// Empties the channel's queue.
+    pub fn take(&mut self, channel: usize) -> Vec<Replayed> {
+        let taken = self.queues[channel].entries.iter().map(replayed).collect();
+        self.change(channel, |queue| *queue = ChannelQueue { paused: queue.paused, ..Default::default() });
+        taken
     }
 
     pub fn next(&mut self) -> Option<(usize, Replayed)> {
         let channel = *self.turns.front()?;
-        let queue = &mut self.queues[channel];
-        let replayed = match queue.entries.front() {
-            Some(InFlight::Records(run)) => {
-                return Some((
-                    channel,
-                    Replayed::Records(Run::owned(run.framed.clone(), run.records, run.alignment)),
-                ));
-            }
-            Some(InFlight::Event(event)) => Replayed::Event(event.clone()),
-            None => Replayed::Failure(queue.failure.take().expect("a queue with a turn holds something")),
-        };
-        queue.entries.pop_front();
-        self.end_turn();
-        Some((channel, replayed))
+        let next = replayed(&self.queues[channel].entries[0]);
+        if !matches!(next, Replayed::Records(_)) {
+            self.end_turn(ChannelQueue::pop);
+        }
+        Some((channel, next))
     }
 
     /// Drops what was read of the run that [`Replay::next`] gave last.
-    pub fn give_back(&mut self, lent: &Run) {
-        let entries = &mut self.queues[self.turns[0]].entries;
-        match entries.front_mut() {
+    pub fn remove_read(&mut self, lent: &Run) {
+        self.end_turn(|queue| match queue.entries.front_mut() {
             // The rest of a malformed run cannot be read. Its channel's error is queued behind it.
-            Some(InFlight::Records(run)) if lent.unread_bytes() > 0 && !lent.is_malformed() => {
-                run.framed.advance(run.framed.len() - lent.unread_bytes());
+            Some(Ok(InFlight::Records(run))) if lent.unread_bytes() > 0 && !lent.is_malformed() => {
+                let read_bytes = run.framed.len() - lent.unread_bytes();
+                run.framed.advance(read_bytes);
                 run.records = lent.unread_records();
+                queue.size_bytes -= read_bytes;
             }
-            _ => drop(entries.pop_front()),
-        }
-        self.end_turn();
+            _ => queue.pop(),
+        });
     }
 
-    fn queue_for_more(&mut self, channel: usize) -> &mut RemoteQueue {
-        if !self.holds(channel) {
+    fn end_turn(&mut self, consume: impl FnOnce(&mut ChannelQueue)) {
+        let channel = self.turns[0];
+        self.turns.rotate_left(1);
+        self.change(channel, consume);
+    }
+
+    /// Changes one queue, and brings the totals and the turns up to date.
+    fn change(&mut self, channel: usize, change: impl FnOnce(&mut ChannelQueue)) {
+        let counts = |queue: &ChannelQueue| {
+            [
+                queue.size_bytes,
+                (!queue.entries.is_empty()).into(),
+                (queue.restored > 0 && !queue.paused).into(),
+            ]
+        };
+        let queue = &mut self.queues[channel];
+        let (before, had_turn) = (counts(queue), queue.wants_turn());
+        change(queue);
+        let totals = [&mut self.size_bytes, &mut self.filled_queues, &mut self.restoring_queues];
+        for ((total, before), after) in totals.into_iter().zip(before).zip(counts(queue)) {
+            *total = *total - before + after;
+        }
+        if queue.wants_turn() && !had_turn {
             self.turns.push_back(channel);
+        } else if had_turn && !queue.wants_turn() {
+            // From the back, where the channel is if its turn has just ended.
+            self.turns.iter().rposition(|&other| other == channel).map(|place| self.turns.remove(place));
         }
-        &mut self.queues[channel]
-    }
-
-    fn end_turn(&mut self) {
-        let again = self.turns.pop_front().filter(|&channel| self.holds(channel));
-        self.turns.extend(again);
     }
 }

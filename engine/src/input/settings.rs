@@ -18,8 +18,8 @@ pub enum CheckpointMode {
     Unaligned,
 }
 
-#[derive(Debug)]
-pub(super) struct Settings {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
     pub mode: CheckpointMode,
     pub alignment_timeout: Option<Duration>,
     pub aligned_first: Duration,

@@ -101,6 +101,11 @@ impl InputState {
         self.checkpoint_id
     }
 
+    /// The merged watermark at the snapshot, if there was one.
+    pub fn watermark(&self) -> Option<i64> {
+        Some(self.progress.watermark).filter(|&watermark| watermark != NO_TIME)
+    }
+
     /// The number of records in flight.
     pub fn records(&self) -> u64 {
         let records = |entry: &InFlight| if let InFlight::Records(run) = entry { run.records } else { 0 };
@@ -111,6 +116,29 @@ impl InputState {
     /// [`max_state_bytes`](super::InputBuilder::max_state_bytes) counts it.
     pub fn size_bytes(&self) -> usize {
         self.in_flight.iter().flatten().map(InFlight::size_bytes).sum()
+    }
+
+    pub(super) fn new(
+        checkpoint_id: u64,
+        layout: Layout,
+        progress: SavedProgress,
+        in_flight: Vec<Vec<InFlight>>,
+    ) -> Self {
+        Self { checkpoint_id, layout, progress, in_flight }
+    }
+
+    /// Whether the channel's data had ended, or its end is in flight.
+    pub(super) fn has_end_of_data(&self, channel: usize) -> bool {
+        self.progress.channels[channel].data_ended
+            || self.in_flight[channel].contains(&InFlight::Event(Event::EndOfData))
+    }
+
+    /// Adds a channel that stands at the merged watermark, with nothing in flight.
+    pub(super) fn add_channel(&mut self, subpartition: usize) {
+        let time = ChannelTime { watermark: self.progress.watermark, idle: false };
+        self.layout.subpartitions.push(subpartition);
+        self.progress.channels.push(ChannelProgress { time, data_ended: false });
+        self.in_flight.push(Vec::new());
     }
 
     pub(super) fn fresh(layout: Layout) -> Self {
@@ -126,8 +154,8 @@ impl InputState {
 
     /// The state for an input of this layout. With nothing in flight any layout will do, but only
     /// the merged watermark carries over to another one.
-    pub(super) fn fit(self, layout: Layout) -> Result<Self> {
-        let Some(difference) = self.layout.difference(&layout) else { return Ok(self) };
+    pub(super) fn fit(&self, layout: Layout) -> Result<Self> {
+        let Some(difference) = self.layout.difference(&layout) else { return Ok(self.clone()) };
         if self.in_flight.iter().all(Vec::is_empty) {
             return Ok(Self::at(self.progress.watermark, layout));
         }

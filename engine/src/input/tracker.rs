@@ -1,6 +1,7 @@
 //! Follows each checkpoint from its first barrier to its one outcome.
 //!
-//! Alone, this is at-least-once checkpointing. The aligner adds pausing to a tracker of one.
+//! By itself this is at-least-once checkpointing. For exactly-once, the aligner lets it follow one
+//! checkpoint at a time, and pauses the channels.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -46,7 +47,8 @@ pub(super) struct Tracker {
     /// The highest id that has begun. Only a higher one can begin.
     latest: Option<u64>,
     open: Vec<bool>,
-    failed_channel: Option<usize>,
+    /// The channels that have failed and were not replaced, in the order of their failures.
+    failed: Vec<usize>,
     outcomes: VecDeque<Outcome>,
 }
 
@@ -58,7 +60,7 @@ impl Tracker {
             timeout,
             latest: None,
             open: vec![true; channels],
-            failed_channel: None,
+            failed: Vec::new(),
             outcomes: VecDeque::new(),
         }
     }
@@ -72,6 +74,12 @@ impl Tracker {
         self.pending.front()
     }
 
+    /// Oldest first.
+    #[inline]
+    pub fn pending(&self) -> impl Iterator<Item = &Pending> {
+        self.pending.iter()
+    }
+
     pub fn is_new(&self, id: u64) -> bool {
         Some(id) > self.latest
     }
@@ -80,16 +88,21 @@ impl Tracker {
     pub fn begin(&mut self, barrier: &Barrier, now: Instant) {
         let id = barrier.id();
         if !self.is_new(id) {
-            return;
+            // One producer's request for alignment counts for all.
+            let same = self.pending.iter_mut().find(|pending| pending.barrier.id() == id);
+            return same
+                .filter(|_| barrier.is_aligned())
+                .map_or((), |pending| pending.barrier = barrier.clone());
         }
         self.latest = Some(id);
-        if let Some(channel) = self.failed_channel {
+        if let Some(&channel) = self.failed.first() {
             let reason = AbortReason::ChannelFailed { channel };
             return self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
         }
-        if self.pending.len() == self.capacity {
-            self.abort_oldest(1, AbortReason::Subsumed { by: id });
-        }
+        // A producer has skipped any aligned checkpoint that is pending, which would block for ever.
+        let aligned = self.pending.iter().rposition(|pending| pending.barrier.is_aligned());
+        let subsumed = aligned.map_or(usize::from(self.pending.len() == self.capacity), |index| index + 1);
+        self.abort_oldest(subsumed, AbortReason::Subsumed { by: id });
         self.pending.push_back(Pending {
             barrier: barrier.clone(),
             began: now,
@@ -102,7 +115,6 @@ impl Tracker {
         self.begin(barrier, now);
         if let Some(pending) = self.pending.iter_mut().find(|p| p.barrier.id() == barrier.id()) {
             pending.arrive(channel);
-            self.complete_newest();
         }
     }
 
@@ -121,12 +133,29 @@ impl Tracker {
     pub fn finish(&mut self, channel: usize) {
         self.open[channel] = false;
         self.pending.iter_mut().for_each(|pending| pending.arrive(channel));
-        self.complete_newest();
     }
 
-    /// A failed channel has lost records, so no checkpoint completes any more.
+    /// Every checkpoint that has no outcome yet waits for the new channel too.
+    pub fn add_channel(&mut self) {
+        self.open.push(true);
+        for pending in &mut self.pending {
+            pending.awaited.push(true);
+            pending.awaited_count += 1;
+        }
+    }
+
+    pub fn has_failed(&self, channel: usize) -> bool {
+        self.failed.contains(&channel)
+    }
+
+    /// The channel's failure no longer aborts checkpoints.
+    pub fn recover(&mut self, channel: usize) {
+        self.failed.retain(|&failed| failed != channel);
+    }
+
+    /// A failed channel has lost records, so no checkpoint completes until it recovers.
     pub fn fail(&mut self, channel: usize) {
-        self.failed_channel.get_or_insert(channel);
+        self.failed.push(channel);
         self.abort_all(AbortReason::ChannelFailed { channel });
     }
 
@@ -145,10 +174,10 @@ impl Tracker {
         }
     }
 
-    fn complete_newest(&mut self) {
-        let Some(index) = self.pending.iter().rposition(|pending| pending.awaited_count == 0) else {
-            return;
-        };
+    /// Completes the newest checkpoint that has all its barriers and is `allowed` to.
+    pub fn complete(&mut self, allowed: impl Fn(&Barrier) -> bool) {
+        let is_done = |pending: &Pending| pending.awaited_count == 0 && allowed(&pending.barrier);
+        let Some(index) = self.pending.iter().rposition(is_done) else { return };
         let by = self.pending[index].barrier.id();
         self.abort_oldest(index, AbortReason::Subsumed { by });
         self.outcomes.extend(
@@ -176,6 +205,7 @@ mod tests {
     }
 
     fn outcomes(tracker: &mut Tracker) -> Vec<Outcome> {
+        tracker.complete(|_| true);
         std::iter::from_fn(|| tracker.next_outcome()).collect()
     }
 

@@ -1,6 +1,6 @@
 //! Merges the channels' watermarks and idleness into one clock.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::item::InputEvent;
 
@@ -35,10 +35,10 @@ pub(super) struct WatermarkMerge {
     output: i64,
     idle: bool,
     active_channels: usize,
-    /// A stream without event time does not get a final watermark either.
+    /// Whether any watermark has come. A stream without one gets no final watermark either.
     has_time: bool,
-    /// The least watermark of a failed channel: its lost records may be as old as that.
-    ceiling: Option<i64>,
+    /// The last watermark of each failed channel. Its lost records may be as old as that.
+    failed: BTreeMap<usize, i64>,
 }
 
 impl WatermarkMerge {
@@ -52,7 +52,7 @@ impl WatermarkMerge {
             active_channels,
             has_time: output != NO_TIME
                 || channels.iter().any(|time| time.watermark != NO_TIME && !time.has_left()),
-            ceiling: None,
+            failed: BTreeMap::new(),
             channels,
         };
         (0..merge.channels.len()).for_each(|channel| merge.rank(channel));
@@ -90,8 +90,23 @@ impl WatermarkMerge {
     pub fn fail(&mut self, channel: usize) {
         let time = self.channels[channel];
         if !time.has_left() {
-            self.ceiling = Some(time.watermark.min(self.ceiling.unwrap_or(END_OF_TIME)));
+            self.failed.insert(channel, time.watermark);
         }
+    }
+
+    /// Undoes [`WatermarkMerge::fail`].
+    pub fn recover(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+        if self.failed.remove(&channel).is_some() {
+            self.update(channel, self.channels[channel], out);
+        }
+    }
+
+    /// A new channel is active and stands at the output, so it holds time back from the start.
+    pub fn add_channel(&mut self, out: &mut VecDeque<InputEvent>) {
+        let channel = self.channels.len();
+        self.channels.push(ChannelTime { watermark: END_OF_TIME, idle: false });
+        self.limits.grow_to(channel + 1);
+        self.update(channel, ChannelTime { watermark: self.output, idle: false }, out);
     }
 
     fn update(&mut self, channel: usize, time: ChannelTime, out: &mut VecDeque<InputEvent>) {
@@ -107,7 +122,7 @@ impl WatermarkMerge {
             }
         } else if let Some(greatest) = self.greatest_idle_watermark() {
             self.raise(greatest, out);
-            self.report_idle(self.idle || self.ceiling.is_none(), out);
+            self.report_idle(self.idle || self.failed.is_empty(), out);
         } else if self.has_time {
             self.report_idle(false, out);
             self.raise(END_OF_TIME, out);
@@ -119,6 +134,7 @@ impl WatermarkMerge {
         remaining.map(|time| time.watermark).max()
     }
 
+    /// Enters the channel's watermark in the minimum, or takes it out.
     fn rank(&mut self, channel: usize) {
         let time = self.channels[channel];
         let counts = !time.idle && time.watermark >= self.output;
@@ -126,7 +142,7 @@ impl WatermarkMerge {
     }
 
     fn raise(&mut self, to: i64, out: &mut VecDeque<InputEvent>) {
-        let to = to.min(self.ceiling.unwrap_or(END_OF_TIME));
+        let to = self.failed.values().fold(to, |to, &failed| to.min(failed));
         if to > self.output {
             self.output = to;
             out.push_back(InputEvent::Watermark(to));
@@ -148,6 +164,16 @@ struct MinTree(Vec<i64>);
 impl MinTree {
     fn new(len: usize) -> Self {
         Self(vec![END_OF_TIME; 2 * len.max(1)])
+    }
+
+    /// Makes room for `len` values. It doubles, so that adding one at a time is not quadratic.
+    fn grow_to(&mut self, len: usize) {
+        let values = &self.0[self.0.len() / 2..];
+        if len > values.len() {
+            let mut grown = Self::new(2 * len);
+            values.iter().enumerate().for_each(|(index, &value)| grown.set(index, value));
+            *self = grown;
+        }
     }
 
     fn min(&self) -> i64 {

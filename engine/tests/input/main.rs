@@ -4,8 +4,10 @@ mod alignment;
 mod codec;
 #[path = "../common/mod.rs"]
 mod common;
+mod control;
 mod debloat;
 mod exactly_once;
+mod membership;
 mod orders;
 mod overdraft;
 mod pipeline;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate::{
     AbortReason, Barrier, Checkpoint, CheckpointMode, Event, Input, InputBuilder, InputEvent, InputItem,
-    Partition, PartitionBuilder,
+    Partition, PartitionBuilder, Resume,
 };
 
 use crate::common::{Pair, Via, deadline_after};
@@ -24,6 +24,11 @@ pub fn on_all_transports_at_once(test: impl Fn(&Pair) + Sync) {
             thread.spawn_scoped(scope, move || test(&Pair::new(via))).unwrap();
         }
     });
+}
+
+pub fn unique_name() -> String {
+    static OPENED: AtomicUsize = AtomicUsize::new(0);
+    format!("rig-{}", OPENED.fetch_add(1, Ordering::Relaxed))
 }
 
 pub fn barrier(id: u64) -> Event {
@@ -53,10 +58,9 @@ impl Rig {
         partition: impl Fn(PartitionBuilder) -> PartitionBuilder,
         input: impl FnOnce(InputBuilder) -> InputBuilder,
     ) -> Self {
-        static OPENED: AtomicUsize = AtomicUsize::new(0);
         let (mut gate, mut partitions) = (pair.consumer.gate(), Vec::new());
         for _ in 0..channels {
-            let name = format!("rig-{}", OPENED.fetch_add(1, Ordering::Relaxed));
+            let name = unique_name();
             partitions.push(Some(
                 partition(pair.producer.partition(&name).max_reserve_bytes(1024)).open().unwrap(),
             ));
@@ -64,6 +68,21 @@ impl Rig {
         }
         let input = input(Input::builder(gate.open().unwrap())).open().unwrap();
         Self { input, partitions, written: vec![0; channels], read: vec![0; channels] }
+    }
+
+    /// Adds a channel to the running input.
+    pub fn add(&mut self, pair: &Pair) -> usize {
+        let name = unique_name();
+        self.partitions.push(Some(pair.producer.partition(&name).pool_bytes(POOL_BYTES).open().unwrap()));
+        self.written.push(0);
+        self.read.push(0);
+        self.input.handle().add_channel(&pair.address, name, 0).unwrap()
+    }
+
+    pub fn replace(&mut self, pair: &Pair, channel: usize, resume: Resume) -> tidegate::Result<()> {
+        let name = unique_name();
+        self.partitions[channel] = Some(pair.producer.partition(&name).pool_bytes(POOL_BYTES).open()?);
+        self.input.handle().replace_channel(channel, &pair.address, name, 0, resume)
     }
 
     pub fn partition(&mut self, channel: usize) -> &mut Partition {

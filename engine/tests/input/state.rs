@@ -18,9 +18,10 @@ fn take_checkpoint(pair: &Pair) -> InputState {
     rig.partition(0).write(0, b"tide").unwrap();
     rig.partition(0).write(0, Record::new(b"gate").with_timestamp(15)).unwrap();
     let user = Event::User("note".into());
-    for event in [Event::Watermark(20), Event::Idle, Event::Active, user, Event::EndOfData, barrier(7)] {
+    for event in [Event::Watermark(20), Event::Idle, Event::Active, user] {
         rig.emit(0, event);
     }
+    drop(rig.take_partition(0).finish());
     rig.emit(1, barrier(7));
     rig.expect_checkpoint(7).into_state()
 }

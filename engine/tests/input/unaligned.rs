@@ -115,14 +115,71 @@ fn a_channel_that_finishes_behind_its_backlog_completes_the_checkpoint() {
         let mut rig = Rig::new(pair, 2, unaligned);
         rig.input.hold_records(true);
         rig.flood(1);
-        let ending = rig.take_partition(1).finish();
+        let mut ending = rig.take_partition(1).finish();
         rig.emit(0, barrier(1));
         let state = stored(rig.expect_checkpoint(1).state());
         assert_eq!(state.records(), rig.written[1]);
-        ending.wait().unwrap();
+        // The records are only copied, so the producer must not hear that they were read.
+        assert_eq!(ending.wait_timeout(Duration::from_millis(20)).unwrap_err().kind(), ErrorKind::TimedOut);
         rig.input.hold_records(false);
         assert_eq!(rig.event(), InputEvent::Finished { channel: 1 });
         assert_eq!(rig.read, rig.written);
+        ending.wait().unwrap();
+    });
+}
+
+#[test]
+fn an_input_that_is_dropped_before_it_reads_a_copied_channel_has_cancelled_it() {
+    on_every_transport(|pair| {
+        let mut rig = Rig::new(pair, 2, unaligned);
+        rig.input.hold_records(true);
+        rig.write(1, 10);
+        let ending = rig.take_partition(1).finish();
+        rig.emit(0, barrier(1));
+        rig.expect_checkpoint(1);
+        drop(rig);
+        assert_eq!(ending.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    });
+}
+
+#[test]
+fn a_new_record_does_not_wait_for_another_channels_overtaken_ones() {
+    on_every_transport(|pair| {
+        let mut rig = Rig::new(pair, 2, unaligned);
+        rig.input.hold_records(true);
+        rig.flood(0);
+        (0..2).for_each(|channel| rig.emit(channel, barrier(1)));
+        rig.expect_checkpoint(1);
+        rig.write(1, 1);
+        rig.read_until(|rig| rig.input.handle().metrics().channels[1].records == 1);
+        rig.input.hold_records(false);
+        while rig.read[1] == 0 {
+            rig.step(1).unwrap();
+        }
+        assert!(rig.read[0] <= 1, "{} records came first", rig.read[0]);
+    });
+}
+
+#[test]
+fn a_checkpoint_does_not_stop_a_writer_whose_pool_is_empty() {
+    on_every_transport(|pair| {
+        let mut rig = Rig::new(pair, 1, unaligned);
+        rig.input.hold_records(true);
+        // Neither several small queues stop it, nor one large one.
+        for id in 1..=3 {
+            rig.write(0, 1);
+            rig.emit(0, barrier(id));
+            rig.expect_checkpoint(id);
+        }
+        rig.write(0, POOL_BYTES / RECORD_BYTES / 2);
+        rig.input.hold_records(false);
+        rig.read_all();
+
+        rig.input.hold_records(true);
+        rig.flood(0);
+        rig.emit(0, barrier(4));
+        rig.expect_checkpoint(4);
+        rig.write(0, 100);
     });
 }
 
@@ -141,8 +198,8 @@ fn the_state_does_not_grow_from_checkpoint_to_checkpoint() {
                 rig.emit(0, barrier(id));
                 sizes.push(rig.expect_checkpoint(id).state().records());
             }
-            // A remote writer may fill its pool once more before it hears of the limit.
-            assert!(sizes[39] as usize * RECORD_BYTES <= 4 * POOL_BYTES, "{sizes:?}");
+            // It may refill its pool once, and a remote writer once more before it hears of the limit.
+            assert!(sizes[39] as usize * RECORD_BYTES <= 6 * POOL_BYTES, "{sizes:?}");
             assert_eq!(sizes[39], rig.written[0]);
             rig.input.hold_records(false);
             rig.read_all();

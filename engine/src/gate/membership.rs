@@ -1,0 +1,73 @@
+//! Channels joining a running gate, and leaving it.
+
+use tidegate_transport::{Error, ErrorExt, ErrorKind, lock};
+
+use super::Gate;
+use super::channel::{Channel, Returned};
+use super::signals::SetId;
+use super::table::{Ending, Joining};
+
+impl Gate {
+    /// Whether a handle has changed something that [`Gate::admit`] has not seen.
+    #[inline]
+    pub(crate) fn has_changes(&self) -> bool {
+        self.table.changed.is_raised()
+    }
+
+    /// Takes in one channel that a handle has added or replaced, and returns its number and its
+    /// subpartition.
+    #[cold]
+    pub(crate) fn admit(&mut self) -> Option<(usize, usize)> {
+        let mut table = lock(&self.table.shared);
+        self.keep_open = table.keep_open;
+        let Some(Joining { number, channel: new, probe }) = table.joining.pop_front() else {
+            self.table.changed.clear();
+            return None;
+        };
+        drop(table);
+        if number == self.channels.len() {
+            self.channels.push_back(Channel::new(probe, new.budget));
+        }
+        let (channel, handle) = (&mut self.channels[number], new.reader.handle().clone());
+        self.open_channels += usize::from(!channel.is_open());
+        let added = self.signals.add_channel(number, &new.ready, handle.index(), &new.node);
+        channel.attach(new.reader, added.is_ok().then(|| SetId::of(&new.ready)));
+        if let Err(error) = added {
+            channel.give_back([Returned::Error(Error::os("add a channel", &error))]);
+        }
+        self.schedule.push(number);
+        Some((number, handle.subpartition))
+    }
+
+    pub(crate) fn admit_all(&mut self) {
+        while self.admit().is_some() {}
+    }
+
+    /// Ends `channel` with `error`, and returns the error as the caller gets it.
+    #[cold]
+    pub(super) fn fail(&mut self, channel: usize, error: Error) -> Error {
+        let position = Some(self.channels[channel].records_taken());
+        let position = position.filter(|_| error.kind() != ErrorKind::Protocol);
+        self.close(channel, Ending::Failed { position });
+        error.on_channel(channel)
+    }
+
+    /// Frees all that `channel` holds. If its producer has not finished, that cancels it.
+    pub(super) fn close(&mut self, channel: usize, how: Ending) {
+        self.open_channels -= usize::from(self.channels[channel].is_open());
+        self.channels[channel].close();
+        self.retire(channel, how);
+    }
+
+    /// Stops listening for a channel that has ended, and tells the handles.
+    #[cold]
+    pub(super) fn retire(&mut self, channel: usize, how: Ending) {
+        let state = &mut self.channels[channel];
+        state.signal_set.take().into_iter().for_each(|set| self.signals.remove_channel(set));
+        let mut table = lock(&self.table.shared);
+        table.channels[channel].end(how);
+        state.probe.end();
+        // A replacement can be on its way when the failed channel is cancelled.
+        table.joining.retain(|joining| joining.number != channel);
+    }
+}

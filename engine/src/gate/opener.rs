@@ -1,0 +1,145 @@
+//! Requests a gate's channels from its node: the first ones, and those that are added later.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tidegate_shm::ReadySet;
+use tidegate_transport::{
+    Address, ChannelHandle, ChannelReader, Error, ErrorExt, NodeHandle, Result, RetryPolicy, limits,
+};
+
+use super::assembly::AssemblyBudget;
+use crate::node_inner::{NodeInner, check_name};
+
+/// What the host application knows of a producer whose partition has not appeared yet.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ProducerState {
+    /// It may still come.
+    Pending,
+    /// It will not, for this reason.
+    Failed(String),
+}
+
+/// The channel that a [`producer_state`](crate::GateBuilder::producer_state) callback is asked about.
+#[derive(Clone, Copy)]
+pub struct ChannelSource<'a> {
+    handle: &'a ChannelHandle,
+    channel: usize,
+}
+
+impl<'a> ChannelSource<'a> {
+    /// Its number in the gate that opened it.
+    pub fn channel(&self) -> usize {
+        self.channel
+    }
+
+    /// Where its producer should be.
+    pub fn address(&self) -> &'a Address {
+        self.handle.address().expect("only a located channel is asked about")
+    }
+
+    /// The partition that it waits for.
+    pub fn partition(&self) -> &'a str {
+        &self.handle.partition
+    }
+
+    /// The subpartition that it waits for.
+    pub fn subpartition(&self) -> usize {
+        self.handle.subpartition
+    }
+}
+
+impl fmt::Debug for ChannelSource<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ChannelSource").field("partition", &self.partition()).finish_non_exhaustive()
+    }
+}
+
+type ProducerCallback = Arc<dyn Fn(ChannelSource<'_>) -> ProducerState + Send + Sync>;
+
+/// How a gate's channels wait for producers that are not there yet.
+pub(super) struct RetrySettings {
+    pub(super) timeout: Duration,
+    pub(super) initial_backoff: Duration,
+    pub(super) max_backoff: Duration,
+    pub(super) producer_state: Option<ProducerCallback>,
+}
+
+impl RetrySettings {
+    /// The policy for one ready set. `number_of` gives the channel of each of its entries.
+    fn policy(&self, number_of: impl Fn(usize) -> usize + Send + Sync + 'static) -> RetryPolicy {
+        let Self { timeout, initial_backoff, max_backoff, .. } = *self;
+        let mut policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None };
+        if let Some(callback) = self.producer_state.clone() {
+            policy.check = Some(Box::new(move |handle| {
+                match callback(ChannelSource { handle, channel: number_of(handle.index()) }) {
+                    ProducerState::Pending => Ok(()),
+                    ProducerState::Failed(reason) => Err(reason),
+                }
+            }));
+        }
+        policy
+    }
+}
+
+/// A channel that was requested after its gate had opened.
+pub(super) struct NewChannel {
+    pub(super) reader: ChannelReader,
+    /// Where it is signalled.
+    pub(super) ready: Arc<ReadySet>,
+    pub(super) node: NodeHandle,
+    pub(super) budget: Arc<AssemblyBudget>,
+}
+
+pub(super) struct Opener {
+    /// Weak, as a gate does not keep its node running.
+    node: Weak<NodeInner>,
+    retry: RetrySettings,
+    pub(super) budget: Arc<AssemblyBudget>,
+}
+
+impl Opener {
+    /// Requests a new gate's channels, which are the entries of one ready set.
+    pub(super) fn open(
+        node: &Arc<NodeInner>,
+        sources: Vec<(Option<Address>, String, usize)>,
+        retry: RetrySettings,
+    ) -> Result<(Self, Arc<ReadySet>, Vec<ChannelReader>)> {
+        if retry.initial_backoff.is_zero() || retry.initial_backoff > retry.max_backoff {
+            return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
+        }
+        sources.iter().try_for_each(|(_, partition, subpartition)| check_source(partition, *subpartition))?;
+        let (set, readers) = node.runtime.request(sources, retry.policy(|entry| entry))?;
+        let budget = AssemblyBudget::new(node.rules.clone());
+        Ok((Self { node: Arc::downgrade(node), retry, budget }, set.ready().clone(), readers))
+    }
+
+    /// Requests channel `number` of the running gate.
+    pub(super) fn open_later(
+        &mut self,
+        number: usize,
+        (address, partition, subpartition): (Address, String, usize),
+    ) -> Result<NewChannel> {
+        check_source(&partition, subpartition)?;
+        let node = self.node.upgrade().ok_or_else(Error::shutdown)?;
+        let sources = vec![(Some(address), partition, subpartition)];
+        let (set, mut readers) = node.runtime.request(sources, self.retry.policy(move |_| number))?;
+        Ok(NewChannel {
+            reader: readers.remove(0),
+            ready: set.ready().clone(),
+            node: node.runtime.handle().clone(),
+            budget: self.budget.clone(),
+        })
+    }
+}
+
+fn check_source(partition: &str, subpartition: usize) -> Result<()> {
+    check_name(partition)?;
+    if subpartition < limits::SUBPARTITIONS {
+        return Ok(());
+    }
+    let limit = limits::SUBPARTITIONS;
+    Err(Error::invalid(format!("there is no subpartition {subpartition}: the limit is {limit}")))
+}
