@@ -78,8 +78,8 @@ impl PartitionProbe {
             let (totals, consumer) = (writer.totals(index), subpartitions[index].consumer.get());
             SubpartitionMetrics {
                 index,
-                transport: consumer.map(|(transport, _)| *transport),
-                peer: consumer.map(|(_, peer)| peer.to_string()),
+                transport: consumer.map(|peer| peer.transport),
+                peer: consumer.map(|peer| peer.name.clone()),
                 records: totals.records,
                 bytes: totals.bytes,
                 buffers: totals.buffers,

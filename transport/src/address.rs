@@ -62,6 +62,16 @@ impl Address {
         Self(Place::Name(format!("{NODE_PREFIX}{pid}/{id:032x}")))
     }
 
+    /// Whether it can come to stand for another node while the old one still runs, as a host name or
+    /// a path can.
+    pub(crate) fn can_move(&self) -> bool {
+        match &self.0 {
+            Place::Net { host, .. } => host.parse::<std::net::IpAddr>().is_err(),
+            Place::Path(_) => true,
+            Place::ThisNode | Place::Name(_) => false,
+        }
+    }
+
     /// The path of its Unix socket, where a leading NUL stands for the abstract namespace.
     pub(crate) fn socket_path(&self) -> Option<PathBuf> {
         match &self.0 {

@@ -93,6 +93,11 @@ impl Error {
     pub fn channel(&self) -> Option<usize> {
         self.channel
     }
+
+    /// The same error with another kind, and `advice` after its message.
+    pub(crate) fn reworded(&self, kind: ErrorKind, advice: &str) -> Self {
+        Self { kind, message: format!("{}; {advice}", self.message).into(), ..self.clone() }
+    }
 }
 
 impl std::error::Error for Error {

@@ -2,33 +2,37 @@
 //!
 //! This crate is internal to the `tidegate` crate and makes no promise of a stable API.
 //!
-//! A [`NodeRuntime`] is one node's share of it. A producer publishes a [`PublishedPartition`] and writes to its
-//! rings. A consumer reads each channel through a [`ChannelReader`]. The control thread connects the two,
-//! and then stands aside: local data never passes it, and remote data passes an I/O thread, which
-//! runs the [`proto`] protocol.
+//! A [`NodeRuntime`] is a running node. A producer publishes a [`PublishedPartition`] on it and writes
+//! to its rings. A consumer reads each channel through a [`ChannelReader`]. The control thread connects
+//! the two, and then stands aside: local data never passes it, and remote data passes an I/O thread.
+//!
+//! Dependencies run one way: `runtime` ► `io` ► [`proto`] ► `node` ► `channel`.
 
 mod address;
 mod channel;
-mod control;
 mod error;
 mod io;
 pub mod limits;
 mod node;
+mod peer;
 pub mod proto;
 pub mod record;
 mod runtime;
 
 pub use address::{Address, ToAddress};
 pub use channel::{
-    ChannelGauges, ChannelHandle, ChannelReader, ChunkInfo, GateShared, ProducerCheck, RetryPolicy,
+    ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader, ChunkInfo, ChunkReader,
 };
+pub use channel::{CommandSender, EndReason, Ending, GateShared, Position, ProducerCheck, RetryPolicy};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result};
 pub use io::CallerDriver;
 pub use node::budget::{Budget, Charge};
-pub use node::config::{Config, Driver, Transport};
+pub use node::config::{Config, Driver};
+pub use node::gate::{ChannelSpec, Request};
 pub use node::partition::{PublishedPartition, SubpartitionStatus, TaskEventHandler};
 pub use node::sizing::PoolRequest;
-pub use node::state::NodeReport;
+pub use node::state::{NodeReport, NodeState};
+pub use peer::{Features, Peer, Transport};
 pub use runtime::{NodeHandle, NodeRuntime};
 
 /// Locks a mutex whose data stays sound when a holder panics.

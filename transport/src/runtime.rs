@@ -1,25 +1,22 @@
 //! One node's transport: starting it, opening things on it, and stopping it.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tidegate_shm::{Doorbell, FlushMode, ReadySet, Signal, Writer};
+use tidegate_shm::{Doorbell, FlushMode, Writer};
 
-use crate::channel::{CloseGuard, CommandSender};
-use crate::control::{self, Command, Mailbox, Request};
-use crate::node::budget::Use;
+use crate::io::mailbox::{ControlCommand, Mailbox};
+use crate::io::{control_thread, io_thread};
 use crate::node::flusher::Flusher;
-use crate::node::state::{NodeReport, NodeState};
+use crate::node::state::random;
+use crate::proto::control::Input;
 use crate::{
-    Address, CallerDriver, ChannelHandle, ChannelReader, Config, Error, ErrorExt, ErrorKind, GateShared,
-    PublishedPartition, RetryPolicy,
+    Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
-use crate::{PoolRequest, Result, TaskEventHandler, io, limits, lock};
-
-/// The minimum of a channel that is remote, or may turn out to be: its credit and its queue.
-const REMOTE_CHANNEL_BYTES: usize = 8 << 10;
+use crate::{
+    NodeReport, NodeState, PoolRequest, PublishedPartition, Result, RetryPolicy, TaskEventHandler, lock, node,
+};
 
 /// A running node. Dropping it shuts the node down.
 pub struct NodeRuntime {
@@ -32,7 +29,7 @@ pub struct NodeRuntime {
 /// What a partition or a gate needs of its node. It does not keep the node running.
 #[derive(Clone)]
 pub struct NodeHandle {
-    context: Arc<NodeState>,
+    state: Arc<NodeState>,
     mailbox: Mailbox,
     caller_driver: Arc<OnceLock<CallerDriver>>,
 }
@@ -43,21 +40,11 @@ impl NodeRuntime {
         config: Config,
         describe: impl Fn(NodeReport) -> Vec<u8> + Send + Sync + 'static,
     ) -> Result<Self> {
-        config.check()?;
-        let context = Arc::new(NodeState {
-            incarnation: u128::from_le_bytes(control::random()?),
-            budget: crate::Budget::new(config.budget_bytes),
-            registry: Default::default(),
-            counters: Default::default(),
-            driver: OnceLock::new(),
-            describe: Box::new(describe),
-            next_id: 1.into(),
-            config,
-        });
-        io::check(&context)?;
+        let state = NodeState::new(config, u128::from_le_bytes(random()?), describe)?;
+        io_thread::check(&state)?;
         let caller_driver = Arc::default();
-        let (addresses, mailbox, thread) = control::start(&context, &caller_driver)?;
-        let handle = NodeHandle { context, mailbox, caller_driver };
+        let (addresses, mailbox, thread) = control_thread::start(&state, &caller_driver)?;
+        let handle = NodeHandle { state, mailbox, caller_driver };
         Ok(Self { handle, addresses, flusher: Flusher::default(), thread: Mutex::new(Some(thread)) })
     }
 
@@ -80,8 +67,8 @@ impl NodeRuntime {
         interval: Option<Duration>,
         on_task_event: Option<TaskEventHandler>,
     ) -> Result<(Writer, Arc<PublishedPartition>)> {
-        let context = &self.handle.context;
-        let (config, charges) = request.grant(&context.budget, name, context.config.huge_pages)?;
+        let state = &self.handle.state;
+        let (config, charges) = request.grant(&state.budget, name, state.config.huge_pages)?;
         let failed = |error| Error::os(format_args!("open partition \"{name}\""), &error);
         let mode = match interval {
             None => FlushMode::Manual,
@@ -89,72 +76,30 @@ impl NodeRuntime {
             Some(_) => FlushMode::Timer(self.flusher.waker().map_err(failed)?),
         };
         let writer = Writer::create(config, mode).map_err(failed)?;
-        let published = Arc::new(PublishedPartition {
-            name: name.to_owned(),
-            writer: writer.shared().clone(),
-            subpartitions: (0..config.subpartitions).map(|_| Arc::default()).collect(),
-            size_bytes: config.size_bytes(),
-            stopped: OnceLock::new(),
-            id: context.new_id(),
-            failure: OnceLock::new(),
-            on_task_event,
-            users: AtomicUsize::new(config.subpartitions + 1),
-            _charges: charges,
-        });
-        context.registry.insert(&published)?;
+        let published = state.publish(name, writer.shared(), &config, charges.into(), on_task_event)?;
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
             self.flusher.watch(writer.shared(), interval);
         }
-        self.handle.mailbox.post(Command::Published(published.clone()));
+        self.handle.mailbox.input(Input::Published(published.clone()));
         Ok((writer, published))
     }
 
-    /// Requests each of `sources`: an address if it is known, a partition and a subpartition.
+    /// Opens a gate, and requests each of its `channels`.
     pub fn request(
         &self,
-        sources: Vec<(Option<Address>, String, usize)>,
+        channels: Vec<ChannelSpec>,
         retry_policy: RetryPolicy,
     ) -> Result<(Arc<GateShared>, Vec<ChannelReader>)> {
-        let NodeHandle { context, mailbox, .. } = &self.handle;
-        context.registry.stopped().map_or(Ok(()), Err)?;
-        let minimum_bytes = |address: &Option<Address>| match address {
-            Some(address) if *address == Address::this_node() || address.socket_path().is_some() => 0,
-            _ => REMOTE_CHANNEL_BYTES,
-        };
-        let total_bytes = sources.iter().map(|(address, ..)| minimum_bytes(address)).sum();
-        let what = format!("a gate of {} channels", sources.len());
-        let mut charge = context.budget.reserve(Use::GateMinimum, total_bytes, &what)?;
-        let ready = Arc::new(ReadySet::new(sources.len()).map_err(|error| Error::os("open a gate", &error))?);
-        let gate = Arc::new(GateShared { id: context.new_id(), retry_policy, ready });
+        let NodeHandle { state, mailbox, .. } = &self.handle;
         let control = mailbox.clone();
-        let commands: CommandSender =
-            Arc::new(move |channel, command| control.post(Command::ChannelCommand(channel, command)));
-        let mut readers = Vec::with_capacity(sources.len());
-        for (index, (address, partition, subpartition)) in sources.into_iter().enumerate() {
-            let close_guard = Arc::new(CloseGuard {
-                channel: context.new_id(),
-                commands: commands.clone(),
-                finished: false.into(),
-            });
-            let signal = Signal::new(&gate.ready, index).expect("the set has an entry for each channel");
-            let channel = ChannelHandle::new(&close_guard, gate.clone(), signal, partition, subpartition);
-            let reader = ChannelReader::new(channel, close_guard.clone());
-            let request = Request::new(
-                reader.handle().clone(),
-                &close_guard,
-                charge.split_off(minimum_bytes(&address)),
-            );
-            mailbox.post(Command::Request(Box::new(request)));
-            address.map_or(Ok(()), |address| reader.handle().locate(&address))?;
-            readers.push(reader);
-        }
-        Ok((gate, readers))
+        let commands = Box::new(move |channel, command| control.input(Input::Command(channel, command)));
+        state.open_gate(channels, retry_policy, commands, |request| mailbox.input(Input::Request(request)))
     }
 
     /// Fetches what the node at `address` says of itself.
     pub fn inspect(&self, address: Address) -> Result<Vec<u8>> {
         let (reply, answer) = std::sync::mpsc::channel();
-        self.handle.mailbox.post(Command::Inspect(address, reply));
+        self.handle.mailbox.post(ControlCommand::Inspect(address, reply));
         answer.recv().unwrap_or_else(|_| Err(Error::shutdown()))
     }
 
@@ -176,7 +121,7 @@ impl NodeRuntime {
 
     /// Waits until every partition has been consumed or has failed.
     pub fn drain(&self, timeout: Duration) -> Result<()> {
-        self.handle.context.registry.wait_until_empty(timeout).map_or(Ok(()), |name| {
+        self.handle.state.registry.wait_until_empty(timeout).map_or(Ok(()), |name| {
             Err(Error::new(
                 ErrorKind::TimedOut,
                 format!("partition \"{name}\" was not consumed within {timeout:?}"),
@@ -186,11 +131,12 @@ impl NodeRuntime {
 
     /// Fails what is still open, closes every connection and listener, and ends the threads.
     pub fn shutdown(&self) {
-        self.handle.context.registry.stop(&Error::shutdown());
-        self.handle.mailbox.post(Command::Stop(Error::shutdown()));
+        self.handle.state.registry.stop(&Error::shutdown());
+        self.handle.mailbox.input(Input::Stop(Error::shutdown()));
         // A callback or a waker may drop the node, on a thread that the control thread waits for.
-        let own_thread = std::thread::current().name().is_some_and(|name| name.starts_with("tidegate-"));
-        if !own_thread && let Some(thread) = lock(&self.thread).take() {
+        if !node::thread::is_own()
+            && let Some(thread) = lock(&self.thread).take()
+        {
             let _ = thread.join();
         }
         self.flusher.stop();
@@ -204,14 +150,9 @@ impl Drop for NodeRuntime {
 }
 
 impl NodeHandle {
-    /// The node's counters.
-    pub fn report(&self) -> NodeReport {
-        self.context.report()
-    }
-
     /// Counts payload bytes that were copied.
     pub fn count_copy(&self, len: usize) {
-        self.context.counters.copied_bytes.fetch_add(len as u64, std::sync::atomic::Ordering::Relaxed);
+        self.state.counters.copied_bytes.fetch_add(len as u64, std::sync::atomic::Ordering::Relaxed);
     }
 
     /// The I/O work that callers do themselves, if the node is set up so and has any.
@@ -223,32 +164,22 @@ impl NodeHandle {
     /// Passes rings of `doorbell` from other processes on to its task, until the guard is dropped.
     pub fn relay(&self, doorbell: &Arc<Doorbell>) -> Box<dyn Send + Sync> {
         let (guard, dropped) = tokio::sync::oneshot::channel::<()>();
-        self.mailbox.post(Command::Relay(doorbell.clone(), dropped));
+        self.mailbox.post(ControlCommand::Relay(doorbell.clone(), dropped));
         Box::new(guard)
     }
 
     /// Rings `doorbell` at `deadline`, unless the guard is dropped first.
     pub fn ring_at(&self, doorbell: &Arc<Doorbell>, deadline: std::time::Instant) -> Box<dyn Send + Sync> {
         let (guard, dropped) = tokio::sync::oneshot::channel::<()>();
-        self.mailbox.post(Command::Alarm(doorbell.clone(), deadline, dropped));
+        self.mailbox.post(ControlCommand::Alarm(doorbell.clone(), deadline, dropped));
         Box::new(guard)
     }
+}
 
-    /// The writer of `published` has written its last. Its name is free once its consumers have left.
-    pub fn end(&self, published: &PublishedPartition) {
-        if published.leave() {
-            self.retire(published);
-        }
-    }
+impl std::ops::Deref for NodeHandle {
+    type Target = NodeState;
 
-    /// Frees `published`'s name now.
-    pub fn retire(&self, published: &PublishedPartition) {
-        self.context.registry.retire(published);
-    }
-
-    /// Frees `published`'s name, and gives `reason` to consumers that ask for it from now on.
-    pub fn withdraw(&self, published: &PublishedPartition, reason: &str) {
-        let _ = published.failure.set(limits::cut_reason(reason).to_owned());
-        self.retire(published);
+    fn deref(&self) -> &NodeState {
+        &self.state
     }
 }

@@ -152,7 +152,7 @@ impl Channel {
     #[inline(always)]
     pub(super) fn turn(&mut self) -> Result<Turn> {
         if let Some(reader) = &mut self.reader {
-            reader.open_mail();
+            reader.apply_update();
             if self.announces
                 && let Some(announcement) = reader.announcement()?
             {

@@ -50,7 +50,8 @@ impl FinishProgress {
         while let Some(status) = writer.published.subpartitions.get(self.next) {
             let (subpartition, absent) = (self.next, status.consumer.get().is_none());
             let (state, released) = writer.pool.progress(subpartition);
-            if !(released && writer.told_of_end[subpartition] || self.failed && absent) {
+            let read = released && writer.told_of_end[subpartition] || status.ending.is_finished();
+            if !(read || self.failed && absent) {
                 writer.check(Target::All)?;
                 if state == RingState::Open {
                     writer.backpressure.refused(Target::All, Need::Record, subpartition);

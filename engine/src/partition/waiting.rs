@@ -91,7 +91,7 @@ impl Waiter {
             let remote = self.writer.published.subpartitions[subpartition]
                 .consumer
                 .get()
-                .is_some_and(|(transport, _)| *transport == Transport::Tcp);
+                .is_some_and(|peer| peer.transport == Transport::Tcp);
             let spin = Spin {
                 wait: Wait::Default,
                 needs_io_thread: remote,

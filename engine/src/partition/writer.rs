@@ -3,11 +3,9 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, RingState, Stall, Target, Writer};
+use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
-use tidegate_transport::{
-    Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, Transport, limits,
-};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
 use super::Record;
 use super::backpressure::{Backpressure, Need};
@@ -113,14 +111,12 @@ impl PartitionWriter {
     /// Checks that `target` can be written to.
     pub(super) fn check(&self, target: Target) -> Result<()> {
         let count = self.published.subpartitions.len();
-        match (target, self.published.stopped.get()) {
-            (_, Some(error)) => Err(error.clone()),
-            (Target::Subpartition(subpartition), None) if subpartition >= count => {
-                Err(Error::invalid(format!(
-                    "partition \"{}\" has no subpartition {subpartition}: it has {count}, counted from 0",
-                    self.published.name
-                )))
-            }
+        self.published.check_running()?;
+        match target {
+            Target::Subpartition(subpartition) if subpartition >= count => Err(Error::invalid(format!(
+                "partition \"{}\" has no subpartition {subpartition}: it has {count}, counted from 0",
+                self.published.name
+            ))),
             _ => Ok(()),
         }
     }
@@ -290,7 +286,7 @@ impl PartitionWriter {
     pub(super) fn end(&mut self, reason: Option<&str>) {
         self.abandon();
         self.ended = true;
-        if self.published.stopped.get().is_some() {
+        if self.published.check_running().is_err() {
             // Whoever stopped it has told the consumers why.
             return self.pool.finish();
         }
@@ -314,23 +310,7 @@ impl PartitionWriter {
 
     pub(super) fn why_closed(&mut self, subpartition: usize) -> Error {
         let (state, _) = self.pool.progress(subpartition);
-        let status = &self.published.subpartitions[subpartition];
-        let (transport, peer) = status
-            .consumer
-            .get()
-            .map_or((Transport::Shm, "the consumer"), |(transport, peer)| (*transport, peer));
-        // A local consumer that cancels and then exits has still cancelled.
-        let cancelled = |fate: &Error| {
-            state == RingState::Cancelled && transport != Transport::Tcp && fate.kind() == ErrorKind::PeerLost
-        };
-        let error = match status.fate.get().filter(|fate| !cancelled(fate)) {
-            _ if state == RingState::Corrupt => {
-                Error::protocol(peer, "its ring shows a release or a state that cannot be")
-            }
-            Some(fate) => fate.clone(),
-            None => Error::cancelled(peer),
-        };
-        error.on_channel(subpartition)
+        self.published.why_closed(subpartition, state)
     }
 }
 

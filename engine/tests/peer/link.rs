@@ -35,6 +35,7 @@ fn read<const N: usize>(stream: &mut impl Read) -> [u8; N] {
 fn shake_hands(stream: &mut (impl Read + Write), role: Role) {
     let hello = Hello {
         purpose: Purpose::Channels,
+        features: tidegate_transport::Features::NONE,
         has_secret: false,
         liveness_timeout: LIVENESS_TIMEOUT,
         incarnation: fastrand::u128(..),

@@ -357,6 +357,11 @@ pub struct ReadLease {
 }
 
 impl ReadLease {
+    /// Whether its reader has cancelled the ring.
+    pub fn is_cancelled(&self) -> bool {
+        self.shared.rings[self.subpartition].ring.state() & crate::ring::CANCELLED != 0
+    }
+
     /// Cancels the subpartition while its reader may be alive, so what that holds is not reused.
     pub fn revoke(mut self) {
         self.returns = false;

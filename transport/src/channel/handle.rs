@@ -5,16 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
-use tidegate_shm::{Chunk, Gauge, Reader, ReadySet, Signal};
+use tidegate_shm::{ReadySet, Signal};
 
-use crate::proto::message::ChannelId;
-use crate::proto::{RemoteQueue, RemoteReader};
-use crate::{Address, Error, ErrorExt, ErrorKind, Result, Transport, limits, lock};
+use super::chunks::{ChannelGauges, ChunkReader};
+use super::ending::{EndReason, Ending};
+use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Transport, limits, lock};
+
+/// A consumer's number for a channel. A node never uses one twice.
+pub type ChannelId = u64;
 
 /// Asks the host application about a channel's producer. An error is the producer's reason.
 pub type ProducerCheck = Box<dyn Fn(&ChannelHandle) -> Result<(), String> + Send + Sync>;
 
-/// How a gate waits for producers that are not there yet.
+/// How a gate waits for producers that are not there yet. `tidegate::GateBuilder` documents each field.
 #[allow(missing_docs)]
 pub struct RetryPolicy {
     pub timeout: Duration,
@@ -24,18 +27,31 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    /// The waits between attempts.
-    pub(crate) fn backoffs(&self) -> impl Iterator<Item = Duration> + use<> {
-        let max = self.max_backoff;
-        std::iter::successors(Some(self.initial_backoff), move |wait| Some(wait.saturating_mul(2).min(max)))
+    /// The wait that follows `earlier_waits` others.
+    pub(crate) fn backoff(&self, earlier_waits: u32) -> Duration {
+        self.initial_backoff.saturating_mul(2u32.saturating_pow(earlier_waits)).min(self.max_backoff)
     }
 }
+
+/// What a channel asks of the control thread.
+pub enum ChannelCommand {
+    /// Its address is known now, so ask the producer for it.
+    Locate,
+    /// Send this to the producer.
+    TaskEvent(Vec<u8>),
+    /// The gate is done with it, and with every record that it kept.
+    Close,
+}
+
+/// Carries a [`ChannelCommand`] to the control thread.
+pub type CommandSender = Box<dyn Fn(ChannelId, ChannelCommand) + Send + Sync>;
 
 /// What the channels of one gate share.
 pub struct GateShared {
     pub(crate) id: u64,
     pub(crate) retry_policy: RetryPolicy,
     pub(crate) ready: Arc<ReadySet>,
+    pub(crate) commands: CommandSender,
 }
 
 impl GateShared {
@@ -45,57 +61,32 @@ impl GateShared {
     }
 }
 
-pub(crate) enum ChunkSource {
-    Local(Reader, Option<Chunk>),
-    Remote(RemoteReader),
-}
-
-/// What a channel asks of the control thread.
-pub(crate) enum ChannelCommand {
-    Locate,
-    TaskEvent(Vec<u8>),
-    Close { finished: bool },
-}
-
-pub(crate) type CommandSender = Arc<dyn Fn(ChannelId, ChannelCommand) + Send + Sync>;
-
-/// Tells the control thread when the gate is done with a channel, and with all that it kept.
-pub(crate) struct CloseGuard {
-    pub(crate) channel: ChannelId,
-    pub(crate) commands: CommandSender,
-    /// Relaxed: the `Arc` orders it before the drop.
-    pub(crate) finished: AtomicBool,
-}
+/// Sends [`ChannelCommand::Close`] when dropped. The gate holds it, and so does each record that is
+/// kept in a local producer's pool.
+pub(crate) struct CloseGuard(pub(crate) Arc<ChannelHandle>);
 
 impl Drop for CloseGuard {
     fn drop(&mut self) {
-        (self.commands)(self.channel, ChannelCommand::Close { finished: self.finished.load(Relaxed) });
+        self.0.command(ChannelCommand::Close);
     }
 }
 
-/// The state of one channel's queue.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct ChannelGauges {
-    /// The bytes that wait for the gate.
-    pub queued_bytes: u64,
-    /// The credit that a remote sender has not used.
-    pub credit_bytes: u64,
-    /// The bytes that an I/O thread has copied for it.
-    pub copied_bytes: u64,
-}
-
-enum Meter {
-    Local(Gauge),
-    Remote(Arc<RemoteQueue>),
+/// What the control thread has left for the gate.
+#[derive(Default)]
+pub(super) struct ChannelUpdate {
+    /// The channel is open, and this reads it.
+    pub(super) opened: Option<ChunkReader>,
+    /// No more chunks will arrive.
+    pub(super) cut: Option<Error>,
 }
 
 #[derive(Default)]
-struct Mail {
-    feed: Option<ChunkSource>,
-    fate: Option<Error>,
-    meter: Option<Meter>,
-    copied_bytes: u64,
-    closed: bool,
+struct Exchange {
+    update: ChannelUpdate,
+    /// Reads the gauges while the channel is open.
+    meter: Option<Box<dyn Fn() -> ChannelGauges + Send>>,
+    /// The gauges before and after that.
+    idle_gauges: ChannelGauges,
 }
 
 /// The part of a channel that any thread may use.
@@ -107,18 +98,19 @@ pub struct ChannelHandle {
     pub(crate) id: ChannelId,
     pub(crate) gate: Arc<GateShared>,
     pub(crate) signal: Signal,
+    /// Set by the gate, as only it knows whether the end came before a failure.
+    pub(crate) ending: Ending,
     /// Task events that the producer has not handled yet. Relaxed: it guards no memory.
     pub(crate) unhandled_events: AtomicUsize,
     address: OnceLock<Address>,
-    source: OnceLock<(Transport, Arc<str>)>,
-    commands: CommandSender,
-    mail: Mutex<Mail>,
-    has_mail: AtomicBool,
+    peer: OnceLock<Arc<Peer>>,
+    exchange: Mutex<Exchange>,
+    has_update: AtomicBool,
 }
 
 impl ChannelHandle {
     pub(crate) fn new(
-        close_guard: &CloseGuard,
+        id: ChannelId,
         gate: Arc<GateShared>,
         signal: Signal,
         partition: String,
@@ -127,15 +119,15 @@ impl ChannelHandle {
         Self {
             partition,
             subpartition,
-            id: close_guard.channel,
+            id,
             gate,
             signal,
+            ending: Ending::default(),
             unhandled_events: 0.into(),
             address: OnceLock::new(),
-            source: OnceLock::new(),
-            commands: close_guard.commands.clone(),
-            mail: Mutex::default(),
-            has_mail: false.into(),
+            peer: OnceLock::new(),
+            exchange: Mutex::default(),
+            has_update: false.into(),
         }
     }
 
@@ -149,40 +141,40 @@ impl ChannelHandle {
         self.address.get()
     }
 
-    /// What carries it, once it is open.
-    pub fn transport(&self) -> Option<Transport> {
-        self.source.get().map(|(transport, _)| *transport)
+    /// Its producer's node, once it is open.
+    pub fn peer(&self) -> Option<&Peer> {
+        self.peer.get().map(Arc::as_ref)
     }
 
-    pub(super) fn peer(&self) -> Option<&str> {
-        self.source.get().map(|(_, peer)| &**peer)
+    /// What carries it, once it is open.
+    pub fn transport(&self) -> Option<Transport> {
+        self.peer().map(|peer| peer.transport)
+    }
+
+    /// How it ended, once the gate is done with it.
+    pub fn end_reason(&self) -> Option<&EndReason> {
+        self.ending.get()
     }
 
     /// Whether the gate is done with it.
     pub fn is_closed(&self) -> bool {
-        lock(&self.mail).closed
+        self.end_reason().is_some()
     }
 
     /// Its gauges, for the metrics.
     pub fn gauges(&self) -> ChannelGauges {
-        let mail = lock(&self.mail);
-        match &mail.meter {
-            Some(Meter::Local(gauge)) => {
-                ChannelGauges { queued_bytes: gauge.queued_bytes(), ..Default::default() }
-            }
-            Some(Meter::Remote(queue)) => ChannelGauges {
-                queued_bytes: queue.queued_bytes(),
-                credit_bytes: queue.credit_bytes(),
-                copied_bytes: queue.copied_bytes(),
-            },
-            None => ChannelGauges { copied_bytes: mail.copied_bytes, ..Default::default() },
-        }
+        let exchange = lock(&self.exchange);
+        exchange.meter.as_ref().map_or(exchange.idle_gauges, |meter| meter())
+    }
+
+    fn command(&self, command: ChannelCommand) {
+        (self.gate.commands)(self.id, command);
     }
 
     /// Supplies the producer's address. Giving the same one again does nothing.
     pub fn locate(&self, address: &Address) -> Result<()> {
         if self.address.set(address.clone()).is_ok() {
-            (self.commands)(self.id, ChannelCommand::Locate);
+            self.command(ChannelCommand::Locate);
         }
         match self.address.get() {
             Some(known) if known != address => {
@@ -206,56 +198,56 @@ impl ChannelHandle {
     /// Uses a reserved place, or with `None` gives it back.
     pub fn send_task_event(&self, payload: Option<&[u8]>) {
         match payload {
-            Some(payload) => (self.commands)(self.id, ChannelCommand::TaskEvent(payload.to_vec())),
+            Some(payload) => self.command(ChannelCommand::TaskEvent(payload.to_vec())),
             None => _ = self.unhandled_events.fetch_sub(1, Relaxed),
         }
     }
 
-    pub(crate) fn attach(&self, feed: ChunkSource, transport: Transport, peer: Arc<str>) {
-        let _ = self.source.set((transport, peer));
-        let meter = match &feed {
-            ChunkSource::Local(reader, _) => Meter::Local(reader.gauge()),
-            ChunkSource::Remote(receiver) => Meter::Remote(receiver.queue().clone()),
-        };
-        self.post(|mail| (mail.feed, mail.meter) = (Some(feed), Some(meter)));
+    /// Hands the gate the reader of its opened channel.
+    pub(crate) fn attach(&self, chunks: ChunkReader, peer: Arc<Peer>) {
+        let _ = self.peer.set(peer);
+        self.post(|exchange| (exchange.meter, exchange.update.opened) = (Some(chunks.meter()), Some(chunks)));
     }
 
-    /// Ends the channel once the gate has read what came before. The first cause stands.
-    pub(crate) fn fail(&self, error: &Error) {
-        self.post(|mail| _ = mail.fate.get_or_insert_with(|| error.clone()));
+    /// Fails the channel once the gate has read what has arrived. The first cause stands.
+    pub(crate) fn cut(&self, error: &Error) {
+        self.post(|exchange| _ = exchange.update.cut.get_or_insert_with(|| error.clone()));
     }
 
-    /// What was posted since the last call: the channel's feed, once, and its fate.
+    /// `None` if nothing was posted since the last call.
     #[inline]
-    pub(super) fn take_mail(&self) -> Option<(Option<ChunkSource>, Option<Error>)> {
+    pub(super) fn take_update(&self) -> Option<ChannelUpdate> {
         // Acquire: the store in `post`.
-        self.has_mail.load(Acquire).then(|| {
-            let mut mail = lock(&self.mail);
-            self.has_mail.store(false, Relaxed);
-            (mail.feed.take(), mail.fate.clone())
+        self.has_update.load(Acquire).then(|| {
+            let update = &mut lock(&self.exchange).update;
+            self.has_update.store(false, Relaxed);
+            ChannelUpdate { opened: update.opened.take(), cut: update.cut.clone() }
         })
     }
 
     #[inline]
     pub(super) fn warm(&self) {
-        tidegate_shm::prefetch(self.has_mail.as_ptr().cast());
+        tidegate_shm::prefetch(self.has_update.as_ptr().cast());
     }
 
-    /// Refuses all later mail, and drops what is unread outside the lock.
+    /// Cancels the channel unless it has ended, and lets go of what it held.
     pub(super) fn close(&self) {
-        let copied_bytes = self.gauges().copied_bytes;
+        self.ending.set(EndReason::Cancelled);
+        let idle_gauges = ChannelGauges { copied_bytes: self.gauges().copied_bytes, ..Default::default() };
         let unread =
-            std::mem::replace(&mut *lock(&self.mail), Mail { closed: true, copied_bytes, ..Mail::default() });
+            std::mem::replace(&mut *lock(&self.exchange), Exchange { idle_gauges, ..Default::default() });
+        // Outside the lock: dropping a reader wakes its writer, which may run the application's code.
         drop(unread);
     }
 
-    fn post(&self, write: impl FnOnce(&mut Mail)) {
-        let mut mail = lock(&self.mail);
-        if !mail.closed {
-            write(&mut mail);
-            // Release: the load in `take_mail`.
-            self.has_mail.store(true, Release);
-            drop(mail);
+    fn post(&self, write: impl FnOnce(&mut Exchange)) {
+        let mut exchange = lock(&self.exchange);
+        // `close` sets the ending before it takes the lock, so nothing is posted after it.
+        if !self.is_closed() {
+            write(&mut exchange);
+            // Release: the load in `take_update`.
+            self.has_update.store(true, Release);
+            drop(exchange);
             self.signal.raise_always();
         }
     }

@@ -1,23 +1,22 @@
-//! All that an I/O thread does apart from waiting and reading: orders, signals, writes and ticks.
-//!
-//! Both drivers write with a plain `sendmsg` that neither blocks nor raises SIGPIPE.
+//! All that an I/O thread does apart from waiting and reading: commands, signals, writes and ticks.
 
-use std::io::{self, IoSlice};
+use std::io;
 use std::net::{Shutdown, TcpStream};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
-use socket2::SockRef;
 use tidegate_shm::{Doorbell, SlabPool};
 
-use super::{ConnectionId, EventSender, Inbox, IoCommand, IoEvent, ORDERS};
+use super::mailbox::IoEvent;
+use super::tcp::TcpConnection;
+use crate::channel::ChannelId;
 use crate::node::budget::Use;
-use crate::node::state::NodeState;
-use crate::proto::message::ChannelId;
-use crate::proto::{Connection, Pacer, RecvBuffer};
-use crate::{Charge, Error, ErrorExt, Escaped, limits};
+use crate::proto::control::ConnectionId;
+use crate::proto::{Connection, ConnectionCommand, IoSignals, RecvBuffer};
+use crate::{Charge, Error, ErrorExt, Escaped, NodeState, limits};
 
 const LARGEST_SLAB_BYTES: usize = 1 << 20;
 const SMALLEST_SLAB_BYTES: usize = 32 << 10;
@@ -27,30 +26,40 @@ const STREAM_READ_BYTES: usize = 32 << 10;
 /// How long the thread polls for those. A sleep would cost whoever delivers them a wake-up.
 const STREAM_POLL: Duration = Duration::from_micros(50);
 
-struct TcpConnection {
-    socket: Arc<TcpStream>,
-    connection: Box<Connection>,
-    /// The socket is full, and the driver waits for it to drain.
-    blocked: bool,
-    /// The last byte is out, or none can go. The reading side says when and why it is over.
-    mute: bool,
-    next_tick: Instant,
-    pacer: Pacer,
+/// What the control thread asks of an I/O thread.
+pub(super) enum IoCommand {
+    /// Take a connection whose handshake is over.
+    Adopt(ConnectionId, TcpStream, Box<Connection>),
+    Connection(ConnectionId, ConnectionCommand),
+    /// Close a connection at once.
+    Abort(ConnectionId, Error),
+    /// Close every connection in order, and end the thread.
+    Stop,
 }
 
+pub(super) type EventSender = Arc<dyn Fn(IoEvent) + Send + Sync>;
+
+/// How other threads reach an I/O thread.
+pub(super) struct IoInbox {
+    pub(super) commands: SegQueue<IoCommand>,
+    pub(super) signals: Arc<IoSignals>,
+}
+
+/// What a signal on an entry of the ready set means.
 #[derive(Clone, Copy)]
 enum EntryUse {
     None,
+    /// A served channel's writer has flushed.
     Flushed(ConnectionId, ChannelId),
+    /// A received channel's gate has consumed something.
     Consumed(ConnectionId, ChannelId),
 }
 
 pub(super) struct IoLoop {
-    pub(super) context: Arc<NodeState>,
-    inbox: Arc<Inbox>,
-    news: EventSender,
-    peers: HashMap<ConnectionId, TcpConnection>,
-    /// What each entry of the ready set stands for.
+    pub(super) node: Arc<NodeState>,
+    inbox: Arc<IoInbox>,
+    events: EventSender,
+    connections: HashMap<ConnectionId, TcpConnection>,
     entries: Vec<EntryUse>,
     signalled: Vec<usize>,
     /// Connections that the driver has yet to take up.
@@ -64,12 +73,12 @@ pub(super) struct IoLoop {
 }
 
 impl IoLoop {
-    pub(super) fn new(context: Arc<NodeState>, inbox: Arc<Inbox>, news: EventSender) -> Self {
+    pub(super) fn new(node: Arc<NodeState>, inbox: Arc<IoInbox>, events: EventSender) -> Self {
         Self {
-            context,
+            node,
             inbox,
-            news,
-            peers: HashMap::default(),
+            events,
+            connections: HashMap::default(),
             entries: Vec::new(),
             signalled: Vec::new(),
             adopted: Vec::new(),
@@ -83,89 +92,87 @@ impl IoLoop {
     }
 
     pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
-        self.inbox.ready.doorbell()
+        self.inbox.signals.ready.doorbell()
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.stop_by.is_some() && self.peers.is_empty()
+        self.stop_by.is_some() && self.connections.is_empty()
     }
 
     /// `None` if the connection is gone, else whether it waits for its socket to drain.
-    pub(super) fn is_blocked(&self, link: ConnectionId) -> Option<bool> {
-        self.peers.get(&link).map(|peer| peer.blocked)
+    pub(super) fn is_blocked(&self, id: ConnectionId) -> Option<bool> {
+        self.connections.get(&id).map(|connection| connection.blocked)
     }
 
-    pub(super) fn on_writable(&mut self, link: ConnectionId) {
-        self.peers.get_mut(&link).into_iter().for_each(|peer| peer.blocked = false);
+    pub(super) fn on_writable(&mut self, id: ConnectionId) {
+        self.connections.get_mut(&id).into_iter().for_each(|connection| connection.blocked = false);
     }
 
-    /// Takes orders and signals. False if there were none.
+    /// Takes commands and signals. False if there were none.
     pub(super) fn collect(&mut self) -> bool {
-        self.inbox.ready.collect(|entry| self.signalled.push(entry));
+        self.inbox.signals.ready.collect(|entry| self.signalled.push(entry));
         if self.signalled.is_empty() {
             return false;
         }
-        // Orders first, whether or not their own signal is among these: one may name an entry.
-        while let Some((link, order)) = self.inbox.orders.pop() {
-            self.obey(link, order);
+        // Commands first, whether or not their own signal is among these: one may name an entry.
+        while let Some(command) = self.inbox.commands.pop() {
+            self.handle(command);
         }
-        for entry in self.signalled.drain(..).filter(|&entry| entry != ORDERS) {
-            let (link, channel, act): (_, _, fn(&mut Connection, ChannelId)) = match self.entries.get(entry) {
-                Some(&EntryUse::Flushed(link, channel)) => (link, channel, Connection::on_flushed),
-                Some(&EntryUse::Consumed(link, channel)) => (link, channel, Connection::on_consumed),
+        for entry in self.signalled.drain(..) {
+            let (id, channel, act): (_, _, fn(&mut Connection, ChannelId)) = match self.entries.get(entry) {
+                Some(&EntryUse::Flushed(id, channel)) => (id, channel, Connection::on_flushed),
+                Some(&EntryUse::Consumed(id, channel)) => (id, channel, Connection::on_consumed),
                 Some(EntryUse::None) | None => continue,
             };
-            self.peers.get_mut(&link).into_iter().for_each(|peer| act(&mut peer.connection, channel));
+            self.connections
+                .get_mut(&id)
+                .into_iter()
+                .for_each(|connection| act(&mut connection.protocol, channel));
         }
         true
     }
 
-    fn obey(&mut self, link: ConnectionId, order: IoCommand) {
-        match &order {
-            IoCommand::Receive { channel, entry, .. } => {
-                self.open_slabs();
-                self.route(*entry, EntryUse::Consumed(link, *channel));
+    fn handle(&mut self, command: IoCommand) {
+        match command {
+            IoCommand::Adopt(id, socket, protocol) => {
+                tracing::debug!("connection to {} is up", Escaped(protocol.peer()));
+                let connection = TcpConnection::new(socket, protocol, Instant::now());
+                self.next_tick = self.next_tick.into_iter().chain([connection.next_tick]).min();
+                self.adopted.push((id, connection.socket.clone()));
+                self.connections.insert(id, connection);
+                self.node.counters.connections.fetch_add(1, Relaxed);
             }
-            IoCommand::Serve { channel, entry, .. } => self.route(*entry, EntryUse::Flushed(link, *channel)),
-            _ => {}
-        }
-        match (order, self.peers.get_mut(&link).map(|peer| &mut peer.connection)) {
-            (IoCommand::Adopt(socket, mut connection), _) => {
-                tracing::debug!("link to {} is up", Escaped(connection.peer()));
-                let (socket, next_tick) = (Arc::new(socket), Instant::now() + connection.tick_interval());
-                self.next_tick = Some(self.next_tick.map_or(next_tick, |due| due.min(next_tick)));
-                let pacer = Pacer::new(Instant::now());
-                queue_at_most(&socket, &mut connection, pacer.queue_bytes());
-                self.adopted.push((link, socket.clone()));
-                self.peers.insert(
-                    link,
-                    TcpConnection { socket, connection, blocked: false, mute: false, next_tick, pacer },
-                );
-                self.context.counters.connections.fetch_add(1, Relaxed);
+            IoCommand::Connection(id, command) => {
+                match command {
+                    ConnectionCommand::Receive { channel, entry, .. } => {
+                        self.open_slabs();
+                        self.assign(entry, EntryUse::Consumed(id, channel));
+                    }
+                    ConnectionCommand::Serve { channel, entry, .. } => {
+                        self.assign(entry, EntryUse::Flushed(id, channel))
+                    }
+                    _ => {}
+                }
+                match self.connections.get_mut(&id) {
+                    Some(connection) => connection.protocol.apply(command),
+                    None => (self.events)(IoEvent::Discard(Box::new(command))),
+                }
             }
-            (IoCommand::Stop, _) => {
+            IoCommand::Abort(id, error) => self.fail(id, error),
+            IoCommand::Stop => {
                 self.stop_by = Some(Instant::now() + limits::LINGER);
-                self.peers.values_mut().for_each(|peer| peer.connection.close("its node shut down"));
+                self.connections
+                    .values_mut()
+                    .for_each(|connection| connection.protocol.close("its node shut down"));
             }
-            (IoCommand::Abort(error), _) => self.fail(link, error),
-            (IoCommand::Receive { channel, inbound, .. }, Some(connection)) => {
-                connection.add_inbound(channel, *inbound)
-            }
-            (IoCommand::Serve { channel, outbound, opened, .. }, Some(connection)) => {
-                connection.send_message(&opened);
-                connection.add_outbound(channel, *outbound)
-            }
-            (IoCommand::Unserve(channel), Some(connection)) => connection.remove_outbound(channel),
-            (IoCommand::Send(message), Some(connection)) => connection.send_message(&message),
-            (_, None) => {}
         }
     }
 
-    fn route(&mut self, entry: usize, route: EntryUse) {
+    fn assign(&mut self, entry: usize, meaning: EntryUse) {
         if self.entries.len() <= entry {
             self.entries.resize(entry + 1, EntryUse::None);
         }
-        self.entries[entry] = route;
+        self.entries[entry] = meaning;
     }
 
     /// Maps the receive slabs, if the budget has room. Without them every frame is copied.
@@ -173,7 +180,7 @@ impl IoLoop {
         if self.slabs.is_some() {
             return;
         }
-        let (config, budget) = (&self.context.config, &self.context.budget);
+        let (config, budget) = (&self.node.config, &self.node.budget);
         let wanted_bytes = budget.total_bytes() / 8 / config.io_threads;
         let slab_bytes = 1 << (wanted_bytes / 8).clamp(SMALLEST_SLAB_BYTES, LARGEST_SLAB_BYTES).ilog2();
         let charge = budget.charge(Use::Receiving, |free| {
@@ -183,7 +190,7 @@ impl IoLoop {
         if count >= 2
             && let Ok(slabs) = SlabPool::new(count, slab_bytes, config.huge_pages)
         {
-            self.inbox.pins.store(count / 2, Relaxed);
+            self.inbox.signals.pins.store(count / 2, Relaxed);
             (self.slabs, self.slab_charge) = (Some(slabs), Some(charge));
         }
     }
@@ -191,65 +198,58 @@ impl IoLoop {
     /// Counts slabs that the driver has registered, for as long as this lives.
     pub(super) fn count_registered(&mut self, bytes: usize) {
         self.registered_bytes += bytes as u64;
-        self.context.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);
+        self.node.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
     /// Writes one batch on each connection. True if any has more that it could write at once.
     pub(super) fn send(&mut self) -> bool {
         let (mut more, mut failed) = (false, Vec::new());
-        for (link, peer) in self.peers.iter_mut().filter(|(_, peer)| !peer.blocked && !peer.mute) {
-            if peer.connection.wants_to_send() {
-                failed.extend(peer.send().err().map(|error| (*link, error)));
-                more |= !peer.blocked && !peer.mute && peer.connection.wants_to_send();
+        for (id, connection) in &mut self.connections {
+            if connection.can_send() {
+                failed.extend(connection.send().err().map(|error| (*id, error)));
+                more |= connection.can_send();
             }
-            if self.stop_by.is_some() && !peer.connection.wants_to_send() {
-                // Then wait for the peer to close: closing with bytes unread would reset the
-                // connection, and could discard what was just written.
-                let _ = peer.socket.shutdown(Shutdown::Write);
-                peer.mute = true;
+            if self.stop_by.is_some() {
+                connection.finish_writing();
             }
         }
-        failed.into_iter().for_each(|(link, error)| self.fail(link, error));
+        failed.into_iter().for_each(|(id, error)| self.fail(id, error));
         more
     }
 
-    /// Where the next read of `link` goes.
-    pub(super) fn space<'i>(
+    /// Where the next read of `id` goes, and the index of that slab if it is one of the pool.
+    pub(super) fn space<'b>(
         &mut self,
-        link: ConnectionId,
-        recv_buffer: &'i mut RecvBuffer,
-    ) -> (&'i mut [u8], Option<usize>) {
-        let receiving = self.peers.get(&link).is_some_and(|peer| peer.connection.is_receiving());
-        recv_buffer.space(self.slabs.as_mut().filter(|_| receiving))
+        id: ConnectionId,
+        buffer: &'b mut RecvBuffer,
+    ) -> (&'b mut [u8], Option<usize>) {
+        let receiving =
+            self.connections.get(&id).is_some_and(|connection| connection.protocol.is_receiving());
+        buffer.space(self.slabs.as_mut().filter(|_| receiving))
     }
 
     /// Handles the outcome of a read into [`IoLoop::space`].
-    pub(super) fn on_read(
-        &mut self,
-        link: ConnectionId,
-        recv_buffer: &mut RecvBuffer,
-        outcome: io::Result<usize>,
-    ) {
-        let Some(TcpConnection { connection, .. }) = self.peers.get_mut(&link) else { return };
+    pub(super) fn on_read(&mut self, id: ConnectionId, buffer: &mut RecvBuffer, outcome: io::Result<usize>) {
+        let Some(TcpConnection { protocol, .. }) = self.connections.get_mut(&id) else { return };
         let outcome = match outcome {
-            Ok(0) => Err(Error::peer_lost(connection.peer(), "the connection was closed")),
+            Ok(0) => Err(Error::peer_lost(protocol.peer(), "the connection was closed")),
             Ok(len) => {
-                recv_buffer.filled(len);
+                buffer.filled(len);
                 if len >= STREAM_READ_BYTES {
                     self.poll_until = Some(Instant::now() + STREAM_POLL);
                 }
-                let deliver = |message, len| (self.news)(IoEvent::Message(link, message, len));
-                let outcome = connection.receive(recv_buffer, self.slabs.as_ref(), deliver);
-                self.context.counters.received_bytes.fetch_add(len as u64, Relaxed);
-                self.context.counters.copied_bytes.fetch_add(connection.take_copied_bytes(), Relaxed);
+                let deliver = |message, len| (self.events)(IoEvent::Message(id, message, len));
+                let outcome = protocol.receive(buffer, self.slabs.as_ref(), deliver);
+                self.node.counters.received_bytes.fetch_add(len as u64, Relaxed);
+                self.node.counters.copied_bytes.fetch_add(protocol.take_copied_bytes(), Relaxed);
                 outcome
             }
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 Ok(())
             }
-            Err(error) => Err(Error::peer_lost(connection.peer(), &error).caused_by(&error)),
+            Err(error) => Err(Error::peer_lost(protocol.peer(), &error).caused_by(&error)),
         };
-        outcome.unwrap_or_else(|error| self.fail(link, error));
+        outcome.unwrap_or_else(|error| self.fail(id, error));
     }
 
     /// Whether the driver should give way to other threads and look again, and not sleep yet.
@@ -269,68 +269,36 @@ impl IoLoop {
         }
         let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
         let mut failed = Vec::new();
-        for (link, peer) in self.peers.iter_mut().filter(|(_, peer)| overdue || peer.next_tick <= now) {
-            peer.next_tick = now + peer.connection.tick_interval();
-            let outcome = if overdue { Err(Error::shutdown()) } else { peer.connection.tick() };
-            failed.extend(outcome.err().map(|error| (*link, error)));
+        for (id, connection) in self.connections.iter_mut().filter(|(_, it)| overdue || it.next_tick <= now) {
+            connection.next_tick = now + connection.protocol.tick_interval();
+            let outcome = if overdue { Err(Error::shutdown()) } else { connection.protocol.tick() };
+            failed.extend(outcome.err().map(|error| (*id, error)));
         }
-        failed.into_iter().for_each(|(link, error)| self.fail(link, error));
-        self.next_tick = self.peers.values().map(|peer| peer.next_tick).min();
+        failed.into_iter().for_each(|(id, error)| self.fail(id, error));
+        self.next_tick = self.connections.values().map(|connection| connection.next_tick).min();
     }
 
-    /// Ends a connection. Shutting its socket down completes whatever the driver has in flight.
-    pub(super) fn fail(&mut self, link: ConnectionId, error: Error) {
-        let Some(mut peer) = self.peers.remove(&link) else { return };
-        peer.connection.fail(&error);
-        // A peer that cannot be heard may still hear this, and need not wait out its own timeout.
-        peer.connection.close(&format!("it closed the connection, saying: {error}"));
-        if !peer.mute {
-            let _ = peer.send();
-        }
-        let _ = peer.socket.shutdown(Shutdown::Both);
-        self.context.counters.connections.fetch_sub(1, Relaxed);
-        (self.news)(IoEvent::Down(link, error));
+    /// Ends a connection.
+    pub(super) fn fail(&mut self, id: ConnectionId, error: Error) {
+        let Some(mut connection) = self.connections.remove(&id) else { return };
+        connection.abort(&format!("it closed the connection, saying: {error}"));
+        self.report_down(id, connection, error);
     }
-}
 
-impl TcpConnection {
-    fn send(&mut self) -> Result<(), Error> {
-        let socket = SockRef::from(&*self.socket);
-        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-        let mut sent_bytes = 0;
-        let write = |slices: &[IoSlice<'_>]| {
-            socket.send_vectored_with_flags(slices, flags).inspect(|len| sent_bytes = *len)
-        };
-        match self.connection.send(write)? {
-            Ok(()) => {}
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => self.blocked = true,
-            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            // What the peer sent before it left is still to be read. If the reading side sees
-            // nothing wrong, the peer misses the heartbeats and closes.
-            Err(_) => self.mute = true,
-        }
-        if let Some(bytes) = self.pacer.wrote(sent_bytes, self.blocked, Instant::now()) {
-            queue_at_most(&self.socket, &mut self.connection, bytes);
-        }
-        Ok(())
+    fn report_down(&self, id: ConnectionId, connection: TcpConnection, error: Error) {
+        self.node.counters.connections.fetch_sub(1, Relaxed);
+        (self.events)(IoEvent::Down(id, error));
+        (self.events)(IoEvent::Discard(connection.protocol));
     }
-}
-
-/// Limits what waits in the socket, and the batch behind that.
-fn queue_at_most(socket: &TcpStream, connection: &mut Connection, bytes: usize) {
-    // Where the option is refused, only latency suffers.
-    let _ = SockRef::from(socket).set_tcp_notsent_lowat(bytes as u32);
-    connection.set_batch_bytes(bytes / 2);
 }
 
 impl Drop for IoLoop {
     fn drop(&mut self) {
-        self.context.counters.registered_bytes.fetch_sub(self.registered_bytes, Relaxed);
+        self.node.counters.registered_bytes.fetch_sub(self.registered_bytes, Relaxed);
         // Only a failed driver leaves connections behind.
-        self.context.counters.connections.fetch_sub(self.peers.len(), Relaxed);
-        for peer in self.peers.values_mut() {
-            peer.connection.fail(&Error::panicked("the I/O thread"));
-            let _ = peer.socket.shutdown(Shutdown::Both);
+        for (id, connection) in std::mem::take(&mut self.connections) {
+            let _ = connection.socket.shutdown(Shutdown::Both);
+            self.report_down(id, connection, Error::panicked("the I/O thread"));
         }
     }
 }

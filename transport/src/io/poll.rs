@@ -13,9 +13,9 @@ use foldhash::HashMap;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::ConnectionId;
 use super::io_loop::IoLoop;
 use crate::proto::RecvBuffer;
+use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt, lock};
 
 const DOORBELL: u64 = u64::MAX;
@@ -63,28 +63,28 @@ impl PollState {
     /// Takes orders and writes. True if there may be more to do at once.
     fn write(&mut self) -> bool {
         self.io_loop.collect();
-        while let Some((link, stream)) = self.io_loop.adopted.pop() {
-            match self.epoll.add(&*stream, EpollEvent::new(EpollFlags::EPOLLIN, link)) {
+        while let Some((id, stream)) = self.io_loop.adopted.pop() {
+            match self.epoll.add(&*stream, EpollEvent::new(EpollFlags::EPOLLIN, id)) {
                 Ok(()) => {
                     _ = self.sockets.insert(
-                        link,
+                        id,
                         PolledSocket { stream, recv_buffer: RecvBuffer::default(), awaits_room: false },
                     )
                 }
-                Err(errno) => self.io_loop.fail(link, Error::os("watch a connection", &errno.into())),
+                Err(errno) => self.io_loop.fail(id, Error::os("watch a connection", &errno.into())),
             }
         }
         let more = self.io_loop.send();
-        self.sockets.retain(|&link, socket| {
-            let Some(blocked) = self.io_loop.is_blocked(link) else {
+        self.sockets.retain(|&id, socket| {
+            let Some(blocked) = self.io_loop.is_blocked(id) else {
                 let _ = self.epoll.delete(&*socket.stream);
                 return false;
             };
             if std::mem::replace(&mut socket.awaits_room, blocked) != blocked {
                 let flags =
                     if blocked { EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT } else { EpollFlags::EPOLLIN };
-                if let Err(errno) = self.epoll.modify(&*socket.stream, &mut EpollEvent::new(flags, link)) {
-                    self.io_loop.fail(link, Error::os("watch a connection", &errno.into()));
+                if let Err(errno) = self.epoll.modify(&*socket.stream, &mut EpollEvent::new(flags, id)) {
+                    self.io_loop.fail(id, Error::os("watch a connection", &errno.into()));
                 }
             }
             true
@@ -92,9 +92,9 @@ impl PollState {
         more
     }
 
-    fn read(io_loop: &mut IoLoop, link: ConnectionId, socket: &mut PolledSocket) {
-        let outcome = (&*socket.stream).read(io_loop.space(link, &mut socket.recv_buffer).0);
-        io_loop.on_read(link, &mut socket.recv_buffer, outcome);
+    fn read(io_loop: &mut IoLoop, id: ConnectionId, socket: &mut PolledSocket) {
+        let outcome = (&*socket.stream).read(io_loop.space(id, &mut socket.recv_buffer).0);
+        io_loop.on_read(id, &mut socket.recv_buffer, outcome);
     }
 
     fn dispatch(&mut self, events: &[EpollEvent]) {
@@ -112,7 +112,7 @@ impl PollState {
 
     fn read_now(&mut self) {
         if self.sockets.len() <= DIRECT_READS && self.sockets.values().all(|socket| !socket.awaits_room) {
-            self.sockets.iter_mut().for_each(|(&link, socket)| Self::read(&mut self.io_loop, link, socket));
+            self.sockets.iter_mut().for_each(|(&id, socket)| Self::read(&mut self.io_loop, id, socket));
         } else if !self.thread_waits {
             let mut events = [EpollEvent::empty(); 64];
             let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);

@@ -24,9 +24,9 @@ use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
-use super::ConnectionId;
 use super::io_loop::IoLoop;
 use crate::proto::RecvBuffer;
+use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt};
 
 /// Leaves room for the rings under the common locked-memory limit of 8 MiB.
@@ -38,7 +38,7 @@ const RUNTIME_DESCRIPTORS: usize = 7;
 
 /// Whether a runtime can be had. tokio-uring's own attempt leaks descriptors when it fails.
 pub(super) fn probe() -> io::Result<()> {
-    // The least of rings, as the kernel takes a while to give its locked memory back.
+    // The smallest ring, because the kernel is slow to give a closed ring's locked memory back.
     let _ring = io_uring::IoUring::new(1)?;
     let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(|_| EventFd::new()).collect();
     Ok(room.map(drop)?)
@@ -47,7 +47,7 @@ pub(super) fn probe() -> io::Result<()> {
 /// A slab's address, for the registry alone, which never reads or writes it.
 struct Registered(*mut u8, usize);
 
-// SAFETY: the slab does not move, and the io_loop, which maps it, outlives the registry.
+// SAFETY: the slab does not move, and the I/O loop, which maps it, outlives the registry.
 unsafe impl IoBuf for Registered {
     fn stable_ptr(&self) -> *const u8 {
         self.0
@@ -113,7 +113,7 @@ fn take_outcome(operation: &mut Option<Operation>, cx: &mut Context<'_>) -> Opti
 }
 
 struct UringSocket {
-    link: ConnectionId,
+    id: ConnectionId,
     stream: Arc<TcpStream>,
     /// The kernel writes into it while `read` is in flight, and nothing here touches it then.
     recv_buffer: ManuallyDrop<RecvBuffer>,
@@ -125,7 +125,7 @@ struct UringSocket {
 impl Drop for UringSocket {
     fn drop(&mut self) {
         if self.read.is_none() {
-            // SAFETY: this is the recv_buffer's last use, and the kernel is done with it.
+            // SAFETY: this is the buffer's last use, and the kernel is done with it.
             unsafe { ManuallyDrop::drop(&mut self.recv_buffer) };
         }
     }
@@ -134,13 +134,13 @@ impl Drop for UringSocket {
 impl UringSocket {
     fn complete(&mut self, io_loop: &mut IoLoop, cx: &mut Context<'_>) {
         if take_outcome(&mut self.room, cx).is_some() {
-            io_loop.on_writable(self.link);
+            io_loop.on_writable(self.id);
         }
         if let Some(outcome) = take_outcome(&mut self.read, cx) {
             if let (Ok(len), true) = (&outcome, self.read_is_fixed) {
-                io_loop.context.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
+                io_loop.node.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
             }
-            io_loop.on_read(self.link, &mut self.recv_buffer, outcome);
+            io_loop.on_read(self.id, &mut self.recv_buffer, outcome);
         }
     }
 
@@ -152,13 +152,13 @@ impl UringSocket {
         queued: &mut bool,
         cx: &mut Context<'_>,
     ) -> bool {
-        let Some(blocked) = io_loop.is_blocked(self.link) else {
+        let Some(blocked) = io_loop.is_blocked(self.id) else {
             return self.read.is_some() || self.room.is_some();
         };
         let fd = Fd(self.stream.as_raw_fd());
         // Polling a new operation only leaves the waker: none completes before this task yields.
         if self.read.is_none() {
-            let (space, index) = io_loop.space(self.link, &mut self.recv_buffer);
+            let (space, index) = io_loop.space(self.id, &mut self.recv_buffer);
             let (start, len, index) =
                 (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| index < registered));
             self.read_is_fixed = index.is_some();
@@ -211,14 +211,14 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
         let mut busy = poll_fn(|cx| {
             doorbell.cancel();
             io_loop.collect();
-            for (link, stream) in std::mem::take(&mut io_loop.adopted) {
+            for (id, stream) in std::mem::take(&mut io_loop.adopted) {
                 // io_uring waits for a blocking socket without a thread. Writes pass MSG_DONTWAIT.
                 stream
                     .set_nonblocking(false)
-                    .unwrap_or_else(|error| io_loop.fail(link, Error::os("set up a connection", &error)));
+                    .unwrap_or_else(|error| io_loop.fail(id, Error::os("set up a connection", &error)));
                 let recv_buffer = ManuallyDrop::new(RecvBuffer::default());
                 sockets.push(UringSocket {
-                    link,
+                    id,
                     stream,
                     recv_buffer,
                     read: None,

@@ -31,29 +31,6 @@ impl fmt::Display for Driver {
     }
 }
 
-/// How a channel's bytes travel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-#[non_exhaustive]
-pub enum Transport {
-    /// Within one node, read in place.
-    Thread,
-    /// Between nodes on one host, read in place.
-    Shm,
-    /// Over a TCP connection.
-    Tcp,
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Thread => "thread",
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-        })
-    }
-}
-
 /// The settings behind `tidegate::NodeBuilder`, which documents each.
 #[derive(Clone)]
 #[allow(missing_docs)]

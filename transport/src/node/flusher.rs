@@ -47,7 +47,7 @@ impl Flusher {
         let mut thread = lock(&self.thread);
         if self.shared.thread.get().is_none() {
             let shared = self.shared.clone();
-            let handle = thread::Builder::new().name("tidegate-flush".into()).spawn(move || run(&shared))?;
+            let handle = super::thread::spawn("tidegate-flush".into(), move || run(&shared))?;
             let _ = self.shared.thread.set(handle.thread().clone());
             *thread = Some(handle);
         }

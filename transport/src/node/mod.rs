@@ -4,7 +4,9 @@
 pub(crate) mod budget;
 pub(crate) mod config;
 pub(crate) mod flusher;
+pub(crate) mod gate;
 pub(crate) mod partition;
 pub(crate) mod registry;
 pub(crate) mod sizing;
 pub(crate) mod state;
+pub(crate) mod thread;

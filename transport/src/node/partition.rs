@@ -1,25 +1,31 @@
-//! A partition as the node serves it: its rings, and what became of each.
+//! A partition as its node serves it: its rings, who reads each, and how each ended.
 
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use tidegate_shm::SharedWriter;
+use tidegate_shm::{RingState, SharedWriter};
 
-use crate::{Charge, Error, Transport};
+use super::budget::Charge;
+use crate::channel::{EndReason, Ending};
+use crate::{Error, ErrorExt, Peer, Result};
 
 /// Called with a subpartition and a task event's payload.
 pub type TaskEventHandler = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
 
-/// What is known of one subpartition's consumer.
+/// One channel, as its producer's node sees it.
 #[derive(Default)]
 pub struct SubpartitionStatus {
-    /// How it is connected, and its name. Set once: a subpartition has one consumer for life.
-    pub consumer: OnceLock<(Transport, Arc<str>)>,
-    /// Why the channel ended early. Set before the ring is cancelled or its lease ends.
-    pub fate: OnceLock<Error>,
+    /// Set once: a subpartition has one consumer for life.
+    pub consumer: OnceLock<Arc<Peer>>,
+    /// The control thread sets it before it closes the ring. If a local reader closes the ring first,
+    /// [`PublishedPartition::why_closed`] does.
+    pub ending: Ending,
     /// The unspent credit of a remote channel.
     pub credit_bytes: AtomicU64,
+    /// A remote channel's last event is on its way, so its consumer may acknowledge it. Relaxed: the
+    /// I/O thread stores it before it passes that acknowledgement to the control thread.
+    pub(crate) end_sent: AtomicBool,
 }
 
 /// A published partition.
@@ -32,24 +38,60 @@ pub struct PublishedPartition {
     pub subpartitions: Box<[Arc<SubpartitionStatus>]>,
     /// The size of its shared memory.
     pub size_bytes: usize,
-    /// Set when the node has stopped, to the error that the writer gets from then on.
-    pub stopped: OnceLock<Error>,
     pub(crate) id: u64,
-    pub(crate) failure: OnceLock<String>,
+    /// Set if the partition fails as a whole.
+    pub(crate) ending: Ending,
+    pub(crate) node_ending: Arc<Ending>,
     pub(crate) on_task_event: Option<TaskEventHandler>,
     /// Subpartitions whose consumer has not left yet, and one more while the writer writes.
     pub(crate) users: AtomicUsize,
-    pub(crate) _charges: [Charge; 2],
+    pub(crate) _charges: Vec<Charge>,
 }
 
 impl PublishedPartition {
+    /// Fails once the node has stopped, or has given the partition up.
+    pub fn check_running(&self) -> Result<()> {
+        match (self.ending.get(), self.node_ending.get()) {
+            (Some(EndReason::Broken(error)), _) | (_, Some(EndReason::Broken(error))) => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+
+    /// The writer's error for a subpartition whose ring it has found in `state`, which is not open.
+    pub fn why_closed(&self, subpartition: usize, state: RingState) -> Error {
+        let status = &self.subpartitions[subpartition];
+        let peer = status.consumer.get().map_or("the consumer", |peer| &peer.name);
+        let shown_by_ring = match state {
+            RingState::Corrupt => {
+                EndReason::Broken(Error::protocol(peer, "its ring shows a release or a state that cannot be"))
+            }
+            _ => EndReason::Cancelled,
+        };
+        let error = match status.ending.set(shown_by_ring) {
+            EndReason::Finished => Error::protocol(peer, "it acknowledged an end that was not sent"),
+            EndReason::Cancelled => Error::cancelled(peer),
+            EndReason::Failed(reason) => Error::producer_failed(&self.name, reason),
+            EndReason::Broken(error) => error.clone(),
+        };
+        error.on_channel(subpartition)
+    }
+
+    /// What its consumers are told, if it has failed.
+    pub(crate) fn failure_reason(&self) -> Option<String> {
+        match self.ending.get()? {
+            EndReason::Failed(reason) => Some(reason.clone()),
+            EndReason::Broken(error) => Some(error.to_string()),
+            EndReason::Finished | EndReason::Cancelled => None,
+        }
+    }
+
     /// Counts out one consumer, or the writer. True for the last.
     pub(crate) fn leave(&self) -> bool {
         self.users.fetch_sub(1, Relaxed) == 1
     }
 
-    pub(crate) fn stop(&self, error: &Error) {
-        let _ = self.stopped.set(error.clone());
+    /// Wakes the writer, so that it sees an ending that was just set.
+    pub(crate) fn wake_writer(&self) {
         self.writer.doorbell().ring_always();
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use sha2::{Digest as _, Sha256};
 
-use crate::proto::message::Refusal;
+use crate::channel::{EndReason, Ending};
 use crate::{Error, ErrorExt, PublishedPartition, Result, limits, lock};
 
 /// Stands for a name whose partition is gone. Thousands of small strings that outlive all around
@@ -26,7 +26,6 @@ struct RegistryState {
     ended: VecDeque<(Digest, u64)>,
     /// Partitions that may have a writer or a consumer, named or not.
     all: Vec<Weak<PublishedPartition>>,
-    stopped: Option<Error>,
     /// A partition that was live when the node stopped.
     cut_off: Option<String>,
 }
@@ -41,55 +40,66 @@ impl RegistryState {
 pub(crate) struct Registry {
     state: Mutex<RegistryState>,
     retired: Condvar,
+    /// Set when the node stops.
+    pub(super) node_ending: Arc<Ending>,
+}
+
+/// What is known under a name.
+pub(crate) enum Lookup {
+    Live(Arc<PublishedPartition>),
+    /// Its last partition ended, and its consumers have left.
+    Consumed,
+    /// Its last partition failed, for this reason.
+    Failed(String),
+    Unknown,
 }
 
 impl Registry {
-    pub(crate) fn insert(&self, published: &Arc<PublishedPartition>) -> Result<()> {
+    pub(crate) fn insert(&self, partition: &Arc<PublishedPartition>) -> Result<()> {
         let mut state = lock(&self.state);
-        if let Some(error) = &state.stopped {
-            return Err(error.clone());
-        }
-        if state.live.contains_key(&published.name) {
+        self.check_running()?;
+        if state.live.contains_key(&partition.name) {
             return Err(Error::invalid(format!(
                 "partition \"{}\" is already open on this node",
-                published.name
+                partition.name
             )));
         }
-        state.live.insert(published.name.clone(), published.clone());
+        state.live.insert(partition.name.clone(), partition.clone());
         if state.all.len() == state.all.capacity() {
-            state.all.retain(|published| published.strong_count() > 0);
+            state.all.retain(|partition| partition.strong_count() > 0);
         }
-        state.all.push(Arc::downgrade(published));
+        state.all.push(Arc::downgrade(partition));
         Ok(())
     }
 
-    /// `None` if the name is unknown.
-    pub(crate) fn find(&self, name: &str) -> Option<Result<Arc<PublishedPartition>, Refusal>> {
+    pub(crate) fn find(&self, name: &str) -> Lookup {
         let state = lock(&self.state);
-        state.live.get(name).cloned().map(Ok).or_else(|| {
-            let (_, failure) = state.outcomes.get(&digest(name))?;
-            Some(Err(failure.as_deref().map_or(Refusal::Consumed, |reason| Refusal::Failed(reason.into()))))
-        })
+        if let Some(partition) = state.live.get(name) {
+            return Lookup::Live(partition.clone());
+        }
+        match state.outcomes.get(&digest(name)) {
+            Some((_, Some(reason))) => Lookup::Failed(reason.to_string()),
+            Some((_, None)) => Lookup::Consumed,
+            None => Lookup::Unknown,
+        }
     }
 
-    /// Frees `published`'s name, if it still has it.
-    pub(crate) fn retire(&self, published: &PublishedPartition) {
+    /// Frees `partition`'s name, if it still has it.
+    pub(crate) fn retire(&self, partition: &PublishedPartition) {
         let mut state = lock(&self.state);
-        if state.live.get(&published.name).is_none_or(|live| live.id != published.id) {
+        if state.live.get(&partition.name).is_none_or(|live| live.id != partition.id) {
             return;
         }
-        state.live.remove(&published.name);
+        state.live.remove(&partition.name);
         if state.ended.len() == limits::REMEMBERED_PARTITIONS
             && let Some((name, id)) = state.ended.pop_front()
             && state.outcomes.get(&name).is_some_and(|(ended, _)| *ended == id)
         {
             state.outcomes.remove(&name);
         }
-        let name = digest(&published.name);
-        state
-            .outcomes
-            .insert(name, (published.id, published.failure.get().map(|reason| reason.as_str().into())));
-        state.ended.push_back((name, published.id));
+        let name = digest(&partition.name);
+        state.outcomes.insert(name, (partition.id, partition.failure_reason().map(Into::into)));
+        state.ended.push_back((name, partition.id));
         self.retired.notify_all();
     }
 
@@ -104,17 +114,21 @@ impl Registry {
     /// Fails every writer, and refuses new partitions.
     pub(crate) fn stop(&self, error: &Error) {
         let mut state = lock(&self.state);
-        state.stopped.get_or_insert_with(|| error.clone());
+        self.node_ending.set(EndReason::Broken(error.clone()));
         state.cut_off = state.any_live().or(state.cut_off.take());
         state.outcomes.clear();
         let (_live, all) = (std::mem::take(&mut state.live), std::mem::take(&mut state.all));
         // Wakers and callbacks are the user's code, which must not run under the lock.
         drop(state);
-        all.iter().filter_map(Weak::upgrade).for_each(|published| published.stop(error));
+        all.iter().filter_map(Weak::upgrade).for_each(|partition| partition.wake_writer());
         self.retired.notify_all();
     }
 
-    pub(crate) fn stopped(&self) -> Option<Error> {
-        lock(&self.state).stopped.clone()
+    /// Fails once the node has stopped.
+    pub(crate) fn check_running(&self) -> Result<()> {
+        match self.node_ending.get() {
+            Some(EndReason::Broken(error)) => Err(error.clone()),
+            _ => Ok(()),
+        }
     }
 }

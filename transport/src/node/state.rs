@@ -4,10 +4,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
+use crate::channel::{EndReason, Ending};
 use crate::node::registry::Registry;
-use crate::{Budget, Config, Driver};
+use crate::{
+    Budget, Charge, Config, Driver, Error, ErrorExt, PublishedPartition, Result, TaskEventHandler, limits,
+};
 
-pub(crate) struct NodeState {
+/// One node's settings, budget, partitions and counters. It owns no thread and no socket.
+pub struct NodeState {
     pub(crate) config: Config,
     pub(crate) incarnation: u128,
     pub(crate) budget: Arc<Budget>,
@@ -43,13 +47,83 @@ pub struct NodeReport {
     pub connections: usize,
 }
 
+/// Bytes from the kernel's random source.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::os("get random bytes", &std::io::Error::other(error.to_string())))?;
+    Ok(bytes)
+}
+
 impl NodeState {
-    /// A number for a channel, a gate, a partition or a link.
-    pub(crate) fn new_id(&self) -> u64 {
+    /// `incarnation` tells this run of the node from any other, and `describe` encodes its metrics.
+    pub fn new(
+        config: Config,
+        incarnation: u128,
+        describe: impl Fn(NodeReport) -> Vec<u8> + Send + Sync + 'static,
+    ) -> Result<Arc<Self>> {
+        config.check()?;
+        Ok(Arc::new(Self {
+            incarnation,
+            budget: Budget::new(config.budget_bytes),
+            registry: Registry::default(),
+            counters: Counters::default(),
+            driver: OnceLock::new(),
+            describe: Box::new(describe),
+            next_id: 1.into(),
+            config,
+        }))
+    }
+
+    /// Registers `writer`'s rings under `name`. The partition holds `charges` while its memory lives.
+    pub fn publish(
+        &self,
+        name: &str,
+        writer: &Arc<tidegate_shm::SharedWriter>,
+        config: &tidegate_shm::PoolConfig,
+        charges: Vec<Charge>,
+        on_task_event: Option<TaskEventHandler>,
+    ) -> Result<Arc<PublishedPartition>> {
+        let partition = Arc::new(PublishedPartition {
+            name: name.to_owned(),
+            writer: writer.clone(),
+            subpartitions: (0..config.subpartitions).map(|_| Arc::default()).collect(),
+            size_bytes: config.size_bytes(),
+            id: self.new_id(),
+            ending: Ending::default(),
+            node_ending: self.registry.node_ending.clone(),
+            on_task_event,
+            users: AtomicUsize::new(config.subpartitions + 1),
+            _charges: charges,
+        });
+        self.registry.insert(&partition).map(|()| partition)
+    }
+
+    /// The writer of `partition` has written its last. Its name is free once its consumers have left.
+    pub fn end(&self, partition: &PublishedPartition) {
+        if partition.leave() {
+            self.retire(partition);
+        }
+    }
+
+    /// Frees `partition`'s name now.
+    pub fn retire(&self, partition: &PublishedPartition) {
+        self.registry.retire(partition);
+    }
+
+    /// Frees `partition`'s name, and gives `reason` to consumers that ask for it from now on.
+    pub fn withdraw(&self, partition: &PublishedPartition, reason: &str) {
+        partition.ending.set(EndReason::Failed(limits::cut_reason(reason).to_owned()));
+        self.retire(partition);
+    }
+
+    /// A number for a channel, a gate, a partition or a connection.
+    pub fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Relaxed)
     }
 
-    pub(crate) fn report(&self) -> NodeReport {
+    /// Its counters.
+    pub fn report(&self) -> NodeReport {
         let (driver, counters) = (self.driver.get(), &self.counters);
         NodeReport {
             budget_bytes: self.budget.total_bytes() as u64,

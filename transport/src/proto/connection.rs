@@ -1,7 +1,6 @@
 //! One connection's state: its channels, its frames in both directions, and its liveness.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,13 +9,30 @@ use foldhash::HashMap;
 use tidegate_shm::{Slab, SlabPool};
 
 use super::frame::{Header, Kind};
-use super::send_queue::{MAX_SLICES, SendQueue};
+use super::message::Message;
+use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
-use crate::proto::message::{ChannelId, Message};
+use crate::channel::ChannelId;
 use crate::{Error, ErrorExt, Result, limits};
 
 /// Heartbeats within the shorter of the two liveness timeouts.
 const TICKS_PER_TIMEOUT: u32 = 8;
+
+/// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
+/// thread's ready set that stands for the channel.
+#[allow(missing_docs)]
+pub enum ConnectionCommand {
+    /// Get ready for a channel's frames, before it is asked for.
+    Receive { channel: ChannelId, entry: usize, inbound: Box<Inbound> },
+    /// Drop its frames from now on.
+    StopReceiving(ChannelId),
+    /// Send `opened`, and then the channel. It is one command, so that the first credit finds the channel.
+    Serve { channel: ChannelId, entry: usize, outbound: Box<Outbound>, opened: Message },
+    /// Send no more of it.
+    StopServing(ChannelId),
+    /// Send a control message.
+    Send(Message),
+}
 
 /// The protocol on one TCP connection.
 pub struct Connection {
@@ -97,11 +113,22 @@ impl Connection {
         self.batch_bytes = bytes;
     }
 
+    /// Carries out `command`.
+    pub fn apply(&mut self, command: ConnectionCommand) {
+        match command {
+            ConnectionCommand::Receive { channel, inbound, .. } => self.add_inbound(channel, *inbound),
+            ConnectionCommand::StopReceiving(channel) => _ = self.inbound.remove(&channel),
+            ConnectionCommand::Serve { channel, outbound, opened, .. } => {
+                self.send_message(&opened);
+                self.add_outbound(channel, *outbound);
+            }
+            ConnectionCommand::StopServing(channel) => self.remove_outbound(channel),
+            ConnectionCommand::Send(message) => self.send_message(&message),
+        }
+    }
+
     /// Queues a control message.
     pub fn send_message(&mut self, message: &Message) {
-        if let Message::Close { channel, .. } = message {
-            self.inbound.remove(channel);
-        }
         if !self.closing {
             self.send_queue.push(Kind::Message, 0, &message.encode());
         }
@@ -119,11 +146,11 @@ impl Connection {
         self.on_flushed(channel);
     }
 
-    /// Stops serving a channel, as soon as none of its bytes is half-way out.
+    /// Stops serving a channel, and lets go of its ring once none of its bytes is lent.
     pub fn remove_outbound(&mut self, channel: ChannelId) {
         if let Some(outbound) = self.outbound.get_mut(&channel) {
-            outbound.closed = true;
-            if outbound.staged == 0 {
+            outbound.stopped = true;
+            if outbound.lent_bodies == 0 {
                 self.outbound.remove(&channel);
             }
         }
@@ -154,25 +181,16 @@ impl Connection {
         }
     }
 
-    /// Tells the writers of all served channels why the connection ends.
-    pub fn fail(&mut self, error: &Error) {
-        self.outbound.values().for_each(|outbound| outbound.fail(error));
-    }
-
-    /// Whether [`Connection::send`] may have something to write.
+    /// Whether there may be something to transmit after a [`Connection::fill_batch`].
     pub fn wants_to_send(&self) -> bool {
         !self.send_queue.is_empty() || !(self.to_visit.is_empty() || self.closing)
     }
 
-    /// Offers one batch of frames to `write`, which says how much of it the socket took.
-    /// The outer error is the protocol's, the inner one is `write`'s.
-    pub fn send(
-        &mut self,
-        write: impl FnOnce(&[IoSlice<'_>]) -> io::Result<usize>,
-    ) -> Result<io::Result<()>> {
+    /// Queues frames of the served channels, in turn, until the batch is full.
+    pub fn fill_batch(&mut self) -> Result<()> {
         while !self.send_queue.is_full(self.batch_bytes) && !self.closing {
             let Some(channel) = self.to_visit.pop_front() else { break };
-            let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.closed) else {
+            let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) else {
                 continue;
             };
             let more = outbound.visit(channel, &mut self.send_queue);
@@ -182,21 +200,28 @@ impl Connection {
                 self.to_visit.push_back(channel);
             }
         }
-        if self.send_queue.is_empty() {
-            return Ok(Ok(()));
-        }
-        let mut slices = [IoSlice::new(&[]); MAX_SLICES];
-        let count = self.send_queue.gather(&mut slices, |body| self.outbound[&body.channel].bytes(body));
-        Ok(write(&slices[..count]).map(|len| {
-            self.send_queue.advance(len, |body| {
-                let outbound =
-                    self.outbound.get_mut(&body.channel).expect("a channel outlives its staged bytes");
-                outbound.on_sent(&body);
-                if outbound.closed && outbound.staged == 0 {
-                    self.outbound.remove(&body.channel);
-                }
-            });
-        }))
+        Ok(())
+    }
+
+    /// Adds the bytes that are queued and not written to `slices`, which must be empty.
+    pub fn to_transmit<'a>(&'a self, slices: &mut Slices<'a>) {
+        self.send_queue.gather(slices, |body| self.outbound[&body.channel].bytes(body));
+    }
+
+    /// The first `len` of those bytes are written. The records among them stay where they are.
+    pub fn on_written(&mut self, len: usize) {
+        self.send_queue.on_written(len);
+    }
+
+    /// Nothing reads the next `len` written bytes any more, so their buffers go back to their writers.
+    pub fn on_reusable(&mut self, len: usize) {
+        self.send_queue.on_reusable(len, |body| {
+            let outbound = self.outbound.get_mut(&body.channel).expect("a channel outlives its lent bodies");
+            outbound.on_reusable(&body);
+            if outbound.stopped && outbound.lent_bodies == 0 {
+                self.outbound.remove(&body.channel);
+            }
+        });
     }
 
     /// Handles the frames that a read has completed in `recv_buffer`, and passes on control messages.
@@ -222,7 +247,7 @@ impl Connection {
             let handled = match header.kind {
                 Kind::Heartbeat => Ok(()),
                 Kind::Goodbye => break Err(Error::peer_lost(&self.peer, String::from_utf8_lossy(bytes))),
-                Kind::Message => self.on_message(bytes).map(|message| deliver(message, bytes.len())),
+                Kind::Message => Message::decode(bytes).map(|message| deliver(message, bytes.len())),
                 Kind::Credit { limit, scarce, window } => {
                     self.outbound
                         .get_mut(&header.channel)
@@ -249,21 +274,6 @@ impl Connection {
             return Err(Error::protocol(&self.peer, "it sends requests and reads no answers"));
         }
         outcome
-    }
-
-    fn on_message(&mut self, bytes: &[u8]) -> Result<Message, Fault> {
-        let message = Message::decode(bytes)?;
-        // Not left to the control thread: the connection may close right behind it.
-        if let Message::Close { channel, finished } = message
-            && let Some(outbound) = self.outbound.get_mut(&channel)
-        {
-            if finished && !outbound.acknowledge() {
-                return Err("it acknowledged an end that was not sent");
-            }
-            outbound.fail(&Error::cancelled(&self.peer));
-            self.remove_outbound(channel);
-        }
-        Ok(message)
     }
 
     fn on_channel_frame(

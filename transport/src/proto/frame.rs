@@ -20,8 +20,8 @@
 //! counted from the first frame's first byte.
 
 use super::Fault;
+use crate::channel::ChannelId;
 use crate::limits;
-use crate::proto::message::ChannelId;
 
 /// The size of a header.
 pub const HEADER_BYTES: usize = 32;

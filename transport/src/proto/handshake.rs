@@ -23,7 +23,7 @@ use std::time::Duration;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::{Error, ErrorExt, ErrorKind, Result};
+use crate::{Error, ErrorExt, ErrorKind, Features, Peer, Result, Transport};
 
 /// The version of the handshake, the frames and the control messages.
 pub const WIRE_VERSION: u16 = 1;
@@ -52,6 +52,7 @@ pub enum Purpose {
 #[allow(missing_docs)]
 pub struct Hello {
     pub purpose: Purpose,
+    pub features: Features,
     pub has_secret: bool,
     pub liveness_timeout: Duration,
     /// Random, and new each time a node starts.
@@ -85,6 +86,7 @@ impl Hello {
         bytes[8..10].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         bytes[10..12].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         (bytes[12], bytes[13]) = (self.purpose as u8, self.has_secret.into());
+        bytes[16..20].copy_from_slice(&self.features.0.to_le_bytes());
         bytes[20..24].copy_from_slice(&(self.liveness_timeout.as_millis() as u32).to_le_bytes());
         bytes[24..40].copy_from_slice(&self.incarnation.to_le_bytes());
         bytes[40..72].copy_from_slice(&self.nonce);
@@ -92,7 +94,7 @@ impl Hello {
         bytes
     }
 
-    /// Reads `peer`'s hello. Feature bits are offers, so unknown ones are ignored.
+    /// Reads `peer`'s hello. Feature bits are offers, so unknown ones are no fault.
     pub fn decode(bytes: &[u8; HELLO_BYTES], peer: &str) -> Result<Self> {
         check_magic(bytes, peer)?;
         let (newest, oldest) = (u16::from_le_bytes(field(bytes, 8)), u16::from_le_bytes(field(bytes, 10)));
@@ -110,12 +112,18 @@ impl Hello {
             purpose: purpose
                 .filter(|_| liveness_ms >= 50)
                 .ok_or_else(|| Error::protocol(peer, "its hello is malformed"))?,
+            features: Features(u32::from_le_bytes(field(bytes, 16))),
             has_secret: bytes[13] != 0,
             liveness_timeout: Duration::from_millis(liveness_ms.into()),
             incarnation: u128::from_le_bytes(field(bytes, 24)),
             nonce: field(bytes, 40),
             token: u128::from_le_bytes(field(bytes, 72)),
         })
+    }
+
+    /// Describes the node that sent this hello.
+    pub fn peer(&self, name: String, transport: Transport) -> Peer {
+        Peer { name, transport, features: self.features & Features::SUPPORTED }
     }
 
     /// Checks that `peer`, who sent this hello, and this node agree on whether there is a secret.
@@ -243,4 +251,8 @@ pub mod choice {
     pub const KEEP: u8 = 1;
     /// Close it: the channels go on the connection that exists, or over shared memory.
     pub const DROP: u8 = 2;
+
+    pub(crate) fn of(keep: bool) -> u8 {
+        if keep { KEEP } else { DROP }
+    }
 }

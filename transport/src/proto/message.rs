@@ -5,10 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::channel::ChannelId;
 use crate::{Error, ErrorExt, ErrorKind, limits};
-
-/// A consumer's number for a channel. A node never uses one twice.
-pub type ChannelId = u64;
 
 /// What two nodes tell each other about their channels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,4 +1,7 @@
-//! The TCP protocol as a state machine. It takes bytes and ticks, and does no I/O.
+//! The protocol. Nothing here touches a socket or reads a clock, so all of it runs in the simulation.
+//!
+//! After the [`handshake`], the state machine in [`control`] opens and closes channels by exchanging
+//! [`message`]s. On TCP, those and the records travel in [`frame`]s.
 //!
 //! A [`Connection`] carries channels both ways. For each channel that it serves, an [`Outbound`]
 //! reads the subpartition's ring and cuts it into frames as credit allows. For each channel that
@@ -6,6 +9,7 @@
 //! [`RecvBuffer`]'s slabs for the gate's [`RemoteReader`].
 
 mod connection;
+pub mod control;
 pub(crate) mod credit;
 pub mod frame;
 pub mod handshake;
@@ -13,16 +17,22 @@ mod inbound;
 pub mod message;
 mod outbound;
 mod pacer;
+pub(crate) mod peers;
 mod recv_buffer;
 mod send_queue;
+mod signals;
+mod stream;
 
 pub use crate::channel::remote::{Announcement, ReceivedChunk, RemoteQueue, RemoteReader};
-pub use connection::Connection;
+pub use connection::{Connection, ConnectionCommand};
 pub use credit::{CreditPool, CreditShare, MIN_CREDIT_BYTES};
 pub use inbound::Inbound;
 pub use outbound::Outbound;
 pub use pacer::Pacer;
 pub use recv_buffer::RecvBuffer;
+pub use send_queue::Slices;
+pub use signals::IoSignals;
+pub use stream::{PlainStream, Stream};
 
 /// What a peer did wrong.
 pub type Fault = &'static str;

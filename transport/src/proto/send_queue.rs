@@ -1,55 +1,91 @@
-//! One batch of frames on its way to the socket. Headers are kept here. Data stays in the pool,
-//! where the kernel reads it.
+//! Frames on their way to the socket. Headers are kept here. Data stays in the pool, where the kernel
+//! reads it.
+//!
+//! A byte is first *queued*, then *written*, and then *reusable*. The last two differ for a send without
+//! a copy, where the kernel goes on reading the pool after the write has returned.
 
 use std::collections::VecDeque;
 use std::io::IoSlice;
-use std::ops::Range;
-
-use tidegate_shm::Chunk;
+use std::ops::{Deref, Range};
 
 use super::frame::{HEADER_BYTES, Header, Kind};
-use crate::proto::message::ChannelId;
+use crate::channel::ChannelId;
+use crate::channel::chunks::HeldChunk;
 
-pub(super) const MAX_SLICES: usize = 256;
+const MAX_SLICES: usize = 256;
 
-/// Some or all of a chunk of a ring.
+/// The parts of one vectored write.
+pub struct Slices<'a> {
+    all: [IoSlice<'a>; MAX_SLICES],
+    len: usize,
+}
+
+impl Default for Slices<'_> {
+    fn default() -> Self {
+        Self { all: [IoSlice::new(&[]); MAX_SLICES], len: 0 }
+    }
+}
+
+impl<'a> Slices<'a> {
+    /// Adds `bytes`, unless it is empty.
+    pub fn push(&mut self, bytes: &'a [u8]) {
+        self.all[self.len] = IoSlice::new(bytes);
+        self.len += usize::from(!bytes.is_empty());
+    }
+}
+
+impl<'a> Deref for Slices<'a> {
+    type Target = [IoSlice<'a>];
+
+    fn deref(&self) -> &Self::Target {
+        &self.all[..self.len]
+    }
+}
+
+/// The body of a data frame: some or all of a chunk.
 pub(super) struct Body {
     pub(super) channel: ChannelId,
-    pub(super) chunk: Chunk,
+    pub(super) chunk: HeldChunk,
+    /// What is not written yet.
     pub(super) range: Range<usize>,
+    /// Nothing of the chunk follows it.
+    pub(super) ends_chunk: bool,
 }
 
 #[derive(Default)]
 pub(super) struct SendQueue {
+    /// Headers, and the bodies of all frames but data frames.
     own: Vec<u8>,
-    /// The start of what is unsent in `own`.
-    own_sent: usize,
+    /// The start of what is unwritten in `own`.
+    own_written: usize,
     /// Each body follows the bytes of `own` up to its offset.
     bodies: VecDeque<(usize, Body)>,
-    unsent_bytes: usize,
-    /// The stream's length, modulo 64, after this batch.
-    phase: usize,
+    /// Bodies that are written and not reusable yet, each with the stream's length at its end.
+    lent: VecDeque<(u64, Body)>,
+    /// The stream's length, up to what is queued, written and reusable.
+    queued_bytes: u64,
+    written_bytes: u64,
+    reusable_bytes: u64,
 }
 
 impl SendQueue {
     pub(super) fn is_empty(&self) -> bool {
-        self.unsent_bytes == 0
+        self.unsent_bytes() == 0
     }
 
     pub(super) fn is_full(&self, batch_bytes: usize) -> bool {
-        self.unsent_bytes >= batch_bytes || self.bodies.len() * 2 + 2 >= MAX_SLICES
+        self.unsent_bytes() >= batch_bytes || self.bodies.len() * 2 + 2 >= MAX_SLICES
     }
 
     pub(super) fn unsent_bytes(&self) -> usize {
-        self.unsent_bytes
+        (self.queued_bytes - self.written_bytes) as usize
     }
 
     fn push_header(&mut self, kind: Kind, channel: ChannelId, pad: usize, len: usize) {
         let header = Header { kind, channel, pad: pad as u8, len: len as u32 };
         self.own.extend_from_slice(&header.encode());
         self.own.resize(self.own.len() + pad, 0);
-        self.unsent_bytes += header.frame_bytes();
-        self.phase = (self.phase + header.frame_bytes()) % 64;
+        self.queued_bytes += header.frame_bytes() as u64;
     }
 
     /// Adds a frame whose body, if any, is copied.
@@ -58,46 +94,54 @@ impl SendQueue {
         self.own.extend_from_slice(body);
     }
 
+    /// Adds a data frame, padded so that its body starts at a multiple of `alignment` in the stream.
     pub(super) fn push_data(&mut self, kind: Kind, alignment: usize, body: Body) {
-        let pad = (self.phase + HEADER_BYTES).wrapping_neg() % alignment;
+        let pad = (self.queued_bytes as usize).wrapping_add(HEADER_BYTES).wrapping_neg() % alignment;
         self.push_header(kind, body.channel, pad, body.range.len());
         self.bodies.push_back((self.own.len(), body));
     }
 
-    /// Fills `slices` with what is unsent, and returns how many it took.
-    pub(super) fn gather<'a>(
-        &'a self,
-        slices: &mut [IoSlice<'a>; MAX_SLICES],
-        bytes: impl Fn(&Body) -> &'a [u8],
-    ) -> usize {
-        let (mut count, mut start) = (0, self.own_sent);
+    /// Adds what is not written yet to `slices`.
+    pub(super) fn gather<'a>(&'a self, slices: &mut Slices<'a>, bytes: impl Fn(&'a Body) -> &'a [u8]) {
+        let mut start = self.own_written;
         for (end, body) in &self.bodies {
-            slices[count] = IoSlice::new(&self.own[start..*end]);
-            slices[count + 1] = IoSlice::new(bytes(body));
-            (count, start) = (count + 2, *end);
+            slices.push(&self.own[start..*end]);
+            slices.push(bytes(body));
+            start = *end;
         }
-        slices[count] = IoSlice::new(&self.own[start..]);
-        count + 1
+        slices.push(&self.own[start..]);
     }
 
-    /// Counts `len` bytes as sent, and hands over each body that is now sent whole.
-    pub(super) fn advance(&mut self, mut len: usize, mut sent: impl FnMut(Body)) {
-        self.unsent_bytes -= len;
+    /// Counts `len` more bytes as written.
+    pub(super) fn on_written(&mut self, mut len: usize) {
+        assert!(len <= self.unsent_bytes());
+        self.written_bytes += len as u64;
         while let Some((end, body)) = self.bodies.front_mut() {
-            let own = len.min(*end - self.own_sent);
+            let own = len.min(*end - self.own_written);
             let borrowed = (len - own).min(body.range.len());
-            (self.own_sent, body.range.start, len) =
-                (self.own_sent + own, body.range.start + borrowed, len - own - borrowed);
+            self.own_written += own;
+            body.range.start += borrowed;
+            len -= own + borrowed;
             if !body.range.is_empty() {
                 break;
             }
-            self.bodies.pop_front().into_iter().for_each(|(_, body)| sent(body));
+            self.lent
+                .extend(self.bodies.pop_front().map(|(_, body)| (self.written_bytes - len as u64, body)));
         }
-        self.own_sent += len;
-        // Also when a slow peer keeps the send_queue from ever being empty.
-        if self.own_sent * 2 >= self.own.len() {
-            self.bodies.iter_mut().for_each(|(end, _)| *end -= self.own_sent);
-            self.own.drain(..std::mem::take(&mut self.own_sent));
+        self.own_written += len;
+        // Compact at half, and not only when empty: a slow peer may keep the queue from ever being that.
+        if self.own_written * 2 >= self.own.len() {
+            self.bodies.iter_mut().for_each(|(end, _)| *end -= self.own_written);
+            self.own.drain(..std::mem::take(&mut self.own_written));
+        }
+    }
+
+    /// Counts `len` more of the written bytes as reusable, and hands over each body that now is, whole.
+    pub(super) fn on_reusable(&mut self, len: usize, mut release: impl FnMut(Body)) {
+        self.reusable_bytes += len as u64;
+        assert!(self.reusable_bytes <= self.written_bytes);
+        while let Some((_, body)) = self.lent.pop_front_if(|(end, _)| *end <= self.reusable_bytes) {
+            release(body);
         }
     }
 }

@@ -18,7 +18,7 @@ use tidegate_transport::proto::message::{Message, Refusal};
 use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer};
 use tidegate_transport::record::{self, tag};
 
-use crate::parts::{SMALL, doorbell, event, framed, gathered, ready_set, sealed_region, signal};
+use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, signal, transmit};
 
 /// Checks that `bytes` are the recording of `name`, and returns them.
 #[track_caller]
@@ -34,6 +34,7 @@ fn recorded(name: &str, bytes: &[u8]) -> Vec<u8> {
 fn the_handshake() {
     let hello = |purpose, seed: u8| Hello {
         purpose,
+        features: tidegate_transport::Features::NONE,
         has_secret: true,
         liveness_timeout: Duration::from_secs(10),
         incarnation: 0x1112_1314_1516_1718_191a_1b1c_1d1e_1f00 + u128::from(seed),
@@ -201,14 +202,8 @@ fn a_channel_on_the_wire() {
     let [mut sender, mut receiver] = [(); 2].map(|()| Connection::new("peer".into(), timeout, timeout));
     let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
     sender.send_message(&Message::Opened { channel: 5, memory: 1 });
-    sender.add_outbound(5, Outbound::new(reader, Arc::default()));
-    let mut stream = Vec::new();
-    let write = |slices: &[std::io::IoSlice<'_>]| {
-        stream = gathered(slices, usize::MAX);
-        Ok(stream.len())
-    };
-    sender.send(write).unwrap().unwrap();
-    let stream = recorded("stream", &stream);
+    sender.add_outbound(5, Outbound::new(reader.into(), Arc::default()));
+    let stream = recorded("stream", &transmit(&mut sender, usize::MAX).unwrap());
 
     let (inbound, mut gate) =
         Inbound::new(signal(&ready, 0), signal(&ready, 0), CreditPool::new(0).share(), Arc::default());

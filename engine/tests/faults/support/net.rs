@@ -109,6 +109,7 @@ pub fn socket_of(address: &Address) -> SocketAddr {
 pub fn hello() -> [u8; HELLO_BYTES] {
     let hello = Hello {
         purpose: Purpose::Channels,
+        features: tidegate_transport::Features::NONE,
         has_secret: false,
         liveness_timeout: Duration::from_secs(86_400),
         incarnation: fastrand::u128(..),

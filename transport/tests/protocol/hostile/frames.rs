@@ -8,13 +8,13 @@ use tidegate_shm::{DATA, EventRoom, FlushMode, SlabPool, Target, Writer};
 use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
 use tidegate_transport::proto::message::Message;
 use tidegate_transport::proto::{
-    Connection, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
+    Connection, ConnectionCommand, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
 use tidegate_transport::record::tag;
 use tidegate_transport::{ErrorKind, Result};
 
 use super::Choices;
-use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, gathered, ready_set, signal};
+use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, ready_set, signal, transmit};
 
 const SERVED: u64 = 2;
 
@@ -49,7 +49,7 @@ pub fn run(input: &[u8]) -> usize {
     let writer = choices.one_in(2).then(|| {
         let writer = Writer::create(SMALL, FlushMode::EveryCommit).unwrap();
         let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
-        connection.add_outbound(SERVED, Outbound::new(reader, Arc::default()));
+        connection.add_outbound(SERVED, Outbound::new(reader.into(), Arc::default()));
         writer
     });
     let slabs = choices.one_in(2).then(|| SlabPool::new(2 + choices.below(7), 32 << 10, false).unwrap());
@@ -110,19 +110,12 @@ impl Bench<'_> {
             }
             12 | 13 => {
                 let room_bytes = self.choices.number(16) as usize;
-                let write = |slices: &[std::io::IoSlice<'_>]| {
-                    let bytes = gathered(slices, room_bytes);
-                    self.sent.extend_from_slice(&bytes);
-                    Ok(bytes.len())
-                };
-                self.connection.send(write)?.unwrap();
+                self.sent.extend(transmit(&mut self.connection, room_bytes)?);
             }
             14 => self.write(),
             _ => match self.choices.below(8) {
                 0 => self.stream.extend_from_slice(self.choices.bytes(255)),
-                1 => {
-                    self.connection.send_message(&Message::Close { channel: channel as u64, finished: false })
-                }
+                1 => self.connection.apply(ConnectionCommand::StopReceiving(channel as u64)),
                 2 => self.connection.remove_outbound(SERVED),
                 3 | 4 => self.receivers[channel].set_window(Some(self.choices.number(64))),
                 _ => return self.connection.tick(),

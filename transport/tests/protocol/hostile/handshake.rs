@@ -14,6 +14,7 @@ pub fn run(input: &[u8]) -> usize {
     let secret = choices.bytes(80);
     let ours = Hello {
         purpose: Purpose::Channels,
+        features: tidegate_transport::Features::NONE,
         has_secret: !secret.is_empty(),
         liveness_timeout: Duration::from_secs(10),
         incarnation: 1,

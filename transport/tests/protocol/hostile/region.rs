@@ -14,7 +14,7 @@ use tidegate_transport::proto::{Connection, Outbound};
 use tidegate_transport::record::tag;
 
 use super::Choices;
-use crate::parts::{SMALL, doorbell, event, framed, gathered, ready_set, sealed_region, signal};
+use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, signal, transmit};
 
 /// Word numbers in the control region, and in a ring.
 const RINGS: usize = 32;
@@ -130,7 +130,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
     let lease = source.lend(0, signal(&ready, 0));
     let mut connection = Some(Connection::new("peer".into(), timeout, timeout));
     let reader = source.lend(1, signal(&ready, 1)).unwrap().read(());
-    connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader, Arc::default()));
+    connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader.into(), Arc::default()));
     let mut accepted = 0;
     while choices.are_left() {
         let subpartition = choices.below(2);
@@ -151,7 +151,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
                 let Some(open) = &mut connection else { continue };
                 open.on_flushed(1);
                 let room_bytes = choices.number(14) as usize;
-                if open.send(|slices| Ok(gathered(slices, room_bytes).len())).is_err() {
+                if transmit(open, room_bytes).is_err() {
                     connection = None;
                 }
             }

@@ -1,43 +1,33 @@
-//! One channel's gate: it reads a ring or a receiver, and checks all that it gets.
+//! One channel's gate: it reads the real channel reader, and checks all that it gets.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tidegate_shm::{Chunk, DATA, Reader};
-use tidegate_transport::proto::{Announcement, RemoteReader};
+use tidegate_shm::DATA;
 use tidegate_transport::record::tag;
-use tidegate_transport::{ChunkInfo, SubpartitionStatus};
+use tidegate_transport::{Address, ChannelHandle, ChannelReader, ChunkInfo, EndReason, Position};
 
 use super::Seen;
 use super::producer::{Item, Owed};
 use crate::seeds::one_in;
 
-pub enum ChunkSource {
-    Unopened,
-    Local(Reader, Option<Chunk>),
-    Remote(RemoteReader),
-    Over(Ending),
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Ending {
-    Finished,
-    Cancelled,
-    PeerLost,
-}
-
 pub struct Consumer {
-    pub producer: usize,
-    pub subpartition: usize,
-    pub is_remote: bool,
-    pub status: Arc<SubpartitionStatus>,
-    pub feed: ChunkSource,
+    pub node: usize,
+    /// The producer and the subpartition. `None` for a request that must be refused or time out.
+    pub source: Option<(usize, usize)>,
+    pub address: Address,
+    pub timeout: Duration,
+    /// When its address was given, and how many faults there had been by then.
+    pub located: Option<(Instant, usize)>,
+    pub handle: Arc<ChannelHandle>,
+    /// `None` once it has ended.
+    pub reader: Option<ChannelReader>,
     /// It was signalled, or has not run dry since.
     pub due: bool,
     /// It takes announcements only.
     pub paused: bool,
-    pub peer_lost: bool,
     pub window: Option<u64>,
     /// Bytes in place, each with a copy.
     pub kept: Vec<(Bytes, Vec<u8>)>,
@@ -45,28 +35,37 @@ pub struct Consumer {
     current: Option<ChunkInfo>,
     /// The parts of a spanning record so far, and its size.
     parts: Option<(Vec<u8>, usize)>,
+    position: Position,
 }
 
 impl Consumer {
-    pub fn new(producer: usize, subpartition: usize, is_remote: bool) -> Self {
+    pub fn new(
+        node: usize,
+        source: Option<(usize, usize)>,
+        address: Address,
+        timeout: Duration,
+        reader: ChannelReader,
+    ) -> Self {
         Self {
-            producer,
-            subpartition,
-            is_remote,
-            status: Arc::default(),
-            feed: ChunkSource::Unopened,
+            node,
+            source,
+            address,
+            timeout,
+            located: None,
+            handle: reader.handle().clone(),
+            reader: Some(reader),
             due: false,
             paused: false,
-            peer_lost: false,
             window: None,
             kept: Vec::new(),
             current: None,
             parts: None,
+            position: Position::default(),
         }
     }
 
     pub fn is_open(&self) -> bool {
-        matches!(self.feed, ChunkSource::Local(..) | ChunkSource::Remote(_))
+        self.reader.is_some() && self.handle.transport().is_some()
     }
 
     pub fn set_paused(&mut self, paused: bool) {
@@ -76,11 +75,7 @@ impl Consumer {
 
     pub fn set_window(&mut self, bytes: Option<u64>) {
         self.window = bytes;
-        match &self.feed {
-            ChunkSource::Local(reader, _) => reader.set_window(bytes),
-            ChunkSource::Remote(receiver) => receiver.set_window(bytes),
-            _ => {}
-        }
+        self.reader.iter_mut().for_each(|reader| reader.set_window(bytes));
     }
 
     pub fn drop_kept(&mut self, index: usize) {
@@ -88,38 +83,51 @@ impl Consumer {
         assert!(kept == copy, "kept bytes changed");
     }
 
-    /// One turn. Returns the channel's ending, if this is it.
-    pub fn turn(&mut self, owed: &mut Owed, rng: &mut Rng, seen: &mut Seen) -> Option<Ending> {
-        while let Some(announcement) = self.announcement() {
+    /// One turn. Returns how the channel ended, if it now has.
+    pub fn turn(&mut self, owed: &mut Owed, rng: &mut Rng, seen: &mut Seen) -> Option<EndReason> {
+        let mut reader = self.reader.take()?;
+        reader.apply_update();
+        while let Some(announcement) = reader.announcement().unwrap() {
             assert!(owed.announcements.pop_front() == Some(announcement), "a barrier was announced wrongly");
         }
         if !self.paused {
             if let Some(chunk) = self.current.take() {
-                self.check(chunk, owed, seen);
-                if chunk.tag == DATA && one_in(rng, 6) {
-                    self.keep(seen);
-                }
-                if tag::is_last(chunk.tag) || rng.bool() {
-                    self.release();
-                }
+                self.check(&reader, chunk, owed, seen);
                 if tag::is_last(chunk.tag) {
                     assert!(owed.items.is_empty() && owed.announcements.is_empty());
-                    return Some(Ending::Finished);
+                    reader.acknowledge();
+                    return self.handle.end_reason().cloned();
+                }
+                if chunk.tag == DATA
+                    && one_in(rng, 6)
+                    && let Some(kept) = reader.keep()
+                {
+                    seen.kept += 1;
+                    self.kept.push((kept, reader.bytes().to_vec()));
+                }
+                if rng.bool() {
+                    reader.release();
                 }
             }
-            self.current = self.advance();
-            if self.current.is_some() {
-                return None;
+            match reader.advance() {
+                Ok(chunk) => self.current = chunk,
+                Err(_) => return self.handle.end_reason().cloned(),
             }
         }
-        self.due = matches!(&self.feed, ChunkSource::Local(reader, _) if !reader.want_signal());
-        (self.peer_lost && !self.paused).then_some(Ending::PeerLost)
+        self.due = (self.current.is_some() && !self.paused) || !reader.want_signal();
+        self.reader = Some(reader);
+        None
     }
 
-    fn check(&mut self, chunk: ChunkInfo, owed: &mut Owed, seen: &mut Seen) {
+    fn check(&mut self, reader: &ChannelReader, chunk: ChunkInfo, owed: &mut Owed, seen: &mut Seen) {
         let mut parts = self.parts.take();
-        let mut bytes = self.bytes();
-        if chunk.tag != DATA {
+        let mut bytes = reader.bytes();
+        let is_data = chunk.tag == DATA;
+        self.position.records += u64::from(chunk.records);
+        self.position.bytes += if is_data { bytes.len() as u64 } else { 0 };
+        self.position.events += u64::from(!is_data);
+        assert_eq!(reader.position(), self.position);
+        if !is_data {
             let Some(Item::Event(event)) = owed.items.pop_front() else { panic!("an event is out of order") };
             assert!(event.tag == chunk.tag && event.body == bytes, "an event changed");
             assert!(!bytes.is_empty() || event.value == chunk.value, "an event's value changed");
@@ -149,72 +157,5 @@ impl Consumer {
         }
         assert!(bytes.is_empty(), "a chunk has more records than it counts");
         seen.records += chunk.records as usize;
-    }
-
-    fn keep(&mut self, seen: &mut Seen) {
-        let kept = match &self.feed {
-            ChunkSource::Local(reader, Some(chunk)) => reader.pin(chunk).map(Bytes::from_owner),
-            ChunkSource::Remote(receiver) => receiver.keep(),
-            _ => None,
-        };
-        seen.kept += usize::from(kept.is_some());
-        let copy = self.bytes().to_vec();
-        self.kept.extend(kept.map(|kept| (kept, copy)));
-    }
-
-    fn announcement(&mut self) -> Option<Announcement> {
-        match &mut self.feed {
-            ChunkSource::Local(reader, _) => {
-                reader.refresh().unwrap();
-                let event = std::iter::from_fn(|| reader.scan_event().unwrap())
-                    .find(|event| event.tag() == tag::BARRIER)?;
-                Some(Announcement { body: reader.bytes(&event).to_vec(), position: event.position() })
-            }
-            ChunkSource::Remote(receiver) => receiver.announcement(),
-            _ => None,
-        }
-    }
-
-    fn advance(&mut self) -> Option<ChunkInfo> {
-        match &mut self.feed {
-            ChunkSource::Local(reader, current) => {
-                *current = reader.next_chunk().unwrap();
-                let Some(chunk) = current else {
-                    reader.release_read();
-                    return None;
-                };
-                reader.release_before(chunk);
-                let value = if chunk.tag() == DATA { chunk.remaining().into() } else { chunk.value() };
-                Some(ChunkInfo {
-                    tag: chunk.tag(),
-                    alignment: reader.alignment(),
-                    records: chunk.count(),
-                    value,
-                })
-            }
-            ChunkSource::Remote(receiver) => receiver.advance().map(|got| ChunkInfo {
-                tag: got.tag,
-                alignment: got.alignment.into(),
-                records: got.records,
-                value: got.value,
-            }),
-            _ => None,
-        }
-    }
-
-    fn bytes(&self) -> &[u8] {
-        match &self.feed {
-            ChunkSource::Local(reader, Some(chunk)) => reader.bytes(chunk),
-            ChunkSource::Remote(receiver) => receiver.current().unwrap().bytes(),
-            _ => unreachable!("there is no chunk"),
-        }
-    }
-
-    fn release(&mut self) {
-        match &mut self.feed {
-            ChunkSource::Local(reader, _) => reader.release_read(),
-            ChunkSource::Remote(receiver) => receiver.release(),
-            _ => {}
-        }
     }
 }

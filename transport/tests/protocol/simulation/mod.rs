@@ -1,25 +1,29 @@
-//! Two nodes and one connection, made of the real parts, with no socket and no clock. A seed
-//! chooses the set-up and every step. Nobody acts unless signalled, so a lost wake-up is a stream
-//! that does not drain.
+//! Two hosts whose nodes are made of the real parts, with no socket and no clock. A seed chooses the
+//! [`setup`] and every step. Nobody acts unless signalled, so a lost wake-up is a stream that does not
+//! drain. [`checks`] has what must hold.
 
+mod checks;
 mod consumer;
+mod network;
+mod node;
 mod producer;
-mod side;
+mod setup;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use tidegate_shm::ReadySet;
-use tidegate_transport::proto::message::Message;
-use tidegate_transport::proto::{Inbound, MIN_CREDIT_BYTES, Outbound};
+use tidegate_transport::proto::control::Input;
+use tidegate_transport::{ChannelReader, Error, ErrorExt, ErrorKind, Transport};
 
-use crate::parts::{EVENT_OVERDRAFT_BYTES, ready_set, signal};
 use crate::seeds::{self, one_in, size};
-use consumer::{ChunkSource, Consumer, Ending};
-use producer::Producer;
-use side::{LIVENESS_TIMEOUT, MOST_CHANNELS, Side};
+use consumer::Consumer;
+use network::{Ends, LIVENESS_TIMEOUT, Path, Wire};
+use node::{Life, Node};
+use producer::{Owed, Producer};
+use setup::{addresses_of, partition_name};
 
 /// How often the seeds came upon each situation.
 #[derive(Debug, Default)]
@@ -30,68 +34,94 @@ struct Seen {
     kept: usize,
     /// Channels whose barrier overtook data that had too little credit.
     overtaken: usize,
+    /// Connections that were given up for their silence.
     timed_out: usize,
-    /// By [`Ending`].
-    endings: [usize; 3],
+    /// Attempts to connect that found no node.
+    failed_dials: usize,
+    /// Channels that finished, by transport, and the others, by how they ended.
+    endings: BTreeMap<String, usize>,
 }
 
 #[test]
 fn every_seed_delivers_in_order_and_drains() {
     let mut seen = Seen::default();
-    let all = seeds::for_each(300, |rng| World::new(rng, &mut seen).run());
+    let all = seeds::for_each(400, |rng| World::new(rng, &mut seen).run());
     println!("{seen:?}");
-    let counts = [seen.records, seen.spanning, seen.abandoned, seen.kept, seen.overtaken, seen.timed_out];
-    assert!(!all || counts.iter().chain(&seen.endings).all(|&count| count > 0), "a situation never arose");
+    let endings = [
+        "thread",
+        "shm",
+        "tcp",
+        "Cancelled",
+        "PeerLost",
+        "Shutdown",
+        "Denied",
+        "Unreachable",
+        "PartitionNotFound",
+    ];
+    let counts = [
+        seen.records,
+        seen.spanning,
+        seen.abandoned,
+        seen.kept,
+        seen.overtaken,
+        seen.timed_out,
+        seen.failed_dials,
+    ];
+    let arose = counts.iter().all(|&count| count > 0)
+        && endings.iter().all(|ending| seen.endings.contains_key(*ending));
+    assert!(!all || arose, "a situation never arose");
 }
 
+/// A kind of thread, or the network.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Network {
-    Up,
-    /// It forwards nothing, and tells nobody.
-    Silent,
-    Reset,
+enum Actor {
+    Writer,
+    FlushTimer,
+    Control,
+    Dial,
+    Send,
+    Receive,
+    Gate,
 }
+
+const ACTORS: [Actor; 7] =
+    [Actor::Writer, Actor::FlushTimer, Actor::Control, Actor::Dial, Actor::Send, Actor::Receive, Actor::Gate];
 
 struct World<'a> {
     rng: Rng,
     seen: &'a mut Seen,
+    steps: usize,
+    /// At which step which node starts or stops.
+    schedule: Vec<(usize, usize, Life)>,
+    nodes: Vec<Node>,
     producers: Vec<Producer>,
-    /// A channel's number is its place here.
     consumers: Vec<Consumer>,
-    gates: Arc<ReadySet>,
-    sides: [Side; 2],
-    network: Network,
-    now: Duration,
+    /// Each gate's first consumer, and its ready set.
+    gates: Vec<(usize, Arc<ReadySet>)>,
+    ballast: Vec<ChannelReader>,
+    wires: Vec<Wire>,
+    /// Cut connections, refused handshakes and stopped nodes so far.
+    faults: usize,
+    now: Instant,
 }
 
-impl<'a> World<'a> {
-    fn new(mut rng: Rng, seen: &'a mut Seen) -> Self {
-        let producers: Vec<_> = (0..rng.usize(1..=3)).map(|_| Producer::new(&mut rng)).collect();
-        let mut consumers = Vec::new();
-        for (index, producer) in producers.iter().enumerate() {
-            consumers.extend(
-                (0..producer.config.subpartitions)
-                    .map(|subpartition| Consumer::new(index, subpartition, !one_in(&mut rng, 4))),
-            );
-        }
-        let sides = [Side::new(&mut rng), Side::new(&mut rng)];
-        let gates = ready_set(MOST_CHANNELS);
-        Self { rng, seen, producers, consumers, gates, sides, network: Network::Up, now: Duration::ZERO }
-    }
-
+impl World<'_> {
     fn run(mut self) {
-        let (steps, io_bits) = (self.rng.usize(..1500), self.rng.u32(3..=20));
-        let disconnect_at = one_in(&mut self.rng, 5).then(|| self.rng.usize(..=steps));
-        // Each kind of actor is stalled now and then, for many steps on end.
-        let mut weights = [1; 5];
-        for step in 0..steps {
+        let io_bits = self.rng.u32(3..=20);
+        let cut_at = one_in(&mut self.rng, 4).then(|| self.rng.usize(..=self.steps));
+        let mut weights = [1; ACTORS.len()];
+        for step in 0..=self.steps {
+            for (_, node, life) in Vec::from_iter(self.schedule.extract_if(.., |(at, ..)| *at == step)) {
+                self.change_life(node, life);
+            }
+            // Each kind of actor is stalled now and then, for many steps on end.
             if step % 100 == 0 {
                 weights = weights.map(|_| [0, 1, 4, 16][self.rng.usize(..4)]);
             }
-            if disconnect_at == Some(step) {
-                self.network = if self.rng.bool() { Network::Silent } else { Network::Reset };
+            if cut_at == Some(step) {
+                self.cut_connections();
             }
-            let mut lot = self.rng.usize(..=weights.iter().sum::<usize>());
+            let mut lot = self.rng.usize(..weights.iter().sum::<usize>() + 2);
             let actor = weights.iter().position(|&weight| {
                 let chosen = lot < weight;
                 lot = lot.wrapping_sub(weight);
@@ -100,7 +130,7 @@ impl<'a> World<'a> {
             match actor {
                 Some(actor) => {
                     let (index, most_bytes) = (self.rng.usize(..1 << 16), 1 + size(&mut self.rng, io_bits));
-                    self.act(actor, index, most_bytes);
+                    self.act(ACTORS[actor], index, most_bytes);
                 }
                 None => self.disturb(),
             }
@@ -108,15 +138,34 @@ impl<'a> World<'a> {
         self.drain();
     }
 
+    fn count(&self, actor: Actor) -> usize {
+        match actor {
+            Actor::Writer | Actor::FlushTimer => self.producers.len(),
+            Actor::Control | Actor::Dial => self.nodes.len(),
+            Actor::Send | Actor::Receive => 2 * self.wires.len(),
+            Actor::Gate => self.consumers.len(),
+        }
+    }
+
     /// One step of one actor of a kind. False if it had nothing to do.
-    fn act(&mut self, kind: usize, index: usize, most_bytes: usize) -> bool {
-        let producer = index % self.producers.len();
-        let acted = match kind {
-            0 => self.producers[producer].run(&mut self.rng),
-            1 => self.producers[producer].run_timer(),
-            2 => self.send(index % 2, most_bytes),
-            3 => self.receive(index % 2, most_bytes),
-            _ => self.consume(index % self.consumers.len()),
+    fn act(&mut self, actor: Actor, index: usize, most_bytes: usize) -> bool {
+        let Some(index) = index.checked_rem(self.count(actor)) else { return false };
+        let acted = match actor {
+            Actor::Writer | Actor::FlushTimer if !self.is_writing(index) => false,
+            Actor::Writer => self.write(index),
+            Actor::FlushTimer => self.producers[index].run_timer(),
+            Actor::Control => self.nodes[index].run_control(index, &mut self.wires, self.now),
+            Actor::Dial => self.dial(index),
+            Actor::Send => {
+                let node = self.wires[index / 2].nodes[index % 2];
+                self.nodes[node].collect(node, &mut self.wires)
+                    | self.wires[index / 2].send(index % 2, most_bytes)
+            }
+            Actor::Receive => {
+                let wire = &mut self.wires[index / 2];
+                wire.receive(index % 2, &mut self.nodes[wire.nodes[index % 2]], self.now, most_bytes)
+            }
+            Actor::Gate => self.consume(index),
         };
         if acted {
             self.check_conservation();
@@ -124,160 +173,14 @@ impl<'a> World<'a> {
         acted
     }
 
-    fn disturb(&mut self) {
-        let channel = self.rng.usize(..self.consumers.len());
-        let (rng, consumer) = (&mut self.rng, &mut self.consumers[channel]);
-        match rng.u8(..64) {
-            0..8 => consumer.set_paused(one_in(rng, 3)),
-            8..12 => consumer.set_window((!one_in(rng, 3)).then(|| size(rng, 20) as u64)),
-            12..20 if !consumer.kept.is_empty() => consumer.drop_kept(rng.usize(..consumer.kept.len())),
-            20..28 => self.producers[consumer.producer].give_up(),
-            28..32 => self.tick(),
-            32 if consumer.is_open() && one_in(rng, 3) => self.close(channel, Ending::Cancelled),
-            33 if one_in(rng, 3) => self.check_barriers_overtake(),
-            34 => self.check_silent_writers(),
-            _ => self.open(channel),
-        }
-    }
-
-    fn open(&mut self, channel: usize) {
-        let consumer = &mut self.consumers[channel];
-        let (producer, gate) = (&self.producers[consumer.producer], signal(&self.gates, channel));
-        let side = &mut self.sides[1 - producer.side];
-        consumer.feed = match (&consumer.feed, &mut side.connection) {
-            (ChunkSource::Unopened, _) if !consumer.is_remote => ChunkSource::Local(
-                producer.writer.shared().lend(consumer.subpartition, gate).unwrap().read(()),
-                None,
-            ),
-            (ChunkSource::Unopened, None) => ChunkSource::Over(Ending::PeerLost),
-            (ChunkSource::Unopened, Some(connection)) => {
-                let share = side.gates[channel % side.gates.len()].clone();
-                let (inbound, receiver) =
-                    Inbound::new(gate, signal(&side.ready, channel), share, side.pins.clone());
-                let (channel, partition) = (channel as u64, String::new());
-                connection.add_inbound(channel, inbound);
-                connection.send_message(&Message::Open {
-                    channel,
-                    partition,
-                    subpartition: 0,
-                    gate: 0,
-                    entry: 0,
-                });
-                ChunkSource::Remote(receiver)
-            }
-            _ => return,
-        };
-        consumer.due = true;
-        consumer.window.inspect(|&bytes| consumer.set_window(Some(bytes)));
-    }
-
-    fn close(&mut self, channel: usize, ending: Ending) {
-        let consumer = &mut self.consumers[channel];
-        consumer.feed = ChunkSource::Over(ending);
-        self.seen.endings[ending as usize] += 1;
-        if consumer.is_remote {
-            let close = Message::Close { channel: channel as u64, finished: ending == Ending::Finished };
-            self.sides[1 - self.producers[consumer.producer].side].tell(&close);
-        }
-    }
-
-    fn consume(&mut self, channel: usize) -> bool {
-        self.gates.collect(|channel| self.consumers[channel].due = true);
-        let consumer = &mut self.consumers[channel];
-        if !consumer.due || !consumer.is_open() {
-            return false;
-        }
-        let owed = &mut self.producers[consumer.producer].owed[consumer.subpartition];
-        if let Some(ending) = consumer.turn(owed, &mut self.rng, self.seen) {
-            self.close(channel, ending);
-        }
-        true
-    }
-
-    fn send(&mut self, side: usize, most_bytes: usize) -> bool {
-        let [side, peer] = self.sides.get_disjoint_mut([side, 1 - side]).unwrap();
-        side.send(peer, most_bytes)
-    }
-
-    fn receive(&mut self, index: usize, most_bytes: usize) -> bool {
-        let side = &mut self.sides[index];
-        match self.network {
-            Network::Up => {}
-            Network::Silent => return false,
-            Network::Reset => return self.disconnect(index),
-        }
-        let Some(messages) = side.receive(most_bytes) else { return false };
-        side.heard_at = self.now;
-        for message in messages {
-            let connection = side.connection.as_mut().unwrap();
-            let Message::Open { channel, .. } = message else {
-                let Message::Close { channel, .. } = message else { panic!("{message:?} was never sent") };
-                connection.remove_outbound(channel);
-                continue;
-            };
-            let consumer = &self.consumers[channel as usize];
-            let source = self.producers[consumer.producer].writer.shared();
-            let reader =
-                source.lend(consumer.subpartition, signal(&side.ready, channel as usize)).unwrap().read(());
-            connection.add_outbound(channel, Outbound::new(reader, consumer.status.clone()));
-        }
-        true
-    }
-
-    fn disconnect(&mut self, side: usize) -> bool {
-        let Some(connection) = self.sides[side].connection.take() else { return false };
-        drop(connection);
-        for consumer in self.consumers.iter_mut().filter(|consumer| consumer.is_remote) {
-            let producer = &self.producers[consumer.producer];
-            if producer.side == side {
-                // A request that never came must not hold the writer up for ever.
-                drop(
-                    producer.writer.shared().lend(consumer.subpartition, signal(&self.sides[side].ready, 0)),
-                );
-            } else {
-                (consumer.peer_lost, consumer.due) = (true, true);
-            }
-        }
-        true
-    }
-
-    /// A few heartbeat intervals pass, in each of which the network moves as little as one byte.
-    fn tick(&mut self) {
-        for _ in 0..self.rng.usize(1..12) {
-            let mut connections = self.sides.iter().filter_map(|side| side.connection.as_ref());
-            let Some(connection) = connections.next() else { return };
-            self.now += connection.tick_interval();
-            for index in 0..2 {
-                let side = &mut self.sides[index];
-                let Some(connection) = &mut side.connection else { continue };
-                if connection.tick().is_ok() {
-                    assert!(self.now - side.heard_at < LIVENESS_TIMEOUT, "a silent peer is taken for alive");
-                } else {
-                    assert!(self.network != Network::Up, "a live peer is taken for dead");
-                    self.seen.timed_out += 1;
-                    self.disconnect(index);
-                }
-            }
-            (0..2).for_each(|side| _ = self.send(side, 1));
-            (0..2).for_each(|side| _ = self.receive(side, 1));
-        }
-    }
-
     /// Runs the actors, with or without the writers, until none has anything to do.
     fn settle(&mut self, with_writers: bool) {
-        let counts = [
-            self.producers.len() * usize::from(with_writers),
-            self.producers.len(),
-            2,
-            2,
-            self.consumers.len(),
-        ];
         for _ in 0..1_000_000 {
             let mut acted = false;
-            for (kind, count) in counts.into_iter().enumerate() {
-                for index in 0..count {
+            for actor in ACTORS.into_iter().filter(|&actor| with_writers || actor != Actor::Writer) {
+                for index in 0..self.count(actor) {
                     let most_bytes = 1 + size(&mut self.rng, 10) * 1024 + self.rng.usize(..1024);
-                    acted |= self.act(kind, index, most_bytes);
+                    acted |= self.act(actor, index, most_bytes);
                 }
             }
             if !acted {
@@ -287,104 +190,172 @@ impl<'a> World<'a> {
         panic!("the actors keep each other busy for ever");
     }
 
-    /// The channels that can still be expected to deliver.
-    fn healthy(&self) -> impl Iterator<Item = (&Consumer, &Producer)> {
-        let connected = |consumer: &Consumer| !consumer.is_remote || self.network == Network::Up;
-        let healthy = self.consumers.iter().filter(move |consumer| consumer.is_open() && connected(consumer));
-        healthy.map(|consumer| (consumer, &self.producers[consumer.producer]))
-    }
-
-    /// Nobody reads until credit and pools are used up. Barriers must still be announced.
-    fn check_barriers_overtake(&mut self) {
-        self.consumers.iter_mut().for_each(|consumer| consumer.set_paused(true));
-        self.settle(true);
-        let starved = self.healthy().filter(|(consumer, producer)| {
-            consumer.is_remote
-                && producer.ended.is_none()
-                && producer.writer.shared().gauge(consumer.subpartition).queued_bytes() > 0
-        });
-        self.seen.overtaken += starved.count();
-        self.producers.iter_mut().for_each(|producer| producer.checkpoint(&mut self.rng));
-        self.settle(false);
-        for (consumer, producer) in self.healthy() {
-            assert!(
-                producer.owed[consumer.subpartition].announcements.is_empty(),
-                "a barrier was not announced"
-            );
-        }
-        self.consumers.iter_mut().for_each(|consumer| consumer.set_paused(false));
-    }
-
-    /// The writers make no more calls. What they wrote must arrive, whatever a sibling does.
-    fn check_silent_writers(&mut self) {
-        self.settle(false);
-        for (consumer, producer) in self.healthy().filter(|(consumer, _)| !consumer.paused) {
-            assert!(
-                !producer.flushes_itself || producer.owed[consumer.subpartition].items.is_empty(),
-                "a record is stuck"
-            );
+    fn disturb(&mut self) {
+        let (channel, producer) =
+            (self.rng.usize(..self.consumers.len()), self.rng.usize(..self.producers.len()));
+        let (rng, consumer) = (&mut self.rng, &mut self.consumers[channel]);
+        match rng.u8(..80) {
+            0..8 => consumer.set_paused(one_in(rng, 3)),
+            8..12 => consumer.set_window((!one_in(rng, 3)).then(|| size(rng, 20) as u64)),
+            12..20 if !consumer.kept.is_empty() => consumer.drop_kept(rng.usize(..consumer.kept.len())),
+            20..28 => self.producers[producer].give_up(),
+            28..32 => self.tick(),
+            32 if consumer.located.is_some() && one_in(rng, 3) => self.cancel(channel),
+            33 if one_in(rng, 3) => self.check_barriers_overtake(),
+            34 => self.check_silent_writers(),
+            35..50 => self.publish(producer),
+            _ => self.locate(channel),
         }
     }
 
-    fn check_conservation(&self) {
-        let mut floating_bytes = [0; 2];
-        for (consumer, producer) in self.healthy() {
-            let (source, side) = (producer.writer.shared(), 1 - producer.side);
-            assert!(
-                source.gauge(consumer.subpartition).queued_bytes() <= source.used_bytes(),
-                "a lent buffer is free"
-            );
-            let ChunkSource::Remote(receiver) = &consumer.feed else { continue };
-            let (credit_bytes, queued_bytes) =
-                (receiver.queue().credit_bytes(), receiver.queue().queued_bytes());
-            assert!(
-                consumer.status.credit_bytes.load(Relaxed) <= credit_bytes,
-                "the sender has more than was granted"
-            );
-            let own_bytes = MIN_CREDIT_BYTES + if credit_bytes == 0 { EVENT_OVERDRAFT_BYTES } else { 0 };
-            floating_bytes[side] += (credit_bytes + queued_bytes).saturating_sub(own_bytes) as usize;
+    fn change_life(&mut self, index: usize, life: Life) {
+        if life == Life::Running {
+            self.nodes[index].life = life;
+            return;
         }
-        for (side, floating_bytes) in self.sides.iter().zip(floating_bytes) {
-            assert!(
-                (floating_bytes..=side.credit_bytes).contains(&side.credit.lent_bytes()),
-                "credit was made up"
-            );
-        }
-    }
-
-    /// Everything must end, with kept records still kept and small windows still set.
-    fn drain(mut self) {
+        self.faults += 1;
+        self.nodes[index].stop(index, &mut self.wires, self.now, life);
         for channel in 0..self.consumers.len() {
-            self.open(channel);
-            let consumer = &mut self.consumers[channel];
-            consumer.set_paused(false);
-            if consumer.window == Some(0) {
-                consumer.set_window(None);
+            if life == Life::Crashed && self.consumers[channel].node == index {
+                self.consumers[channel].kept.clear();
+                self.consumers[channel].reader = None;
             }
         }
-        while self.network != Network::Up && self.sides.iter().any(|side| side.connection.is_some()) {
-            self.tick();
+    }
+
+    fn cut_connections(&mut self) {
+        self.faults += 1;
+        for wire in &mut self.wires {
+            if let Ends::Tcp(_, path) = &mut wire.ends {
+                *path = if self.rng.bool() { Path::Silent } else { Path::Reset };
+            }
         }
-        self.settle(true);
-        for consumer in &mut self.consumers {
-            let ChunkSource::Over(ending) = consumer.feed else { panic!("a channel did not drain") };
-            let producer = &mut self.producers[consumer.producer];
-            assert!(producer.done, "a writer still waits");
-            let got_ending = producer
-                .ended
-                .as_ref()
-                .is_some_and(|subpartitions| subpartitions.contains(&consumer.subpartition));
-            let acknowledged = got_ending && producer.writer.progress(consumer.subpartition).1;
-            assert!(!acknowledged || ending == Ending::Finished, "a cut stream looks finished to its writer");
-            let cut = consumer.is_remote && self.network != Network::Up;
-            assert!(acknowledged || cut || ending == Ending::Cancelled, "an ending was not acknowledged");
-            (0..consumer.kept.len()).for_each(|_| consumer.drop_kept(0));
+    }
+
+    fn is_running(&self, node: usize) -> bool {
+        self.nodes[node].life == Life::Running
+    }
+
+    fn is_writing(&self, producer: usize) -> bool {
+        self.producers[producer].partition.is_some() && self.is_running(self.producers[producer].node)
+    }
+
+    fn publish(&mut self, index: usize) {
+        let producer = &mut self.producers[index];
+        let node = &self.nodes[producer.node];
+        if producer.partition.is_none() && node.life == Life::Running {
+            let (name, writer) = (partition_name(index), producer.writer.shared());
+            let partition = node.state.publish(&name, writer, &producer.config, Vec::new(), None).unwrap();
+            node.post(Input::Published(producer.partition.insert(partition).clone()));
         }
-        for producer in &mut self.producers {
-            (0..producer.config.subpartitions)
-                .for_each(|subpartition| _ = producer.writer.progress(subpartition));
-            assert_eq!(producer.writer.shared().used_bytes(), 0, "a buffer leaked");
+    }
+
+    fn write(&mut self, index: usize) -> bool {
+        let producer = &mut self.producers[index];
+        let (had_ended, acted) = (producer.ended.is_some(), producer.run(&mut self.rng));
+        if let Some(partition) =
+            producer.partition.as_ref().filter(|_| producer.ended.is_some() && !had_ended)
+        {
+            self.nodes[producer.node].state.end(partition);
         }
-        self.sides.into_iter().for_each(Side::check_all_returned);
+        acted
+    }
+
+    fn locate(&mut self, channel: usize) {
+        let consumer = &mut self.consumers[channel];
+        if consumer.located.is_none() && self.nodes[consumer.node].life == Life::Running {
+            consumer.located = Some((self.now, self.faults));
+            consumer.handle.locate(&consumer.address).unwrap();
+        }
+    }
+
+    fn cancel(&mut self, channel: usize) {
+        if self.consumers[channel].reader.take().is_some() {
+            self.check_ending(channel);
+        }
+    }
+
+    fn consume(&mut self, channel: usize) -> bool {
+        for (first, ready) in &self.gates {
+            let mut found = |entry: usize| self.consumers[first + entry].due = true;
+            ready.collect(&mut found);
+            ready.collect_shared(&mut found);
+        }
+        let consumer = &mut self.consumers[channel];
+        if !consumer.due || consumer.reader.is_none() {
+            return false;
+        }
+        let owed = match consumer.source {
+            Some((producer, subpartition)) => &mut self.producers[producer].owed[subpartition],
+            None => &mut Owed::default(),
+        };
+        if consumer.turn(owed, &mut self.rng, self.seen).is_some() {
+            self.check_ending(channel);
+        }
+        true
+    }
+
+    /// Ends one of a node's attempts to connect, as the handshakes would.
+    fn dial(&mut self, index: usize) -> bool {
+        let Some((dial, address)) = self.nodes[index].dials.pop_first() else { return false };
+        let leads_to = |node: &Node| node.life == Life::Running && addresses_of(node.host).contains(&address);
+        let transport = if address.to_string().starts_with("tcp") { Transport::Tcp } else { Transport::Shm };
+        let outcome = match self.nodes.iter().position(leads_to).filter(|_| !one_in(&mut self.rng, 8)) {
+            None => {
+                self.seen.failed_dials += 1;
+                Err(Error::new(ErrorKind::Unreachable, "the connection was refused"))
+            }
+            Some(_) if one_in(&mut self.rng, 100) => {
+                self.faults += 1;
+                Err(Error::new(ErrorKind::Denied, "the secret is wrong"))
+            }
+            Some(target) => Ok(self.connect(index, target, transport)),
+        };
+        self.nodes[index].post(Input::Dialed(dial, outcome));
+        true
+    }
+
+    /// Two nodes share one TCP connection, whichever of them dialed it.
+    fn connect(&mut self, dialer: usize, target: usize, transport: Transport) -> u64 {
+        for wire in self.wires.iter().filter(|wire| wire.is_open(0) && wire.is_open(1)) {
+            let is_tcp = matches!(wire.ends, Ends::Tcp(..));
+            if is_tcp == (transport == Transport::Tcp) && wire.nodes == [dialer, target] {
+                return wire.ids[0];
+            }
+            if is_tcp && transport == Transport::Tcp && wire.nodes == [target, dialer] {
+                self.nodes[target].post(Input::Admitted(wire.ids[0]));
+                return wire.ids[1];
+            }
+        }
+        self.wires.push(Wire::new(&self.nodes, [dialer, target], transport, self.now, &mut self.rng));
+        self.wires[self.wires.len() - 1].ids[0]
+    }
+
+    /// A few heartbeat intervals pass, in each of which the network moves as little as one byte.
+    fn tick(&mut self) {
+        for _ in 0..self.rng.usize(1..12) {
+            self.now += LIVENESS_TIMEOUT / 8;
+            for wire in &mut self.wires {
+                for side in 0..2 {
+                    let peer_is_open = wire.is_open(1 - side);
+                    let Ends::Tcp(ends, path) = &mut wire.ends else { continue };
+                    match ends[side].protocol.as_mut().map(|protocol| protocol.tick()) {
+                        Some(Ok(())) => {
+                            let silence: Duration = self.now - ends[side].heard_at;
+                            assert!(silence < LIVENESS_TIMEOUT, "a silent peer is taken for alive");
+                        }
+                        Some(Err(error)) => {
+                            assert!(*path != Path::Up || !peer_is_open, "a live peer is taken for dead");
+                            self.seen.timed_out += 1;
+                            wire.fail(side, &self.nodes[wire.nodes[side]], error);
+                        }
+                        None => {}
+                    }
+                }
+            }
+            for actor in [Actor::Send, Actor::Receive] {
+                (0..self.count(actor)).for_each(|index| _ = self.act(actor, index, 1));
+            }
+        }
     }
 }

@@ -9,9 +9,9 @@ use std::task::Wake;
 
 use fastrand::Rng;
 use tidegate_shm::{EventRoom, FlushMode, PoolConfig, RawEvent, RingState, Stall, Target, Writer};
-use tidegate_transport::limits;
 use tidegate_transport::proto::Announcement;
 use tidegate_transport::record::tag;
+use tidegate_transport::{PublishedPartition, limits};
 
 use crate::parts::{event, framed};
 use crate::seeds::{one_in, size};
@@ -68,7 +68,9 @@ struct Call {
 pub struct Producer {
     pub writer: Writer,
     pub config: PoolConfig,
-    pub side: usize,
+    pub node: usize,
+    /// `None` until it is published.
+    pub partition: Option<Arc<PublishedPartition>>,
     pub owed: Vec<Owed>,
     /// Whether records arrive without a call to flush.
     pub flushes_itself: bool,
@@ -87,7 +89,7 @@ pub struct Producer {
 }
 
 impl Producer {
-    pub fn new(rng: &mut Rng) -> Self {
+    pub fn new(node: usize, rng: &mut Rng) -> Self {
         let huge = one_in(rng, 200);
         let slots = 8 << rng.u32(..5);
         let config = PoolConfig {
@@ -112,7 +114,8 @@ impl Producer {
             flushes_itself: !matches!(mode, FlushMode::Manual),
             writer: Writer::create(config, mode).unwrap(),
             config,
-            side: rng.usize(..2),
+            node,
+            partition: None,
             owed: (0..config.subpartitions).map(|_| Owed::default()).collect(),
             ended: None,
             done: false,
@@ -139,14 +142,14 @@ impl Producer {
 
     /// One call, unless the writer sleeps and its doorbell has not rung.
     pub fn run(&mut self, rng: &mut Rng) -> bool {
-        if self.done || (self.asleep && !self.doorbell.take()) {
+        if self.done || (self.asleep && !self.take_ring()) {
             return false;
         }
         if self.call.is_none() && self.ended.is_none() {
             self.call = Some(self.choose(rng));
         }
         self.asleep = !self.attempt(rng) && {
-            self.doorbell.take();
+            self.take_ring();
             self.writer.shared().doorbell().prepare(Some(&self.doorbell.clone().into()));
             !self.attempt(rng)
         };
@@ -154,6 +157,11 @@ impl Producer {
             self.writer.shared().doorbell().cancel();
         }
         true
+    }
+
+    /// Whether the doorbell has rung. A ring from another process comes through its eventfd.
+    fn take_ring(&self) -> bool {
+        nix::unistd::read(self.writer.shared().doorbell().fd(), &mut [0; 8]).is_ok() | self.doorbell.take()
     }
 
     /// The call that waits times out.

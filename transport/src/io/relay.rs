@@ -1,4 +1,5 @@
-//! Waking tasks for those who cannot: other processes, which have only an eventfd, and the clock.
+//! Wakes an application's async task when another process rings its doorbell, or a deadline passes.
+//! Another process can only write an eventfd, and the application's executor may have no timer.
 
 use std::future::{Future, poll_fn};
 use std::pin::Pin;
@@ -9,14 +10,15 @@ use std::time::Instant;
 use tidegate_shm::Doorbell;
 use tokio::sync::oneshot;
 
-use super::{Command, Mailbox};
+use super::mailbox::Mailbox;
+use crate::proto::control::Input;
 use crate::{Error, ErrorExt};
 
 pub(super) async fn relay(doorbell: Arc<Doorbell>, mut dropped: oneshot::Receiver<()>, mailbox: Mailbox) {
     // It is never read here: the owner may be waiting on the same eventfd.
     let rung = match crate::io::watch::eventfd(doorbell.fd()) {
         Ok(rung) => rung,
-        Err(error) => return mailbox.post(Command::Stop(Error::os("watch a doorbell", &error))),
+        Err(error) => return mailbox.input(Input::Stop(Error::os("watch a doorbell", &error))),
     };
     poll_fn(|cx| {
         while let Poll::Ready(Ok(mut ready)) = rung.poll_read_ready(cx) {

@@ -4,14 +4,13 @@ use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::random;
-use crate::node::state::NodeState;
+use crate::node::state::{NodeState, random};
 use crate::proto::handshake::{HELLO_BYTES, Hello, Purpose, check_magic};
-use crate::{Config, Error, ErrorExt, ErrorKind, Result};
+use crate::{Config, Error, ErrorExt, ErrorKind, Features, Result};
 
-pub(super) trait Stream: AsyncRead + AsyncWrite + Unpin {}
+pub(super) trait AsyncSocket: AsyncRead + AsyncWrite + Unpin {}
 
-impl<T: AsyncRead + AsyncWrite + Unpin> Stream for T {}
+impl<T: AsyncRead + AsyncWrite + Unpin> AsyncSocket for T {}
 
 /// The error of a connection that failed before it was up. It is worth another try.
 pub(super) fn lost(peer: &str) -> impl Fn(io::Error) -> Error {
@@ -19,6 +18,10 @@ pub(super) fn lost(peer: &str) -> impl Fn(io::Error) -> Error {
         Some(libc::EMFILE) => Error::os(format_args!("connect to {peer}"), &error),
         _ => Error::new(ErrorKind::Unreachable, format!("cannot reach {peer}: {error}")).caused_by(&error),
     }
+}
+
+pub(super) fn cannot_set_up(error: io::Error) -> Error {
+    Error::os("set up a connection", &error)
 }
 
 /// Sets a TCP socket's options, before it connects or listens.
@@ -42,13 +45,14 @@ impl Greeting<'_> {
     /// Sends this node's hello, and returns its bytes.
     pub(super) async fn send(
         &self,
-        stream: &mut impl Stream,
+        stream: &mut impl AsyncSocket,
         peer: &str,
         purpose: Purpose,
         token: u128,
     ) -> Result<[u8; HELLO_BYTES]> {
         let hello = Hello {
             purpose,
+            features: Features::SUPPORTED,
             has_secret: self.0.config.secret.is_some(),
             liveness_timeout: self.0.config.liveness_timeout,
             incarnation: self.0.incarnation,
@@ -60,7 +64,11 @@ impl Greeting<'_> {
     }
 
     /// Reads the peer's hello, and gives up at the first byte that shows it is not one.
-    pub(super) async fn receive(&self, stream: &mut impl Stream, peer: &str) -> Result<[u8; HELLO_BYTES]> {
+    pub(super) async fn receive(
+        &self,
+        stream: &mut impl AsyncSocket,
+        peer: &str,
+    ) -> Result<[u8; HELLO_BYTES]> {
         let (mut bytes, mut filled) = ([0; HELLO_BYTES], 0);
         while filled < HELLO_BYTES {
             match stream.read(&mut bytes[filled..]).await.map_err(lost(peer))? {

@@ -8,99 +8,105 @@ use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::rc::Rc;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tidegate_shm::{ReadySet, SharedWriter};
+use tidegate_shm::{Memory, ReadySet, SharedWriter};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 
-use super::{Control, Shared, Task};
-use crate::io::ConnectionId;
+use super::mailbox::{ControlCommand, Mailbox};
+use super::tasks::{Task, TaskContext};
+use crate::proto::control::{Attachment, ConnectionId, Enclosure, Input};
 use crate::proto::message::Message;
-use crate::{Error, ErrorExt, limits};
+use crate::{Error, ErrorExt, Peer, limits};
 
 const CMSG_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 const BATCH_BYTES: usize = 32 << 10;
 
-/// Whose descriptors go with a message.
-pub(super) enum Enclosure {
-    None,
-    Gate(Arc<ReadySet>),
+/// An [`Enclosure`] while its message waits to be written.
+enum QueuedEnclosure {
+    /// Weak, so that gates that have given up on a stopped peer hold no descriptors.
+    Gate(Weak<ReadySet>),
     Memory(Arc<SharedWriter>),
 }
 
-impl Enclosure {
-    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+impl QueuedEnclosure {
+    fn send(&self, socket: &UnixStream, bytes: &[u8]) -> io::Result<usize> {
         match self {
-            Self::None => Vec::new(),
-            Self::Gate(ready) => ready.descriptors().into_iter().flatten().collect(),
-            Self::Memory(source) => source.descriptors().into(),
+            Self::Gate(ready) => {
+                // The requests of a gate that is gone still follow, so that their writers learn of the
+                // cancel. They need some ready set to name.
+                let stand_in = || ReadySet::new(ReadySet::MAX_CAPACITY).map(Arc::new);
+                let ready = ready.upgrade().map_or_else(stand_in, Ok)?;
+                send(socket, bytes, ready.descriptors().as_ref().map_or(&[], |descriptors| descriptors))
+            }
+            Self::Memory(writer) => send(socket, bytes, &writer.descriptors()),
         }
     }
 }
 
-type Socket = Rc<AsyncFd<Arc<UnixStream>>>;
+type WatchedSocket = Rc<AsyncFd<Arc<UnixStream>>>;
+type Outgoing = (Vec<u8>, Option<QueuedEnclosure>);
 
-pub(super) struct Pipe {
-    /// Whoever reads the peer's memory holds this too: while it is open, the peer reuses nothing.
-    pub(super) socket: Arc<UnixStream>,
-    send_queue: mpsc::UnboundedSender<(Vec<u8>, Enclosure)>,
+/// The two tasks that serve one socket. Dropping this ends both.
+pub(super) struct UnixConnection {
+    queue: mpsc::UnboundedSender<Outgoing>,
     unsent_bytes: Rc<Cell<usize>>,
-    writer: tokio::task::JoinHandle<()>,
+    writer: Task,
     _reader: Task,
 }
 
-impl Pipe {
+impl UnixConnection {
     pub(super) fn open(
-        control: &Control,
-        link: ConnectionId,
-        stream: tokio::net::UnixStream,
-        peer: &Arc<str>,
+        context: &TaskContext,
+        id: ConnectionId,
+        socket: Arc<UnixStream>,
+        peer: &Peer,
     ) -> io::Result<Self> {
-        let socket = Arc::new(stream.into_std()?);
-        let watched = Rc::new(crate::io::watch::socket(socket.clone())?);
-        let (send_queue, unsent) = mpsc::unbounded_channel();
+        let watched = Rc::new(super::watch::socket(socket)?);
+        let (queue, unsent) = mpsc::unbounded_channel();
         let unsent_bytes = Rc::new(Cell::new(0));
         let writing = write(watched.clone(), unsent, unsent_bytes.clone());
-        let (shared, to) = (control.shared(), peer.clone());
-        let writer = control.spawn(async move {
+        let (mailbox, name) = (context.mailbox.clone(), peer.name.clone());
+        let writer = context.spawn(async move {
             // The socket stays open: its end would tell the peer to reuse what is still read here.
             if let Err(error) = writing.await {
-                shared.borrow_mut().on_link_down(
-                    link,
-                    &Error::os(format_args!("write to {to}"), &error),
-                    false,
-                );
+                let error = Error::os(format_args!("write to {name}"), &error);
+                mailbox.input(Input::Disconnected { id, error, peer_is_gone: false });
             }
         });
-        let (shared, peer, backlog) = (control.shared(), peer.clone(), unsent_bytes.clone());
-        let reader = control.spawn_owned(async move {
-            let (error, peer_is_gone) = match read(&watched, &shared, link, &backlog).await {
-                Ok(()) => (Error::peer_lost(&peer, "it exited, or its node shut down"), true),
+        let (mailbox, name, backlog) = (context.mailbox.clone(), peer.name.clone(), unsent_bytes.clone());
+        let reader = context.spawn(async move {
+            let (error, peer_is_gone) = match read(&watched, &mailbox, id, &backlog).await {
+                Ok(()) => (Error::peer_lost(&name, "it exited, or its node shut down"), true),
                 Err(error) if error.kind() == io::ErrorKind::InvalidData => {
-                    (Error::protocol(&peer, error), false)
+                    (Error::protocol(&name, error), false)
                 }
-                Err(error) => (Error::peer_lost(&peer, error), false),
+                Err(error) => (Error::peer_lost(&name, &error).caused_by(&error), false),
             };
-            shared.borrow_mut().on_link_down(link, &error, peer_is_gone);
+            mailbox.input(Input::Disconnected { id, error, peer_is_gone });
         });
-        Ok(Self { socket, send_queue, unsent_bytes, writer, _reader: reader })
+        Ok(Self { queue, unsent_bytes, writer, _reader: reader })
     }
 
-    pub(super) fn send(&self, message: &Message, enclosure: Enclosure) {
+    pub(super) fn send(&self, message: &Message, enclosure: Option<Enclosure>) {
         let body = message.encode();
         let bytes = [&(body.len() as u32).to_le_bytes()[..], &body].concat();
         self.unsent_bytes.set(self.unsent_bytes.get() + weight(&bytes));
+        let enclosure = enclosure.map(|enclosure| match enclosure {
+            Enclosure::Gate(ready) => QueuedEnclosure::Gate(Arc::downgrade(&ready)),
+            Enclosure::Memory(writer) => QueuedEnclosure::Memory(writer),
+        });
         // The writer is gone only if the peer is, which the reader reports.
-        let _ = self.send_queue.send((bytes, enclosure));
+        let _ = self.queue.send((bytes, enclosure));
     }
 
     /// Stops reading. The task that is returned ends when all is written.
-    pub(super) fn into_writer(self) -> tokio::task::JoinHandle<()> {
+    pub(super) fn into_writer(self) -> Task {
         self.writer
     }
 }
@@ -111,15 +117,15 @@ fn weight(bytes: &[u8]) -> usize {
 }
 
 async fn write(
-    socket: Socket,
-    mut unsent: mpsc::UnboundedReceiver<(Vec<u8>, Enclosure)>,
+    socket: WatchedSocket,
+    mut unsent: mpsc::UnboundedReceiver<Outgoing>,
     unsent_bytes: Rc<Cell<usize>>,
 ) -> io::Result<()> {
     let mut next = unsent.recv().await;
     while let Some((mut bytes, mut enclosure)) = next.take() {
         unsent_bytes.set(unsent_bytes.get() - weight(&bytes));
         while let Ok(more) = unsent.try_recv() {
-            if bytes.len() >= BATCH_BYTES || !matches!(more.1, Enclosure::None) {
+            if bytes.len() >= BATCH_BYTES || more.1.is_some() {
                 next = Some(more);
                 break;
             }
@@ -128,11 +134,12 @@ async fn write(
         }
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            match socket
-                .async_io(Interest::WRITABLE, |socket| send(socket, rest, &enclosure.descriptors()))
-                .await
-            {
-                Ok(len) => (rest, enclosure) = (&rest[len..], Enclosure::None),
+            let attempt = |socket: &Arc<UnixStream>| match &enclosure {
+                Some(enclosure) => enclosure.send(socket, rest),
+                None => send(socket, rest, &[]),
+            };
+            match socket.async_io(Interest::WRITABLE, attempt).await {
+                Ok(len) => (rest, enclosure) = (&rest[len..], None),
                 Err(error) => match error.raw_os_error() {
                     // The kernel caps a user's descriptors in flight, and gives no notice when some land.
                     Some(libc::ETOOMANYREFS) => tokio::time::sleep(Duration::from_millis(1)).await,
@@ -174,11 +181,11 @@ fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<(usize, Option<V
     Ok((received.bytes, enclosed.then_some(descriptors)))
 }
 
-/// Hands messages to `control` until the peer closes its socket.
+/// Posts messages until the peer closes its socket.
 async fn read(
-    socket: &Socket,
-    control: &Shared,
-    link: ConnectionId,
+    socket: &WatchedSocket,
+    mailbox: &Mailbox,
+    id: ConnectionId,
     unsent_bytes: &Cell<usize>,
 ) -> io::Result<()> {
     let fault = |fault| io::Error::new(io::ErrorKind::InvalidData, fault);
@@ -202,13 +209,16 @@ async fn read(
             }
             let Some((body, after)) = body.split_at_checked(len) else { break };
             let message = Message::decode(body).map_err(fault)?;
-            let descriptors = match message {
-                Message::Gate { .. } | Message::Memory { .. } => {
-                    enclosures.pop_front().ok_or_else(|| fault("descriptors are missing"))?
+            let attachment = match message {
+                Message::Gate { .. } => {
+                    enclosures.pop_front().map(|fds| Attachment::Gate(map(fds, ReadySet::attach)))
                 }
-                _ => Vec::new(),
+                Message::Memory { .. } => {
+                    enclosures.pop_front().map(|fds| Attachment::Memory(map(fds, Memory::attach)))
+                }
+                _ => None,
             };
-            control.borrow_mut().on_message(link, message, descriptors);
+            mailbox.input(Input::Message(id, message, attachment));
             rest = after;
         }
         let left = filled - rest.len()..filled;
@@ -217,13 +227,20 @@ async fn read(
         if enclosures.len() > 1 {
             return Err(fault("it sends descriptors that nothing asked for"));
         }
+        // Read no more until these are handled, so that a peer cannot fill the mailbox.
+        let (reply, handled) = oneshot::channel();
+        mailbox.post(ControlCommand::Sync(reply));
+        let _ = handled.await;
         if unsent_bytes.get() > limits::MESSAGE_BACKLOG_BYTES {
             return Err(fault("it sends requests and reads no answers"));
         }
     }
 }
 
-/// The descriptors of a message, or the error of a process that had no room for them.
-pub(super) fn expect<const N: usize>(descriptors: Vec<OwnedFd>) -> io::Result<[OwnedFd; N]> {
-    descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))
+/// Maps a peer's memory. Too few descriptors mean that this process had no room for them.
+fn map<const N: usize, T>(
+    descriptors: Vec<OwnedFd>,
+    attach: fn([OwnedFd; N]) -> io::Result<T>,
+) -> io::Result<Arc<T>> {
+    attach(descriptors.try_into().map_err(|_| io::Error::from_raw_os_error(libc::EMFILE))?).map(Arc::new)
 }

@@ -1,0 +1,235 @@
+//! Accepting connections, and the listener's side of the handshake.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::future::Future;
+use std::io;
+use std::rc::Rc;
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
+use super::listen::Listener;
+use super::mailbox::{Established, PeerSocket};
+use super::tasks::{Task, TaskContext};
+use crate::node::state::random;
+use crate::proto::control::Input;
+use crate::proto::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
+use crate::{Error, ErrorExt, ErrorKind, Result, Transport, limits};
+
+/// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
+/// How long a client that has sent nothing keeps its place while others wait. A node sends its hello
+/// as soon as it is connected.
+const SILENT_GRACE: Duration = Duration::from_millis(100);
+/// Likewise for one that has sent its hello, and needs two more round trips.
+const HELLO_GRACE: Duration = Duration::from_secs(2);
+
+/// A handshake in progress.
+struct Pending {
+    _task: Task,
+    progress: Rc<HandshakeProgress>,
+}
+
+struct HandshakeProgress {
+    /// From this time on it must give way to a client that waits.
+    evictable_at: Cell<Instant>,
+    is_over: Cell<bool>,
+}
+
+/// The handshakes in progress on all listeners, oldest first.
+#[derive(Default)]
+struct Handshakes {
+    pending: RefCell<VecDeque<Pending>>,
+    one_ended: Notify,
+}
+
+impl Handshakes {
+    /// Waits until there is a place for one more. A client that has had its grace gives way, so silent
+    /// ones cannot lock real ones out, and real ones that come in a crowd do not push each other out.
+    async fn make_room(&self) {
+        loop {
+            let (index, evictable_at) = {
+                let mut pending = self.pending.borrow_mut();
+                pending.retain(|handshake| !handshake.progress.is_over.get());
+                let times = pending.iter().map(|handshake| handshake.progress.evictable_at.get());
+                match times.enumerate().min_by_key(|(_, at)| *at) {
+                    Some(first) if pending.len() >= limits::HANDSHAKES => first,
+                    _ => return,
+                }
+            };
+            if evictable_at <= Instant::now() {
+                self.pending.borrow_mut().remove(index);
+                return tracing::warn!("refused a connection: its handshake is slow, and other clients wait");
+            }
+            let _ = tokio::time::timeout_at(evictable_at, self.one_ended.notified()).await;
+        }
+    }
+
+    /// Runs a handshake under the node's deadline, and logs how it failed.
+    fn start<F: Future<Output = Result<()>> + 'static>(
+        self: &Rc<Self>,
+        context: &Rc<TaskContext>,
+        handshake: impl FnOnce(Answer) -> F,
+    ) {
+        let evictable_at = Cell::new(Instant::now() + SILENT_GRACE);
+        let progress = Rc::new(HandshakeProgress { evictable_at, is_over: Cell::new(false) });
+        let handshake = handshake(Answer { context: context.clone(), progress: progress.clone() });
+        let (timeout, all, own) =
+            (context.node.config.handshake_timeout, Rc::downgrade(self), progress.clone());
+        let task = context.spawn(async move {
+            match tokio::time::timeout(timeout, handshake).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) if error.kind() == ErrorKind::Unreachable => tracing::debug!("{error}"),
+                Ok(Err(error)) => tracing::warn!("refused a connection: {error}"),
+                Err(_) => tracing::warn!("refused a connection: no handshake within {timeout:?}"),
+            }
+            own.is_over.set(true);
+            all.upgrade().inspect(|all| all.one_ended.notify_waiters());
+        });
+        self.pending.borrow_mut().push_back(Pending { _task: task, progress });
+    }
+}
+
+/// Accepts on each listener until the tasks are dropped.
+pub(super) fn spawn(context: &Rc<TaskContext>, listeners: Vec<Listener>) -> Vec<Task> {
+    let handshakes = Rc::default();
+    let accept_all = |listener| context.spawn(accept(context.clone(), listener, Rc::clone(&handshakes)));
+    listeners.into_iter().map(accept_all).collect()
+}
+
+async fn accept(context: Rc<TaskContext>, listener: Listener, handshakes: Rc<Handshakes>) {
+    loop {
+        if let Err(error) = accept_one(&context, &listener, &handshakes).await {
+            tracing::debug!("{}", Error::os("accept a connection", &error));
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+        }
+        tokio::task::yield_now().await;
+    }
+}
+
+async fn accept_one(
+    context: &Rc<TaskContext>,
+    listener: &Listener,
+    handshakes: &Rc<Handshakes>,
+) -> io::Result<()> {
+    match *listener {
+        Listener::Tcp { ref socket, upgrades } => {
+            let (stream, from) = socket.accept().await?;
+            handshakes.make_room().await;
+            handshakes.start(context, |answer| answer.tcp(stream, from.to_string(), upgrades));
+        }
+        Listener::Unix { ref socket, needs_token, .. } => {
+            let (stream, _) = socket.accept().await?;
+            handshakes.make_room().await;
+            handshakes.start(context, |answer| answer.unix(stream, needs_token));
+        }
+    }
+    Ok(())
+}
+
+/// An upgrade token, good for one use while its TCP handshake lasts.
+struct Token<'a>(&'a TaskContext, u128);
+
+impl Drop for Token<'_> {
+    fn drop(&mut self) {
+        self.0.tokens.borrow_mut().remove(&self.1);
+    }
+}
+
+/// The listener's side of one handshake.
+struct Answer {
+    context: Rc<TaskContext>,
+    progress: Rc<HandshakeProgress>,
+}
+
+impl Answer {
+    /// The handshake up to the welcome. `admit` has the last word on a peer that knows the secret.
+    /// Returns `None` if the peer only came to inspect.
+    async fn greet(
+        &self,
+        stream: &mut impl AsyncSocket,
+        peer: &str,
+        offer: u128,
+        admit: impl FnOnce(&Hello) -> Status,
+    ) -> Result<Option<Hello>> {
+        let node = &self.context.node;
+        let greeting = Greeting(node);
+        let dialer = greeting.receive(stream, peer).await?;
+        self.progress.evictable_at.set(Instant::now() + HELLO_GRACE);
+        // Even a peer of another version gets a hello, from which it can tell what is wrong.
+        let listener = greeting.send(stream, peer, Purpose::Channels, 0).await?;
+        let hello = greeting.check(&dialer, peer)?;
+        let mut proof = [0; PROOF_BYTES];
+        stream.read_exact(&mut proof).await.map_err(lost(peer))?;
+        let transcript = Transcript { dialer, listener };
+        let status = match hello.purpose {
+            _ if !transcript.verify(Role::Dialer, greeting.secret(), &proof) => Status::WrongSecret,
+            Purpose::Inspect if !node.config.observable => Status::NotObservable,
+            _ if self.context.connections.borrow().len() >= limits::CONNECTIONS => Status::TooManyPeers,
+            _ => admit(&hello),
+        };
+        let mut welcome = Welcome { status, pid: 0, token: 0, proof: [0; PROOF_BYTES] };
+        if status == Status::Accepted {
+            let token = if hello.purpose == Purpose::Upgrade { offer } else { 0 };
+            let proof = transcript.prove(Role::Listener, greeting.secret());
+            welcome = Welcome { status, pid: std::process::id(), token, proof };
+        }
+        stream.write_all(&welcome.encode()).await.map_err(lost(peer))?;
+        if status != Status::Accepted {
+            return Err(Error::new(ErrorKind::Denied, format!("{peer}: {status:?}")));
+        }
+        if hello.purpose == Purpose::Inspect {
+            let body = (node.describe)(node.report());
+            let snapshot = [&(body.len() as u64).to_le_bytes()[..], &body].concat();
+            return stream.write_all(&snapshot).await.map(|()| None).map_err(lost(peer));
+        }
+        Ok(Some(hello))
+    }
+
+    async fn tcp(self, mut stream: TcpStream, name: String, upgrades: bool) -> Result<()> {
+        let context = &*self.context;
+        let token = Token(context, if upgrades { u128::from_le_bytes(random()?) | 1 } else { 0 });
+        let offer = |_: &Hello| {
+            context.tokens.borrow_mut().extend((token.1 != 0).then_some(token.1));
+            Status::Accepted
+        };
+        let Some(hello) = self.greet(&mut stream, &name, token.1, offer).await? else { return Ok(()) };
+        let wanted = stream.read_u8().await.map_err(lost(&name))? == choice::KEEP;
+        // Whichever connection stays, this peer has now passed a listener.
+        let admitted = context.peers.borrow_mut().admit(hello.incarnation);
+        admitted.into_iter().for_each(|id| context.mailbox.input(Input::Admitted(id)));
+        let reservation = wanted.then(|| context.reserve(hello.incarnation)).flatten();
+        stream.write_u8(choice::of(reservation.is_some())).await.map_err(lost(&name))?;
+        let Some(reservation) = reservation else { return Ok(()) };
+        let socket = PeerSocket::Tcp(stream.into_std().map_err(cannot_set_up)?, hello.liveness_timeout);
+        let peer = hello.peer(name, Transport::Tcp);
+        context.establish(Established { id: reservation.id, socket, peer, accepted: true }).await
+    }
+
+    async fn unix(self, mut stream: UnixStream, needs_token: bool) -> Result<()> {
+        let context = &*self.context;
+        let credentials = stream.peer_cred().map_err(lost("a local process"))?;
+        let name = format!("process {}", credentials.pid().unwrap_or(0));
+        let admit = |hello: &Hello| {
+            if !context.node.config.allows_user(credentials.uid()) {
+                Status::WrongUser
+            } else if needs_token
+                && hello.purpose != Purpose::Inspect
+                && !context.tokens.borrow_mut().remove(&hello.token)
+            {
+                Status::WrongToken
+            } else {
+                Status::Accepted
+            }
+        };
+        let Some(hello) = self.greet(&mut stream, &name, 0, admit).await? else { return Ok(()) };
+        let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
+        let peer = hello.peer(name, Transport::Shm);
+        context.establish(Established { id: context.node.new_id(), socket, peer, accepted: true }).await
+    }
+}

@@ -1,0 +1,41 @@
+//! Starting the node's own threads.
+
+use std::cell::Cell;
+use std::io;
+use std::thread::{Builder, JoinHandle};
+
+use nix::sys::signal::{SigSet, SigmaskHow, Signal};
+
+/// Signals that a thread brings on itself, and a profiler's. Each must reach the thread that it is for.
+const PER_THREAD_SIGNALS: [Signal; 7] = [
+    Signal::SIGSEGV,
+    Signal::SIGBUS,
+    Signal::SIGFPE,
+    Signal::SIGILL,
+    Signal::SIGTRAP,
+    Signal::SIGSYS,
+    Signal::SIGPROF,
+];
+
+thread_local! {
+    static IS_OWN: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Starts a thread that takes none of the host program's signals, and neither do those that it starts.
+pub(crate) fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
+    let mut blocked = SigSet::all();
+    PER_THREAD_SIGNALS.into_iter().for_each(|signal| blocked.remove(signal));
+    // A thread inherits its mask. Setting it from inside would leave a moment without.
+    let before = blocked.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+    let thread = Builder::new().name(name).spawn(move || {
+        IS_OWN.set(true);
+        body();
+    });
+    before.thread_set_mask()?;
+    thread
+}
+
+/// Whether [`spawn`] started the current thread.
+pub(crate) fn is_own() -> bool {
+    IS_OWN.get()
+}

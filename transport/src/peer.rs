@@ -1,0 +1,73 @@
+//! What a node knows of the node at the other end of a channel.
+
+use std::fmt;
+use std::ops::{BitAnd, BitOr};
+
+use serde::{Deserialize, Serialize};
+
+/// How a channel's bytes travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Within one node, read in place.
+    Thread,
+    /// Between nodes on one host, read in place.
+    Shm,
+    /// Over a TCP connection.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Thread => "thread",
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// A set of optional parts of the protocol. Each hello offers one, and a connection uses the parts
+/// that both offered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Features(pub u32);
+
+impl Features {
+    /// The empty set.
+    pub const NONE: Self = Self(0);
+    /// What this build offers.
+    pub const SUPPORTED: Self = Self::NONE;
+
+    /// Whether every part of `other` is in this set.
+    pub fn contains(self, other: Self) -> bool {
+        self & other == other
+    }
+}
+
+impl BitAnd for Features {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl BitOr for Features {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// The other end of a connection.
+#[derive(Debug)]
+pub struct Peer {
+    /// Its name in errors and metrics.
+    pub name: String,
+    /// How the channels to it travel.
+    pub transport: Transport,
+    /// What both ends offered.
+    pub features: Features,
+}

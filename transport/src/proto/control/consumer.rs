@@ -1,0 +1,431 @@
+//! The consumer's side of a channel's life.
+//!
+//! ```text
+//!              located                 connected          Parked            Opened
+//! Unlocated ─────────────► Dialing ───────────────► Asked ───────► Parked ─────────► Open
+//!                             ▲   connection lost     │ └───────────── Opened ─────────▲
+//!                             └───────────────────────┘
+//! ```
+//!
+//! A refusal, a timeout or any other loss of the connection cuts the channel. Closing it removes it
+//! from any state.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+use tidegate_shm::{Memory, Reader};
+
+use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, Enclosure};
+use super::connections::{Medium, THIS_NODE, UseCounts};
+use super::dialer::Dialer;
+use super::receiving::Receiving;
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader};
+use crate::node::gate::Request;
+use crate::proto::message::{Message, Refusal};
+use crate::proto::signals::SignalEntry;
+use crate::proto::{ConnectionCommand, Fault, RemoteReader};
+use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result, Transport, limits};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// Unlocated, dialing or asked. No producer has answered, so it can be asked for again.
+    Unanswered,
+    Parked,
+    Open,
+}
+
+struct RequestState {
+    request: Request,
+    stage: Stage,
+    /// Where it was asked for, while that connection is up.
+    connection: Option<ConnectionId>,
+    /// The connections that went down before they answered it.
+    lost_connections: u32,
+    /// On TCP: its entry with the I/O thread, and until it opens, its reader.
+    entry: Option<SignalEntry>,
+    remote: Option<RemoteReader>,
+    /// On shared memory: the partition, once it is open.
+    memory: Option<Arc<Memory>>,
+    /// Task events that wait for it to open.
+    held_events: Vec<Vec<u8>>,
+    /// When the request times out.
+    deadline: Option<Instant>,
+    /// Its place in [`Consumer::timers`], and how often that has fired.
+    timer: Option<Instant>,
+    timer_count: u32,
+}
+
+/// What this node has asked of one peer.
+#[derive(Default)]
+struct Asked {
+    channels: BTreeSet<ChannelId>,
+    /// The gates whose ready set the peer has.
+    gates: UseCounts,
+    /// The peer's partitions that are mapped here.
+    memories: BTreeMap<u64, Result<Arc<Memory>>>,
+}
+
+pub(super) struct Consumer {
+    requests: BTreeMap<ChannelId, RequestState>,
+    asked: BTreeMap<ConnectionId, Asked>,
+    timers: BTreeSet<(Instant, ChannelId)>,
+    dialer: Dialer,
+    pub(super) receiving: Receiving,
+}
+
+impl Consumer {
+    pub(super) fn new(node: &Arc<NodeState>) -> Self {
+        Self {
+            requests: BTreeMap::new(),
+            asked: BTreeMap::new(),
+            timers: BTreeSet::new(),
+            dialer: Dialer::new(node.incarnation as u64),
+            receiving: Receiving::new(node.clone()),
+        }
+    }
+
+    pub(super) fn on_request(&mut self, request: Request) {
+        let state = RequestState {
+            request,
+            stage: Stage::Unanswered,
+            connection: None,
+            lost_connections: 0,
+            entry: None,
+            remote: None,
+            memory: None,
+            held_events: Vec::new(),
+            deadline: None,
+            timer: None,
+            timer_count: 0,
+        };
+        self.requests.insert(state.request.handle.id, state);
+    }
+
+    pub(super) fn on_command(
+        &mut self,
+        out: &mut Connections,
+        now: Instant,
+        channel: ChannelId,
+        command: ChannelCommand,
+    ) {
+        let Some(state) = self.requests.get_mut(&channel) else { return };
+        let handle = state.request.handle.clone();
+        match command {
+            ChannelCommand::Locate => {
+                state.deadline = now.checked_add(handle.gate.retry_policy.timeout);
+                self.set_timer(now, channel);
+                self.route(out, now, &handle, None);
+            }
+            ChannelCommand::TaskEvent(payload) => match (state.stage, state.connection) {
+                (Stage::Open, Some(id)) => out.send(id, Message::TaskEvent { channel, payload }),
+                (Stage::Open, None) => {}
+                _ => state.held_events.push(payload),
+            },
+            ChannelCommand::Close => {
+                // If it waits only for a name to be looked up again, the node that had the name is
+                // still asked, so that its writer learns of the cancel.
+                if let Some(address) = handle.address()
+                    && self.dialer.stop_waiting(out, channel, address)
+                    && let Some(id) = self.dialer.route(address)
+                {
+                    self.ask(out, channel, id);
+                }
+                self.close(out, channel);
+            }
+        }
+    }
+
+    /// Asks for a channel on the connection to its address, or lets it wait for one.
+    fn route(
+        &mut self,
+        out: &mut Connections,
+        now: Instant,
+        handle: &ChannelHandle,
+        lost: Option<(u32, &Error)>,
+    ) {
+        let Some(address) = handle.address() else { return };
+        match self.dialer.route(address).filter(|_| !address.can_move()) {
+            _ if *address == Address::this_node() => self.ask(out, handle.id, THIS_NODE),
+            Some(id) => self.ask(out, handle.id, id),
+            None => self.dialer.wait_for(out, now, handle, address, lost),
+        }
+    }
+
+    pub(super) fn on_dialed(
+        &mut self,
+        out: &mut Connections,
+        now: Instant,
+        dial: DialId,
+        outcome: &Result<ConnectionId>,
+    ) {
+        for channel in self.dialer.on_dialed(out, now, dial, outcome) {
+            match outcome {
+                Ok(id) => self.ask(out, channel, *id),
+                Err(error) => self.cut(out, channel, error),
+            }
+        }
+    }
+
+    fn ask(&mut self, out: &mut Connections, channel: ChannelId, id: ConnectionId) {
+        let (Some(state), Some(connection)) = (self.requests.get_mut(&channel), out.get(id)) else { return };
+        let (handle, asked) = (state.request.handle.clone(), self.asked.entry(id).or_default());
+        let (gate, ready) = (handle.gate.id, || handle.gate.ready.clone());
+        match &connection.medium {
+            Medium::Tcp(signals) => {
+                let Some(entry) = signals.take() else {
+                    let most = limits::CONNECTION_CHANNELS;
+                    let limit =
+                        format!("an I/O thread carries at most {most} channels, and one per 4 KiB of budget");
+                    return self.cut(out, channel, &Error::new(ErrorKind::Limit, limit));
+                };
+                let (inbound, remote) = self.receiving.open(&handle, entry.signal.clone(), signals);
+                let inbound = Box::new(inbound);
+                out.command(id, ConnectionCommand::Receive { channel, entry: entry.signal.entry(), inbound });
+                (state.entry, state.remote) = (Some(entry), Some(remote));
+            }
+            _ if !asked.gates.add(gate) => {}
+            Medium::Unix(_) => {
+                out.actions.push_back(Action::Unix(
+                    id,
+                    Message::Gate { id: gate },
+                    Some(Enclosure::Gate(ready())),
+                ));
+            }
+            Medium::Loopback => {
+                out.loopback.push_back((Message::Gate { id: gate }, Some(Attachment::Gate(Ok(ready())))));
+            }
+        }
+        state.connection = Some(id);
+        asked.channels.insert(channel);
+        let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
+        out.send(id, Message::Open { channel, partition, subpartition, gate, entry: handle.index() as u32 });
+    }
+
+    /// The request, if it was sent on connection `id`. An answer can cross a close, so a miss is no fault.
+    fn asked_on(&mut self, id: ConnectionId, channel: ChannelId) -> Option<&mut RequestState> {
+        self.requests.get_mut(&channel).filter(|state| state.connection == Some(id))
+    }
+
+    pub(super) fn on_parked(&mut self, id: ConnectionId, channel: ChannelId) -> Result<(), Fault> {
+        match self.asked_on(id, channel) {
+            Some(state) if state.stage != Stage::Unanswered => return Err("it answered a request twice"),
+            Some(state) => state.stage = Stage::Parked,
+            None => {}
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_memory(
+        &mut self,
+        id: ConnectionId,
+        peer: &str,
+        memory: u64,
+        mapped: io::Result<Arc<Memory>>,
+    ) -> Result<(), Fault> {
+        let memories = &mut self.asked.entry(id).or_default().memories;
+        if memories.len() >= limits::CONNECTION_CHANNELS {
+            return Err("it sends more partitions than it may have channels");
+        }
+        let mapped = mapped.map_err(|error| match error.kind() {
+            io::ErrorKind::InvalidData => Error::protocol(peer, error),
+            _ => Error::os(format_args!("map a partition of {peer}"), &error),
+        });
+        memories.insert(memory, mapped);
+        Ok(())
+    }
+
+    pub(super) fn on_memory_gone(&mut self, id: ConnectionId, memory: u64) {
+        self.asked.entry(id).or_default().memories.remove(&memory);
+    }
+
+    pub(super) fn on_opened(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        memory: u64,
+        attachment: Option<Attachment>,
+    ) -> Result<(), Fault> {
+        let mapped = self.asked.get(&id).and_then(|asked| asked.memories.get(&memory)).cloned();
+        let (Some(state), Some(connection)) = (self.asked_on(id, channel), out.get(id)) else {
+            return Ok(());
+        };
+        // Without its guard the gate is gone, and its close is on the way.
+        let Some(guard) = state.request.close_guard.upgrade() else { return Ok(()) };
+        if state.stage == Stage::Open {
+            return Err("it opened a channel twice");
+        }
+        let chunks: ChunkReader = match (attachment, connection.medium) {
+            (Some(Attachment::Ring(lease, partition)), _) => lease.read((guard, partition)).into(),
+            (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
+                Ok(memory) => {
+                    let subpartition = state.request.handle.subpartition;
+                    let reader = Reader::attach(memory.clone(), subpartition, (guard, socket));
+                    state.memory = Some(memory);
+                    reader.map_err(|fault| fault.0)?.into()
+                }
+                Err(error) => {
+                    self.cut(out, channel, &error);
+                    return Ok(());
+                }
+            },
+            _ => {
+                // Once attached, the gate may read the end and stop the node at once. A guard that was
+                // still held here would post its close behind that stop.
+                drop(guard);
+                state.remote.take().ok_or("it opened a channel twice")?.into()
+            }
+        };
+        state.stage = Stage::Open;
+        if connection.peer.transport != Transport::Tcp {
+            state.request.minimum = None;
+        }
+        state.request.handle.attach(chunks, connection.peer);
+        for payload in std::mem::take(&mut state.held_events) {
+            out.send(id, Message::TaskEvent { channel, payload });
+        }
+        state.timer.take().inspect(|&at| _ = self.timers.remove(&(at, channel)));
+        Ok(())
+    }
+
+    pub(super) fn on_refused(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        peer: &str,
+        channel: ChannelId,
+        refusal: Refusal,
+    ) {
+        if let Some(RequestState { request: Request { handle, .. }, .. }) = self.asked_on(id, channel) {
+            let error = refusal.into_error(peer, &handle.partition, handle.subpartition);
+            self.cut(out, channel, &error);
+        }
+    }
+
+    pub(super) fn on_task_event_handled(
+        &mut self,
+        id: ConnectionId,
+        channel: ChannelId,
+    ) -> Result<(), Fault> {
+        let Some(state) = self.asked_on(id, channel) else { return Ok(()) };
+        let unhandled = &state.request.handle.unhandled_events;
+        let counted = unhandled.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
+        counted.map(drop).map_err(|_| "it handled a task event that was not sent")
+    }
+
+    /// Fails a channel for its gate. An open one closes later, when the gate is done with its memory.
+    fn cut(&mut self, out: &mut Connections, channel: ChannelId, error: &Error) {
+        let Some(state) = self.requests.get(&channel) else { return };
+        state.request.handle.cut(error);
+        // A local writer is told now, and not only when the gate looks.
+        state.memory.iter().for_each(|memory| memory.cancel(state.request.handle.subpartition));
+        if state.stage != Stage::Open {
+            self.close(out, channel);
+        }
+    }
+
+    /// Forgets a channel, and tells its producer.
+    fn close(&mut self, out: &mut Connections, channel: ChannelId) {
+        let Some(state) = self.requests.remove(&channel) else { return };
+        let handle = &state.request.handle;
+        state.timer.inspect(|&at| _ = self.timers.remove(&(at, channel)));
+        handle.address().inspect(|address| _ = self.dialer.stop_waiting(out, channel, address));
+        let Some(id) = state.connection else { return };
+        if state.entry.is_some() {
+            out.command(id, ConnectionCommand::StopReceiving(channel));
+        }
+        out.send(id, Message::Close { channel, finished: handle.ending.is_finished() });
+        let asked = self.asked.entry(id).or_default();
+        asked.channels.remove(&channel);
+        if asked.gates.remove(handle.gate.id) {
+            out.send(id, Message::GateGone { id: handle.gate.id });
+        }
+    }
+
+    /// Cuts the channels of a connection that is down. Those that it never answered dial again.
+    pub(super) fn on_disconnected(
+        &mut self,
+        out: &mut Connections,
+        now: Instant,
+        id: ConnectionId,
+        error: &Error,
+    ) {
+        self.dialer.forget_routes(id);
+        for channel in self.asked.remove(&id).unwrap_or_default().channels {
+            let Some(state) = self.requests.get_mut(&channel) else { continue };
+            (state.connection, state.entry, state.remote) = (None, None, None);
+            if state.stage == Stage::Unanswered && error.kind() == ErrorKind::PeerLost {
+                state.lost_connections = state.lost_connections.saturating_add(1);
+                let (handle, count) = (state.request.handle.clone(), state.lost_connections);
+                self.route(out, now, &handle, Some((count, error)));
+            } else {
+                self.cut(out, channel, error);
+            }
+        }
+    }
+
+    /// Cuts every channel. That also closes those that are not open, which matters on shared memory:
+    /// a kept record can hold the socket open, and the producer would go on to grant them.
+    pub(super) fn stop(&mut self, out: &mut Connections, cause: &Error) {
+        Vec::from_iter(self.requests.keys().copied())
+            .into_iter()
+            .for_each(|channel| self.cut(out, channel, cause));
+        self.requests.clear();
+        self.asked.clear();
+    }
+
+    /// Schedules a waiting request's next `producer_state` check, or else its timeout.
+    fn set_timer(&mut self, now: Instant, channel: ChannelId) {
+        let Some(state) = self.requests.get_mut(&channel) else { return };
+        let policy = &state.request.handle.gate.retry_policy;
+        let check_at = policy.check.as_ref().and_then(|_| now.checked_add(policy.backoff(state.timer_count)));
+        state.timer_count = state.timer_count.saturating_add(1);
+        state.timer = check_at.into_iter().chain(state.deadline).min();
+        self.timers.extend(state.timer.map(|at| (at, channel)));
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.timers.first().map(|(at, _)| *at).into_iter().chain(self.dialer.deadline()).min()
+    }
+
+    pub(super) fn on_time(&mut self, out: &mut Connections, now: Instant) {
+        while let Some(&(at, channel)) = self.timers.first().filter(|(at, _)| *at <= now) {
+            self.timers.remove(&(at, channel));
+            let Some(state) = self.requests.get(&channel) else { continue };
+            let (handle, overdue) =
+                (&state.request.handle, state.deadline.is_some_and(|deadline| deadline <= now));
+            let check = || handle.gate.retry_policy.check.as_ref().map_or(Ok(()), |check| check(handle));
+            let error = match catch_unwind(AssertUnwindSafe(check)) {
+                Ok(Ok(())) if overdue => self.timeout_error(handle),
+                Ok(Ok(())) => {
+                    self.set_timer(now, channel);
+                    continue;
+                }
+                Ok(Err(reason)) => Error::producer_failed(&handle.partition, &reason),
+                Err(_) => Error::panicked("the producer_state callback"),
+            };
+            self.cut(out, channel, &error);
+        }
+        self.dialer.on_time(out, now);
+    }
+
+    fn timeout_error(&self, handle: &ChannelHandle) -> Error {
+        let (partition, timeout) = (&handle.partition, handle.gate.retry_policy.timeout);
+        let address = handle.address().cloned().unwrap_or_else(Address::this_node);
+        let Some(last_error) = self.dialer.last_error(handle.id, &address) else {
+            let message = format!(
+                "partition \"{partition}\" was not registered at {address} within {timeout:?}; check its name"
+            );
+            return Error::new(ErrorKind::PartitionNotFound, message);
+        };
+        let advice = format!("gave up after {timeout:?}: is the producer running?");
+        match last_error {
+            Some(error) => error.reworded(ErrorKind::Unreachable, &advice),
+            None => Error::new(ErrorKind::Unreachable, format!("{address} does not answer; {advice}")),
+        }
+    }
+}

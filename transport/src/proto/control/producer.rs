@@ -1,0 +1,327 @@
+//! The producer's side of a channel's life.
+//!
+//! ```text
+//!        Open                 the partition is published
+//! ───┬──────────► Parked ───────────────────────────────► Served
+//!    └──────────── Open, for a published partition ──────────▲
+//! ```
+//!
+//! A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
+
+use std::collections::BTreeMap;
+use std::io;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use tidegate_shm::{ReadLease, ReadySet, Signal};
+
+use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
+use crate::channel::{ChannelId, EndReason};
+use crate::node::registry::Lookup;
+use crate::proto::message::{Message, Refusal};
+use crate::proto::signals::SignalEntry;
+use crate::proto::{ConnectionCommand, Fault, Outbound};
+use crate::{Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, limits};
+
+/// What a consumer asks for within a partition, and where it wants its signals.
+#[derive(Clone, Copy)]
+pub(super) struct OpenRequest {
+    pub(super) subpartition: u32,
+    pub(super) gate: u64,
+    pub(super) entry: u32,
+}
+
+/// Who reads a served subpartition's ring.
+enum RingReader {
+    /// A gate of this node, which holds the lease itself.
+    Gate,
+    /// A gate in another process. The lease is held here on its behalf.
+    Process(ReadLease),
+    /// An I/O thread.
+    Sender { _entry: SignalEntry },
+}
+
+enum ServedChannel {
+    /// It waits for the partition of this name.
+    Parked(String),
+    Served {
+        partition: Arc<PublishedPartition>,
+        subpartition: usize,
+        reader: RingReader,
+    },
+}
+
+/// What one peer has asked of this node.
+#[derive(Default)]
+struct Client {
+    channels: BTreeMap<ChannelId, ServedChannel>,
+    /// Its gates' ready sets, or why one could not be mapped.
+    gates: BTreeMap<u64, Result<Arc<ReadySet>, String>>,
+    /// The partitions that it has mapped.
+    memories: UseCounts,
+}
+
+pub(super) struct Producer {
+    node: Arc<NodeState>,
+    clients: BTreeMap<ConnectionId, Client>,
+    /// By the name of the partition that they wait for.
+    parked: BTreeMap<String, BTreeMap<(ConnectionId, ChannelId), OpenRequest>>,
+    parked_count: usize,
+}
+
+impl Producer {
+    pub(super) fn new(node: Arc<NodeState>) -> Self {
+        Self { node, clients: BTreeMap::new(), parked: BTreeMap::new(), parked_count: 0 }
+    }
+
+    fn client(&mut self, id: ConnectionId) -> &mut Client {
+        self.clients.entry(id).or_default()
+    }
+
+    pub(super) fn on_gate(
+        &mut self,
+        id: ConnectionId,
+        gate: u64,
+        mapped: io::Result<Arc<ReadySet>>,
+    ) -> Result<(), Fault> {
+        let gates = &mut self.client(id).gates;
+        if gates.len() >= limits::CONNECTION_CHANNELS {
+            return Err("it sends more gates than it may have channels");
+        }
+        let explain = |error| Error::os("map the gate in the producer's process", &error).to_string();
+        gates.insert(gate, mapped.map_err(explain));
+        Ok(())
+    }
+
+    pub(super) fn on_gate_gone(&mut self, id: ConnectionId, gate: u64) {
+        self.client(id).gates.remove(&gate);
+    }
+
+    pub(super) fn on_open(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        name: String,
+        request: OpenRequest,
+    ) -> Result<(), Fault> {
+        let channels = &mut self.clients.entry(id).or_default().channels;
+        if channels.contains_key(&channel) {
+            return Err("it asked for a channel twice");
+        }
+        let outcome = match self.node.registry.find(&name) {
+            _ if !out.up.get(&id).is_some_and(|connection| connection.admitted) => Err(Refusal::NotListening),
+            _ if channels.len() >= limits::CONNECTION_CHANNELS => Err(Refusal::Limit(format!(
+                "a connection carries at most {} channels",
+                limits::CONNECTION_CHANNELS
+            ))),
+            Lookup::Live(partition) => self.serve(out, id, channel, &partition, request),
+            Lookup::Consumed => Err(Refusal::Consumed),
+            Lookup::Failed(reason) => Err(Refusal::Failed(reason)),
+            Lookup::Unknown if self.parked_count >= limits::PARKED_REQUESTS => {
+                let most = limits::PARKED_REQUESTS;
+                Err(Refusal::Limit(format!("at most {most} requests may wait for their partitions")))
+            }
+            Lookup::Unknown => {
+                channels.insert(channel, ServedChannel::Parked(name.clone()));
+                self.parked.entry(name).or_default().insert((id, channel), request);
+                self.parked_count += 1;
+                out.send(id, Message::Parked { channel });
+                Ok(())
+            }
+        };
+        outcome.unwrap_or_else(|refusal| out.send(id, Message::Refused { channel, refusal }));
+        Ok(())
+    }
+
+    pub(super) fn on_published(&mut self, out: &mut Connections, partition: &Arc<PublishedPartition>) {
+        for ((id, channel), request) in self.parked.remove(&partition.name).into_iter().flatten() {
+            self.parked_count -= 1;
+            self.client(id).channels.remove(&channel);
+            let outcome = self.serve(out, id, channel, partition, request);
+            outcome.unwrap_or_else(|refusal| out.send(id, Message::Refused { channel, refusal }));
+        }
+    }
+
+    fn serve(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        partition: &Arc<PublishedPartition>,
+        request: OpenRequest,
+    ) -> Result<(), Refusal> {
+        let (Some(connection), client) = (out.get(id), self.client(id)) else { return Ok(()) };
+        let (subpartition, count) = (request.subpartition as usize, partition.subpartitions.len());
+        let status =
+            partition.subpartitions.get(subpartition).ok_or(Refusal::NoSuchSubpartition(count as u32))?;
+        if status.consumer.get().is_some() {
+            return Err(Refusal::Consumed);
+        }
+        let lend = |signal| {
+            let lease = partition.writer.lend(subpartition, signal).ok_or(Refusal::Consumed)?;
+            let _ = status.consumer.set(connection.peer.clone());
+            Ok(lease)
+        };
+        let gate_signal = || {
+            let ready = client.gates.get(&request.gate).cloned().transpose().map_err(Refusal::Limit)?;
+            let signal = ready.and_then(|ready| Signal::new(&ready, request.entry as usize));
+            signal.ok_or_else(|| Refusal::Limit("the gate has no such channel".into()))
+        };
+        let opened = Message::Opened { channel, memory: partition.id };
+        let reader = match &connection.medium {
+            Medium::Loopback => {
+                out.loopback
+                    .push_back((opened, Some(Attachment::Ring(lend(gate_signal()?)?, partition.clone()))));
+                RingReader::Gate
+            }
+            Medium::Unix(_) => {
+                let lease = lend(gate_signal()?)?;
+                if client.memories.add(partition.id) {
+                    let enclosure = Enclosure::Memory(partition.writer.clone());
+                    out.actions.push_back(Action::Unix(
+                        id,
+                        Message::Memory { id: partition.id },
+                        Some(enclosure),
+                    ));
+                }
+                out.send(id, opened);
+                RingReader::Process(lease)
+            }
+            Medium::Tcp(signals) => {
+                let limit =
+                    || Refusal::Limit("the producer's I/O thread carries as many channels as it may".into());
+                let entry = signals.take().ok_or_else(limit)?;
+                let chunks = lend(entry.signal.clone())?.read(partition.clone()).into();
+                let outbound = Box::new(Outbound::new(chunks, status.clone()));
+                out.command(
+                    id,
+                    ConnectionCommand::Serve { channel, entry: entry.signal.entry(), outbound, opened },
+                );
+                RingReader::Sender { _entry: entry }
+            }
+        };
+        client
+            .channels
+            .insert(channel, ServedChannel::Served { partition: partition.clone(), subpartition, reader });
+        Ok(())
+    }
+
+    pub(super) fn on_task_event(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        payload: &[u8],
+    ) {
+        let Some(ServedChannel::Served { partition, subpartition, .. }) =
+            self.client(id).channels.get(&channel)
+        else {
+            return;
+        };
+        let handle = || partition.on_task_event.iter().for_each(|handler| handler(*subpartition, payload));
+        if catch_unwind(AssertUnwindSafe(handle)).is_ok() {
+            return out.send(id, Message::TaskEventHandled { channel });
+        }
+        let failed = partition.clone();
+        failed.ending.set(EndReason::Broken(Error::panicked("the on_task_event callback")));
+        failed.wake_writer();
+        self.node.registry.retire(&failed);
+        self.report_failures(out, |partition| partition.id == failed.id);
+    }
+
+    /// Sends the consumers of failed partitions the reason, ahead of the data that precedes it.
+    fn report_failures(&self, out: &mut Connections, concerned: impl Fn(&PublishedPartition) -> bool) {
+        for (&id, client) in &self.clients {
+            for (&channel, state) in &client.channels {
+                if let ServedChannel::Served { partition, .. } = state
+                    && concerned(partition)
+                    && let Some(reason) = partition.failure_reason()
+                {
+                    out.send(id, Message::Refused { channel, refusal: Refusal::Failed(reason) });
+                }
+            }
+        }
+    }
+
+    pub(super) fn on_close(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        finished: bool,
+    ) -> Result<(), Fault> {
+        if let Some(ServedChannel::Served { partition, subpartition, reader: RingReader::Sender { .. } }) =
+            self.client(id).channels.get(&channel)
+            && finished
+            && !partition.subpartitions[*subpartition].end_sent.load(Relaxed)
+        {
+            return Err("it acknowledged an end that was not sent");
+        }
+        self.end(out, id, channel, if finished { EndReason::Finished } else { EndReason::Cancelled }, true);
+        Ok(())
+    }
+
+    /// Ends every channel of a connection. `vacated` is as for [`Producer::end`].
+    pub(super) fn end_all(&mut self, out: &mut Connections, id: ConnectionId, error: &Error, vacated: bool) {
+        while let Some(&channel) = self.client(id).channels.keys().next() {
+            self.end(out, id, channel, EndReason::Broken(error.clone()), vacated);
+        }
+        self.clients.remove(&id);
+    }
+
+    /// Records how a channel ended, and then lets go of its ring. `vacated` says that the consumer
+    /// can no longer be looking at the pool, so what it held may be reused.
+    fn end(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        reason: EndReason,
+        vacated: bool,
+    ) {
+        let (partition, subpartition, reader) = match self.client(id).channels.remove(&channel) {
+            Some(ServedChannel::Served { partition, subpartition, reader }) => {
+                (partition, subpartition, reader)
+            }
+            Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
+            None => return,
+        };
+        // A local consumer that cancels in its ring and then exits has still cancelled.
+        let cancelled_first = matches!((&reader, &reason), (RingReader::Process(lease), EndReason::Broken(error))
+            if error.kind() == ErrorKind::PeerLost && lease.is_cancelled());
+        partition.subpartitions[subpartition].ending.set(if cancelled_first {
+            EndReason::Cancelled
+        } else {
+            reason
+        });
+        match reader {
+            RingReader::Gate => {}
+            RingReader::Process(lease) if vacated => drop(lease),
+            RingReader::Process(lease) => lease.revoke(),
+            RingReader::Sender { .. } => out.command(id, ConnectionCommand::StopServing(channel)),
+        }
+        if self.client(id).memories.remove(partition.id) {
+            out.send(id, Message::MemoryGone { id: partition.id });
+        }
+        if partition.leave() {
+            self.node.registry.retire(&partition);
+        }
+    }
+
+    fn unpark(&mut self, name: &str, id: ConnectionId, channel: ChannelId) {
+        let Some(parked) = self.parked.get_mut(name) else { return };
+        self.parked_count -= usize::from(parked.remove(&(id, channel)).is_some());
+        if parked.is_empty() {
+            self.parked.remove(name);
+        }
+    }
+
+    pub(super) fn stop(&mut self, out: &mut Connections, cause: &Error) {
+        self.report_failures(out, |_| true);
+        while let Some(&id) = self.clients.keys().next() {
+            self.end_all(out, id, cause, false);
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Connections between the nodes: real protocol on both ends, and queues for sockets.
+
+use std::collections::VecDeque;
+use std::io::Read;
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use fastrand::Rng;
+use tidegate_shm::{Memory, ReadySet};
+use tidegate_transport::proto::control::{Attachment, ConnectionId, Enclosure, Input, Medium};
+use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::{Connection, RecvBuffer, Slices};
+use tidegate_transport::{Error, ErrorExt, Features, Peer, Transport};
+
+use super::node::Node;
+use crate::parts::gathered;
+use crate::seeds::one_in;
+
+pub const LIVENESS_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Path {
+    Up,
+    /// It forwards nothing, and tells nobody.
+    Silent,
+    Reset,
+}
+
+/// One node's end of a TCP connection.
+pub struct TcpEnd {
+    /// `None` once it is closed.
+    pub protocol: Option<Connection>,
+    /// When it last read something.
+    pub heard_at: Instant,
+    incoming: VecDeque<u8>,
+    socket_bytes: usize,
+    buffer: RecvBuffer,
+    /// Written bytes that the "kernel" still reads from the pool, as in a send without a copy.
+    lent_bytes: usize,
+    delays_reuse: bool,
+}
+
+/// One node's end of a Unix socket.
+pub struct UnixEnd {
+    /// The control thread's hold on the socket, until it disconnects.
+    held: Option<Arc<()>>,
+    /// The socket is open while anyone holds it.
+    socket: Weak<()>,
+    incoming: VecDeque<(Message, Option<Attachment>)>,
+}
+
+#[allow(clippy::large_enum_variant)]
+pub enum Ends {
+    Tcp([TcpEnd; 2], Path),
+    Unix([UnixEnd; 2]),
+}
+
+/// A connection. Side 0 dialed.
+pub struct Wire {
+    pub nodes: [usize; 2],
+    pub ids: [ConnectionId; 2],
+    pub ends: Ends,
+}
+
+impl Wire {
+    /// Connects two nodes, and tells both.
+    pub fn new(all: &[Node], nodes: [usize; 2], transport: Transport, now: Instant, rng: &mut Rng) -> Self {
+        let ends = match transport {
+            Transport::Tcp => Ends::Tcp([(); 2].map(|()| TcpEnd::new(now, rng)), Path::Up),
+            _ => Ends::Unix([(); 2].map(|()| {
+                let socket = Arc::new(());
+                UnixEnd { socket: Arc::downgrade(&socket), held: Some(socket), incoming: VecDeque::new() }
+            })),
+        };
+        let ids = nodes.map(|node| all[node].state.new_id());
+        for side in 0..2 {
+            let node = &all[nodes[side]];
+            let medium = match &ends {
+                Ends::Tcp(..) => Medium::Tcp(node.signals.clone()),
+                Ends::Unix(ends) => Medium::Unix(ends[side].held.clone().unwrap()),
+            };
+            let peer = Arc::new(Peer { name: "peer".into(), transport, features: Features::SUPPORTED });
+            node.post(Input::Connected { id: ids[side], peer, medium, admitted: side == 1 });
+        }
+        Self { nodes, ids, ends }
+    }
+
+    pub fn is_open(&self, side: usize) -> bool {
+        match &self.ends {
+            Ends::Tcp(ends, _) => ends[side].protocol.is_some(),
+            Ends::Unix(ends) => ends[side].held.is_some(),
+        }
+    }
+
+    pub fn protocol(&mut self, side: usize) -> Option<&mut Connection> {
+        let Ends::Tcp(ends, _) = &mut self.ends else { return None };
+        ends[side].protocol.as_mut()
+    }
+
+    /// Sends a message on a Unix socket. Its descriptors are mapped anew, as by another process.
+    pub fn send_message(&mut self, side: usize, message: Message, enclosure: Option<Enclosure>) {
+        let Ends::Unix(ends) = &mut self.ends else { panic!("{message:?} was meant for a Unix socket") };
+        let pass = |fd: BorrowedFd<'_>| fd.try_clone_to_owned().unwrap();
+        let attachment = enclosure.map(|enclosure| match enclosure {
+            Enclosure::Gate(ready) => {
+                Attachment::Gate(ReadySet::attach(ready.descriptors().unwrap().map(pass)).map(Arc::new))
+            }
+            Enclosure::Memory(writer) => {
+                Attachment::Memory(Memory::attach(writer.descriptors().map(pass)).map(Arc::new))
+            }
+        });
+        if ends[1 - side].held.is_some() {
+            ends[1 - side].incoming.push_back((message, attachment));
+        }
+    }
+
+    /// Writes up to `most_bytes`, or gives some written bytes back. False if there was nothing to do.
+    pub fn send(&mut self, side: usize, most_bytes: usize) -> bool {
+        let Ends::Tcp(ends, _) = &mut self.ends else { return false };
+        let [end, peer] = ends.get_disjoint_mut([side, 1 - side]).unwrap();
+        let Some(protocol) = &mut end.protocol else { return false };
+        let reusable_bytes = end.lent_bytes.min(most_bytes);
+        protocol.on_reusable(reusable_bytes);
+        end.lent_bytes -= reusable_bytes;
+        if !protocol.wants_to_send() {
+            return reusable_bytes > 0;
+        }
+        protocol.fill_batch().unwrap();
+        let mut slices = Slices::default();
+        protocol.to_transmit(&mut slices);
+        let bytes = gathered(&slices, most_bytes.min(peer.socket_bytes - peer.incoming.len()));
+        let blocked = bytes.is_empty() && !slices.is_empty();
+        peer.incoming.extend(&bytes);
+        protocol.on_written(bytes.len());
+        if end.delays_reuse {
+            end.lent_bytes += bytes.len();
+        } else {
+            protocol.on_reusable(bytes.len());
+        }
+        !blocked || reusable_bytes > 0
+    }
+
+    /// Reads up to `most_bytes`, or one message, or the end. False if there was nothing to read.
+    pub fn receive(&mut self, side: usize, node: &mut Node, now: Instant, most_bytes: usize) -> bool {
+        let (id, lost) = (self.ids[side], Error::peer_lost("peer", "the connection was closed"));
+        let outcome = match &mut self.ends {
+            Ends::Tcp(ends, path) if ends[side].protocol.is_none() || *path == Path::Silent => return false,
+            Ends::Tcp(_, Path::Reset) => Err(lost),
+            Ends::Tcp(ends, _) if !ends[side].incoming.is_empty() => {
+                ends[side].receive(id, node, now, most_bytes)
+            }
+            Ends::Tcp(ends, _) if ends[1 - side].protocol.is_none() => Err(lost),
+            Ends::Tcp(..) => return false,
+            Ends::Unix(ends) => match ends[side].incoming.pop_front() {
+                Some((message, attachment)) => {
+                    node.post(Input::Message(id, message, attachment));
+                    Ok(())
+                }
+                None if ends[side].held.is_some() && ends[1 - side].socket.strong_count() == 0 => Err(lost),
+                None => return false,
+            },
+        };
+        outcome.unwrap_or_else(|error| self.fail(side, node, error));
+        true
+    }
+
+    /// Closes one end, and tells its node why.
+    pub fn fail(&mut self, side: usize, node: &Node, error: Error) {
+        assert_eq!(error.kind(), tidegate_transport::ErrorKind::PeerLost, "{error}");
+        let peer_is_gone = matches!(self.ends, Ends::Unix(_));
+        node.post(Input::Disconnected { id: self.ids[side], error, peer_is_gone });
+        self.close(side, node);
+    }
+
+    pub fn close(&mut self, side: usize, node: &Node) {
+        match &mut self.ends {
+            Ends::Tcp(ends, _) => {
+                node.discard(ends[side].protocol.take());
+                ends[side].buffer = RecvBuffer::default();
+            }
+            Ends::Unix(ends) => (ends[side].held, ends[side].incoming) = Default::default(),
+        }
+    }
+}
+
+impl TcpEnd {
+    fn new(now: Instant, rng: &mut Rng) -> Self {
+        Self {
+            protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT)),
+            heard_at: now,
+            incoming: VecDeque::new(),
+            socket_bytes: 512 << rng.u32(..10),
+            buffer: RecvBuffer::default(),
+            lent_bytes: 0,
+            delays_reuse: one_in(rng, 3),
+        }
+    }
+
+    fn receive(
+        &mut self,
+        id: ConnectionId,
+        node: &mut Node,
+        now: Instant,
+        most_bytes: usize,
+    ) -> Result<(), Error> {
+        let protocol = self.protocol.as_mut().unwrap();
+        let (space, _) = self.buffer.space(node.slabs.as_mut().filter(|_| protocol.is_receiving()));
+        let len = space.len().min(most_bytes).min(self.incoming.len());
+        assert!(len > 0, "the receive buffer has no space");
+        self.incoming.read_exact(&mut space[..len]).unwrap();
+        self.buffer.filled(len);
+        self.heard_at = now;
+        protocol.receive(&mut self.buffer, node.slabs.as_ref(), |message, _| {
+            node.post(Input::Message(id, message, None))
+        })
+    }
+}
