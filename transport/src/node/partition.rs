@@ -59,6 +59,10 @@ impl PublishedPartition {
 
     /// The writer's error for a subpartition whose ring it has found in `state`, which is not open.
     pub fn why_closed(&self, subpartition: usize, state: RingState) -> Error {
+        // A consumer that is told of the partition's failure closes its ring, which is not the cause.
+        if let Err(error) = self.check_running() {
+            return error;
+        }
         let status = &self.subpartitions[subpartition];
         let peer = status.consumer.get().map_or("the consumer", |peer| &peer.name);
         let shown_by_ring = match state {

@@ -43,8 +43,8 @@ struct RequestState {
     stage: Stage,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
-    /// The connections that went down before they answered it.
-    lost_connections: u32,
+    /// The dials that failed, and the connections that went down before they answered it.
+    failed_attempts: u32,
     /// On TCP: its entry with the I/O thread, and until it opens, its reader.
     entry: Option<SignalEntry>,
     remote: Option<RemoteReader>,
@@ -93,7 +93,7 @@ impl Consumer {
             request,
             stage: Stage::Unanswered,
             connection: None,
-            lost_connections: 0,
+            failed_attempts: 0,
             entry: None,
             remote: None,
             memory: None,
@@ -162,7 +162,9 @@ impl Consumer {
         dial: DialId,
         outcome: &Result<ConnectionId>,
     ) {
-        for channel in self.dialer.on_dialed(out, now, dial, outcome) {
+        let (channels, failures) = self.dialer.on_dialed(out, now, dial, outcome);
+        for channel in channels {
+            self.requests.entry(channel).and_modify(|state| state.failed_attempts = failures);
             match outcome {
                 Ok(id) => self.ask(out, channel, *id),
                 Err(error) => self.cut(out, channel, error),
@@ -359,8 +361,8 @@ impl Consumer {
             let Some(state) = self.requests.get_mut(&channel) else { continue };
             (state.connection, state.entry, state.remote) = (None, None, None);
             if state.stage == Stage::Unanswered && error.kind() == ErrorKind::PeerLost {
-                state.lost_connections = state.lost_connections.saturating_add(1);
-                let (handle, count) = (state.request.handle.clone(), state.lost_connections);
+                state.failed_attempts = state.failed_attempts.saturating_add(1);
+                let (handle, count) = (state.request.handle.clone(), state.failed_attempts);
                 self.route(out, now, &handle, Some((count, error)));
             } else {
                 self.cut(out, channel, error);

@@ -52,8 +52,8 @@ impl Dialer {
         self.routes.retain(|_, route| *route != connection);
     }
 
-    /// Makes `channel` wait for a connection to `address`. If connections went down before they
-    /// answered it, `lost` has their number and the last one's error, and they count as failed attempts.
+    /// Makes `channel` wait for a connection to `address`. If one went down before it answered,
+    /// `lost` has the number of failed attempts, that one included, and its error.
     pub(super) fn wait_for(
         &mut self,
         out: &mut Connections,
@@ -107,15 +107,16 @@ impl Dialer {
         dial.waiting.contains(&channel).then_some(dial.last_error.as_ref())
     }
 
-    /// Takes an attempt's outcome. Returns the channels that waited for it, unless it will be retried.
+    /// Takes an attempt's outcome. Unless it will be retried, returns the channels that waited for it,
+    /// and how many attempts failed before.
     pub(super) fn on_dialed(
         &mut self,
         out: &Connections,
         now: Instant,
         id: DialId,
         outcome: &Result<ConnectionId>,
-    ) -> BTreeSet<ChannelId> {
-        let Some(dial) = self.dials.get_mut(&id) else { return BTreeSet::new() };
+    ) -> (BTreeSet<ChannelId>, u32) {
+        let Some(dial) = self.dials.get_mut(&id) else { return Default::default() };
         let retry = match outcome {
             // It may have gone down while the outcome was on its way here.
             Ok(connection) => !out.up.contains_key(connection),
@@ -125,12 +126,12 @@ impl Dialer {
             dial.failures = dial.failures.saturating_add(1);
             dial.last_error = outcome.clone().err().or(dial.last_error.take());
             self.retry_later(now, id);
-            return BTreeSet::new();
+            return Default::default();
         }
         if let Ok(connection) = outcome {
             self.routes.insert(dial.address.clone(), *connection);
         }
-        self.remove(id).map(|dial| dial.waiting).unwrap_or_default()
+        self.remove(id).map(|dial| (dial.waiting, dial.failures)).unwrap_or_default()
     }
 
     /// Waits for the backoff and up to half as long again, so that consumers that failed together do not
