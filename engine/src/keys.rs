@@ -122,13 +122,20 @@ impl KeyGroups {
     /// The group of `key`.
     #[inline]
     pub fn group(&self, key: impl Key) -> usize {
-        (murmur(key.hash_code()) % self.groups) as usize
+        // The default number of groups is a power of two, which spares each record two divisions.
+        let hash = murmur(key.hash_code());
+        (if self.groups.is_power_of_two() { hash & (self.groups - 1) } else { hash % self.groups }) as usize
     }
 
     /// The consumer that owns `key`.
     #[inline]
     pub fn subpartition(&self, key: impl Key) -> usize {
-        (self.group(key) as u32 * self.consumers / self.groups) as usize
+        let scaled = self.group(key) as u32 * self.consumers;
+        (if self.groups.is_power_of_two() {
+            scaled >> self.groups.trailing_zeros()
+        } else {
+            scaled / self.groups
+        }) as usize
     }
 
     /// The consumer that owns `group`, or `None` if there is no such group. To rescale, keep state

@@ -57,7 +57,9 @@ pub use input::{
 pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
 pub use node::{Node, NodeBuilder};
-pub use partition::{Claim, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record};
+pub use partition::{
+    Claim, Destination, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
+};
 pub use tidegate_transport::{Address, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport};
 pub use wait::Wait;
 

@@ -36,7 +36,7 @@ pub struct NodeMetrics {
     pub connections: usize,
     /// Whether `membarrier` is allowed. If not, each write pays for a fence.
     pub membarrier: bool,
-    /// Its open partitions.
+    /// Its open partitions, and those that have ended while consumers still hold their memory.
     pub partitions: Vec<PartitionMetrics>,
     /// Its open gates.
     pub gates: Vec<GateMetrics>,
@@ -49,10 +49,14 @@ pub struct NodeMetrics {
 pub struct PartitionMetrics {
     /// Its name.
     pub name: String,
-    /// The size of its shared memory.
+    /// Whether it was finished or failed.
+    pub finished: bool,
+    /// The shared memory that it may use. Pages are committed only as they are needed.
     pub pool_bytes: u64,
     /// The part of that in buffers that were in use when the writer last looked.
     pub pool_used_bytes: u64,
+    /// What it holds of the node's budget.
+    pub charged_bytes: u64,
     /// How long its writer has waited for room.
     pub backpressured: Duration,
     /// Its subpartitions, in order.
@@ -78,10 +82,12 @@ pub struct SubpartitionMetrics {
     pub buffers: u64,
     /// Bytes in filled buffers that are not read, or not sent, yet.
     pub queued_bytes: u64,
+    /// Buffers in which a local consumer keeps records. Each holds a finished partition's memory.
+    pub kept_buffers: u64,
     /// Its unspent credit, on TCP.
     pub credit_bytes: u64,
-    /// How long the writer has waited for this subpartition. A call that is refused for lack of
-    /// room starts a wait too, which lasts until the writer asks again and finds some.
+    /// How long the writer has waited for this subpartition's consumer. A call that is refused for
+    /// lack of room starts a wait too, which lasts until the writer asks for the same again and gets it.
     pub backpressured: Duration,
 }
 

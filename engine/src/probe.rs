@@ -7,11 +7,10 @@ use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
-use tidegate_transport::{
-    ChannelGauges, ChannelHandle, NodeHandle, NodeReport, PublishedPartition, Transport, lock,
-};
+use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeReport, Transport, lock};
 
-use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+use crate::partition::PartitionProbes;
+use crate::{ChannelMetrics, GateMetrics, NodeMetrics};
 
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
 
@@ -59,43 +58,10 @@ impl Stopwatch {
         }
     }
 
-    fn elapsed(&self) -> Duration {
+    pub(crate) fn elapsed(&self) -> Duration {
         let word = self.0.load(Relaxed);
         let twice = if word & 1 == 1 { word - 1 + twice_nanos(Instant::now()) } else { word };
         Duration::from_nanos(twice.max(0) as u64 / 2)
-    }
-}
-
-pub(crate) struct PartitionProbe {
-    pub(crate) published: Arc<PublishedPartition>,
-    pub(crate) backpressured: Box<[Stopwatch]>,
-}
-
-impl PartitionProbe {
-    pub(crate) fn snapshot(&self) -> PartitionMetrics {
-        let PublishedPartition { name, writer, subpartitions, size_bytes, .. } = &*self.published;
-        let subpartition = |index: usize| {
-            let (totals, consumer) = (writer.totals(index), subpartitions[index].consumer.get());
-            SubpartitionMetrics {
-                index,
-                transport: consumer.map(|peer| peer.transport),
-                peer: consumer.map(|peer| peer.name.clone()),
-                records: totals.records,
-                bytes: totals.bytes,
-                buffers: totals.buffers,
-                queued_bytes: writer.gauge(index).queued_bytes(),
-                credit_bytes: subpartitions[index].credit_bytes.load(Relaxed),
-                backpressured: self.backpressured[index].elapsed(),
-            }
-        };
-        let subpartitions: Vec<_> = (0..subpartitions.len()).map(subpartition).collect();
-        PartitionMetrics {
-            name: name.clone(),
-            pool_bytes: *size_bytes as u64,
-            pool_used_bytes: writer.used_bytes(),
-            backpressured: subpartitions.iter().map(|subpartition| subpartition.backpressured).sum(),
-            subpartitions,
-        }
     }
 }
 
@@ -304,7 +270,7 @@ impl<T> Drop for Listed<T> {
 #[derive(Default)]
 pub(crate) struct NodeProbe {
     pub(crate) addresses: OnceLock<Vec<String>>,
-    pub(crate) partitions: ProbeList<PartitionProbe>,
+    pub(crate) partitions: PartitionProbes,
     pub(crate) gates: ProbeList<GateProbe>,
 }
 
@@ -323,7 +289,7 @@ impl NodeProbe {
             copied_bytes: report.copied_bytes,
             connections: report.connections,
             membarrier: tidegate_shm::has_membarrier(),
-            partitions: self.partitions.alive().iter().map(|probe| probe.snapshot()).collect(),
+            partitions: self.partitions.snapshot(),
             gates: self.gates.alive().iter().map(|probe| probe.snapshot()).collect(),
         }
     }

@@ -31,6 +31,7 @@ const NODE: &[Series<NodeMetrics>] = &[
 const PARTITION: &[Series<PartitionMetrics>] = &[
     ("tidegate_partition_pool_bytes", "The size of the partition's pool.", Gauge(Unit::Bytes, |m| m.pool_bytes as f64)),
     ("tidegate_partition_pool_used_bytes", "The part of the pool that is in use.", Gauge(Unit::Bytes, |m| m.pool_used_bytes as f64)),
+    ("tidegate_partition_charged_bytes", "What the partition holds of the node's budget.", Gauge(Unit::Bytes, |m| m.charged_bytes as f64)),
     ("tidegate_partition_backpressured_seconds", "All the time that the writer has waited for room.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
 ];
 
@@ -40,6 +41,7 @@ const SUBPARTITION: &[Series<SubpartitionMetrics>] = &[
     ("tidegate_subpartition_bytes_total", "Bytes written, with headers and padding.", Counter(Unit::Bytes, |m| m.bytes)),
     ("tidegate_subpartition_buffers_total", "Buffers written.", Counter(Unit::Count, |m| m.buffers)),
     ("tidegate_subpartition_queued_bytes", "Bytes that wait for the consumer.", Gauge(Unit::Bytes, |m| m.queued_bytes as f64)),
+    ("tidegate_subpartition_kept_buffers", "Buffers in which the consumer keeps records.", Gauge(Unit::Count, |m| m.kept_buffers as f64)),
     ("tidegate_subpartition_credit_bytes", "Bytes that the consumer has room for.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
     ("tidegate_subpartition_backpressured_seconds", "All the time that the writer has waited for this consumer.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
 ];

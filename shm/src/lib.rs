@@ -3,12 +3,13 @@
 //! This crate moves bytes and knows nothing of records or checkpoints. It is internal to the
 //! `tidegate` crate and makes no promise of a stable API.
 //!
-//! A [`Writer`] fills buffers of one pool and publishes them on *subpartitions*. Each subpartition is a ring with
+//! A [`Writer`] fills buffers of one pool and publishes them on *subpartitions*. Each has a ring with
 //! one [`Reader`], in this process or another. A reader learns of data through its [`ReadySet`],
 //! and either side sleeps on a [`Doorbell`].
 
 mod buffer;
 mod cpu;
+mod header;
 mod reader;
 mod ring;
 mod signal;
@@ -19,12 +20,14 @@ pub use buffer::budget::PoolBudget;
 pub use buffer::config::{PoolConfig, UNIT_BYTES};
 pub use buffer::copier::Copier;
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
+pub use buffer::region::{check_file_bytes, max_file_bytes};
 pub use buffer::slab::{Slab, SlabPool, View};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
+pub use header::FORMAT_VERSION;
 pub use reader::{Chunk, Pin, Reader};
-pub use ring::memory::{FORMAT_VERSION, Memory};
+pub use ring::memory::Memory;
 pub use ring::{DATA, Gauge};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};

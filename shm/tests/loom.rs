@@ -71,7 +71,7 @@ impl Producer {
         Self { writer: Writer::create(config, mode).unwrap(), shadow: Shadow::default() }
     }
 
-    fn source(&self) -> Arc<SharedWriter> {
+    fn shared(&self) -> Arc<SharedWriter> {
         self.writer.shared().clone()
     }
 
@@ -231,10 +231,10 @@ mod ring {
     fn a_reader_that_asks_for_a_signal_gets_it_or_sees_the_flush() {
         model(4, || {
             let mut producer = Producer::new(1, FlushMode::Manual);
-            let (source, ready) = (producer.shared(), ready_set(1));
+            let (shared, ready) = (producer.shared(), ready_set(1));
             producer.try_write(0, 1).unwrap();
             let flushing = spawn(move || producer.writer.flush(0));
-            let reader = source.lend(0, signal(&ready, 0)).unwrap().read(());
+            let reader = shared.lend(0, signal(&ready, 0)).unwrap().read(());
             let waits = reader.want_signal();
             flushing.join().unwrap();
             assert!(!waits || collect(&ready) == [0]);
@@ -287,11 +287,11 @@ mod timer {
             let alarm = Arc::new(Alarm::default());
             let mut producer = about_to_disarm(2, alarm.clone().into());
             assert!(alarm.wait());
-            let (source, parked, mut consumer) =
+            let (shared, parked, mut consumer) =
                 (producer.shared(), alarm.clone(), producer.consumer(subpartition));
             let timer = spawn(move || {
-                while source.is_scheduled() || parked.wait() {
-                    source.is_scheduled().then(|| source.flush_armed());
+                while shared.is_scheduled() || parked.wait() {
+                    shared.is_scheduled().then(|| shared.flush_armed());
                 }
             });
             producer.try_write(subpartition, 2).unwrap();
@@ -318,24 +318,46 @@ mod timer {
         silent_writer(Membarrier::Works, 1, &[2]);
     }
 
+    /// The timer lets go of a subpartition that is not idle, while its caller stops flushing.
+    #[test]
+    fn commits_that_outrun_their_callers_flushes_are_flushed() {
+        MEMBARRIER.set(Membarrier::Works);
+        model(2, || {
+            let mut producer = Producer::with_buffers(1, 2, FlushMode::Timer(Waker::noop().clone()));
+            let shared = producer.shared();
+            let commit =
+                |producer: &mut Producer| producer.writer.claim(Target::Subpartition(0), 4).unwrap().commit();
+            commit(&mut producer);
+            producer.writer.flush(0);
+            let timer = spawn(move || shared.flush_armed());
+            (0..3).for_each(|_| commit(&mut producer));
+            timer.join().unwrap();
+            let shared = producer.shared();
+            shared.is_scheduled().then(|| shared.flush_armed());
+            let mut reader = shared.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
+            reader.refresh().unwrap();
+            assert_eq!(reader.next_chunk().unwrap().unwrap().count(), 4);
+        });
+    }
+
     #[test]
     fn a_subpartition_stays_watched_once_when_membarrier_is_refused() {
         MEMBARRIER.set(Membarrier::Refused);
         model(4, || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let source = producer.shared();
+            let shared = producer.shared();
             // Arming reads no payload, so small records share one buffer unshadowed.
             let mut commit = move || producer.writer.claim(Target::Subpartition(0), 4).unwrap().commit();
             commit();
-            (0..2).for_each(|_| source.flush_armed());
+            (0..2).for_each(|_| shared.flush_armed());
             let timer = spawn({
-                let source = source.clone();
-                move || source.flush_armed()
+                let shared = shared.clone();
+                move || shared.flush_armed()
             });
             (0..2).for_each(|_| commit());
             timer.join().unwrap();
-            source.flush_armed();
-            let mut reader = source.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
+            shared.flush_armed();
+            let mut reader = shared.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
             reader.refresh().unwrap();
             assert_eq!(reader.next_chunk().unwrap().unwrap().count(), 3);
         });
@@ -345,9 +367,9 @@ mod timer {
     fn three_ways(work: fn(&mut Producer)) {
         model(2, move || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let (source, mut consumer) = (producer.shared(), producer.consumer(0));
+            let (shared, mut consumer) = (producer.shared(), producer.consumer(0));
             producer.try_write(0, 1).unwrap();
-            let timer = spawn(move || source.flush_armed());
+            let timer = spawn(move || shared.flush_armed());
             let reading = spawn(move || (consumer.look(), consumer).1);
             work(&mut producer);
             timer.join().unwrap();
@@ -371,9 +393,9 @@ mod timer {
     fn the_timer_never_takes_back_the_writers_flush() {
         model(3, || {
             let mut producer = Producer::new(1, FlushMode::Timer(Waker::noop().clone()));
-            let (source, mut consumer) = (producer.shared(), producer.consumer(0));
+            let (shared, mut consumer) = (producer.shared(), producer.consumer(0));
             producer.try_write(0, 1).unwrap();
-            let timer = spawn(move || source.flush_armed());
+            let timer = spawn(move || shared.flush_armed());
             producer.write_sealed(0, 2);
             timer.join().unwrap();
             consumer.look();

@@ -138,12 +138,17 @@ pub trait ErrorExt: Sized {
 
     /// The operating system refused `action`.
     fn os(action: impl Display, cause: &io::Error) -> Self {
-        if cause.raw_os_error() != Some(libc::EMFILE) {
-            return Self::new(ErrorKind::Os, format!("cannot {action}: {cause}")).caused_by(cause);
-        }
-        let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
-        let limit = limit.map_or(0, |(soft, _)| soft);
-        let advice = format!("the limit of {limit} open descriptors is reached; raise it with `ulimit -n`");
+        let advice = match (cause.raw_os_error(), tidegate_shm::max_file_bytes()) {
+            (Some(libc::EMFILE), _) => {
+                let limit = nix::sys::resource::getrlimit(nix::sys::resource::Resource::RLIMIT_NOFILE);
+                let limit = limit.map_or(0, |(soft, _)| soft);
+                format!("the limit of {limit} open descriptors is reached; raise it with `ulimit -n`")
+            }
+            (Some(libc::EFBIG), limit) if limit < usize::MAX => {
+                format!("files and shared memory are limited to {limit} bytes; raise that with `ulimit -f`")
+            }
+            _ => return Self::new(ErrorKind::Os, format!("cannot {action}: {cause}")).caused_by(cause),
+        };
         Self::new(ErrorKind::Limit, format!("cannot {action}: {advice}")).caused_by(cause)
     }
 

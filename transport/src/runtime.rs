@@ -68,15 +68,14 @@ impl NodeRuntime {
         on_task_event: Option<TaskEventHandler>,
     ) -> Result<(Writer, Arc<PublishedPartition>)> {
         let state = &self.handle.state;
-        let (config, charges) = request.grant(&state.budget, name, state.config.huge_pages)?;
         let failed = |error| Error::os(format_args!("open partition \"{name}\""), &error);
         let mode = match interval {
             None => FlushMode::Manual,
             Some(Duration::ZERO) => FlushMode::EveryCommit,
             Some(_) => FlushMode::Timer(self.flusher.waker().map_err(failed)?),
         };
-        let writer = Writer::create(config, mode).map_err(failed)?;
-        let published = state.publish(name, writer.shared(), &config, charges.into(), on_task_event)?;
+        let writer = request.open(&state.budget, &state.pools, name, state.config.huge_pages, mode)?;
+        let published = state.publish(name, writer.shared(), on_task_event)?;
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
             self.flusher.watch(writer.shared(), interval);
         }

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tidegate_shm::Slab;
+use tidegate_shm::{Slab, check_file_bytes};
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
@@ -73,12 +73,8 @@ impl Assembly {
         let (store, heap_bytes) = if on_heap {
             (Store::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
         } else {
-            (
-                Store::File(
-                    tempfile::tempfile_in(&rules.spill_dir).map_err(|error| budget.spill_error(&error))?,
-                ),
-                0,
-            )
+            let file = check_file_bytes(frame_bytes).and_then(|()| tempfile::tempfile_in(&rules.spill_dir));
+            (Store::File(file.map_err(|error| budget.spill_error(&error))?), 0)
         };
         budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
         Ok(Self { store, missing_bytes: frame_bytes, used: HeapUse(budget.clone(), heap_bytes) })

@@ -1,13 +1,15 @@
-//! The account of time that a writer spends without room, and of whose consumer is the cause.
+//! Measures how long a writer has no room, and which subpartition's consumer is the cause.
 //!
 //! A wait starts when a target is refused, and lasts until that target takes what was refused. So
 //! neither a barrier nor a write to another subpartition ends it.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use tidegate_shm::Target;
 
-use crate::probe::{Listed, PartitionProbe};
+use super::probe::PartitionProbe;
 
 /// What a step wanted room for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -24,20 +26,21 @@ struct Refusal {
 }
 
 pub(super) struct Backpressure {
-    pub(super) probe: Listed<PartitionProbe>,
-    /// One for each subpartition, and then one for all together.
+    pub(super) probe: Arc<PartitionProbe>,
+    /// The refused write that each target still waits with: each subpartition, and then [`Target::All`].
     refusals: Box<[Option<Refusal>]>,
-    /// The refusals that blame each subpartition, and then their sum.
+    /// How many refusals blame each subpartition, and then their sum. A stopwatch runs while its count
+    /// is above 0.
     blames: Box<[u32]>,
 }
 
 impl Backpressure {
-    pub(super) fn new(probe: Listed<PartitionProbe>) -> Self {
-        let places = probe.published.subpartitions.len() + 1;
+    pub(super) fn new(probe: Arc<PartitionProbe>) -> Self {
+        let places = probe.backpressured.len();
         Self { probe, refusals: vec![None; places].into(), blames: vec![0; places].into() }
     }
 
-    /// The place of [`Target::All`].
+    /// The index of [`Target::All`].
     fn all(&self) -> usize {
         self.refusals.len() - 1
     }
@@ -91,5 +94,6 @@ impl Backpressure {
 impl Drop for Backpressure {
     fn drop(&mut self) {
         self.served(Target::All, Need::Record);
+        self.probe.has_writer.store(false, Relaxed);
     }
 }

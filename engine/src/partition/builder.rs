@@ -8,15 +8,15 @@ use std::time::Duration;
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
 use tidegate_transport::{Error, ErrorExt, PoolRequest, Result, TaskEventHandler, limits};
 
+use super::round_robin::RoundRobin;
 use super::waiting::Waiter;
 use super::writer::PartitionWriter;
 use crate::node_inner::{NodeInner, check_name};
-use crate::probe::PartitionProbe;
 use crate::{KeyGroups, Partition};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
 const MAX_POOL_BYTES: usize = 2 << 30;
-/// A ring of the smallest size has slots for an overdraft in the smallest buffers.
+/// The most that the shortest ring has slots for, when the pool has only its smallest buffers.
 const MAX_OVERDRAFT_BYTES: usize = 192 << 10;
 
 /// When written records become visible to the consumer, short of a full buffer or a call to
@@ -184,10 +184,10 @@ impl PartitionBuilder {
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
         let (writer, published) = node.runtime.publish(&name, pool, interval, on_task_event)?;
-        let backpressured = (0..=pool.subpartitions).map(|_| Default::default()).collect();
-        let probe = node.probe.partitions.add(PartitionProbe { published, backpressured });
+        let probe = node.probe.partitions.add(&published);
         let writer = PartitionWriter::new(
             writer,
+            published,
             probe,
             node.runtime.handle().clone(),
             pool.alignment,
@@ -195,7 +195,8 @@ impl PartitionBuilder {
             max_reserve_bytes,
         );
         let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
-        Ok(Partition { waiter: Waiter::new(writer), key_groups, next_in_turn: turn % pool.subpartitions })
+        let round_robin = RoundRobin { next: turn % pool.subpartitions, subpartitions: pool.subpartitions };
+        Ok(Partition { waiter: Waiter::new(writer), key_groups, round_robin })
     }
 }
 

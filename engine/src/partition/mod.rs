@@ -1,11 +1,13 @@
-//! The producer's API. Each call tries the hot path, and otherwise hands a step of the
-//! [`writer`] to one of the ways of [`waiting`].
+//! The producer's API. Each write first tries to append to the open buffer. If that fails, [`writer`]
+//! makes one attempt that never waits, and [`waiting`] repeats it as the caller's form of waiting asks.
 
 mod backpressure;
 mod builder;
 mod claim;
 mod finish;
+mod probe;
 mod record;
+mod round_robin;
 mod sending;
 mod sink;
 mod waiting;
@@ -23,13 +25,15 @@ use tidegate_transport::{Error, ErrorExt, Result};
 pub use builder::{Flush, PartitionBuilder};
 pub use claim::Claim;
 pub use finish::Finish;
+pub(crate) use probe::PartitionProbes;
 pub use record::Record;
-use sending::Destination;
+pub use sending::{Destination, Element, Sending};
 pub use sink::PartitionSink;
 
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
-use waiting::Waiter;
-use writer::PLAIN;
+use round_robin::RoundRobin;
+use waiting::{Waiter, outlined};
+use writer::DEFAULT_ALIGNMENT;
 
 /// One producer's output: a subpartition for each consumer, all in one pool of shared memory.
 ///
@@ -57,7 +61,7 @@ use writer::PLAIN;
 pub struct Partition {
     waiter: Waiter,
     key_groups: KeyGroups,
-    next_in_turn: usize,
+    round_robin: RoundRobin,
 }
 
 impl Partition {
@@ -81,12 +85,16 @@ impl Partition {
     }
 
     /// [`write`](Self::write) for a task.
+    #[inline(always)]
     pub async fn write_async<'r>(
         &mut self,
         subpartition: usize,
         record: impl Into<Record<'r>>,
     ) -> Result<()> {
-        self.send(subpartition, record.into()).await
+        let Some(record) = self.append(Target::Subpartition(subpartition), record.into()) else {
+            return Ok(());
+        };
+        self.send(subpartition, record).await
     }
 
     /// Writes all `parts` as one record.
@@ -99,19 +107,19 @@ impl Partition {
     #[inline(always)]
     pub fn write_round_robin<'r>(&mut self, record: impl Into<Record<'r>>) -> Result<()> {
         let record = record.into();
-        if self.waiter.writer.append(Target::Subpartition(self.next_in_turn), &record) {
-            self.pass_turn();
+        if self.waiter.writer.append(Target::Subpartition(self.round_robin.next), &record) {
+            self.round_robin.advance();
             return Ok(());
         }
         outlined(move || {
-            let turn = self.whose_turn();
-            self.pass_turn();
+            let turn = self.round_robin.next_open(&self.waiter.writer.pool);
+            self.round_robin.advance();
             self.write(turn, record)
         })
     }
 
     /// Writes to the subpartition that owns `key`.
-    #[inline]
+    #[inline(always)]
     pub fn write_keyed<'r>(&mut self, key: impl Key, record: impl Into<Record<'r>>) -> Result<()> {
         self.write(self.key_groups.subpartition(key), record)
     }
@@ -135,7 +143,34 @@ impl Partition {
 
     /// [`broadcast`](Self::broadcast) for a task.
     pub async fn broadcast_async<'r>(&mut self, record: impl Into<Record<'r>>) -> Result<()> {
-        self.send(Destination::All, record.into()).await
+        let Some(record) = self.append(Target::All, record.into()) else { return Ok(()) };
+        self.send(Destination::All, record).await
+    }
+
+    /// Any write, in any form: [`wait`](Sending::wait) for the result, do so
+    /// [for a time](Sending::wait_timeout), [try it once](Sending::try_now), or await it.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tidegate::{Destination, Event};
+    ///
+    /// # let node = tidegate::Node::builder().start()?;
+    /// let mut clicks = node.partition("clicks").subpartitions(4).open()?;
+    /// clicks.send(Destination::RoundRobin, b"to the next").try_now()?;
+    /// clicks.send(Destination::All, b"to all").wait_timeout(Duration::from_secs(1))?;
+    /// clicks.send(clicks.key_groups().subpartition("user-17"), b"to its owner").wait()?;
+    /// # futures_executor::block_on(async {
+    /// clicks.send(2, &Event::Watermark(1_000)).await
+    /// # })?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    #[inline]
+    pub fn send<'a>(
+        &'a mut self,
+        to: impl Into<Destination>,
+        element: impl Into<Element<'a>>,
+    ) -> Sending<'a> {
+        Sending::new(&mut self.waiter, &mut self.round_robin, to.into(), element.into())
     }
 
     /// Takes room for a record of `len` bytes, up to
@@ -264,24 +299,14 @@ impl Partition {
 
     /// A snapshot. Other threads get the same from [`Node::metrics`](crate::Node::metrics).
     pub fn metrics(&self) -> PartitionMetrics {
-        self.waiter.writer.backpressure.probe.snapshot()
+        self.waiter.writer.backpressure.probe.snapshot(&self.waiter.writer.published)
     }
 
-    /// The subpartition whose turn it is, once those that have ended are skipped.
-    fn whose_turn(&mut self) -> usize {
-        for _ in 0..self.subpartitions() {
-            if !self.waiter.writer.pool.has_ended(self.next_in_turn) {
-                break;
-            }
-            self.pass_turn();
-        }
-        self.next_in_turn
-    }
-
+    /// The hot path of the async calls. It hands back a record that it could not write, so that the
+    /// compiler stores the record in the future only on the slow path.
     #[inline(always)]
-    fn pass_turn(&mut self) {
-        self.next_in_turn =
-            if self.next_in_turn + 1 == self.subpartitions() { 0 } else { self.next_in_turn + 1 };
+    fn append<'r>(&mut self, target: Target, record: Record<'r>) -> Option<Record<'r>> {
+        (!self.waiter.writer.append(target, &record)).then_some(record)
     }
 
     #[inline(always)]
@@ -312,9 +337,10 @@ impl Partition {
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
         let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
-        if len < writer.plain_below_bytes && writer.pool.fits(target, stride(len, PLAIN)) {
-            let frame = self.waiter.writer.pool.claim_open(target, stride(len, PLAIN)).expect("it fits");
-            return Ok(Claim::new(frame, PLAIN, len));
+        if len < writer.hot_path_below_bytes && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT)) {
+            let frame =
+                self.waiter.writer.pool.claim_open(target, stride(len, DEFAULT_ALIGNMENT)).expect("it fits");
+            return Ok(Claim::new(frame, DEFAULT_ALIGNMENT, len));
         }
         std::hint::cold_path();
         let alignment = writer.alignment;
@@ -324,13 +350,6 @@ impl Partition {
         }
         Ok(Claim::new(self.waiter.writer.pool.claim_prepared(target, stride(len, alignment)), alignment, len))
     }
-}
-
-/// Keeps a slow path out of the caller's loop.
-#[cold]
-#[inline(never)]
-fn outlined<T>(slow_path: impl FnOnce() -> T) -> T {
-    slow_path()
 }
 
 impl fmt::Debug for Partition {

@@ -1,4 +1,4 @@
-//! A record on its way in, and how it is framed into a buffer.
+//! A record to be written, and how it is framed into a buffer.
 
 use tidegate_shm::Copier;
 use tidegate_transport::record::{HAS_TIMESTAMP, TIMESTAMP_BYTES, stride};
@@ -121,5 +121,26 @@ impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Record<'a> {
     #[inline(always)]
     fn from(bytes: &'a T) -> Self {
         Self::new(bytes.as_ref())
+    }
+}
+
+/// Like `copy_from_slice`, but inline for small sizes. When the size is known only at run time, a call
+/// to `memcpy` costs more than copying a small record does.
+#[inline(always)]
+pub(super) fn copy_small(to: &mut [u8], from: &[u8]) {
+    /// Copies the first and the last `N` bytes, which overlap or meet.
+    #[inline(always)]
+    fn copy_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        let (last, to) = (from.len() - N, &mut to[..from.len()]);
+        let [front, back]: [[u8; N]; 2] =
+            [0, last].map(|at| from[at..][..N].try_into().expect("it is N long"));
+        to[..N].copy_from_slice(&front);
+        to[last..].copy_from_slice(&back);
+    }
+    match from.len() {
+        8..=16 => copy_ends::<8>(to, from),
+        17..=32 => copy_ends::<16>(to, from),
+        33..=64 => copy_ends::<32>(to, from),
+        _ => to.copy_from_slice(from),
     }
 }

@@ -9,16 +9,17 @@ use std::time::Duration;
 use tidegate_shm::Target;
 use tidegate_transport::{Error, ErrorExt, Result};
 
-use super::waiting::Waiter;
+use super::record::Record;
+use super::round_robin::RoundRobin;
+use super::waiting::{Waiter, outlined};
 use super::writer::{PartitionWriter, WriteStep};
-use super::{Partition, Record};
 use crate::Event;
 
-/// Where [`Partition::send`] writes. A number converts into that subpartition.
+/// Where [`Partition::send`](crate::Partition::send) writes. A number converts into that subpartition.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Destination {
-    /// One subpartition. For a key, ask [`Partition::key_groups`].
+    /// One subpartition. For a key, ask [`Partition::key_groups`](crate::Partition::key_groups).
     Subpartition(usize),
     /// The next in turn. The turn passes unless the write finds no room.
     RoundRobin,
@@ -33,7 +34,7 @@ impl From<usize> for Destination {
     }
 }
 
-/// What [`Partition::send`] writes. Bytes, a [`Record`] and an [`Event`] all convert into it.
+/// What [`Partition::send`](crate::Partition::send) writes. Bytes, a [`Record`] and an [`Event`] all convert into it.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub enum Element<'a> {
@@ -56,33 +57,14 @@ impl<'a> From<&'a Event> for Element<'a> {
     }
 }
 
-impl Partition {
-    /// Any write, in any form: [`wait`](Sending::wait) for the result, do so
-    /// [for a time](Sending::wait_timeout), [try it once](Sending::try_now), or await it.
-    #[inline]
-    pub fn send<'a>(
-        &'a mut self,
-        to: impl Into<Destination>,
-        element: impl Into<Element<'a>>,
-    ) -> Sending<'a> {
-        let to = to.into();
-        let target = match to {
-            Destination::Subpartition(subpartition) => Target::Subpartition(subpartition),
-            Destination::RoundRobin => Target::Subpartition(self.whose_turn()),
-            Destination::All => Target::All,
-        };
-        let write = PendingWrite { target, element: element.into(), written_bytes: 0 };
-        Sending { partition: self, write, takes_turn: to == Destination::RoundRobin }
-    }
-}
-
 /// A write that has not happened yet. If it is dropped, times out or is refused, the consumer gets
 /// nothing of it.
 #[must_use = "nothing is written until this is waited for, tried or awaited"]
 pub struct Sending<'a> {
-    partition: &'a mut Partition,
+    waiter: &'a mut Waiter,
     write: PendingWrite<'a>,
-    takes_turn: bool,
+    /// Set for a round-robin write, which advances it when it is done.
+    round_robin: Option<&'a mut RoundRobin>,
 }
 
 struct PendingWrite<'a> {
@@ -107,27 +89,44 @@ impl PendingWrite<'_> {
     }
 }
 
-impl Sending<'_> {
+impl<'a> Sending<'a> {
+    #[inline]
+    pub(super) fn new(
+        waiter: &'a mut Waiter,
+        round_robin: &'a mut RoundRobin,
+        to: Destination,
+        element: Element<'a>,
+    ) -> Self {
+        let (target, round_robin) = match to {
+            Destination::Subpartition(subpartition) => (Target::Subpartition(subpartition), None),
+            Destination::RoundRobin => {
+                (Target::Subpartition(round_robin.next_open(&waiter.writer.pool)), Some(round_robin))
+            }
+            Destination::All => (Target::All, None),
+        };
+        Self { waiter, write: PendingWrite { target, element, written_bytes: 0 }, round_robin }
+    }
+
     /// Blocks until it is written.
     #[inline]
     pub fn wait(mut self) -> Result<()> {
         let outcome = self.run(|waiter, write| Poll::Ready(waiter.block(|writer| write.step(writer, true))));
-        self.partition.waiter.or_full(outcome)
+        self.waiter.or_full(outcome)
     }
 
     /// Like [`wait`](Self::wait), but gives [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
     #[inline]
     pub fn wait_timeout(mut self, timeout: Duration) -> Result<()> {
         let outcome = self.run(|waiter, write| waiter.block_for(timeout, |writer| write.step(writer, true)));
-        self.partition.waiter.or_timed_out(outcome, timeout)
+        self.waiter.or_timed_out(outcome, timeout)
     }
 
     /// Writes it whole now, or gives [`ErrorKind::Full`](crate::ErrorKind::Full), as
-    /// [`Partition::try_write`] does.
+    /// [`Partition::try_write`](crate::Partition::try_write) does.
     #[inline]
     pub fn try_now(mut self) -> Result<()> {
         let outcome = self.run(|waiter, write| waiter.try_once(|writer| write.step(writer, false)));
-        self.partition.waiter.or_full(outcome)
+        self.waiter.or_full(outcome)
     }
 
     #[inline(always)]
@@ -135,17 +134,19 @@ impl Sending<'_> {
         &mut self,
         slow_path: impl FnOnce(&mut Waiter, &mut PendingWrite<'_>) -> Poll<Result<()>>,
     ) -> Poll<Result<()>> {
-        let (waiter, write) = (&mut self.partition.waiter, &mut self.write);
+        let (waiter, write) = (&mut *self.waiter, &mut self.write);
         let outcome = match &write.element {
             Element::Record(record)
                 if write.written_bytes == 0 && waiter.writer.append(write.target, record) =>
             {
                 Poll::Ready(Ok(()))
             }
-            _ => super::outlined(|| slow_path(waiter, write)),
+            _ => outlined(|| slow_path(waiter, write)),
         };
-        if self.takes_turn && outcome.is_ready() {
-            self.partition.pass_turn();
+        if let Some(round_robin) = &mut self.round_robin
+            && outcome.is_ready()
+        {
+            round_robin.advance();
         }
         outcome
     }
@@ -162,6 +163,8 @@ impl Future for Sending<'_> {
 
 impl fmt::Debug for Sending<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Sending").field("partition", &self.partition).finish_non_exhaustive()
+        f.debug_struct("Sending")
+            .field("partition", &self.waiter.writer.published.name)
+            .finish_non_exhaustive()
     }
 }

@@ -40,11 +40,11 @@ impl Partition {
 pub struct PartitionSink<B> {
     /// `None` once it is closed.
     partition: Option<Partition>,
-    waiting: Option<Waiting<B>>,
+    waiting: Option<PendingRecord<B>>,
     finish: Option<Finish>,
 }
 
-struct Waiting<B> {
+struct PendingRecord<B> {
     subpartition: usize,
     record: B,
     written_bytes: usize,
@@ -92,7 +92,7 @@ impl<B: AsRef<[u8]>> Sink<(usize, B)> for PartitionSink<B> {
             return Ok(());
         }
         // Written now if at all possible, so that the flush interval holds for a silent caller.
-        self.waiting = Some(Waiting { subpartition, record, written_bytes: 0 });
+        self.waiting = Some(PendingRecord { subpartition, record, written_bytes: 0 });
         match self.poll_written(&mut Context::from_waker(Waker::noop())) {
             Poll::Ready(outcome) => outcome,
             Poll::Pending => Ok(()),

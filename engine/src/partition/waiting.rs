@@ -1,4 +1,4 @@
-//! The three ways to meet backpressure: refuse, block, or leave a waker.
+//! What a write does when there is no room: return `Full`, block the thread, or register a task's waker.
 
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -16,6 +16,7 @@ pub(crate) struct Waiter {
     blocked_on: Option<usize>,
     /// An event loop watches the doorbell, so a refused call must leave that armed.
     pub(super) watched: bool,
+    /// While it lives, the control thread wakes this writer's task for consumers in other processes.
     relay: Option<Box<dyn Send + Sync>>,
     alarm: Alarm,
 }
@@ -120,7 +121,7 @@ impl Waiter {
         if self.watched && outcome.is_pending() {
             outcome = self.attempt_before_sleep(None, &mut step);
         }
-        // The wait may have taken a ring that was meant for the event loop.
+        // The sleep may have consumed a wake-up that was meant for the event loop.
         if slept && self.watched {
             self.writer.pool.shared().doorbell().ring_always();
         }
@@ -151,6 +152,7 @@ impl Waiter {
         outcome
     }
 
+    /// Arms the doorbell and tries once more, so that no release between the two is missed.
     fn attempt_before_sleep(
         &mut self,
         cx: Option<&mut Context<'_>>,
@@ -159,7 +161,7 @@ impl Waiter {
         self.writer.pool.shared().doorbell().prepare(cx.map(|cx| cx.waker()));
         let outcome = self.attempt(step);
         match outcome {
-            // An earlier refusal may still be waiting for its ring.
+            // Leave the doorbell armed: the event loop may still be waiting to retry an earlier write.
             Poll::Ready(_) if self.watched => {}
             Poll::Ready(_) => self.writer.pool.shared().doorbell().cancel(),
             Poll::Pending => self
@@ -171,4 +173,11 @@ impl Waiter {
         }
         outcome
     }
+}
+
+/// Keeps a slow path out of the caller's loop.
+#[cold]
+#[inline(never)]
+pub(super) fn outlined<T>(slow_path: impl FnOnce() -> T) -> T {
+    slow_path()
 }

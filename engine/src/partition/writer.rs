@@ -1,4 +1,5 @@
-//! The writer's core. Nothing here waits: each step is done, or says whom to wait for.
+//! One attempt at each kind of write. Nothing here waits: an attempt succeeds, fails, or names the
+//! subpartition that is full.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -7,19 +8,18 @@ use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, 
 use tidegate_transport::record::{stride, tag};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
-use super::Record;
 use super::backpressure::{Backpressure, Need};
-use super::record::FramePosition;
-use crate::probe::{Listed, PartitionProbe};
+use super::probe::PartitionProbe;
+use super::record::{FramePosition, Record, copy_small};
 
-/// The default alignment. The hot path is compiled for it, which folds its arithmetic away.
-pub(super) const PLAIN: usize = 4;
+/// The hot path is compiled for this alignment, so that its padding is computed from a constant.
+pub(super) const DEFAULT_ALIGNMENT: usize = 4;
 
 /// How long a record waits for the consumers of other subpartitions to free a buffer for it. Then
 /// it goes in parts through its own, which costs a copy.
 const SIBLING_WAIT: Duration = Duration::from_millis(20);
 
-/// How a step that did not fail came out.
+/// The result of an attempt that did not fail.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum WriteStep {
     Done,
@@ -32,14 +32,15 @@ pub(crate) struct PartitionWriter {
     pub(super) alignment: usize,
     max_record_bytes: usize,
     /// The hot path takes records below this size. It is 0 unless the alignment is the default.
-    pub(super) plain_below_bytes: usize,
+    pub(super) hot_path_below_bytes: usize,
     copier: Copier,
     pub(super) max_reserve_bytes: usize,
     pub(super) published: Arc<PublishedPartition>,
     pub(super) node: NodeHandle,
-    /// Where a spanning record is half-way. It is abandoned if anything else comes next.
+    /// The target and the position of a record that is partly written. Any other write abandons it.
     spanning: Option<(Target, FramePosition)>,
-    /// When the [`SIBLING_WAIT`] ends, from the first record that was crowded out until one is not.
+    /// When the [`SIBLING_WAIT`] ends. It stays set until a large record fits whole again, so that a
+    /// series of them waits only once.
     sibling_wait_ends: Option<Instant>,
     /// Retry the blocked write at this time, even without a wake-up.
     pub(super) retry_at: Option<Instant>,
@@ -52,7 +53,8 @@ pub(crate) struct PartitionWriter {
 impl PartitionWriter {
     pub(super) fn new(
         pool: Writer,
-        probe: Listed<PartitionProbe>,
+        published: Arc<PublishedPartition>,
+        probe: Arc<PartitionProbe>,
         node: NodeHandle,
         alignment: usize,
         max_record_bytes: usize,
@@ -62,15 +64,15 @@ impl PartitionWriter {
             pool,
             alignment,
             max_record_bytes,
-            plain_below_bytes: if alignment == PLAIN {
+            hot_path_below_bytes: if alignment == DEFAULT_ALIGNMENT {
                 Copier::MIN_BYTES.min(max_reserve_bytes + 1)
             } else {
                 0
             },
             copier: Copier::default(),
             max_reserve_bytes,
-            published: probe.published.clone(),
-            told_of_end: vec![false; probe.published.subpartitions.len()].into(),
+            told_of_end: vec![false; published.subpartitions.len()].into(),
+            published,
             backpressure: Backpressure::new(probe),
             node,
             spanning: None,
@@ -84,8 +86,8 @@ impl PartitionWriter {
     #[inline(always)]
     pub(super) fn append(&mut self, target: Target, record: &Record<'_>) -> bool {
         let len = record.len();
-        if len < self.plain_below_bytes {
-            return self.append_as(target, record, len, PLAIN);
+        if len < self.hot_path_below_bytes {
+            return self.append_as(target, record, len, DEFAULT_ALIGNMENT);
         }
         self.append_aligned(target, *record)
     }
@@ -103,7 +105,7 @@ impl PartitionWriter {
         let Some(mut claim) = self.pool.claim_open(target, record.stride(len, alignment)) else {
             return false;
         };
-        record.frame(len, alignment, claim.bytes(), <[u8]>::copy_from_slice);
+        record.frame(len, alignment, claim.bytes(), copy_small);
         claim.commit();
         true
     }
@@ -126,6 +128,7 @@ impl PartitionWriter {
         self.check(target)
     }
 
+    /// Tells the consumers to drop a record that is partly written.
     fn abandon(&mut self) {
         if let Some((target, _)) = self.spanning.take() {
             // It has a slot of its own, so it fails only if nobody is left to read it.
@@ -136,7 +139,7 @@ impl PartitionWriter {
         }
     }
 
-    /// Turns what the pool said into a step, and keeps the account of time spent without room.
+    /// Turns the pool's answer into a [`WriteStep`] or an error, and updates the backpressure metrics.
     fn conclude(&mut self, target: Target, need: Need, outcome: Result<(), Stall>) -> Result<WriteStep> {
         let (subpartition, blamed) = match outcome {
             Err(Stall::Full(subpartition)) => (subpartition, subpartition),
@@ -259,8 +262,8 @@ impl PartitionWriter {
         self.conclude(Target::Subpartition(subpartition), Need::Record, outcome)
     }
 
-    /// Queues the end of `target`, or with a `reason` its failure. It has a slot of its own, and goes
-    /// without its reason sooner than wait.
+    /// Queues the end of `target`, or with a `reason` its failure. It never waits: a slot is set aside
+    /// for it, and the reason is left out if there is no room for it.
     fn write_last(&mut self, target: Target, reason: Option<&str>) -> Result<(), Stall> {
         let (tag, body) = reason.map_or((tag::END, ""), |reason| (tag::FAIL, limits::cut_reason(reason)));
         let event = RawEvent { tag, value: 0, body: body.as_bytes(), room: EventRoom::Last };

@@ -3,6 +3,7 @@
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tidegate::{Address, ErrorKind, Node, Transport};
 
 use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern, unique_shm};
@@ -106,6 +107,27 @@ fn a_full_dev_shm_does_not_matter_and_a_full_spill_disk_fails_one_channel() {
             assert!(drain(&mut gate) == [vec![], vec![Got::record(&fitting), Got::END]]);
         });
         assert_eq!(std::fs::read_dir("/dev/shm").unwrap().count(), 0);
+    });
+}
+
+#[test]
+fn a_limit_on_file_size_shrinks_pools_and_is_an_error_where_that_cannot_help() {
+    const LIMIT_BYTES: u64 = 500_000;
+    isolated(&[], Via::ALL, |via| {
+        let (_, hard) = getrlimit(Resource::RLIMIT_FSIZE).unwrap();
+        setrlimit(Resource::RLIMIT_FSIZE, LIMIT_BYTES, hard).unwrap();
+        let pair = Pair::with(via, |node| node.spill_threshold_bytes(100_000));
+        exchange(&pair.producer, &pair.consumer, &pair.address);
+        let words = ["500000 bytes", "ulimit -f"];
+        let wide = pair.producer.partition("wide").subpartitions(1000).open();
+        assert_error(&wide.unwrap_err(), ErrorKind::Limit, &words);
+
+        let (mut partition, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
+        scope(|scope| {
+            let writing = scope.spawn(|| partition.write(0, &vec![0; 16 << 20]).unwrap_err());
+            assert_error(&first_error(&mut gate), ErrorKind::Limit, &words);
+            assert_error(&writing.join().unwrap(), ErrorKind::Cancelled, &[]);
+        });
     });
 }
 

@@ -17,7 +17,7 @@ fn open(subpartitions: usize) -> (Node, Partition) {
 fn a_healthy_subpartition_keeps_a_deep_queue_beside_stalled_ones() {
     let _deadline = deadline();
     for (subpartitions, stalled, least_bytes) in
-        [(4, 2, 512 << 10), (4, 3, 512 << 10), (2000, 1000, 32 << 10), (2000, 1999, 32 << 10)]
+        [(4, 2, 512 << 10), (4, 3, 512 << 10), (2000, 1000, 256 << 10), (2000, 1999, 256 << 10)]
     {
         let (node, mut partition) = open(subpartitions);
         (1..=stalled).for_each(|sibling| _ = fill(&mut partition, sibling, 1020));
@@ -101,6 +101,25 @@ fn scattered_user_events_leave_the_largest_barrier_its_room() {
         assert!(gate.try_next().is_pending());
     }
     partition.try_emit(&Event::Barrier(Barrier::new(1, 0).with_payload(vec![0; 16 << 10]))).unwrap();
+}
+
+#[test]
+fn a_large_pool_can_be_filled() {
+    let node = Node::builder().memory_budget_bytes(1 << 30).start().unwrap();
+    let mut partition = node.partition("p").pool_bytes(64 << 20).open().unwrap();
+    assert!(fill(&mut partition, 0, 32 << 10) * (32 << 10) >= 60 << 20);
+}
+
+#[test]
+fn a_watermark_every_ten_records_leaves_half_of_the_queue() {
+    let (node, mut partition) = open(1);
+    let plain = fill(&mut node.partition("plain").open().unwrap(), 0, 100);
+    let accepted = |&number: &usize| {
+        partition.try_write(0, &[0; 100]).is_ok()
+            && (number % 10 != 9 || partition.try_emit(&Event::Watermark(number as i64)).is_ok())
+    };
+    let marked = (0..).take_while(accepted).count();
+    assert!(marked >= plain / 2, "{marked} of {plain}");
 }
 
 /// Whether `subpartition`'s `backpressured` is counting now.

@@ -1,4 +1,4 @@
-//! One part of a pool: equal units, of which adjacent ones are taken as a counted block.
+//! One part of a pool. It is cut into equal units, and hands out adjacent ones as reference-counted blocks.
 
 use std::ops::Range;
 
@@ -36,7 +36,7 @@ impl Arena {
         self.offset + units.start * self.unit_bytes..self.offset + units.end * self.unit_bytes
     }
 
-    /// The first `least` adjacent free units `among` these, and those after them up to `most`.
+    /// The first run of at least `least` free units in `among`, cut to `most`.
     pub(super) fn find(&self, among: Range<usize>, least: usize, most: usize) -> Option<Range<usize>> {
         self.taken.clear_run(among.start..among.end.min(self.uses.len()), least, most)
     }

@@ -1,12 +1,12 @@
-//! What a pool asks of whoever pays for its memory.
+//! The interface through which a pool is charged to its node's memory budget.
 
-/// Pays for a pool's floating buffers as the pool comes to need them.
+/// Charges a pool's floating buffers to a budget as the pool grows.
 pub trait PoolBudget: Send + Sync {
     /// The floating bytes that the pool may have now that its readers have released `consumed_bytes`
     /// in all. It is asked for each buffer, so it must not lock.
     fn limit_bytes(&self, consumed_bytes: usize) -> usize;
 
-    /// Pays for `floating_bytes` in all, which is more than at the last call. False if it cannot.
+    /// Raises the charge to cover `floating_bytes` in all. False if the budget has too little free.
     fn grow(&self, floating_bytes: usize) -> bool;
 
     /// Whether readers may pin the next buffer. It must not lock either.
@@ -15,11 +15,11 @@ pub trait PoolBudget: Send + Sync {
     /// The writer has ended, and will never touch `untouched_bytes` of the parts that do not float.
     fn finish(&self, untouched_bytes: usize);
 
-    /// What it pays now.
+    /// What is charged for the pool now.
     fn charged_bytes(&self) -> usize;
 }
 
-/// Allows a pool all that its config describes.
+/// Lets a pool grow to the full size of its config, and charges nothing.
 pub(crate) struct Unlimited;
 
 impl PoolBudget for Unlimited {

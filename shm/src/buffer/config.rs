@@ -21,7 +21,7 @@ pub struct PoolConfig {
     pub max_claim_bytes: usize,
     /// Sealed bytes at which a subpartition has no more room.
     pub backlog_bytes: usize,
-    /// What a subpartition may still write after that.
+    /// What a subpartition may write past that limit, once it was told that it has room.
     pub overdraft_bytes: usize,
     /// Passed on to readers. Buffers start at multiples of 64, so any power of two up to that works.
     pub alignment: usize,
@@ -30,11 +30,25 @@ pub struct PoolConfig {
 }
 
 impl PoolConfig {
+    #[cfg(all(test, not(loom)))]
+    pub(crate) const SMALL: Self = Self {
+        subpartitions: 2,
+        slots: 8,
+        reserved_slots: 2,
+        buffer_bytes: 4096,
+        buffers: 1,
+        max_claim_bytes: 8192,
+        backlog_bytes: 1,
+        overdraft_bytes: 0,
+        alignment: 4,
+        huge_pages: false,
+    };
+
     /// The size of buffer that suits `floating_bytes`, from 4 KiB to 128 KiB: each subpartition
     /// should be able to fill one while its reader has another.
     pub fn buffer_bytes_for(floating_bytes: usize, subpartitions: usize) -> usize {
         let doublings = (floating_bytes / (2 * subpartitions).max(8) / 4096).clamp(1, 32).ilog2();
-        // No count is a multiple of four, which would crowd the buffers into few cache sets.
+        // A multiple of four units would put the starts of all buffers into a few cache sets.
         [1, 2, 3, 7, 15, 30][doublings as usize] * UNIT_BYTES
     }
 

@@ -25,15 +25,17 @@ use super::region::PAGE_BYTES;
 use super::shares::{Shares, Supply};
 use crate::{PoolBudget, PoolConfig};
 
-/// The size of a subpartition's exclusive buffer: an odd number of cache lines, so that those share no cache sets.
+/// The size of a subpartition's exclusive buffer: an odd number of cache lines, so that
+/// neighbouring ones fall into different cache sets.
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
-/// Ordinary events stay below this unit, so they cannot split the room of the reserved ones.
-const RESERVED_EVENTS: usize = EVENT_UNITS / 2;
-/// Reserved events of one unit gather from here on, so they do not split it either.
-const SMALL_RESERVED_EVENTS: usize = EVENT_UNITS - 16;
+/// The units before this one are for barriers and cancel markers, so other events cannot fragment them.
+const FIRST_ORDINARY_UNIT: usize = EVENT_UNITS / 2;
+/// A barrier of several units looks from here on first, past the units in which small ones gather.
+const FIRST_LARGE_UNIT: usize = 16;
 const LAST_EVENT_BYTES: usize = 4096;
+const LARGEST_EARNED_BACKLOG_BYTES: usize = 512 << 10;
 
 const FLOATING: usize = 0;
 const EXCLUSIVE: usize = 1;
@@ -49,9 +51,9 @@ pub enum EventRoom {
     Ordinary,
     /// Every reserved slot but two, and all of the bytes.
     Reserved,
-    /// The last slot but one. Only one such event may follow each slot of data.
+    /// Every slot but the last. At most one such event may follow a slot of data, so it always finds one.
     AfterData,
-    /// The last slot, and 4 KiB of its own if it ends every subpartition.
+    /// Every slot. If it ends all subpartitions, its body goes into 4 KiB that are set aside for it.
     Last,
 }
 
@@ -113,14 +115,15 @@ pub(crate) struct Pool {
     arenas: [Arena; 6],
     shares: Shares,
     budget: Arc<dyn PoolBudget>,
-    /// The floating units that are paid for, from the first.
+    /// The floating units that the budget is charged for. They are the first ones of the arena.
     grown_units: usize,
-    /// The floating units that the pool might have when it last asked. At least `grown_units`.
+    /// The floating units that the budget allowed when it was last asked. At least `grown_units`.
     limit_units: usize,
     /// The size of a floating buffer under that limit.
     buffer_bytes: usize,
     /// Where the next search for a floating buffer starts, so that the oldest is reused first.
-    rotor: usize,
+    next_unit: usize,
+    /// A bit for each page of the region.
     committed: Bitmap,
     commit: Commit,
     /// Why pages could not be committed, until the writer takes it.
@@ -143,7 +146,7 @@ impl Pool {
             grown_units: 0,
             limit_units: 0,
             buffer_bytes: config.buffer_bytes_within(0),
-            rotor: 0,
+            next_unit: 0,
             committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
             commit,
             commit_error: None,
@@ -175,6 +178,18 @@ impl Pool {
         self.config.backlog_bytes.min(all_but_one_buffer.max(4 * self.buffer_bytes))
     }
 
+    /// A higher backlog limit for an `owner` whose reader consumes more than its siblings' do. An even
+    /// share among thousands of subpartitions is too little to keep one channel busy.
+    pub(crate) fn earned_backlog_bytes(&self, owner: usize) -> usize {
+        let earned_bytes = self.shares.earned_bytes(owner, self.free_bytes());
+        (earned_bytes / 2).min(self.limit_bytes() / 4).min(LARGEST_EARNED_BACKLOG_BYTES)
+    }
+
+    fn free_bytes(&self) -> usize {
+        let floating = &self.arenas[FLOATING];
+        (self.limit_units - floating.taken_units) * floating.unit_bytes
+    }
+
     pub(crate) fn allows_pins(&self) -> bool {
         self.budget.allows_pins()
     }
@@ -182,8 +197,7 @@ impl Pool {
     /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so
     /// much is free. See [`Shares::grant`].
     pub(crate) fn grant(&self, owner: usize, len: usize, no_other_way: bool) -> Option<usize> {
-        let floating = &self.arenas[FLOATING];
-        let free_bytes = (self.limit_units - floating.taken_units) * floating.unit_bytes;
+        let free_bytes = self.free_bytes();
         let supply = Supply { limit_bytes: self.limit_bytes(), free_bytes, buffer_bytes: self.buffer_bytes };
         self.shares.grant(owner, len, supply, no_other_way).filter(|_| len.max(1) <= free_bytes)
     }
@@ -196,7 +210,7 @@ impl Pool {
             return None;
         }
         let from = |start| floating.find(start..self.grown_units, units, units);
-        self.take(FLOATING, from(self.rotor).or_else(|| from(0))?, owner)
+        self.take(FLOATING, from(self.next_unit).or_else(|| from(0))?, owner)
     }
 
     /// Takes `wanted_len` floating bytes, or else as few as `len`, growing the pool if need be.
@@ -250,11 +264,11 @@ impl Pool {
         let count = self.arenas[arena].units_for(len);
         let find = |among| self.arenas[arena].find(among, count, count);
         let units = match room {
-            EventRoom::Ordinary | EventRoom::Last => find(0..RESERVED_EVENTS),
-            EventRoom::Reserved | EventRoom::AfterData => [SMALL_RESERVED_EVENTS, RESERVED_EVENTS, 0]
-                .into_iter()
-                .skip(usize::from(count > 1))
-                .find_map(|start| find(start..EVENT_UNITS)),
+            EventRoom::Ordinary => find(FIRST_ORDINARY_UNIT..EVENT_UNITS),
+            EventRoom::Reserved | EventRoom::AfterData if count > 1 => {
+                find(FIRST_LARGE_UNIT..EVENT_UNITS).or_else(|| find(0..EVENT_UNITS))
+            }
+            _ => find(0..EVENT_UNITS),
         };
         self.take(arena, units?, 0)
     }
@@ -264,7 +278,7 @@ impl Pool {
         self.commit(bytes.clone())?;
         if arena == FLOATING {
             *self.shares.held_bytes(owner) += bytes.len();
-            self.rotor = units.end;
+            self.next_unit = units.end;
         }
         self.arenas[arena].take(units.clone(), owner);
         Some(Block::new(arena, units.start))
@@ -334,19 +348,7 @@ mod tests {
     use crate::buffer::budget::Unlimited;
 
     fn pool(buffers: usize, commit: Commit) -> Pool {
-        let config = PoolConfig {
-            subpartitions: 2,
-            slots: 8,
-            reserved_slots: 2,
-            buffer_bytes: 4096,
-            buffers,
-            max_claim_bytes: 8192,
-            backlog_bytes: 1,
-            overdraft_bytes: 0,
-            alignment: 4,
-            huge_pages: false,
-        };
-        Pool::new(&config, Arc::new(Unlimited), commit)
+        Pool::new(&PoolConfig { buffers, ..PoolConfig::SMALL }, Arc::new(Unlimited), commit)
     }
 
     #[test]

@@ -20,6 +20,19 @@ pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// On Linux 5.10 and 6.1 any signal makes `fallocate` undo its work, so one call must be over well within
 /// the tick of a profiler's timer.
 const COMMIT_STEP_BYTES: usize = 256 << 10;
+/// The page size is named because the host's default may be 1 GiB, which a pool would take whole.
+const HUGE_PAGES: MFdFlags = MFdFlags::MFD_HUGETLB.union(MFdFlags::MFD_HUGE_2MB);
+
+/// The size to which this process may grow a file or a memfd: its `ulimit -f`.
+pub fn max_file_bytes() -> usize {
+    getrlimit(Resource::RLIMIT_FSIZE).ok().and_then(|(soft, _)| soft.try_into().ok()).unwrap_or(usize::MAX)
+}
+
+/// Fails with `EFBIG` above [`max_file_bytes`]. Call it before growing any file: the kernel's own check
+/// raises SIGXFSZ, which ends the process.
+pub fn check_file_bytes(size_bytes: usize) -> io::Result<()> {
+    if size_bytes > max_file_bytes() { Err(Errno::EFBIG.into()) } else { Ok(()) }
+}
 
 /// A mapping of a memfd that cannot shrink, so no access to a committed page can raise SIGBUS.
 pub(crate) struct Region(MmapRaw);
@@ -37,8 +50,7 @@ impl Region {
             region.commit(&fd, 0..size_bytes)?;
             Ok((region, fd))
         };
-        // The size is named, as the host's default may be 1 GiB.
-        create(MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB).and_then(commit_all).or_else(|_| {
+        create(HUGE_PAGES).and_then(commit_all).or_else(|_| {
             let (region, fd) = create(MFdFlags::empty())?;
             // A hint: the host may have transparent huge pages off.
             let _ = region.0.advise(Advice::HugePage);
@@ -52,10 +64,7 @@ impl Region {
         flags: MFdFlags,
         seals: SealFlag,
     ) -> io::Result<(Self, OwnedFd)> {
-        // Growing a file past this limit raises SIGXFSZ, which ends the process.
-        if getrlimit(Resource::RLIMIT_FSIZE)?.0 < size_bytes as u64 {
-            return Err(Errno::EFBIG.into());
-        }
+        check_file_bytes(size_bytes)?;
         let fd = memfd_create(name, flags | MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?;
         nix::unistd::ftruncate(&fd, size_bytes as libc::off_t)?;
         let map = MmapOptions::new().len(size_bytes).map_raw(&fd)?;
@@ -105,11 +114,21 @@ impl Region {
     }
 }
 
-fn allocate(fd: &OwnedFd, mut range: Range<usize>) -> Result<(), Errno> {
+fn allocate(fd: &OwnedFd, range: Range<usize>) -> Result<(), Errno> {
+    in_steps(range, |start, len| {
+        fallocate(fd, FallocateFlags::empty(), start as libc::off_t, len as libc::off_t)
+    })
+}
+
+/// Calls `step` with a start and a length until `range` is covered. After a signal it takes shorter steps.
+fn in_steps(
+    mut range: Range<usize>,
+    mut step: impl FnMut(usize, usize) -> Result<(), Errno>,
+) -> Result<(), Errno> {
     let mut step_bytes = COMMIT_STEP_BYTES;
     while !range.is_empty() {
         let len = range.len().min(step_bytes);
-        match fallocate(fd, FallocateFlags::empty(), range.start as libc::off_t, len as libc::off_t) {
+        match step(range.start, len) {
             Ok(()) => range.start += len,
             Err(Errno::EINTR) => step_bytes = (step_bytes / 2).max(PAGE_BYTES),
             Err(errno) => return Err(errno),
@@ -174,5 +193,37 @@ impl std::ops::Deref for Words {
             let first = self.memory.as_ptr().cast::<AtomicU64>().add(self.range.start);
             std::slice::from_raw_parts(first, self.range.end - self.range.start)
         }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use nix::sys::stat::fstat;
+
+    use super::*;
+
+    /// Plays a kernel that undoes an interrupted call, under a signal that comes after each `tick_bytes`.
+    #[test]
+    fn committing_ends_however_often_a_signal_interrupts_it() {
+        const SIZE_BYTES: usize = 64 << 20;
+        for tick_bytes in [PAGE_BYTES, 100_000, 10 << 20] {
+            let (mut done_bytes, mut left_bytes, mut calls) = (0, tick_bytes, 0);
+            let outcome = in_steps(0..SIZE_BYTES, |start, len| {
+                calls += 1;
+                assert!(start == done_bytes && calls < 3 * SIZE_BYTES / PAGE_BYTES, "it makes no progress");
+                let rest = left_bytes.checked_sub(len);
+                left_bytes = rest.unwrap_or(tick_bytes);
+                rest.map(|_| done_bytes += len).ok_or(Errno::EINTR)
+            });
+            assert_eq!((outcome, done_bytes), (Ok(()), SIZE_BYTES));
+        }
+    }
+
+    #[test]
+    fn huge_pages_are_asked_for_by_size_and_a_region_takes_no_more_than_its_own() {
+        let size_log2 = HUGE_PAGES.bits() >> libc::MFD_HUGE_SHIFT & libc::MFD_HUGE_MASK;
+        assert_eq!(1 << size_log2, HUGE_PAGE_BYTES);
+        let (_region, fd) = Region::create_payload(2 * HUGE_PAGE_BYTES, true).unwrap();
+        assert_eq!(fstat(&fd).unwrap().st_blocks as usize * 512, 2 * HUGE_PAGE_BYTES);
     }
 }

@@ -1,10 +1,12 @@
 //! How much of a pool's floating memory each subpartition may hold.
 //!
-//! What a stalled reader holds cannot be called back, so the pool never lends it all. Anybody may
-//! use three quarters, up to a multiple of what is still free of those. The last quarter is lent in
-//! proportion to what each reader has released lately. So readers that have never read hold none of
-//! it, and those that stall together leave a third of what was free. The clock is the pool's own
-//! throughput.
+//! The writer cannot take memory back from a stalled reader, so the pool never lends all of it. Any
+//! subpartition may use the first three quarters, until it holds a multiple of what is still free there.
+//! The last quarter must be *earned*: it is lent in proportion to what each reader has released recently.
+//! So readers that have never read hold none of it, and readers that stall together leave a third of
+//! what was free. "Recently" is measured in bytes released, not in time, so no clock is read.
+
+use super::config::UNIT_BYTES;
 
 /// A subpartition may hold this many times what is free outside the last quarter.
 const FREE_MULTIPLE: usize = 4;
@@ -63,8 +65,15 @@ impl Shares {
         }
     }
 
+    /// Twice `owner`'s part of `free_bytes` by recent consumption, and no more than it has consumed.
+    pub(super) fn earned_bytes(&self, owner: usize, free_bytes: usize) -> usize {
+        let recent_bytes = self.recent_bytes(owner);
+        let fraction = recent_bytes as f64 / self.recent_bytes.max(1) as f64;
+        recent_bytes.min((2.0 * fraction * free_bytes as f64) as usize)
+    }
+
     /// The size of the buffer that `owner` may take for a claim of `len` bytes. `no_other_way` says
-    /// that it has neither a buffer of its own for the claim, nor a backlog to wait for.
+    /// that the claim is too large for the exclusive buffer, and that the owner has no backlog to wait for.
     pub(super) fn grant(
         &self,
         owner: usize,
@@ -78,10 +87,8 @@ impl Shares {
         if !has_siblings || held_bytes < FREE_MULTIPLE * free_bytes.saturating_sub(reserve_bytes) {
             return Some(buffer_bytes);
         }
-        let recent_bytes = self.recent_bytes(owner);
-        let fraction = recent_bytes as f64 / self.recent_bytes.max(1) as f64;
-        let earned_bytes = recent_bytes.min((2.0 * fraction * free_bytes as f64) as usize);
-        let step_bytes = (earned_bytes / EARNED_BUFFERS).max(super::config::UNIT_BYTES).min(buffer_bytes);
+        let earned_bytes = self.earned_bytes(owner, free_bytes);
+        let step_bytes = (earned_bytes / EARNED_BUFFERS).max(UNIT_BYTES).min(buffer_bytes);
         if held_bytes + step_bytes.max(len) <= earned_bytes {
             return Some(step_bytes);
         }

@@ -77,11 +77,11 @@ struct SlabMemory {
 
 enum Backing {
     Pool(Arc<Mapping>, usize),
-    /// Only its buffer's address is ever used.
+    /// The vector only keeps the allocation alive. All access goes through `start`.
     Heap(#[allow(dead_code)] Vec<u8>),
 }
 
-// SAFETY: a memory owns its memory, and `Slab` keeps writing and reading apart.
+// SAFETY: it owns the bytes behind its pointer, and `Slab` keeps writing and reading apart.
 unsafe impl Send for SlabMemory {}
 // SAFETY: as above.
 unsafe impl Sync for SlabMemory {}
@@ -113,7 +113,7 @@ impl Slab {
 
     /// A slab outside any pool.
     pub fn on_heap(len: usize) -> Self {
-        // Aligned by hand: glibc's aligned allocations leave splinters that fragment its heap.
+        // Aligned by hand: glibc's aligned allocations leave small gaps that fragment its heap.
         let mut bytes = vec![0; len.checked_add(63).expect("a slab is smaller than the address space")];
         let first = bytes.as_mut_ptr();
         let start = NonNull::new(first.wrapping_add(first.addr().wrapping_neg() % 64));

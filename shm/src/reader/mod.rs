@@ -17,6 +17,7 @@ pub(crate) type Guard = Box<dyn Send + Sync>;
 struct ReaderShared {
     memory: Arc<Memory>,
     ring: Ring,
+    /// A private copy of the ring's word of pins, which other processes could overwrite.
     pins: AtomicU64,
     pinned_buffers: AtomicUsize,
     _guard: Guard,
@@ -90,7 +91,7 @@ struct Position {
 /// The one reader of a subpartition. Dropping it cancels the subpartition.
 pub struct Reader {
     ring: Ring,
-    hold: Arc<ReaderShared>,
+    shared: Arc<ReaderShared>,
     flushed: Cursor,
     /// The slot being read, and how much of it was handed out.
     at: Position,
@@ -98,6 +99,7 @@ pub struct Reader {
     taken_count: u32,
     /// Where the next bytes of an open slot will appear.
     next_offset: usize,
+    /// How far [`Reader::scan_event`] has looked.
     scanned: Position,
     released: u64,
     /// The pin on the oldest unreleased slot.
@@ -106,7 +108,7 @@ pub struct Reader {
 
 impl Reader {
     pub(crate) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
-        let hold = ReaderShared {
+        let shared = ReaderShared {
             memory,
             ring: ring.clone(),
             pins: AtomicU64::new(0),
@@ -115,7 +117,7 @@ impl Reader {
         };
         Self {
             ring,
-            hold: Arc::new(hold),
+            shared: Arc::new(shared),
             flushed: Cursor::default(),
             at: Position::default(),
             taken_len: 0,
@@ -141,7 +143,7 @@ impl Reader {
     /// The alignment that the writer declared.
     #[inline]
     pub fn alignment(&self) -> usize {
-        self.hold.memory.alignment()
+        self.shared.memory.alignment()
     }
 
     /// The subpartition's queue depth, for other threads.
@@ -149,11 +151,11 @@ impl Reader {
         Gauge(self.ring.clone())
     }
 
-    /// Whether the writer has flushed since the last [`Reader::refresh`]. Made for polling.
+    /// Whether the writer has flushed since the last [`Reader::refresh`]. It is cheap enough to spin on.
     #[inline]
     pub fn has_news(&self) -> bool {
-        // The payload's lines then travel together with the cursor's, not after it.
-        let next = self.hold.memory.payload.as_ptr().wrapping_add(self.next_offset);
+        // Prefetching the next payload lets its cache misses overlap with the miss on the cursor.
+        let next = self.shared.memory.payload.as_ptr().wrapping_add(self.next_offset);
         let news = self.ring.flushed() != self.flushed;
         prefetch(next);
         prefetch(next.wrapping_add(64));
@@ -165,7 +167,7 @@ impl Reader {
     pub fn warm(&self) {
         self.ring.prefetch_flush();
         self.ring.prefetch_slot(self.at.slot);
-        prefetch(self.hold.memory.payload.as_ptr().wrapping_add(self.next_offset));
+        prefetch(self.shared.memory.payload.as_ptr().wrapping_add(self.next_offset));
     }
 
     /// Catches up with the writer's last flush.
@@ -227,7 +229,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// The next event that is not read yet and was not looked at before, ahead of the data.
+    /// Looks ahead, past unread data, for the next event that no earlier call has returned.
     pub fn scan_event(&mut self) -> Result<Option<Chunk>, Corrupt> {
         if self.scanned.slot < self.at.slot {
             self.scanned = self.at;
@@ -242,7 +244,7 @@ impl Reader {
         Ok(None)
     }
 
-    /// The flushed bytes of data that are not read yet, once [`Reader::scan_event`] has run dry.
+    /// The flushed bytes of data that are not read yet, once [`Reader::scan_event`] has returned `None`.
     pub fn unread_bytes(&self) -> u64 {
         let flushed = self.scanned.position + self.flushed.len() as u64;
         flushed.saturating_sub(self.at.position + u64::from(self.taken_len))
@@ -262,7 +264,7 @@ impl Reader {
             last,
             position: at.position + if slot.tag == DATA { u64::from(slot.len) } else { 0 },
         };
-        if chunk.range().end > self.hold.memory.payload.len() {
+        if chunk.range().end > self.shared.memory.payload.len() {
             return Err(Corrupt("a slot points outside the pool"));
         }
         if chunk.tag == DATA
@@ -284,7 +286,7 @@ impl Reader {
         self.assert_held(chunk);
         // SAFETY: the bytes are committed, and the writer leaves them alone until their slot is
         // released, which takes `&mut self`. A writer in another process is trusted to do so.
-        unsafe { self.hold.memory.payload.bytes(chunk.range()) }
+        unsafe { self.shared.memory.payload.bytes(chunk.range()) }
     }
 
     /// Releases the slots before `chunk`'s.
@@ -317,14 +319,14 @@ impl Reader {
             }
             self.released = slot;
             self.ring.release(slot, until.position);
-            self.hold.memory.doorbell.ring();
+            self.shared.memory.doorbell.ring();
         }
     }
 
     /// Limits the writer's backlog on this subpartition. At 0 it opens no new slice.
     pub fn set_window(&self, bytes: Option<u64>) {
         self.ring.set_window(bytes);
-        self.hold.memory.doorbell.ring();
+        self.shared.memory.doorbell.ring();
     }
 
     /// Keeps `chunk`'s bytes past their release, if it is the oldest chunk held and its buffer
@@ -336,19 +338,19 @@ impl Reader {
         }
         let mut pin = self.pin.lock().unwrap_or_else(PoisonError::into_inner);
         if pin.is_none() {
-            let hold = &self.hold;
-            let buffers = chunk.size_bytes().div_ceil(hold.memory.buffer_bytes);
+            let shared = &self.shared;
+            let buffers = chunk.size_bytes().div_ceil(shared.memory.buffer_bytes);
             // Acquire: the drop of a `Pinned`, whose bit in the ring is then clear.
-            let number = hold.pins.load(Acquire).trailing_ones() as u8 + 1;
-            let pinned_buffers = hold.pinned_buffers.load(Relaxed);
-            // A first pin may be a run of any size, or a large record could never be kept in place.
-            if number > 64 || (pinned_buffers > 0 && pinned_buffers + buffers > hold.memory.pin_buffers) {
+            let number = shared.pins.load(Acquire).trailing_ones() as u8 + 1;
+            let pinned_buffers = shared.pinned_buffers.load(Relaxed);
+            // The first pin may exceed the allowance. Otherwise a large record could never be kept in place.
+            if number > 64 || (pinned_buffers > 0 && pinned_buffers + buffers > shared.memory.pin_buffers) {
                 return None;
             }
-            hold.pins.fetch_or(1 << (number - 1), Relaxed);
-            hold.pinned_buffers.fetch_add(buffers, Relaxed);
+            shared.pins.fetch_or(1 << (number - 1), Relaxed);
+            shared.pinned_buffers.fetch_add(buffers, Relaxed);
             self.ring.pin(number);
-            *pin = Some(Arc::new(Pinned { hold: hold.clone(), number, buffers }));
+            *pin = Some(Arc::new(Pinned { shared: shared.clone(), number, buffers }));
         }
         Some(Pin { pinned: pin.clone()?, range: chunk.range() })
     }
@@ -362,23 +364,23 @@ impl Drop for Reader {
     fn drop(&mut self) {
         let pin = self.take_pin().map_or(0, |pin| u64::from(pin.number));
         self.ring.add_state(CANCELLED | DETACHED | pin << PARTING_PIN_SHIFT);
-        self.hold.memory.doorbell.ring();
+        self.shared.memory.doorbell.ring();
     }
 }
 
 struct Pinned {
-    hold: Arc<ReaderShared>,
+    shared: Arc<ReaderShared>,
     number: u8,
     buffers: usize,
 }
 
 impl Drop for Pinned {
     fn drop(&mut self) {
-        self.hold.ring.unpin(self.number);
-        self.hold.pinned_buffers.fetch_sub(self.buffers, Relaxed);
+        self.shared.ring.unpin(self.number);
+        self.shared.pinned_buffers.fetch_sub(self.buffers, Relaxed);
         // Release: the load in `Reader::pin`.
-        self.hold.pins.fetch_and(!(1 << (self.number - 1)), Release);
-        self.hold.memory.doorbell.ring();
+        self.shared.pins.fetch_and(!(1 << (self.number - 1)), Release);
+        self.shared.memory.doorbell.ring();
     }
 }
 
@@ -392,6 +394,6 @@ impl AsRef<[u8]> for Pin {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the bytes are committed, and the writer does not reuse their block while this
         // pin's bit is set. A writer in another process is trusted to do likewise.
-        unsafe { self.pinned.hold.memory.payload.bytes(self.range.clone()) }
+        unsafe { self.pinned.shared.memory.payload.bytes(self.range.clone()) }
     }
 }

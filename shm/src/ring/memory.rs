@@ -20,33 +20,15 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::buffer::pool;
 use crate::buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region, Words};
+use crate::header::{check_header, write_header};
 use crate::ring::{CANCELLED, Ring};
 use crate::{Corrupt, Doorbell, PoolConfig};
-
-/// The version of every layout in shared memory.
-pub const FORMAT_VERSION: u64 = 1;
 
 const MAGIC: &[u8; 8] = b"TGRINGS\0";
 const FIELDS: usize = 2;
 const EPOCH: usize = 16;
 const RINGS: usize = 32;
 const MAX_SLOTS: u64 = 4096;
-
-pub(crate) fn write_header(words: &Words, magic: &[u8; 8]) {
-    // Relaxed: passing the region to another thread or process publishes it.
-    words[0].store(u64::from_le_bytes(*magic), Relaxed);
-    words[1].store(FORMAT_VERSION, Relaxed);
-}
-
-pub(crate) fn check_header(words: &Words, magic: &[u8; 8], min_words: usize) -> Result<(), Corrupt> {
-    if words.len() < min_words || words[0].load(Relaxed) != u64::from_le_bytes(*magic) {
-        return Err(Corrupt("a shared region has no Tidegate header"));
-    }
-    if words[1].load(Relaxed) != FORMAT_VERSION {
-        return Err(Corrupt("a shared region has another format version"));
-    }
-    Ok(())
-}
 
 impl PoolConfig {
     fn control_words(&self) -> usize {
@@ -106,13 +88,13 @@ impl Memory {
     fn checked(control: Words, payload: Region, doorbell: Doorbell) -> Result<Self, Corrupt> {
         let [subpartitions, slots, buffer_bytes, pin_buffers, alignment] =
             std::array::from_fn(|field| control[FIELDS + field].load(Relaxed));
-        let sound = slots.is_power_of_two()
+        let is_valid = slots.is_power_of_two()
             && slots <= MAX_SLOTS
             && subpartitions <= ((control.len() - RINGS) / Ring::word_count(slots as usize)) as u64
             && (1..=u64::from(u32::MAX)).contains(&buffer_bytes)
             && alignment.is_power_of_two()
             && (4..=64).contains(&alignment);
-        if !sound {
+        if !is_valid {
             return Err(Corrupt("a partition's header does not fit its region"));
         }
         Ok(Self {

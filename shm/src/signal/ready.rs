@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
 use crate::buffer::region::Words;
-use crate::ring::memory::{check_header, write_header};
+use crate::header::{check_header, write_header};
 use crate::sync::{AtomicBool, OnceLock, Queue};
 use crate::{Corrupt, Doorbell};
 
@@ -29,7 +29,8 @@ const SUMMARY: usize = 32;
 const BITMAP: usize = 48;
 const _: () = assert!((BITMAP - SUMMARY) * 64 * 64 == ReadySet::MAX_CAPACITY);
 
-/// Many signallers, one collector. An entry waits in the set at most once.
+/// The entries that are ready. Any thread or process adds them, and one thread collects them. An entry
+/// is in the set at most once.
 pub struct ReadySet {
     words: Words,
     capacity: usize,
@@ -191,7 +192,7 @@ impl Signal {
         self.set.doorbell.ring();
     }
 
-    /// Like [`Signal::raise`], for news that must get through whatever a peer did to the doorbell.
+    /// Like [`Signal::raise`], but it wakes the collector even if a faulty peer has overwritten the doorbell.
     pub fn raise_always(&self) {
         self.set.insert(self.entry);
         self.set.doorbell.ring_always();

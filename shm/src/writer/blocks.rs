@@ -1,11 +1,10 @@
 //! Which block a new slice gets, and whom the writer waits for if there is none.
 
-use super::MIN_PART_BYTES;
+use super::{MIN_PART_BYTES, Stall, Writer};
 use crate::buffer::pool::{Block, EXCLUSIVE_BYTES};
-use crate::{Stall, Writer};
 
-/// Subpartitions looked at for released buffers before the pool grows, or a subpartition settles
-/// for its exclusive buffer. So thousands of stalled ones add nothing to the cost of a buffer.
+/// How many subpartitions a sweep visits before the pool grows or the exclusive buffer is used. The
+/// limit keeps thousands of stalled subpartitions from adding to the cost of each buffer.
 pub(super) const QUICK_SWEEP_SUBPARTITIONS: usize = 16;
 
 impl Writer {
@@ -18,8 +17,8 @@ impl Writer {
         self.sweep.iter().copied().max_by_key(held).filter(|subpartition| held(subpartition) > 0)
     }
 
-    /// A block of at least `len` bytes for the recipients. `promised` says that [`Writer::room`]
-    /// has answered for them.
+    /// A block of at least `len` bytes for the recipients. `promised` says that the claim lies
+    /// within what [`Writer::room`] promised them.
     pub(super) fn take_block(&mut self, owner: usize, len: usize, promised: bool) -> Result<Block, Stall> {
         self.pool.commit_error = None;
         let has_backlog = |&subpartition: &usize| self.states[subpartition].held_slots.backlog_bytes > 0;
@@ -51,7 +50,8 @@ impl Writer {
         if backlogged.is_some_and(|subpartition| self.states[subpartition].held_slots.backlog_bytes == 0) {
             return self.take_block(owner, len, promised);
         }
-        // For a run, wait only on the target's own readers. The rest may be open or pinned.
+        // A claim above the guaranteed size waits only for the target's own readers: the other blocks
+        // may be open or pinned, and so never come back.
         Err(match (backlogged, self.pool.commit_error) {
             (Some(subpartition), _) => Stall::Full(subpartition),
             (None, Some(errno)) => Stall::NoMemory(errno as i32),
@@ -59,6 +59,38 @@ impl Writer {
             (None, None) if guaranteed => Stall::Crowded(self.recipients[0]),
             (None, None) => Stall::NoRun,
         })
+    }
+
+    /// A block for a promised claim that its owner's share does not allow.
+    fn take_promised(&mut self, owner: usize, len: usize) -> Option<Block> {
+        self.pool.take_floating(owner, len, len).or_else(|| {
+            if len > self.config.overdraft_bytes {
+                return None;
+            }
+            if let Some(block) = self.standby.take() {
+                self.pool.transfer(block, owner);
+                return Some(block);
+            }
+            let block = self.pool.take_overdraft(owner)?;
+            // An idle subpartition's tail would hold its overdraft block for ever. So only one of the two
+            // blocks may have a tail, and the other is free again once it has been read.
+            if let Some(before) = self.overdrawn.replace(owner)
+                && self.tails[before].as_ref().is_some_and(|(block, _)| block.is_overdraft())
+            {
+                self.evict_tail(before);
+            }
+            Some(block)
+        })
+    }
+
+    fn evict_tail(&mut self, owner: usize) {
+        let is_broadcast = owner == self.states.len();
+        for subpartition in if is_broadcast { 0..owner } else { owner..owner + 1 } {
+            if self.states[subpartition].is_broadcast == is_broadcast {
+                self.seal(subpartition, 0, 0);
+            }
+        }
+        self.drop_tail(owner);
     }
 
     /// Tries `take`, and then again after reclaiming from up to `subpartitions` subpartitions.

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::shared::{ARMED, WriteCursor};
+use super::{Target, Writer};
 use crate::cpu::{light_fence, prefetch_for_write};
 use crate::ring::Cursor;
-use crate::writer::shared::{ARMED, WriteCursor};
-use crate::{Target, Writer};
 
 const PREFETCH_BYTES: usize = 512;
 /// Keeps the count of a slice's records inside its field of the cursor.
@@ -22,8 +22,9 @@ pub struct Claim<'w> {
     len: usize,
     /// What [`Claim::bytes`] shows: all of that, or a part.
     shown: *mut [u8],
-    /// The subpartition and its cursor, if a commit need only move that on. Otherwise null.
-    subpartition: *const WriteCursor,
+    /// The one cursor that the commit advances. Null for a broadcast, and for a single-use slice.
+    write_cursor: *const WriteCursor,
+    /// That cursor's value before the commit.
     cursor: u64,
     target: Target,
     /// The slice was opened for this claim alone.
@@ -61,20 +62,19 @@ impl WriteCursor {
 }
 
 impl Writer {
-    /// Where `len` bytes would go in the target's open slice, if they fit, and a claim's `subpartition`
-    /// and `cursor`.
+    /// If `len` bytes fit the target's open slice: the `start`, `write_cursor` and `cursor` of their claim.
     #[inline(always)]
     fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const WriteCursor, u64)> {
-        let (subpartition, (base, cursor, limit)) = match target {
+        let (write_cursor, (base, cursor, limit)) = match target {
             Target::Subpartition(subpartition) => self
                 .cursors
                 .get(subpartition)
-                .map(|subpartition| (&raw const *subpartition, subpartition.open_slice(self)))?,
+                .map(|write_cursor| (&raw const *write_cursor, write_cursor.open_slice(self)))?,
             Target::All => (std::ptr::null(), self.broadcast_slice()),
         };
         let used = Cursor(cursor).len();
         (len >= MIN_RECORD_BYTES && len <= u32::MAX as usize && used + len <= limit)
-            .then(|| (base.wrapping_add(used), subpartition, cursor))
+            .then(|| (base.wrapping_add(used), write_cursor, cursor))
     }
 
     /// Whether [`Writer::claim_open`] would succeed.
@@ -86,14 +86,14 @@ impl Writer {
     /// Claims `len` bytes of the target's open slice, if they fit. No fence, lock or syscall.
     #[inline(always)]
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
-        let (start, subpartition, cursor) = self.place(target, len)?;
+        let (start, write_cursor, cursor) = self.place(target, len)?;
         prefetch_for_write(start.wrapping_add(PREFETCH_BYTES));
         Some(Claim {
             writer: self,
             start,
             len,
             shown: slice_from_raw_parts_mut(start, len),
-            subpartition,
+            write_cursor,
             cursor,
             target,
             seal: false,
@@ -102,13 +102,13 @@ impl Writer {
 
     /// Claims `len` bytes at `start`, in a slice or an event's block that serves this claim alone.
     #[inline(always)]
-    pub(crate) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
+    pub(super) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
         Claim {
             writer: self,
             start,
             len,
             shown: slice_from_raw_parts_mut(start, len),
-            subpartition: std::ptr::null(),
+            write_cursor: std::ptr::null(),
             cursor: 0,
             target,
             seal: true,
@@ -119,8 +119,8 @@ impl Writer {
         self.broadcast_used += Cursor(by).len();
         for place in 0..self.recipients.len() {
             let index = self.recipients[place];
-            let subpartition = &self.cursors[index];
-            if !subpartition.commit(subpartition.open_slice(self).1 + by) {
+            let write_cursor = &self.cursors[index];
+            if !write_cursor.commit(write_cursor.open_slice(self).1 + by) {
                 self.arm(index);
             }
         }
@@ -162,10 +162,10 @@ impl Claim<'_> {
     #[inline(always)]
     pub fn commit(self) {
         let by = Cursor::ONE_RECORD + self.len as u64;
-        // SAFETY: the pointer is null, or to one of the subpartitions that the borrowed writer keeps alive.
-        match (unsafe { self.subpartition.as_ref() }, self.target) {
-            (Some(subpartition), Target::Subpartition(index)) => {
-                if !subpartition.commit(self.cursor + by) {
+        // SAFETY: the pointer is null, or to one of the cursors that the borrowed writer keeps alive.
+        match (unsafe { self.write_cursor.as_ref() }, self.target) {
+            (Some(write_cursor), Target::Subpartition(index)) => {
+                if !write_cursor.commit(self.cursor + by) {
                     self.writer.arm(index);
                 }
             }

@@ -1,9 +1,9 @@
 //! Events: slots that are not data, and the room for their bodies.
 
 use super::blocks::QUICK_SWEEP_SUBPARTITIONS;
-use crate::buffer::pool::{Block, EXCLUSIVE_BYTES};
+use super::{Stall, Target, Writer};
+use crate::buffer::pool::{Block, EXCLUSIVE_BYTES, EventRoom};
 use crate::ring::Slot;
-use crate::{EventRoom, Stall, Target, Writer};
 
 /// A slot that is not data. It stays in order with the data, and needs no buffer.
 #[derive(Clone, Copy, Debug)]

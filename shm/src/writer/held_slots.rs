@@ -13,13 +13,13 @@ pub const SLOT_BYTES: usize = 16 + size_of::<(Option<Block>, u32)>();
 /// Whether a subpartition still has a reader to write for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum RingState {
-    /// It has, or the reader is still to come.
+    /// A reader is attached, or is still to come.
     Open,
     /// The reader left.
     Cancelled,
-    /// The lease ended without a word from the reader.
+    /// The lease ended, though the reader had not cancelled: its process is gone.
     Lost,
-    /// The reader wrote nonsense into the ring.
+    /// The reader wrote an impossible value into the ring.
     Corrupt,
 }
 
@@ -35,6 +35,7 @@ pub(crate) struct HeldSlots {
     pub(crate) event_bodies: usize,
     /// The reader can no longer be looking at anything.
     vacated: bool,
+    /// The pin that a leaving reader put on its first unreleased slot, or 0.
     parting_pin: u8,
 }
 
@@ -122,7 +123,7 @@ impl HeldSlots {
         let Some(block) = block else { return };
         self.event_bodies -= usize::from(data_bytes == 0);
         if (1..=64).contains(&pin) && block.is_floating() {
-            // A pin that is used again was let go of in between.
+            // The reader reuses a pin's number only after it has dropped the earlier pin.
             self.unpin(pool, |old| old == pin);
             self.pinned.push((pin, block));
         } else {

@@ -1,12 +1,25 @@
-//! The writer's work per buffer: opening a slice of the pool on a subpartition, and sealing it.
+//! The writer's state, and how it seals, flushes and ends what it has written.
 //!
-//! A *slice* is the part of a block that one slot names. An event, or a switch between one subpartition and
-//! all, seals the slice but not its block: the next slice carries on in the block's *tail*.
+//! A *block* is memory taken from the pool, and a *slice* is the part of a block that one slot of a ring
+//! names. The writer commits records to a subpartition's open slice, and *seals* the slice when nothing
+//! more will be added. An event, or a switch between one subpartition and all, seals the slice but keeps
+//! its block: the next slice starts in the unused rest of the block, its *tail*.
+//!
+//! Each of these files adds one job to [`Writer`], and uses only this file and those above it:
+//!
+//! | File | Job |
+//! | --- | --- |
+//! | `claim.rs` | Claims and commits bytes of an open slice: the hot path. |
+//! | `blocks.rs` | Chooses the block for a new slice. |
+//! | `opening.rs` | Opens a slice. |
+//! | `events.rs` | Writes events. |
+//! | `room.rs` | Says whether a subpartition has room, and holds its overdraft ready. |
 
 mod blocks;
 pub(crate) mod claim;
 pub(crate) mod events;
 pub(crate) mod held_slots;
+mod opening;
 mod room;
 pub(crate) mod shared;
 
@@ -21,13 +34,14 @@ use crate::buffer::pool::{Block, Pool};
 use crate::ring::{Cursor, DATA, Slot};
 use crate::writer::held_slots::HeldSlots;
 use crate::writer::shared::WriteCursor;
-use crate::{Claim, FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter, UNIT_BYTES};
+use crate::{FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter};
 
-/// The slices that a reader's window is cut into.
+/// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
-/// A caller that flushes after at most this many records is taken to go on doing so.
+/// If the caller flushed after at most this many records, as many of its next commits are flushed at
+/// once, without the timer.
 const EAGER_COMMITS: u8 = 2;
-/// The least that a part of a spanning record is worth a slot for.
+/// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
 
 /// Where a claim or an event goes.
@@ -47,9 +61,9 @@ pub enum Stall {
     /// This subpartition's reader holds nothing, but its siblings' hold every block that is large enough.
     /// Wait for them, or send the bytes in parts. [`Writer::largest_holder`] says who is to blame.
     Crowded(usize),
-    /// This subpartition has ended or is not [`RingState::Open`]. For [`Target::All`], that goes for all.
+    /// This subpartition has ended or is not [`RingState::Open`]. For [`Target::All`], none is open.
     Closed(usize),
-    /// No run of that size can be had by waiting. Send the bytes in parts.
+    /// Waiting will not free that many adjacent bytes. Send the bytes in parts.
     NoRun,
     /// The host refused the pages, with this `errno`, and there is no backlog to wait for.
     NoMemory(i32),
@@ -63,40 +77,42 @@ struct WriterSubpartition {
     open: Option<(Block, usize)>,
     /// Whether the open slice is a broadcast.
     is_broadcast: bool,
+    /// It is in [`Writer::sweep`].
     in_sweep: bool,
-    /// It was given its last event, ahead of its siblings.
+    /// Its last event has been written.
     ended: bool,
     /// The cursor that the writer last copied to the ring.
     flushed: Cursor,
     /// The cursor at the last call to [`Writer::flush`].
     caller_flushed: Cursor,
-    /// What [`Writer::room`] promised and is not sealed yet. It holds whatever the reader's window.
+    /// The bytes that [`Writer::room`] promised, less those sealed since. They may exceed the backlog limit.
     promised_bytes: usize,
 }
 
 /// The one writer of a pool and its subpartitions.
 pub struct Writer {
-    pub(crate) cursors: Arc<[WriteCursor]>,
-    pub(crate) shared: Arc<SharedWriter>,
+    cursors: Arc<[WriteCursor]>,
+    shared: Arc<SharedWriter>,
     config: PoolConfig,
     pool: Pool,
     states: Box<[WriterSubpartition]>,
     /// The unused end of each subpartition's current block, then that of the broadcasts.
     tails: Box<[Option<Tail>]>,
-    /// Subpartitions whose readers hold something.
+    /// The subpartitions whose readers hold blocks. A *sweep* visits them in turn for released ones.
     sweep: VecDeque<usize>,
     /// The subpartitions that the last claim or event went to. They all have the open broadcast slice.
-    pub(crate) recipients: Vec<usize>,
-    /// The recipients' slice is a run or the spare, which serves one claim.
+    recipients: Vec<usize>,
+    /// The recipients' slice is an oversized block or the spare. Those serve one claim, and leave no tail.
     single_use: bool,
     /// That slice, until it is claimed or anything is sealed.
     prepared: Option<(Target, Range<usize>)>,
-    /// A floating run that stands in for the overdraft blocks while readers hold both.
+    /// A floating block that is kept for the next overdraft while readers hold both overdraft blocks.
     standby: Option<Block>,
-    /// Whose tail may lie in an overdraft block.
+    /// The owner that took an overdraft block last. Only its tail can lie in one.
     overdrawn: Option<usize>,
+    /// The open broadcast slice, and its committed bytes.
     broadcast: Range<usize>,
-    pub(crate) broadcast_used: usize,
+    broadcast_used: usize,
 }
 
 impl Writer {
@@ -154,48 +170,6 @@ impl Writer {
         &self.recipients
     }
 
-    /// Makes room for `len` adjacent bytes, in a new slice if the open one is too small.
-    pub fn prepare(&mut self, target: Target, len: usize) -> Result<(), Stall> {
-        if self.fits(target, len) {
-            return Ok(());
-        }
-        let floating_bytes = self.config.buffers * self.config.buffer_bytes;
-        let guaranteed_bytes = self.config.max_claim_bytes.max(self.config.overdraft_bytes);
-        if len > guaranteed_bytes.max(floating_bytes.min(Self::MAX_CLAIM_BYTES)) {
-            return Err(Stall::NoRun);
-        }
-        let slice = self.open(target, len, len)?;
-        match target {
-            _ if self.single_use => self.prepared = Some((target, slice)),
-            Target::Subpartition(subpartition) => {
-                self.cursors[subpartition].base.store(self.address(slice.start), Relaxed);
-                self.cursors[subpartition].limit.store(slice.len(), Relaxed);
-            }
-            Target::All => (self.broadcast, self.broadcast_used) = (slice, 0),
-        }
-        Ok(())
-    }
-
-    /// Claims the bytes that [`Writer::prepare`] has just made room for.
-    #[inline(always)]
-    pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
-        match self.prepared.take().filter(|(prepared, slice)| *prepared == target && len <= slice.len()) {
-            Some((_, slice)) => self.claim_single(target, self.address(slice.start), len),
-            None => self.claim_open(target, len).expect("the room was prepared"),
-        }
-    }
-
-    /// Prepares and claims `len` adjacent bytes.
-    pub fn claim(&mut self, target: Target, len: usize) -> Result<Claim<'_>, Stall> {
-        self.prepare(target, len).map(|()| self.claim_prepared(target, len))
-    }
-
-    /// Claims as much of `len` bytes as one buffer gives, for a record that spans buffers.
-    pub fn claim_part(&mut self, target: Target, len: usize) -> Result<Claim<'_>, Stall> {
-        let slice = self.open(target, len.min(MIN_PART_BYTES), len)?;
-        Ok(self.claim_single(target, self.address(slice.start), slice.len().min(len)))
-    }
-
     /// Makes everything committed on `subpartition` visible to its reader.
     #[inline]
     pub fn flush(&mut self, subpartition: usize) {
@@ -210,10 +184,10 @@ impl Writer {
         self.cursors[subpartition].eager_commits.store(eager_commits, Relaxed);
     }
 
-    /// Follows a commit to a subpartition that the timer may not know of.
+    /// Makes sure that a commit gets flushed, when the timer may not be watching its subpartition.
     #[cold]
     #[inline(never)]
-    pub(crate) fn arm(&mut self, subpartition: usize) {
+    fn arm(&mut self, subpartition: usize) {
         if self.shared.arm(subpartition) {
             self.publish_cursor(subpartition);
         }
@@ -272,13 +246,13 @@ impl Writer {
     }
 
     #[inline(always)]
-    pub(crate) fn broadcast_slice(&self) -> (*mut u8, u64, usize) {
+    fn broadcast_slice(&self) -> (*mut u8, u64, usize) {
         (self.address(self.broadcast.start), self.broadcast_used as u64, self.broadcast.len())
     }
 
-    /// Commits `by` to a slice that was opened for one claim, and seals it.
+    /// Adds `by`, the bytes and records of a commit, to the cursor of a single-use slice, and seals it.
     #[cold]
-    pub(crate) fn seal_with(&mut self, target: Target, by: u64, remaining: u32) {
+    fn seal_with(&mut self, target: Target, by: u64, remaining: u32) {
         match target {
             Target::Subpartition(subpartition) => self.seal(subpartition, by, remaining),
             Target::All => {
@@ -307,12 +281,14 @@ impl Writer {
     }
 
     fn is_under_limit(&self, subpartition: usize) -> bool {
-        let window = self.shared.rings[subpartition].ring.window();
-        let limit_bytes = window.map_or(usize::MAX, |bytes| bytes as usize).min(self.pool.backlog_bytes());
-        self.states[subpartition].held_slots.backlog_bytes < limit_bytes
+        let backlog_bytes = self.states[subpartition].held_slots.backlog_bytes;
+        self.shared.rings[subpartition].ring.window().is_none_or(|bytes| (backlog_bytes as u64) < bytes)
+            && (backlog_bytes < self.pool.backlog_bytes()
+                || backlog_bytes < self.pool.earned_backlog_bytes(subpartition))
     }
 
-    /// Seals the target's slices and makes its open subpartitions the recipients, if all are `ready`.
+    /// Seals the target's slices, and lists its open subpartitions in `recipients`. It fails if one of
+    /// them is not `ready`.
     fn gather(&mut self, target: Target, ready: impl Fn(&Self, usize) -> bool) -> Result<(), Stall> {
         let subpartitions = match target {
             Target::Subpartition(subpartition) => subpartition..subpartition + 1,
@@ -337,63 +313,8 @@ impl Writer {
         if self.recipients.is_empty() { Err(Stall::Closed(subpartitions.start)) } else { Ok(()) }
     }
 
-    /// Opens a slice of at least `min_len` bytes.
-    fn open(&mut self, target: Target, min_len: usize, wanted_len: usize) -> Result<Range<usize>, Stall> {
-        self.pool.follow_budget();
-        self.gather(target, |writer, subpartition| {
-            writer.has_slot(subpartition, writer.config.reserved_slots)
-                && (writer.is_under_limit(subpartition) || writer.states[subpartition].promised_bytes > 0)
-        })?;
-        let (owner, promised_bytes) = (self.owner(target), self.promised_bytes(min_len));
-        // The last slot that data may use must take all the rest of an overdraft.
-        let leave_slots = self.config.reserved_slots + 1;
-        let is_last = self.recipients.iter().any(|&subpartition| !self.has_slot(subpartition, leave_slots));
-        let rest = promised_bytes
-            .filter(|_| is_last)
-            .map_or(0, |bytes| bytes & self.config.alignment.wrapping_neg());
-        let min_len = min_len.max(rest);
-        let (block, mut slice) = match self.tails[owner].clone() {
-            Some((block, tail)) if tail.len() >= min_len => (self.pool.share(block), tail),
-            _ => {
-                self.drop_tail(owner);
-                let block = self.take_block(owner, min_len, promised_bytes.is_some())?;
-                let mut range = self.pool.range(block);
-                let is_run = block.is_floating() && range.len() >= self.config.buffer_bytes + UNIT_BYTES;
-                if block.is_spare() {
-                    range.end = range.start + min_len;
-                } else if !is_run || (promised_bytes.is_some() && min_len <= self.config.overdraft_bytes) {
-                    self.tails[owner] = Some((self.pool.share(block), range.clone()));
-                }
-                (block, range)
-            }
-        };
-        // Under a small window, small slices let the reader free its backlog in steps.
-        let windows =
-            self.recipients.iter().filter_map(|&subpartition| self.shared.rings[subpartition].ring.window());
-        if let Some(window) = windows.min() {
-            let overdrawn =
-                self.recipients.iter().filter(|&&subpartition| !self.is_under_limit(subpartition));
-            let step_bytes = overdrawn
-                .map(|&subpartition| self.states[subpartition].promised_bytes)
-                .fold(window.min(1 << 30) as usize / WINDOW_STEPS, usize::max)
-                .max(256)
-                .next_multiple_of(64);
-            let whole = if min_len < wanted_len { min_len.max(MIN_PART_BYTES) } else { min_len };
-            slice.end = slice.end.min(slice.start + step_bytes.max(whole));
-        }
-        let slot = Slot { value: slice.start as u64, keepable: self.is_keepable(block), ..Slot::default() };
-        for &subpartition in &self.recipients {
-            let state = &mut self.states[subpartition];
-            state.open = Some((self.pool.share(block), slice.start));
-            state.is_broadcast = target == Target::All;
-            self.shared.rings[subpartition].ring.store_slot(state.held_slots.next_slot(), slot);
-        }
-        self.pool.release(block);
-        self.shared.used_bytes.store(self.pool.used_bytes() as u64, Relaxed);
-        self.single_use = self.tails[owner].is_none();
-        Ok(slice)
-    }
-
+    /// Returns what `subpartition`'s reader has released to the pool. If the reader has left, it also
+    /// gives up the open slice and the tail.
     fn reclaim(&mut self, subpartition: usize) {
         self.states[subpartition].held_slots.reclaim(&self.shared.rings[subpartition], &mut self.pool);
         if self.states[subpartition].held_slots.state != RingState::Open && !self.recipients_has(subpartition)
@@ -411,6 +332,10 @@ impl Writer {
 
     fn is_keepable(&self, block: Block) -> bool {
         block.is_floating() && self.pool.allows_pins()
+    }
+
+    fn drop_standby(&mut self) {
+        self.standby.take().into_iter().for_each(|block| self.pool.release(block));
     }
 
     fn drop_tail(&mut self, owner: usize) {
@@ -450,7 +375,7 @@ impl Writer {
         self.publish(subpartition, slot, Some(block));
     }
 
-    /// Fills `subpartition`'s next slot for good, and flushes.
+    /// Writes the final content of `subpartition`'s next slot, and flushes.
     fn publish(&mut self, subpartition: usize, slot: Slot, block: Option<Block>) {
         let (state, shared_ring) = (&mut self.states[subpartition], &self.shared.rings[subpartition]);
         shared_ring.ring.store_slot(state.held_slots.next_slot(), slot);
@@ -459,11 +384,8 @@ impl Writer {
         // Release: the timer's load in `SharedWriter::catch_up`.
         self.cursors[subpartition].cursor.store(cursor.0, Release);
         if slot.tag == DATA {
-            for (total, more) in shared_ring.sealed.iter().zip([slot.len, slot.count, 1]) {
-                // Release: `SharedWriter::totals`.
-                total.store(total.load(Relaxed) + u64::from(more), Release);
-            }
-            shared_ring.ring.store_sealed_bytes(shared_ring.sealed[0].load(Relaxed));
+            shared_ring.sealed.add(slot);
+            shared_ring.ring.store_sealed_bytes(shared_ring.sealed.load().bytes);
         }
         state.flushed = cursor;
         if !std::mem::replace(&mut state.in_sweep, true) {

@@ -3,12 +3,11 @@
 //! The promise does not count free bytes, which may be scattered. It is made only while one block
 //! that holds the whole overdraft is at hand, and the writer turns to that block when all else fails.
 
-use std::sync::atomic::Ordering::Relaxed;
-
-use super::WINDOW_STEPS;
 use super::blocks::QUICK_SWEEP_SUBPARTITIONS;
-use crate::buffer::pool::{Block, EXCLUSIVE_BYTES};
-use crate::{PoolConfig, Stall, Writer};
+use super::shared::Totals;
+use super::{Stall, WINDOW_STEPS, Writer};
+use crate::PoolConfig;
+use crate::buffer::pool::EXCLUSIVE_BYTES;
 
 impl Writer {
     /// Whether `subpartition` is under its backlog limit, with the overdraft still at hand.
@@ -19,7 +18,7 @@ impl Writer {
         }
         self.pool.follow_budget();
         self.pool.commit_error = None;
-        // One slot would do for the overdraft. The rest are for whole buffers, and events among them.
+        // Leave slots for the overdraft's buffers, and for an event after each of them.
         let PoolConfig { overdraft_bytes, buffer_bytes, reserved_slots, slots, .. } = self.config;
         let burst_slots = overdraft_bytes.div_ceil(buffer_bytes) * 2 + WINDOW_STEPS + 2;
         if !self.has_slot(subpartition, (reserved_slots + burst_slots).min(slots - 1))
@@ -51,8 +50,7 @@ impl Writer {
     /// Whether a record of `subpartition`'s average size fits within its share. If not, a release
     /// by its own reader will change that.
     fn has_buffer(&mut self, subpartition: usize) -> bool {
-        let [bytes, records, _] =
-            self.shared.rings[subpartition].sealed.each_ref().map(|sum| sum.load(Relaxed));
+        let Totals { bytes, records, .. } = self.shared.rings[subpartition].sealed.load();
         let open = self.open_cursor(subpartition);
         let len = ((bytes + open.len() as u64) / (records + u64::from(open.count())).max(1)).max(1) as usize;
         let fits = |writer: &mut Self| {
@@ -85,48 +83,5 @@ impl Writer {
             return (self.standby.is_some() || fits_exclusive).then_some(());
         }
         Some(())
-    }
-
-    pub(super) fn drop_standby(&mut self) {
-        self.standby.take().into_iter().for_each(|block| self.pool.release(block));
-    }
-
-    /// What is left of the recipients' promise, if it covers a claim of `len` bytes. Without an
-    /// overdraft it covers one claim of any size.
-    pub(super) fn promised_bytes(&self, len: usize) -> Option<usize> {
-        let promises = self.recipients.iter().map(|&subpartition| self.states[subpartition].promised_bytes);
-        promises.min().filter(|&bytes| bytes >= len || (bytes > 0 && self.config.overdraft_bytes == 0))
-    }
-
-    /// A block for a promised claim that its owner's share does not allow.
-    pub(super) fn take_promised(&mut self, owner: usize, len: usize) -> Option<Block> {
-        self.pool.take_floating(owner, len, len).or_else(|| {
-            if len > self.config.overdraft_bytes {
-                return None;
-            }
-            if let Some(block) = self.standby.take() {
-                self.pool.transfer(block, owner);
-                return Some(block);
-            }
-            let block = self.pool.take_overdraft(owner)?;
-            // A tail holds its block for as long as its subpartition is idle. With at most one in
-            // the two overdraft blocks, the other comes back once it is read.
-            if let Some(before) = self.overdrawn.replace(owner)
-                && self.tails[before].as_ref().is_some_and(|(block, _)| block.is_overdraft())
-            {
-                self.evict_tail(before);
-            }
-            Some(block)
-        })
-    }
-
-    fn evict_tail(&mut self, owner: usize) {
-        let is_broadcast = owner == self.states.len();
-        for subpartition in if is_broadcast { 0..owner } else { owner..owner + 1 } {
-            if self.states[subpartition].is_broadcast == is_broadcast {
-                self.seal(subpartition, 0, 0);
-            }
-        }
-        self.drop_tail(owner);
     }
 }

@@ -7,8 +7,8 @@
 //! clears the flag, runs the heavy fence and looks at the cursor again: either it sees the commit,
 //! or the writer sees the cleared flag.
 //!
-//! A writer whose caller flushes every record or two needs no timer. The timer lets go of its
-//! subpartition, and the writer flushes such commits at once in place of arming it again.
+//! A writer whose caller flushes every record or two needs no timer. The timer disarms its
+//! subpartition, and from then on the writer flushes each commit itself instead of arming it again.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -20,7 +20,7 @@ use nix::errno::Errno;
 
 use crate::cpu::{has_membarrier, heavy_fence};
 use crate::reader::Guard;
-use crate::ring::{Cursor, Ring};
+use crate::ring::{Cursor, Ring, Slot};
 use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
 use crate::{Doorbell, Gauge, Memory, PoolBudget, PoolConfig, Reader, Signal};
 
@@ -32,7 +32,7 @@ pub(crate) const ARMED: u8 = 1;
 /// Armed, on a host where the writer must run the fence itself.
 const ARMED_FENCED: u8 = 2;
 
-/// Passes in which a subpartition saw no commit before the timer lets go of it.
+/// Passes in which a subpartition saw no commit before the timer disarms it.
 const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
 
 /// How far ahead in its list the timer fetches.
@@ -58,7 +58,7 @@ pub(crate) struct WriteCursor {
     /// The open slice's capacity, or 0. Only the writer uses it.
     pub(crate) limit: std::sync::atomic::AtomicUsize,
     pub(crate) armed: AtomicU8,
-    /// The commits that the writer will flush at once, sooner than arm the subpartition. Relaxed: to
+    /// How many more commits the writer will flush itself before it arms the subpartition. Relaxed: to
     /// the timer it is a hint, as disarming is safe at any time.
     pub(crate) eager_commits: std::sync::atomic::AtomicU8,
 }
@@ -68,9 +68,10 @@ pub(crate) struct SharedRing {
     signal: OnceLock<Signal>,
     /// The lease is over: nobody can be reading this subpartition.
     pub(crate) returned: AtomicBool,
-    /// Bytes, records and buffers in sealed slots.
-    pub(crate) sealed: [Counter; 3],
-    reported: [Counter; 2],
+    /// What its sealed slots have carried.
+    pub(crate) sealed: SharedTotals,
+    /// The highest figures that [`SharedWriter::totals`] has returned.
+    reported: SharedTotals,
 }
 
 /// What a subpartition has carried so far.
@@ -82,6 +83,31 @@ pub struct Totals {
     pub records: u64,
     /// Sealed buffers.
     pub buffers: u64,
+}
+
+/// [`Totals`] that other threads can read.
+#[derive(Default)]
+pub(crate) struct SharedTotals {
+    bytes: Counter,
+    records: Counter,
+    buffers: Counter,
+}
+
+impl SharedTotals {
+    /// Counts a sealed slot of data. Only the writer calls it.
+    pub(crate) fn add(&self, slot: Slot) {
+        for (total, more) in [(&self.bytes, slot.len), (&self.records, slot.count), (&self.buffers, 1)] {
+            // Release: `load`.
+            total.store(total.load(Relaxed) + u64::from(more), Release);
+        }
+    }
+
+    pub(crate) fn load(&self) -> Totals {
+        // Acquire: `add`.
+        let [bytes, records, buffers] =
+            [&self.bytes, &self.records, &self.buffers].map(|it| it.load(Acquire));
+        Totals { bytes, records, buffers }
+    }
 }
 
 struct ArmedSubpartition {
@@ -104,6 +130,7 @@ pub struct SharedWriter {
     regions: [OwnedFd; 2],
     mode: FlushMode,
     newly_armed: Queue<u32>,
+    /// Some subpartition is armed, so the timer must keep visiting this writer.
     scheduled: AtomicBool,
     watched: Mutex<Vec<ArmedSubpartition>>,
 }
@@ -126,7 +153,7 @@ impl SharedWriter {
             })
             .collect();
         let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { DISARMED };
-        let subpartition = |_| WriteCursor {
+        let write_cursor = |_| WriteCursor {
             cursor: AtomicU64::new(0),
             base: Default::default(),
             limit: Default::default(),
@@ -135,7 +162,7 @@ impl SharedWriter {
         };
         Ok(Self {
             memory: Arc::new(memory),
-            cursors: (0..rings.len()).map(subpartition).collect(),
+            cursors: (0..rings.len()).map(write_cursor).collect(),
             newly_armed: Queue::new(rings.len()),
             rings,
             used_bytes: Counter::new(0),
@@ -158,6 +185,11 @@ impl SharedWriter {
         [self.regions[0].as_fd(), self.regions[1].as_fd(), self.doorbell().fd()]
     }
 
+    /// The number of subpartitions.
+    pub fn subpartitions(&self) -> usize {
+        self.rings.len()
+    }
+
     /// The writer's doorbell.
     pub fn doorbell(&self) -> &Arc<Doorbell> {
         &self.memory.doorbell
@@ -172,15 +204,15 @@ impl SharedWriter {
 
     /// What `subpartition` has carried. No figure ever goes down.
     pub fn totals(&self, subpartition: usize) -> Totals {
-        let shared_ring = &self.rings[subpartition];
-        // Acquire: the writer stores the totals after it has reset the cursor, with Release. So a
-        // slice that is being sealed may be missed, but is never counted twice.
-        let [bytes, records, buffers] = shared_ring.sealed.each_ref().map(|total| total.load(Acquire));
+        let SharedRing { sealed, reported, .. } = &self.rings[subpartition];
+        // The writer adds to the totals after it has reset the cursor. So, read in this order, a slice
+        // that is being sealed may be missed, but is never counted twice.
+        let Totals { bytes, records, buffers } = sealed.load();
         let open = Cursor(self.cursors[subpartition].cursor.load(Relaxed));
-        let rising = |index: usize, now: u64| shared_ring.reported[index].fetch_max(now, Relaxed).max(now);
+        let rising = |highest: &Counter, now: u64| highest.fetch_max(now, Relaxed).max(now);
         Totals {
-            bytes: rising(0, bytes + open.len() as u64),
-            records: rising(1, records + u64::from(open.count())),
+            bytes: rising(&reported.bytes, bytes + open.len() as u64),
+            records: rising(&reported.records, records + u64::from(open.count())),
             buffers,
         }
     }
@@ -228,7 +260,7 @@ impl SharedWriter {
         !returned.load(Relaxed) && ring.state() == 0 && ring.flushed().slots_after(ring.released()) > 0
     }
 
-    /// The writer's flush.
+    /// Copies the writer's `cursor` to the ring, and signals the reader if it asked for that.
     pub(crate) fn flush(&self, subpartition: usize, cursor: Cursor) {
         self.rings[subpartition].ring.store_flushed(cursor);
         self.notify(subpartition);
@@ -247,10 +279,10 @@ impl SharedWriter {
     /// If not, the timer will see to it.
     #[inline]
     pub(crate) fn arm(&self, index: usize) -> bool {
-        let subpartition = &self.cursors[index];
+        let write_cursor = &self.cursors[index];
         let FlushMode::Timer(timer) = &self.mode else { return true };
-        if let Some(left) = subpartition.eager_commits.load(Relaxed).checked_sub(1) {
-            subpartition.eager_commits.store(left, Relaxed);
+        if let Some(left) = write_cursor.eager_commits.load(Relaxed).checked_sub(1) {
+            write_cursor.eager_commits.store(left, Relaxed);
             return true;
         }
         // Partner: the heavy fence in `flush_armed`, where that has no `membarrier` behind it.
@@ -258,7 +290,7 @@ impl SharedWriter {
         // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
         // timer's own swap in the flag's history.
         let armed = if has_membarrier() { ARMED } else { ARMED_FENCED };
-        if subpartition.armed.load(Relaxed) == DISARMED && subpartition.armed.swap(armed, Acquire) == DISARMED
+        if write_cursor.armed.load(Relaxed) == DISARMED && write_cursor.armed.swap(armed, Acquire) == DISARMED
         {
             let pushed = self.newly_armed.push(index as u32).is_ok();
             assert!(pushed, "a subpartition is armed only once");
@@ -353,6 +385,7 @@ impl SharedWriter {
 pub struct ReadLease {
     shared: Arc<SharedWriter>,
     subpartition: usize,
+    /// Whether dropping the lease lets the writer reuse what the reader held.
     returns: bool,
 }
 
@@ -380,5 +413,40 @@ impl Drop for ReadLease {
         // Release: the load in `HeldSlots::reclaim`.
         self.shared.rings[self.subpartition].returned.store(self.returns, Release);
         self.shared.doorbell().ring_always();
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use std::task::Wake;
+
+    use super::*;
+    use crate::{Target, Writer};
+
+    #[derive(Default)]
+    struct WakeCount(Counter);
+
+    impl Wake for WakeCount {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Relaxed);
+        }
+    }
+
+    #[test]
+    fn a_writer_whose_caller_flushes_leaves_the_timer_asleep_until_it_stops_doing_so() {
+        let wakes = Arc::new(WakeCount::default());
+        let mut writer = Writer::create(PoolConfig::SMALL, FlushMode::Timer(wakes.clone().into())).unwrap();
+        let shared = writer.shared().clone();
+        let commit = |writer: &mut Writer| writer.claim(Target::Subpartition(0), 4).unwrap().commit();
+        for round in 0..100 {
+            (0..=round % 2).for_each(|_| commit(&mut writer));
+            writer.flush(0);
+            shared.flush_armed();
+            assert!(round < IDLE_PASSES || !shared.is_scheduled());
+        }
+        // The first record, before which the writer had seen no flush.
+        assert_eq!(wakes.0.load(Relaxed), 1);
+        (0..3).for_each(|_| commit(&mut writer));
+        assert!(wakes.0.load(Relaxed) == 2 && shared.is_scheduled());
     }
 }

@@ -68,7 +68,7 @@ fn text(node: &NodeMetrics) -> String {
 }
 
 fn partition(partition: &PartitionMetrics) -> String {
-    let header = ["#", "via", "consumer", "records", "bytes", "queued", "credit", "waited"];
+    let header = ["#", "via", "consumer", "records", "bytes", "queued", "kept", "credit", "waited"];
     let rows = partition.subpartitions.iter().map(|sub| {
         [
             sub.index.to_string(),
@@ -77,15 +77,18 @@ fn partition(partition: &PartitionMetrics) -> String {
             sub.records.to_string(),
             bytes(sub.bytes),
             bytes(sub.queued_bytes),
+            sub.kept_buffers.to_string(),
             bytes(sub.credit_bytes),
             time(sub.backpressured),
         ]
     });
     format!(
-        "\npartition {:?}: pool {} of {}, back-pressured for {}\n{}",
+        "\npartition {:?}: {}pool {} of {}, holds {} of the budget, back-pressured for {}\n{}",
         partition.name,
+        if partition.finished { "finished, " } else { "" },
         bytes(partition.pool_used_bytes),
         bytes(partition.pool_bytes),
+        bytes(partition.charged_bytes),
         time(partition.backpressured),
         table::render(header, 3, rows),
     )

@@ -27,8 +27,17 @@ pub struct Watched {
 pub struct Group {
     pub key: GroupKey,
     pub flow: Flow,
-    pub pool_share: Option<f64>,
+    /// Only a partition has one.
+    pub pool: Option<Pool>,
     pub members: Vec<Member>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Pool {
+    pub used_share: f64,
+    pub charged_bytes: u64,
+    /// Its writer has ended, so only its consumers hold it.
+    pub finished: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -47,6 +56,7 @@ pub struct Member {
     pub peer: Option<String>,
     pub transport: Option<String>,
     pub ended: bool,
+    pub kept_buffers: u64,
     pub flow: Flow,
 }
 
@@ -114,7 +124,7 @@ impl Flow {
 fn groups(node: &NodeMetrics) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     let mut seen = HashMap::new();
-    let mut add = |is_gate, name: &str, members: Vec<Member>, waited, pool_share| {
+    let mut add = |is_gate, name: &str, members: Vec<Member>, waited, pool| {
         let namesakes = seen.entry((is_gate, name.to_owned()));
         groups.push(Group {
             key: GroupKey {
@@ -123,7 +133,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 namesakes: *namesakes.and_modify(|count| *count += 1).or_insert(0),
             },
             flow: Flow::sum(&members, waited),
-            pool_share,
+            pool,
             members,
         });
     };
@@ -134,6 +144,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             peer: channel.address.clone(),
             transport: channel.transport.map(|transport| transport.to_string()),
             ended: channel.ended,
+            kept_buffers: 0,
             flow: Flow {
                 records: channel.records,
                 bytes: channel.bytes,
@@ -151,6 +162,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             peer: sub.peer.clone(),
             transport: sub.transport.map(|transport| transport.to_string()),
             ended: false,
+            kept_buffers: sub.kept_buffers,
             flow: Flow {
                 records: sub.records,
                 bytes: sub.bytes,
@@ -160,9 +172,10 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 ..Flow::default()
             },
         });
-        let pool_share = partition.pool_used_bytes as f64 / partition.pool_bytes.max(1) as f64;
+        let used_share = partition.pool_used_bytes as f64 / partition.pool_bytes.max(1) as f64;
+        let pool = Pool { used_share, charged_bytes: partition.charged_bytes, finished: partition.finished };
         let (name, waited) = (&partition.name, partition.backpressured);
-        add(false, name, members.collect(), waited, Some(pool_share));
+        add(false, name, members.collect(), waited, Some(pool));
     }
     groups
 }

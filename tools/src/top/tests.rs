@@ -86,3 +86,25 @@ fn a_thousand_channels_fold_with_the_worst_on_top() {
         screen(&mut view, &model, width, height);
     }
 }
+
+#[test]
+fn names_a_finished_partition_and_the_consumer_that_keeps_its_memory() {
+    let node = start_node();
+    let mut partition = node.partition("rows").open().unwrap();
+    partition.write(0, b"kept").unwrap();
+    let finish = partition.finish();
+    let mut gate = node.gate().channel(tidegate::Address::this_node(), "rows", 0).open().unwrap();
+    let kept = gate.next_message().unwrap();
+    while gate.next().unwrap().is_some() {}
+    finish.wait().unwrap();
+
+    let (mut model, mut view) = (Model::default(), View::default());
+    watch(&mut model, &node, None);
+    let text = screen(&mut view, &model, 160, 24);
+    for words in ["in finished partitions", "out rows (finished, ", "(keeps records)"] {
+        assert!(text.contains(words), "{text}");
+    }
+    drop(kept);
+    watch(&mut model, &node, None);
+    assert!(!screen(&mut view, &model, 160, 24).contains("out rows"));
+}

@@ -191,6 +191,10 @@ fn node_line(node: &Watched) -> String {
         units::bytes(metrics.used_bytes as f64),
         units::bytes(metrics.budget_bytes as f64)
     ));
+    let finished = node.groups.iter().filter_map(|group| group.pool.filter(|pool| pool.finished));
+    let finished_bytes = finished.map(|pool| pool.charged_bytes).reduce(u64::saturating_add);
+    parts
+        .extend(finished_bytes.map(|bytes| format!("{} in finished partitions", units::bytes(bytes as f64))));
     parts.extend(metrics.driver.map(|driver| driver.to_string()));
     parts.join("  ")
 }
@@ -235,17 +239,23 @@ fn group_cells(group: &Group, history: usize) -> [String; 9] {
         only => only,
     };
     let kind = if group.key.is_gate { "gate" } else { "out" };
-    let last = [group.pool_share.map(percent).unwrap_or_default(), percent(group.flow.waiting_share())];
-    let name = format!("  {kind} {}", group.key.name);
+    let last = [
+        group.pool.map(|pool| percent(pool.used_share)).unwrap_or_default(),
+        percent(group.flow.waiting_share()),
+    ];
+    let held = group.pool.filter(|pool| pool.finished).map(|pool| units::bytes(pool.charged_bytes as f64));
+    let note = held.map(|held| format!(" (finished, {held})")).unwrap_or_default();
+    let name = format!("  {kind} {}{note}", group.key.name);
     cells(name, or_dash(via), &group.flow, history, last)
 }
 
 fn member_cells(group: &Group, member: &Member, history: usize) -> [String; 9] {
     let index = member.subpartition;
+    let keeps = if member.kept_buffers > 0 { " (keeps records)" } else { "" };
     let (name, wait) = match group.key.is_gate {
         true => (format!("    [{index}] {}", member.partition), String::new()),
         false => (
-            format!("    [{index}] {}", member.peer.as_deref().unwrap_or("")),
+            format!("    [{index}] {}{keeps}", member.peer.as_deref().unwrap_or("")),
             percent(member.flow.waiting_share()),
         ),
     };
@@ -266,11 +276,11 @@ fn details(address: &str, row: &Row<'_>) -> String {
         Row::Failed(cause) => cause.into(),
         Row::Group(group) | Row::Hidden(group, _) => {
             let (name, count) = (&group.key.name, group.members.len());
-            match group.key.is_gate {
-                true => format!("Gate {name}. Channels: {count}. WAIT is its time without input."),
-                false => {
-                    format!("Partition {name}. Subpartitions: {count}. WAIT is its time back-pressured.")
-                }
+            match group.pool.map(|pool| units::bytes(pool.charged_bytes as f64)) {
+                None => format!("Gate {name}. Channels: {count}. WAIT is its time without input."),
+                Some(held) => format!(
+                    "Partition {name}. Subpartitions: {count}. Holds {held}. WAIT is its time back-pressured."
+                ),
             }
         }
         Row::Member(group, member) => format!(

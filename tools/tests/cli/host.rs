@@ -26,8 +26,9 @@ fn a_log_that_cannot_be_written_does_not_stop_a_transfer() {
 #[test]
 fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     const LIMIT: &str = "ulimit -f 1000";
-    start_after(LIMIT, "doctor").end().fails(1, "does not work on this host");
-    start_after(LIMIT, &format!("send --listen {}", shm_address())).end().fails(1, "File too large");
+    const BELOW_ANY_POOL: &str = "ulimit -f 10";
+    start_after(BELOW_ANY_POOL, "doctor").end().fails(1, "does not work on this host");
+    start_after(BELOW_ANY_POOL, &format!("send --listen {}", shm_address())).end().fails(1, "ulimit -f");
 
     let (address, output) = (shm_address(), tempfile::NamedTempFile::new().unwrap());
     let _sender = start(&format!("send --listen {address}")).fed("a line\n".repeat(300_000));

@@ -6,7 +6,6 @@ use std::sync::{Arc, OnceLock};
 
 use tidegate_shm::{RingState, SharedWriter};
 
-use super::budget::Charge;
 use crate::channel::{EndReason, Ending};
 use crate::{Error, ErrorExt, Peer, Result};
 
@@ -36,8 +35,6 @@ pub struct PublishedPartition {
     pub writer: Arc<SharedWriter>,
     /// One for each subpartition.
     pub subpartitions: Box<[Arc<SubpartitionStatus>]>,
-    /// The size of its shared memory.
-    pub size_bytes: usize,
     pub(crate) id: u64,
     /// Set if the partition fails as a whole.
     pub(crate) ending: Ending,
@@ -45,7 +42,6 @@ pub struct PublishedPartition {
     pub(crate) on_task_event: Option<TaskEventHandler>,
     /// Subpartitions whose consumer has not left yet, and one more while the writer writes.
     pub(crate) users: AtomicUsize,
-    pub(crate) _charges: Vec<Charge>,
 }
 
 impl PublishedPartition {
@@ -78,6 +74,11 @@ impl PublishedPartition {
             EndReason::Broken(error) => error.clone(),
         };
         error.on_channel(subpartition)
+    }
+
+    /// Whether it has failed as a whole, so that nothing is kept for consumers that have not come.
+    pub fn has_failed(&self) -> bool {
+        self.ending.get().is_some()
     }
 
     /// What its consumers are told, if it has failed.

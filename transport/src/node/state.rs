@@ -5,16 +5,16 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use crate::channel::{EndReason, Ending};
+use crate::node::pool_share::Pools;
 use crate::node::registry::Registry;
-use crate::{
-    Budget, Charge, Config, Driver, Error, ErrorExt, PublishedPartition, Result, TaskEventHandler, limits,
-};
+use crate::{Budget, Config, Driver, Error, ErrorExt, PublishedPartition, Result, TaskEventHandler, limits};
 
 /// One node's settings, budget, partitions and counters. It owns no thread and no socket.
 pub struct NodeState {
     pub(crate) config: Config,
     pub(crate) incarnation: u128,
     pub(crate) budget: Arc<Budget>,
+    pub(crate) pools: Arc<Pools>,
     pub(crate) registry: Registry,
     pub(crate) counters: Counters,
     /// The driver that runs, once one does, and why it is not the best one.
@@ -66,6 +66,7 @@ impl NodeState {
         Ok(Arc::new(Self {
             incarnation,
             budget: Budget::new(config.budget_bytes),
+            pools: Arc::default(),
             registry: Registry::default(),
             counters: Counters::default(),
             driver: OnceLock::new(),
@@ -75,26 +76,22 @@ impl NodeState {
         }))
     }
 
-    /// Registers `writer`'s rings under `name`. The partition holds `charges` while its memory lives.
+    /// Registers `writer`'s rings under `name`.
     pub fn publish(
         &self,
         name: &str,
         writer: &Arc<tidegate_shm::SharedWriter>,
-        config: &tidegate_shm::PoolConfig,
-        charges: Vec<Charge>,
         on_task_event: Option<TaskEventHandler>,
     ) -> Result<Arc<PublishedPartition>> {
         let partition = Arc::new(PublishedPartition {
             name: name.to_owned(),
             writer: writer.clone(),
-            subpartitions: (0..config.subpartitions).map(|_| Arc::default()).collect(),
-            size_bytes: config.size_bytes(),
+            subpartitions: (0..writer.subpartitions()).map(|_| Arc::default()).collect(),
             id: self.new_id(),
             ending: Ending::default(),
             node_ending: self.registry.node_ending.clone(),
             on_task_event,
-            users: AtomicUsize::new(config.subpartitions + 1),
-            _charges: charges,
+            users: AtomicUsize::new(writer.subpartitions() + 1),
         });
         self.registry.insert(&partition).map(|()| partition)
     }

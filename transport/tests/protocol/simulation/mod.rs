@@ -245,7 +245,7 @@ impl World<'_> {
         let node = &self.nodes[producer.node];
         if producer.partition.is_none() && node.life == Life::Running {
             let (name, writer) = (partition_name(index), producer.writer.shared());
-            let partition = node.state.publish(&name, writer, &producer.config, Vec::new(), None).unwrap();
+            let partition = node.state.publish(&name, writer, None).unwrap();
             node.post(Input::Published(producer.partition.insert(partition).clone()));
         }
     }

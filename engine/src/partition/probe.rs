@@ -1,0 +1,88 @@
+//! What the metrics see of partitions. One stays listed after its writer is gone, for as long as
+//! its consumers hold any of its memory.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, Weak};
+
+use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
+
+use crate::probe::Stopwatch;
+use crate::{PartitionMetrics, SubpartitionMetrics};
+
+/// Relaxed throughout: it guards no memory.
+pub(super) struct PartitionProbe {
+    published: Weak<PublishedPartition>,
+    /// One for each subpartition, and then one that runs while any of those does.
+    pub(super) backpressured: Box<[Stopwatch]>,
+    /// Its `Partition` or its `Finish` is alive.
+    pub(super) has_writer: AtomicBool,
+}
+
+impl PartitionProbe {
+    fn is_listed(&self, published: &PublishedPartition) -> bool {
+        let is_awaited = |(index, status): (usize, &Arc<SubpartitionStatus>)| {
+            published.writer.is_unread(index) && (status.consumer.get().is_some() || !published.has_failed())
+        };
+        self.has_writer.load(Relaxed)
+            || published.writer.is_pinned()
+            || published.subpartitions.iter().enumerate().any(is_awaited)
+    }
+
+    pub(super) fn snapshot(&self, published: &PublishedPartition) -> PartitionMetrics {
+        let PublishedPartition { name, writer, subpartitions, .. } = published;
+        let subpartition = |index: usize| {
+            let (totals, consumer) = (writer.totals(index), subpartitions[index].consumer.get());
+            SubpartitionMetrics {
+                index,
+                transport: consumer.map(|peer| peer.transport),
+                peer: consumer.map(|peer| peer.name.clone()),
+                records: totals.records,
+                bytes: totals.bytes,
+                buffers: totals.buffers,
+                queued_bytes: writer.gauge(index).queued_bytes(),
+                kept_buffers: writer.pinned_buffers(index).into(),
+                credit_bytes: subpartitions[index].credit_bytes.load(Relaxed),
+                backpressured: self.backpressured[index].elapsed(),
+            }
+        };
+        PartitionMetrics {
+            name: name.clone(),
+            finished: writer.is_finished(),
+            pool_bytes: writer.capacity_bytes() as u64,
+            pool_used_bytes: writer.used_bytes(),
+            charged_bytes: writer.charged_bytes() as u64,
+            backpressured: self.backpressured[subpartitions.len()].elapsed(),
+            subpartitions: (0..subpartitions.len()).map(subpartition).collect(),
+        }
+    }
+}
+
+/// A node's partitions, oldest first.
+#[derive(Default)]
+pub(crate) struct PartitionProbes(Mutex<Vec<Arc<PartitionProbe>>>);
+
+impl PartitionProbes {
+    pub(super) fn add(&self, published: &Arc<PublishedPartition>) -> Arc<PartitionProbe> {
+        let probe = Arc::new(PartitionProbe {
+            published: Arc::downgrade(published),
+            backpressured: (0..=published.subpartitions.len()).map(|_| Stopwatch::default()).collect(),
+            has_writer: true.into(),
+        });
+        let mut probes = lock(&self.0);
+        if probes.len() == probes.capacity() {
+            probes.retain(|probe| probe.published.strong_count() > 0);
+        }
+        probes.push(probe.clone());
+        probe
+    }
+
+    pub(crate) fn snapshot(&self) -> Vec<PartitionMetrics> {
+        let probes = lock(&self.0).clone();
+        let snapshot = |probe: &Arc<PartitionProbe>| {
+            let published = probe.published.upgrade().filter(|published| probe.is_listed(published))?;
+            Some(probe.snapshot(&published))
+        };
+        probes.iter().filter_map(snapshot).collect()
+    }
+}
