@@ -151,6 +151,9 @@ impl NodeBuilder {
     }
 
     /// Shares memory with processes of this user too. Both nodes must allow the other's user.
+    ///
+    /// A user namespace shows all users that it does not map as 65534. Inside one, allowing that
+    /// id lets them all in, and so takes effect only together with a [`secret`](Self::secret).
     pub fn allow_user(mut self, uid: u32) -> Self {
         self.config.allowed_users.push(uid);
         self
@@ -239,7 +242,7 @@ impl NodeBuilder {
         }
         // Registering is quickest before the node's threads exist.
         if !tidegate_shm::has_membarrier() {
-            tracing::warn!("membarrier is forbidden here, so every write pays for a fence");
+            tidegate_transport::log!(WARN, "membarrier is forbidden here, so every write pays for a fence");
         }
         let probe = Arc::new(NodeProbe::default());
         let described = probe.clone();

@@ -9,6 +9,8 @@ use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// What a `sockaddr_un` holds, less its terminator.
 const SOCKET_NAME_BYTES: usize = 107;
+const HOST_NAME_BYTES: usize = 253;
+const INTERFACE_NAME_BYTES: usize = 15;
 const NAME_PREFIX: &str = "tidegate/";
 /// Every observable node listens on `shm://node/PID/ID`.
 pub(crate) const NODE_PREFIX: &str = "node/";
@@ -18,7 +20,7 @@ pub(crate) const NODE_PREFIX: &str = "node/";
 /// | Form | Meaning |
 /// | --- | --- |
 /// | `HOST:PORT` | Shared memory if that node is on this host and can be mapped, else TCP |
-/// | `tcp://HOST:PORT` | Always TCP. Host names and `[::1]` work |
+/// | `tcp://HOST:PORT` | Always TCP. Host names, `[::1]` and `[fe80::1%eth0]` work |
 /// | `shm://NAME` | Shared memory, found through an abstract Unix socket |
 /// | `shm:///PATH` | Shared memory, found through a socket file |
 ///
@@ -55,7 +57,13 @@ impl Address {
     }
 
     pub(crate) fn bound(socket: SocketAddr, tcp_only: bool) -> Self {
-        Self(Place::Net { host: socket.ip().to_string(), port: socket.port(), tcp_only })
+        let host = match socket {
+            SocketAddr::V6(socket) if socket.scope_id() != 0 => {
+                format!("{}%{}", socket.ip(), socket.scope_id())
+            }
+            _ => socket.ip().to_string(),
+        };
+        Self(Place::Net { host, port: socket.port(), tcp_only })
     }
 
     pub(crate) fn of_node(pid: u32, id: u128) -> Self {
@@ -81,9 +89,9 @@ impl Address {
         }
     }
 
-    /// The node address in a line of `/proc/net/unix`, and its process.
-    pub(crate) fn from_socket_table(line: &str) -> Option<(Self, u32)> {
-        let name = line.split_once(" @")?.1.strip_prefix(NAME_PREFIX)?;
+    /// The address and the process of the node whose own abstract socket is called `name`.
+    pub(crate) fn from_abstract_name(name: &str) -> Option<(Self, u32)> {
+        let name = name.strip_prefix(NAME_PREFIX)?;
         let pid = name.strip_prefix(NODE_PREFIX)?.split_once('/')?.0.parse().ok()?;
         Some((Self(Place::Name(name.to_owned())), pid))
     }
@@ -106,15 +114,31 @@ fn parse(text: &str) -> Result<Place, &'static str> {
     let (host, port) = rest.rsplit_once(':').ok_or("it has no port")?;
     let port = port.parse().map_err(|_| "its port is not a number from 0 to 65535")?;
     let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
-        Some(inner) => inner.parse::<Ipv6Addr>().map_err(|_| "its IPv6 address is malformed")?.to_string(),
+        Some(inner) => parse_ipv6(inner)?,
         None if host.contains(':') => return Err("an IPv6 address goes in brackets"),
         None if host.is_empty() => return Err("it has no host"),
-        None if host.len() > 253 || !host.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c)) => {
+        None if !is_name(host, HOST_NAME_BYTES) => {
             return Err("its host is not a name or an IP address");
         }
         None => host.to_owned(),
     };
     Ok(Place::Net { host, port, tcp_only })
+}
+
+/// An IPv6 address, and after a `%` its zone: the name or the number of a network interface.
+fn parse_ipv6(text: &str) -> Result<String, &'static str> {
+    let (ip, zone) = text.split_once('%').map_or((text, None), |(ip, zone)| (ip, Some(zone)));
+    let ip = ip.parse::<Ipv6Addr>().map_err(|_| "its IPv6 address is malformed")?;
+    match zone {
+        None => Ok(ip.to_string()),
+        Some(zone) if is_name(zone, INTERFACE_NAME_BYTES) => Ok(format!("{ip}%{zone}")),
+        Some(_) => Err("its zone is not the name or the number of an interface"),
+    }
+}
+
+fn is_name(text: &str, max_bytes: usize) -> bool {
+    (1..=max_bytes).contains(&text.len())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-._".contains(c))
 }
 
 impl FromStr for Address {
@@ -197,9 +221,14 @@ mod tests {
 
     #[test]
     fn every_form_prints_as_it_was_written() {
-        for text in
-            ["localhost:80", "tcp://127.0.0.1:0", "tcp://[::1]:7400", "[::1]:1", "shm://a b", "shm:///run/x"]
-        {
+        for text in [
+            "localhost:80",
+            "tcp://127.0.0.1:0",
+            "tcp://[::1]:7400",
+            "[fe80::1%eth0]:1",
+            "shm://a b",
+            "shm:///run/x",
+        ] {
             assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
         }
     }
@@ -214,6 +243,7 @@ mod tests {
             ("host:65536", "port is not"),
             ("::1:80", "brackets"),
             ("[zz]:80", "IPv6"),
+            ("[fe80::1%]:80", "zone"),
             ("a b:80", "host is not"),
             ("udp://host:80", "scheme"),
             ("shm://", "needs a name"),

@@ -8,6 +8,10 @@
 //!
 //! Dependencies run one way: `runtime` ► `io` ► [`proto`] ► `node` ► `channel`.
 
+// First, so that its macro is in scope in the others.
+#[macro_use]
+mod log;
+
 mod address;
 mod channel;
 mod error;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidegate_shm::{Doorbell, FlushMode, Writer};
 
 use crate::io::mailbox::{ControlCommand, Mailbox};
-use crate::io::{control_thread, io_thread};
+use crate::io::{control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
 use crate::node::state::random;
 use crate::proto::control::Input;
@@ -104,18 +104,7 @@ impl NodeRuntime {
 
     /// The observable nodes of this user, in this network namespace.
     pub fn discover() -> Result<Vec<Address>> {
-        use std::os::unix::fs::MetadataExt;
-        let table =
-            std::fs::read("/proc/net/unix").map_err(|error| Error::os("list Unix sockets", &error))?;
-        let uid = nix::unistd::geteuid().as_raw();
-        // A process of another PID namespace cannot be looked up. The handshake then checks its user.
-        let foreign =
-            |pid| std::fs::metadata(format!("/proc/{pid}")).is_ok_and(|process| process.uid() != uid);
-        let mut nodes: Vec<_> =
-            String::from_utf8_lossy(&table).lines().filter_map(Address::from_socket_table).collect();
-        nodes.sort_by_cached_key(|(address, pid)| (*pid, address.to_string()));
-        nodes.dedup();
-        Ok(nodes.into_iter().filter(|(_, pid)| !foreign(*pid)).map(|(address, _)| address).collect())
+        discover::nodes()
     }
 
     /// Waits until every partition has been consumed or has failed.

@@ -59,6 +59,15 @@ fn an_address_that_is_taken_is_refused_and_left_alone() {
 }
 
 #[test]
+fn an_unknown_congestion_control_is_refused_at_the_start_with_or_without_a_listener() {
+    for node in [Via::Poll.builder(), Via::Poll.listening()] {
+        let error = node.congestion_control("nonsense").start().unwrap_err();
+        assert_error(&error, ErrorKind::InvalidArgument, &["congestion control", "nonsense"]);
+    }
+    Node::builder().congestion_control("reno").start().unwrap();
+}
+
+#[test]
 fn two_nodes_that_dial_each_other_at_once_share_one_connection() {
     each(Via::TCP, |via| {
         for _ in 0..scaled(20, 300) {

@@ -11,7 +11,7 @@ use crate::common::{Pair, Via, gate};
 use crate::support::net::Port;
 use crate::support::process::{Process, Usage, isolated, listen, role, role_as, say};
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, check_time, each, scaled, until, via_named};
+use crate::support::{APART, assert_error, assert_time_if_full, each, scaled, until, via_named};
 
 const NOTICE: Duration = Duration::from_secs(1);
 
@@ -74,7 +74,7 @@ fn a_killed_producer_leaves_whole_records_and_then_a_lost_peer() {
             assert_eq!(stream().read(&mut gate).unwrap(), 20);
             finish.wait().unwrap();
         }
-        check_time(format_args!("{via:?}, slowest notice"), slowest, NOTICE);
+        assert_time_if_full(format_args!("{via:?}, slowest notice"), slowest, NOTICE);
     });
 }
 
@@ -117,7 +117,11 @@ fn a_killed_consumer_fails_its_own_subpartition_alone() {
         return be_a_consumer(&role);
     }
     each(APART, |via| {
-        check_time(format_args!("{via:?}, slowest notice"), outlive_consumers(via, scaled(3, 50)), NOTICE);
+        assert_time_if_full(
+            format_args!("{via:?}, slowest notice"),
+            outlive_consumers(via, scaled(3, 50)),
+            NOTICE,
+        );
     });
 }
 

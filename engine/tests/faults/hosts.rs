@@ -9,7 +9,7 @@ use tidegate::{Address, ErrorKind, Node, Transport};
 use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern, unique_shm};
 use crate::support::process::{Process, become_user, can_run, isolated, listen, role, role_as, run, say};
 use crate::support::stream::Stream;
-use crate::support::{assert_error, check_time, deadline, each, exchange, report, via_named};
+use crate::support::{assert_error, assert_time_if_full, deadline, each, exchange, report, via_named};
 
 const NOBODY: u32 = 65_534;
 
@@ -183,7 +183,7 @@ fn both_ends_report_a_link_that_goes_down_mid_stream() {
             let start = Instant::now();
             assert_error(&reader.join().unwrap(), ErrorKind::PeerLost, &["10.0.0.2", "liveness timeout"]);
             producer.succeed();
-            check_time(format_args!("{via:?}, both ends"), start.elapsed(), TIMEOUT);
+            assert_time_if_full(format_args!("{via:?}, both ends"), start.elapsed(), TIMEOUT);
         });
     });
 }

@@ -13,7 +13,7 @@ use tidegate_transport::proto::handshake::{Status, choice};
 use crate::common::{Pair, Via, first_error, gate};
 use crate::support::net::{read_until_closed, shake_hands, socket_of};
 use crate::support::process::{Usage, isolated, limit_descriptors};
-use crate::support::{assert_error, deadline, each, exchange, is_full, report, until};
+use crate::support::{assert_error, deadline, each, exchange, report, until};
 
 #[test]
 fn names_payloads_and_reasons_pass_at_their_limits_and_not_beyond() {
@@ -75,10 +75,8 @@ fn a_connection_refuses_channels_past_its_limit() {
 }
 
 #[test]
+#[ignore = "it has no quick form; `.ci/soak` runs it"]
 fn a_node_refuses_to_park_requests_past_its_limit() {
-    if !is_full() {
-        return report("SKIPPED, as it has no quick form");
-    }
     each([Via::Shm], |via| {
         let pair = Pair::new(via);
         let share = limits::PARKED_REQUESTS / 8;

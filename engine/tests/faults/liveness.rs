@@ -8,7 +8,9 @@ use tidegate::{ErrorKind, Flush, Wait};
 use crate::common::{Pair, Via, gate};
 use crate::support::net::{Proxy, Towards};
 use crate::support::stream::{Stream, read_all};
-use crate::support::{assert_error, await_backpressure, await_consumers, check_time, each, scaled, until};
+use crate::support::{
+    assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, until,
+};
 
 /// Long enough that a loaded machine does not look dead.
 const TIMEOUT: Duration = Duration::from_secs(2);
@@ -47,7 +49,11 @@ fn both_ends_give_up_on_a_proxy_that_stops_forwarding() {
             let (error, writer_noticed) = writer.join().unwrap();
             assert_error(&error, ErrorKind::PeerLost, &["liveness timeout"]);
             let took = reader_noticed.max(writer_noticed) - start;
-            check_time(format_args!("{via:?}, {ways:?}, without credit: {without_credit}"), took, TIMEOUT);
+            assert_time_if_full(
+                format_args!("{via:?}, {ways:?}, without credit: {without_credit}"),
+                took,
+                TIMEOUT,
+            );
         });
     });
 }

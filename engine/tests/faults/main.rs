@@ -1,21 +1,26 @@
 //! What must hold when peers die, hosts are locked down and limits are reached, through the public
 //! API. These are quick forms. `.ci/soak` sets `TIDEGATE_FULL`, which brings the full counts and the
-//! checks that depend on timing.
+//! checks that depend on timing, and it runs the ignored tests, which have no quick form.
 
 #[path = "../common/mod.rs"]
 mod common;
 mod support;
 
 mod addresses;
+mod crowds;
 mod deaths;
 mod descriptors;
+mod guest;
 mod hosts;
 mod limits;
 mod liveness;
 mod memory;
+mod names;
 mod panics;
 mod shutdown;
 mod soak;
+mod socket_files;
 mod strangers;
 mod uring;
+mod users;
 mod wakeups;

@@ -13,7 +13,7 @@ use crate::support::log::Log;
 use crate::support::net::{hello, read_until_closed, socket_of, welcome};
 use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, check_time, deadline, each, exchange, until};
+use crate::support::{APART, assert_error, assert_time_if_full, deadline, each, exchange, until};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -66,7 +66,7 @@ fn a_listener_turns_strangers_away_with_the_cause_and_its_channels_run_on() {
             // The node may hang up before it has taken it all.
             let _ = stranger.write_all(&bytes);
             assert!(read_until_closed(&mut stranger).len() <= HELLO_BYTES);
-            check_time(cause, start.elapsed(), HANDSHAKE_TIMEOUT * 2);
+            assert_time_if_full(cause, start.elapsed(), HANDSHAKE_TIMEOUT * 2);
             until(|| log.lines_with(cause).len() > logged);
         }
         let finish = partition.finish();

@@ -8,37 +8,29 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use tidegate::{Driver, ErrorKind, Node};
 
 use crate::common::{Pair, Via, gate};
 use crate::deaths::{be_a_consumer, outlive_consumers};
 use crate::support::log::Log;
 use crate::support::net::{Port, hello, socket_of};
-use crate::support::process::{Process, Usage, become_user, isolated, role, role_as};
+use crate::support::process::{Process, Usage, become_user, can_run, isolated, role, role_as};
+use crate::support::seccomp::forbid;
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, check_time, each, exchange, is_full, report, scaled, until};
-
-/// For this thread, and those that it starts.
-fn forbid(syscall: libc::c_long, errno: i32) {
-    let (refuse, arch) = (SeccompAction::Errno(errno.cast_unsigned()), std::env::consts::ARCH);
-    let filter = SeccompFilter::new(
-        [(syscall, vec![])].into(),
-        SeccompAction::Allow,
-        refuse,
-        arch.try_into().unwrap(),
-    );
-    seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
-}
+use crate::support::{
+    APART, assert_error, assert_time_if_full, each, exchange, is_full, report, scaled, until,
+};
 
 #[test]
 fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
     let Some(role) = role() else {
-        return each([libc::EPERM, libc::ENOSYS], |errno| Process::spawn(errno.to_string()).succeed());
+        let (setup, enter) = (libc::SYS_io_uring_setup, libc::SYS_io_uring_enter);
+        let cases = [(libc::EPERM, setup), (libc::ENOSYS, setup), (libc::EPERM, enter)];
+        return each(cases, |(errno, syscall)| Process::spawn(format!("{errno} {syscall}")).succeed());
     };
     let (log, errno) = (Log::capture(), role[0].parse().unwrap());
     let cause = std::io::Error::from_raw_os_error(errno).to_string();
-    forbid(libc::SYS_io_uring_setup, errno);
+    forbid(role[1].parse().unwrap(), errno);
     let error = Node::builder().driver(Driver::Uring).start().unwrap_err();
     assert_error(&error, ErrorKind::Os, &[&cause, "seccomp", "`auto` or `poll`"]);
 
@@ -49,6 +41,21 @@ fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
     assert_eq!(metrics.driver, Some(Driver::Poll));
     assert_eq!(log.lines_with("polling driver"), [metrics.driver_note.unwrap()]);
     assert_eq!(log.lines_with(&cause).len(), 1);
+}
+
+#[test]
+fn on_a_kernel_that_is_too_old_for_io_uring_auto_polls() {
+    const OLD_KERNEL: &[&str] = &["setarch", "--uname-2.6"];
+    if role().is_none() && !can_run(OLD_KERNEL) {
+        return;
+    }
+    isolated(OLD_KERNEL, [Via::Uring], |via| {
+        let error = Node::builder().driver(Driver::Uring).start().unwrap_err();
+        assert_error(&error, ErrorKind::Os, &["needs Linux 5.10, and this is 2.6"]);
+        let pair = Pair::new(via);
+        exchange(&pair.producer, &pair.consumer, &pair.address);
+        assert_eq!(pair.consumer.metrics().driver, Some(Driver::Poll));
+    });
 }
 
 #[test]
@@ -137,7 +144,7 @@ fn a_node_dropped_with_io_in_flight_leaves_nothing_behind() {
         let (threads, descriptors) = (Usage::own().threads(), Usage::own().descriptors());
         let slowest =
             (1..=scaled(30, if via == Via::Uring { 10_000 } else { 1000 })).map(round).max().unwrap();
-        check_time(format_args!("{via:?}, slowest notice"), slowest, Duration::from_secs(1));
+        assert_time_if_full(format_args!("{via:?}, slowest notice"), slowest, Duration::from_secs(1));
         until(|| Usage::own().threads() <= threads && Usage::own().descriptors() <= descriptors);
     });
 }

@@ -11,7 +11,7 @@ use crate::common::{Pair, Via};
 use crate::support::process::{Process, Usage, listen, role, say};
 use crate::support::stream::Stream;
 use crate::support::{
-    assert_error, await_backpressure, await_consumers, check_time, each, exchange, is_full, report, scaled,
+    assert_error, assert_time, await_backpressure, await_consumers, each, exchange, is_full, report, scaled,
     until, via_named,
 };
 
@@ -20,23 +20,36 @@ fn without_timers(via: Via) -> Pair {
     Pair::with(via, |node| node.liveness_timeout(Duration::from_secs(86_400)))
 }
 
+const INTERVAL: Duration = Duration::from_millis(20);
+
+/// Writes `count` records, each followed by silence, and returns how long each took to arrive, sorted.
+fn delays_of_a_silent_writer(via: Via, count: usize) -> Vec<Duration> {
+    let pair = without_timers(via);
+    let mut partition = pair.producer.partition("p").flush(Flush::Interval(INTERVAL)).open().unwrap();
+    let (mut gate, mut sent, mut got) = (pair.gate("p", 1), Stream::new(0, 20), Stream::new(0, 20));
+    let mut delays = Vec::from_iter((0..count).map(|_| {
+        // Before and after the timer has let go of the channel.
+        std::thread::sleep(INTERVAL.mul_f64(fastrand::f64() * 4.0));
+        let start = Instant::now();
+        sent.write(&mut partition, 0, 1).unwrap();
+        got.read_to(&mut gate, sent.count).unwrap();
+        start.elapsed()
+    }));
+    delays.sort_unstable();
+    delays
+}
+
 #[test]
-fn a_record_arrives_within_the_flush_interval_though_its_writer_is_silent() {
-    const INTERVAL: Duration = Duration::from_millis(20);
+fn a_record_arrives_though_its_writer_is_silent() {
+    each(Via::ALL, |via| assert_eq!(delays_of_a_silent_writer(via, 20).len(), 20));
+}
+
+#[test]
+#[ignore = "it needs an idle machine; `.ci/soak` runs it"]
+fn a_silent_writers_record_arrives_within_the_flush_interval() {
     each(Via::ALL, |via| {
-        let pair = without_timers(via);
-        let mut partition = pair.producer.partition("p").flush(Flush::Interval(INTERVAL)).open().unwrap();
-        let (mut gate, mut sent, mut got) = (pair.gate("p", 1), Stream::new(0, 20), Stream::new(0, 20));
-        let mut delays = Vec::from_iter((0..scaled(20, 200)).map(|_| {
-            // Before and after the timer has let go of the channel.
-            std::thread::sleep(INTERVAL.mul_f64(fastrand::f64() * 4.0));
-            let start = Instant::now();
-            sent.write(&mut partition, 0, 1).unwrap();
-            got.read_to(&mut gate, sent.count).unwrap();
-            start.elapsed()
-        }));
-        delays.sort_unstable();
-        check_time(format_args!("{via:?}, 90th percentile"), delays[delays.len() * 9 / 10], INTERVAL);
+        let ninetieth = delays_of_a_silent_writer(via, 200)[180];
+        assert_time(format_args!("{via:?}, 90th percentile"), ninetieth, INTERVAL);
     });
 }
 

@@ -14,6 +14,7 @@ use tokio::time::Instant;
 
 use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
 use super::listen::Listener;
+use super::local_peer::LocalPeer;
 use super::mailbox::{Established, PeerSocket};
 use super::tasks::{Task, TaskContext};
 use crate::node::state::random;
@@ -64,7 +65,7 @@ impl Handshakes {
             };
             if evictable_at <= Instant::now() {
                 self.pending.borrow_mut().remove(index);
-                return tracing::warn!("refused a connection: its handshake is slow, and other clients wait");
+                return log!(WARN, "refused a connection: its handshake is slow, and other clients wait");
             }
             let _ = tokio::time::timeout_at(evictable_at, self.one_ended.notified()).await;
         }
@@ -84,9 +85,9 @@ impl Handshakes {
         let task = context.spawn(async move {
             match tokio::time::timeout(timeout, handshake).await {
                 Ok(Ok(())) => {}
-                Ok(Err(error)) if error.kind() == ErrorKind::Unreachable => tracing::debug!("{error}"),
-                Ok(Err(error)) => tracing::warn!("refused a connection: {error}"),
-                Err(_) => tracing::warn!("refused a connection: no handshake within {timeout:?}"),
+                Ok(Err(error)) if error.kind() == ErrorKind::Unreachable => log!(DEBUG, "{error}"),
+                Ok(Err(error)) => log!(WARN, "refused a connection: {error}"),
+                Err(_) => log!(WARN, "refused a connection: no handshake within {timeout:?}"),
             }
             own.is_over.set(true);
             all.upgrade().inspect(|all| all.one_ended.notify_waiters());
@@ -105,7 +106,7 @@ pub(super) fn spawn(context: &Rc<TaskContext>, listeners: Vec<Listener>) -> Vec<
 async fn accept(context: Rc<TaskContext>, listener: Listener, handshakes: Rc<Handshakes>) {
     loop {
         if let Err(error) = accept_one(&context, &listener, &handshakes).await {
-            tracing::debug!("{}", Error::os("accept a connection", &error));
+            log!(DEBUG, "{}", Error::os("accept a connection", &error));
             tokio::time::sleep(ACCEPT_PAUSE).await;
         }
         tokio::task::yield_now().await;
@@ -213,10 +214,9 @@ impl Answer {
 
     async fn unix(self, mut stream: UnixStream, needs_token: bool) -> Result<()> {
         let context = &*self.context;
-        let credentials = stream.peer_cred().map_err(lost("a local process"))?;
-        let name = format!("process {}", credentials.pid().unwrap_or(0));
+        let process = LocalPeer::of(&stream, &context.node.config).map_err(lost("a local process"))?;
         let admit = |hello: &Hello| {
-            if !context.node.config.allows_user(credentials.uid()) {
+            if process.refusal.is_some() {
                 Status::WrongUser
             } else if needs_token
                 && hello.purpose != Purpose::Inspect
@@ -227,9 +227,14 @@ impl Answer {
                 Status::Accepted
             }
         };
-        let Some(hello) = self.greet(&mut stream, &name, 0, admit).await? else { return Ok(()) };
+        let greeted = self.greet(&mut stream, &process.name(None), 0, admit).await;
+        let explained = greeted.map_err(|error| match &process.refusal {
+            Some(why) => error.reworded(error.kind(), why),
+            None => error,
+        });
+        let Some(hello) = explained? else { return Ok(()) };
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
-        let peer = hello.peer(name, Transport::Shm);
+        let peer = hello.peer(process.name(Some(hello.incarnation)), Transport::Shm);
         context.establish(Established { id: context.node.new_id(), socket, peer, accepted: true }).await
     }
 }

@@ -16,6 +16,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, tune};
+use super::local_peer::LocalPeer;
 use super::mailbox::{Established, PeerSocket};
 use super::tasks::TaskContext;
 use crate::address::Place;
@@ -100,12 +101,13 @@ impl Connector {
     /// Connects to the Unix socket at `socket`, which the user knows as `address`.
     async fn connect_unix(&self, socket: &Address, address: &Address, token: u128) -> Result<ConnectionId> {
         let node = &self.context.node;
-        let (mut stream, pid) = open_unix(node, socket).await?;
+        let (mut stream, process) = open_unix(node, socket).await?;
         let (hello, _) = call(node, &mut stream, &address.to_string(), Purpose::Channels, token).await?;
         if hello.incarnation == node.incarnation {
             return Ok(THIS_NODE);
         }
-        let (id, peer) = (node.new_id(), hello.peer(format!("{address} (process {pid})"), Transport::Shm));
+        let name = format!("{address} ({})", process.name(Some(hello.incarnation)));
+        let (id, peer) = (node.new_id(), hello.peer(name, Transport::Shm));
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
         self.context.establish(Established { id, socket, peer, accepted: false }).await.map(|()| id)
     }
@@ -123,7 +125,7 @@ impl Connector {
                     let _ = stream.write_u8(choice::DROP).await;
                     return Ok(id);
                 }
-                Err(error) => tracing::debug!("{address} stays on TCP: {error}"),
+                Err(error) => log!(DEBUG, "{address} stays on TCP: {error}"),
             }
         }
         let reservation = self.context.reserve(hello.incarnation);
@@ -257,21 +259,15 @@ async fn open_tcp(node: &NodeState, peer: &str, target: SocketAddr) -> Result<Tc
 }
 
 /// Connects, checks the listener's user, and also returns its process.
-async fn open_unix(node: &NodeState, address: &Address) -> Result<(UnixStream, i32)> {
+async fn open_unix(node: &NodeState, address: &Address) -> Result<(UnixStream, LocalPeer)> {
     let (peer, path) = (address.to_string(), address.socket_path().unwrap_or_default());
     let denied = |why| Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"));
     let stream = UnixStream::connect(path).await.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => denied(format!("{error}; check the socket file's owner and mode")),
         _ => lost(&peer)(error),
     })?;
-    let credentials = stream.peer_cred().map_err(lost(&peer))?;
-    if !node.config.allows_user(credentials.uid()) {
-        let uid = credentials.uid();
-        return Err(denied(format!(
-            "it runs as another user ({uid}); allow that with allow_user on both nodes, or use tcp://"
-        )));
-    }
-    Ok((stream, credentials.pid().unwrap_or(0)))
+    let mut process = LocalPeer::of(&stream, &node.config).map_err(lost(&peer))?;
+    process.refusal.take().map_or(Ok((stream, process)), |why| Err(denied(why)))
 }
 
 /// The handshake up to the welcome.

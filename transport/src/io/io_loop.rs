@@ -135,7 +135,7 @@ impl IoLoop {
     fn handle(&mut self, command: IoCommand) {
         match command {
             IoCommand::Adopt(id, socket, protocol) => {
-                tracing::debug!("connection to {} is up", Escaped(protocol.peer()));
+                log!(DEBUG, "connection to {} is up", Escaped(protocol.peer()));
                 let connection = TcpConnection::new(socket, protocol, Instant::now());
                 self.next_tick = self.next_tick.into_iter().chain([connection.next_tick]).min();
                 self.adopted.push((id, connection.socket.clone()));
@@ -196,6 +196,7 @@ impl IoLoop {
     }
 
     /// Counts slabs that the driver has registered, for as long as this lives.
+    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver registers"))]
     pub(super) fn count_registered(&mut self, bytes: usize) {
         self.registered_bytes += bytes as u64;
         self.node.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);

@@ -7,8 +7,10 @@ use std::thread::JoinHandle;
 
 use crossbeam_queue::SegQueue;
 use nix::sched::{CpuSet, sched_setaffinity};
+use socket2::{Domain, Socket, Type};
 use tidegate_shm::{ReadySet, Signal};
 
+use super::greeting::tune;
 use super::io_loop::{EventSender, IoCommand, IoInbox, IoLoop};
 use super::mailbox::IoEvent;
 use super::{CallerDriver, poll, uring};
@@ -21,8 +23,12 @@ pub(super) struct IoThread {
     thread: Option<JoinHandle<()>>,
 }
 
-/// Fails at once if the node insists on io_uring and cannot have it.
+/// Fails at once if the node insists on io_uring or on a congestion control, and cannot have it.
 pub(crate) fn check(node: &NodeState) -> Result<()> {
+    if node.config.congestion_control.is_some() {
+        let socket = Socket::new(Domain::IPV4, Type::STREAM, None);
+        tune(&socket.map_err(|error| Error::os("try the congestion control", &error))?, &node.config)?;
+    }
     if node.config.driver == Driver::Uring {
         uring::probe().map_err(|error| no_uring(&error))?;
         node.driver.get_or_init(|| (Driver::Uring, None));
@@ -72,7 +78,8 @@ impl Prepared {
         if config.caller_driven {
             let _ = caller_driver.set(poller.caller_driver());
         }
-        note.iter().for_each(|note| tracing::warn!("{note}"));
+        // Polling is all that a build without io_uring promises, so that is no cause for a warning.
+        note.iter().filter(|_| uring::IS_BUILT).for_each(|note| log!(WARN, "{note}"));
         node.driver.get_or_init(|| (Driver::Poll, note));
         Ok(Self::Poll(poller))
     }
@@ -103,7 +110,7 @@ impl IoThread {
         let (started, outcome) = std::sync::mpsc::channel();
         let body = move || {
             if let Some(Err(error)) = cpu.map(pin_to) {
-                tracing::warn!("cannot pin an I/O thread to CPU {cpu:?}: {error}");
+                log!(WARN, "cannot pin an I/O thread to CPU {cpu:?}: {error}");
             }
             let prepared = Prepared::new(io_loop, &caller_driver);
             let _ = started.send(prepared.as_ref().map(drop).map_err(Error::clone));

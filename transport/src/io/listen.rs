@@ -1,14 +1,13 @@
 //! Binding the sockets that a node listens on.
 
 use std::io;
-use std::net::{SocketAddr, ToSocketAddrs};
-use std::os::unix::fs::FileTypeExt;
-use std::path::{Path, PathBuf};
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
-use socket2::{Domain, Socket, Type};
+use socket2::{Domain, SockAddr, Socket, Type};
 use tokio::net::{TcpListener, UnixListener};
 
 use super::greeting::tune;
+use super::socket_file::SocketFile;
 use crate::address::Place;
 use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
 
@@ -22,18 +21,11 @@ pub(super) enum Listener {
     },
     /// The node's own socket takes channels only with an upgrade token.
     Unix {
+        /// It comes before the socket, because it must be dropped first.
+        _file: Option<SocketFile>,
         socket: UnixListener,
         needs_token: bool,
-        _file: Option<SocketFile>,
     },
-}
-
-pub(super) struct SocketFile(PathBuf);
-
-impl Drop for SocketFile {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
-    }
 }
 
 /// Binds what the node was told to listen on, and its own socket if anything needs that.
@@ -41,7 +33,7 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
     let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
     for address in &node.config.listen {
         let Place::Net { host, port, tcp_only } = &address.0 else {
-            listeners.push(bind_unix(address, false)?);
+            listeners.push(bind_unix(node, address, false)?);
             addresses.push(address.clone());
             continue;
         };
@@ -49,10 +41,13 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
         let resolved =
             (host.as_str(), *port).to_socket_addrs().map_err(refused)?.min_by_key(SocketAddr::is_ipv6);
         let resolved = resolved.ok_or_else(|| refused(io::Error::other("the name has no address")))?;
-        if !resolved.ip().to_canonical().is_loopback()
-            && node.config.secret.is_none()
-            && !node.config.insecure
-        {
+        if resolved.ip().to_canonical().is_loopback() {
+            if !means_loopback(host) {
+                let advice = "give the address of a network interface, or 0.0.0.0";
+                let ip = resolved.ip();
+                log!(WARN, "{host} stands for {ip} here, so no other host can reach {address}; {advice}");
+            }
+        } else if node.config.secret.is_none() && !node.config.insecure {
             let advice = "beyond loopback it needs a shared `secret`, or `insecure` to do without";
             return Err(Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {advice}")));
         }
@@ -72,9 +67,14 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
     if node.config.observable
         || listeners.iter().any(|listener| matches!(listener, Listener::Tcp { upgrades: true, .. }))
     {
-        listeners.push(bind_unix(&Address::of_node(std::process::id(), node.incarnation), true)?);
+        listeners.push(bind_unix(node, &Address::of_node(std::process::id(), node.incarnation), true)?);
     }
     Ok((listeners, addresses))
+}
+
+/// Whether a user who wrote `host` expects loopback. Debian maps a host's own name to 127.0.1.1.
+fn means_loopback(host: &str) -> bool {
+    host.parse::<IpAddr>().is_ok() || host.to_ascii_lowercase().contains("localhost")
 }
 
 fn refusal(address: &Address, error: &io::Error) -> Error {
@@ -92,22 +92,18 @@ fn refusal(address: &Address, error: &io::Error) -> Error {
     }.caused_by(error)
 }
 
-fn bind_unix(address: &Address, needs_token: bool) -> Result<Listener> {
+fn bind_unix(node: &NodeState, address: &Address, needs_token: bool) -> Result<Listener> {
     let path =
         address.socket_path().ok_or_else(|| Error::invalid("a node needs no listener to reach itself"))?;
-    let is_file = matches!(address.0, Place::Path(_));
-    if is_file && is_stale(&path) {
-        let _ = std::fs::remove_file(&path);
-    }
-    let socket = UnixListener::bind(&path).map_err(|error| refusal(address, &error))?;
-    Ok(Listener::Unix { socket, needs_token, _file: is_file.then(|| SocketFile(path)) })
-}
-
-/// Whether `path` is a socket file that a dead process left.
-fn is_stale(path: &Path) -> bool {
-    let connect = || {
-        Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?.connect(&socket2::SockAddr::unix(path)?)
+    let listen = || {
+        let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
+        let file = match address.0 {
+            Place::Path(_) => {
+                Some(SocketFile::listen(&socket, &path, !node.config.allowed_users.is_empty(), BACKLOG)?)
+            }
+            _ => socket.bind(&SockAddr::unix(&path)?).and_then(|()| socket.listen(BACKLOG)).map(|()| None)?,
+        };
+        Ok(Listener::Unix { _file: file, socket: UnixListener::from_std(socket.into())?, needs_token })
     };
-    path.symlink_metadata().is_ok_and(|file| file.file_type().is_socket())
-        && connect().is_err_and(|error| error.kind() == io::ErrorKind::ConnectionRefused)
+    listen().map_err(|error| refusal(address, &error))
 }

@@ -7,16 +7,20 @@
 mod accept;
 pub(crate) mod control_thread;
 mod dial;
+pub(crate) mod discover;
 mod greeting;
 mod io_loop;
 pub(crate) mod io_thread;
 mod listen;
+mod local_peer;
 pub(crate) mod mailbox;
 mod poll;
 mod relay;
+mod socket_file;
 mod tasks;
 mod tcp;
 mod unix;
+#[cfg_attr(not(target_env = "gnu"), path = "no_uring.rs")]
 mod uring;
 mod watch;
 

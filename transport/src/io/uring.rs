@@ -18,7 +18,7 @@ use std::time::Instant;
 
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode, squeue};
-use nix::sys::eventfd::EventFd;
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use tidegate_shm::SlabPool;
 use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
@@ -29,6 +29,10 @@ use crate::proto::RecvBuffer;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt};
 
+pub(super) const IS_BUILT: bool = true;
+
+/// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
+const OLDEST_KERNEL: (u32, u32) = (5, 10);
 /// Leaves room for the rings under the common locked-memory limit of 8 MiB.
 const REGISTERED_BYTES: usize = 6 << 20;
 const ENTRIES: u32 = 64;
@@ -38,9 +42,20 @@ const RUNTIME_DESCRIPTORS: usize = 7;
 
 /// Whether a runtime can be had. tokio-uring's own attempt leaks descriptors when it fails.
 pub(super) fn probe() -> io::Result<()> {
+    let kernel = nix::sys::utsname::uname()?;
+    let release = kernel.release().to_string_lossy();
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|number| number.parse().unwrap_or(0));
+    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < OLDEST_KERNEL {
+        let (major, minor) = OLDEST_KERNEL;
+        let cause = format!("it needs Linux {major}.{minor}, and this is {release}");
+        return Err(io::Error::new(io::ErrorKind::Unsupported, cause));
+    }
     // The smallest ring, because the kernel is slow to give a closed ring's locked memory back.
-    let _ring = io_uring::IoUring::new(1)?;
-    let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(|_| EventFd::new()).collect();
+    let ring = io_uring::IoUring::new(1)?;
+    // A seccomp profile can allow the call that makes a ring, and forbid the one that enters it.
+    ring.submit()?;
+    let spare = |_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
+    let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(spare).collect();
     Ok(room.map(drop)?)
 }
 
@@ -80,12 +95,12 @@ fn register(slabs: &SlabPool) -> (Option<FixedBufRegistry<Registered>>, usize) {
         );
         if registry.register().is_ok() {
             if count < most {
-                tracing::info!("the locked-memory limit allows {count} of {most} registered buffers");
+                log!(INFO, "the locked-memory limit allows {count} of {most} registered buffers");
             }
             return (Some(registry), count);
         }
     }
-    tracing::info!("the locked-memory limit allows no registered buffers; reads use plain ones");
+    log!(INFO, "the locked-memory limit allows no registered buffers; reads use plain ones");
     (None, 0)
 }
 

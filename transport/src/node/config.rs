@@ -12,7 +12,7 @@ use crate::{Address, Error, ErrorExt, Result, limits};
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Driver {
-    /// io_uring where the host allows it, else polling.
+    /// io_uring where the host allows it, else polling. It takes Linux 5.10, and a build for glibc.
     #[default]
     Auto,
     /// io_uring, receiving into registered buffers. Starting fails where it is forbidden.
@@ -94,9 +94,5 @@ impl Config {
             return Ok(());
         };
         Err(Error::invalid(fault))
-    }
-
-    pub(crate) fn allows_user(&self, uid: u32) -> bool {
-        uid == nix::unistd::geteuid().as_raw() || self.allowed_users.contains(&uid)
     }
 }

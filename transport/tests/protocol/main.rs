@@ -4,5 +4,6 @@ mod fixtures;
 mod hostile;
 mod parts;
 mod properties;
+mod retries;
 mod seeds;
 mod simulation;

@@ -1,8 +1,10 @@
 //! The means of causing faults, and of checking what came through.
 
+pub mod distance;
 pub mod log;
 pub mod net;
 pub mod process;
+pub mod seccomp;
 pub mod stream;
 
 use std::io::Write;
@@ -32,12 +34,17 @@ pub fn report(text: impl std::fmt::Display) {
     std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
-/// In the long run, reports how long `what` took and holds it to `limit`. A loaded machine cannot
-/// be held to any.
-pub fn check_time(what: impl std::fmt::Display, took: Duration, limit: Duration) {
+/// Reports how long `what` took, and holds it to `limit`. A loaded machine cannot be held to any, so a
+/// test whose point is a time must be `#[ignore]`d, which leaves it to the long run.
+pub fn assert_time(what: impl std::fmt::Display, took: Duration, limit: Duration) {
+    report(format_args!("{what}: {took:.1?}"));
+    assert!(took <= limit, "{what} took {took:?}, over {limit:?}");
+}
+
+/// [`assert_time`] in the long run, and nothing in the quick one. For a test whose point is an outcome.
+pub fn assert_time_if_full(what: impl std::fmt::Display, took: Duration, limit: Duration) {
     if is_full() {
-        report(format_args!("{what}: {took:.1?}"));
-        assert!(took <= limit, "{what} took {took:?}, over {limit:?}");
+        assert_time(what, took, limit);
     }
 }
 

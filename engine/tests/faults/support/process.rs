@@ -126,6 +126,15 @@ pub fn can_run(wrapper: &[&str]) -> bool {
     false
 }
 
+/// Likewise, for a test that also starts processes of other users.
+pub fn can_run_as_root(wrapper: &[&str]) -> bool {
+    if !nix::unistd::geteuid().is_root() {
+        report("SKIPPED, as only root can start a process of another user");
+        return false;
+    }
+    can_run(wrapper)
+}
+
 /// Runs a command line that has no quoting.
 pub fn run(line: &str) {
     let words = Vec::from_iter(line.split(' '));

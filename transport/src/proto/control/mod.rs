@@ -184,7 +184,7 @@ impl Control {
     fn disconnect(&mut self, now: Instant, id: ConnectionId, error: Error, peer_is_gone: bool) {
         let out = &mut self.connections;
         let Some(ConnectionInfo { peer, .. }) = out.up.remove(&id) else { return };
-        tracing::debug!("connection to {} is down: {error}", Escaped(&peer.name));
+        log!(DEBUG, "connection to {} is down: {error}", Escaped(&peer.name));
         self.producer.end_all(out, id, &error, peer_is_gone);
         out.actions.push_back(Action::Disconnect(id, error.clone()));
         self.consumer.on_disconnected(out, now, id, &error);
