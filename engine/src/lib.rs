@@ -39,6 +39,7 @@ mod partition;
 mod probe;
 #[cfg(feature = "metrics")]
 mod publish;
+mod spill;
 mod wait;
 
 pub use bytes::Bytes;

@@ -36,6 +36,7 @@ impl Node {
             max_bytes: 1 << 30,
             spill_threshold_bytes: 5 << 20,
             spill_dir: std::env::temp_dir(),
+            spill: Default::default(),
         };
         NodeBuilder { config: Config::default(), rules, error: None }
     }

@@ -6,12 +6,14 @@ use std::sync::Arc;
 use tidegate_transport::{Error, ErrorExt, NodeRuntime, Result, limits};
 
 use crate::probe::NodeProbe;
+use crate::spill::Spill;
 
 /// The node's settings for records.
 pub(crate) struct RecordRules {
     pub(crate) max_bytes: usize,
     pub(crate) spill_threshold_bytes: usize,
     pub(crate) spill_dir: PathBuf,
+    pub(crate) spill: Spill,
 }
 
 pub(crate) struct NodeInner {

@@ -1,18 +1,16 @@
-//! Putting together a record that spans buffers: on the heap, or in an unlinked file.
+//! Putting together a record that spans buffers: on the heap, or in the node's spill file.
 
-use std::fs::File;
-use std::io::Write;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tidegate_shm::{Slab, check_file_bytes};
+use tidegate_shm::Slab;
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
-use super::spill::map_file;
 use crate::node_inner::RecordRules;
+use crate::spill::SpillRange;
 
 /// Heap that one gate's unfinished records may take. Past it they spill, whatever their size.
 const HEAP_BYTES: usize = 64 << 20;
@@ -29,6 +27,10 @@ impl AssemblyBudget {
         Arc::new(Self { rules, heap_bytes: 0.into() })
     }
 
+    fn is_large(&self, frame_bytes: usize) -> bool {
+        frame_bytes > self.rules.spill_threshold_bytes.saturating_add(MAX_OVERHEAD_BYTES)
+    }
+
     fn spill_error(&self, error: &std::io::Error) -> Error {
         Error::os(
             format_args!("spill a large record to {} (see spill_dir)", self.rules.spill_dir.display()),
@@ -39,7 +41,7 @@ impl AssemblyBudget {
 
 enum Store {
     Heap(Slab),
-    File(File),
+    File(SpillRange),
 }
 
 /// The heap that an assembly is counted with.
@@ -68,13 +70,13 @@ impl Assembly {
             );
             return Err(Error::new(ErrorKind::RecordTooLarge, message));
         }
-        let on_heap = frame_bytes <= rules.spill_threshold_bytes.saturating_add(MAX_OVERHEAD_BYTES)
+        let on_heap = !budget.is_large(frame_bytes)
             && budget.heap_bytes.load(Relaxed) + frame_bytes <= HEAP_BYTES.max(rules.spill_threshold_bytes);
         let (store, heap_bytes) = if on_heap {
             (Store::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
         } else {
-            let file = check_file_bytes(frame_bytes).and_then(|()| tempfile::tempfile_in(&rules.spill_dir));
-            (Store::File(file.map_err(|error| budget.spill_error(&error))?), 0)
+            let range = rules.spill.reserve(&rules.spill_dir, frame_bytes);
+            (Store::File(range.map_err(|error| budget.spill_error(&error))?), 0)
         };
         budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
         Ok(Self { store, missing_bytes: frame_bytes, used: HeapUse(budget.clone(), heap_bytes) })
@@ -85,18 +87,25 @@ impl Assembly {
         self.missing_bytes -= part.len();
         match &mut self.store {
             Store::Heap(slab) => slab.append(part),
-            // Written, not mapped, so that a full disk is an error and not a SIGBUS.
-            Store::File(file) => file.write_all(part).map_err(|error| self.used.0.spill_error(&error))?,
+            Store::File(range) => range.append(part).map_err(|error| self.used.0.spill_error(&error))?,
         }
         Ok(())
     }
 
     pub(super) fn finish(self) -> Result<Bytes> {
-        match self.store {
-            Store::Heap(slab) => Ok(Bytes::from_owner(slab.view(0..slab.capacity()))),
-            Store::File(file) => {
-                map_file(file).map(Bytes::from_owner).map_err(|error| self.used.0.spill_error(&error))
+        let (whole, budget) = (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.0);
+        let bytes = match self.store {
+            Store::Heap(slab) => Ok(whole(slab)),
+            Store::File(range) if budget.is_large(range.written_bytes()) => range.map().map(Bytes::from_owner),
+            // It only waited in the file. A process can have only so many mappings, and may keep them all.
+            Store::File(range) => {
+                let mut slab = Slab::on_heap(range.written_bytes());
+                range.read(slab.unfilled()).map(|()| {
+                    slab.advance(slab.capacity());
+                    whole(slab)
+                })
             }
-        }
+        };
+        bytes.map_err(|error| budget.spill_error(&error))
     }
 }

@@ -15,7 +15,6 @@ mod reading;
 mod records;
 mod schedule;
 mod signals;
-mod spill;
 mod stream;
 mod table;
 mod union;

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tidegate::{Address, ErrorKind, Node, Result};
 
-use crate::common::{Via, gate};
+use crate::common::{Got, Pair, Via, drain, gate, pattern};
 use crate::support::process::{Process, Usage, isolated, limit_descriptors, listen, role_as, say};
 use crate::support::stream::{Stream, read_all};
 use crate::support::{APART, assert_error, await_consumers, each, until, via_named};
@@ -146,5 +146,24 @@ fn a_listener_without_descriptors_neither_spins_nor_dies() {
                 producer.tell("free one");
             }
         });
+    });
+}
+
+/// Scarce credit cuts each record into parts, and the gate's heap holds only a third of them.
+#[test]
+fn three_thousand_unfinished_records_share_one_descriptor() {
+    const CHANNELS: usize = 3000;
+    isolated(&[], [Via::Poll], |via| {
+        limit_descriptors(64);
+        let (pair, record) = (Pair::new(via), pattern(1, 60_000));
+        let mut partition = pair.producer.partition("p").subpartitions(CHANNELS).open().unwrap();
+        let mut gate = pair.gate("p", CHANNELS);
+        await_consumers(&partition);
+        partition.broadcast(&record).unwrap();
+        let finish = partition.finish();
+        let expected = [Got::record(&record), Got::END];
+        assert!(drain(&mut gate).iter().all(|channel| *channel == expected));
+        assert!(gate.metrics().copied_bytes > 128 << 20, "too few records were cut to fill the heap");
+        finish.wait().unwrap();
     });
 }
