@@ -108,6 +108,8 @@ pub struct GateMetrics {
     pub remote_bytes: u64,
     /// Bytes that were copied on their way.
     pub copied_bytes: u64,
+    /// What its channels hold of the node's floating credit, which is 1/16 of the budget.
+    pub borrowed_bytes: u64,
     /// Its channels, in order.
     pub channels: Vec<ChannelMetrics>,
 }
@@ -139,6 +141,10 @@ pub struct ChannelMetrics {
     pub queued_bytes: u64,
     /// The credit that its sender has not used, on TCP.
     pub credit_bytes: u64,
+    /// What it holds of the node's floating credit, whether or not its sender has used that.
+    pub borrowed_bytes: u64,
+    /// The node's receive buffers that its unread records hold, plus those that its kept records hold.
+    pub receive_buffers: u64,
     /// Bytes that were copied on their way.
     pub copied_bytes: u64,
 }

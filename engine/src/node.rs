@@ -138,6 +138,14 @@ impl NodeBuilder {
         self
     }
 
+    /// The most that one TCP channel may have on its way to this node, or unread in it: at least
+    /// 6 KiB. A channel's window follows its link and its reader by itself, and without this setting
+    /// it can reach 1/32 of the budget.
+    pub fn max_window_bytes(mut self, bytes: usize) -> Self {
+        self.config.max_window_bytes = Some(bytes);
+        self
+    }
+
     /// A secret that every peer must prove it knows, and is proved to. It is never sent, and it
     /// does not encrypt.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {

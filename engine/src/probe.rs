@@ -78,7 +78,8 @@ impl ChannelOrigin {
             Self::Open(handle) => handle,
             Self::Ended(metrics) => return (**metrics).clone(),
         };
-        let ChannelGauges { queued_bytes, credit_bytes, copied_bytes } = handle.gauges();
+        let ChannelGauges { queued_bytes, credit_bytes, borrowed_bytes, receive_buffers, copied_bytes } =
+            handle.gauges();
         ChannelMetrics {
             partition: handle.partition.clone(),
             subpartition: handle.subpartition,
@@ -87,6 +88,8 @@ impl ChannelOrigin {
             ended: handle.is_closed(),
             queued_bytes,
             credit_bytes,
+            borrowed_bytes,
+            receive_buffers,
             copied_bytes,
             ..ChannelMetrics::default()
         }
@@ -121,7 +124,15 @@ impl ChannelProbe {
         let mut origin = lock(&self.origin);
         let last = origin.describe();
         self.copied_bytes.fetch_add(last.copied_bytes, Relaxed);
-        let last = ChannelMetrics { ended: true, queued_bytes: 0, credit_bytes: 0, copied_bytes: 0, ..last };
+        let last = ChannelMetrics {
+            ended: true,
+            queued_bytes: 0,
+            credit_bytes: 0,
+            borrowed_bytes: 0,
+            receive_buffers: 0,
+            copied_bytes: 0,
+            ..last
+        };
         *origin = ChannelOrigin::Ended(last.into());
     }
 
@@ -201,6 +212,7 @@ impl GateProbe {
             alignment: self.alignment.elapsed(),
             local_bytes: bytes(false),
             remote_bytes: bytes(true),
+            borrowed_bytes: channels.iter().map(|channel| channel.borrowed_bytes).sum(),
             copied_bytes: channels.iter().map(|channel| channel.copied_bytes).sum(),
             channels,
         }

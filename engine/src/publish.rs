@@ -51,6 +51,7 @@ const GATE: &[Series<GateMetrics>] = &[
     ("tidegate_gate_local_bytes_total", "Bytes read from local channels.", Counter(Unit::Bytes, |m| m.local_bytes)),
     ("tidegate_gate_remote_bytes_total", "Bytes read from remote channels.", Counter(Unit::Bytes, |m| m.remote_bytes)),
     ("tidegate_gate_copied_bytes_total", "Payload bytes copied for this gate.", Counter(Unit::Bytes, |m| m.copied_bytes)),
+    ("tidegate_gate_borrowed_bytes", "What the gate holds of the node's floating credit.", Gauge(Unit::Bytes, |m| m.borrowed_bytes as f64)),
     ("tidegate_gate_idle_seconds", "All the time that the reader has waited for input.", Gauge(Unit::Seconds, |m| m.idle.as_secs_f64())),
     ("tidegate_gate_alignment_seconds", "All the time spent aligning barriers.", Gauge(Unit::Seconds, |m| m.alignment.as_secs_f64())),
 ];
@@ -63,6 +64,8 @@ const CHANNEL: &[Series<ChannelMetrics>] = &[
     ("tidegate_channel_copied_bytes_total", "Payload bytes copied for this channel.", Counter(Unit::Bytes, |m| m.copied_bytes)),
     ("tidegate_channel_queued_bytes", "Bytes that have arrived and are not read yet.", Gauge(Unit::Bytes, |m| m.queued_bytes as f64)),
     ("tidegate_channel_credit_bytes", "Bytes that the producer may still send.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
+    ("tidegate_channel_borrowed_bytes", "What the channel holds of the node's floating credit.", Gauge(Unit::Bytes, |m| m.borrowed_bytes as f64)),
+    ("tidegate_channel_receive_buffers", "Receive buffers that its unread or kept records hold.", Gauge(Unit::Count, |m| m.receive_buffers as f64)),
     ("tidegate_channel_ended", "1 once the channel has ended.", Gauge(Unit::Count, |m| f64::from(m.ended))),
 ];
 

@@ -95,7 +95,9 @@ impl SpillRange {
     pub(crate) fn map(self) -> io::Result<MappedRange> {
         // SAFETY: the file has no name and never shrinks, and only this value could write the range,
         // which is not reused until the mapping is gone.
-        let map = unsafe { MmapOptions::new().offset(self.range.start).len(self.written_bytes).map(&self.owner.file) }?;
+        let map = unsafe {
+            MmapOptions::new().offset(self.range.start).len(self.written_bytes).map(&self.owner.file)
+        }?;
         Ok(MappedRange { map, _range: self })
     }
 }
@@ -108,7 +110,11 @@ impl Drop for SpillRange {
         let _ = fallocate(&self.owner.file, flags, start as _, (end - start) as _);
         let mut free = lock(&self.owner.free);
         end = free.remove(&end).unwrap_or(end);
-        start = free.range(..start).next_back().filter(|(_, end)| **end == start).map_or(start, |(start, _)| *start);
+        start = free
+            .range(..start)
+            .next_back()
+            .filter(|(_, end)| **end == start)
+            .map_or(start, |(start, _)| *start);
         free.insert(start, end);
     }
 }

@@ -38,8 +38,17 @@ pub const SNAPSHOT_BYTES: usize = 256 << 20;
 pub const REMEMBERED_PARTITIONS: usize = 4096;
 /// The smallest memory budget.
 pub const MIN_BUDGET_BYTES: usize = 512 << 10;
+/// What a TCP channel may always have on its way to its gate, and starts with.
+pub const MIN_CREDIT_BYTES: u64 = 6 << 10;
+/// What a frame costs in credit besides its body, so that many small ones are bounded too.
+pub(crate) const FRAME_COST_BYTES: u64 = 64;
 /// How long a node that shuts down waits for its last messages to leave.
 pub const LINGER: Duration = Duration::from_secs(1);
+
+/// The credit that a frame with a body of `len` bytes takes.
+pub(crate) fn cost(len: usize) -> u64 {
+    len as u64 + FRAME_COST_BYTES
+}
 
 /// As much of `reason` as [`REASON_BYTES`] allows.
 pub fn cut_reason(reason: &str) -> &str {

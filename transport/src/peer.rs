@@ -36,8 +36,10 @@ pub struct Features(pub u32);
 impl Features {
     /// The empty set.
     pub const NONE: Self = Self(0);
+    /// A sender may give back credit that it does not need.
+    pub const REFUNDS: Self = Self(1 << 0);
     /// What this build offers.
-    pub const SUPPORTED: Self = Self::NONE;
+    pub const SUPPORTED: Self = Self::REFUNDS;
 
     /// Whether every part of `other` is in this set.
     pub fn contains(self, other: Self) -> bool {

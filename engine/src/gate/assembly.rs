@@ -96,7 +96,9 @@ impl Assembly {
         let (whole, budget) = (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.0);
         let bytes = match self.store {
             Store::Heap(slab) => Ok(whole(slab)),
-            Store::File(range) if budget.is_large(range.written_bytes()) => range.map().map(Bytes::from_owner),
+            Store::File(range) if budget.is_large(range.written_bytes()) => {
+                range.map().map(Bytes::from_owner)
+            }
             // It only waited in the file. A process can have only so many mappings, and may keep them all.
             Store::File(range) => {
                 let mut slab = Slab::on_heap(range.written_bytes());

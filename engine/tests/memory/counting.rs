@@ -7,6 +7,12 @@ use std::cell::Cell;
 thread_local! {
     static COUNT: Cell<usize> = const { Cell::new(0) };
     static BYTES: Cell<usize> = const { Cell::new(0) };
+    static HELD_BYTES: Cell<isize> = const { Cell::new(0) };
+}
+
+/// What glibc takes for an allocation: a word more than was asked for, in steps of 16 bytes.
+fn chunk_bytes(layout: Layout) -> isize {
+    (layout.size() + 8).next_multiple_of(16).max(32).cast_signed()
 }
 
 struct Counting;
@@ -16,11 +22,13 @@ unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         COUNT.set(COUNT.get() + 1);
         BYTES.set(BYTES.get() + layout.size());
+        HELD_BYTES.set(HELD_BYTES.get() + chunk_bytes(layout));
         // SAFETY: the caller's promises are the ones that `System` needs.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        HELD_BYTES.set(HELD_BYTES.get() - chunk_bytes(layout));
         // SAFETY: as above.
         unsafe { System.dealloc(start, layout) }
     }
@@ -41,6 +49,11 @@ pub fn allocated_bytes(work: impl FnOnce()) -> usize {
     let before = BYTES.get();
     work();
     BYTES.get() - before
+}
+
+/// The heap that this thread has allocated, less what it has freed.
+pub fn heap_bytes() -> isize {
+    HELD_BYTES.get()
 }
 
 #[test]

@@ -4,6 +4,7 @@
 mod common;
 mod counting;
 mod union;
+mod unread;
 
 use tidegate::{Item, Node, Transport};
 

@@ -1,5 +1,6 @@
 //! Receive buffers. A slab is filled from the front by one owner, while any thread reads views of
 //! the part that is filled. Dropping the last view only queues the slab's index for its pool.
+//! A slab can also be handed out in parts, each of which has an owner of its own.
 #![allow(unsafe_code)]
 
 use std::cmp::Reverse;
@@ -7,7 +8,9 @@ use std::collections::BinaryHeap;
 use std::io;
 use std::ops::Range;
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use crossbeam_queue::ArrayQueue;
 use memmap2::{Advice, MmapOptions, MmapRaw};
@@ -15,24 +18,45 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 struct Mapping {
     map: MmapRaw,
     freed: ArrayQueue<usize>,
+    /// The whole slabs that are being filled. Relaxed: it guards no memory.
+    filling: AtomicUsize,
 }
 
 /// Equal slabs in one mapping, whose pages are taken only when first used.
 pub struct SlabPool {
     mapping: Arc<Mapping>,
     free: BinaryHeap<Reverse<usize>>,
+    slabs: usize,
     slab_bytes: usize,
+    most_whole_slabs: usize,
+    /// The slab that parts are cut from, and how much of it is handed out.
+    divided: (Weak<SlabMemory>, usize),
 }
 
 impl SlabPool {
     /// Maps `slabs` slabs of `slab_bytes`, a multiple of 64.
     pub fn new(slabs: usize, slab_bytes: usize, huge_pages: bool) -> io::Result<Self> {
+        let mut pool = Self::with_room_for(slabs, slab_bytes, huge_pages)?;
+        pool.grow(slabs);
+        Ok(pool)
+    }
+
+    /// A pool with no slabs yet, that can [`grow`](Self::grow) to `slabs` of them.
+    pub fn with_room_for(slabs: usize, slab_bytes: usize, huge_pages: bool) -> io::Result<Self> {
         assert!(slab_bytes.is_multiple_of(64));
         let map = MmapRaw::from(MmapOptions::new().len(slabs * slab_bytes).map_anon()?);
         // A hint: the host may have transparent huge pages off.
         let _ = map.advise(if huge_pages { Advice::HugePage } else { Advice::NoHugePage });
-        let mapping = Arc::new(Mapping { map, freed: ArrayQueue::new(slabs) });
-        Ok(Self { mapping, free: (0..slabs).map(Reverse).collect(), slab_bytes })
+        let mapping = Arc::new(Mapping { map, freed: ArrayQueue::new(slabs), filling: 0.into() });
+        let (free, most_whole_slabs) = (BinaryHeap::with_capacity(slabs), slabs.div_ceil(2));
+        Ok(Self { mapping, free, slabs: 0, slab_bytes, most_whole_slabs, divided: Default::default() })
+    }
+
+    /// Adds `more` slabs, for which it must have room.
+    pub fn grow(&mut self, more: usize) {
+        assert!(more <= self.mapping.freed.capacity() - self.slabs);
+        self.free.extend((self.slabs..self.slabs + more).map(Reverse));
+        self.slabs += more;
     }
 
     /// The size of one slab.
@@ -42,7 +66,22 @@ impl SlabPool {
 
     /// The number of slabs.
     pub fn slabs(&self) -> usize {
-        self.mapping.freed.capacity()
+        self.slabs
+    }
+
+    /// Sets how many owners may each have a whole slab: half as many as there are slabs, by default.
+    pub fn set_most_whole_slabs(&mut self, count: usize) {
+        self.most_whole_slabs = count;
+    }
+
+    /// Whether the owner of `held` may have a whole slab next. If not, it should take parts.
+    pub fn has_whole_slab_for(&self, held: &Slab) -> bool {
+        held.is_whole || self.mapping.filling.load(Relaxed) < self.most_whole_slabs
+    }
+
+    /// The number of slabs that only views and parts hold.
+    pub fn pinned_slabs(&self) -> usize {
+        (self.slabs - self.free_slabs()).saturating_sub(self.mapping.filling.load(Relaxed))
     }
 
     /// The number of slabs that nothing holds.
@@ -57,14 +96,28 @@ impl SlabPool {
 
     /// The free slab with the lowest index, as those are the registered and the warm ones.
     pub fn take(&mut self) -> Option<Slab> {
+        let memory = self.take_memory()?;
+        self.mapping.filling.fetch_add(1, Relaxed);
+        Some(Slab::over(memory))
+    }
+
+    /// At least `len` bytes, which must fit a slab. Successive parts share a slab while it has room.
+    pub fn take_part(&mut self, len: usize) -> Option<Slab> {
+        let len = len.next_multiple_of(64);
+        assert!(len <= self.slab_bytes);
+        let (memory, start) = match self.divided.0.upgrade() {
+            Some(memory) if self.divided.1 + len <= self.slab_bytes => (memory, self.divided.1),
+            _ => (Arc::new(self.take_memory()?), 0),
+        };
+        self.divided = (Arc::downgrade(&memory), start + len);
+        Some(Slab { memory, own: start..start + len, filled: 0, is_whole: false })
+    }
+
+    fn take_memory(&mut self) -> Option<SlabMemory> {
         self.free.extend(std::iter::from_fn(|| self.mapping.freed.pop()).map(Reverse));
         let Reverse(index) = self.free.pop()?;
         let start = NonNull::new(self.address(index)).expect("a mapping is not at address 0");
-        Some(Slab::over(SlabMemory {
-            start,
-            len: self.slab_bytes,
-            backing: Backing::Pool(self.mapping.clone(), index),
-        }))
+        Some(SlabMemory { start, len: self.slab_bytes, backing: Backing::Pool(self.mapping.clone(), index) })
     }
 }
 
@@ -100,15 +153,23 @@ impl Drop for SlabMemory {
     }
 }
 
-/// The right to fill a slab. It starts at a multiple of 64.
+/// The right to fill a slab, or a part of one. It starts at a multiple of 64.
 pub struct Slab {
     memory: Arc<SlabMemory>,
+    /// The bytes of `memory` that are this owner's. No other owner's overlap them.
+    own: Range<usize>,
     filled: usize,
+    /// It is all of a pool's slab.
+    is_whole: bool,
 }
 
 impl Slab {
     fn over(memory: SlabMemory) -> Self {
-        Self { memory: Arc::new(memory), filled: 0 }
+        Self { own: 0..memory.len, is_whole: memory.index().is_some(), memory: Arc::new(memory), filled: 0 }
+    }
+
+    fn start(&self) -> *mut u8 {
+        self.memory.start.as_ptr().wrapping_add(self.own.start)
     }
 
     /// A slab outside any pool.
@@ -129,31 +190,33 @@ impl Slab {
         self.memory.index()
     }
 
+    /// Whether it came from [`SlabPool::take_part`].
+    pub fn is_part(&self) -> bool {
+        !self.is_whole && self.index().is_some()
+    }
+
     /// Its size.
     pub fn capacity(&self) -> usize {
-        self.memory.len
+        self.own.len()
     }
 
     /// The part that is filled.
     pub fn filled(&self) -> &[u8] {
         // SAFETY: the range is inside the memory, and nothing writes below `filled`.
-        unsafe { std::slice::from_raw_parts(self.memory.start.as_ptr(), self.filled) }
+        unsafe { std::slice::from_raw_parts(self.start(), self.filled) }
     }
 
     /// The part that is not.
     pub fn unfilled(&mut self) -> &mut [u8] {
-        // SAFETY: the range is inside the memory, initialised, and no view reaches past `filled`.
+        // SAFETY: the range is this owner's alone, initialised, and no view reaches past `filled`.
         unsafe {
-            std::slice::from_raw_parts_mut(
-                self.memory.start.as_ptr().add(self.filled),
-                self.memory.len - self.filled,
-            )
+            std::slice::from_raw_parts_mut(self.start().add(self.filled), self.capacity() - self.filled)
         }
     }
 
     /// Counts `len` more bytes as filled.
     pub fn advance(&mut self, len: usize) {
-        assert!(len <= self.memory.len - self.filled);
+        assert!(len <= self.capacity() - self.filled);
         self.filled += len;
     }
 
@@ -175,7 +238,15 @@ impl Slab {
     /// Shares a range of the filled part.
     pub fn view(&self, range: Range<usize>) -> View {
         assert!(range.start <= range.end && range.end <= self.filled);
-        View { memory: self.memory.clone(), range }
+        View { memory: self.memory.clone(), range: self.own.start + range.start..self.own.start + range.end }
+    }
+}
+
+impl Drop for Slab {
+    fn drop(&mut self) {
+        if let (true, Backing::Pool(mapping, _)) = (self.is_whole, &self.memory.backing) {
+            mapping.filling.fetch_sub(1, Relaxed);
+        }
     }
 }
 

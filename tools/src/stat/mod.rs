@@ -95,7 +95,7 @@ fn partition(partition: &PartitionMetrics) -> String {
 }
 
 fn gate(gate: &GateMetrics) -> String {
-    let header = ["#", "via", "source", "state", "records", "bytes", "queued", "credit"];
+    let header = ["#", "via", "source", "state", "records", "bytes", "queued", "credit", "borrowed"];
     let rows = gate.channels.iter().map(|channel| {
         let state = match channel.transport {
             _ if channel.ended => "ended",
@@ -112,6 +112,7 @@ fn gate(gate: &GateMetrics) -> String {
             bytes(channel.bytes),
             bytes(channel.queued_bytes),
             bytes(channel.credit_bytes),
+            bytes(channel.borrowed_bytes),
         ]
     });
     format!(

@@ -69,6 +69,8 @@ pub struct Flow {
     pub queued_bytes: u64,
     /// Only TCP has credit.
     pub credit_bytes: Option<u64>,
+    /// What a gate or a channel holds of its node's floating credit.
+    pub borrowed_bytes: u64,
     /// `None` until there are two snapshots.
     pub rates: Option<Rates>,
     /// Bytes a second, the newest last.
@@ -91,6 +93,7 @@ impl Flow {
         Self {
             records: sum(|flow| flow.records),
             bytes: sum(|flow| flow.bytes),
+            borrowed_bytes: sum(|flow| flow.borrowed_bytes),
             queued_bytes: sum(|flow| flow.queued_bytes),
             credit_bytes: members
                 .iter()
@@ -149,6 +152,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 records: channel.records,
                 bytes: channel.bytes,
                 queued_bytes: channel.queued_bytes,
+                borrowed_bytes: channel.borrowed_bytes,
                 credit_bytes: (channel.transport == Some(Transport::Tcp)).then_some(channel.credit_bytes),
                 ..Flow::default()
             },

@@ -108,3 +108,22 @@ fn names_a_finished_partition_and_the_consumer_that_keeps_its_memory() {
     watch(&mut model, &node, None);
     assert!(!screen(&mut view, &model, 160, 24).contains("out rows"));
 }
+
+#[test]
+fn names_the_gate_that_holds_the_most_credit() {
+    let node = start_node();
+    let gate = |name| node.gate().name(name).unknown_channel("rows", 0).open().unwrap();
+    let _gates = [gate("quick"), gate("stuck")];
+    let mut metrics = node.metrics();
+    for (gate, bytes) in metrics.gates.iter_mut().zip([1 << 20, 3 << 20]) {
+        gate.channels[0].borrowed_bytes = bytes;
+    }
+    let (mut model, mut view) = (Model::default(), View::default());
+    model.update(Report { address: "node".into(), news: News::Snapshot(Instant::now(), Box::new(metrics)) });
+    screen(&mut view, &model, 160, 24);
+    assert!(view.press(KeyCode::Down.into()).is_continue());
+    let text = screen(&mut view, &model, 160, 24);
+    let [one, four] = [1 << 20, 4 << 20].map(|bytes| crate::units::bytes(f64::from(bytes)));
+    assert!(text.contains(&format!("credit {four}, most in gate stuck")), "{text}");
+    assert!(text.contains(&format!("Gate quick. Channels: 1. Holds {one} of credit.")), "{text}");
+}

@@ -196,6 +196,15 @@ fn node_line(node: &Watched) -> String {
     parts
         .extend(finished_bytes.map(|bytes| format!("{} in finished partitions", units::bytes(bytes as f64))));
     parts.extend(metrics.driver.map(|driver| driver.to_string()));
+    let borrowers = || node.groups.iter().filter(|group| group.flow.borrowed_bytes > 0);
+    if let Some(most) = borrowers().max_by_key(|group| group.flow.borrowed_bytes) {
+        let lent_bytes: f64 = borrowers().map(|group| group.flow.borrowed_bytes as f64).sum();
+        parts.push(format!(
+            "credit {}, most in gate {}",
+            units::bytes(lent_bytes),
+            printable(&most.key.name)
+        ));
+    }
     parts.join("  ")
 }
 
@@ -266,6 +275,13 @@ fn member_cells(group: &Group, member: &Member, history: usize) -> [String; 9] {
     cells(name, via, &member.flow, history, [String::new(), wait])
 }
 
+fn held_credit(flow: &Flow) -> String {
+    match flow.borrowed_bytes {
+        0 => String::new(),
+        bytes => format!(" Holds {} of credit.", units::bytes(bytes as f64)),
+    }
+}
+
 /// The selected row in full, for what its columns cut off.
 fn details(address: &str, row: &Row<'_>) -> String {
     match *row {
@@ -277,18 +293,22 @@ fn details(address: &str, row: &Row<'_>) -> String {
         Row::Group(group) | Row::Hidden(group, _) => {
             let (name, count) = (&group.key.name, group.members.len());
             match group.pool.map(|pool| units::bytes(pool.charged_bytes as f64)) {
-                None => format!("Gate {name}. Channels: {count}. WAIT is its time without input."),
+                None => format!(
+                    "Gate {name}. Channels: {count}.{} WAIT is its time without input.",
+                    held_credit(&group.flow)
+                ),
                 Some(held) => format!(
                     "Partition {name}. Subpartitions: {count}. Holds {held}. WAIT is its time back-pressured."
                 ),
             }
         }
         Row::Member(group, member) => format!(
-            "{}[{}] {} {}",
+            "{}[{}] {} {}.{}",
             member.partition,
             member.subpartition,
             if group.key.is_gate { "from" } else { "to" },
             member.peer.as_deref().unwrap_or("a place not known yet"),
+            held_credit(&member.flow),
         ),
     }
 }

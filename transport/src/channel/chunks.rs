@@ -237,6 +237,8 @@ impl ChunkReader {
                 Box::new(move || ChannelGauges {
                     queued_bytes: queue.queued_bytes(),
                     credit_bytes: queue.credit_bytes(),
+                    borrowed_bytes: queue.borrowed_bytes(),
+                    receive_buffers: (queue.unread_slabs() + queue.kept_slabs()) as u64,
                     copied_bytes: queue.copied_bytes(),
                 })
             }
@@ -251,6 +253,10 @@ pub struct ChannelGauges {
     pub queued_bytes: u64,
     /// The credit that a remote sender has not used.
     pub credit_bytes: u64,
+    /// What it holds of the node's floating credit.
+    pub borrowed_bytes: u64,
+    /// The receive slabs that its unread chunks pin, and those that its kept records pin.
+    pub receive_buffers: u64,
     /// The bytes that an I/O thread has copied for it.
     pub copied_bytes: u64,
 }

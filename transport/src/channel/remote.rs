@@ -2,16 +2,16 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
 use tidegate_shm::{Signal, View};
 
 use super::consumed::ConsumedCounter;
+use crate::limits::{self, cost};
 use crate::lock;
-use crate::proto::credit::cost;
 
 /// Announcements that wait for a gate. A newer barrier makes older ones moot.
 const ANNOUNCEMENTS: usize = 16;
@@ -33,11 +33,16 @@ pub struct ReceivedChunk {
     /// `DATA`, or an event's tag.
     pub tag: u8,
     pub alignment: u8,
+    /// For a body in a slab of the pool: the channel's count of such slabs, which wraps.
+    pub(crate) slab_number: u16,
     pub records: u32,
     /// An event's value, or the bytes of a spanning record that are still to come.
     pub value: u64,
     pub body: Option<View>,
 }
+
+// With the queue's own word for it, a chunk must take less memory than a frame's cost in credit.
+const _: () = assert!(size_of::<ReceivedChunk>() + 8 < limits::FRAME_COST_BYTES as usize);
 
 impl ReceivedChunk {
     /// Its body.
@@ -58,7 +63,16 @@ pub struct RemoteQueue {
     pub(crate) window: AtomicU64,
     pub(crate) received: AtomicU64,
     pub(crate) limit: AtomicU64,
+    pub(crate) borrowed_bytes: AtomicU64,
     pub(crate) copied_bytes: AtomicU64,
+    /// Covers the unread chunks, once the I/O thread has let go of the channel.
+    pub(crate) last_loan: OnceLock<Box<dyn Send + Sync>>,
+    /// The numbers of the first and the last slab with unread chunks, and where the last such chunk ends.
+    first_slab: AtomicU16,
+    last_slab: AtomicU16,
+    in_slabs_until: AtomicU64,
+    /// The slabs that the channel's kept records may still pin.
+    pin_allowance: Arc<AtomicUsize>,
 }
 
 impl RemoteQueue {
@@ -70,9 +84,41 @@ impl RemoteQueue {
             consumed: ConsumedCounter::default(),
             window: u64::MAX.into(),
             received: 0.into(),
-            limit: crate::proto::MIN_CREDIT_BYTES.into(),
+            limit: limits::MIN_CREDIT_BYTES.into(),
+            borrowed_bytes: 0.into(),
             copied_bytes: 0.into(),
+            last_loan: OnceLock::new(),
+            first_slab: 0.into(),
+            last_slab: 0.into(),
+            in_slabs_until: 0.into(),
+            pin_allowance: Arc::new(PINNED_SLABS.into()),
         }
+    }
+
+    /// Counts the next chunk, which ends at `end`, as one in a slab. Returns its `slab_number`.
+    pub(crate) fn count_in_slab(&self, is_new_slab: bool, end: u64) -> u16 {
+        let number = self.last_slab.load(Relaxed).wrapping_add(is_new_slab.into());
+        if self.unread_slabs() == 0 {
+            self.first_slab.store(number, Relaxed);
+        }
+        self.last_slab.store(number, Relaxed);
+        self.in_slabs_until.store(end, Relaxed);
+        number
+    }
+
+    /// The slabs that unread chunks pin. It counts the last that was read until the next is begun.
+    pub fn unread_slabs(&self) -> usize {
+        if self.in_slabs_until.load(Relaxed) <= self.consumed.count() {
+            return 0;
+        }
+        // Another thread may see the two numbers at different times, and the first beyond the last.
+        let first = self.first_slab.load(Relaxed);
+        self.last_slab.load(Relaxed).wrapping_sub(first).cast_signed().max(0) as usize + 1
+    }
+
+    /// The slabs that kept records pin.
+    pub fn kept_slabs(&self) -> usize {
+        PINNED_SLABS - self.pin_allowance.load(Relaxed)
     }
 
     pub(crate) fn announce(&self, announcement: Announcement) {
@@ -93,6 +139,11 @@ impl RemoteQueue {
     /// The credit that the sender has not used.
     pub fn credit_bytes(&self) -> u64 {
         self.limit.load(Relaxed).saturating_sub(self.received.load(Relaxed))
+    }
+
+    /// What the channel holds of the node's floating credit, spent or not.
+    pub fn borrowed_bytes(&self) -> u64 {
+        self.borrowed_bytes.load(Relaxed)
     }
 
     /// What the I/O thread copied for this channel.
@@ -135,7 +186,7 @@ pub struct RemoteReader {
 impl RemoteReader {
     /// `node_pins` counts the slabs that kept records may still pin on the whole I/O thread.
     pub(crate) fn new(queue: Arc<RemoteQueue>, io_thread: Signal, node_pins: Arc<AtomicUsize>) -> Self {
-        let allowances = [Arc::new(PINNED_SLABS.into()), node_pins];
+        let allowances = [queue.pin_allowance.clone(), node_pins];
         Self { queue, io_thread, current: None, consumed: 0, allowances, last_pin: Mutex::default() }
     }
 
@@ -148,6 +199,11 @@ impl RemoteReader {
     pub fn advance(&mut self) -> Option<&ReceivedChunk> {
         self.release();
         self.current = self.queue.chunks.pop();
+        if let Some(ReceivedChunk { slab_number, body: Some(view), .. }) = &self.current
+            && view.slab_index().is_some()
+        {
+            self.queue.first_slab.store(*slab_number, Relaxed);
+        }
         self.current.as_ref()
     }
 

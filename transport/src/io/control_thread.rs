@@ -204,8 +204,8 @@ impl ControlThread {
             }
             PeerSocket::Tcp(socket, peer_timeout) => {
                 let own_timeout = self.context.node.config.liveness_timeout;
-                let connection =
-                    Box::new(Connection::new(peer.name.as_str().into(), own_timeout, peer_timeout));
+                let connection = Connection::new(peer.name.as_str().into(), own_timeout, peer_timeout);
+                let connection = Box::new(connection.with_features(peer.features));
                 let (index, thread) = self.least_loaded_io_thread()?;
                 thread.command(IoCommand::Adopt(id, socket, connection));
                 (Served::Tcp { thread: index, peer: peer.clone() }, Medium::Tcp(thread.signals().clone()))

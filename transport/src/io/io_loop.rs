@@ -8,19 +8,16 @@ use std::time::{Duration, Instant};
 
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
-use tidegate_shm::{Doorbell, SlabPool};
+use tidegate_shm::Doorbell;
 
 use super::mailbox::IoEvent;
+use super::slabs::RecvSlabs;
 use super::tcp::TcpConnection;
 use crate::channel::ChannelId;
-use crate::node::budget::Use;
 use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals, RecvBuffer};
-use crate::{Charge, Error, ErrorExt, Escaped, NodeState, limits};
+use crate::{Error, ErrorExt, Escaped, NodeState, limits};
 
-const LARGEST_SLAB_BYTES: usize = 1 << 20;
-const SMALLEST_SLAB_BYTES: usize = 32 << 10;
-const MOST_SLABS: usize = 256;
 /// A read this large is part of a stream, whose next bytes are probably on their way.
 const STREAM_READ_BYTES: usize = 32 << 10;
 /// How long the thread polls for those. A sleep would cost whoever delivers them a wake-up.
@@ -64,8 +61,7 @@ pub(super) struct IoLoop {
     signalled: Vec<usize>,
     /// Connections that the driver has yet to take up.
     pub(super) adopted: Vec<(ConnectionId, Arc<TcpStream>)>,
-    pub(super) slabs: Option<SlabPool>,
-    slab_charge: Option<Charge>,
+    pub(super) slabs: RecvSlabs,
     registered_bytes: u64,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
@@ -82,8 +78,7 @@ impl IoLoop {
             entries: Vec::new(),
             signalled: Vec::new(),
             adopted: Vec::new(),
-            slabs: None,
-            slab_charge: None,
+            slabs: RecvSlabs::default(),
             registered_bytes: 0,
             next_tick: None,
             stop_by: None,
@@ -118,16 +113,21 @@ impl IoLoop {
         while let Some(command) = self.inbox.commands.pop() {
             self.handle(command);
         }
+        let mut now = None;
         for entry in self.signalled.drain(..) {
-            let (id, channel, act): (_, _, fn(&mut Connection, ChannelId)) = match self.entries.get(entry) {
-                Some(&EntryUse::Flushed(id, channel)) => (id, channel, Connection::on_flushed),
-                Some(&EntryUse::Consumed(id, channel)) => (id, channel, Connection::on_consumed),
-                Some(EntryUse::None) | None => continue,
-            };
-            self.connections
-                .get_mut(&id)
-                .into_iter()
-                .for_each(|connection| act(&mut connection.protocol, channel));
+            match self.entries.get(entry) {
+                Some(EntryUse::Flushed(id, channel))
+                    if let Some(connection) = self.connections.get_mut(id) =>
+                {
+                    connection.protocol.on_flushed(*channel);
+                }
+                Some(EntryUse::Consumed(id, channel))
+                    if let Some(connection) = self.connections.get_mut(id) =>
+                {
+                    connection.protocol.on_consumed(*channel, *now.get_or_insert_with(Instant::now));
+                }
+                _ => {}
+            }
         }
         true
     }
@@ -145,7 +145,7 @@ impl IoLoop {
             IoCommand::Connection(id, command) => {
                 match command {
                     ConnectionCommand::Receive { channel, entry, .. } => {
-                        self.open_slabs();
+                        self.slabs.open(&self.node, &self.inbox.signals.pins);
                         self.assign(entry, EntryUse::Consumed(id, channel));
                     }
                     ConnectionCommand::Serve { channel, entry, .. } => {
@@ -173,26 +173,6 @@ impl IoLoop {
             self.entries.resize(entry + 1, EntryUse::None);
         }
         self.entries[entry] = meaning;
-    }
-
-    /// Maps the receive slabs, if the budget has room. Without them every frame is copied.
-    fn open_slabs(&mut self) {
-        if self.slabs.is_some() {
-            return;
-        }
-        let (config, budget) = (&self.node.config, &self.node.budget);
-        let wanted_bytes = budget.total_bytes() / 8 / config.io_threads;
-        let slab_bytes = 1 << (wanted_bytes / 8).clamp(SMALLEST_SLAB_BYTES, LARGEST_SLAB_BYTES).ilog2();
-        let charge = budget.charge(Use::Receiving, |free| {
-            (free.min(wanted_bytes) / slab_bytes).min(MOST_SLABS) * slab_bytes
-        });
-        let count = charge.bytes() / slab_bytes;
-        if count >= 2
-            && let Ok(slabs) = SlabPool::new(count, slab_bytes, config.huge_pages)
-        {
-            self.inbox.signals.pins.store(count / 2, Relaxed);
-            (self.slabs, self.slab_charge) = (Some(slabs), Some(charge));
-        }
     }
 
     /// Counts slabs that the driver has registered, for as long as this lives.
@@ -226,7 +206,7 @@ impl IoLoop {
     ) -> (&'b mut [u8], Option<usize>) {
         let receiving =
             self.connections.get(&id).is_some_and(|connection| connection.protocol.is_receiving());
-        buffer.space(self.slabs.as_mut().filter(|_| receiving))
+        buffer.space(self.slabs.pool.as_mut().filter(|_| receiving))
     }
 
     /// Handles the outcome of a read into [`IoLoop::space`].
@@ -236,11 +216,12 @@ impl IoLoop {
             Ok(0) => Err(Error::peer_lost(protocol.peer(), "the connection was closed")),
             Ok(len) => {
                 buffer.filled(len);
+                let now = Instant::now();
                 if len >= STREAM_READ_BYTES {
-                    self.poll_until = Some(Instant::now() + STREAM_POLL);
+                    self.poll_until = Some(now + STREAM_POLL);
                 }
                 let deliver = |message, len| (self.events)(IoEvent::Message(id, message, len));
-                let outcome = protocol.receive(buffer, self.slabs.as_ref(), deliver);
+                let outcome = protocol.receive(buffer, self.slabs.pool.as_ref(), now, deliver);
                 self.node.counters.received_bytes.fetch_add(len as u64, Relaxed);
                 self.node.counters.copied_bytes.fetch_add(protocol.take_copied_bytes(), Relaxed);
                 outcome
@@ -268,6 +249,7 @@ impl IoLoop {
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return;
         }
+        self.slabs.follow_budget(&self.node, &self.inbox.signals.pins);
         let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
         let mut failed = Vec::new();
         for (id, connection) in self.connections.iter_mut().filter(|(_, it)| overdue || it.next_tick <= now) {

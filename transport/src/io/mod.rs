@@ -16,6 +16,7 @@ mod local_peer;
 pub(crate) mod mailbox;
 mod poll;
 mod relay;
+mod slabs;
 mod socket_file;
 mod tasks;
 mod tcp;

@@ -241,7 +241,7 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
                     room: None,
                 });
             }
-            if let (None, Some(slabs)) = (&registration, &io_loop.slabs) {
+            if let (None, Some(slabs)) = (&registration, &io_loop.slabs.pool) {
                 let count = registration.insert(register(slabs)).1;
                 io_loop.count_registered(count * slabs.slab_bytes());
             }

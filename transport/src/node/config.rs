@@ -37,6 +37,7 @@ impl fmt::Display for Driver {
 pub struct Config {
     pub listen: Vec<Address>,
     pub budget_bytes: usize,
+    pub max_window_bytes: Option<usize>,
     pub secret: Option<Vec<u8>>,
     pub insecure: bool,
     pub allowed_users: Vec<u32>,
@@ -56,6 +57,7 @@ impl Default for Config {
         Self {
             listen: Vec::new(),
             budget_bytes: 256 << 20,
+            max_window_bytes: None,
             secret: None,
             insecure: false,
             allowed_users: Vec::new(),
@@ -84,6 +86,8 @@ impl Config {
         }
         let fault = if self.secret.as_ref().is_some_and(Vec::is_empty) {
             "the secret is empty"
+        } else if self.max_window_bytes.is_some_and(|bytes| bytes < limits::MIN_CREDIT_BYTES as usize) {
+            "max_window_bytes must be 6 KiB or more, which every channel has"
         } else if !(1..=64).contains(&self.io_threads) {
             "io_threads must be from 1 to 64"
         } else if self.caller_driven && (self.driver == Driver::Uring || self.io_threads > 1) {

@@ -1,19 +1,19 @@
 //! One connection's state: its channels, its frames in both directions, and its liveness.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use tidegate_shm::{Slab, SlabPool};
+use tidegate_shm::SlabPool;
 
 use super::frame::{Header, Kind};
+use super::inbound::{FrameBody, SlabPressure};
 use super::message::Message;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::ChannelId;
-use crate::{Error, ErrorExt, Result, limits};
+use crate::{Error, ErrorExt, Features, Result, limits};
 
 /// Heartbeats within the shorter of the two liveness timeouts.
 const TICKS_PER_TIMEOUT: u32 = 8;
@@ -37,6 +37,7 @@ pub enum ConnectionCommand {
 /// The protocol on one TCP connection.
 pub struct Connection {
     peer: Arc<str>,
+    features: Features,
     inbound: HashMap<ChannelId, Inbound>,
     outbound: HashMap<ChannelId, Outbound>,
     /// Served channels that may have something to send, in turn.
@@ -58,6 +59,7 @@ impl Connection {
     pub fn new(peer: Arc<str>, liveness_timeout: Duration, peer_liveness_timeout: Duration) -> Self {
         Self {
             peer,
+            features: Features::NONE,
             inbound: HashMap::default(),
             outbound: HashMap::default(),
             to_visit: VecDeque::new(),
@@ -73,6 +75,11 @@ impl Connection {
         }
     }
 
+    /// Uses the optional parts of the protocol that both ends offered.
+    pub fn with_features(self, features: Features) -> Self {
+        Self { features, ..self }
+    }
+
     /// The peer's name in errors.
     pub fn peer(&self) -> &str {
         &self.peer
@@ -83,7 +90,7 @@ impl Connection {
         self.tick_interval
     }
 
-    /// Sends a heartbeat, and fails a peer that is about to overstay the liveness timeout.
+    /// Sends a heartbeat or refunds of idle credit, and fails a peer that is about to overstay the liveness timeout.
     /// Silence is counted in ticks, so a pause of this process is not blamed on the peer.
     pub fn tick(&mut self) -> Result<()> {
         self.silence =
@@ -91,6 +98,11 @@ impl Connection {
         if self.silence + 2 * self.tick_interval >= self.liveness_timeout {
             let cause = format!("silent for its liveness timeout of {:?}", self.liveness_timeout);
             return Err(Error::peer_lost(&self.peer, cause));
+        }
+        if self.features.contains(Features::REFUNDS) && !self.closing {
+            for (channel, outbound) in &mut self.outbound {
+                outbound.refund().into_iter().for_each(|refund| self.send_queue.push(refund, *channel, &[]));
+            }
         }
         if self.send_queue.is_empty() && !self.closing {
             self.send_queue.push(Kind::Heartbeat, 0, &[]);
@@ -166,8 +178,8 @@ impl Connection {
     }
 
     /// A received channel's gate has consumed something, or changed its window.
-    pub fn on_consumed(&mut self, channel: ChannelId) {
-        if let Some(credit) = self.inbound.get_mut(&channel).and_then(Inbound::grant)
+    pub fn on_consumed(&mut self, channel: ChannelId, now: Instant) {
+        if let Some(credit) = self.inbound.get_mut(&channel).and_then(|inbound| inbound.grant(now))
             && !self.closing
         {
             self.send_queue.push(credit, channel, &[]);
@@ -229,10 +241,11 @@ impl Connection {
         &mut self,
         recv_buffer: &mut RecvBuffer,
         pool: Option<&SlabPool>,
+        now: Instant,
         mut deliver: impl FnMut(Message, usize),
     ) -> Result<()> {
         self.heard = true;
-        let slabs_short = pool.is_some_and(|pool| pool.free_slabs() < pool.slabs() / 4);
+        let pressure = pool.map(SlabPressure::of).unwrap_or_default();
         let outcome = loop {
             let admit = |header: &Header| match self.inbound.get(&header.channel) {
                 Some(inbound) => inbound.admit(header.kind, header.len as usize),
@@ -256,7 +269,10 @@ impl Connection {
                     self.on_flushed(header.channel);
                     Ok(())
                 }
-                _ => self.on_channel_frame(&header, recv_buffer.slab(), body, moved_bytes, slabs_short),
+                _ => {
+                    let body = FrameBody { slab: recv_buffer.slab(), range: body, moved_bytes, pressure };
+                    self.on_channel_frame(&header, body, now)
+                }
             };
             if let Err(fault) = handled {
                 break Err(Error::protocol(&self.peer, fault));
@@ -267,7 +283,7 @@ impl Connection {
             if let Some(inbound) = self.inbound.get_mut(&channel) {
                 inbound.touched = false;
                 inbound.gate.raise();
-                self.on_consumed(channel);
+                self.on_consumed(channel, now);
             }
         }
         if outcome.is_ok() && self.send_queue.unsent_bytes() > limits::MESSAGE_BACKLOG_BYTES {
@@ -276,38 +292,11 @@ impl Connection {
         outcome
     }
 
-    fn on_channel_frame(
-        &mut self,
-        header: &Header,
-        slab: &Slab,
-        body: Range<usize>,
-        mut copied_bytes: usize,
-        slabs_short: bool,
-    ) -> Result<(), Fault> {
+    fn on_channel_frame(&mut self, header: &Header, body: FrameBody<'_>, now: Instant) -> Result<(), Fault> {
         // Frames can be on their way while their channel closes.
         let Some(inbound) = self.inbound.get_mut(&header.channel) else { return Ok(()) };
-        inbound.admit(header.kind, body.len())?;
-        let in_place = match (header.kind, slab.index()) {
-            (Kind::Data { alignment, .. }, _) if !body.start.is_multiple_of(alignment.into()) => {
-                return Err("a data frame is padded wrongly");
-            }
-            (Kind::Data { .. }, Some(index)) => !slabs_short || inbound.may_borrow(index),
-            (Kind::Data { .. }, None) => body.len() * 2 >= slab.capacity(),
-            _ => false,
-        };
-        let view = match body.len() {
-            0 => None,
-            _ if in_place => Some(slab.view(body)),
-            len => {
-                copied_bytes += len;
-                Some(Inbound::copy(&slab.filled()[body]))
-            }
-        };
-        if copied_bytes > 0 && matches!(header.kind, Kind::Data { .. }) {
-            inbound.count_copy(copied_bytes);
-            self.copied_bytes += copied_bytes as u64;
-        }
-        inbound.accept(header.kind, view);
+        inbound.admit(header.kind, body.range.len())?;
+        self.copied_bytes += inbound.accept(header.kind, body, now)? as u64;
         if !std::mem::replace(&mut inbound.touched, true) {
             self.touched.push(header.channel);
         }

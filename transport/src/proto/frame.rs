@@ -14,6 +14,7 @@
 //! 6 message                                                                 a control message
 //! 7 heartbeat
 //! 8 goodbye                                                                 a reason
+//! 9 refund                                       bytes
 //! ```
 //!
 //! Integers are little-endian. The padding puts a data frame's body at a multiple of its alignment,
@@ -63,6 +64,10 @@ pub enum Kind {
     Heartbeat,
     /// The connection closes.
     Goodbye,
+    /// The sender gives up `bytes` of its credit, which then count as spent.
+    Refund {
+        bytes: u64,
+    },
 }
 
 /// The start of a frame.
@@ -96,6 +101,7 @@ impl Header {
             Kind::Message => (6, 0, 0, 0, 0),
             Kind::Heartbeat => (7, 0, 0, 0, 0),
             Kind::Goodbye => (8, 0, 0, 0, 0),
+            Kind::Refund { bytes } => (9, 0, 0, 0, bytes),
         };
         let first = u64::from_le_bytes([kind, self.pad, a, 0, 0, 0, 0, 0]) | u64::from(self.len) << 32;
         let words = [first, self.channel, u64::from(c) << 32 | u64::from(b), d].map(u64::to_le_bytes);
@@ -123,6 +129,7 @@ impl Header {
             6 => (Kind::Message, limits::MESSAGE_BYTES),
             7 => (Kind::Heartbeat, 0),
             8 => (Kind::Goodbye, limits::REASON_BYTES),
+            9 => (Kind::Refund { bytes: d }, 0),
             _ => return Err("a frame is of an unknown kind"),
         };
         if len as usize > limit_bytes || pad >= 64 {

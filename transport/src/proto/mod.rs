@@ -10,7 +10,7 @@
 
 mod connection;
 pub mod control;
-pub(crate) mod credit;
+mod credit;
 pub mod frame;
 pub mod handshake;
 mod inbound;

@@ -35,6 +35,8 @@ pub struct Outbound {
     /// The credit that is spent, and that is granted, from the channel's start.
     sent: u64,
     limit: u64,
+    /// What was spent at the last call of [`Outbound::refund`].
+    sent_at_tick: u64,
     window: Option<u32>,
     /// A backlog frame went out, and no credit frame has come since.
     asked: bool,
@@ -61,6 +63,7 @@ impl Outbound {
             sequence: 0,
             sent: 0,
             limit: MIN_CREDIT_BYTES,
+            sent_at_tick: 0,
             window: None,
             asked: false,
             scarce: false,
@@ -79,7 +82,28 @@ impl Outbound {
         if std::mem::replace(&mut self.window, window) != window {
             self.reader.set_window(window.map(u64::from));
         }
-        self.status.credit_bytes.store(self.limit.saturating_sub(self.sent), Relaxed);
+        self.report_credit();
+    }
+
+    /// The credit that it may still spend. The receiver takes it back at the channel's end.
+    fn credit_bytes(&self) -> u64 {
+        if self.ended { 0 } else { self.limit.saturating_sub(self.sent) }
+    }
+
+    fn report_credit(&self) {
+        self.status.credit_bytes.store(self.credit_bytes(), Relaxed);
+    }
+
+    /// Called at each heartbeat. A channel with nothing to send keeps its minimum, and twice what it
+    /// has spent since the last one. Returns a frame that gives the rest back.
+    pub(super) fn refund(&mut self) -> Option<Kind> {
+        let kept_bytes = (self.sent - self.sent_at_tick).saturating_mul(2).saturating_add(MIN_CREDIT_BYTES);
+        let is_waiting = self.current.is_some() || self.queued || self.stopped;
+        let bytes = if is_waiting { 0 } else { self.credit_bytes().saturating_sub(kept_bytes) };
+        self.sent += bytes;
+        self.sent_at_tick = self.sent;
+        self.report_credit();
+        (bytes > 0).then_some(Kind::Refund { bytes })
     }
 
     pub(super) fn bytes<'a>(&'a self, body: &'a Body) -> &'a [u8] {
@@ -121,7 +145,7 @@ impl Outbound {
         };
         if queued {
             self.sequence = self.sequence.wrapping_add(1);
-            self.status.credit_bytes.store(self.limit.saturating_sub(self.sent), Relaxed);
+            self.report_credit();
         } else if self.current.is_some() && !std::mem::replace(&mut self.asked, true) {
             queue.push(Kind::Backlog { backlog: self.backlog() }, channel, &[]);
         }

@@ -213,7 +213,7 @@ fn a_channel_on_the_wire() {
     let mut recv_buffer = RecvBuffer::default();
     recv_buffer.space(None).0[..stream.len()].copy_from_slice(&stream);
     recv_buffer.filled(stream.len());
-    receiver.receive(&mut recv_buffer, None, |_, _| {}).unwrap();
+    receiver.receive(&mut recv_buffer, None, std::time::Instant::now(), |_, _| {}).unwrap();
     // Each frame costs its body and 64 bytes.
     assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
     assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));

@@ -2,6 +2,7 @@
 
 mod fixtures;
 mod hostile;
+mod neighbours;
 mod parts;
 mod properties;
 mod retries;

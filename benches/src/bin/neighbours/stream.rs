@@ -9,21 +9,21 @@ use tidegate::{Gate, Item, Partition};
 
 use crate::Options;
 
-/// Writes records of `size_bytes`, a multiple of 8, to subpartition 0 until that fails.
-pub fn write_forever(mut partition: Partition, size_bytes: usize) -> Result<()> {
-    let mut record = vec![0; size_bytes];
-    let mut sequence = 0;
-    loop {
-        // `reserve` would spare the copy, but it cannot send a large record in parts.
-        fill(&mut record, sequence);
-        partition.write(0, &record[..])?;
-        sequence += 1;
-    }
-}
+/// The records that one filling of the ramp serves.
+const RAMP_RECORDS: usize = 1024;
 
-fn fill(record: &mut [u8], sequence: u64) {
-    for (word, value) in record.as_chunks_mut().0.iter_mut().zip(sequence..) {
-        *word = value.to_le_bytes();
+/// Writes records of `size_bytes`, a multiple of 8, to subpartition 0 until that fails. As in
+/// `tidegate perf`, each is cut from a ramp of consecutive words, and `write` stores every word.
+pub fn write_forever(mut partition: Partition, size_bytes: usize) -> Result<()> {
+    let (mut ramp, mut first) = (vec![0; size_bytes + RAMP_RECORDS * 8], 0);
+    loop {
+        for (word, value) in ramp.as_chunks_mut().0.iter_mut().zip(first..) {
+            *word = u64::to_le_bytes(value);
+        }
+        for index in 0..RAMP_RECORDS {
+            partition.write(0, &ramp[index * 8..][..size_bytes])?;
+        }
+        first += RAMP_RECORDS as u64;
     }
 }
 

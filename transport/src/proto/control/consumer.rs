@@ -84,7 +84,7 @@ impl Consumer {
             asked: BTreeMap::new(),
             timers: BTreeSet::new(),
             dialer: Dialer::new(node.incarnation as u64),
-            receiving: Receiving::new(node.clone()),
+            receiving: Receiving::new(node),
         }
     }
 

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tidegate_shm::{DATA, EventRoom, FlushMode, SlabPool, Target, Writer};
 use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
@@ -11,7 +11,7 @@ use tidegate_transport::proto::{
     Connection, ConnectionCommand, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
 use tidegate_transport::record::tag;
-use tidegate_transport::{ErrorKind, Result};
+use tidegate_transport::{ErrorKind, Features, Result};
 
 use super::Choices;
 use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, ready_set, signal, transmit};
@@ -21,6 +21,7 @@ const SERVED: u64 = 2;
 struct Bench<'a> {
     choices: Choices<'a>,
     connection: Connection,
+    now: Instant,
     recv_buffer: RecvBuffer,
     slabs: Option<SlabPool>,
     receivers: [RemoteReader; 2],
@@ -39,7 +40,7 @@ pub fn run(input: &[u8]) -> usize {
     let credit_bytes = choices.number(22);
     let credit = CreditPool::new(credit_bytes as usize);
     let (ready, timeout) = (ready_set(1), Duration::from_secs(10));
-    let mut connection = Connection::new("peer".into(), timeout, timeout);
+    let mut connection = Connection::new("peer".into(), timeout, timeout).with_features(Features::SUPPORTED);
     let receivers = [0, 1].map(|channel| {
         let (inbound, receiver) =
             Inbound::new(signal(&ready, 0), signal(&ready, 0), credit.share(), Arc::new(1.into()));
@@ -52,10 +53,12 @@ pub fn run(input: &[u8]) -> usize {
         connection.add_outbound(SERVED, Outbound::new(reader.into(), Arc::default()));
         writer
     });
-    let slabs = choices.one_in(2).then(|| SlabPool::new(2 + choices.below(7), 32 << 10, false).unwrap());
+    let mut slabs = choices.one_in(2).then(|| SlabPool::new(2 + choices.below(7), 32 << 10, false).unwrap());
+    slabs.iter_mut().for_each(|slabs| slabs.set_most_whole_slabs(choices.below(2)));
     let mut bench = Bench {
         choices,
         connection,
+        now: Instant::now(),
         recv_buffer: RecvBuffer::default(),
         slabs,
         receivers,
@@ -101,12 +104,13 @@ pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = Result<(Header, &[u8]), 
 impl Bench<'_> {
     fn step(&mut self) -> Result<()> {
         let channel = self.choices.below(2);
+        self.now += Duration::from_millis(1);
         match self.choices.below(16) {
             0..=3 => self.forge_frame(channel),
             4..=8 => return self.read(),
             9..=11 => {
                 self.deliver(channel);
-                self.connection.on_consumed(channel as u64);
+                self.connection.on_consumed(channel as u64, self.now);
             }
             12 | 13 => {
                 let room_bytes = self.choices.number(16) as usize;
@@ -147,6 +151,7 @@ impl Bench<'_> {
                 body = filler(choices.number(14));
                 Kind::Announce { position: choices.number(64) }
             }
+            10 if choices.one_in(4) => Kind::Refund { bytes: choices.number(14) },
             10 => Kind::Backlog { backlog: choices.number(32) as u32 },
             11..=13 => {
                 channel = choices.nearly(SERVED);
@@ -180,7 +185,7 @@ impl Bench<'_> {
         space[..len].copy_from_slice(&unread[..len]);
         self.recv_buffer.filled(len);
         self.read_bytes += len;
-        self.connection.receive(&mut self.recv_buffer, self.slabs.as_ref(), |_, _| {})
+        self.connection.receive(&mut self.recv_buffer, self.slabs.as_ref(), self.now, |_, _| {})
     }
 
     fn write(&mut self) {

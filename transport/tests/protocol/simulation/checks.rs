@@ -121,6 +121,7 @@ impl World<'_> {
 
     /// Everything must end, with kept records still kept and small windows still set.
     pub(super) fn drain(mut self) {
+        self.producers.iter_mut().for_each(|producer| producer.awaits_demand = false);
         (0..self.producers.len()).for_each(|producer| self.publish(producer));
         for channel in 0..self.consumers.len() {
             self.locate(channel);

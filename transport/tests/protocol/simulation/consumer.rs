@@ -28,6 +28,8 @@ pub struct Consumer {
     pub due: bool,
     /// It takes announcements only.
     pub paused: bool,
+    /// It keeps every chunk that it can.
+    pub hoards: bool,
     pub window: Option<u64>,
     /// Bytes in place, each with a copy.
     pub kept: Vec<(Bytes, Vec<u8>)>,
@@ -35,7 +37,7 @@ pub struct Consumer {
     current: Option<ChunkInfo>,
     /// The parts of a spanning record so far, and its size.
     parts: Option<(Vec<u8>, usize)>,
-    position: Position,
+    pub position: Position,
 }
 
 impl Consumer {
@@ -56,6 +58,7 @@ impl Consumer {
             reader: Some(reader),
             due: false,
             paused: false,
+            hoards: false,
             window: None,
             kept: Vec::new(),
             current: None,
@@ -99,7 +102,7 @@ impl Consumer {
                     return self.handle.end_reason().cloned();
                 }
                 if chunk.tag == DATA
-                    && one_in(rng, 6)
+                    && (self.hoards || one_in(rng, 6))
                     && let Some(kept) = reader.keep()
                 {
                     seen.kept += 1;

@@ -4,6 +4,7 @@
 
 mod checks;
 mod consumer;
+mod neighbours;
 mod network;
 mod node;
 mod producer;
@@ -34,6 +35,8 @@ struct Seen {
     kept: usize,
     /// Channels whose barrier overtook data that had too little credit.
     overtaken: usize,
+    /// Healthy channels that needed more than their due beside others that held credit.
+    crowded: usize,
     /// Connections that were given up for their silence.
     timed_out: usize,
     /// Attempts to connect that found no node.
@@ -64,6 +67,7 @@ fn every_seed_delivers_in_order_and_drains() {
         seen.abandoned,
         seen.kept,
         seen.overtaken,
+        seen.crowded,
         seen.timed_out,
         seen.failed_dials,
     ];
@@ -135,6 +139,9 @@ impl World<'_> {
                 None => self.disturb(),
             }
         }
+        if one_in(&mut self.rng, 3) {
+            self.check_share_beside_neighbours();
+        }
         self.drain();
     }
 
@@ -158,7 +165,7 @@ impl World<'_> {
             Actor::Dial => self.dial(index),
             Actor::Send => {
                 let node = self.wires[index / 2].nodes[index % 2];
-                self.nodes[node].collect(node, &mut self.wires)
+                self.nodes[node].collect(node, &mut self.wires, self.now)
                     | self.wires[index / 2].send(index % 2, most_bytes)
             }
             Actor::Receive => {

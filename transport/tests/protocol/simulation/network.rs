@@ -186,8 +186,11 @@ impl Wire {
 
 impl TcpEnd {
     fn new(now: Instant, rng: &mut Rng) -> Self {
+        let features = if one_in(rng, 4) { Features::NONE } else { Features::SUPPORTED };
         Self {
-            protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT)),
+            protocol: Some(
+                Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT).with_features(features),
+            ),
             heard_at: now,
             incoming: VecDeque::new(),
             socket_bytes: 512 << rng.u32(..10),
@@ -211,7 +214,7 @@ impl TcpEnd {
         self.incoming.read_exact(&mut space[..len]).unwrap();
         self.buffer.filled(len);
         self.heard_at = now;
-        protocol.receive(&mut self.buffer, node.slabs.as_ref(), |message, _| {
+        protocol.receive(&mut self.buffer, node.slabs.as_ref(), now, |message, _| {
             node.post(Input::Message(id, message, None))
         })
     }

@@ -54,6 +54,8 @@ impl Node {
             Config { budget_bytes: limits::MIN_BUDGET_BYTES * (1 + size(rng, 7)), ..Config::default() };
         let state = NodeState::new(config, rng.u128(..), |_| Vec::new()).unwrap();
         let (slabs, slab_bytes) = (rng.usize(1..=8), (32 << 10) << size(rng, 2));
+        let mut pool = (slabs > 1).then(|| SlabPool::new(slabs, slab_bytes, false).unwrap());
+        pool.iter_mut().for_each(|pool| pool.set_most_whole_slabs(rng.usize(..3)));
         let signals = IoSignals::new(64).unwrap();
         signals.pins.store(slabs / 2, Relaxed);
         Self {
@@ -62,7 +64,7 @@ impl Node {
             control: Control::new(state.clone()),
             state,
             signals,
-            slabs: (slabs > 1).then(|| SlabPool::new(slabs, slab_bytes, false).unwrap()),
+            slabs: pool,
             dials: BTreeMap::new(),
             mailbox: Arc::default(),
             io_commands: VecDeque::new(),
@@ -134,7 +136,7 @@ impl Node {
     }
 
     /// The I/O thread takes its commands and signals. False if there were none.
-    pub fn collect(&mut self, index: usize, wires: &mut [Wire]) -> bool {
+    pub fn collect(&mut self, index: usize, wires: &mut [Wire], now: Instant) -> bool {
         let mut acted = !self.io_commands.is_empty();
         while let Some((id, command)) = self.io_commands.pop_front() {
             if let Some(
@@ -157,7 +159,7 @@ impl Node {
             let (wire, side) = find(wires, index, id);
             if let Some(protocol) = wire.protocol(side) {
                 protocol.on_flushed(channel);
-                protocol.on_consumed(channel);
+                protocol.on_consumed(channel, now);
             }
         });
         acted
@@ -169,7 +171,7 @@ impl Node {
             while self.run_control(index, wires, now) {}
             self.control.handle(now, Input::Stop(Error::shutdown()));
             self.act(index, wires);
-            self.collect(index, wires);
+            self.collect(index, wires, now);
         }
         for wire in wires.iter_mut() {
             let Some(side) = wire.nodes.iter().position(|&node| node == index) else { continue };

@@ -78,6 +78,8 @@ pub struct Producer {
     pub ended: Option<Vec<usize>>,
     /// Every consumer has read the ending or left.
     pub done: bool,
+    /// It falls idle when it has written all that it may, and does not end.
+    pub awaits_demand: bool,
     call: Option<Call>,
     calls_left: usize,
     bytes_left: usize,
@@ -90,10 +92,24 @@ pub struct Producer {
 
 impl Producer {
     pub fn new(node: usize, rng: &mut Rng) -> Self {
+        Self::with_subpartitions(node, rng.usize(1..=3), rng)
+    }
+
+    /// It has one subpartition, and writes only what [`Producer::allow`] allows.
+    pub fn on_demand(node: usize, rng: &mut Rng) -> Self {
+        let random = Self::with_subpartitions(node, 1, rng);
+        Self { awaits_demand: true, calls_left: usize::MAX, bytes_left: 0, record_bits: 16, ..random }
+    }
+
+    pub fn allow(&mut self, bytes: usize) {
+        self.bytes_left += bytes;
+    }
+
+    fn with_subpartitions(node: usize, subpartitions: usize, rng: &mut Rng) -> Self {
         let huge = one_in(rng, 200);
         let slots = 8 << rng.u32(..5);
         let config = PoolConfig {
-            subpartitions: rng.usize(1..=3),
+            subpartitions,
             slots,
             reserved_slots: rng.usize(4..=slots / 2),
             buffer_bytes: if huge { 128 << 10 } else { 64 * (1 + size(rng, 9)) },
@@ -119,6 +135,7 @@ impl Producer {
             owed: (0..config.subpartitions).map(|_| Owed::default()).collect(),
             ended: None,
             done: false,
+            awaits_demand: false,
             call: None,
             calls_left: rng.usize(..200),
             bytes_left: if huge { 4 << 20 } else { 256 << 10 },
@@ -142,7 +159,8 @@ impl Producer {
 
     /// One call, unless the writer sleeps and its doorbell has not rung.
     pub fn run(&mut self, rng: &mut Rng) -> bool {
-        if self.done || (self.asleep && !self.take_ring()) {
+        let is_idle = self.awaits_demand && self.bytes_left == 0 && self.call.is_none();
+        if self.done || is_idle || (self.asleep && !self.take_ring()) {
             return false;
         }
         if self.call.is_none() && self.ended.is_none() {

@@ -12,7 +12,7 @@ use super::{Seen, World};
 use crate::seeds::one_in;
 
 /// Longer than any run's steps take, so that such a request times out only if nothing else can end it.
-const LONG_TIMEOUT: Duration = Duration::from_secs(1 << 20);
+pub const LONG_TIMEOUT: Duration = Duration::from_secs(1 << 20);
 
 pub fn partition_name(producer: usize) -> String {
     format!("partition-{producer}")
