@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use bytes::Bytes;
 use tidegate_shm::{EventRoom, RawEvent};
-use tidegate_transport::record::tag;
+use tidegate_transport::record::{barrier_flags, tag};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 /// Travels in order with a channel's records.
@@ -56,6 +56,13 @@ impl Barrier {
         Self { payload: payload.into(), ..self }
     }
 
+    /// Asks every input to align this checkpoint, whatever its mode, as for a savepoint. It then
+    /// overtakes nothing, so its states hold no records and fit any number of consumers.
+    #[must_use]
+    pub fn aligned(self) -> Self {
+        Self { aligned: true, ..self }
+    }
+
     /// The checkpoint's id.
     pub fn id(&self) -> u64 {
         self.id
@@ -71,15 +78,20 @@ impl Barrier {
         &self.payload
     }
 
-    pub(crate) fn is_aligned(&self) -> bool {
+    /// Whether it asks to be [`aligned`](Self::aligned).
+    pub fn is_aligned(&self) -> bool {
         self.aligned
     }
 
-    pub(crate) fn decode(body: &[u8]) -> Result<Self, &'static str> {
+    pub(crate) fn decode(body: &[u8], flags: u8) -> Result<Self, &'static str> {
         let ([id, timestamp], payload) =
             (body.as_chunks().0.first_chunk().ok_or("a barrier is cut short")?, &body[16..]);
-        Ok(Self::new(u64::from_le_bytes(*id), i64::from_le_bytes(*timestamp))
-            .with_payload(Bytes::copy_from_slice(payload)))
+        Ok(Self {
+            id: u64::from_le_bytes(*id),
+            timestamp: i64::from_le_bytes(*timestamp),
+            payload: Bytes::copy_from_slice(payload),
+            aligned: flags & barrier_flags::ALIGNED != 0,
+        })
     }
 }
 
@@ -110,10 +122,11 @@ impl Event {
     pub(crate) fn encode(&self) -> Result<Encoded<'_>> {
         let plain = |tag, value| Encoded { tag, value, body: Cow::Borrowed(&[]) };
         Ok(match self {
-            Self::Barrier(Barrier { id, timestamp, payload, .. }) => {
+            Self::Barrier(Barrier { id, timestamp, payload, aligned }) => {
                 check_payload(payload)?;
                 let body = [&id.to_le_bytes()[..], &timestamp.to_le_bytes(), payload].concat();
-                Encoded { tag: tag::BARRIER, value: 0, body: body.into() }
+                let value = barrier_flags::to_value(if *aligned { barrier_flags::ALIGNED } else { 0 });
+                Encoded { tag: tag::BARRIER, value, body: body.into() }
             }
             Self::User(payload) => {
                 check_payload(payload)?;
@@ -131,7 +144,7 @@ impl Event {
     pub(crate) fn decode(tag: u8, value: u64, body: &[u8]) -> Result<Self, &'static str> {
         Ok(match tag {
             _ if body.len() > limits::EVENT_BODY_BYTES => return Err("an event is over its size limit"),
-            tag::BARRIER => Self::Barrier(Barrier::decode(body)?),
+            tag::BARRIER => Self::Barrier(Barrier::decode(body, barrier_flags::from_value(value))?),
             tag::USER => Self::User(Bytes::copy_from_slice(body)),
             tag::CANCEL => Self::CancelCheckpoint(value),
             tag::WATERMARK => Self::Watermark(value.cast_signed()),

@@ -40,6 +40,7 @@ mod probe;
 #[cfg(feature = "metrics")]
 mod publish;
 mod spill;
+mod stage;
 mod wait;
 
 pub use bytes::Bytes;
@@ -52,8 +53,8 @@ pub use gate::{
     Records, Resume,
 };
 pub use input::{
-    AbortReason, Checkpoint, CheckpointMode, Input, InputBuilder, InputEvent, InputItem, InputState,
-    RefusedInput,
+    AbortReason, Checkpoint, CheckpointMode, InFlightRecord, Input, InputBuilder, InputEvent, InputItem,
+    InputState, Place, RefusedInput,
 };
 pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
@@ -61,6 +62,7 @@ pub use node::{Node, NodeBuilder};
 pub use partition::{
     Claim, Destination, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
 };
+pub use stage::{Output, Stage, StageItem};
 pub use tidegate_transport::{Address, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport};
 pub use wait::Wait;
 

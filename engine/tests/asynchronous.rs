@@ -6,6 +6,7 @@ use std::os::fd::AsFd;
 use std::pin::pin;
 use std::task::{Context, Poll, Waker};
 use std::thread;
+use std::time::Duration;
 
 use common::{Got, Pair, Via, deadline, drain, on_every_transport, pattern};
 use futures_util::future::{BoxFuture, join_all};
@@ -226,6 +227,25 @@ fn a_stream_goes_on_after_an_error_and_gives_its_gate_back_where_it_stopped() {
             matches!(first, Message::Record { channel: 1, bytes, timestamp: Some(-7), .. } if bytes == "first")
         );
         assert_eq!(drain(&mut stream.into_gate()), [vec![], finished(1..4)]);
+    });
+}
+
+#[test]
+fn every_form_of_read_gives_messages() {
+    on_every_transport(|pair| {
+        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
+        assert!(gate.try_next().is_pending() && gate.next_timeout(Duration::from_millis(1)).is_pending());
+        ["blocking", "at once", "timed", "async"].iter().for_each(|word| partition.write(0, word).unwrap());
+        partition.flush();
+        let word = |item: tidegate::Result<Option<Item<'_>>>| match item.unwrap().unwrap().into_message() {
+            Some(Message::Record { bytes, .. }) => bytes,
+            other => panic!("{other:?}"),
+        };
+        assert_eq!(word(gate.next()), "blocking");
+        let at_once = std::iter::repeat_with(|| gate.try_next().map(word)).find(Poll::is_ready);
+        assert_eq!(at_once, Some(Poll::Ready("at once".into())));
+        assert_eq!(gate.next_timeout(Duration::MAX).map(word), Poll::Ready("timed".into()));
+        assert_eq!(word(futures_executor::block_on(gate.next_async())), "async");
     });
 }
 

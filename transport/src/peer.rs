@@ -38,8 +38,10 @@ impl Features {
     pub const NONE: Self = Self(0);
     /// A sender may give back credit that it does not need.
     pub const REFUNDS: Self = Self(1 << 0);
+    /// Barriers and their announcements carry [flags](crate::record::barrier_flags).
+    pub const BARRIER_FLAGS: Self = Self(1 << 1);
     /// What this build offers.
-    pub const SUPPORTED: Self = Self::REFUNDS;
+    pub const SUPPORTED: Self = Self(Self::REFUNDS.0 | Self::BARRIER_FLAGS.0);
 
     /// Whether every part of `other` is in this set.
     pub fn contains(self, other: Self) -> bool {

@@ -22,7 +22,8 @@ pub mod tag {
     pub const FAIL: u8 = 2;
     /// The spanning record in progress will not be completed.
     pub const ABANDON: u8 = 3;
-    /// Body: id `u64`, timestamp `i64`, payload. Also announced out of band.
+    /// Body: id `u64`, timestamp `i64`, payload. Value: its [flags](super::barrier_flags). Also
+    /// announced out of band.
     pub const BARRIER: u8 = 4;
     /// Value: the checkpoint's id.
     pub const CANCEL: u8 = 5;
@@ -40,6 +41,24 @@ pub mod tag {
     /// Whether nothing may follow an event with this tag.
     pub fn is_last(tag: u8) -> bool {
         tag == END || tag == FAIL
+    }
+}
+
+/// What keeps a barrier from overtaking records. A reader ignores the bits that it does not know.
+pub mod barrier_flags {
+    /// The producer asks for an aligned checkpoint.
+    pub const ALIGNED: u8 = 1;
+    /// It follows the channel's end of data. Only an announcement needs to say so.
+    pub const AFTER_END_OF_DATA: u8 = 2;
+
+    /// The value of a barrier's event. In a ring, the lower half of that holds the body's offset.
+    pub fn to_value(flags: u8) -> u64 {
+        u64::from(flags) << 32
+    }
+
+    /// Undoes [`to_value`].
+    pub fn from_value(value: u64) -> u8 {
+        (value >> 32) as u8
     }
 }
 

@@ -23,8 +23,18 @@ pub struct Trace<'a> {
 pub struct Step<'a> {
     pub text: &'a str,
     pub channel: usize,
-    pub event: Event,
+    pub action: Action,
     pub outcomes: Vec<InputEvent>,
+}
+
+#[derive(PartialEq)]
+pub enum Action {
+    Emit(Event),
+    /// The channel is added to the running input.
+    Join,
+    Fail,
+    /// The failed channel gets a new producer.
+    Replace,
 }
 
 impl<'a> Trace<'a> {
@@ -46,34 +56,45 @@ impl<'a> Trace<'a> {
         };
         let channels = (channels.parse().ok().filter(|count| (1..=MAX_CHANNELS).contains(count)))
             .ok_or_else(|| format!("{channels:?} is no channel count from 1 to {MAX_CHANNELS}"))?;
-        let steps = steps.split_whitespace().map(|word| Step::parse(word, channels));
+        let mut joined = channels;
+        let steps = steps.split_whitespace().map(|word| Step::parse(word, &mut joined));
         Ok(Self { mode_name, mode, channels, steps: steps.collect::<Result<_, _>>()? })
     }
 }
 
 impl<'a> Step<'a> {
-    fn parse(word: &'a str, channels: usize) -> Result<Self, String> {
+    fn parse(word: &'a str, channels: &mut usize) -> Result<Self, String> {
         let text = word.split_once('=').map_or(word, |(step, _)| step);
-        let (event, channel) = (text.split_once('@'))
-            .and_then(|(event, channel)| Some((parse_event(event)?, channel.parse().ok()?)))
+        let (action, channel) = (text.split_once('@'))
+            .and_then(|(action, channel)| Some((parse_action(action)?, channel.parse().ok()?)))
             .ok_or_else(|| format!("{word:?} is no step like b7@0, c7@0, w40@0, i@0, a@0 or e@0"))?;
-        if channel >= channels {
-            return Err(format!("{text}: the channels are 0 to {}", channels - 1));
+        if action == Action::Join {
+            if channel != *channels || channel == MAX_CHANNELS {
+                return Err(format!("{text}: the next channel is {channels}, of {MAX_CHANNELS} at most"));
+            }
+            *channels += 1;
         }
-        Ok(Self { text, channel, event, outcomes: Vec::new() })
+        if channel >= *channels {
+            return Err(format!("{text}: the channels are 0 to {}", *channels - 1));
+        }
+        Ok(Self { text, channel, action, outcomes: Vec::new() })
     }
 }
 
-fn parse_event(text: &str) -> Option<Event> {
-    Some(match text.split_at_checked(1)? {
+fn parse_action(text: &str) -> Option<Action> {
+    Some(Action::Emit(match text.split_at_checked(1)? {
         ("b", id) => Event::Barrier(Barrier::new(id.parse().ok()?, 0)),
+        ("s", id) => Event::Barrier(Barrier::new(id.parse().ok()?, 0).aligned()),
         ("c", id) => Event::CancelCheckpoint(id.parse().ok()?),
         ("w", time) => Event::Watermark(time.parse().ok()?),
         ("i", "") => Event::Idle,
         ("a", "") => Event::Active,
         ("e", "") => Event::End,
+        ("n", "") => return Some(Action::Join),
+        ("f", "") => return Some(Action::Fail),
+        ("r", "") => return Some(Action::Replace),
         _ => return None,
-    })
+    }))
 }
 
 fn outcome_text(event: &InputEvent) -> Option<String> {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use tidegate_shm::DATA;
-use tidegate_transport::record::tag;
+use tidegate_transport::record::{barrier_flags, tag};
 use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Result, limits};
 
 use super::assembly::{Assembly, AssemblyBudget};
@@ -17,7 +17,10 @@ use crate::{Barrier, Event};
 pub(super) enum Turn {
     Records,
     Event(Event),
-    Announced(Barrier),
+    Announced {
+        barrier: Barrier,
+        follows_end_of_data: bool,
+    },
     /// The channel's end. Its producer is not told until [`Channel::acknowledge_end`].
     End,
     /// A [`Returned::EarlierError`].
@@ -156,9 +159,10 @@ impl Channel {
             if self.announces
                 && let Some(announcement) = reader.announcement()?
             {
-                let barrier =
-                    Barrier::decode(&announcement.body).map_err(|fault| reader.protocol_error(fault))?;
-                return Ok(Turn::Announced(barrier));
+                let barrier = Barrier::decode(&announcement.body, announcement.flags)
+                    .map_err(|fault| reader.protocol_error(fault))?;
+                let follows_end_of_data = announcement.flags & barrier_flags::AFTER_END_OF_DATA != 0;
+                return Ok(Turn::Announced { barrier, follows_end_of_data });
             }
         }
         if self.paused {

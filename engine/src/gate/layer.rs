@@ -1,12 +1,14 @@
 //! What an [`Input`](crate::Input) needs from its gate besides the steps of
 //! [`reading`](super::reading).
 
+use std::task::Waker;
 use std::time::Instant;
 
 use bytes::Bytes;
 
 use super::channel::Returned;
 use super::records::{Run, aligned_copy};
+use super::signals::Interrupt;
 use super::table::Ending;
 use super::{Gate, Records};
 
@@ -93,6 +95,17 @@ impl Gate {
     /// Starts or stops the alignment time of the gate's metrics.
     pub(crate) fn set_aligning(&self, aligning: bool, now: Instant) {
         if aligning { self.probe.alignment.start(now) } else { self.probe.alignment.stop(|| now) }
+    }
+
+    /// A waker that ends every kind of wait on the gate, until [`Gate::clear_wake_ups`].
+    pub(crate) fn waker(&mut self) -> Waker {
+        self.woken.get_or_insert_with(|| Interrupt::new(self.signals.doorbell().clone())).clone().into()
+    }
+
+    /// Call it before polling what [`Gate::waker`] was given to.
+    #[inline]
+    pub(crate) fn clear_wake_ups(&self) {
+        self.woken.iter().for_each(|woken| woken.clear());
     }
 
     /// Wakes the task or the event loop that waits for the gate, if there is one.

@@ -37,6 +37,7 @@ pub(crate) enum Step {
     Announced {
         channel: usize,
         barrier: Barrier,
+        follows_end_of_data: bool,
     },
 }
 
@@ -93,7 +94,9 @@ impl Gate {
                     self.retire(channel, Ending::ForGood);
                     Step::Event { channel, event: Event::End }
                 }
-                Ok(Turn::Announced(barrier)) => Step::Announced { channel, barrier },
+                Ok(Turn::Announced { barrier, follows_end_of_data }) => {
+                    Step::Announced { channel, barrier, follows_end_of_data }
+                }
             };
             self.schedule.push(channel);
             self.probe.idle.stop(Instant::now);
@@ -114,13 +117,21 @@ impl Gate {
         if step.is_pending() && self.drive() {
             step = self.advance();
         }
-        if step.is_pending() && self.signals.is_watched() {
+        if step.is_pending() {
+            self.arm_descriptor();
+        }
+        step
+    }
+
+    /// Makes the readiness descriptor, if there is one, unreadable until a step may be ready.
+    #[inline]
+    pub(crate) fn arm_descriptor(&mut self) {
+        if self.signals.is_watched() {
             self.signals.clear();
             if !self.prepare_to_sleep(None) {
                 self.signals.doorbell().ring_always();
             }
         }
-        step
     }
 
     /// Lends the run that the last step reported.

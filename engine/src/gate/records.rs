@@ -224,6 +224,19 @@ impl<'a> Records<'a> {
         (self.iter.rest, self.run.alignment)
     }
 
+    /// Keeps the first `count` records, and puts the others back.
+    #[inline]
+    pub(crate) fn truncate(&mut self, count: usize) {
+        if count < self.len() {
+            let mut others = self.iter();
+            others.by_ref().take(count).for_each(drop);
+            self.run.unread_bytes.store(others.rest.len(), Relaxed);
+            self.run.unread_records.store(self.len - count as u32, Relaxed);
+            self.iter.rest = &self.iter.rest[..self.iter.rest.len() - others.rest.len()];
+            self.len = count as u32;
+        }
+    }
+
     /// Stops here. The records that are left come again, before anything newer on their channel.
     #[inline]
     pub fn put_back(self) {

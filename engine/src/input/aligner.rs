@@ -182,7 +182,7 @@ impl Aligner {
 mod tests {
     use super::Flow::{Blocked, Captured, Free};
     use super::*;
-    use crate::input::overtaking::Preceded;
+    use crate::input::overtaking::PrecededBy;
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -208,7 +208,7 @@ mod tests {
 
     fn two_channels(mode: CheckpointMode, aligned_first: Duration) -> (Aligner, Instant) {
         let mut aligner = Aligner::new(2, mode, aligned_first, None);
-        aligner.overtaking().observe(0, u64::MAX, Preceded::ByData);
+        aligner.overtaking().observe(0, u64::MAX, PrecededBy::Data);
         (aligner, Instant::now())
     }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tidegate_transport::{Error, ErrorExt, Result, limits};
 
 use super::Input;
-use super::reading::InputReader;
+use super::reader::InputReader;
 use super::settings::{CheckpointMode, Settings};
 use super::state::{InputState, Layout};
 use crate::Gate;
@@ -47,7 +47,8 @@ impl InputBuilder {
     }
 
     /// Aborts an unaligned checkpoint that finds more than this in flight: 256 MiB by default.
-    /// That data is copied to the heap, outside the node's budget.
+    /// That data is copied to the heap, outside the node's budget. It also bounds the queue of each
+    /// [`Output`](crate::Output) of a stage.
     pub fn max_state_bytes(mut self, bytes: usize) -> Self {
         self.settings.max_state_bytes = bytes;
         self
@@ -95,9 +96,9 @@ impl InputBuilder {
     /// # Ok::<(), tidegate::Error>(())
     /// ```
     pub fn try_open(mut self) -> Result<Input, RefusedInput> {
-        match self.first_state() {
-            Ok(state) => Ok(Input(self.start(state))),
-            Err(error) => Err(RefusedInput(Box::new((error, self)))),
+        match self.first_state(&[]) {
+            Ok(state) => Ok(self.start(state)),
+            Err(error) => Err(self.refuse(error)),
         }
     }
 
@@ -106,13 +107,18 @@ impl InputBuilder {
         self.gate
     }
 
-    pub(crate) fn start(mut self, state: InputState) -> InputReader {
+    pub(crate) fn start(mut self, state: InputState) -> Input {
         self.gate.set_layered(true);
-        InputReader::new(self.gate, self.settings, state)
+        Input(InputReader::new(self.gate, self.settings, state))
+    }
+
+    pub(crate) fn refuse(self, error: Error) -> RefusedInput {
+        RefusedInput(Box::new((error, self)))
     }
 
     /// Checks the gate and the settings, and returns the state that the input starts from.
-    pub(crate) fn first_state(&mut self) -> Result<InputState> {
+    /// `outputs` has the number of subpartitions of each output of its stage.
+    pub(crate) fn first_state(&mut self, outputs: &[usize]) -> Result<InputState> {
         self.gate.admit_all();
         let mut channels = self.gate.metrics().channels;
         channels.truncate(self.gate.admitted_channels());
@@ -124,7 +130,7 @@ impl InputBuilder {
         let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
         let layout = Layout { consumers: self.consumers, subpartitions };
         Ok(match &self.restored {
-            Some(state) => state.fit(layout)?.with_active_producers(),
+            Some(state) => state.fit(layout, outputs)?.with_active_producers(),
             None => InputState::fresh(layout),
         })
     }

@@ -5,23 +5,10 @@ use std::time::Instant;
 
 use super::aligner::Decision;
 use super::item::{AbortReason, Checkpoint, InputEvent};
-use super::overtaking::Preceded;
-use super::reading::InputReader;
+use super::overtaking::PrecededBy;
+use super::reader::{Capture, InputReader};
 use super::state::{InFlight, InputState, SavedRun};
 use crate::{Barrier, Event};
-
-/// The state of a checkpoint between its snapshot and its outcome.
-pub(super) struct Capture {
-    pub state: InputState,
-    size_bytes: usize,
-}
-
-impl Capture {
-    pub fn add(&mut self, channel: usize, entry: &InFlight) {
-        self.size_bytes += entry.size_bytes();
-        self.state.in_flight[channel].push(entry.saved());
-    }
-}
 
 impl InputReader {
     pub(super) fn on_announcement(&mut self, channel: usize, barrier: Barrier, follows_end_of_data: bool) {
@@ -39,15 +26,15 @@ impl InputReader {
     /// brought the snapshot forward, the checkpoint cannot be saved.
     fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool) {
         let preceded = match follows_end_of_data || self.channels[channel].end_of_data_taken {
-            false => Preceded::ByData,
-            true if self.progress.has_data_ended(channel) => Preceded::ByEnd,
-            true => Preceded::ByUnreadEnd,
+            false => PrecededBy::Data,
+            true if self.progress.has_data_ended(channel) => PrecededBy::End,
+            true => PrecededBy::UnreadEnd,
         };
         self.aligner.overtaking().observe(channel, barrier.id(), preceded);
         if let Some(Capture { state, .. }) = &self.capture
             && state.checkpoint_id == barrier.id()
             && (barrier.is_aligned()
-                || (preceded != Preceded::ByData && !state.progress.channels[channel].data_ended))
+                || (preceded != PrecededBy::Data && !state.progress.channels[channel].data_ended))
         {
             self.aligner.tracker().abort_all(AbortReason::MustNotOvertake { channel });
         }

@@ -3,24 +3,12 @@
 
 use super::aligner::Flow;
 use super::item::AbortReason;
-use super::reading::InputReader;
+use super::reader::{ChannelControl, InputReader};
 use super::replay::Replayed;
 use super::settings::CheckpointMode;
 use super::state::InFlight;
 use crate::gate::Returned;
 use crate::{Event, Gate};
-
-#[derive(Clone, Copy, Default)]
-pub(super) struct ChannelControl {
-    /// The application has paused it.
-    pub paused: bool,
-    /// Its next run must wait, so it is paused until the application takes records again.
-    pub withheld: bool,
-    /// The limit that the application set on the gate.
-    pub limit_bytes: Option<usize>,
-    /// Its `EndOfData` has left the gate, though it may still be in the replay queue.
-    pub end_of_data_taken: bool,
-}
 
 impl InputReader {
     #[inline]

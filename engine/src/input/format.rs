@@ -2,11 +2,14 @@
 //!
 //! ```text
 //! state    | "TGINPUT\0" | version: u32 | checkpoint: u64 | watermark: i64 | consumers: u32 |
-//!          | channels: u32 | channel... | CRC-32 of all before: u32 |
+//!          | channels: u32 | channel... | outputs, in version 2 | CRC-32 of all before: u32 |
 //! channel  | subpartition: u32 | watermark: i64 | flags: u8 | entries: u64 | entry... |
 //! entry    | kind: u8 | by kind: a run, a watermark: i64, a length: u32 and a payload, or nothing |
 //! run      | alignment: u8 | records: u32 | record... |
 //! record   | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
+//! outputs  | redistributed: u8 | count: u32 | output... |
+//! output   | subpartitions: u32 | entries: u64 | unsent... |
+//! unsent   | kind 0, a length: u64 and a block of records, or another entry and its subpartition: u32 |
 //! ```
 //!
 //! It does not depend on how channels frame records, so that can change under stored states.
@@ -15,12 +18,14 @@ use bytes::{Buf, BufMut, Bytes, TryGetError};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress, SavedRun};
-use super::watermarks::ChannelTime;
+use super::time::ChannelTime;
+use super::unsent::{PackedRecord, SavedOutput, Unsent, decode_recipient, encode_recipient};
 use crate::gate::aligned_copy;
 use crate::{Event, Record};
 
 const MAGIC: &[u8; 8] = b"TGINPUT\0";
-const VERSION: u32 = 1;
+/// A state is written in the oldest version that can hold it.
+const VERSIONS: std::ops::RangeInclusive<u32> = 1..=2;
 const TIMESTAMPED: u32 = 1 << 31;
 
 const FLAG_IDLE: u8 = 1;
@@ -37,7 +42,7 @@ const USER: u8 = 5;
 enum Fault {
     #[error("it does not start as an input's state does")]
     Foreign,
-    #[error("it has format version {0}, and this release reads version {VERSION}")]
+    #[error("it has format version {0}, and this release reads up to version {last}", last = VERSIONS.end())]
     Version(u32),
     #[error("it is damaged or cut short: its checksum does not match")]
     Checksum,
@@ -52,7 +57,7 @@ impl InputState {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.size_bytes() + 40 * (1 + self.in_flight.len()));
         out.put_slice(MAGIC);
-        out.put_u32_le(VERSION);
+        out.put_u32_le(self.version());
         out.put_u64_le(self.checkpoint_id);
         out.put_i64_le(self.progress.watermark);
         out.put_u32_le(self.layout.consumers.unwrap_or(0) as u32);
@@ -65,14 +70,23 @@ impl InputState {
             out.put_u64_le(entries.len() as u64);
             entries.iter().for_each(|entry| put_entry(&mut out, entry));
         }
+        if self.version() >= 2 {
+            out.put_u8(self.redistributed.into());
+            out.put_u32_le(self.outputs.len() as u32);
+            self.outputs.iter().for_each(|output| put_output(&mut out, output));
+        }
         out.put_u32_le(crc32fast::hash(&out));
         out
+    }
+
+    fn version(&self) -> u32 {
+        if self.outputs.is_empty() && !self.redistributed { 1 } else { 2 }
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote. Anything damaged, cut short or of a later
     /// version is refused with [`InvalidState`](ErrorKind::InvalidState).
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
-        unwrap_body(bytes).and_then(get_state).map_err(|fault| {
+        unwrap_body(bytes).and_then(|(version, body)| get_state(version, body)).map_err(|fault| {
             Error::new(ErrorKind::InvalidState, format!("cannot read the stored state: {fault}"))
         })
     }
@@ -89,41 +103,65 @@ fn put_entry(out: &mut Vec<u8>, entry: &InFlight) {
                 out.put_slice(payload);
             }
         }
-        InFlight::Event(Event::Watermark(watermark)) => {
+        InFlight::Event(event) => put_event(out, event),
+    }
+}
+
+fn put_event(out: &mut Vec<u8>, event: &Event) {
+    match event {
+        Event::Watermark(watermark) => {
             out.put_u8(WATERMARK);
             out.put_i64_le(*watermark);
         }
-        InFlight::Event(Event::Idle) => out.put_u8(IDLE),
-        InFlight::Event(Event::Active) => out.put_u8(ACTIVE),
-        InFlight::Event(Event::EndOfData) => out.put_u8(END_OF_DATA),
-        InFlight::Event(Event::User(payload)) => {
+        Event::Idle => out.put_u8(IDLE),
+        Event::Active => out.put_u8(ACTIVE),
+        Event::EndOfData => out.put_u8(END_OF_DATA),
+        Event::User(payload) => {
             out.put_u8(USER);
             out.put_u32_le(payload.len() as u32);
             out.put_slice(payload);
         }
-        InFlight::Event(event) => unreachable!("a state holds no {event:?}"),
+        event => unreachable!("a state holds no {event:?}"),
     }
 }
 
-/// Checks the envelope, and returns what lies between the version and the checksum.
-fn unwrap_body(bytes: &[u8]) -> Result<&[u8], Fault> {
+fn put_output(out: &mut Vec<u8>, output: &SavedOutput) {
+    out.put_u32_le(output.subpartitions as u32);
+    out.put_u64_le(output.entries.len() as u64);
+    for entry in &output.entries {
+        match entry {
+            Unsent::Records(block) => {
+                out.put_u8(RUN);
+                out.put_u64_le(block.len() as u64);
+                out.put_slice(block);
+            }
+            Unsent::Event(to, event) => {
+                put_event(out, event);
+                out.put_u32_le(encode_recipient(*to));
+            }
+        }
+    }
+}
+
+/// Checks the envelope. Returns the version, and what lies between that and the checksum.
+fn unwrap_body(bytes: &[u8]) -> Result<(u32, &[u8]), Fault> {
     let mut rest = bytes;
     if take(&mut rest, MAGIC.len())? != MAGIC {
         return Err(Fault::Foreign);
     }
     let version = rest.try_get_u32_le()?;
-    if version != VERSION {
+    if !VERSIONS.contains(&version) {
         return Err(Fault::Version(version));
     }
     let (body, checksum) = rest.split_last_chunk().ok_or(Fault::Checksum)?;
     if crc32fast::hash(&bytes[..bytes.len() - checksum.len()]) != u32::from_le_bytes(*checksum) {
         return Err(Fault::Checksum);
     }
-    Ok(body)
+    Ok((version, body))
 }
 
 /// A count from the file never sizes an allocation, so a false one cannot exhaust memory.
-fn get_state(mut body: &[u8]) -> Result<InputState, Fault> {
+fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
     let (checkpoint_id, watermark) = (body.try_get_u64_le()?, body.try_get_i64_le()?);
     let consumers = Some(body.try_get_u32_le()? as usize).filter(|&count| count > 0);
     let (mut subpartitions, mut channels, mut in_flight) = (Vec::new(), Vec::new(), Vec::new());
@@ -137,16 +175,54 @@ fn get_state(mut body: &[u8]) -> Result<InputState, Fault> {
         channels.push(ChannelProgress { time, data_ended: flags & FLAG_DATA_ENDED != 0 });
         in_flight.push((0..body.try_get_u64_le()?).map(|_| get_entry(&mut body)).collect::<Result<_, _>>()?);
     }
-    if !body.is_empty() {
-        return Err(Fault::Malformed("bytes follow its last channel"));
-    }
     let (layout, progress) = (Layout { consumers, subpartitions }, SavedProgress { watermark, channels });
-    Ok(InputState::new(checkpoint_id, layout, progress, in_flight))
+    let mut state = InputState::new(checkpoint_id, layout, progress, in_flight);
+    if version >= 2 {
+        state.redistributed = match body.try_get_u8()? {
+            flag @ (0 | 1) => flag == 1,
+            _ => return Err(Fault::Malformed("it has an unknown flag")),
+        };
+        let outputs = (0..body.try_get_u32_le()?).map(|_| get_output(&mut body));
+        state.set_outputs(outputs.collect::<Result<_, _>>()?);
+    }
+    if !body.is_empty() {
+        return Err(Fault::Malformed("bytes follow its last entry"));
+    }
+    Ok(state)
+}
+
+fn get_output(body: &mut &[u8]) -> Result<SavedOutput, Fault> {
+    let subpartitions = body.try_get_u32_le()? as usize;
+    let entries = (0..body.try_get_u64_le()?).map(|_| get_unsent(body)).collect::<Result<_, _>>()?;
+    Ok(SavedOutput { subpartitions, entries })
+}
+
+fn get_unsent(body: &mut &[u8]) -> Result<Unsent, Fault> {
+    let kind = body.try_get_u8()?;
+    if kind != RUN {
+        let event = get_event(kind, body)?;
+        return Ok(Unsent::Event(decode_recipient(body.try_get_u32_le()?), event));
+    }
+    let len = body.try_get_u64_le()? as usize;
+    let block = take(body, len)?;
+    let mut rest = block;
+    loop {
+        PackedRecord::split_off(&mut rest).ok_or(Fault::Malformed("a block does not hold whole records"))?;
+        if rest.is_empty() {
+            return Ok(Unsent::Records(Bytes::copy_from_slice(block)));
+        }
+    }
 }
 
 fn get_entry(body: &mut &[u8]) -> Result<InFlight, Fault> {
-    Ok(InFlight::Event(match body.try_get_u8()? {
-        RUN => return get_run(body).map(InFlight::Records),
+    match body.try_get_u8()? {
+        RUN => get_run(body).map(InFlight::Records),
+        kind => get_event(kind, body).map(InFlight::Event),
+    }
+}
+
+fn get_event(kind: u8, body: &mut &[u8]) -> Result<Event, Fault> {
+    Ok(match kind {
         WATERMARK => Event::Watermark(body.try_get_i64_le()?),
         IDLE => Event::Idle,
         ACTIVE => Event::Active,
@@ -156,7 +232,7 @@ fn get_entry(body: &mut &[u8]) -> Result<InFlight, Fault> {
             Event::User(Bytes::copy_from_slice(take(body, len)?))
         }
         _ => return Err(Fault::Malformed("an entry is of an unknown kind")),
-    }))
+    })
 }
 
 fn get_run(body: &mut &[u8]) -> Result<SavedRun, Fault> {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
-use super::InputState;
+use super::state::InputState;
+use super::unsent::SavedOutput;
 use crate::{Barrier, Event, Records};
 
 /// One step of an [`Input`](super::Input).
@@ -91,7 +92,8 @@ impl Checkpoint {
         self.alignment
     }
 
-    /// Whether the snapshot was taken ahead of the barriers.
+    /// Whether the snapshot was taken ahead of the barriers, or a [`Stage`](crate::Stage) sent the
+    /// barrier ahead of its queued output.
     pub fn is_unaligned(&self) -> bool {
         self.unaligned
     }
@@ -104,6 +106,12 @@ impl Checkpoint {
     /// The state, to move to a thread that stores it.
     pub fn into_state(self) -> InputState {
         self.state
+    }
+
+    /// Adds what the barrier overtook in each output of a stage.
+    pub(crate) fn set_outputs(&mut self, outputs: Vec<SavedOutput>) {
+        self.state.set_outputs(outputs);
+        self.unaligned |= !self.state.outputs.is_empty();
     }
 }
 

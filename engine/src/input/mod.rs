@@ -4,7 +4,8 @@
 //! [`aligner`] and [`overtaking`] for barriers, [`watermarks`] and [`progress`] for time, and
 //! [`debloat`] for the data in flight. [`reading`] runs them over a gate, with [`checkpoints`] and
 //! [`flow`]. What a barrier overtakes waits in the [`replay`] queues, and is part of the
-//! checkpoint's [`state`], which has a stored [`format`].
+//! checkpoint's [`state`], which has a stored [`format`]. A state also holds the [`unsent`] output of
+//! a stage, and [`redistribute`] deals states out to another number of consumers.
 
 mod aligner;
 mod builder;
@@ -15,11 +16,15 @@ mod format;
 mod item;
 mod overtaking;
 mod progress;
+mod reader;
 mod reading;
+mod redistribute;
 mod replay;
 mod settings;
 mod state;
+mod time;
 mod tracker;
+mod unsent;
 mod watermarks;
 
 use std::fmt;
@@ -32,12 +37,15 @@ use tidegate_transport::Result;
 
 pub use builder::{InputBuilder, RefusedInput};
 pub use item::{AbortReason, Checkpoint, InputEvent, InputItem};
+pub use redistribute::{InFlightRecord, Place};
 pub use settings::CheckpointMode;
 pub use state::InputState;
 
 use crate::wait::deadline_after;
 use crate::{Gate, GateHandle};
-pub(crate) use reading::{InputReader, InputStep};
+use reader::InputReader;
+pub(crate) use reading::InputStep;
+pub(crate) use unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
 
 /// A [`Gate`] whose barriers become checkpoints, and whose watermarks become one clock.
 ///
@@ -79,7 +87,7 @@ pub(crate) use reading::{InputReader, InputStep};
 /// assert_eq!((stored.unwrap().0, count), (2, 4));
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-pub struct Input(InputReader);
+pub struct Input(pub(crate) InputReader);
 
 impl Input {
     /// Takes over `gate`. Its paused channels stay paused, and their limits stay in force.
@@ -127,8 +135,8 @@ impl Input {
     }
 
     /// While held, reads give no records and nothing that is queued behind one, but unaligned
-    /// checkpoints go on. A stage whose output is full holds its records, and so stays free for a
-    /// barrier. Use a read that does not block for ever, and read again after letting go.
+    /// checkpoints go on. A [`Stage`](crate::Stage) does this while its output is full, and so stays
+    /// free for a barrier. Use a read that does not block for ever, and read again after letting go.
     #[inline]
     pub fn hold_records(&mut self, held: bool) {
         self.0.held = held;

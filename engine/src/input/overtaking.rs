@@ -9,13 +9,13 @@ use crate::Barrier;
 
 /// What came before a barrier on its channel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Preceded {
+pub(super) enum PrecededBy {
     /// No `EndOfData`, so the channel may have more records.
-    ByData,
+    Data,
     /// An `EndOfData` that the application has not reached yet.
-    ByUnreadEnd,
+    UnreadEnd,
     /// An `EndOfData` that it has reached.
-    ByEnd,
+    End,
 }
 
 #[derive(Debug, Default)]
@@ -28,11 +28,11 @@ pub(super) struct Overtaking {
 
 impl Overtaking {
     /// A barrier was announced on `channel`, or has arrived there.
-    pub fn observe(&mut self, channel: usize, id: u64, preceded: Preceded) {
+    pub fn observe(&mut self, channel: usize, id: u64, preceded: PrecededBy) {
         match preceded {
-            Preceded::ByData => self.not_final_up_to = self.not_final_up_to.max(Some(id)),
-            Preceded::ByUnreadEnd => _ = self.unread_ends.entry(channel).or_insert(id),
-            Preceded::ByEnd => {}
+            PrecededBy::Data => self.not_final_up_to = self.not_final_up_to.max(Some(id)),
+            PrecededBy::UnreadEnd => _ = self.unread_ends.entry(channel).or_insert(id),
+            PrecededBy::End => {}
         }
     }
 
@@ -56,14 +56,14 @@ mod tests {
     fn a_checkpoint_overtakes_once_it_is_known_not_to_be_final_and_the_ended_channels_are_read() {
         let mut rule = Overtaking::default();
         let allowed = |rule: &Overtaking| [1, 2].map(|id| rule.allows(&Barrier::new(id, 0)));
-        rule.observe(0, 1, Preceded::ByData);
-        rule.observe(0, 2, Preceded::ByUnreadEnd);
+        rule.observe(0, 1, PrecededBy::Data);
+        rule.observe(0, 2, PrecededBy::UnreadEnd);
         assert_eq!(allowed(&rule), [true, false]);
-        rule.observe(1, 2, Preceded::ByData);
+        rule.observe(1, 2, PrecededBy::Data);
         assert_eq!(allowed(&rule), [true, false]);
         rule.forget(0);
         assert_eq!(allowed(&rule), [true, true]);
-        rule.observe(0, 3, Preceded::ByEnd);
+        rule.observe(0, 3, PrecededBy::End);
         assert!(!rule.allows(&Barrier::new(3, 0)));
     }
 }

@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use super::item::InputEvent;
 use super::state::{ChannelProgress, SavedProgress};
-use super::watermarks::{NO_TIME, WatermarkMerge};
+use super::time::NO_TIME;
+use super::watermarks::WatermarkMerge;
 use crate::Event;
 
 pub(super) struct Progress {

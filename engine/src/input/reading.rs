@@ -12,15 +12,14 @@ use std::time::Instant;
 use tidegate_transport::{Error, Result};
 
 use super::aligner::Aligner;
-use super::checkpoints::Capture;
 use super::debloat::Debloater;
-use super::flow::ChannelControl;
 use super::item::{InputEvent, InputItem};
 use super::progress::Progress;
+use super::reader::{ChannelControl, InputReader, Lent};
 use super::replay::{Replay, Replayed};
 use super::settings::Settings;
-use super::state::{InFlight, InputState, Layout};
-use crate::gate::{Run, Step};
+use super::state::{InFlight, InputState};
+use crate::gate::Step;
 use crate::{Event, Gate, Records};
 
 /// What the application gets next. It borrows nothing.
@@ -28,40 +27,6 @@ pub(crate) enum InputStep {
     /// [`InputReader::records`] lends them.
     Records,
     Event(InputEvent),
-}
-
-/// The run that the application was given last.
-struct Lent {
-    channel: usize,
-    size_bytes: usize,
-    /// `None` if the run is the gate's.
-    replayed: Option<Run>,
-}
-
-/// The state behind an [`Input`](super::Input). This file has its read loop,
-/// [`checkpoints`](super::checkpoints) its handling of barriers, and [`flow`](super::flow) its
-/// control of the channels.
-pub(crate) struct InputReader {
-    pub(crate) gate: Gate,
-    /// The application takes no records for now.
-    pub(crate) held: bool,
-    pub(crate) settings: Settings,
-    pub(super) progress: Progress,
-    pub(super) aligner: Aligner,
-    pub(super) replay: Replay,
-    pub(super) debloater: Option<Debloater>,
-    pub(super) capture: Option<Capture>,
-    pub(super) layout: Layout,
-    /// What the application gets before anything else.
-    pub(super) events: VecDeque<InputEvent>,
-    pub(super) channels: Vec<ChannelControl>,
-    /// The channels that the application has paused.
-    pub(super) paused: BTreeSet<usize>,
-    /// The channels whose next run must wait, in the order in which their turns came.
-    pub(super) withheld: Vec<usize>,
-    /// The gate had the last turn, so the replay queues get the next.
-    replay_is_due: bool,
-    lent: Option<Lent>,
 }
 
 impl InputReader {
@@ -125,6 +90,11 @@ impl InputReader {
                 Poll::Ready(Err(error)) => self.on_failure(error).map(|()| None)?,
                 Poll::Ready(Ok(None)) if self.replay.is_empty() => return Poll::Ready(Ok(None)),
                 _ if can_replay => self.replay_next()?,
+                Poll::Ready(Ok(None)) if !will_wait => {
+                    // The gate has ended, so it has not armed its descriptor.
+                    self.gate.arm_descriptor();
+                    return Poll::Pending;
+                }
                 _ => return Poll::Pending,
             };
             if lent.is_some() {
@@ -165,6 +135,11 @@ impl InputReader {
         }
     }
 
+    /// The first channel that has failed and was not replaced.
+    pub(crate) fn failed_channel(&mut self) -> Option<usize> {
+        self.aligner.tracker().first_failed()
+    }
+
     /// Accounts for what the application read of its last run.
     #[inline]
     pub(super) fn take_back(&mut self) {
@@ -192,7 +167,9 @@ impl InputReader {
                 return Some(Lent { channel, size_bytes: self.gate.unread_bytes(), replayed: None });
             }
             Step::Event { channel, event } => self.on_event(channel, event),
-            Step::Announced { channel, barrier } => self.on_announcement(channel, barrier, false),
+            Step::Announced { channel, barrier, follows_end_of_data } => {
+                self.on_announcement(channel, barrier, follows_end_of_data)
+            }
         }
         None
     }

@@ -5,11 +5,13 @@ use std::fmt;
 use bytes::Bytes;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, record};
 
-use super::watermarks::{ChannelTime, NO_TIME};
+use super::time::{ChannelTime, NO_TIME};
+use super::unsent::{SavedOutput, Unsent};
 use crate::Event;
 
 /// An input's part of a checkpoint: its watermarks and, if the checkpoint was unaligned, the
-/// records and events that its barriers overtook.
+/// records and events that its barriers overtook. That includes the queued output of a
+/// [`Stage`](crate::Stage).
 ///
 /// Store [`to_bytes`](Self::to_bytes) beside the application's snapshot, and after a restart give
 /// [`from_bytes`](Self::from_bytes) to [`restore`](super::InputBuilder::restore). A clone shares
@@ -21,6 +23,10 @@ pub struct InputState {
     pub(super) progress: SavedProgress,
     /// For each channel, oldest first.
     pub(super) in_flight: Vec<Vec<InFlight>>,
+    /// For each output of a stage. Empty unless one of them holds something.
+    pub(super) outputs: Vec<SavedOutput>,
+    /// It came from [`InputState::redistribute`], so it does not know its gate's channels.
+    pub(super) redistributed: bool,
 }
 
 /// Which share of its producers' output an input reads.
@@ -106,16 +112,37 @@ impl InputState {
         Some(self.progress.watermark).filter(|&watermark| watermark != NO_TIME)
     }
 
+    /// Whether the application had processed all data of every channel, as at a final checkpoint.
+    pub fn has_data_ended(&self) -> bool {
+        let channels = &self.progress.channels;
+        !channels.is_empty() && channels.iter().all(|channel| channel.data_ended)
+    }
+
     /// The number of records in flight.
     pub fn records(&self) -> u64 {
         let records = |entry: &InFlight| if let InFlight::Records(run) = entry { run.records } else { 0 };
-        self.in_flight.iter().flatten().map(|entry| u64::from(records(entry))).sum()
+        let unread: u64 = self.in_flight.iter().flatten().map(|entry| u64::from(records(entry))).sum();
+        unread + self.unsent().flat_map(Unsent::records).count() as u64
     }
 
     /// The memory that its data in flight takes, as
     /// [`max_state_bytes`](super::InputBuilder::max_state_bytes) counts it.
     pub fn size_bytes(&self) -> usize {
-        self.in_flight.iter().flatten().map(InFlight::size_bytes).sum()
+        let unread = self.in_flight.iter().flatten().map(InFlight::size_bytes);
+        unread.chain(self.unsent().map(Unsent::size_bytes)).sum()
+    }
+
+    fn unsent(&self) -> impl Iterator<Item = &Unsent> {
+        self.outputs.iter().flat_map(|output| &output.entries)
+    }
+
+    pub(super) fn set_outputs(&mut self, outputs: Vec<SavedOutput>) {
+        let holds_something = outputs.iter().any(|output| !output.entries.is_empty());
+        self.outputs = if holds_something { outputs } else { Vec::new() };
+    }
+
+    pub(crate) fn take_outputs(&mut self) -> Vec<SavedOutput> {
+        std::mem::take(&mut self.outputs)
     }
 
     pub(super) fn new(
@@ -124,7 +151,7 @@ impl InputState {
         progress: SavedProgress,
         in_flight: Vec<Vec<InFlight>>,
     ) -> Self {
-        Self { checkpoint_id, layout, progress, in_flight }
+        Self { checkpoint_id, layout, progress, in_flight, outputs: Vec::new(), redistributed: false }
     }
 
     /// Whether the channel's data had ended, or its end is in flight.
@@ -145,26 +172,53 @@ impl InputState {
         Self::at(NO_TIME, layout)
     }
 
-    fn at(watermark: i64, layout: Layout) -> Self {
+    /// A state with nothing in flight, whose channels all stand at `watermark`.
+    pub(super) fn at(watermark: i64, layout: Layout) -> Self {
         let count = layout.subpartitions.len();
         let channel = ChannelProgress { time: ChannelTime { watermark, idle: false }, data_ended: false };
         let progress = SavedProgress { watermark, channels: vec![channel; count] };
-        Self { checkpoint_id: 0, layout, progress, in_flight: vec![Vec::new(); count] }
+        Self::new(0, layout, progress, vec![Vec::new(); count])
     }
 
-    /// The state for an input of this layout. With nothing in flight any layout will do, but only
-    /// the merged watermark carries over to another one.
-    pub(super) fn fit(&self, layout: Layout) -> Result<Self> {
-        let Some(difference) = self.layout.difference(&layout) else { return Ok(self.clone()) };
-        if self.in_flight.iter().all(Vec::is_empty) {
+    /// The state for an input of this layout, in a stage whose outputs have these numbers of
+    /// subpartitions. With nothing in flight any layout will do, but only the merged watermark
+    /// carries over to another one.
+    pub(super) fn fit(&self, layout: Layout, outputs: &[usize]) -> Result<Self> {
+        let mut state = self.clone();
+        if std::mem::take(&mut state.redistributed) {
+            (self.in_flight.len()..layout.subpartitions.len()).for_each(|_| state.add_channel(0));
+            state
+                .layout
+                .subpartitions
+                .iter_mut()
+                .zip(&layout.subpartitions)
+                .for_each(|(own, now)| *own = *now);
+            state.layout.consumers = layout.consumers.and(self.layout.consumers);
+        }
+        let Some(difference) = state.layout.difference(&layout).or_else(|| self.output_difference(outputs))
+        else {
+            return Ok(state);
+        };
+        if self.in_flight.iter().all(Vec::is_empty) && self.outputs.is_empty() {
             return Ok(Self::at(self.progress.watermark, layout));
         }
         let message = format!(
             "cannot restore checkpoint {}: it {difference}, so its data in flight would reach the wrong \
-             consumer or channel; restore it as it was taken, and rescale from an aligned checkpoint",
+             place; restore it as it was taken, or deal it out with `InputState::redistribute`",
             self.checkpoint_id
         );
         Err(Error::new(ErrorKind::InvalidState, message))
+    }
+
+    fn output_difference(&self, outputs: &[usize]) -> Option<String> {
+        let mut filled = self.outputs.iter().enumerate().filter(|(_, saved)| !saved.entries.is_empty());
+        filled.find_map(|(index, saved)| {
+            let misfit = match outputs.get(index) {
+                Some(&subpartitions) => saved.misfit(subpartitions)?,
+                None => "is missing".into(),
+            };
+            Some(format!("holds data for a stage's output {index}, which {misfit}"))
+        })
     }
 
     /// A restarted producer begins active like any other, and so never says that it is. Each
@@ -175,6 +229,12 @@ impl InputState {
                 channel.time.idle = false;
             } else if channel.time.idle || queue.contains(&InFlight::Event(Event::Idle)) {
                 queue.push(InFlight::Event(Event::Active));
+            }
+        }
+        // The same goes for the stage itself, as the producer of its outputs.
+        for SavedOutput { entries, .. } in &mut self.outputs {
+            if entries.iter().any(|entry| matches!(entry, Unsent::Event(_, Event::Idle))) {
+                entries.push(Unsent::Event(None, Event::Active));
             }
         }
         self

@@ -95,7 +95,7 @@ impl Tracker {
                 .map_or((), |pending| pending.barrier = barrier.clone());
         }
         self.latest = Some(id);
-        if let Some(&channel) = self.failed.first() {
+        if let Some(channel) = self.first_failed() {
             let reason = AbortReason::ChannelFailed { channel };
             return self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
         }
@@ -142,6 +142,11 @@ impl Tracker {
             pending.awaited.push(true);
             pending.awaited_count += 1;
         }
+    }
+
+    /// The first channel that has failed and was not replaced.
+    pub fn first_failed(&self) -> Option<usize> {
+        self.failed.first().copied()
     }
 
     pub fn has_failed(&self, channel: usize) -> bool {

@@ -3,28 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::item::InputEvent;
-
-/// The watermark of a channel that has promised nothing yet.
-pub(super) const NO_TIME: i64 = i64::MIN;
-/// The watermark of a channel that will send no more records.
-pub(super) const END_OF_TIME: i64 = i64::MAX;
-
-/// What one channel last said about time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ChannelTime {
-    pub watermark: i64,
-    pub idle: bool,
-}
-
-impl ChannelTime {
-    fn has_left(self) -> bool {
-        self.watermark == END_OF_TIME
-    }
-
-    fn is_active(self) -> bool {
-        !self.idle && !self.has_left()
-    }
-}
+use super::time::{ChannelTime, END_OF_TIME, NO_TIME};
 
 /// The output is the least watermark among the active channels that have caught up with it.
 #[derive(Debug)]

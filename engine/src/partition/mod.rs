@@ -6,6 +6,7 @@ mod builder;
 mod claim;
 mod finish;
 mod probe;
+mod queued;
 mod record;
 mod round_robin;
 mod sending;

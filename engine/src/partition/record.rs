@@ -44,8 +44,21 @@ impl<'a> Record<'a> {
         Self { timestamp: Some(timestamp), ..self }
     }
 
+    pub(crate) fn with_optional_timestamp(self, timestamp: Option<i64>) -> Self {
+        Self { timestamp, ..self }
+    }
+
+    pub(crate) fn timestamp(&self) -> Option<i64> {
+        self.timestamp
+    }
+
+    /// Its payload, in order.
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &'a [u8]> {
+        std::iter::once(self.first).chain(self.more.iter().copied())
+    }
+
     #[inline(always)]
-    pub(super) fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.len
     }
 

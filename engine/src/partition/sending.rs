@@ -67,14 +67,20 @@ pub struct Sending<'a> {
     round_robin: Option<&'a mut RoundRobin>,
 }
 
-struct PendingWrite<'a> {
-    target: Target,
-    element: Element<'a>,
-    written_bytes: usize,
+pub(super) struct PendingWrite<'a> {
+    pub(super) target: Target,
+    pub(super) element: Element<'a>,
+    pub(super) written_bytes: usize,
 }
 
 impl PendingWrite<'_> {
-    fn step(&mut self, writer: &mut PartitionWriter, may_go_in_parts: bool) -> Result<WriteStep> {
+    /// The hot path. False if the write needs [`PendingWrite::step`].
+    #[inline(always)]
+    pub(super) fn append(&self, writer: &mut PartitionWriter) -> bool {
+        matches!(&self.element, Element::Record(record) if self.written_bytes == 0 && writer.append(self.target, record))
+    }
+
+    pub(super) fn step(&mut self, writer: &mut PartitionWriter, may_go_in_parts: bool) -> Result<WriteStep> {
         match self.element {
             Element::Record(record) => {
                 writer.write(self.target, &record, may_go_in_parts.then_some(&mut self.written_bytes))
@@ -135,13 +141,10 @@ impl<'a> Sending<'a> {
         slow_path: impl FnOnce(&mut Waiter, &mut PendingWrite<'_>) -> Poll<Result<()>>,
     ) -> Poll<Result<()>> {
         let (waiter, write) = (&mut *self.waiter, &mut self.write);
-        let outcome = match &write.element {
-            Element::Record(record)
-                if write.written_bytes == 0 && waiter.writer.append(write.target, record) =>
-            {
-                Poll::Ready(Ok(()))
-            }
-            _ => outlined(|| slow_path(waiter, write)),
+        let outcome = if write.append(&mut waiter.writer) {
+            Poll::Ready(Ok(()))
+        } else {
+            outlined(|| slow_path(waiter, write))
         };
         if let Some(round_robin) = &mut self.round_robin
             && outcome.is_ready()

@@ -123,6 +123,13 @@ impl PartitionWriter {
         }
     }
 
+    pub(super) fn check_size(&self, record: &Record<'_>) -> Result<()> {
+        if record.len() > self.max_record_bytes {
+            return Err(too_large(record.len(), self.max_record_bytes, "max_record_bytes"));
+        }
+        Ok(())
+    }
+
     fn begin(&mut self, target: Target) -> Result<()> {
         self.abandon();
         self.check(target)
@@ -183,9 +190,7 @@ impl PartitionWriter {
         record: &Record<'_>,
         written: Option<&mut usize>,
     ) -> Result<WriteStep> {
-        if record.len() > self.max_record_bytes {
-            return Err(too_large(record.len(), self.max_record_bytes, "max_record_bytes"));
-        }
+        self.check_size(record)?;
         let resumes = self.spanning.is_some() && written.as_deref().is_some_and(|&written| written > 0);
         let outcome = match written {
             Some(written) if resumes => {

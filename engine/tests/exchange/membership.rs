@@ -130,3 +130,31 @@ fn a_members_handle_keeps_its_own_channels_and_adds_none() {
     assert!(matches!(union.next(), Ok(Some(Item::Event { channel: 1, event: Event::End }))));
     assert!(handle.add_channel(&here, "more", 0).unwrap_err().to_string().contains("union"));
 }
+
+#[test]
+fn channels_that_end_in_a_running_gate_give_their_memory_back() {
+    on_every_transport(|pair| {
+        let mut gate = pair.consumer.gate().open().unwrap();
+        let mut come_and_go = |index: usize| {
+            let name = index.to_string();
+            let mut partition = pair.producer.partition(&name).open().unwrap();
+            let channel = gate.handle().add_channel(&pair.address, name, 0).unwrap();
+            partition.write(0, &[0; 10_000]).unwrap();
+            assert!(matches!(gate.next(), Ok(Some(Item::Records(_)))));
+            match index % 3 {
+                0 => drop(partition.finish()),
+                1 => drop(partition.fail("gone")),
+                _ => gate.cancel(channel).unwrap(),
+            }
+            drain(&mut gate);
+        };
+        let used_bytes = || pair.consumer.metrics().used_bytes + pair.producer.metrics().used_bytes;
+        come_and_go(0);
+        let after_the_first = used_bytes();
+        (1..30).for_each(come_and_go);
+        // The nodes' threads free the last ones.
+        while used_bytes() > after_the_first {
+            std::thread::yield_now();
+        }
+    });
+}

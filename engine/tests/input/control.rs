@@ -1,10 +1,12 @@
 //! Pausing, cancelling and giving up an input.
 
+use std::os::fd::AsFd;
 use std::time::Duration;
 
+use nix::poll::{PollFd, PollFlags, poll};
 use tidegate::{AbortReason, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem};
 
-use crate::common::{Got, drain, on_every_transport};
+use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
 use crate::rig::{POOL_BYTES, RECORD_BYTES, Rig, barrier, unaligned};
 
 const MODES: [CheckpointMode; 3] =
@@ -177,4 +179,23 @@ fn the_gate_goes_on_with_what_a_checkpoint_had_overtaken() {
         assert!(got[0].contains(&Got::Event(Event::Watermark(5))));
         finished.wait().unwrap();
     });
+}
+
+#[test]
+fn resuming_a_channel_that_has_left_the_gate_makes_the_descriptor_readable() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let mut rig = Rig::new(&pair, 2, unaligned);
+    let ready = rig.input.readiness_fd().unwrap();
+    let is_readable = || poll(&mut [PollFd::new(ready.as_fd(), PollFlags::POLLIN)], 20u8).unwrap() > 0;
+    rig.input.pause(1).unwrap();
+    rig.write(1, 10);
+    rig.emit(0, barrier(1));
+    let _finishes = [0, 1].map(|channel| rig.take_partition(channel).finish());
+    rig.expect_snapshot(1);
+    while !rig.input.handle().metrics().channels.iter().all(|channel| channel.ended) || is_readable() {
+        while rig.input.try_next().is_ready() {}
+    }
+    rig.input.resume(1).unwrap();
+    assert!(is_readable());
+    rig.read_all();
 }

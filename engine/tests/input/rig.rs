@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate::{
     AbortReason, Barrier, Checkpoint, CheckpointMode, Event, Input, InputBuilder, InputEvent, InputItem,
-    Partition, PartitionBuilder, Resume,
+    InputState, Partition, PartitionBuilder, Resume,
 };
 
 use crate::common::{Pair, Via, deadline_after};
@@ -33,6 +33,15 @@ pub fn unique_name() -> String {
 
 pub fn barrier(id: u64) -> Event {
     Event::Barrier(Barrier::new(id, 0))
+}
+
+pub fn aligned_barrier(id: u64) -> Event {
+    Event::Barrier(Barrier::new(id, 0).aligned())
+}
+
+/// `state`, after a trip through its stored form.
+pub fn stored(state: &InputState) -> InputState {
+    InputState::from_bytes(&state.to_bytes()).unwrap()
 }
 
 pub fn unaligned(input: InputBuilder) -> InputBuilder {

@@ -1,12 +1,14 @@
 //! The stored form of an input's state, and what a restore refuses.
 
-use tidegate::{ErrorKind, Event, Flush, Input, InputEvent, InputItem, InputState, Record};
+use tidegate::{ErrorKind, Event, Flush, Input, InputEvent, InputItem, InputState, Message, Record};
 
 use crate::common::{Pair, Via, deadline};
 use crate::rig::{Rig, barrier, unaligned};
+use crate::stage::StageRig;
 
-/// Every later release must read this file. `docs/state-format.md` walks through it.
+/// Every later release must read these files. `docs/state-format.md` walks through them.
 const VERSION_1: &[u8] = include_bytes!("data/state-v1.bin");
+const VERSION_2: &[u8] = include_bytes!("data/state-v2.bin");
 
 /// Takes the checkpoint that the fixture holds.
 fn take_checkpoint(pair: &Pair) -> InputState {
@@ -33,7 +35,7 @@ fn refusal(bytes: &[u8]) -> String {
 }
 
 #[test]
-fn this_release_writes_version_1() {
+fn a_state_without_queued_output_is_written_as_version_1() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let state = take_checkpoint(&pair);
     assert_eq!(state.to_bytes(), VERSION_1);
@@ -53,6 +55,21 @@ fn version_1_restores() {
     assert_eq!([rig.event(), rig.event()], [InputEvent::Watermark(20), user]);
     rig.emit(1, Event::Idle);
     assert_eq!(rig.event(), InputEvent::Idle);
+}
+
+#[test]
+fn version_2_restores_a_stages_output() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let state = InputState::from_bytes(VERSION_2).unwrap();
+    assert_eq!((state.records(), state.to_bytes()), (2, VERSION_2.into()));
+    let mut rig = StageRig::new(&pair, |input| unaligned(input).restore(state));
+    assert_eq!(rig.event(), InputEvent::Watermark(10));
+    let messages = [(); 3].map(|()| match rig.sink.gate.next_message().unwrap().unwrap() {
+        Message::Record { bytes, timestamp, .. } => Ok((bytes, timestamp)),
+        other => Err(other),
+    });
+    let watermark = Message::Event { channel: 0, event: Event::Watermark(10) };
+    assert_eq!(messages, [Ok(("tide".into(), None)), Ok(("gate".into(), Some(15))), Err(watermark)]);
 }
 
 #[test]
@@ -99,7 +116,10 @@ fn every_cut_and_every_flipped_bit_is_refused() {
 
 #[test]
 fn nonsense_under_a_good_checksum_is_refused_or_read_exactly() {
-    let body = &VERSION_1[..VERSION_1.len() - 4];
+    [VERSION_1, VERSION_2].iter().for_each(|stored| change_each_byte(&stored[..stored.len() - 4]));
+}
+
+fn change_each_byte(body: &[u8]) {
     for (index, value) in (12..body.len()).flat_map(|index| [0, 1, 5, 0x80, 0xff].map(|value| (index, value)))
     {
         let mut bytes = body.to_vec();

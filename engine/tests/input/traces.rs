@@ -71,6 +71,8 @@ fn a_bad_line_names_its_fault() {
         ("twice 2: b1@0", "\"twice\""),
         ("watermarks 0:", "channel count"),
         ("watermarks 2: w1@2", "0 to 1"),
+        ("watermarks 2: n@3", "the next channel is 2"),
+        ("watermarks 2: r@0", "only a channel that has failed"),
         ("watermarks 2: é@0", "no step"),
         ("exactly-once 2: b-1@0", "no step"),
         ("exactly-once 2: e@0 b1@0", "b1@0: the channel has finished"),

@@ -3,14 +3,10 @@
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use tidegate::{AbortReason, ErrorKind, Event, InputEvent, InputItem, InputState};
+use tidegate::{AbortReason, ErrorKind, Event, InputEvent, InputItem};
 
 use crate::common::{on_every_transport, pattern};
-use crate::rig::{POOL_BYTES, RECORD_BYTES, Rig, barrier, unaligned};
-
-fn stored(state: &InputState) -> InputState {
-    InputState::from_bytes(&state.to_bytes()).unwrap()
-}
+use crate::rig::{POOL_BYTES, RECORD_BYTES, Rig, barrier, stored, unaligned};
 
 #[test]
 fn the_state_is_what_lay_between_the_snapshot_and_each_barrier() {

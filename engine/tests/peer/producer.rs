@@ -142,7 +142,7 @@ fn a_malformed_run_that_a_barrier_overtook_still_ends_in_its_error() {
     let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
     let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
     peer.tell(&Message::Opened { channel, memory: 0 });
-    peer.send(Kind::Announce { position: 16 }, channel, &[1; 16]);
+    peer.send(Kind::Announce { position: 16, flags: 0 }, channel, &[1; 16]);
     assert!(matches!(input.next(), Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))));
     peer.send(data(0, 0), channel, &[&GOOD_RECORD[..], b"\xff\xff\xff\x7fbody"].concat());
     let mut good = 0;
@@ -158,6 +158,35 @@ fn a_malformed_run_that_a_barrier_overtook_still_ends_in_its_error() {
     };
     assert_eq!(good, 1);
     assert_protocol_error(&error, "overruns its buffer");
+}
+
+#[test]
+fn a_final_checkpoint_that_was_announced_without_its_flag_is_aborted_and_the_next_is_aligned() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let (node, _deadline) = (patient(Node::builder()).start().unwrap(), deadline());
+    let gate =
+        node.gate().channel(format!("tcp://{}", listener.local_addr().unwrap()), "p", 0).open().unwrap();
+    let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
+    let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
+    let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
+    peer.tell(&Message::Opened { channel, memory: 0 });
+    let announce = Kind::Announce { position: 8, flags: 0 };
+    peer.send(announce, channel, &[1; 16]);
+    assert!(matches!(input.next(), Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))));
+    peer.send(data(0, 0), channel, GOOD_RECORD);
+    peer.send(event(tag::END_OF_DATA, 1), channel, &[]);
+    peer.send(event(tag::BARRIER, 2), channel, &[1; 16]);
+    let mut next_outcome = || loop {
+        match input.next().unwrap().unwrap() {
+            InputItem::Event(InputEvent::Aborted { reason, .. }) => return Err(reason),
+            InputItem::Event(InputEvent::Completed(done)) => return Ok(done.state().has_data_ended()),
+            _ => {}
+        }
+    };
+    assert_eq!(next_outcome(), Err(tidegate::AbortReason::MustNotOvertake { channel: 0 }));
+    peer.send(announce, channel, &[2; 16]);
+    peer.send(event(tag::BARRIER, 3), channel, &[2; 16]);
+    assert_eq!(next_outcome(), Ok(true));
 }
 
 /// A local producer that has been asked for its channel.

@@ -7,7 +7,7 @@ use tidegate_shm::{Corrupt, DATA, Reader, View};
 
 use super::remote::{Announcement, RemoteReader};
 use crate::limits;
-use crate::record::tag;
+use crate::record::{barrier_flags, tag};
 
 /// Describes the chunk that a reader has moved to.
 #[derive(Clone, Copy, Debug)]
@@ -52,17 +52,27 @@ pub(crate) enum HeldChunk {
 pub struct ChunkReader {
     source: ChunkSource,
     position: Position,
+    /// [`ChunkReader::announcement`] has looked past the ring's end of data.
+    scanned_end_of_data: bool,
 }
 
 impl From<Reader> for ChunkReader {
     fn from(ring: Reader) -> Self {
-        Self { source: ChunkSource::Ring(ring, None), position: Position::default() }
+        Self {
+            source: ChunkSource::Ring(ring, None),
+            position: Position::default(),
+            scanned_end_of_data: false,
+        }
     }
 }
 
 impl From<RemoteReader> for ChunkReader {
     fn from(remote: RemoteReader) -> Self {
-        Self { source: ChunkSource::Remote(remote), position: Position::default() }
+        Self {
+            source: ChunkSource::Remote(remote),
+            position: Position::default(),
+            scanned_end_of_data: false,
+        }
     }
 }
 
@@ -183,12 +193,15 @@ impl ChunkReader {
         };
         ring.refresh()?;
         while let Some(event) = ring.scan_event()? {
+            self.scanned_end_of_data |= event.tag() == tag::END_OF_DATA;
             if event.tag() == tag::BARRIER {
                 let body = ring.bytes(&event);
                 if body.len() > limits::EVENT_BODY_BYTES {
                     return Err(Corrupt("an event is over its size limit"));
                 }
-                return Ok(Some(Announcement { body: body.to_vec(), position: event.position() }));
+                let place = if self.scanned_end_of_data { barrier_flags::AFTER_END_OF_DATA } else { 0 };
+                let flags = barrier_flags::from_value(event.value()) | place;
+                return Ok(Some(Announcement { body: body.to_vec(), position: event.position(), flags }));
             }
         }
         Ok(None)

@@ -25,6 +25,8 @@ pub struct Announcement {
     pub body: Vec<u8>,
     /// The channel's bytes of data before it.
     pub position: u64,
+    /// Its [flags](crate::record::barrier_flags).
+    pub flags: u8,
 }
 
 /// Data or an event, as it arrived.

@@ -8,7 +8,7 @@
 //! kind          a           b          c         d                          body
 //! 1 data        alignment   sequence   records   backlog << 32 | remaining  records, or part of one
 //! 2 event        tag         sequence             value                      the event's
-//! 3 announce                                     position                   the barrier's
+//! 3 announce    flags                            position                   the barrier's
 //! 4 backlog                            backlog
 //! 5 credit      scarce                 window    limit
 //! 6 message                                                                 a control message
@@ -48,6 +48,7 @@ pub enum Kind {
     /// A barrier waits behind the channel's first `position` bytes of data.
     Announce {
         position: u64,
+        flags: u8,
     },
     /// The sender has `backlog` bytes and too little credit. It waits for a credit frame.
     Backlog {
@@ -93,7 +94,7 @@ impl Header {
                 (1, alignment, sequence, records, u64::from(backlog) << 32 | u64::from(remaining))
             }
             Kind::Event { tag, sequence, value } => (2, tag, sequence, 0, value),
-            Kind::Announce { position } => (3, 0, 0, 0, position),
+            Kind::Announce { position, flags } => (3, flags, 0, 0, position),
             Kind::Backlog { backlog } => (4, 0, 0, backlog, 0),
             Kind::Credit { limit, scarce, window } => {
                 (5, scarce.into(), 0, window.unwrap_or(u32::MAX), limit)
@@ -123,7 +124,7 @@ impl Header {
             }
             1 => return Err("a data frame is empty or misaligned"),
             2 => (Kind::Event { tag: a, sequence: b, value: d }, limits::EVENT_BODY_BYTES),
-            3 => (Kind::Announce { position: d }, limits::EVENT_BODY_BYTES),
+            3 => (Kind::Announce { position: d, flags: a }, limits::EVENT_BODY_BYTES),
             4 => (Kind::Backlog { backlog: c }, 0),
             5 => (Kind::Credit { limit: d, scarce: a != 0, window: (c != u32::MAX).then_some(c) }, 0),
             6 => (Kind::Message, limits::MESSAGE_BYTES),

@@ -12,8 +12,8 @@ use super::frame::Kind;
 use super::send_queue::{Body, SendQueue};
 use crate::channel::chunks::HeldChunk;
 use crate::channel::{ChannelId, ChunkInfo, ChunkReader};
-use crate::record::{self, tag};
-use crate::{SubpartitionStatus, limits};
+use crate::record::{self, barrier_flags, tag};
+use crate::{Features, SubpartitionStatus, limits};
 
 /// A chunk that is not all framed yet.
 struct Unframed {
@@ -133,7 +133,8 @@ impl Outbound {
             return Ok(false);
         }
         while let Some(barrier) = self.reader.announcement()? {
-            queue.push(Kind::Announce { position: barrier.position }, channel, &barrier.body);
+            let flags = self.flags_for_peer(barrier.flags);
+            queue.push(Kind::Announce { position: barrier.position, flags }, channel, &barrier.body);
         }
         if self.current.is_none() {
             self.current = self.next_chunk()?;
@@ -152,6 +153,11 @@ impl Outbound {
         self.release_unused();
         // Even without credit it asks for a signal, as a barrier must be announced at once.
         Ok(queued || !self.reader.want_signal())
+    }
+
+    fn flags_for_peer(&self, flags: u8) -> u8 {
+        let peer = self.status.consumer.get();
+        if peer.is_some_and(|peer| peer.features.contains(Features::BARRIER_FLAGS)) { flags } else { 0 }
     }
 
     fn next_chunk(&mut self) -> Result<Option<Unframed>, Corrupt> {
@@ -183,7 +189,11 @@ impl Outbound {
         {
             return false;
         }
-        let value = if body.is_empty() { value } else { 0 };
+        let value = match tag {
+            tag::BARRIER => barrier_flags::to_value(self.flags_for_peer(barrier_flags::from_value(value))),
+            _ if body.is_empty() => value,
+            _ => 0,
+        };
         queue.push(Kind::Event { tag, sequence: self.sequence, value }, channel, body);
         self.sent += cost(body.len());
         if self.ended {

@@ -66,7 +66,7 @@ fn every_kind_of_frame() {
     let frames = [
         ("data", data, 8, 0x60),
         ("note", Kind::Event { tag: tag::WATERMARK, sequence: 0x21, value: 0x4142_4344_4546 }, 0, 0),
-        ("announce", Kind::Announce { position: 0x4142_4344_4546 }, 0, 16),
+        ("announce", Kind::Announce { position: 0x4142_4344_4546, flags: 0 }, 0, 16),
         ("backlog", Kind::Backlog { backlog: 0x3132 }, 0, 0),
         ("credit", Kind::Credit { limit: 0x4142_4344_4546, scarce: false, window: None }, 0, 0),
         ("scarce", Kind::Credit { limit: 0x41, scarce: true, window: Some(0x3132) }, 0, 0),

@@ -148,8 +148,8 @@ impl Inbound {
                     self.told_limit = self.told_limit.min(self.received);
                 }
             }
-            Kind::Announce { position } => {
-                self.queue.announce(Announcement { body: slab.filled()[body].to_vec(), position });
+            Kind::Announce { position, flags } => {
+                self.queue.announce(Announcement { body: slab.filled()[body].to_vec(), position, flags });
             }
             Kind::Backlog { backlog } => {
                 (self.demand, self.asking) = (self.received + with_frame_costs(backlog), true);

@@ -149,7 +149,7 @@ impl Bench<'_> {
             }
             9 => {
                 body = filler(choices.number(14));
-                Kind::Announce { position: choices.number(64) }
+                Kind::Announce { position: choices.number(64), flags: choices.below(256) as u8 }
             }
             10 if choices.one_in(4) => Kind::Refund { bytes: choices.number(14) },
             10 => Kind::Backlog { backlog: choices.number(32) as u32 },

@@ -292,8 +292,11 @@ impl Producer {
         for owed in self.subpartitions(target) {
             owed.items.push_back(Item::Event(event));
             if event.tag == tag::BARRIER {
-                owed.announcements
-                    .push_back(Announcement { body: event.body.to_vec(), position: owed.position });
+                owed.announcements.push_back(Announcement {
+                    body: event.body.to_vec(),
+                    position: owed.position,
+                    flags: 0,
+                });
             }
         }
         Ok(())

@@ -1,0 +1,250 @@
+//! Dealing the states of one checkpoint out to another number of consumers.
+
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
+
+use super::state::{InFlight, InputState, Layout, SavedRun};
+use super::unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
+use crate::gate::aligned_copy;
+use crate::{Event, Record};
+
+/// A run or a block is closed at this size, so that none needs a large allocation.
+const BLOCK_BYTES: usize = 64 << 10;
+/// The alignment of a record that did not come from a channel.
+const DEFAULT_ALIGNMENT: usize = 4;
+
+/// Where something in flight waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Place {
+    /// On this channel of the input, to be read.
+    Channel(usize),
+    /// In an [`Output`](crate::Output) of a stage, to be written.
+    Output {
+        /// The output's number.
+        output: usize,
+        /// Its destination there. `None` is every subpartition.
+        subpartition: Option<usize>,
+    },
+}
+
+/// A record in flight, as [`InputState::redistribute`] shows it to the caller's function.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct InFlightRecord<'a> {
+    /// The index of the state that holds it.
+    pub state: usize,
+    /// Where it waits there.
+    pub place: Place,
+    /// Its payload.
+    pub bytes: &'a [u8],
+    /// Its timestamp, if it has one.
+    pub timestamp: Option<i64>,
+    /// It is not a record but an [`Event::User`], which needs a new owner too.
+    pub is_user_event: bool,
+}
+
+impl InputState {
+    /// Deals the states of all consumers of one checkpoint out to `consumers` new ones.
+    ///
+    /// For each record in flight, `route` gives the new consumers that get it, each with the place
+    /// where it waits there. That is usually one: the owner of its key, and its old place. Records
+    /// that stay together keep their order.
+    ///
+    /// The new states fit any gate and any partitions that have the places that were named. Their
+    /// watermark is the least of the old ones, and watermarks and idleness in flight are dropped.
+    ///
+    /// ```
+    /// use tidegate::{InputState, KeyGroups};
+    ///
+    /// fn from_two_to_three(old: [InputState; 2]) -> tidegate::Result<Vec<InputState>> {
+    ///     let groups = KeyGroups::with_groups(3, 128)?;
+    ///     InputState::redistribute(&old, 3, |record| [(groups.subpartition(record.bytes), record.place)])
+    /// }
+    /// ```
+    pub fn redistribute<Owners: IntoIterator<Item = (usize, Place)>>(
+        states: &[Self],
+        consumers: usize,
+        mut route: impl FnMut(&InFlightRecord<'_>) -> Owners,
+    ) -> Result<Vec<Self>> {
+        let checkpoint_id = check_complete(states, consumers)?;
+        let outputs = states.iter().map(|state| state.outputs.len()).max().unwrap_or(0);
+        let mut shares = Vec::from_iter((0..consumers).map(|_| Share::new(outputs)));
+        for (index, state) in states.iter().enumerate() {
+            state.try_for_each_record(index, |record, alignment| {
+                route(record).into_iter().try_for_each(|(consumer, place)| {
+                    let missing = || format!("`route` names consumer {consumer}, and there are {consumers}");
+                    shares
+                        .get_mut(consumer)
+                        .ok_or_else(|| Error::invalid(missing()))?
+                        .add(place, record, alignment)
+                })
+            })?;
+        }
+        let watermark = states.iter().map(|state| state.progress.watermark).fold(i64::MAX, i64::min);
+        Ok(shares.into_iter().map(|share| share.into_state(checkpoint_id, watermark, consumers)).collect())
+    }
+
+    /// Calls `visit` with each record and user event in flight, and its alignment.
+    fn try_for_each_record(
+        &self,
+        state: usize,
+        mut visit: impl FnMut(&InFlightRecord<'_>, usize) -> Result<()>,
+    ) -> Result<()> {
+        let mut visit = |place, (timestamp, bytes): (_, &[u8]), is_user_event, alignment| {
+            visit(&InFlightRecord { state, place, bytes, timestamp, is_user_event }, alignment)
+        };
+        for (channel, entries) in self.in_flight.iter().enumerate() {
+            let place = Place::Channel(channel);
+            entries.iter().try_for_each(|entry| match entry {
+                InFlight::Records(run) => {
+                    run.iter().try_for_each(|record| visit(place, record, false, run.alignment))
+                }
+                InFlight::Event(Event::User(payload)) => {
+                    visit(place, (None, payload), true, DEFAULT_ALIGNMENT)
+                }
+                InFlight::Event(_) => Ok(()),
+            })?;
+        }
+        for (output, saved) in self.outputs.iter().enumerate() {
+            let place = |subpartition| Place::Output { output, subpartition };
+            saved.entries.iter().try_for_each(|entry| match entry {
+                Unsent::Event(to, Event::User(payload)) => {
+                    visit(place(*to), (None, payload), true, DEFAULT_ALIGNMENT)
+                }
+                _ => entry.records().try_for_each(|record| {
+                    visit(place(record.to), (record.timestamp, record.payload), false, DEFAULT_ALIGNMENT)
+                }),
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// Checks that `states` are those of every consumer of one checkpoint, and returns its id.
+fn check_complete(states: &[InputState], consumers: usize) -> Result<u64> {
+    let most = limits::SUBPARTITIONS;
+    let (Some(first), true) = (states.first(), (1..=most).contains(&consumers)) else {
+        return Err(Error::invalid(format!(
+            "redistributing takes at least one state, and 1 to {most} consumers"
+        )));
+    };
+    let (id, count) = (first.checkpoint_id, states.len());
+    let fault = |state: &InputState| match (state.checkpoint_id, state.layout.consumers) {
+        (other, _) if other != id => Some(format!("one of the states is of checkpoint {other}")),
+        (_, Some(all)) if all != count => {
+            Some(format!("it had {all} consumers, and the states given are {count}"))
+        }
+        _ => None,
+    };
+    states.iter().find_map(fault).map_or(Ok(id), |fault| {
+        Err(Error::new(ErrorKind::InvalidState, format!("cannot redistribute checkpoint {id}: {fault}")))
+    })
+}
+
+/// What one new consumer gets.
+struct Share {
+    channels: Vec<ChannelShare>,
+    outputs: Vec<OutputShare>,
+}
+
+impl Share {
+    fn new(outputs: usize) -> Self {
+        Self { channels: Vec::new(), outputs: (0..outputs).map(|_| OutputShare::default()).collect() }
+    }
+
+    fn add(&mut self, place: Place, record: &InFlightRecord<'_>, alignment: usize) -> Result<()> {
+        match place {
+            Place::Channel(channel) if channel < limits::GATE_CHANNELS => {
+                self.channels.resize_with(self.channels.len().max(channel + 1), ChannelShare::default);
+                self.channels[channel].add(record, alignment);
+            }
+            Place::Output { output, subpartition }
+                if output < self.outputs.len() && subpartition < Some(limits::SUBPARTITIONS) =>
+            {
+                self.outputs[output].add(subpartition, record)
+            }
+            _ => return Err(Error::invalid(format!("`route` names a place that cannot be: {place:?}"))),
+        }
+        Ok(())
+    }
+
+    fn into_state(mut self, checkpoint_id: u64, watermark: i64, consumers: usize) -> InputState {
+        self.channels.iter_mut().for_each(ChannelShare::close_run);
+        self.outputs.iter_mut().for_each(OutputShare::close_block);
+        let layout = Layout { consumers: Some(consumers), subpartitions: vec![0; self.channels.len()] };
+        let mut state = InputState::at(watermark, layout);
+        (state.checkpoint_id, state.redistributed) = (checkpoint_id, true);
+        state.in_flight = self.channels.into_iter().map(|share| share.entries).collect();
+        state.set_outputs(
+            self.outputs
+                .into_iter()
+                .map(|share| SavedOutput { subpartitions: 0, entries: share.entries })
+                .collect(),
+        );
+        state
+    }
+}
+
+impl InFlightRecord<'_> {
+    fn user_event(&self) -> Event {
+        Event::User(self.bytes.to_vec().into())
+    }
+
+    fn record(&self) -> Record<'_> {
+        Record::new(self.bytes).with_optional_timestamp(self.timestamp)
+    }
+}
+
+#[derive(Default)]
+struct ChannelShare {
+    entries: Vec<InFlight>,
+    /// The run that is being filled.
+    framed: Vec<u8>,
+    records: u32,
+    alignment: usize,
+}
+
+impl ChannelShare {
+    fn add(&mut self, record: &InFlightRecord<'_>, alignment: usize) {
+        if record.is_user_event || alignment != self.alignment || self.framed.len() >= BLOCK_BYTES {
+            self.close_run();
+        }
+        if record.is_user_event {
+            return self.entries.push(InFlight::Event(record.user_event()));
+        }
+        record.record().append_to(&mut self.framed, alignment);
+        (self.records, self.alignment) = (self.records + 1, alignment);
+    }
+
+    fn close_run(&mut self) {
+        let (records, alignment) = (std::mem::take(&mut self.records), self.alignment);
+        if records > 0 {
+            let framed = aligned_copy(&std::mem::take(&mut self.framed), alignment);
+            self.entries.push(InFlight::Records(SavedRun { framed, records, alignment }));
+        }
+    }
+}
+
+#[derive(Default)]
+struct OutputShare {
+    entries: Vec<Unsent>,
+    /// The block that is being filled.
+    block: Vec<u8>,
+}
+
+impl OutputShare {
+    fn add(&mut self, to: Recipient, record: &InFlightRecord<'_>) {
+        if record.is_user_event || self.block.len() >= BLOCK_BYTES {
+            self.close_block();
+        }
+        if record.is_user_event {
+            return self.entries.push(Unsent::Event(to, record.user_event()));
+        }
+        PackedRecord::pack(&mut self.block, to, &record.record());
+    }
+
+    fn close_block(&mut self) {
+        if !self.block.is_empty() {
+            self.entries.push(Unsent::Records(std::mem::take(&mut self.block).into()));
+        }
+    }
+}

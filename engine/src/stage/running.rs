@@ -1,0 +1,242 @@
+//! One step of a stage's loop, which never waits: pass on the last event, send what is queued, and
+//! then take the timer or the input's next step.
+
+use std::pin::Pin;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Instant;
+
+use tidegate_transport::{Error, ErrorExt, Result};
+
+use super::output::Output;
+use super::turns::TurnSizer;
+use crate::input::{InputStep, SavedOutput};
+use crate::{CheckpointMode, Event, Finish, Input, InputBuilder, InputEvent, InputState, Partition};
+
+/// A step gives `Pending` after putting off this many watermarks, so that a flood of them cannot keep
+/// the caller's thread.
+const WATERMARKS_PER_STEP: usize = 64;
+
+/// What the application gets next. It borrows nothing.
+pub(super) enum StageStep {
+    Records,
+    Event(InputEvent),
+    Timer,
+}
+
+type Advanced = Poll<Result<Option<StageStep>>>;
+
+/// The state behind a [`Stage`](super::Stage).
+pub(super) struct StageLoop {
+    pub input: Input,
+    pub outputs: Vec<Output>,
+    pub turns: TurnSizer,
+    pub timer: Option<Instant>,
+    pub passes_time_on: bool,
+    /// The last item was the timer's, so the input goes first.
+    timer_was_last: bool,
+    /// The input's watermark, if the application has not got it. It waits for room in the outputs, as
+    /// it may close windows. A snapshot can pass it, because a restored stage reports it again.
+    late_watermark: Option<i64>,
+    /// An event that may not pass `late_watermark`, and comes right after it.
+    next_event: Option<InputEvent>,
+    /// The event to pass on, once the application has handled the item that it came with.
+    downstream: Option<Event>,
+    /// What the barrier of the last snapshot overtook in each output.
+    overtaken: Vec<SavedOutput>,
+    /// Set when the input has ended: the outputs that wait for their consumers, with their numbers.
+    finishing: Option<Vec<(usize, Finish)>>,
+}
+
+/// The result has no channel, which would be taken for one of the input's.
+fn of_output(index: usize, error: Error) -> Error {
+    let text = error.to_string();
+    let text = if error.channel().is_some() { text.replacen("channel", "subpartition", 1) } else { text };
+    Error::new(error.kind(), format!("output {index}: {text}"))
+}
+
+impl StageLoop {
+    pub fn new(input: InputBuilder, mut state: InputState, partitions: Vec<Partition>) -> Self {
+        let (restored, data_ended) = (state.take_outputs(), state.has_data_ended());
+        let input = input.start(state);
+        let (mut restored, max_bytes) = (restored.into_iter(), input.0.settings.max_state_bytes);
+        let output =
+            |partition| Output::new(partition, restored.next().unwrap_or_default().entries, max_bytes);
+        Self {
+            outputs: partitions.into_iter().map(output).collect(),
+            turns: TurnSizer::new(),
+            timer: None,
+            passes_time_on: true,
+            timer_was_last: false,
+            late_watermark: input.watermark(),
+            next_event: None,
+            // A restored input does not report it again, but a rescaled consumer needs it.
+            downstream: data_ended.then_some(Event::EndOfData),
+            overtaken: Vec::new(),
+            finishing: None,
+            input,
+        }
+    }
+
+    /// After `Pending`, room in an output wakes `task`, or without one ends the gate's wait.
+    #[inline]
+    pub fn advance(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
+        self.turns.end(Instant::now);
+        self.input.0.gate.clear_wake_ups();
+        if let Some(event) = self.downstream.take() {
+            self.pass_on(&event)?;
+        }
+        if self.finishing.is_some() {
+            return self.poll_finished(task).map_ok(|()| None);
+        }
+        let held = self.outputs.iter().any(Output::is_backed_up) && self.poll_sent(task)?.is_pending();
+        self.input.0.held = held;
+        if let Some(event) = self.next_event.take() {
+            return self.report(event);
+        }
+        if let Some(time) = self.late_watermark.take_if(|_| !held) {
+            return self.report(InputEvent::Watermark(time));
+        }
+
+        // The timer and the input take turns while both have something.
+        let timer_is_due = self.live_timer().is_some_and(|timer| timer <= Instant::now());
+        let step = if timer_is_due && !self.timer_was_last {
+            Poll::Pending
+        } else {
+            self.read(task, will_wait && !timer_is_due)
+        };
+        self.timer_was_last = timer_is_due && step.is_pending();
+        if self.timer_was_last {
+            self.timer = None;
+            return Poll::Ready(Ok(Some(StageStep::Timer)));
+        }
+        step
+    }
+
+    /// [`StageLoop::advance`] for an event loop.
+    pub fn try_advance(&mut self) -> Advanced {
+        let step = self.advance(None, false);
+        if step.is_pending() {
+            self.input.0.gate.arm_descriptor();
+            self.input.0.set_alarm(self.live_timer());
+        }
+        step
+    }
+
+    /// [`StageLoop::advance`] for a task.
+    #[inline]
+    pub fn poll_advance(&mut self, cx: &mut Context<'_>) -> Advanced {
+        let step = self.advance(Some(cx.waker()), true);
+        if step.is_pending() {
+            self.input.0.gate.register(cx);
+            self.input.0.set_alarm(self.live_timer());
+        }
+        step
+    }
+
+    /// Blocks until a step may be ready. False once `deadline` has passed.
+    pub fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
+        let timer = self.live_timer().filter(|&timer| deadline.is_none_or(|deadline| timer < deadline));
+        self.input.0.wait_until(timer.or(deadline)) || timer.is_some()
+    }
+
+    /// The timer, unless it has to wait for room.
+    #[inline]
+    fn live_timer(&self) -> Option<Instant> {
+        self.timer.filter(|_| !self.input.0.held && self.finishing.is_none())
+    }
+
+    #[inline]
+    fn read(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
+        let held = self.input.0.held;
+        for _ in 0..WATERMARKS_PER_STEP {
+            match ready!(self.input.0.advance(will_wait))? {
+                Some(InputStep::Records) => return Poll::Ready(Ok(Some(StageStep::Records))),
+                Some(InputStep::Event(InputEvent::Watermark(time))) if held => {
+                    self.late_watermark = Some(time)
+                }
+                Some(InputStep::Event(event)) => return self.report_in_order(event),
+                None if held => return Poll::Pending,
+                None => {
+                    self.finish_outputs();
+                    return self.poll_finished(task).map_ok(|()| None);
+                }
+            }
+        }
+        self.waker(task).wake();
+        Poll::Pending
+    }
+
+    /// Only a checkpoint's events pass a watermark that waits for room.
+    fn report_in_order(&mut self, event: InputEvent) -> Advanced {
+        let passes =
+            matches!(event, InputEvent::Snapshot(_) | InputEvent::Completed(_) | InputEvent::Aborted { .. });
+        let Some(time) = self.late_watermark.take_if(|_| !passes) else { return self.report(event) };
+        self.next_event = Some(event);
+        self.report(InputEvent::Watermark(time))
+    }
+
+    fn report(&mut self, mut event: InputEvent) -> Advanced {
+        match &mut event {
+            InputEvent::Completed(checkpoint) => checkpoint.set_outputs(std::mem::take(&mut self.overtaken)),
+            InputEvent::Aborted { .. } => self.overtaken.clear(),
+            _ => {}
+        }
+        self.downstream = event.downstream();
+        Poll::Ready(Ok(Some(StageStep::Event(event))))
+    }
+
+    /// Every output gets `event`, even if one fails.
+    fn pass_on(&mut self, event: &Event) -> Result<()> {
+        if !self.passes_time_on && matches!(event, Event::Watermark(_) | Event::Idle | Event::Active) {
+            return Ok(());
+        }
+        let barrier = if let Event::Barrier(barrier) = event { Some(barrier) } else { None };
+        let may_overtake = self.input.0.settings.mode == CheckpointMode::Unaligned
+            && barrier.is_some_and(|barrier| !barrier.is_aligned());
+        let mut outcome = Ok(());
+        for (index, output) in self.outputs.iter_mut().enumerate() {
+            let overtaken = output.pass_on(event, may_overtake);
+            if barrier.is_some() {
+                self.overtaken.push(overtaken.clone().unwrap_or_default());
+            }
+            outcome = outcome.and(overtaken.map(drop).map_err(|error| of_output(index, error)));
+        }
+        outcome
+    }
+
+    fn waker(&mut self, task: Option<&Waker>) -> Waker {
+        task.cloned().unwrap_or_else(|| self.input.0.gate.waker())
+    }
+
+    /// `Ready` once no output has anything queued.
+    fn poll_sent(&mut self, task: Option<&Waker>) -> Poll<Result<()>> {
+        let (waker, mut all_sent) = (self.waker(task), Poll::Ready(Ok(())));
+        for (index, output) in self.outputs.iter_mut().enumerate() {
+            if output.poll_sent(&waker).map_err(|error| of_output(index, error))?.is_pending() {
+                all_sent = Poll::Pending;
+            }
+        }
+        all_sent
+    }
+
+    /// A stream that was cut must not look finished downstream.
+    fn finish_outputs(&mut self) {
+        let failed = self.input.0.failed_channel();
+        let end = |output: Output| match failed {
+            Some(channel) => output.into_partition().fail(format!("channel {channel} of its input failed")),
+            None => output.into_partition().finish(),
+        };
+        self.finishing = Some(self.outputs.drain(..).map(end).enumerate().collect());
+    }
+
+    fn poll_finished(&mut self, task: Option<&Waker>) -> Poll<Result<()>> {
+        let waker = self.waker(task);
+        let finishing = self.finishing.get_or_insert_default();
+        while let Some((index, finish)) = finishing.last_mut() {
+            let (index, outcome) = (*index, ready!(Pin::new(finish).poll(&mut Context::from_waker(&waker))));
+            finishing.pop();
+            outcome.map_err(|error| of_output(index, error))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+}
