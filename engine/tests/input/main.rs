@@ -13,6 +13,7 @@ mod overdraft;
 mod overtaking;
 mod pipeline;
 mod redistribute;
+mod rescale;
 mod rig;
 mod stage;
 mod state;

@@ -1,0 +1,203 @@
+//! How long an unaligned checkpoint takes through a whole job whose sink is ten times too slow.
+//!
+//! `cargo bench -p tidegate-benches --bench job_checkpoint [-- thread|shm|tcp frequent|rare]`
+//!
+//! Two sources offer a million records a second to two keyed window stages. Those send each
+//! window's records on when it closes, to a sink that takes a tenth of that rate. Every stage is a
+//! thread with default pools, and has its own node unless the transport is `thread`.
+//!
+//! The clock starts before the coordinator emits the barrier. It stops when the coordinator has
+//! every stage's completed state, and once more when it has turned them all into bytes.
+
+use std::collections::BTreeMap;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use tidegate::{
+    Address, Barrier, CheckpointMode, Destination, Event, Input, InputEvent, InputState, Node, Output,
+    Partition, Record, Stage, StageItem, Transport,
+};
+use tidegate_benches::{chosen, chosen_transports, percentile};
+
+const SOURCES: usize = 2;
+const WORKERS: usize = 2;
+const RECORD_BYTES: usize = 64;
+/// What each source offers in each [`BATCH_INTERVAL`].
+const BATCH_RECORDS: i64 = 500;
+const BATCH_INTERVAL: Duration = Duration::from_millis(1);
+const SINK_TIME_PER_RECORD: Duration = Duration::from_micros(10);
+const CHECKPOINTS: u64 = 100;
+const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(100);
+/// Long enough for every buffer to fill.
+const WARM_UP: Duration = Duration::from_secs(2);
+
+/// A source's records from one watermark to the next, which is also the length of a window. With
+/// rare ones, each worker sends 10 MB at once.
+const SCENARIOS: [(&str, i64); 2] = [("frequent", 100), ("rare", 160_000)];
+
+/// What a stage does with everything but its checkpoints.
+enum Operator {
+    Source { key_prefix: u64, offset: i64 },
+    Window { keys: BTreeMap<i64, Vec<u64>>, snapshot: BTreeMap<i64, Vec<u64>> },
+    Sink { busy_until: Instant },
+}
+
+fn record(key: u64) -> [u8; RECORD_BYTES] {
+    let mut record = [7; RECORD_BYTES];
+    record[..8].copy_from_slice(&key.to_le_bytes());
+    record
+}
+
+impl Operator {
+    fn handle(&mut self, item: StageItem<'_>, outputs: &mut [Output], window: i64) -> Result<()> {
+        match (self, item) {
+            (Self::Source { key_prefix, offset }, StageItem::Timer) => {
+                for _ in 0..BATCH_RECORDS {
+                    let key = *key_prefix | *offset as u64;
+                    outputs[0].write_keyed(key, Record::new(&record(key)).with_timestamp(*offset))?;
+                    *offset += 1;
+                    if *offset % window == 0 {
+                        outputs[0].send(Destination::All, &Event::Watermark(*offset))?;
+                    }
+                }
+            }
+            (Self::Window { keys, .. }, StageItem::Records(records)) => {
+                for (time, bytes) in records.timestamped() {
+                    let key = u64::from_le_bytes(bytes[..8].try_into()?);
+                    keys.entry(time.context("no timestamp")? / window).or_default().push(key);
+                }
+            }
+            (Self::Window { keys, .. }, StageItem::Event(InputEvent::Watermark(time))) => {
+                for (_, closed) in keys.extract_if(..time / window, |_, _| true) {
+                    closed.into_iter().try_for_each(|key| outputs[0].send(0, &record(key)))?;
+                }
+            }
+            (Self::Window { keys, snapshot }, StageItem::Event(InputEvent::Snapshot(_))) => {
+                snapshot.clone_from(keys)
+            }
+            (Self::Sink { busy_until }, StageItem::Records(records)) => {
+                // Oversleeping is made up for, but no more than a millisecond of it.
+                let earliest = Instant::now() - Duration::from_millis(1);
+                *busy_until = earliest.max(*busy_until) + SINK_TIME_PER_RECORD * records.count() as u32;
+                thread::sleep(busy_until.saturating_duration_since(Instant::now()));
+            }
+            (_, StageItem::Event(InputEvent::Aborted { id, reason, .. })) => {
+                bail!("checkpoint {id}: {reason}")
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Runs until the last checkpoint, and returns the stage so that its channels stay open.
+    fn run(mut self, mut stage: Stage, window: i64, states: &Sender<Result<InputState>>) -> Result<Stage> {
+        stage.set_timer(matches!(self, Self::Source { .. }).then(Instant::now));
+        while let Some((item, outputs)) = stage.next()? {
+            let next_batch = matches!(item, StageItem::Timer).then(|| Instant::now() + BATCH_INTERVAL);
+            match item {
+                StageItem::Event(InputEvent::Completed(checkpoint)) => {
+                    let is_last = checkpoint.id() > CHECKPOINTS;
+                    states.send(Ok(checkpoint.into_state()))?;
+                    if is_last {
+                        break;
+                    }
+                }
+                item => self.handle(item, outputs, window)?,
+            }
+            next_batch.into_iter().for_each(|time| stage.set_timer(time));
+        }
+        Ok(stage)
+    }
+}
+
+struct Job {
+    barriers: Partition,
+    states: Receiver<Result<InputState>>,
+    stages: Vec<JoinHandle<Option<Stage>>>,
+    nodes: Vec<Node>,
+}
+
+impl Job {
+    fn start(transport: Transport, window: i64) -> Result<Self> {
+        let mut nodes = vec![Node::builder().listen("127.0.0.1:0").start()?];
+        let address_of = |node: &Node| match transport {
+            Transport::Thread => Address::this_node(),
+            Transport::Tcp => node.addresses()[0].clone().tcp_only(),
+            _ => node.addresses()[0].clone(),
+        };
+        let barriers = nodes[0].partition("barriers").subpartitions(SOURCES).open()?;
+        let mut upstream = vec![(address_of(&nodes[0]), "barriers".to_owned())];
+        let ((sender, states), mut stages) = (mpsc::channel(), Vec::new());
+        for (name, count, consumers) in [("source", SOURCES, WORKERS), ("window", WORKERS, 1), ("sink", 1, 0)]
+        {
+            let inputs = std::mem::take(&mut upstream);
+            for index in 0..count {
+                let node = match transport {
+                    Transport::Thread => nodes[0].clone(),
+                    _ => Node::builder().listen("127.0.0.1:0").start()?,
+                };
+                let gate = inputs.iter().fold(node.gate(), |gate, (at, from)| gate.channel(at, from, index));
+                let input = Input::builder(gate.open()?).mode(CheckpointMode::Unaligned).consumers(count);
+                let partition = format!("{name}-{index}");
+                let output =
+                    (consumers > 0).then(|| node.partition(&partition).subpartitions(consumers).open());
+                let (stage, sender) = (Stage::open(input, output.transpose()?)?, sender.clone());
+                let operator = match name {
+                    "source" => Operator::Source { key_prefix: (index as u64) << 48, offset: 0 },
+                    "window" => Operator::Window { keys: BTreeMap::new(), snapshot: BTreeMap::new() },
+                    _ => Operator::Sink { busy_until: Instant::now() },
+                };
+                stages.push(thread::spawn(move || {
+                    operator.run(stage, window, &sender).map_err(|error| _ = sender.send(Err(error))).ok()
+                }));
+                upstream.push((address_of(&node), partition));
+                nodes.push(node);
+            }
+        }
+        Ok(Self { barriers, states, stages, nodes })
+    }
+
+    fn checkpoint(&mut self, id: u64) -> Result<Vec<InputState>> {
+        self.barriers.emit(&Event::Barrier(Barrier::new(id, 0)))?;
+        self.stages.iter().map(|_| self.states.recv_timeout(Duration::from_secs(30))?).collect()
+    }
+
+    /// Waits for every stage to stop before any is dropped, which would fail its neighbours.
+    fn stop(mut self) -> Result<()> {
+        self.checkpoint(CHECKPOINTS + 1)?;
+        drop(Vec::from_iter(self.stages.into_iter().map(JoinHandle::join)));
+        drop(self.nodes);
+        Ok(())
+    }
+}
+
+fn main() -> Result<()> {
+    let names = chosen(&SCENARIOS.map(|(name, _)| name));
+    println!("                         complete, ms  as bytes, ms  largest state,");
+    println!("transport  watermarks     p50     max    p50    max  MB in all");
+    for transport in chosen_transports() {
+        for (name, window) in SCENARIOS.into_iter().filter(|(name, _)| names.contains(name)) {
+            let mut job = Job::start(transport, window)?;
+            let (mut complete_ms, mut stored_ms, mut largest_bytes) = (Vec::new(), Vec::new(), 0);
+            thread::sleep(WARM_UP);
+            for id in 1..=CHECKPOINTS {
+                let start = Instant::now();
+                let states = job.checkpoint(id)?;
+                complete_ms.push(start.elapsed().as_secs_f64() * 1e3);
+                largest_bytes = largest_bytes.max(states.iter().map(|state| state.to_bytes().len()).sum());
+                stored_ms.push(start.elapsed().as_secs_f64() * 1e3);
+                drop(states);
+                thread::sleep(CHECKPOINT_INTERVAL.saturating_sub(start.elapsed()));
+            }
+            job.stop()?;
+            print!("{:<9}  {name:<10}", transport.to_string());
+            for times in [&complete_ms, &stored_ms] {
+                print!("  {:>6.1} {:>6.1}", percentile(times, 0.5), percentile(times, 1.0));
+            }
+            println!("  {:>9.1}", largest_bytes as f64 / 1e6);
+        }
+    }
+    Ok(())
+}
