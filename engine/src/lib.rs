@@ -63,7 +63,11 @@ pub use partition::{
     Claim, Destination, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
 };
 pub use stage::{Output, Stage, StageItem};
-pub use tidegate_transport::{Address, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport};
+#[cfg(feature = "tls")]
+pub use tidegate_transport::Certificates;
+pub use tidegate_transport::{
+    Address, Compression, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport,
+};
 pub use wait::Wait;
 
 #[cfg(doctest)]

@@ -32,6 +32,10 @@ pub struct NodeMetrics {
     pub received_bytes: u64,
     /// Every byte of a record that the library has copied after it was written.
     pub copied_bytes: u64,
+    /// Bytes that were handed to the kernel with a zero-copy send.
+    pub zero_copy_bytes: u64,
+    /// Whether its TCP connections use TLS.
+    pub encrypted: bool,
     /// Its open TCP connections.
     pub connections: usize,
     /// Whether `membarrier` is allowed. If not, each write pays for a fence.

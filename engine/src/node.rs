@@ -122,7 +122,7 @@ impl NodeBuilder {
     /// Serves partitions at `address`, besides any given before.
     ///
     /// A loopback port without a [`secret`](Self::secret) is open to every user of the host. Any
-    /// other port needs a secret, or [`insecure`](Self::insecure).
+    /// other port needs a secret or certificates, or [`insecure`](Self::insecure).
     pub fn listen(mut self, address: impl ToAddress) -> Self {
         match address.to_address() {
             Ok(address) => self.config.listen.push(address),
@@ -146,14 +146,43 @@ impl NodeBuilder {
         self
     }
 
-    /// A secret that every peer must prove it knows, and is proved to. It is never sent, and it
-    /// does not encrypt.
+    /// A secret that every peer must prove it knows, and is proved to. It is never sent. By
+    /// itself it does not encrypt.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
         self.config.secret = Some(secret.into());
         self
     }
 
-    /// Allows listening beyond loopback without a secret.
+    /// Encrypts every TCP connection with TLS 1.3, with the [`secret`](Self::secret) as the only
+    /// credential. Its proof is bound to the session, so a relay in the middle fails. Peers must
+    /// ask for the same: the node never falls back to plain TCP.
+    #[cfg(feature = "tls")]
+    pub fn encrypt(mut self, encrypt: bool) -> Self {
+        self.config.encrypt = encrypt;
+        self
+    }
+
+    /// Encrypts every TCP connection with mutual TLS 1.3. Both sides show a certificate, and the
+    /// dialer checks the host name or the IP address that it dialed. A [`secret`](Self::secret),
+    /// if there is one, is checked too. The node never falls back to plain TCP.
+    ///
+    /// ```no_run
+    /// use std::fs::read;
+    /// use tidegate::{Certificates, Node};
+    ///
+    /// let certificates = Certificates::from_pem(&read("node.pem")?, &read("node.key")?, &read("ca.pem")?)?;
+    /// let node = Node::builder().listen("0.0.0.0:7400").certificates(certificates.clone()).start()?;
+    /// // Later, when the files have been renewed:
+    /// certificates.rotate(&read("node.pem")?, &read("node.key")?, &read("ca.pem")?)?;
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
+    #[cfg(feature = "tls")]
+    pub fn certificates(mut self, certificates: crate::Certificates) -> Self {
+        self.config.certificates = Some(certificates);
+        self
+    }
+
+    /// Allows listening beyond loopback without a secret or certificates.
     pub fn insecure(mut self, insecure: bool) -> Self {
         self.config.insecure = insecure;
         self
@@ -191,6 +220,22 @@ impl NodeBuilder {
     /// The most I/O threads to spread TCP connections over: 1 by default, and up to 64.
     pub fn io_threads(mut self, count: usize) -> Self {
         self.config.io_threads = count;
+        self
+    }
+
+    /// Spreads the channels from one peer over this many TCP connections: 1 by default, and up to
+    /// 64. That helps where the network caps each flow. The larger of the two nodes' settings
+    /// applies, and a channel stays on one connection.
+    pub fn connections(mut self, count: usize) -> Self {
+        self.config.connections = count;
+        self
+    }
+
+    /// Lets the kernel send large batches straight from the pool, with io_uring's zero-copy send.
+    /// Off by default: it can only pay on a real network card, and does nothing under TLS. It needs
+    /// Linux 6.1. Without that, or past the locked-memory limit, sends are copied as usual.
+    pub fn zero_copy_send(mut self, zero_copy: bool) -> Self {
+        self.config.zero_copy_send = zero_copy;
         self
     }
 

@@ -299,6 +299,8 @@ impl NodeProbe {
             fixed_read_bytes: report.fixed_read_bytes,
             received_bytes: report.received_bytes,
             copied_bytes: report.copied_bytes,
+            zero_copy_bytes: report.zero_copy_bytes,
+            encrypted: report.encrypted,
             connections: report.connections,
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),

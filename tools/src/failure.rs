@@ -40,7 +40,7 @@ mod tests {
     fn a_setting_is_named_by_its_flag() {
         let message = refusal_of("0.0.0.0:0");
         assert!(
-            message.ends_with("a shared secret (--secret-file), or --insecure to do without"),
+            message.ends_with("a shared secret (--secret-file) or certificates, or --insecure to do without"),
             "{message}"
         );
     }

@@ -4,19 +4,36 @@ use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tidegate::{Driver, Node, NodeBuilder};
+use tidegate::{Certificates, Compression, Driver, Node, NodeBuilder};
 
-use crate::units;
+use crate::{Exit, units};
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
+const MAX_PEM_BYTES: usize = 4 << 20;
 
 #[derive(Clone, Copy, clap::ValueEnum, Serialize, Deserialize)]
 pub enum DriverChoice {
     Auto,
     Uring,
     Poll,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum, Serialize, Deserialize)]
+pub enum CompressionChoice {
+    #[default]
+    None,
+    Lz4,
+}
+
+impl From<CompressionChoice> for Compression {
+    fn from(choice: CompressionChoice) -> Self {
+        match choice {
+            CompressionChoice::None => Self::None,
+            CompressionChoice::Lz4 => Self::Lz4,
+        }
+    }
 }
 
 #[derive(clap::Args)]
@@ -26,12 +43,27 @@ pub struct Args {
     /// A file that holds the shared secret
     #[arg(long, global = true, value_name = "FILE")]
     secret_file: Option<PathBuf>,
-    /// Listen beyond loopback without a secret
+    /// Use TLS, with the shared secret as the only credential
+    #[arg(long, global = true)]
+    encrypt: bool,
+    /// Use mutual TLS, with this PEM certificate chain
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, in PEM
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// The authorities that peers' certificates must come from, in PEM
+    #[arg(long, global = true, value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Listen beyond loopback without a secret or certificates
     #[arg(long, global = true)]
     insecure: bool,
     /// The TCP driver [default: auto]
     #[arg(long, global = true)]
     driver: Option<DriverChoice>,
+    /// Spread the channels of one peer over this many TCP connections
+    #[arg(long, global = true, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(64))]
+    connections: usize,
     /// The most memory for buffers [default: 256MiB]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
     memory_budget: Option<usize>,
@@ -40,10 +72,14 @@ pub struct Args {
     max_record: usize,
 }
 
-/// [`Args`] with the secret read.
+/// [`Args`] with the files read.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
     secret: Option<Vec<u8>>,
+    encrypt: bool,
+    /// The chain, the key and the authorities.
+    pem: Option<(Vec<u8>, Vec<u8>, Vec<u8>)>,
+    connections: usize,
     insecure: bool,
     pub driver: Option<DriverChoice>,
     budget_bytes: Option<usize>,
@@ -54,7 +90,22 @@ impl Args {
     pub fn load(self) -> Result<Settings> {
         let read =
             |path: PathBuf| read_secret(&path).with_context(|| format!("cannot use --secret-file {path:?}"));
+        let pem = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
+            (None, None, None) => None,
+            (Some(chain), Some(key), Some(authorities)) => {
+                let read = |flag, path| {
+                    read_up_to(path, MAX_PEM_BYTES).with_context(|| format!("cannot use {flag} {path:?}"))
+                };
+                Some((read("--tls-cert", chain)?, read("--tls-key", key)?, read("--tls-ca", authorities)?))
+            }
+            _ => bail!(Exit::Usage("--tls-cert, --tls-key and --tls-ca go together")),
+        };
+        let has_credential = pem.is_some() || self.secret_file.is_some();
+        ensure!(has_credential || !self.encrypt, Exit::Usage("--encrypt needs --secret-file"));
         Ok(Settings {
+            encrypt: self.encrypt,
+            pem,
+            connections: self.connections,
             secret: self.secret_file.map(read).transpose()?,
             insecure: self.insecure,
             driver: self.driver,
@@ -64,19 +115,28 @@ impl Args {
     }
 }
 
+fn read_up_to(path: &Path, most_bytes: usize) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)?.take(most_bytes as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= most_bytes, "it is larger than {most_bytes} bytes");
+    Ok(bytes)
+}
+
 /// Leaves out what editors add: a byte-order mark, and white space at either end.
 fn read_secret(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_SECRET_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= MAX_SECRET_BYTES, "it is larger than {MAX_SECRET_BYTES} bytes");
+    let bytes = read_up_to(path, MAX_SECRET_BYTES)?;
     let secret = units::without_bom(&bytes).trim_ascii();
     ensure!(!secret.is_empty(), "it is empty; fill it with `head -c 32 /dev/urandom | base64`");
     Ok(secret.to_vec())
 }
 
 impl Settings {
-    pub fn builder(&self) -> NodeBuilder {
+    pub fn builder(&self) -> Result<NodeBuilder> {
         let mut builder = Node::builder().insecure(self.insecure).max_record_bytes(self.max_record_bytes);
+        builder = builder.encrypt(self.encrypt).connections(self.connections);
+        if let Some((chain, key, authorities)) = &self.pem {
+            builder = builder.certificates(Certificates::from_pem(chain, key, authorities)?);
+        }
         match self.driver {
             Some(DriverChoice::Uring) => builder = builder.driver(Driver::Uring),
             Some(DriverChoice::Poll) => builder = builder.driver(Driver::Poll),
@@ -88,12 +148,12 @@ impl Settings {
         if let Some(bytes) = self.budget_bytes {
             builder = builder.memory_budget_bytes(bytes);
         }
-        builder
+        Ok(builder)
     }
 
     /// A node that only looks at others.
     pub fn observer(&self) -> Result<Node> {
-        Ok(self.builder().observable(false).start()?)
+        Ok(self.builder()?.observable(false).start()?)
     }
 }
 

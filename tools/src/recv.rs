@@ -49,7 +49,7 @@ fn print_line(out: &mut impl Write, record: &[u8]) -> io::Result<()> {
 }
 
 pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
-    let node = settings.builder().start()?;
+    let node = settings.builder()?.start()?;
     let mut gate = node.gate().name("recv").request_timeout(args.timeout);
     for address in &args.addresses {
         gate = gate.channel(address, &args.partition, args.subpartition);

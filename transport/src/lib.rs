@@ -31,11 +31,13 @@ pub use channel::{CommandSender, EndReason, Ending, GateShared, Position, Produc
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result};
 pub use io::CallerDriver;
 pub use node::budget::{Budget, Charge};
-pub use node::config::{Config, Driver};
+pub use node::config::{Compression, Config, Driver};
 pub use node::gate::{ChannelSpec, Request};
-pub use node::partition::{PublishedPartition, SubpartitionStatus, TaskEventHandler};
+pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};
 pub use node::sizing::PoolRequest;
 pub use node::state::{NodeReport, NodeState};
+#[cfg(feature = "tls")]
+pub use node::tls::Certificates;
 pub use peer::{Features, Peer, Transport};
 pub use runtime::{NodeHandle, NodeRuntime};
 

@@ -12,6 +12,8 @@ pub const CONNECTION_CHANNELS: usize = 65_535;
 pub const PARKED_REQUESTS: usize = 262_144;
 /// Peers connected at once.
 pub const CONNECTIONS: usize = 4096;
+/// TCP connections that the channels to one peer are spread over.
+pub const PEER_CONNECTIONS: usize = 64;
 /// Connections that have not finished their handshake.
 pub const HANDSHAKES: usize = 256;
 /// The name of a partition or a gate.

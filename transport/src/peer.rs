@@ -40,8 +40,10 @@ impl Features {
     pub const REFUNDS: Self = Self(1 << 0);
     /// Barriers and their announcements carry [flags](crate::record::barrier_flags).
     pub const BARRIER_FLAGS: Self = Self(1 << 1);
+    /// Data frames may be packed with LZ4.
+    pub const LZ4: Self = Self(1 << 2);
     /// What this build offers.
-    pub const SUPPORTED: Self = Self(Self::REFUNDS.0 | Self::BARRIER_FLAGS.0);
+    pub const SUPPORTED: Self = Self(Self::REFUNDS.0 | Self::BARRIER_FLAGS.0 | Self::LZ4.0);
 
     /// Whether every part of `other` is in this set.
     pub fn contains(self, other: Self) -> bool {

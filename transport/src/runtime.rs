@@ -15,7 +15,7 @@ use crate::{
     Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
 use crate::{
-    NodeReport, NodeState, PoolRequest, PublishedPartition, Result, RetryPolicy, TaskEventHandler, lock, node,
+    NodeReport, NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy, lock, node,
 };
 
 /// A running node. Dropping it shuts the node down.
@@ -65,7 +65,7 @@ impl NodeRuntime {
         name: &str,
         request: PoolRequest,
         interval: Option<Duration>,
-        on_task_event: Option<TaskEventHandler>,
+        options: PublishOptions,
     ) -> Result<(Writer, Arc<PublishedPartition>)> {
         let state = &self.handle.state;
         let failed = |error| Error::os(format_args!("open partition \"{name}\""), &error);
@@ -75,7 +75,7 @@ impl NodeRuntime {
             Some(_) => FlushMode::Timer(self.flusher.waker().map_err(failed)?),
         };
         let writer = request.open(&state.budget, &state.pools, name, state.config.huge_pages, mode)?;
-        let published = state.publish(name, writer.shared(), on_task_event)?;
+        let published = state.publish(name, writer.shared(), options)?;
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
             self.flusher.watch(writer.shared(), interval);
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
-use tidegate_transport::{Error, ErrorExt, PoolRequest, Result, TaskEventHandler, limits};
+use tidegate_transport::{Compression, Error, ErrorExt, PoolRequest, PublishOptions, Result, limits};
 
 use super::round_robin::RoundRobin;
 use super::waiting::Waiter;
@@ -60,7 +60,7 @@ pub struct PartitionBuilder {
     flush: Flush,
     key_groups: Option<usize>,
     random_first_turn: bool,
-    on_task_event: Option<TaskEventHandler>,
+    options: PublishOptions,
 }
 
 impl PartitionBuilder {
@@ -79,7 +79,7 @@ impl PartitionBuilder {
             flush: Flush::default(),
             key_groups: None,
             random_first_turn: false,
-            on_task_event: None,
+            options: PublishOptions::default(),
         }
     }
 
@@ -99,6 +99,13 @@ impl PartitionBuilder {
     /// When records become visible.
     pub fn flush(mut self, flush: Flush) -> Self {
         self.flush = flush;
+        self
+    }
+
+    /// Compresses the records on TCP, for consumers whose node can unpack them. It stops by itself
+    /// while they do not shrink, or while the link is faster than the compressor. Off by default.
+    pub fn compression(mut self, compression: Compression) -> Self {
+        self.options.compression = compression;
         self
     }
 
@@ -143,13 +150,13 @@ impl PartitionBuilder {
     /// subpartition and the payload. It runs on the node's control thread, so it must not block.
     /// If it panics, the partition fails.
     pub fn on_task_event(mut self, handler: impl Fn(usize, &[u8]) + Send + Sync + 'static) -> Self {
-        self.on_task_event = Some(Box::new(handler));
+        self.options.on_task_event = Some(Box::new(handler));
         self
     }
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { node, name, mut pool, flush, key_groups, random_first_turn, on_task_event } = self;
+        let Self { node, name, mut pool, flush, key_groups, random_first_turn, options } = self;
         check_name(&name)?;
         for (setting, value, range) in [
             ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
@@ -183,7 +190,7 @@ impl PartitionBuilder {
         pool.alignment = pool.alignment.max(4);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
-        let (writer, published) = node.runtime.publish(&name, pool, interval, on_task_event)?;
+        let (writer, published) = node.runtime.publish(&name, pool, interval, options)?;
         let probe = node.probe.partitions.add(&published);
         let writer = PartitionWriter::new(
             writer,

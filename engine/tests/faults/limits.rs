@@ -134,7 +134,8 @@ fn a_frame_over_the_limit_is_refused_on_its_header_alone() {
         let mut peer = TcpStream::connect(socket_of(&pair.address)).unwrap();
         assert_eq!(shake_hands(&mut peer), Status::Accepted);
         peer.write_all(&[choice::KEEP]).and_then(|()| peer.read_exact(&mut [0])).unwrap();
-        let kind = Kind::Data { alignment: 4, sequence: 0, records: 1, remaining: 0, backlog: 0 };
+        let kind =
+            Kind::Data { alignment: 4, sequence: 0, records: 1, remaining: 0, backlog: 0, packed: false };
         let header = Header { kind, channel: 1, pad: 0, len: limits::FRAME_BYTES as u32 + 4 };
         peer.write_all(&header.encode()).unwrap();
         let goodbye = read_until_closed(&mut peer);

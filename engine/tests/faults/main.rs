@@ -7,6 +7,8 @@ mod common;
 mod support;
 
 mod addresses;
+mod compression;
+mod connections;
 mod crowds;
 mod deaths;
 mod descriptors;
@@ -21,6 +23,9 @@ mod shutdown;
 mod soak;
 mod socket_files;
 mod strangers;
+#[cfg(feature = "tls")]
+mod tls;
 mod uring;
 mod users;
 mod wakeups;
+mod zero_copy;

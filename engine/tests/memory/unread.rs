@@ -45,7 +45,8 @@ fn unread(len: usize, limit: u64, kind: impl Fn(u32) -> Kind) -> [isize; 3] {
 #[test]
 fn unread_frames_take_little_more_heap_than_their_credit() {
     let event = |sequence| Kind::Event { tag: tag::USER, sequence, value: 0 };
-    let data = |sequence| Kind::Data { alignment: 4, sequence, records: 1, remaining: 0, backlog: 0 };
+    let data =
+        |sequence| Kind::Data { alignment: 4, sequence, records: 1, remaining: 0, backlog: 0, packed: false };
     for len in (0..40).chain((40..2000).step_by(37)) {
         let events = unread(len, MIN_CREDIT_BYTES + EVENT_OVERDRAFT_BYTES, event);
         for [credit_bytes, unread_bytes, read_bytes] in

@@ -36,6 +36,7 @@ fn shake_hands(stream: &mut (impl Read + Write), role: Role) {
     let hello = Hello {
         purpose: Purpose::Channels,
         features: tidegate_transport::Features::NONE,
+        connections: 0,
         has_secret: false,
         liveness_timeout: LIVENESS_TIMEOUT,
         incarnation: fastrand::u128(..),

@@ -59,7 +59,14 @@ impl Victim {
 }
 
 fn data(sequence: u32, remaining: u32) -> Kind {
-    Kind::Data { alignment: 4, sequence, records: (remaining == 0).into(), remaining, backlog: 0 }
+    Kind::Data {
+        alignment: 4,
+        sequence,
+        records: (remaining == 0).into(),
+        remaining,
+        backlog: 0,
+        packed: false,
+    }
 }
 
 fn event(tag: u8, sequence: u32) -> Kind {

@@ -100,6 +100,9 @@ pub struct Options {
     /// Each partition's pool [default: the library's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
     pub pool: Option<usize>,
+    /// Compress on TCP, where it pays
+    #[arg(long, global = true, value_name = "METHOD", default_value = "none")]
+    pub compress: crate::node::CompressionChoice,
     /// Test against `tidegate perf serve` at this address
     #[arg(long, global = true, value_name = "ADDRESS")]
     pub connect: Option<Address>,

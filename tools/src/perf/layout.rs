@@ -34,6 +34,7 @@ fn divide(case: &Case, args: &Args, has_io_threads: bool) -> Vec<Vec<Task>> {
         size_bytes: case.size_bytes,
         subpartitions,
         pool_bytes: args.options.pool,
+        compress: args.options.compress,
         spin: args.options.wait == Wait::Spin,
         cpu: None,
         output,

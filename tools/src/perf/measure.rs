@@ -88,7 +88,7 @@ pub fn run(
     for job in &layout.jobs {
         match (&job.host, &layout.server) {
             (None, Some(server)) => {
-                crew.add_server(visitor.insert(settings.builder().start()?), server)?;
+                crew.add_server(visitor.insert(settings.builder()?.start()?), server)?;
             }
             _ => crew.add_process()?,
         }

@@ -66,6 +66,9 @@ pub struct Tuning {
     /// TCP congestion control, such as cubic
     #[arg(long, global = true, value_name = "NAME")]
     congestion_control: Option<String>,
+    /// Send from the pool without a copy, through io_uring
+    #[arg(long, global = true)]
+    zero_copy_send: bool,
     /// Ask for huge pages
     #[arg(long, global = true)]
     huge_pages: bool,
@@ -73,7 +76,8 @@ pub struct Tuning {
 
 impl Tuning {
     pub fn start(&self, settings: &node::Settings, listen: Option<Address>) -> Result<Node> {
-        let mut builder = settings.builder().caller_driven(self.caller_driven);
+        let mut builder =
+            settings.builder()?.caller_driven(self.caller_driven).zero_copy_send(self.zero_copy_send);
         if self.huge_pages {
             builder = builder.huge_pages(true);
         }
@@ -111,6 +115,8 @@ pub struct Task {
     /// Of every partition that this task writes or reads.
     pub subpartitions: usize,
     pub pool_bytes: Option<usize>,
+    #[serde(default)]
+    pub compress: node::CompressionChoice,
     pub spin: bool,
     pub cpu: Option<usize>,
     /// The partition to write.

@@ -116,7 +116,8 @@ fn open_partition(node: &Node, task: &Task) -> Result<Option<Partition>> {
     let Some(name) = &task.output else {
         return Ok(None);
     };
-    let mut builder = node.partition(name).subpartitions(task.subpartitions);
+    let mut builder =
+        node.partition(name).subpartitions(task.subpartitions).compression(task.compress.into());
     if let Some(bytes) = task.pool_bytes {
         builder = builder.pool_bytes(bytes);
     }

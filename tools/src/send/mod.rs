@@ -49,6 +49,9 @@ pub struct Args {
     /// The character between fields [default: a tab]
     #[arg(long, value_name = "C", requires = "key_field")]
     delimiter: Option<char>,
+    /// Compress on TCP, where it pays
+    #[arg(long, value_name = "METHOD", default_value = "none")]
+    compress: node::CompressionChoice,
     /// The input [default: standard input, as does -]
     file: Option<PathBuf>,
 }
@@ -134,8 +137,8 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
         By::Broadcast => Route::Broadcast,
     };
     let input = open_input(args)?;
-    let node = settings.builder().listen(&args.listen).start()?;
-    let partition = node.partition(&args.partition);
+    let node = settings.builder()?.listen(&args.listen).start()?;
+    let partition = node.partition(&args.partition).compression(args.compress.into());
     let mut output = Output {
         partition: partition.subpartitions(args.subpartitions).open()?,
         route,

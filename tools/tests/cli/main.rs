@@ -4,4 +4,5 @@ mod host;
 mod observe;
 mod perf;
 mod support;
+mod tls;
 mod transfer;

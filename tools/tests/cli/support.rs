@@ -54,7 +54,7 @@ pub fn start_after(setup: &str, arguments: &str) -> Process {
     spawn(Command::new("sh").args(["-c", &script, env!("CARGO_BIN_EXE_tidegate")]))
 }
 
-fn spawn(command: &mut Command) -> Process {
+pub fn spawn(command: &mut Command) -> Process {
     let mut child =
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     Process {

@@ -7,19 +7,22 @@ use std::io;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
+use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, send};
 use super::listen::Listener;
 use super::local_peer::LocalPeer;
 use super::mailbox::{Established, PeerSocket};
+use super::net_socket::Secured;
 use super::tasks::{Task, TaskContext};
 use crate::node::state::random;
 use crate::proto::control::Input;
-use crate::proto::handshake::{Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice};
+use crate::proto::handshake::{
+    BINDING_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice,
+};
 use crate::{Error, ErrorExt, ErrorKind, Result, Transport, limits};
 
 /// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
@@ -27,7 +30,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 /// How long a client that has sent nothing keeps its place while others wait. A node sends its hello
 /// as soon as it is connected.
 const SILENT_GRACE: Duration = Duration::from_millis(100);
-/// Likewise for one that has sent its hello, and needs two more round trips.
+/// Likewise for one that has sent its hello, or that of TLS, and needs a few more round trips.
 const HELLO_GRACE: Duration = Duration::from_secs(2);
 
 /// A handshake in progress.
@@ -149,19 +152,24 @@ struct Answer {
 }
 
 impl Answer {
+    fn on_hello(&self) {
+        self.progress.evictable_at.set(Instant::now() + HELLO_GRACE);
+    }
+
     /// The handshake up to the welcome. `admit` has the last word on a peer that knows the secret.
     /// Returns `None` if the peer only came to inspect.
     async fn greet(
         &self,
         stream: &mut impl AsyncSocket,
+        binding: Option<[u8; BINDING_BYTES]>,
         peer: &str,
         offer: u128,
         admit: impl FnOnce(&Hello) -> Status,
     ) -> Result<Option<Hello>> {
         let node = &self.context.node;
-        let greeting = Greeting(node);
+        let greeting = Greeting { node, binding };
         let dialer = greeting.receive(stream, peer).await?;
-        self.progress.evictable_at.set(Instant::now() + HELLO_GRACE);
+        self.on_hello();
         // Even a peer of another version gets a hello, from which it can tell what is wrong.
         let listener = greeting.send(stream, peer, Purpose::Channels, 0).await?;
         let hello = greeting.check(&dialer, peer)?;
@@ -169,7 +177,7 @@ impl Answer {
         stream.read_exact(&mut proof).await.map_err(lost(peer))?;
         let transcript = Transcript { dialer, listener };
         let status = match hello.purpose {
-            _ if !transcript.verify(Role::Dialer, greeting.secret(), &proof) => Status::WrongSecret,
+            _ if !transcript.verify(Role::Dialer, &greeting.secret(), &proof) => Status::WrongSecret,
             Purpose::Inspect if !node.config.observable => Status::NotObservable,
             _ if self.context.connections.borrow().len() >= limits::CONNECTIONS => Status::TooManyPeers,
             _ => admit(&hello),
@@ -177,39 +185,45 @@ impl Answer {
         let mut welcome = Welcome { status, pid: 0, token: 0, proof: [0; PROOF_BYTES] };
         if status == Status::Accepted {
             let token = if hello.purpose == Purpose::Upgrade { offer } else { 0 };
-            let proof = transcript.prove(Role::Listener, greeting.secret());
+            let proof = transcript.prove(Role::Listener, &greeting.secret());
             welcome = Welcome { status, pid: std::process::id(), token, proof };
         }
-        stream.write_all(&welcome.encode()).await.map_err(lost(peer))?;
+        send(stream, &welcome.encode(), peer).await?;
         if status != Status::Accepted {
             return Err(Error::new(ErrorKind::Denied, format!("{peer}: {status:?}")));
         }
         if hello.purpose == Purpose::Inspect {
             let body = (node.describe)(node.report());
             let snapshot = [&(body.len() as u64).to_le_bytes()[..], &body].concat();
-            return stream.write_all(&snapshot).await.map(|()| None).map_err(lost(peer));
+            return send(stream, &snapshot, peer).await.map(|()| None);
         }
         Ok(Some(hello))
     }
 
-    async fn tcp(self, mut stream: TcpStream, name: String, upgrades: bool) -> Result<()> {
+    async fn tcp(self, socket: TcpStream, name: String, upgrades: bool) -> Result<()> {
         let context = &*self.context;
+        let mut secured = Secured::accept(&context.node, socket, &name, || self.on_hello()).await?;
+        let stream = &mut secured.stream;
         let token = Token(context, if upgrades { u128::from_le_bytes(random()?) | 1 } else { 0 });
         let offer = |_: &Hello| {
             context.tokens.borrow_mut().extend((token.1 != 0).then_some(token.1));
             Status::Accepted
         };
-        let Some(hello) = self.greet(&mut stream, &name, token.1, offer).await? else { return Ok(()) };
-        let wanted = stream.read_u8().await.map_err(lost(&name))? == choice::KEEP;
+        let Some(hello) = self.greet(stream, secured.binding, &name, token.1, offer).await? else {
+            return Ok(());
+        };
+        let wanted = stream.read_u8().await.map_err(lost(&name))?;
         // Whichever connection stays, this peer has now passed a listener.
         let admitted = context.peers.borrow_mut().admit(hello.incarnation);
         admitted.into_iter().for_each(|id| context.mailbox.input(Input::Admitted(id)));
-        let reservation = wanted.then(|| context.reserve(hello.incarnation)).flatten();
-        stream.write_u8(choice::of(reservation.is_some())).await.map_err(lost(&name))?;
-        let Some(reservation) = reservation else { return Ok(()) };
-        let socket = PeerSocket::Tcp(stream.into_std().map_err(cannot_set_up)?, hello.liveness_timeout);
-        let peer = hello.peer(name, Transport::Tcp);
-        context.establish(Established { id: reservation.id, socket, peer, accepted: true }).await
+        let reserve = || context.reserve(hello.incarnation, secured.certificate.take());
+        let reservation = (wanted == choice::KEEP).then(reserve).flatten();
+        let extra = (wanted == choice::EXTRA).then(|| context.node.new_id());
+        let id = reservation.as_ref().map(|reservation| reservation.id).or(extra);
+        send(stream, &[choice::of(id.is_some())], &name).await?;
+        let Some(id) = id else { return Ok(()) };
+        let (socket, peer) = (secured.into_peer_socket(&hello, &name)?, hello.peer(name, Transport::Tcp));
+        context.establish(Established { id, socket, peer, accepted: true }).await
     }
 
     async fn unix(self, mut stream: UnixStream, needs_token: bool) -> Result<()> {
@@ -227,7 +241,7 @@ impl Answer {
                 Status::Accepted
             }
         };
-        let greeted = self.greet(&mut stream, &process.name(None), 0, admit).await;
+        let greeted = self.greet(&mut stream, None, &process.name(None), 0, admit).await;
         let explained = greeted.map_err(|error| match &process.refusal {
             Some(why) => error.reworded(error.kind(), why),
             None => error,

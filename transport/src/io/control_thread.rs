@@ -16,6 +16,7 @@ use super::io_thread::IoThread;
 use super::listen::Listener;
 use super::mailbox::{ControlCommand, Established, IoEvent, Mailbox, PeerSocket};
 use super::tasks::{Task, TaskContext};
+use super::tcp::TcpConnection;
 use super::unix::UnixConnection;
 use super::{CallerDriver, accept, dial, listen, relay};
 use crate::proto::Connection;
@@ -131,6 +132,9 @@ impl ControlThread {
         let context = self.context.clone();
         match command {
             Some(ControlCommand::Input(input)) => self.feed(input),
+            // Its handshake was given up meanwhile, and has lost its place among the peers. Kept all the
+            // same, the connection could never be found, and the peer would refuse every other.
+            Some(ControlCommand::Establish(_, reply)) if reply.is_closed() => {}
             Some(ControlCommand::Establish(connection, reply)) => _ = reply.send(self.establish(connection)),
             Some(ControlCommand::Io(thread, event)) => self.on_io_event(thread, event),
             Some(ControlCommand::Sync(reply)) => _ = reply.send(()),
@@ -202,12 +206,17 @@ impl ControlThread {
                     .map_err(|error| Error::os("set up a connection", &error))?;
                 (Served::Unix(connection), Medium::Unix(socket))
             }
-            PeerSocket::Tcp(socket, peer_timeout) => {
+            PeerSocket::Tcp { socket, stream, liveness_timeout: peer_timeout } => {
                 let own_timeout = self.context.node.config.liveness_timeout;
                 let connection = Connection::new(peer.name.as_str().into(), own_timeout, peer_timeout);
-                let connection = Box::new(connection.with_features(peer.features));
+                let connection = TcpConnection::new(
+                    socket,
+                    stream,
+                    connection.with_features(peer.features),
+                    Instant::now(),
+                );
                 let (index, thread) = self.least_loaded_io_thread()?;
-                thread.command(IoCommand::Adopt(id, socket, connection));
+                thread.command(IoCommand::Adopt(id, Box::new(connection)));
                 (Served::Tcp { thread: index, peer: peer.clone() }, Medium::Tcp(thread.signals().clone()))
             }
         };

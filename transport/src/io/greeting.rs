@@ -1,23 +1,39 @@
 //! What both sides of a handshake do on their socket.
 
+use std::borrow::Cow;
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::node::state::{NodeState, random};
-use crate::proto::handshake::{HELLO_BYTES, Hello, Purpose, check_magic};
+use crate::proto::handshake::{BINDING_BYTES, HELLO_BYTES, Hello, Purpose, bound_secret, check_magic};
 use crate::{Config, Error, ErrorExt, ErrorKind, Features, Result};
 
 pub(super) trait AsyncSocket: AsyncRead + AsyncWrite + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Unpin> AsyncSocket for T {}
 
-/// The error of a connection that failed before it was up. It is worth another try.
+/// The error of a connection that failed before it was up. Unless TLS refused it, it is worth another try.
 pub(super) fn lost(peer: &str) -> impl Fn(io::Error) -> Error {
-    move |error| match error.raw_os_error() {
-        Some(libc::EMFILE) => Error::os(format_args!("connect to {peer}"), &error),
-        _ => Error::new(ErrorKind::Unreachable, format!("cannot reach {peer}: {error}")).caused_by(&error),
+    move |error| {
+        #[cfg(feature = "tls")]
+        if let Some(refusal) = crate::proto::tls::explain_io(&error, peer) {
+            return refusal;
+        }
+        let unreachable =
+            |cause: &str| Error::new(ErrorKind::Unreachable, format!("cannot reach {peer}: {cause}"));
+        match error.raw_os_error() {
+            Some(libc::EMFILE) => Error::os(format_args!("connect to {peer}"), &error),
+            _ if error.kind() == io::ErrorKind::UnexpectedEof => unreachable("it closed the connection"),
+            _ => unreachable(&error.to_string()).caused_by(&error),
+        }
     }
+}
+
+/// Writes `bytes`, all the way to the socket.
+pub(super) async fn send(stream: &mut impl AsyncSocket, bytes: &[u8], peer: &str) -> Result<()> {
+    stream.write_all(bytes).await.map_err(lost(peer))?;
+    stream.flush().await.map_err(lost(peer))
 }
 
 pub(super) fn cannot_set_up(error: io::Error) -> Error {
@@ -35,11 +51,17 @@ pub(super) fn tune(socket: &socket2::Socket, config: &Config) -> Result<()> {
     })
 }
 
-pub(super) struct Greeting<'a>(pub(super) &'a NodeState);
+pub(super) struct Greeting<'a> {
+    pub(super) node: &'a NodeState,
+    /// What stands for the connection's TLS session, if it has one.
+    pub(super) binding: Option<[u8; BINDING_BYTES]>,
+}
 
 impl Greeting<'_> {
-    pub(super) fn secret(&self) -> &[u8] {
-        self.0.config.secret.as_deref().unwrap_or_default()
+    /// What the proofs on this connection are made from.
+    pub(super) fn secret(&self) -> Cow<'_, [u8]> {
+        let secret = self.node.config.secret.as_deref().unwrap_or_default();
+        self.binding.map_or(secret.into(), |binding| bound_secret(secret, &binding).to_vec().into())
     }
 
     /// Sends this node's hello, and returns its bytes.
@@ -53,14 +75,15 @@ impl Greeting<'_> {
         let hello = Hello {
             purpose,
             features: Features::SUPPORTED,
-            has_secret: self.0.config.secret.is_some(),
-            liveness_timeout: self.0.config.liveness_timeout,
-            incarnation: self.0.incarnation,
+            has_secret: self.node.config.secret.is_some(),
+            connections: self.node.config.connections as u8,
+            liveness_timeout: self.node.config.liveness_timeout,
+            incarnation: self.node.incarnation,
             nonce: random()?,
             token,
         };
         let bytes = hello.encode();
-        stream.write_all(&bytes).await.map(|()| bytes).map_err(lost(peer))
+        send(stream, &bytes, peer).await.map(|()| bytes)
     }
 
     /// Reads the peer's hello, and gives up at the first byte that shows it is not one.
@@ -72,7 +95,7 @@ impl Greeting<'_> {
         let (mut bytes, mut filled) = ([0; HELLO_BYTES], 0);
         while filled < HELLO_BYTES {
             match stream.read(&mut bytes[filled..]).await.map_err(lost(peer))? {
-                0 => return Err(lost(peer)(io::Error::other("it closed the connection"))),
+                0 => return Err(lost(peer)(io::ErrorKind::UnexpectedEof.into())),
                 len => filled += len,
             }
             check_magic(&bytes[..filled], peer)?;
@@ -82,6 +105,6 @@ impl Greeting<'_> {
 
     pub(super) fn check(&self, bytes: &[u8; HELLO_BYTES], peer: &str) -> Result<Hello> {
         let hello = Hello::decode(bytes, peer)?;
-        hello.check_secret(self.0.config.secret.is_some(), peer).map(|()| hello)
+        hello.check_secret(self.node.config.secret.is_some(), peer).map(|()| hello)
     }
 }

@@ -1,7 +1,7 @@
 //! All that an I/O thread does apart from waiting and reading: commands, signals, writes and ticks.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -12,10 +12,10 @@ use tidegate_shm::Doorbell;
 
 use super::mailbox::IoEvent;
 use super::slabs::RecvSlabs;
-use super::tcp::TcpConnection;
+use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
-use crate::proto::{Connection, ConnectionCommand, IoSignals, RecvBuffer};
+use crate::proto::{Connection, ConnectionCommand, IoSignals};
 use crate::{Error, ErrorExt, Escaped, NodeState, limits};
 
 /// A read this large is part of a stream, whose next bytes are probably on their way.
@@ -26,7 +26,7 @@ const STREAM_POLL: Duration = Duration::from_micros(50);
 /// What the control thread asks of an I/O thread.
 pub(super) enum IoCommand {
     /// Take a connection whose handshake is over.
-    Adopt(ConnectionId, TcpStream, Box<Connection>),
+    Adopt(ConnectionId, Box<TcpConnection>),
     Connection(ConnectionId, ConnectionCommand),
     /// Close a connection at once.
     Abort(ConnectionId, Error),
@@ -56,11 +56,13 @@ pub(super) struct IoLoop {
     pub(super) node: Arc<NodeState>,
     inbox: Arc<IoInbox>,
     events: EventSender,
-    connections: HashMap<ConnectionId, TcpConnection>,
+    pub(super) connections: HashMap<ConnectionId, TcpConnection>,
+    /// Connections that are down while the kernel still reads their rings, which must stay lent until then.
+    draining: HashMap<ConnectionId, (Box<Connection>, LentWrites)>,
     entries: Vec<EntryUse>,
     signalled: Vec<usize>,
     /// Connections that the driver has yet to take up.
-    pub(super) adopted: Vec<(ConnectionId, Arc<TcpStream>)>,
+    pub(super) adopted: Vec<(ConnectionId, Arc<TcpStream>, ReadBuffers)>,
     pub(super) slabs: RecvSlabs,
     registered_bytes: u64,
     next_tick: Option<Instant>,
@@ -75,6 +77,7 @@ impl IoLoop {
             inbox,
             events,
             connections: HashMap::default(),
+            draining: HashMap::default(),
             entries: Vec::new(),
             signalled: Vec::new(),
             adopted: Vec::new(),
@@ -91,7 +94,7 @@ impl IoLoop {
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.stop_by.is_some() && self.connections.is_empty()
+        self.stop_by.is_some() && self.connections.is_empty() && self.draining.is_empty()
     }
 
     /// `None` if the connection is gone, else whether it waits for its socket to drain.
@@ -134,13 +137,17 @@ impl IoLoop {
 
     fn handle(&mut self, command: IoCommand) {
         match command {
-            IoCommand::Adopt(id, socket, protocol) => {
-                log!(DEBUG, "connection to {} is up", Escaped(protocol.peer()));
-                let connection = TcpConnection::new(socket, protocol, Instant::now());
+            IoCommand::Adopt(id, connection) => {
+                log!(DEBUG, "connection to {} is up", Escaped(connection.protocol.peer()));
                 self.next_tick = self.next_tick.into_iter().chain([connection.next_tick]).min();
-                self.adopted.push((id, connection.socket.clone()));
-                self.connections.insert(id, connection);
+                let (socket, mut buffers) = (connection.socket.clone(), connection.read_buffers());
+                self.connections.insert(id, *connection);
                 self.node.counters.connections.fetch_add(1, Relaxed);
+                if !buffers.wrapped.is_empty() {
+                    // The handshake may have read the first frames into the stream.
+                    self.receive(id, &mut buffers, 0).unwrap_or_else(|error| self.fail(id, error));
+                }
+                self.adopted.push((id, socket, buffers));
             }
             IoCommand::Connection(id, command) => {
                 match command {
@@ -182,14 +189,14 @@ impl IoLoop {
         self.node.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);
     }
 
-    /// Writes one batch on each connection. True if any has more that it could write at once.
-    pub(super) fn send(&mut self) -> bool {
+    /// Writes one batch on each connection that is `due`. True if any has more that it could write at once.
+    pub(super) fn send(&mut self, due: impl Fn(&TcpConnection) -> bool) -> bool {
         let (mut more, mut failed) = (false, Vec::new());
         for (id, connection) in &mut self.connections {
-            if connection.can_send() {
+            if connection.can_send() && due(connection) {
                 failed.extend(connection.send().err().map(|error| (*id, error)));
-                more |= connection.can_send();
             }
+            more |= connection.can_send();
             if self.stop_by.is_some() {
                 connection.finish_writing();
             }
@@ -198,40 +205,82 @@ impl IoLoop {
         more
     }
 
+    /// The kernel has stopped reading the bytes of a write that was not copied.
+    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver lends"))]
+    pub(super) fn on_notice(&mut self, id: ConnectionId, write: WriteId) {
+        if let Some(TcpConnection { protocol, lent, .. }) = self.connections.get_mut(&id) {
+            protocol.on_reusable(lent.on_notice(write));
+        } else if let Some((_, lent)) = self.draining.get_mut(&id) {
+            lent.on_notice(write);
+            if lent.is_empty() {
+                (self.events)(IoEvent::Discard(Box::new(self.draining.remove(&id))));
+            }
+        }
+    }
+
     /// Where the next read of `id` goes, and the index of that slab if it is one of the pool.
     pub(super) fn space<'b>(
         &mut self,
         id: ConnectionId,
-        buffer: &'b mut RecvBuffer,
+        buffers: &'b mut ReadBuffers,
     ) -> (&'b mut [u8], Option<usize>) {
+        if !buffers.wrapped.is_empty() {
+            return (&mut buffers.wrapped, None);
+        }
         let receiving =
             self.connections.get(&id).is_some_and(|connection| connection.protocol.is_receiving());
-        buffer.space(self.slabs.pool.as_mut().filter(|_| receiving))
+        buffers.frames.space(self.slabs.pool.as_mut().filter(|_| receiving))
     }
 
     /// Handles the outcome of a read into [`IoLoop::space`].
-    pub(super) fn on_read(&mut self, id: ConnectionId, buffer: &mut RecvBuffer, outcome: io::Result<usize>) {
-        let Some(TcpConnection { protocol, .. }) = self.connections.get_mut(&id) else { return };
+    pub(super) fn on_read(
+        &mut self,
+        id: ConnectionId,
+        buffers: &mut ReadBuffers,
+        outcome: io::Result<usize>,
+    ) {
+        let Some(TcpConnection { protocol, .. }) = self.connections.get(&id) else { return };
         let outcome = match outcome {
             Ok(0) => Err(Error::peer_lost(protocol.peer(), "the connection was closed")),
-            Ok(len) => {
-                buffer.filled(len);
-                let now = Instant::now();
-                if len >= STREAM_READ_BYTES {
-                    self.poll_until = Some(now + STREAM_POLL);
-                }
-                let deliver = |message, len| (self.events)(IoEvent::Message(id, message, len));
-                let outcome = protocol.receive(buffer, self.slabs.pool.as_ref(), now, deliver);
-                self.node.counters.received_bytes.fetch_add(len as u64, Relaxed);
-                self.node.counters.copied_bytes.fetch_add(protocol.take_copied_bytes(), Relaxed);
-                outcome
-            }
+            Ok(len) => self.receive(id, buffers, len),
             Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
                 Ok(())
             }
             Err(error) => Err(Error::peer_lost(protocol.peer(), &error).caused_by(&error)),
         };
         outcome.unwrap_or_else(|error| self.fail(id, error));
+    }
+
+    /// Hands the `len` bytes of one read to the protocol.
+    fn receive(&mut self, id: ConnectionId, buffers: &mut ReadBuffers, len: usize) -> crate::Result<()> {
+        let Some(TcpConnection { protocol, stream, .. }) = self.connections.get_mut(&id) else {
+            return Ok(());
+        };
+        let (now, counters) = (Instant::now(), &self.node.counters);
+        if len >= STREAM_READ_BYTES {
+            self.poll_until = Some(now + STREAM_POLL);
+        }
+        counters.received_bytes.fetch_add(len as u64, Relaxed);
+        let mut wrapped = buffers.wrapped.get(..len).unwrap_or_default();
+        loop {
+            let (filled_bytes, unwrapped_bytes) = match stream {
+                None => (len, 0),
+                Some(stream) => {
+                    let pool = self.slabs.pool.as_mut().filter(|_| protocol.is_receiving());
+                    match stream.unwrap(&mut wrapped, buffers.frames.space(pool).0)? {
+                        0 => return Ok(()),
+                        len => (len, len as u64),
+                    }
+                }
+            };
+            buffers.frames.filled(filled_bytes);
+            let deliver = |message, len| (self.events)(IoEvent::Message(id, message, len));
+            let outcome = protocol.receive(&mut buffers.frames, self.slabs.pool.as_ref(), now, deliver);
+            counters.copied_bytes.fetch_add(protocol.take_copied_bytes() + unwrapped_bytes, Relaxed);
+            if outcome.is_err() || stream.is_none() {
+                return outcome;
+            }
+        }
     }
 
     /// Whether the driver should give way to other threads and look again, and not sleep yet.
@@ -268,10 +317,16 @@ impl IoLoop {
         self.report_down(id, connection, error);
     }
 
-    fn report_down(&self, id: ConnectionId, connection: TcpConnection, error: Error) {
+    fn report_down(&mut self, id: ConnectionId, connection: TcpConnection, error: Error) {
+        let TcpConnection { socket, protocol, lent, .. } = connection;
+        drop(socket);
         self.node.counters.connections.fetch_sub(1, Relaxed);
         (self.events)(IoEvent::Down(id, error));
-        (self.events)(IoEvent::Discard(connection.protocol));
+        if lent.is_empty() {
+            (self.events)(IoEvent::Discard(protocol));
+        } else {
+            self.draining.insert(id, (protocol, lent));
+        }
     }
 }
 
@@ -280,8 +335,9 @@ impl Drop for IoLoop {
         self.node.counters.registered_bytes.fetch_sub(self.registered_bytes, Relaxed);
         // Only a failed driver leaves connections behind.
         for (id, connection) in std::mem::take(&mut self.connections) {
-            let _ = connection.socket.shutdown(Shutdown::Both);
+            connection.shut_down();
             self.report_down(id, connection, Error::panicked("the I/O thread"));
         }
+        self.draining.drain().for_each(|(_, (protocol, _))| (self.events)(IoEvent::Discard(protocol)));
     }
 }

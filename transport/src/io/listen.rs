@@ -47,8 +47,9 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
                 let ip = resolved.ip();
                 log!(WARN, "{host} stands for {ip} here, so no other host can reach {address}; {advice}");
             }
-        } else if node.config.secret.is_none() && !node.config.insecure {
-            let advice = "beyond loopback it needs a shared `secret`, or `insecure` to do without";
+        } else if !node.config.authenticates() && !node.config.insecure {
+            let advice =
+                "beyond loopback it needs a shared `secret` or certificates, or `insecure` to do without";
             return Err(Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {advice}")));
         }
         let socket =

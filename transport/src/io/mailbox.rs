@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use tidegate_shm::Doorbell;
 use tokio::sync::{mpsc, oneshot};
 
+use crate::proto::Stream;
 use crate::proto::control::{ConnectionId, Input};
 use crate::proto::message::Message;
 use crate::{Address, Error, Peer, Result};
@@ -16,8 +17,12 @@ use crate::{Address, Error, Peer, Result};
 /// The socket of a connection whose handshake is over.
 pub(crate) enum PeerSocket {
     Unix(UnixStream),
-    /// With the peer's liveness timeout.
-    Tcp(TcpStream, Duration),
+    Tcp {
+        socket: TcpStream,
+        stream: Option<Box<dyn Stream>>,
+        /// The peer's own.
+        liveness_timeout: Duration,
+    },
 }
 
 /// A connection whose handshake is over.

@@ -5,6 +5,7 @@
 //! [`io_thread`], which runs an [`io_loop`] under one of two drivers, [`uring`] or [`poll`].
 
 mod accept;
+mod call;
 pub(crate) mod control_thread;
 mod dial;
 pub(crate) mod discover;
@@ -14,12 +15,15 @@ pub(crate) mod io_thread;
 mod listen;
 mod local_peer;
 pub(crate) mod mailbox;
+mod net_socket;
 mod poll;
 mod relay;
 mod slabs;
 mod socket_file;
 mod tasks;
 mod tcp;
+#[cfg(feature = "tls")]
+mod tls;
 mod unix;
 #[cfg_attr(not(target_env = "gnu"), path = "no_uring.rs")]
 mod uring;

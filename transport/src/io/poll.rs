@@ -14,7 +14,7 @@ use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
 use super::io_loop::IoLoop;
-use crate::proto::RecvBuffer;
+use super::tcp::ReadBuffers;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt, lock};
 
@@ -31,7 +31,7 @@ thread_local! {
 
 struct PolledSocket {
     stream: Arc<TcpStream>,
-    recv_buffer: RecvBuffer,
+    buffers: ReadBuffers,
     awaits_room: bool,
 }
 
@@ -60,21 +60,16 @@ pub(super) struct Poller(Arc<PollShared>);
 pub struct CallerDriver(Arc<PollShared>);
 
 impl PollState {
-    /// Takes orders and writes. True if there may be more to do at once.
+    /// Takes commands and writes. True if there may be more to do at once.
     fn write(&mut self) -> bool {
         self.io_loop.collect();
-        while let Some((id, stream)) = self.io_loop.adopted.pop() {
+        while let Some((id, stream, buffers)) = self.io_loop.adopted.pop() {
             match self.epoll.add(&*stream, EpollEvent::new(EpollFlags::EPOLLIN, id)) {
-                Ok(()) => {
-                    _ = self.sockets.insert(
-                        id,
-                        PolledSocket { stream, recv_buffer: RecvBuffer::default(), awaits_room: false },
-                    )
-                }
+                Ok(()) => _ = self.sockets.insert(id, PolledSocket { stream, buffers, awaits_room: false }),
                 Err(errno) => self.io_loop.fail(id, Error::os("watch a connection", &errno.into())),
             }
         }
-        let more = self.io_loop.send();
+        let more = self.io_loop.send(|_| true);
         self.sockets.retain(|&id, socket| {
             let Some(blocked) = self.io_loop.is_blocked(id) else {
                 let _ = self.epoll.delete(&*socket.stream);
@@ -93,8 +88,8 @@ impl PollState {
     }
 
     fn read(io_loop: &mut IoLoop, id: ConnectionId, socket: &mut PolledSocket) {
-        let outcome = (&*socket.stream).read(io_loop.space(id, &mut socket.recv_buffer).0);
-        io_loop.on_read(id, &mut socket.recv_buffer, outcome);
+        let outcome = (&*socket.stream).read(io_loop.space(id, &mut socket.buffers).0);
+        io_loop.on_read(id, &mut socket.buffers, outcome);
     }
 
     fn dispatch(&mut self, events: &[EpollEvent]) {
@@ -189,7 +184,7 @@ impl Poller {
 
 impl Drop for Poller {
     fn drop(&mut self) {
-        // An `CallerDriver` may live on, but must not keep the sockets open.
+        // A `CallerDriver` may live on, but must not keep the sockets open.
         let state = lock(&self.0.state).take();
         drop(state);
     }

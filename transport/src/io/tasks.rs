@@ -62,9 +62,12 @@ impl TaskContext {
     }
 
     /// Holds a place for a new TCP connection to a peer. `None` if it would be one too many.
-    pub(super) fn reserve(&self, incarnation: u128) -> Option<Reservation<'_>> {
+    pub(super) fn reserve(&self, incarnation: u128, certificate: Option<Vec<u8>>) -> Option<Reservation<'_>> {
         let id = self.node.new_id();
-        self.peers.borrow_mut().reserve(id, incarnation).then(|| Reservation { context: self, id })
+        self.peers
+            .borrow_mut()
+            .reserve(id, incarnation, certificate)
+            .then(|| Reservation { context: self, id })
     }
 }
 

@@ -5,6 +5,9 @@
 //! socket down and awaiting its operations, and one that cannot be awaited is leaked.
 #![allow(unsafe_code)]
 
+mod send_ring;
+mod sender;
+
 use std::future::{Future, poll_fn};
 use std::io;
 use std::mem::ManuallyDrop;
@@ -25,7 +28,7 @@ use tokio_uring::buf::{IoBuf, IoBufMut};
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::io_loop::IoLoop;
-use crate::proto::RecvBuffer;
+use super::tcp::ReadBuffers;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt};
 
@@ -131,7 +134,7 @@ struct UringSocket {
     id: ConnectionId,
     stream: Arc<TcpStream>,
     /// The kernel writes into it while `read` is in flight, and nothing here touches it then.
-    recv_buffer: ManuallyDrop<RecvBuffer>,
+    buffers: ManuallyDrop<ReadBuffers>,
     read: Option<Operation>,
     read_is_fixed: bool,
     room: Option<Operation>,
@@ -141,7 +144,7 @@ impl Drop for UringSocket {
     fn drop(&mut self) {
         if self.read.is_none() {
             // SAFETY: this is the buffer's last use, and the kernel is done with it.
-            unsafe { ManuallyDrop::drop(&mut self.recv_buffer) };
+            unsafe { ManuallyDrop::drop(&mut self.buffers) };
         }
     }
 }
@@ -155,7 +158,7 @@ impl UringSocket {
             if let (Ok(len), true) = (&outcome, self.read_is_fixed) {
                 io_loop.node.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
             }
-            io_loop.on_read(self.id, &mut self.recv_buffer, outcome);
+            io_loop.on_read(self.id, &mut self.buffers, outcome);
         }
     }
 
@@ -173,7 +176,7 @@ impl UringSocket {
         let fd = Fd(self.stream.as_raw_fd());
         // Polling a new operation only leaves the waker: none completes before this task yields.
         if self.read.is_none() {
-            let (space, index) = io_loop.space(self.id, &mut self.recv_buffer);
+            let (space, index) = io_loop.space(self.id, &mut self.buffers);
             let (start, len, index) =
                 (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| index < registered));
             self.read_is_fixed = index.is_some();
@@ -220,22 +223,22 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
     let rung = crate::io::watch::eventfd(doorbell.fd())?;
     let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
     let mut sockets = Vec::<UringSocket>::new();
-    let mut registration = None;
+    let (mut registration, mut sender) = (None, sender::Sender::new(io_loop));
     loop {
         let mut queued = false;
         let mut busy = poll_fn(|cx| {
             doorbell.cancel();
             io_loop.collect();
-            for (id, stream) in std::mem::take(&mut io_loop.adopted) {
+            for (id, stream, buffers) in std::mem::take(&mut io_loop.adopted) {
                 // io_uring waits for a blocking socket without a thread. Writes pass MSG_DONTWAIT.
                 stream
                     .set_nonblocking(false)
                     .unwrap_or_else(|error| io_loop.fail(id, Error::os("set up a connection", &error)));
-                let recv_buffer = ManuallyDrop::new(RecvBuffer::default());
+                let buffers = ManuallyDrop::new(buffers);
                 sockets.push(UringSocket {
                     id,
                     stream,
-                    recv_buffer,
+                    buffers,
                     read: None,
                     read_is_fixed: false,
                     room: None,
@@ -247,12 +250,12 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
             }
             sockets.iter_mut().for_each(|socket| socket.complete(io_loop, cx));
             io_loop.tick(Instant::now());
-            let busy = io_loop.send();
+            let busy = sender.send(io_loop)?;
             let registered = registration.as_ref().map_or(0, |(_, count)| *count);
             sockets.retain_mut(|socket| socket.renew(io_loop, registered, &mut queued, cx));
-            Poll::Ready(busy)
+            Poll::Ready(io::Result::Ok(busy))
         })
-        .await;
+        .await?;
         if io_loop.is_done() && sockets.is_empty() {
             break;
         }

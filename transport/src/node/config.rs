@@ -31,6 +31,18 @@ impl fmt::Display for Driver {
     }
 }
 
+/// Whether a partition's records are compressed on TCP.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Compression {
+    /// They travel as they are.
+    #[default]
+    None,
+    /// With LZ4, for as long as they shrink and the link is slower than the compressor.
+    Lz4,
+}
+
 /// The settings behind `tidegate::NodeBuilder`, which documents each.
 #[derive(Clone)]
 #[allow(missing_docs)]
@@ -40,11 +52,17 @@ pub struct Config {
     pub max_window_bytes: Option<usize>,
     pub secret: Option<Vec<u8>>,
     pub insecure: bool,
+    #[cfg(feature = "tls")]
+    pub encrypt: bool,
+    #[cfg(feature = "tls")]
+    pub certificates: Option<crate::Certificates>,
     pub allowed_users: Vec<u32>,
     pub observable: bool,
     pub driver: Driver,
     pub caller_driven: bool,
     pub io_threads: usize,
+    pub connections: usize,
+    pub zero_copy_send: bool,
     pub io_cpus: Vec<usize>,
     pub congestion_control: Option<String>,
     pub huge_pages: bool,
@@ -60,11 +78,17 @@ impl Default for Config {
             max_window_bytes: None,
             secret: None,
             insecure: false,
+            #[cfg(feature = "tls")]
+            encrypt: false,
+            #[cfg(feature = "tls")]
+            certificates: None,
             allowed_users: Vec::new(),
             observable: true,
             driver: Driver::Auto,
             caller_driven: false,
             io_threads: 1,
+            connections: 1,
+            zero_copy_send: false,
             io_cpus: Vec::new(),
             congestion_control: None,
             huge_pages: false,
@@ -75,6 +99,15 @@ impl Default for Config {
 }
 
 impl Config {
+    /// Whether a TCP peer must prove who it is.
+    pub(crate) fn authenticates(&self) -> bool {
+        #[cfg(feature = "tls")]
+        if self.certificates.is_some() {
+            return true;
+        }
+        self.secret.is_some()
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         let timeouts = Duration::from_millis(50)..=Duration::from_secs(86_400);
         if self.budget_bytes < limits::MIN_BUDGET_BYTES {
@@ -84,12 +117,22 @@ impl Config {
             );
             return Err(Error::new(crate::ErrorKind::Budget, message));
         }
+        #[cfg(feature = "tls")]
+        if self.encrypt && !self.authenticates() {
+            return Err(Error::invalid(
+                "encrypt needs a shared secret or certificates, or anybody could be the peer",
+            ));
+        }
         let fault = if self.secret.as_ref().is_some_and(Vec::is_empty) {
             "the secret is empty"
         } else if self.max_window_bytes.is_some_and(|bytes| bytes < limits::MIN_CREDIT_BYTES as usize) {
             "max_window_bytes must be 6 KiB or more, which every channel has"
         } else if !(1..=64).contains(&self.io_threads) {
             "io_threads must be from 1 to 64"
+        } else if !(1..=limits::PEER_CONNECTIONS).contains(&self.connections) {
+            "connections must be from 1 to 64"
+        } else if self.zero_copy_send && (self.driver == Driver::Poll || self.caller_driven) {
+            "zero_copy_send needs the io_uring driver"
         } else if self.caller_driven && (self.driver == Driver::Uring || self.io_threads > 1) {
             "caller_driven needs the polling driver and one I/O thread"
         } else if !timeouts.contains(&self.liveness_timeout) || !timeouts.contains(&self.handshake_timeout) {

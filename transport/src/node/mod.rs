@@ -11,3 +11,5 @@ pub(crate) mod registry;
 pub(crate) mod sizing;
 pub(crate) mod state;
 pub(crate) mod thread;
+#[cfg(feature = "tls")]
+pub(crate) mod tls;

@@ -7,10 +7,19 @@ use std::sync::{Arc, OnceLock};
 use tidegate_shm::{RingState, SharedWriter};
 
 use crate::channel::{EndReason, Ending};
-use crate::{Error, ErrorExt, Peer, Result};
+use crate::{Compression, Error, ErrorExt, Peer, Result};
 
 /// Called with a subpartition and a task event's payload.
 pub type TaskEventHandler = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
+
+/// How a partition is served.
+#[derive(Default)]
+pub struct PublishOptions {
+    /// Gets its consumers' task events.
+    pub on_task_event: Option<TaskEventHandler>,
+    /// What its TCP channels ask for.
+    pub compression: Compression,
+}
 
 /// One channel, as its producer's node sees it.
 #[derive(Default)]
@@ -39,7 +48,7 @@ pub struct PublishedPartition {
     /// Set if the partition fails as a whole.
     pub(crate) ending: Ending,
     pub(crate) node_ending: Arc<Ending>,
-    pub(crate) on_task_event: Option<TaskEventHandler>,
+    pub(crate) options: PublishOptions,
     /// Subpartitions whose consumer has not left yet, and one more while the writer writes.
     pub(crate) users: AtomicUsize,
 }

@@ -7,12 +7,15 @@ use std::sync::{Arc, OnceLock};
 use crate::channel::{EndReason, Ending};
 use crate::node::pool_share::Pools;
 use crate::node::registry::Registry;
-use crate::{Budget, Config, Driver, Error, ErrorExt, PublishedPartition, Result, TaskEventHandler, limits};
+use crate::{Budget, Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits};
 
 /// One node's settings, budget, partitions and counters. It owns no thread and no socket.
 pub struct NodeState {
     pub(crate) config: Config,
     pub(crate) incarnation: u128,
+    /// Set if the node uses TLS.
+    #[cfg(feature = "tls")]
+    pub(crate) credentials: Option<super::tls::Credentials>,
     pub(crate) budget: Arc<Budget>,
     pub(crate) pools: Arc<Pools>,
     pub(crate) registry: Registry,
@@ -30,6 +33,7 @@ pub(crate) struct Counters {
     pub(crate) fixed_read_bytes: AtomicU64,
     pub(crate) received_bytes: AtomicU64,
     pub(crate) copied_bytes: AtomicU64,
+    pub(crate) zero_copy_bytes: AtomicU64,
     pub(crate) connections: AtomicUsize,
 }
 
@@ -44,6 +48,8 @@ pub struct NodeReport {
     pub fixed_read_bytes: u64,
     pub received_bytes: u64,
     pub copied_bytes: u64,
+    pub zero_copy_bytes: u64,
+    pub encrypted: bool,
     pub connections: usize,
 }
 
@@ -65,6 +71,10 @@ impl NodeState {
         config.check()?;
         Ok(Arc::new(Self {
             incarnation,
+            #[cfg(feature = "tls")]
+            credentials: (config.encrypt || config.certificates.is_some())
+                .then(|| super::tls::Credentials::new(config.certificates.clone()))
+                .transpose()?,
             budget: Budget::new(config.budget_bytes),
             pools: Arc::default(),
             registry: Registry::default(),
@@ -81,7 +91,7 @@ impl NodeState {
         &self,
         name: &str,
         writer: &Arc<tidegate_shm::SharedWriter>,
-        on_task_event: Option<TaskEventHandler>,
+        options: PublishOptions,
     ) -> Result<Arc<PublishedPartition>> {
         let partition = Arc::new(PublishedPartition {
             name: name.to_owned(),
@@ -90,7 +100,7 @@ impl NodeState {
             id: self.new_id(),
             ending: Ending::default(),
             node_ending: self.registry.node_ending.clone(),
-            on_task_event,
+            options,
             users: AtomicUsize::new(writer.subpartitions() + 1),
         });
         self.registry.insert(&partition).map(|()| partition)
@@ -131,6 +141,11 @@ impl NodeState {
             fixed_read_bytes: counters.fixed_read_bytes.load(Relaxed),
             received_bytes: counters.received_bytes.load(Relaxed),
             copied_bytes: counters.copied_bytes.load(Relaxed),
+            zero_copy_bytes: counters.zero_copy_bytes.load(Relaxed),
+            #[cfg(feature = "tls")]
+            encrypted: self.credentials.is_some(),
+            #[cfg(not(feature = "tls"))]
+            encrypted: false,
             connections: counters.connections.load(Relaxed),
         }
     }

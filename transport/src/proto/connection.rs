@@ -10,6 +10,7 @@ use tidegate_shm::SlabPool;
 use super::frame::{Header, Kind};
 use super::inbound::{FrameBody, SlabPressure};
 use super::message::Message;
+use super::pacer::MOST_BYTES;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::ChannelId;
@@ -51,6 +52,7 @@ pub struct Connection {
     silence: Duration,
     heard: bool,
     closing: bool,
+    may_pack: bool,
     copied_bytes: u64,
 }
 
@@ -65,12 +67,13 @@ impl Connection {
             to_visit: VecDeque::new(),
             touched: Vec::new(),
             send_queue: SendQueue::default(),
-            batch_bytes: super::pacer::MOST_BYTES / 2,
+            batch_bytes: MOST_BYTES / 2,
             liveness_timeout,
             tick_interval: liveness_timeout.min(peer_liveness_timeout) / TICKS_PER_TIMEOUT,
             silence: Duration::ZERO,
             heard: true,
             closing: false,
+            may_pack: false,
             copied_bytes: 0,
         }
     }
@@ -125,6 +128,16 @@ impl Connection {
         self.batch_bytes = bytes;
     }
 
+    /// Whether it has ever served a channel that asks for compression.
+    pub fn may_pack(&self) -> bool {
+        self.may_pack
+    }
+
+    /// Lets those channels pack their frames, or stops them.
+    pub fn set_packing(&mut self, packing: bool) {
+        self.send_queue.skips_packing = !packing;
+    }
+
     /// Carries out `command`.
     pub fn apply(&mut self, command: ConnectionCommand) {
         match command {
@@ -153,6 +166,7 @@ impl Connection {
 
     /// Starts to serve a channel.
     pub fn add_outbound(&mut self, channel: ChannelId, outbound: Outbound) {
+        self.may_pack |= outbound.packer.is_some();
         // A peer that uses a number twice loses the second channel.
         self.outbound.entry(channel).or_insert(outbound);
         self.on_flushed(channel);
@@ -198,9 +212,15 @@ impl Connection {
         !self.send_queue.is_empty() || !(self.to_visit.is_empty() || self.closing)
     }
 
-    /// Queues frames of the served channels, in turn, until the batch is full.
-    pub fn fill_batch(&mut self) -> Result<()> {
+    /// Queues frames of the served channels, in turn, until the batch is full. Returns the bytes of
+    /// data that it added, counted unpacked.
+    pub fn fill_batch(&mut self) -> Result<u64> {
+        let before = self.send_queue.payload_bytes;
         while !self.send_queue.is_full(self.batch_bytes) && !self.closing {
+            // Packing takes time, in which nothing is written or read.
+            if self.send_queue.payload_bytes - before >= MOST_BYTES as u64 {
+                break;
+            }
             let Some(channel) = self.to_visit.pop_front() else { break };
             let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) else {
                 continue;
@@ -212,7 +232,7 @@ impl Connection {
                 self.to_visit.push_back(channel);
             }
         }
-        Ok(())
+        Ok(self.send_queue.payload_bytes - before)
     }
 
     /// Adds the bytes that are queued and not written to `slices`, which must be empty.

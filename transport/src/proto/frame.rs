@@ -15,6 +15,7 @@
 //! 7 heartbeat
 //! 8 goodbye                                                                 a reason
 //! 9 refund                                       bytes
+//! 10 packed     as for data                                                 size: u32, an LZ4 block
 //! ```
 //!
 //! Integers are little-endian. The padding puts a data frame's body at a multiple of its alignment,
@@ -31,13 +32,15 @@ pub const HEADER_BYTES: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Kind {
-    /// `remaining` bytes of the last record are still to come, and `backlog` bytes wait behind.
+    /// `remaining` bytes of the last record are still to come, and `backlog` bytes wait behind. If
+    /// `packed`, the body is compressed and has no padding, and credit counts what it unpacks to.
     Data {
         alignment: u8,
         sequence: u32,
         records: u32,
         remaining: u32,
         backlog: u32,
+        packed: bool,
     },
     /// An event or an ending, in order with the data.
     Event {
@@ -90,9 +93,13 @@ impl Header {
     /// Its bytes.
     pub fn encode(&self) -> [u8; HEADER_BYTES] {
         let (kind, a, b, c, d): (u8, u8, u32, u32, u64) = match self.kind {
-            Kind::Data { alignment, sequence, records, remaining, backlog } => {
-                (1, alignment, sequence, records, u64::from(backlog) << 32 | u64::from(remaining))
-            }
+            Kind::Data { alignment, sequence, records, remaining, backlog, packed } => (
+                if packed { 10 } else { 1 },
+                alignment,
+                sequence,
+                records,
+                u64::from(backlog) << 32 | u64::from(remaining),
+            ),
             Kind::Event { tag, sequence, value } => (2, tag, sequence, 0, value),
             Kind::Announce { position, flags } => (3, flags, 0, 0, position),
             Kind::Backlog { backlog } => (4, 0, 0, backlog, 0),
@@ -114,15 +121,21 @@ impl Header {
         let [first, channel, bc, d] =
             std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
         let (pad, a, len, b, c) = (bytes[1], bytes[2], (first >> 32) as u32, bc as u32, (bc >> 32) as u32);
+        let packed = bytes[0] == 10;
         let (kind, limit_bytes) = match bytes[0] {
-            1 if a.is_power_of_two() && (4..=64).contains(&a) && len > 0 && len.is_multiple_of(a.into()) => {
+            1 | 10
+                if a.is_power_of_two()
+                    && (4..=64).contains(&a)
+                    && len > 0
+                    && (packed || len.is_multiple_of(a.into())) =>
+            {
                 let (remaining, backlog) = (d as u32, (d >> 32) as u32);
                 (
-                    Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog },
+                    Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog, packed },
                     limits::FRAME_BYTES,
                 )
             }
-            1 => return Err("a data frame is empty or misaligned"),
+            1 | 10 => return Err("a data frame is empty or misaligned"),
             2 => (Kind::Event { tag: a, sequence: b, value: d }, limits::EVENT_BODY_BYTES),
             3 => (Kind::Announce { position: d, flags: a }, limits::EVENT_BODY_BYTES),
             4 => (Kind::Backlog { backlog: c }, 0),

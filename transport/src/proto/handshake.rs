@@ -10,13 +10,16 @@
 //!                            ◄──  choice
 //!
 //! hello    0 "TIDEGATE"   8 newest version: u16   10 oldest version: u16   12 purpose: u8
-//!         13 has a secret: u8   16 feature bits: u32   20 liveness timeout in ms: u32
+//!         13 has a secret: u8   14 connections wanted: u8, or 0 if it can have only one
+//!         16 feature bits: u32   20 liveness timeout in ms: u32
 //!         24 incarnation: u128   40 nonce: 32 bytes   72 upgrade token: u128
 //! welcome  0 status: u8   4 process id: u32   8 upgrade token: u128, or 0   24 proof
 //! proof    HMAC-SHA-256(secret, role label, dialer's hello, listener's hello)
 //! ```
 //!
 //! The dialer proves first, so a stranger gets nothing to guess the secret from.
+//!
+//! With TLS, all of this runs inside the session, and the proofs use [`bound_secret`] as the secret.
 
 use std::time::Duration;
 
@@ -35,6 +38,11 @@ pub const HELLO_BYTES: usize = 88;
 pub const PROOF_BYTES: usize = 32;
 /// The size of a [`Welcome`].
 pub const WELCOME_BYTES: usize = 24 + PROOF_BYTES;
+/// The size of the value that stands for one TLS session.
+pub const BINDING_BYTES: usize = 32;
+/// The first byte of a TLS record of the handshake, and of one with an alert.
+pub(crate) const TLS_HANDSHAKE: u8 = 22;
+const TLS_ALERT: u8 = 21;
 
 /// Why the dialer calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,6 +62,7 @@ pub struct Hello {
     pub purpose: Purpose,
     pub features: Features,
     pub has_secret: bool,
+    pub connections: u8,
     pub liveness_timeout: Duration,
     /// Random, and new each time a node starts.
     pub incarnation: u128,
@@ -69,10 +78,17 @@ fn denied(message: String) -> Error {
     Error::new(ErrorKind::Denied, message)
 }
 
+pub(crate) fn uses_tls(peer: &str) -> Error {
+    denied(format!("{peer} uses TLS, and this node does not; turn TLS on for both nodes"))
+}
+
 /// Checks the first bytes from `peer`, however few have come.
 pub fn check_magic(bytes: &[u8], peer: &str) -> Result<()> {
     if bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
         return Ok(());
+    }
+    if let [TLS_ALERT] | [TLS_ALERT, 3, ..] = bytes {
+        return Err(uses_tls(peer));
     }
     let start = bytes[..bytes.len().min(16)].escape_ascii();
     Err(Error::new(ErrorKind::Protocol, format!("{peer} is not a Tidegate node: it began with \"{start}\"")))
@@ -85,7 +101,7 @@ impl Hello {
         bytes[..8].copy_from_slice(MAGIC);
         bytes[8..10].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         bytes[10..12].copy_from_slice(&WIRE_VERSION.to_le_bytes());
-        (bytes[12], bytes[13]) = (self.purpose as u8, self.has_secret.into());
+        (bytes[12], bytes[13], bytes[14]) = (self.purpose as u8, self.has_secret.into(), self.connections);
         bytes[16..20].copy_from_slice(&self.features.0.to_le_bytes());
         bytes[20..24].copy_from_slice(&(self.liveness_timeout.as_millis() as u32).to_le_bytes());
         bytes[24..40].copy_from_slice(&self.incarnation.to_le_bytes());
@@ -114,6 +130,7 @@ impl Hello {
                 .ok_or_else(|| Error::protocol(peer, "its hello is malformed"))?,
             features: Features(u32::from_le_bytes(field(bytes, 16))),
             has_secret: bytes[13] != 0,
+            connections: bytes[14],
             liveness_timeout: Duration::from_millis(liveness_ms.into()),
             incarnation: u128::from_le_bytes(field(bytes, 24)),
             nonce: field(bytes, 40),
@@ -148,6 +165,16 @@ pub enum Role {
     Listener,
 }
 
+/// The secret for the proofs of one TLS session. A relay in the middle has two sessions with different
+/// bindings, so a proof that it passes on is wrong.
+pub fn bound_secret(secret: &[u8], binding: &[u8; BINDING_BYTES]) -> [u8; PROOF_BYTES] {
+    keyed(secret).chain_update(b"tidegate session").chain_update(binding).finalize().into_bytes().into()
+}
+
+fn keyed(secret: &[u8]) -> Hmac<Sha256> {
+    Hmac::new_from_slice(secret).expect("HMAC takes a key of any length")
+}
+
 /// Both hellos, as they were sent.
 #[allow(missing_docs)]
 pub struct Transcript {
@@ -161,8 +188,7 @@ impl Transcript {
             Role::Dialer => b"tidegate dialer",
             Role::Listener => b"tidegate listener",
         };
-        let mac = Hmac::<Sha256>::new_from_slice(secret).expect("HMAC takes a key of any length");
-        mac.chain_update(label).chain_update(self.dialer).chain_update(self.listener)
+        keyed(secret).chain_update(label).chain_update(self.dialer).chain_update(self.listener)
     }
 
     /// The proof that `role` knows `secret`, which is empty if there is none.
@@ -251,6 +277,8 @@ pub mod choice {
     pub const KEEP: u8 = 1;
     /// Close it: the channels go on the connection that exists, or over shared memory.
     pub const DROP: u8 = 2;
+    /// From the dialer: keep it beside the one that exists. Only for a peer whose hello allows several.
+    pub const EXTRA: u8 = 3;
 
     pub(crate) fn of(keep: bool) -> u8 {
         if keep { KEEP } else { DROP }

@@ -8,6 +8,7 @@
 //! it receives, an [`Inbound`] checks the frames, grants credit, and queues views of the
 //! [`RecvBuffer`]'s slabs for the gate's [`RemoteReader`].
 
+mod compression;
 mod connection;
 pub mod control;
 mod credit;
@@ -22,8 +23,11 @@ mod recv_buffer;
 mod send_queue;
 mod signals;
 mod stream;
+#[cfg(feature = "tls")]
+pub(crate) mod tls;
 
 pub use crate::channel::remote::{Announcement, ReceivedChunk, RemoteQueue, RemoteReader};
+pub use compression::PackingGovernor;
 pub use connection::{Connection, ConnectionCommand};
 pub use credit::{CreditPool, CreditShare, MIN_CREDIT_BYTES};
 pub use inbound::Inbound;
@@ -32,7 +36,7 @@ pub use pacer::Pacer;
 pub use recv_buffer::RecvBuffer;
 pub use send_queue::Slices;
 pub use signals::IoSignals;
-pub use stream::{PlainStream, Stream};
+pub use stream::Stream;
 
 /// What a peer did wrong.
 pub type Fault = &'static str;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tidegate_shm::{Corrupt, DATA};
 
 use super::MIN_CREDIT_BYTES;
+use super::compression::Packer;
 use super::credit::{EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, cost};
 use super::frame::Kind;
 use super::send_queue::{Body, SendQueue};
@@ -31,6 +32,8 @@ pub struct Outbound {
     reader: ChunkReader,
     status: Arc<SubpartitionStatus>,
     current: Option<Unframed>,
+    /// Only if the partition asks for compression, and the peer has it.
+    pub(super) packer: Option<Packer>,
     sequence: u32,
     /// The credit that is spent, and that is granted, from the channel's start.
     sent: u64,
@@ -60,6 +63,7 @@ impl Outbound {
             reader,
             status,
             current: None,
+            packer: None,
             sequence: 0,
             sent: 0,
             limit: MIN_CREDIT_BYTES,
@@ -73,6 +77,12 @@ impl Outbound {
             queued: false,
             stopped: false,
         }
+    }
+
+    /// Packs its data frames where that pays.
+    #[must_use]
+    pub fn with_packing(self, packing: bool) -> Self {
+        Self { packer: packing.then(Packer::default), ..self }
     }
 
     pub(super) fn on_credit(&mut self, limit: u64, scarce: bool, window: Option<u32>) {
@@ -118,7 +128,7 @@ impl Outbound {
         self.release_unused();
     }
 
-    /// Events are copied into the send queue, so without lent bodies only the current chunk is in use.
+    /// Events and packed frames are copied into the send queue, so without lent bodies only the current chunk is in use.
     fn release_unused(&mut self) {
         match &self.current {
             _ if self.lent_bodies > 0 => {}
@@ -252,9 +262,14 @@ impl Outbound {
             self.current = None;
         }
         let (sequence, backlog) = (self.sequence, self.backlog());
-        let kind = Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog };
-        queue.push_data(kind, alignment, body);
-        (self.sent, self.lent_bodies, self.scarce) = (self.sent + cost(len), self.lent_bodies + 1, false);
+        let kind =
+            |packed| Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog, packed };
+        let bytes = &self.reader.bytes()[body.range.clone()];
+        if !self.packer.as_mut().is_some_and(|packer| queue.push_packed(kind(true), channel, bytes, packer)) {
+            queue.push_data(kind(false), alignment, body);
+            self.lent_bodies += 1;
+        }
+        (self.sent, self.scarce) = (self.sent + cost(len), false);
         Ok(true)
     }
 }

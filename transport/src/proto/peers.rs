@@ -1,5 +1,6 @@
 //! Which TCP connection leads to which node, so that two nodes keep only one between them even if
-//! they dial each other at once. Handshakes consult it in their last step.
+//! they dial each other at once. Handshakes consult it in their last step. The extra connections that
+//! the `connections` setting asks for are not in it.
 
 use foldhash::HashMap;
 
@@ -7,6 +8,8 @@ use super::control::ConnectionId;
 
 struct PeerEntry {
     incarnation: u128,
+    /// What the peer showed on this connection, if it uses certificates.
+    certificate: Option<Vec<u8>>,
     /// Its handshake is over.
     is_up: bool,
     /// The peer has passed a listener while the handshake ran.
@@ -26,11 +29,17 @@ impl Peers {
 
     /// Holds a place for connection `id` to a peer. The node with the lower incarnation decides: if
     /// that is this one, and it has a connection to the peer, the answer is false.
-    pub(crate) fn reserve(&mut self, id: ConnectionId, incarnation: u128) -> bool {
+    pub(crate) fn reserve(
+        &mut self,
+        id: ConnectionId,
+        incarnation: u128,
+        certificate: Option<Vec<u8>>,
+    ) -> bool {
         let refused = self.own_incarnation < incarnation
             && self.connections.values().any(|entry| entry.incarnation == incarnation);
         if !refused {
-            self.connections.insert(id, PeerEntry { incarnation, is_up: false, admitted: false });
+            self.connections
+                .insert(id, PeerEntry { incarnation, certificate, is_up: false, admitted: false });
         }
         !refused
     }
@@ -64,10 +73,15 @@ impl Peers {
         .collect()
     }
 
-    /// The newest connection to a peer that is up.
-    pub(crate) fn find(&self, incarnation: u128) -> Option<ConnectionId> {
+    /// The newest connection to a peer that is up, and whose certificate `fits`. Any peer can claim another's
+    /// incarnation, but not its name.
+    pub(crate) fn find(
+        &self,
+        incarnation: u128,
+        fits: impl Fn(Option<&[u8]>) -> bool,
+    ) -> Option<ConnectionId> {
         let its =
             self.connections.iter().filter(|(_, entry)| entry.is_up && entry.incarnation == incarnation);
-        its.map(|(id, _)| *id).max()
+        its.filter(|(_, entry)| fits(entry.certificate.as_deref())).map(|(id, _)| *id).max()
     }
 }

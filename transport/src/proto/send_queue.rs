@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::{Deref, Range};
 
+use super::compression::Packer;
 use super::frame::{HEADER_BYTES, Header, Kind};
 use crate::channel::ChannelId;
 use crate::channel::chunks::HeldChunk;
@@ -17,19 +18,25 @@ const MAX_SLICES: usize = 256;
 /// The parts of one vectored write.
 pub struct Slices<'a> {
     all: [IoSlice<'a>; MAX_SLICES],
+    in_pool: [bool; MAX_SLICES],
     len: usize,
 }
 
 impl Default for Slices<'_> {
     fn default() -> Self {
-        Self { all: [IoSlice::new(&[]); MAX_SLICES], len: 0 }
+        Self { all: [IoSlice::new(&[]); MAX_SLICES], in_pool: [false; MAX_SLICES], len: 0 }
     }
 }
 
 impl<'a> Slices<'a> {
+    /// Whether the slice at `index` stays as it is until it is reusable. The others may move once written.
+    pub fn is_in_pool(&self, index: usize) -> bool {
+        self.in_pool[index]
+    }
+
     /// Adds `bytes`, unless it is empty.
-    pub fn push(&mut self, bytes: &'a [u8]) {
-        self.all[self.len] = IoSlice::new(bytes);
+    fn push(&mut self, bytes: &'a [u8], in_pool: bool) {
+        (self.all[self.len], self.in_pool[self.len]) = (IoSlice::new(bytes), in_pool);
         self.len += usize::from(!bytes.is_empty());
     }
 }
@@ -66,6 +73,11 @@ pub(super) struct SendQueue {
     queued_bytes: u64,
     written_bytes: u64,
     reusable_bytes: u64,
+    /// The bodies of all data frames so far, counted unpacked.
+    pub(super) payload_bytes: u64,
+    /// The link is faster than the compressor.
+    pub(super) skips_packing: bool,
+    scratch: Vec<u8>,
 }
 
 impl SendQueue {
@@ -98,18 +110,35 @@ impl SendQueue {
     pub(super) fn push_data(&mut self, kind: Kind, alignment: usize, body: Body) {
         let pad = (self.queued_bytes as usize).wrapping_add(HEADER_BYTES).wrapping_neg() % alignment;
         self.push_header(kind, body.channel, pad, body.range.len());
+        self.payload_bytes += body.range.len() as u64;
         self.bodies.push_back((self.own.len(), body));
+    }
+
+    /// Adds a packed data frame for `bytes`, if `packer` finds that worth it.
+    pub(super) fn push_packed(
+        &mut self,
+        kind: Kind,
+        channel: ChannelId,
+        bytes: &[u8],
+        packer: &mut Packer,
+    ) -> bool {
+        let mut scratch = std::mem::take(&mut self.scratch);
+        let body = if self.skips_packing { None } else { packer.pack(bytes, &mut scratch) };
+        let packed = body.inspect(|body| self.push(kind, channel, body)).is_some();
+        self.payload_bytes += if packed { bytes.len() as u64 } else { 0 };
+        self.scratch = scratch;
+        packed
     }
 
     /// Adds what is not written yet to `slices`.
     pub(super) fn gather<'a>(&'a self, slices: &mut Slices<'a>, bytes: impl Fn(&'a Body) -> &'a [u8]) {
         let mut start = self.own_written;
         for (end, body) in &self.bodies {
-            slices.push(&self.own[start..*end]);
-            slices.push(bytes(body));
+            slices.push(&self.own[start..*end], false);
+            slices.push(bytes(body), true);
             start = *end;
         }
-        slices.push(&self.own[start..]);
+        slices.push(&self.own[start..], false);
     }
 
     /// Counts `len` more bytes as written.

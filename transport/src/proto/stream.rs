@@ -1,42 +1,22 @@
 //! The layer between a connection's frames and its socket.
 
-use super::{Connection, Slices};
+use std::io::{self, IoSlice, Write};
+
 use crate::Result;
 
-/// Turns a [`Connection`]'s frames into the bytes that go to the socket. It does no I/O, so a driver
-/// is free to write many streams with one system call.
+/// Wraps a connection's frames on their way to the socket, and unwraps what comes from it. A connection
+/// without a stream sends straight from the pool, and receives straight into slabs.
 pub trait Stream: Send {
-    /// Whether [`Stream::gather`] may have something after a [`Stream::fill`].
-    fn wants_to_send(&self, connection: &Connection) -> bool;
+    /// Copies `frames` in, and says how many bytes it took.
+    fn wrap(&mut self, frames: &[IoSlice<'_>]) -> Result<usize>;
 
-    /// Prepares the next write.
-    fn fill(&mut self, connection: &mut Connection) -> Result<()>;
+    /// Whether wrapped bytes wait for [`Stream::write_to`].
+    fn has_unsent(&self) -> bool;
 
-    /// Adds the bytes of the next write to `slices`.
-    fn gather<'a>(&'a self, connection: &'a Connection, slices: &mut Slices<'a>);
+    /// Makes one write to `socket`.
+    fn write_to(&mut self, socket: &mut dyn Write) -> io::Result<usize>;
 
-    /// The socket has copied the first `len` bytes of those.
-    fn on_sent(&mut self, connection: &mut Connection, len: usize);
-}
-
-/// Sends frames as they are, straight from the pool.
-pub struct PlainStream;
-
-impl Stream for PlainStream {
-    fn wants_to_send(&self, connection: &Connection) -> bool {
-        connection.wants_to_send()
-    }
-
-    fn fill(&mut self, connection: &mut Connection) -> Result<()> {
-        connection.fill_batch()
-    }
-
-    fn gather<'a>(&'a self, connection: &'a Connection, slices: &mut Slices<'a>) {
-        connection.to_transmit(slices);
-    }
-
-    fn on_sent(&mut self, connection: &mut Connection, len: usize) {
-        connection.on_written(len);
-        connection.on_reusable(len);
-    }
+    /// Takes bytes off the front of `received`, and writes the frames in them to the front of `frames`.
+    /// Returns their length, which is 0 only when all that was received has been handed over.
+    fn unwrap(&mut self, received: &mut &[u8], frames: &mut [u8]) -> Result<usize>;
 }

@@ -35,6 +35,7 @@ fn the_handshake() {
     let hello = |purpose, seed: u8| Hello {
         purpose,
         features: tidegate_transport::Features::NONE,
+        connections: 0,
         has_secret: true,
         liveness_timeout: Duration::from_secs(10),
         incarnation: 0x1112_1314_1516_1718_191a_1b1c_1d1e_1f00 + u128::from(seed),
@@ -62,7 +63,14 @@ fn the_handshake() {
 
 #[test]
 fn every_kind_of_frame() {
-    let data = Kind::Data { alignment: 16, sequence: 0x21, records: 0x31, remaining: 0x40, backlog: 0x50 };
+    let data = Kind::Data {
+        alignment: 16,
+        sequence: 0x21,
+        records: 0x31,
+        remaining: 0x40,
+        backlog: 0x50,
+        packed: false,
+    };
     let frames = [
         ("data", data, 8, 0x60),
         ("note", Kind::Event { tag: tag::WATERMARK, sequence: 0x21, value: 0x4142_4344_4546 }, 0, 0),

@@ -1,5 +1,6 @@
 //! The protocol without sockets: hostile input, a seeded simulation, and recorded bytes.
 
+mod compression;
 mod fixtures;
 mod hostile;
 mod neighbours;

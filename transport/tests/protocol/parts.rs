@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use tidegate_shm::{EventRoom, PoolConfig, RawEvent, ReadySet, Signal};
-use tidegate_transport::proto::{Connection, PlainStream, Slices, Stream};
+use tidegate_transport::proto::{Connection, Slices};
 use tidegate_transport::record::{self, HAS_TIMESTAMP, TIMESTAMP_BYTES};
 
 /// What events may take beyond a channel's credit, rounded up.
@@ -60,11 +60,12 @@ pub fn gathered(slices: &[IoSlice<'_>], room_bytes: usize) -> Vec<u8> {
 
 /// Writes one batch of `connection` to a socket with room for `room_bytes`, and returns what that took.
 pub fn transmit(connection: &mut Connection, room_bytes: usize) -> tidegate_transport::Result<Vec<u8>> {
-    PlainStream.fill(connection)?;
+    connection.fill_batch()?;
     let mut slices = Slices::default();
-    PlainStream.gather(connection, &mut slices);
+    connection.to_transmit(&mut slices);
     let bytes = gathered(&slices, room_bytes);
-    PlainStream.on_sent(connection, bytes.len());
+    connection.on_written(bytes.len());
+    connection.on_reusable(bytes.len());
     Ok(bytes)
 }
 

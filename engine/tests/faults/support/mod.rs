@@ -6,6 +6,7 @@ pub mod net;
 pub mod process;
 pub mod seccomp;
 pub mod stream;
+pub mod tap;
 
 use std::io::Write;
 use std::time::{Duration, Instant};

@@ -13,6 +13,9 @@ use crate::{Address, Error, Features, Peer, PublishedPartition, Transport};
 /// A node's number for a connection. It never uses one twice.
 pub type ConnectionId = u64;
 
+/// The connections that lead to one node: one, or with the `connections` setting several.
+pub type Route = Vec<ConnectionId>;
+
 /// A node's number for its efforts to reach one address.
 pub type DialId = u64;
 

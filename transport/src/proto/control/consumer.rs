@@ -20,7 +20,7 @@ use std::time::Instant;
 use tidegate_shm::{Memory, Reader};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, Enclosure};
-use super::connections::{Medium, THIS_NODE, UseCounts};
+use super::connections::{Medium, Route, THIS_NODE, UseCounts};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
 use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader};
@@ -130,7 +130,7 @@ impl Consumer {
                 // still asked, so that its writer learns of the cancel.
                 if let Some(address) = handle.address()
                     && self.dialer.stop_waiting(out, channel, address)
-                    && let Some(id) = self.dialer.route(address)
+                    && let Some(id) = self.dialer.route(address).map(|route| self.least_used(route))
                 {
                     self.ask(out, channel, id);
                 }
@@ -150,7 +150,7 @@ impl Consumer {
         let Some(address) = handle.address() else { return };
         match self.dialer.route(address).filter(|_| !address.can_move()) {
             _ if *address == Address::this_node() => self.ask(out, handle.id, THIS_NODE),
-            Some(id) => self.ask(out, handle.id, id),
+            Some(route) => self.ask(out, handle.id, self.least_used(route)),
             None => self.dialer.wait_for(out, now, handle, address, lost),
         }
     }
@@ -160,16 +160,21 @@ impl Consumer {
         out: &mut Connections,
         now: Instant,
         dial: DialId,
-        outcome: &Result<ConnectionId>,
+        outcome: &Result<Route>,
     ) {
         let (channels, failures) = self.dialer.on_dialed(out, now, dial, outcome);
         for channel in channels {
             self.requests.entry(channel).and_modify(|state| state.failed_attempts = failures);
             match outcome {
-                Ok(id) => self.ask(out, channel, *id),
+                Ok(route) => self.ask(out, channel, self.least_used(route)),
                 Err(error) => self.cut(out, channel, error),
             }
         }
+    }
+
+    fn least_used(&self, route: &Route) -> ConnectionId {
+        let channels = |id: &ConnectionId| self.asked.get(id).map_or(0, |asked| asked.channels.len());
+        route.iter().copied().min_by_key(channels).expect("a route has a connection")
     }
 
     fn ask(&mut self, out: &mut Connections, channel: ChannelId, id: ConnectionId) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
-use super::connections::{Action, ConnectionId, Connections, DialId};
+use super::connections::{Action, ConnectionId, Connections, DialId, Route};
 use crate::channel::{ChannelHandle, ChannelId, GateShared};
 use crate::{Address, Error, ErrorKind, Result};
 
@@ -24,7 +24,7 @@ struct Dial {
 
 pub(super) struct Dialer {
     /// Where each address led when it was last dialed.
-    routes: HashMap<Address, ConnectionId>,
+    routes: HashMap<Address, Route>,
     dials: BTreeMap<DialId, Dial>,
     by_address: HashMap<Address, DialId>,
     retries: BTreeSet<(Instant, DialId)>,
@@ -44,12 +44,12 @@ impl Dialer {
         }
     }
 
-    pub(super) fn route(&self, address: &Address) -> Option<ConnectionId> {
-        self.routes.get(address).copied()
+    pub(super) fn route(&self, address: &Address) -> Option<&Route> {
+        self.routes.get(address)
     }
 
     pub(super) fn forget_routes(&mut self, connection: ConnectionId) {
-        self.routes.retain(|_, route| *route != connection);
+        self.routes.retain(|_, route| !route.contains(&connection));
     }
 
     /// Makes `channel` wait for a connection to `address`. If one went down before it answered,
@@ -114,12 +114,12 @@ impl Dialer {
         out: &Connections,
         now: Instant,
         id: DialId,
-        outcome: &Result<ConnectionId>,
+        outcome: &Result<Route>,
     ) -> (BTreeSet<ChannelId>, u32) {
         let Some(dial) = self.dials.get_mut(&id) else { return Default::default() };
         let retry = match outcome {
             // It may have gone down while the outcome was on its way here.
-            Ok(connection) => !out.up.contains_key(connection),
+            Ok(route) => !route.iter().all(|connection| out.up.contains_key(connection)),
             Err(error) => error.kind() == ErrorKind::Unreachable,
         };
         if retry {
@@ -128,8 +128,8 @@ impl Dialer {
             self.retry_later(now, id);
             return Default::default();
         }
-        if let Ok(connection) = outcome {
-            self.routes.insert(dial.address.clone(), *connection);
+        if let Ok(route) = outcome {
+            self.routes.insert(dial.address.clone(), route.clone());
         }
         self.remove(id).map(|dial| (dial.waiting, dial.failures)).unwrap_or_default()
     }

@@ -14,7 +14,7 @@ mod receiving;
 use std::sync::Arc;
 use std::time::Instant;
 
-pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, THIS_NODE};
+pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, Route, THIS_NODE};
 
 use super::Fault;
 use super::message::Message;
@@ -46,7 +46,7 @@ pub enum Input {
     /// The peer of a connection that this node dialed has since passed one of its listeners.
     Admitted(ConnectionId),
     /// The outcome of an [`Action::Dial`]. An error of kind `Unreachable` is worth another try.
-    Dialed(DialId, Result<ConnectionId>),
+    Dialed(DialId, Result<Route>),
     /// A peer has sent a message.
     Message(ConnectionId, Message, Option<Attachment>),
     /// A connection has ended, or must end.

@@ -22,7 +22,7 @@ use crate::node::registry::Lookup;
 use crate::proto::message::{Message, Refusal};
 use crate::proto::signals::SignalEntry;
 use crate::proto::{ConnectionCommand, Fault, Outbound};
-use crate::{Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, limits};
+use crate::{Compression, Error, ErrorExt, ErrorKind, Features, NodeState, PublishedPartition, limits};
 
 /// What a consumer asks for within a partition, and where it wants its signals.
 #[derive(Clone, Copy)]
@@ -194,7 +194,9 @@ impl Producer {
                     || Refusal::Limit("the producer's I/O thread carries as many channels as it may".into());
                 let entry = signals.take().ok_or_else(limit)?;
                 let chunks = lend(entry.signal.clone())?.read(partition.clone()).into();
-                let outbound = Box::new(Outbound::new(chunks, status.clone()));
+                let packing = partition.options.compression == Compression::Lz4
+                    && connection.peer.features.contains(Features::LZ4);
+                let outbound = Box::new(Outbound::new(chunks, status.clone()).with_packing(packing));
                 out.command(
                     id,
                     ConnectionCommand::Serve { channel, entry: entry.signal.entry(), outbound, opened },
@@ -220,7 +222,8 @@ impl Producer {
         else {
             return;
         };
-        let handle = || partition.on_task_event.iter().for_each(|handler| handler(*subpartition, payload));
+        let handle =
+            || partition.options.on_task_event.iter().for_each(|handler| handler(*subpartition, payload));
         if catch_unwind(AssertUnwindSafe(handle)).is_ok() {
             return out.send(id, Message::TaskEventHandled { channel });
         }

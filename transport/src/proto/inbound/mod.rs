@@ -12,6 +12,7 @@ use tidegate_shm::{DATA, Signal, Slab, View};
 
 pub(super) use storage::SlabPressure;
 
+use super::compression::{unpack, unpacked_len};
 use super::credit::{CreditLoan, EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, Wanted, Window, cost};
 use super::frame::Kind;
 use super::{Announcement, CreditShare, Fault, MIN_CREDIT_BYTES, ReceivedChunk, RemoteQueue, RemoteReader};
@@ -121,12 +122,17 @@ impl Inbound {
         let FrameBody { slab, range: body, moved_bytes, pressure } = body;
         let len = body.len();
         match kind {
-            Kind::Data { alignment, .. } if !body.start.is_multiple_of(alignment.into()) => {
+            Kind::Data { alignment, packed: false, .. } if !body.start.is_multiple_of(alignment.into()) => {
                 return Err("a data frame is padded wrongly");
             }
-            Kind::Data { alignment, records, remaining, backlog, .. } => {
+            Kind::Data { alignment, records, remaining, backlog, packed, .. } => {
                 let standing = self.standing();
                 let (view, copied_bytes) = match self.storage.may_stay(slab, len, pressure, &standing) {
+                    _ if packed => {
+                        let len = unpacked_len(&slab.filled()[body.clone()], alignment.into())?;
+                        self.admit(kind, len)?;
+                        (unpack(&slab.filled()[body], len)?, len)
+                    }
                     true => (slab.view(body), moved_bytes),
                     false => (self.copy(slab, body, alignment.into()), moved_bytes + len),
                 };

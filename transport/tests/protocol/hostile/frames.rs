@@ -141,7 +141,14 @@ impl Bench<'_> {
                 body = filler((choices.number(bits) + 1).next_multiple_of(alignment as u64));
                 pad = (self.stream.len() + HEADER_BYTES).wrapping_neg() % alignment;
                 let [records, remaining, backlog] = [(); 3].map(|()| choices.number(32) as u32);
-                Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog }
+                let packed = choices.one_in(4);
+                if packed {
+                    body.iter_mut().skip(64).for_each(|byte| *byte &= 1);
+                    let declared = choices.nearly(body.len() as u64) as u32;
+                    body = [&declared.to_le_bytes()[..], &lz4_flex::block::compress(&body)].concat();
+                    choices.damage(&mut body, 4);
+                }
+                Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog, packed }
             }
             7 | 8 => {
                 body = filler(choices.number(14));
@@ -225,6 +232,9 @@ impl Bench<'_> {
                 _ => continue,
             };
             if let Some(got) = self.delivered.get_mut(header.channel as usize).and_then(VecDeque::pop_front) {
+                let is_packed = matches!(header.kind, Kind::Data { packed: true, .. });
+                let unpacked = is_packed.then(|| lz4_flex::block::decompress_size_prepended(body).unwrap());
+                let body = unpacked.as_deref().unwrap_or(body);
                 assert!(got.0 == tag && got.1 == body, "a frame changed on its way");
             }
         }

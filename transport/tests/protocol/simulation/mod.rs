@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use tidegate_shm::ReadySet;
 use tidegate_transport::proto::control::Input;
-use tidegate_transport::{ChannelReader, Error, ErrorExt, ErrorKind, Transport};
+use tidegate_transport::{ChannelReader, Compression, Error, ErrorExt, ErrorKind, PublishOptions, Transport};
 
 use crate::seeds::{self, one_in, size};
 use consumer::Consumer;
@@ -252,7 +252,9 @@ impl World<'_> {
         let node = &self.nodes[producer.node];
         if producer.partition.is_none() && node.life == Life::Running {
             let (name, writer) = (partition_name(index), producer.writer.shared());
-            let partition = node.state.publish(&name, writer, None).unwrap();
+            let compression = if one_in(&mut self.rng, 8) { Compression::Lz4 } else { Compression::None };
+            let options = PublishOptions { compression, ..Default::default() };
+            let partition = node.state.publish(&name, writer, options).unwrap();
             node.post(Input::Published(producer.partition.insert(partition).clone()));
         }
     }
@@ -316,10 +318,20 @@ impl World<'_> {
                 self.faults += 1;
                 Err(Error::new(ErrorKind::Denied, "the secret is wrong"))
             }
-            Some(target) => Ok(self.connect(index, target, transport)),
+            Some(target) => Ok(self.route(index, target, transport)),
         };
         self.nodes[index].post(Input::Dialed(dial, outcome));
         true
+    }
+
+    /// Some TCP routes have extra connections.
+    fn route(&mut self, dialer: usize, target: usize, transport: Transport) -> Vec<u64> {
+        let mut route = vec![self.connect(dialer, target, transport)];
+        while transport == Transport::Tcp && one_in(&mut self.rng, 6) {
+            self.wires.push(Wire::new(&self.nodes, [dialer, target], transport, self.now, &mut self.rng));
+            route.push(self.wires[self.wires.len() - 1].ids[0]);
+        }
+        route
     }
 
     /// Two nodes share one TCP connection, whichever of them dialed it.

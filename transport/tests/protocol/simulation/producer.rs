@@ -22,6 +22,8 @@ const MOST_BARRIERS: usize = 12;
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut bytes = vec![0; 4 << 20];
     Rng::with_seed(0).fill(&mut bytes);
+    // Half of it shrinks when it is compressed.
+    bytes.chunks_mut(512).take(4096).for_each(|part| part[32..].fill(7));
     bytes
 });
 

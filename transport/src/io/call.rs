@@ -1,0 +1,150 @@
+//! Opening a socket to a node, and the dialer's side of the handshake up to the welcome.
+
+use std::future::Future;
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::time::Duration;
+
+use futures_util::future::{Either, select};
+use futures_util::stream::{FuturesUnordered, StreamExt};
+use tokio::io::AsyncReadExt;
+use tokio::net::{TcpSocket, TcpStream, UnixStream};
+
+use super::greeting::{AsyncSocket, Greeting, lost, send, tune};
+use super::local_peer::LocalPeer;
+use super::net_socket::Secured;
+use crate::proto::handshake::{Hello, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome};
+use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
+
+/// How long one of a name's addresses has to itself before the next is tried beside it. It is the
+/// connection attempt delay that RFC 8305 recommends.
+const HEAD_START: Duration = Duration::from_millis(250);
+
+pub(super) async fn within_deadline<T>(
+    node: &NodeState,
+    address: &Address,
+    attempt: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    let timeout = node.config.handshake_timeout;
+    let late = |_| lost(&address.to_string())(io::Error::other(format!("no handshake within {timeout:?}")));
+    tokio::time::timeout(timeout, attempt).await.map_err(late)?
+}
+
+/// The addresses of `host` in the resolver's order, but with the two families taking turns.
+pub(super) async fn look_up(address: &Address, host: &str, port: u16) -> Result<Vec<SocketAddr>> {
+    let found = tokio::net::lookup_host((host, port)).await.map_err(lost(&address.to_string()))?;
+    let mut counts = [0, 0];
+    let mut ranked = Vec::from_iter(found.map(|target| {
+        let count = &mut counts[usize::from(target.is_ipv6())];
+        *count += 1;
+        (*count, target)
+    }));
+    ranked.sort_by_key(|(rank, _)| *rank);
+    Ok(ranked.into_iter().map(|(_, target)| target).collect())
+}
+
+/// A TCP connection whose handshake has got as far as the welcome.
+pub(super) struct Called {
+    pub(super) target: SocketAddr,
+    pub(super) secured: Secured,
+    pub(super) hello: Hello,
+    pub(super) welcome: Welcome,
+}
+
+/// Races `targets`, each with a deadline of its own. The next one starts when one fails, or has had
+/// its head start. The first node that answers decides, even if it refuses.
+pub(super) async fn call_first(
+    node: &NodeState,
+    address: &Address,
+    host: &str,
+    targets: &[SocketAddr],
+    purpose: Purpose,
+) -> Result<Called> {
+    let peer = &address.to_string();
+    let attempt = |&target| {
+        within_deadline(node, address, async move {
+            let mut secured = Secured::connect(node, open_tcp(node, peer, target).await?, host, peer).await?;
+            let greeting = Greeting { node, binding: secured.binding };
+            let (hello, mut welcome) = call(greeting, &mut secured.stream, peer, purpose, 0).await?;
+            if purpose != Purpose::Upgrade {
+                welcome.token = 0;
+            }
+            Ok(Called { target, secured, hello, welcome })
+        })
+    };
+    let (mut waiting, mut running) = (targets.iter(), FuturesUnordered::new());
+    let mut last_error = lost(peer)(io::Error::other("the name has no address"));
+    loop {
+        running.extend(waiting.next().map(attempt));
+        let outcome = match waiting.len() {
+            0 => running.next().await,
+            _ => match select(running.next(), pin!(tokio::time::sleep(HEAD_START))).await {
+                Either::Left((outcome, _)) => outcome,
+                Either::Right(_) => continue,
+            },
+        };
+        match outcome {
+            Some(Err(error)) if error.kind() == ErrorKind::Unreachable => last_error = error,
+            Some(outcome) => return outcome,
+            None => return Err(last_error),
+        }
+    }
+}
+
+async fn open_tcp(node: &NodeState, peer: &str, target: SocketAddr) -> Result<TcpStream> {
+    let socket =
+        if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map_err(lost(peer))?;
+    tune(&socket2::SockRef::from(&socket), &node.config)?;
+    // Dialing a closed port of this host can pick that very port to dial from, and connect the socket
+    // to itself. That is refused below, and this option lets the producer bind the port meanwhile.
+    let _ = socket.set_reuseaddr(true);
+    let stream = socket.connect(target).await.map_err(lost(peer))?;
+    if stream.local_addr().is_ok_and(|from| from == target) {
+        return Err(lost(peer)(io::ErrorKind::ConnectionRefused.into()));
+    }
+    Ok(stream)
+}
+
+/// Connects, checks the listener's user, and also returns its process.
+pub(super) async fn open_unix(node: &NodeState, address: &Address) -> Result<(UnixStream, LocalPeer)> {
+    let (peer, path) = (address.to_string(), address.socket_path().unwrap_or_default());
+    let denied = |why| Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"));
+    let stream = UnixStream::connect(path).await.map_err(|error| match error.kind() {
+        io::ErrorKind::PermissionDenied => denied(format!("{error}; check the socket file's owner and mode")),
+        _ => lost(&peer)(error),
+    })?;
+    let mut process = LocalPeer::of(&stream, &node.config).map_err(lost(&peer))?;
+    process.refusal.take().map_or(Ok((stream, process)), |why| Err(denied(why)))
+}
+
+/// The handshake up to the welcome.
+pub(super) async fn call(
+    greeting: Greeting<'_>,
+    stream: &mut impl AsyncSocket,
+    peer: &str,
+    purpose: Purpose,
+    token: u128,
+) -> Result<(Hello, Welcome)> {
+    let dialer = greeting.send(stream, peer, purpose, token).await?;
+    let listener = greeting.receive(stream, peer).await?;
+    let hello = greeting.check(&listener, peer)?;
+    let transcript = Transcript { dialer, listener };
+    send(stream, &transcript.prove(Role::Dialer, &greeting.secret()), peer).await?;
+    let mut bytes = [0; WELCOME_BYTES];
+    stream.read_exact(&mut bytes).await.map_err(lost(peer))?;
+    let welcome = Welcome::decode(&bytes, peer)?;
+    welcome.status.check(peer).map_err(|error| match (welcome.status, greeting.binding) {
+        (Status::WrongSecret, Some(_)) => {
+            error.reworded(error.kind(), "if they have, something on the way ends TLS")
+        }
+        _ => error,
+    })?;
+    if !transcript.verify(Role::Listener, &greeting.secret(), &welcome.proof) {
+        return Err(Error::new(
+            ErrorKind::Denied,
+            format!("{peer} could not prove that it knows the shared secret"),
+        ));
+    }
+    Ok((hello, welcome))
+}

@@ -1,0 +1,136 @@
+//! A TCP connection during its handshake, inside TLS if the node asks for that.
+
+use std::time::Duration;
+
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+
+use super::greeting::{AsyncSocket, cannot_set_up, lost};
+use super::mailbox::PeerSocket;
+use crate::proto::Stream;
+use crate::proto::handshake::{BINDING_BYTES, Hello, MAGIC, TLS_HANDSHAKE, uses_tls};
+use crate::{NodeState, Result};
+
+/// How long, and for how many bytes, a refused client is heard out.
+const PARTING_TIME: Duration = Duration::from_millis(500);
+const PARTING_BYTES: u64 = 64 << 10;
+
+pub(super) trait NetSocket: AsyncSocket {
+    /// The bare socket, and the stream that must wrap whatever is sent on it.
+    fn into_parts(self: Box<Self>, peer: &str) -> (TcpStream, Option<Box<dyn Stream>>);
+}
+
+impl NetSocket for TcpStream {
+    fn into_parts(self: Box<Self>, _: &str) -> (TcpStream, Option<Box<dyn Stream>>) {
+        (*self, None)
+    }
+}
+
+/// A connection that is ready for Tidegate's own handshake.
+pub(super) struct Secured {
+    pub(super) stream: Box<dyn NetSocket>,
+    /// With TLS: a value that only the two ends of this session know.
+    pub(super) binding: Option<[u8; BINDING_BYTES]>,
+    /// The peer's verified certificate, if it has one.
+    pub(super) certificate: Option<Vec<u8>>,
+}
+
+#[cfg_attr(not(feature = "tls"), expect(unused_variables, reason = "only TLS needs the node and the host"))]
+impl Secured {
+    fn plain(socket: TcpStream) -> Self {
+        Self { stream: Box::new(socket), binding: None, certificate: None }
+    }
+
+    pub(super) async fn connect(node: &NodeState, socket: TcpStream, host: &str, peer: &str) -> Result<Self> {
+        #[cfg(feature = "tls")]
+        if let Some(credentials) = &node.credentials {
+            let session = super::tls::connect(credentials, socket, host, peer).await?;
+            return Ok(session.into());
+        }
+        Ok(Self::plain(socket))
+    }
+
+    /// Calls `on_tls` as soon as the client has begun a TLS handshake.
+    pub(super) async fn accept(
+        node: &NodeState,
+        socket: TcpStream,
+        peer: &str,
+        on_tls: impl FnOnce(),
+    ) -> Result<Self> {
+        let mut first = [0];
+        socket.peek(&mut first).await.map_err(lost(peer))?;
+        let begins_tls = first == [TLS_HANDSHAKE];
+        begins_tls.then(on_tls);
+        #[cfg(feature = "tls")]
+        if let Some(credentials) = &node.credentials {
+            return match super::tls::accept(credentials, socket, peer).await {
+                Ok(session) => Ok(session.into()),
+                Err((error, socket)) => {
+                    if let Some(socket) = socket {
+                        close_gently(socket, b"", node).await;
+                    }
+                    Err(error)
+                }
+            };
+        }
+        if begins_tls {
+            // This is no TLS record, from which the client can tell what is wrong.
+            close_gently(socket, MAGIC, node).await;
+            return Err(uses_tls(peer));
+        }
+        Ok(Self::plain(socket))
+    }
+
+    /// Whether a peer with `certificate` may stand for `host`.
+    pub(super) fn may_be(certificate: Option<&[u8]>, host: &str) -> bool {
+        #[cfg(feature = "tls")]
+        if let Some(certificate) = certificate {
+            return super::tls::names(certificate, host);
+        }
+        true
+    }
+
+    /// Hands the connection over, once the peer that sent `hello` has finished the handshake.
+    pub(super) fn into_peer_socket(self, hello: &Hello, peer: &str) -> Result<PeerSocket> {
+        let (socket, stream) = self.stream.into_parts(peer);
+        let socket = socket.into_std().map_err(cannot_set_up)?;
+        Ok(PeerSocket::Tcp { socket, stream, liveness_timeout: hello.liveness_timeout })
+    }
+}
+
+#[cfg(feature = "tls")]
+mod with_tls {
+    use super::*;
+    use crate::io::tls::Session;
+    use crate::proto::tls::TlsStream;
+
+    impl NetSocket for tokio_rustls::TlsStream<TcpStream> {
+        fn into_parts(self: Box<Self>, peer: &str) -> (TcpStream, Option<Box<dyn Stream>>) {
+            fn split(parts: (TcpStream, impl Into<rustls::Connection>)) -> (TcpStream, rustls::Connection) {
+                (parts.0, parts.1.into())
+            }
+            let (socket, session) = match *self {
+                Self::Client(stream) => split(stream.into_inner()),
+                Self::Server(stream) => split(stream.into_inner()),
+            };
+            (socket, Some(Box::new(TlsStream::new(session, peer.into()))))
+        }
+    }
+
+    impl From<Session> for Secured {
+        fn from(Session { stream, binding, certificate }: Session) -> Self {
+            Self { stream: Box::new(stream), binding: Some(binding), certificate }
+        }
+    }
+}
+
+/// Sends `last`, and reads until the client closes. Closing with bytes unread would reset the connection,
+/// and the client might never see why it was refused.
+async fn close_gently(mut socket: TcpStream, last: &[u8], node: &NodeState) {
+    let part = async {
+        socket.write_all(last).await?;
+        socket.shutdown().await?;
+        tokio::io::copy(&mut (&mut socket).take(PARTING_BYTES), &mut tokio::io::sink()).await
+    };
+    let _ = tokio::time::timeout(PARTING_TIME.min(node.config.handshake_timeout / 2), part).await;
+}

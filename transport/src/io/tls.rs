@@ -1,0 +1,88 @@
+//! Both sides of the TLS handshake, which comes before Tidegate's own.
+
+use std::io;
+
+use rustls::pki_types::{CertificateDer, ServerName};
+use rustls::server::ParsedCertificate;
+use tokio::net::TcpStream;
+use tokio_rustls::{TlsAcceptor, TlsConnector};
+
+use super::greeting::lost;
+use crate::node::tls::Credentials;
+use crate::proto::handshake::BINDING_BYTES;
+use crate::{Error, ErrorExt, ErrorKind, Result};
+
+const EXPORTER_LABEL: &[u8] = b"EXPORTER-tidegate-secret-proof";
+
+/// A connection whose TLS handshake is over.
+pub(super) struct Session {
+    pub(super) stream: tokio_rustls::TlsStream<TcpStream>,
+    /// What the TLS exporter gives. Only the two ends of this session can know it.
+    pub(super) binding: [u8; BINDING_BYTES],
+    /// The peer's own certificate, if it was verified.
+    pub(super) certificate: Option<Vec<u8>>,
+}
+
+pub(super) async fn connect(
+    credentials: &Credentials,
+    socket: TcpStream,
+    host: &str,
+    peer: &str,
+) -> Result<Session> {
+    let name = match credentials {
+        Credentials::Certificates(_) => server_name(host)?,
+        // Nothing checks it, and an address is not sent to the listener as a name would be.
+        Credentials::Secret(_) => std::net::Ipv4Addr::UNSPECIFIED.into(),
+    };
+    let stream = TlsConnector::from(credentials.current().dialer).connect(name, socket).await;
+    let stream = stream.map_err(|error| match lost(peer)(error) {
+        // That is how a node of a release without TLS answers.
+        error if error.kind() == ErrorKind::Unreachable => {
+            error.reworded(ErrorKind::Unreachable, "that was in the TLS handshake, so it may not use TLS")
+        }
+        error => error,
+    })?;
+    let binding = stream.get_ref().1.export_keying_material([0; BINDING_BYTES], EXPORTER_LABEL, None);
+    session(credentials, stream.into(), binding, peer)
+}
+
+/// With an error comes the socket, if the client has been sent an alert on it.
+pub(super) async fn accept(
+    credentials: &Credentials,
+    socket: TcpStream,
+    peer: &str,
+) -> Result<Session, (Error, Option<TcpStream>)> {
+    let stream = TlsAcceptor::from(credentials.current().listener).accept(socket).into_fallible().await;
+    let stream = stream.map_err(|(error, socket)| (lost(peer)(error), Some(socket)))?;
+    let binding = stream.get_ref().1.export_keying_material([0; BINDING_BYTES], EXPORTER_LABEL, None);
+    session(credentials, stream.into(), binding, peer).map_err(|error| (error, None))
+}
+
+fn session(
+    credentials: &Credentials,
+    stream: tokio_rustls::TlsStream<TcpStream>,
+    binding: Result<[u8; BINDING_BYTES], rustls::Error>,
+    peer: &str,
+) -> Result<Session> {
+    let binding = binding.map_err(|error| lost(peer)(io::Error::other(error)))?;
+    let chain = stream.get_ref().1.peer_certificates();
+    let chain = chain.filter(|_| matches!(credentials, Credentials::Certificates(_)));
+    let certificate = chain.and_then(<[_]>::first).map(|certificate| certificate.to_vec());
+    Ok(Session { stream, binding, certificate })
+}
+
+fn server_name(host: &str) -> Result<ServerName<'static>> {
+    let without_zone = host.split('%').next().unwrap_or(host);
+    ServerName::try_from(without_zone.to_owned()).map_err(|_| {
+        Error::new(ErrorKind::InvalidAddress, format!("no certificate can have the name \"{host}\""))
+    })
+}
+
+/// Whether `certificate`, which a handshake has verified, is valid for `host`.
+pub(super) fn names(certificate: &[u8], host: &str) -> bool {
+    let certificate = CertificateDer::from(certificate);
+    match (ParsedCertificate::try_from(&certificate), server_name(host)) {
+        (Ok(certificate), Ok(name)) => rustls::client::verify_server_name(&certificate, &name).is_ok(),
+        _ => false,
+    }
+}
