@@ -67,22 +67,22 @@ pub struct Cli {
 pub enum Command {
     /// Offer each line of a file or of standard input as a record
     #[command(after_help = SEND)]
-    Send(send::Args),
+    Send(send::SendArgs),
     /// Print the records of one or more senders, a line each
     #[command(after_help = RECV)]
-    Recv(recv::Args),
+    Recv(recv::RecvArgs),
     /// Measure throughput and latency
     #[command(after_help = PERF)]
-    Perf(Box<perf::Args>),
+    Perf(Box<perf::PerfArgs>),
     /// Watch running nodes, and see which consumer holds them back
     #[command(after_help = TOP)]
-    Top(top::Args),
+    Top(top::TopArgs),
     /// Print one snapshot of a running node
     #[command(after_help = STAT)]
-    Stat(stat::Args),
+    Stat(stat::StatArgs),
     /// Say what this host allows, and what to change
     #[command(after_help = "Examples:\n  tidegate doctor\n  tidegate doctor --json")]
-    Doctor(doctor::Args),
+    Doctor(doctor::DoctorArgs),
     /// Print a completion script for a shell
     #[command(after_help = "Example:\n  source <(tidegate completions bash)")]
     Completions { shell: clap_complete::Shell },

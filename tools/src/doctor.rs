@@ -21,7 +21,7 @@ const ENOUGH_DESCRIPTORS: u64 = 1024;
 const HUGE_PAGE_BYTES: i64 = 2 * 1024 * 1024;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DoctorArgs {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -55,7 +55,7 @@ struct Change {
     action: &'static str,
 }
 
-/// What a check stands for.
+/// The fixed text of a check.
 struct Topic {
     name: &'static str,
     meaning: &'static str,
@@ -66,7 +66,7 @@ struct Topic {
 }
 
 impl Topic {
-    /// Either side of `found` says what was found.
+    /// Makes the check, which passes if `found` is `Ok`. Both variants hold the text to show.
     fn judge(&self, found: Result<String, String>) -> Check {
         let places = ["Host", "Docker", "Kubernetes"].into_iter();
         let change = places.zip(self.change).filter(|_| found.is_err());
@@ -105,7 +105,7 @@ const URING: Topic = Topic {
     meaning: "Without it the polling driver runs TCP. Compare the two with `perf --driver`.",
     lacking: Status::Warn,
     change: [
-        "sysctl kernel.io_uring_disabled=0",
+        "use Linux 5.10 or newer and a build for glibc, and sysctl kernel.io_uring_disabled=0",
         "--security-opt seccomp=FILE, with io_uring_setup, _enter and _register allowed",
         "the same file as securityContext.seccompProfile, of type Localhost",
     ],
@@ -270,7 +270,7 @@ fn paragraph(check: &Check) -> String {
     text
 }
 
-pub fn run(args: &Args) -> Result<()> {
+pub fn run(args: &DoctorArgs) -> Result<()> {
     let checks = checks();
     table::print(&match args.json {
         true => serde_json::json!({ "checks": checks }).to_string() + "\n",

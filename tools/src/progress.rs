@@ -25,7 +25,7 @@ fn replace_line(text: Arguments<'_>, transient: bool) {
     let _ = err.write_all(format!("{erase}{text}").as_bytes());
 }
 
-/// Prints a line that stays.
+/// Prints a permanent line, in place of the progress line if there is one.
 pub fn message(text: Arguments<'_>) {
     replace_line(format_args!("{text}\n"), false);
 }

@@ -20,7 +20,7 @@ const BUFFER_BYTES: usize = 256 * 1024;
 const WRITE_GAP: Duration = Duration::from_millis(1);
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct RecvArgs {
     /// Where the senders listen
     #[arg(required = true, value_name = "ADDRESS")]
     addresses: Vec<Address>,
@@ -48,7 +48,7 @@ fn print_line(out: &mut impl Write, record: &[u8]) -> io::Result<()> {
     out.write_all(b"\n")
 }
 
-pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
+pub fn run(args: &RecvArgs, settings: &node::Settings) -> Result<()> {
     let node = settings.builder()?.start()?;
     let mut gate = node.gate().name("recv").request_timeout(args.timeout);
     for address in &args.addresses {

@@ -42,8 +42,8 @@ impl Spill {
         self.0.write_all(bytes)
     }
 
-    /// Hands all bytes to `read` as one slice. How far that has come is not known, so another
-    /// thread keeps unmapping whatever it has touched.
+    /// Hands all bytes to `read` as one slice. There is no way to tell how far `read` has got, so a
+    /// second thread keeps dropping the whole mapping from the resident set.
     pub fn lend<T>(self, read: impl FnOnce(&[u8]) -> T) -> io::Result<T> {
         // SAFETY: the file has no name, and its only descriptor is not written to again.
         let map = &unsafe { Mmap::map(&self.0) }?;

@@ -16,7 +16,7 @@ const SWEPT_CHANNELS: [usize; 4] = [1, 10, 100, 1000];
 const MAX_PROCESSES: u64 = 256;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PerfArgs {
     #[command(subcommand)]
     pub mode: Option<Mode>,
     #[command(flatten)]
@@ -84,7 +84,7 @@ pub struct Options {
     channels: Vec<usize>,
     /// Go through sizes from 8 B to 32 KiB, through 1 to 1000 channels, or both
     #[arg(long, global = true, value_name = "AXIS", value_delimiter = ',')]
-    sweep: Vec<Axis>,
+    sweep: Vec<SweepAxis>,
     /// How long to measure [default: 3; 1 each for several cases]
     #[arg(long, global = true, value_name = "S", value_parser = units::parse_positive_duration)]
     seconds: Option<Duration>,
@@ -129,7 +129,7 @@ pub enum Wait {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum Axis {
+enum SweepAxis {
     Size,
     Channels,
 }
@@ -152,7 +152,7 @@ pub struct Case {
     /// `None` leaves it to the address given with `--connect`.
     pub transport: Option<Transport>,
     pub size_bytes: usize,
-    /// Between one producer and one consumer.
+    /// The number of channels between each producer and each consumer.
     pub channels: usize,
 }
 
@@ -171,7 +171,7 @@ impl Pace {
     }
 }
 
-impl Args {
+impl PerfArgs {
     pub fn pace(&self) -> Option<&Pace> {
         match &self.mode {
             Some(Mode::Latency(pace)) => Some(pace),
@@ -217,7 +217,7 @@ impl Args {
 }
 
 impl Options {
-    /// Pairs of size and channels. A sweep moves along one axis and holds the other.
+    /// The pairs of record size and channel count to test. A sweep varies one and keeps the other fixed.
     fn shapes(&self, default_sizes: &[usize], sweeps: bool) -> Vec<(usize, usize)> {
         let grid = |sizes: &[usize], channels: &[usize]| -> Vec<_> {
             let row = |size| channels.iter().map(move |&channels| (size, channels));
@@ -229,9 +229,9 @@ impl Options {
         if self.sweep.is_empty() || !sweeps {
             return grid(sizes(default_sizes), &self.channels);
         }
-        let along = |axis: &Axis| match axis {
-            Axis::Size => grid(&SWEPT_SIZES, &self.channels),
-            Axis::Channels => grid(sizes(&default_sizes[..1]), &SWEPT_CHANNELS),
+        let along = |axis: &SweepAxis| match axis {
+            SweepAxis::Size => grid(&SWEPT_SIZES, &self.channels),
+            SweepAxis::Channels => grid(sizes(&default_sizes[..1]), &SWEPT_CHANNELS),
         };
         self.sweep.iter().flat_map(along).collect()
     }

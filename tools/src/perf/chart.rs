@@ -6,7 +6,7 @@ const LEFT: f64 = 72.0;
 const RIGHT: f64 = WIDTH - 30.0;
 const TOP: f64 = 12.0;
 const BOTTOM: f64 = HEIGHT - 46.0;
-/// As many as the page's style sheet defines. Further series are dashed.
+/// The number of colours in the page's style sheet. Further series are dashed.
 const COLOURS: usize = 6;
 
 pub struct Series {
@@ -38,7 +38,7 @@ fn y_ticks(low: f64, high: f64) -> Vec<f64> {
 }
 
 impl Chart {
-    /// Empty if there is no line to draw.
+    /// The chart as HTML, or nothing if there is no line to draw.
     pub fn figure(&self) -> String {
         let [(x_low, _), .., (x_high, _)] = self.x_ticks[..] else {
             return String::new();

@@ -1,4 +1,4 @@
-//! The coordinator's hold on the workers of one test.
+//! Starts the workers of one test, sends them requests and collects their replies.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Command, Stdio};
@@ -20,7 +20,7 @@ enum Worker {
     Remote(Visit),
 }
 
-/// Dropping it ends the workers.
+/// The workers of one test. Dropping it kills the local ones.
 pub struct Crew {
     workers: Vec<Worker>,
     sender: Sender<(usize, Reply)>,
@@ -33,7 +33,7 @@ impl Crew {
         Self { workers: Vec::new(), sender, replies }
     }
 
-    /// Takes the replies of the worker that is added next.
+    /// A callback that queues replies under the number of the next worker to be added.
     fn inbox(&self) -> impl Fn(Reply) + Send + 'static {
         let (index, sender) = (self.workers.len(), self.sender.clone());
         move |reply| _ = sender.send((index, reply))
@@ -73,7 +73,7 @@ impl Crew {
             }
             Worker::Remote(visit) => visit.send(&line),
         };
-        // A worker that has stopped listening has left the reason among the replies.
+        // If the send fails, the worker has ended. Its last reply says why, so prefer that error.
         sent.or_else(|error| self.watch(REPLY_TIMEOUT).and(Err(error)))
     }
 
@@ -101,7 +101,7 @@ impl Crew {
         self.gather(self.workers.len(), pick)
     }
 
-    /// Lets `time` pass, unless a worker fails.
+    /// Waits for `time`, and returns early with an error if a worker fails.
     pub fn watch(&self, time: Duration) -> Result<()> {
         match self.replies.recv_timeout(time) {
             Ok((_, Reply::Failed(cause))) => Err(failure(&cause)),
@@ -110,7 +110,7 @@ impl Crew {
         }
     }
 
-    /// Lets the workers leave in good order, so that a server is free for the next test.
+    /// Asks the workers to close and waits for them, so that a server is free for the next test.
     pub fn dismiss(mut self) -> Result<()> {
         self.tell_all(&Request::Close)?;
         for worker in &mut self.workers {
@@ -125,7 +125,7 @@ impl Crew {
 
 const OUT_OF_TURN: &str = "a worker answered out of turn; run the same version at both ends";
 
-/// The text may come from another host.
+/// Escapes a worker's error text, as it may come from another host.
 fn failure(cause: &str) -> anyhow::Error {
     anyhow!(crate::table::printable(cause))
 }

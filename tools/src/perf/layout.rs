@@ -5,8 +5,8 @@ use nix::sched::{CpuSet, sched_getaffinity};
 use nix::unistd::Pid;
 use tidegate::Address;
 
-use super::args::{Args, Case, Test, Transport, Wait};
-use super::protocol::{Host, Input, Job, Role, Task};
+use super::args::{Case, PerfArgs, Test, Transport, Wait};
+use super::protocol::{Host, Job, Role, Task, TaskInput};
 use super::remote;
 use crate::node;
 
@@ -14,16 +14,16 @@ pub const BULK_RECORD_BYTES: usize = 32 * 1024;
 
 pub struct Layout {
     pub jobs: Vec<Job>,
-    /// The address of the one job that has no [`Host`].
+    /// The address of `perf serve`, if it runs one of the jobs. That job has no [`Host`].
     pub server: Option<Address>,
     pub caller_driven: bool,
 }
 
 /// The tasks of each worker, with those that start the traffic first.
-fn divide(case: &Case, args: &Args, has_io_threads: bool) -> Vec<Vec<Task>> {
+fn divide(case: &Case, args: &PerfArgs, has_io_threads: bool) -> Vec<Vec<Task>> {
     let run = node::unique_name("perf");
     let name = |stream: &str, worker: usize| format!("{run}-{stream}{worker}");
-    let input = |stream, worker, subpartitions| Input {
+    let input = |stream, worker, subpartitions| TaskInput {
         worker: Some(worker),
         partition: name(stream, worker),
         subpartitions,
@@ -76,7 +76,7 @@ fn divide(case: &Case, args: &Args, has_io_threads: bool) -> Vec<Vec<Task>> {
     }
 }
 
-/// Puts all workers into one process. The pinning moves to their threads.
+/// Puts all workers into one process. Each worker's CPU is then given to its threads.
 fn merge(workers: Vec<Vec<Task>>, cpu: impl Fn(usize) -> Option<usize>) -> Vec<Task> {
     let mut merged = Vec::new();
     for (worker, tasks) in workers.into_iter().enumerate() {
@@ -89,7 +89,7 @@ fn merge(workers: Vec<Vec<Task>>, cpu: impl Fn(usize) -> Option<usize>) -> Vec<T
     merged
 }
 
-pub fn plan(case: &Case, args: &Args, settings: &node::Settings) -> Result<Layout> {
+pub fn plan(case: &Case, args: &PerfArgs, settings: &node::Settings) -> Result<Layout> {
     let options = &args.options;
     let server = options.connect.clone().map(|address| match case.transport {
         Some(Transport::Tcp) => address.tcp_only(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use hdrhistogram::Histogram;
 
-use super::args::{Args, Case, Test, Transport};
+use super::args::{Case, PerfArgs, Test, Transport};
 use super::crew::Crew;
 use super::layout::{self, Layout};
 use super::protocol::{Counters, Reply, Request, Sample};
@@ -14,7 +14,7 @@ use crate::node;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// How much longer a measurement goes on while not one record has arrived.
+/// If no record has arrived by the end of a measurement, it goes on for up to this long.
 const MAX_OVERTIME: Duration = Duration::from_secs(30);
 
 /// What all workers measured in one stretch of time.
@@ -26,7 +26,8 @@ pub struct Interval {
 }
 
 impl Interval {
-    /// Each worker has timed its own count. The common length keeps the sum of their rates.
+    /// Merges the workers' samples. Each timed its own count, so the interval's length is chosen to make
+    /// its rate the sum of theirs.
     fn of(began: SystemTime, samples: &[Sample]) -> Self {
         let mut round_trips = new_histogram();
         for &(time_ns, count) in samples.iter().flat_map(|sample| &sample.round_trips) {
@@ -45,7 +46,7 @@ impl Interval {
         }
     }
 
-    /// The records that `test` is about.
+    /// The count that `test` reports: records consumed, or round trips.
     pub fn records(&self, test: Test) -> u64 {
         match test {
             Test::Throughput { .. } => self.consumed,
@@ -68,12 +69,12 @@ pub struct Measured {
     pub counters: Vec<(Counters, Counters)>,
 }
 
-/// Is told of each second as it passes. Without one, nothing disturbs the workers meanwhile.
+/// Called with each second's result. Without an observer, the workers are sampled only at the end.
 pub type Observer<'a> = Option<&'a mut dyn FnMut(&Interval) -> Result<()>>;
 
 pub fn run(
     case: &Case,
-    args: &Args,
+    args: &PerfArgs,
     settings: &node::Settings,
     length: Duration,
     observer: Observer<'_>,
@@ -128,7 +129,7 @@ fn connect(crew: &mut Crew, layout: Layout, server_at: Option<usize>) -> Result<
         _ => None,
     })?;
     if let Some(worker) = server_at {
-        // A server does not know by which name it is reached.
+        // Use the address that the user gave: the server's own may be a wildcard.
         addresses[worker] = layout.server.map(|address| address.to_string());
     }
     crew.tell_all(&Request::Connect(addresses))

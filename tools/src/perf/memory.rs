@@ -62,7 +62,7 @@ fn memfd(line: &str) -> Option<(u64, u64)> {
     Some((inode.parse().ok()?, hex(offset)? + hex(end)? - hex(start)?))
 }
 
-/// A memfd that nobody holds open any more counts as fully allocated.
+/// The memory of all `processes`. A memfd that is mapped but no longer open counts as fully allocated.
 pub fn total_bytes<'a>(processes: impl Iterator<Item = &'a Memory> + Clone) -> u64 {
     let mut shared: BTreeMap<&u64, &u64> = BTreeMap::new();
     shared.extend(processes.clone().flat_map(|memory| &memory.mapped_bytes));

@@ -23,12 +23,12 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 
 use crate::{node, progress, table, units};
-pub use args::Args;
 use args::Mode;
+pub use args::PerfArgs;
 use measure::{Interval, Observer};
 use outcome::Outcome;
 
-pub fn run(args: Args, settings: node::Settings) -> Result<()> {
+pub fn run(args: PerfArgs, settings: node::Settings) -> Result<()> {
     match &args.mode {
         Some(Mode::Worker) => worker::run(),
         Some(Mode::Serve { listen }) => remote::serve(&args.tuning.start(&settings, Some(listen.clone()))?),
@@ -42,7 +42,7 @@ fn create(path: Option<&PathBuf>) -> Result<Option<File>> {
     path.map(create).transpose()
 }
 
-fn run_cases(args: &Args, settings: &node::Settings) -> Result<()> {
+fn run_cases(args: &PerfArgs, settings: &node::Settings) -> Result<()> {
     const HDR_FAILED: &str = "cannot write the --hdr file";
     let cases = args.cases()?;
     let limit_bytes = settings.max_record_bytes;
@@ -98,7 +98,7 @@ fn run_cases(args: &Args, settings: &node::Settings) -> Result<()> {
     Ok(())
 }
 
-/// Records that were never answered are in no percentile, so the user must hear of them.
+/// Warns if a paced test fell behind its rate, as the percentiles leave unanswered records out.
 fn warn_if_behind(outcome: &Outcome) {
     if let Some(rate) = outcome.latency.as_ref().and_then(|latency| latency.rate)
         && outcome.records as f64 + 2.0 < 0.97 * rate * outcome.seconds

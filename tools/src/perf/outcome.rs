@@ -30,7 +30,7 @@ pub struct Outcome {
     pub received_bytes: u64,
     pub fixed_read_bytes: u64,
     pub setup_ns: u64,
-    /// `None` with a server, whose peak may stem from an earlier test.
+    /// The peak memory. `None` in a test against a server, whose peak may stem from an earlier test.
     pub memory_bytes: Option<u64>,
     #[serde(flatten)]
     pub latency: Option<Latency>,

@@ -10,10 +10,11 @@
 use multiversion::multiversion;
 use tidegate::{Partition, Records};
 
-/// Smaller records are filled in place. From here on the library's own copy is faster between
-/// distant cores, so they are written from a ramp of consecutive words.
+/// Smaller records are filled in place. For larger ones the library's own copy is faster between
+/// distant cores, so they are copied from the *ramp*: a buffer of consecutive 64-bit numbers.
 const LARGE_BYTES: usize = 8 * 1024;
-/// The ramp is this much longer than a record, so one filling serves as many records.
+/// The ramp is this much longer than a record. Each record starts one word further in, so the ramp is
+/// refilled only after this many.
 const RAMP_WORDS: usize = 1024;
 
 /// The size class whose loops take any size.
@@ -23,7 +24,7 @@ const ANY: usize = 0;
 #[error("record {0} is missing, out of order or damaged")]
 pub struct Damaged(pub u64);
 
-/// Tells the compiler what a size class knows: the number of words, and whether bytes follow.
+/// Makes a size class's number of words, and whether odd bytes follow them, constants for the compiler.
 #[inline(always)]
 fn known<const WORDS: usize, const TAIL: bool>(size_bytes: usize) -> usize {
     match (WORDS, TAIL) {
@@ -52,7 +53,7 @@ fn fill(record: &mut [u8], sequence: u64) {
     if tail_bytes != 0 {
         let tail = sequence.wrapping_add(words as u64);
         match record.last_chunk_mut() {
-            // One store, whose low bytes the last whole word then overwrites.
+            // Write the odd bytes as one word that overlaps the last whole word, which is written after it.
             Some(last) => *last = (tail << (64 - 8 * tail_bytes)).to_le_bytes(),
             None => record.copy_from_slice(&tail.to_le_bytes()[..tail_bytes]),
         }
@@ -90,7 +91,7 @@ fn is_intact(record: &[u8], size_bytes: usize, sequence: u64) -> bool {
     sequence_of(record).is_none_or(|found| found == sequence)
 }
 
-/// `None` for a record too short to hold its whole number.
+/// A record's sequence number, or `None` if the record is too short to hold all of it.
 #[inline(always)]
 pub fn sequence_of(record: &[u8]) -> Option<u64> {
     record.first_chunk().copied().map(u64::from_le_bytes)

@@ -7,7 +7,8 @@ use tidegate::{Address, Node};
 use super::memory::Memory;
 use crate::{node, units};
 
-/// Each variant is sent once and in this order, except the two that take a reading.
+/// What the coordinator asks of a worker. Each is sent once and in this order, except that samples and
+/// counters are asked for repeatedly.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
     /// Open the partitions. Answered by [`Reply::Listening`].
@@ -29,7 +30,7 @@ pub enum Reply {
     Ready,
     Sample(Sample),
     Counters(Counters),
-    /// How many records a task wrote and read that the other end must have read and written.
+    /// How many records a task wrote and read. The coordinator checks that all tasks' sums are equal.
     Finished {
         written: u64,
         read: u64,
@@ -112,7 +113,7 @@ pub enum Role {
 pub struct Task {
     pub role: Role,
     pub size_bytes: usize,
-    /// Of every partition that this task writes or reads.
+    /// The number of subpartitions in every partition that this task writes or reads.
     pub subpartitions: usize,
     pub pool_bytes: Option<usize>,
     #[serde(default)]
@@ -121,11 +122,11 @@ pub struct Task {
     pub cpu: Option<usize>,
     /// The partition to write.
     pub output: Option<String>,
-    pub inputs: Vec<Input>,
+    pub inputs: Vec<TaskInput>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Input {
+pub struct TaskInput {
     /// The worker that writes it, or `None` for the reader's own.
     pub worker: Option<usize>,
     pub partition: String,

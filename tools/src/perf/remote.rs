@@ -1,4 +1,4 @@
-//! `perf serve`, and a client's visit to it.
+//! `perf serve`, and the client's side of a test against it.
 //!
 //! The server offers one *lobby* at a time, a partition that carries its replies. A client finds
 //! the lobby's name in the server's metrics, and sends its requests back as task events.
@@ -18,7 +18,7 @@ use crate::node;
 
 const LOBBY: &str = "perf-lobby";
 
-/// An event fails at once if the client has gone, so a silent server emits one this often.
+/// A server with nothing to say emits an event this often. That fails if the client has gone.
 const PROBE: Duration = Duration::from_millis(500);
 
 /// A client awaits each answer, so it never has this many requests under way.
@@ -60,7 +60,7 @@ pub fn serve(node: &Node) -> Result<()> {
             });
             forward(&outbox, &mut partition).inspect_err(|_| _ = hang_up.send(Request::Close))
         });
-        // The next lobby is there before this client learns that it is done.
+        // Open the next lobby first, so that this client finds one if it starts another test at once.
         lobby = Lobby::open(node)?;
         if let Err(error) = served {
             crate::complain(&error.context("a client left early"));
@@ -81,7 +81,7 @@ fn forward(outbox: &Receiver<Option<Reply>>, lobby: &mut Partition) -> Result<()
     }
 }
 
-/// A client's line to a server.
+/// A client's connection to a server, for one test.
 pub struct Visit {
     handle: GateHandle,
     listener: Option<JoinHandle<()>>,

@@ -12,27 +12,28 @@ const PERCENTILES: [&str; 6] = ["0", "90", "99", "99.9", "99.99", "99.999"];
 
 /// A quantity that differs between cases.
 #[derive(Clone, Copy)]
-struct Axis {
+struct ChartAxis {
     title: &'static str,
     of: fn(&Outcome) -> usize,
     tick: fn(f64) -> String,
-    /// Names a value of it in a legend.
+    /// Formats a value for a legend.
     name: fn(f64) -> String,
 }
 
-const SIZE: Axis = Axis { title: "record size", of: |outcome| outcome.size, tick: bytes, name: bytes };
-const CHANNELS: Axis = Axis {
+const SIZE: ChartAxis =
+    ChartAxis { title: "record size", of: |outcome| outcome.size, tick: bytes, name: bytes };
+const CHANNELS: ChartAxis = ChartAxis {
     title: "channels",
     of: |outcome| outcome.channels,
     tick: |channels| channels.to_string(),
     name: |channels| format!("{channels} channel{}", if channels == 1.0 { "" } else { "s" }),
 };
 
-/// A line for each transport and each value of `held` that has several values of `along`.
+/// Charts throughput against `along`, with a line for each transport and each value of `held`.
 fn throughput(
     outcomes: &[Outcome],
     title: &'static str,
-    [along, held]: [Axis; 2],
+    [along, held]: [ChartAxis; 2],
     value: fn(&Outcome) -> f64,
     y_label: fn(f64) -> String,
 ) -> Chart {
@@ -57,13 +58,13 @@ fn throughput(
     Chart { title, x_title: along.title, x_ticks, y_label, series }
 }
 
-/// Each step to the right adds a nine to the percentile.
+/// Charts latency by percentile, on an axis of 90%, 99%, 99.9% and so on.
 fn latency(outcomes: &[Outcome]) -> Chart {
     let mut outcomes: Vec<_> = outcomes.iter().collect();
     outcomes.sort_by_key(|outcome| (outcome.size, outcome.channels, outcome.path()));
     let series = |outcome: &Outcome| {
         let histogram = &outcome.latency.as_ref()?.histogram;
-        // Further out, less than one round trip would stand behind a point.
+        // Stop at the highest percentile that the number of round trips supports.
         let nines = (0..=50).map(|tenths| f64::from(tenths) / 10.0);
         let nines = nines.take_while(|&nines| 10f64.powf(nines) <= histogram.len() as f64);
         let point = |x: f64| (x, histogram.value_at_quantile(1.0 - 10f64.powf(-x)) as f64);

@@ -17,9 +17,9 @@ use super::protocol::{Reply, Role, Task};
 const PRODUCE_BATCH_BYTES: usize = 256 * 1024;
 /// How much a paced sender that has fallen behind writes between two looks for answers.
 const PACED_BATCH_BYTES: usize = 256 * 1024;
-/// The most that it leaves unanswered, so that both ends never block in a write at once.
+/// The most that a paced sender leaves unanswered, so that both ends never block in a write at once.
 const PACED_WINDOW_BYTES: usize = 2 * 1024 * 1024;
-/// It wakes this long before its turn, so that the timer's lateness is not measured.
+/// A paced sender wakes this long before a record is due, so that the timer's lateness is not measured.
 const WAKE_EARLY: Duration = Duration::from_micros(250);
 const MAX_SLEEP: Duration = Duration::from_millis(100);
 
@@ -30,7 +30,7 @@ pub fn new_histogram() -> Histogram<u64> {
 /// Where a worker's threads leave their results. The atomics order no other memory.
 pub struct Meter {
     pub stop: AtomicBool,
-    /// A worker has at most one consumer, so it is stored without a read-modify-write.
+    /// The records read. A worker has at most one consumer, so a plain store updates it.
     pub consumed: OwnLine<AtomicU64>,
     round_trips: Mutex<Histogram<u64>>,
 }
@@ -214,7 +214,7 @@ impl Pacer {
             let due = (now_ns / self.gap_ns) as u64 + 1;
             let room = window - (writer.sequence() - self.answered);
             let count = (due - writer.sequence()).min(batch).min(room);
-            // One that is behind writes on, as its buffers leave when they are full.
+            // A sender that is behind skips the flush: its buffers are sent as they fill.
             let is_behind = count == batch && count < room;
             let mut patience = Duration::ZERO;
             if count > 0 {
@@ -249,7 +249,7 @@ impl Pacer {
         Ok(())
     }
 
-    /// An answer stands for its own record and for all earlier ones on its channel.
+    /// Times the answered record, and all earlier ones on its channel that have no answer yet.
     fn answer(&mut self, records: &Records<'_>, sent: u64, meter: &Meter) -> Result<()> {
         let stride = self.unanswered.len() as u64;
         let oldest = self.unanswered[records.channel()];

@@ -96,7 +96,7 @@ fn latency_details(outcome: &Outcome, latency: &Latency) -> String {
     text + "\n"
 }
 
-/// Bars over logarithmic steps of time. Any count at all leaves a mark, so the tail shows.
+/// A histogram with logarithmic buckets. A bucket that is not empty always has a bar, so the tail shows.
 fn distribution(histogram: &Histogram<u64>) -> String {
     let least = histogram.min().max(1) as f64;
     let span = (histogram.max() + 1) as f64 / least;
@@ -122,7 +122,7 @@ fn distribution(histogram: &Histogram<u64>) -> String {
     table::render(["  up to", "", "count", "so far"], 2, rows)
 }
 
-/// One second of a running test.
+/// The progress line for one second of a running test.
 pub fn live(case: &Case, interval: &Interval) -> String {
     match case.test {
         Test::Throughput { .. } => {

@@ -24,7 +24,7 @@ pub fn run() -> Result<()> {
     let requests = io::stdin().lines().map_while(|line| serde_json::from_str(&line.ok()?).ok());
     let replies: Replies = Arc::new(|reply| {
         let line = serde_json::to_string(&reply).expect("replies are plain data");
-        // A coordinator that has gone has closed standard input too.
+        // If this fails the coordinator is gone, and the end of standard input stops the worker.
         let _ = writeln!(io::stdout(), "{line}");
     });
     attend(None, requests, &replies);
@@ -78,7 +78,7 @@ fn obey(
     let mut sampled = (Instant::now(), 0);
     for request in requests {
         match request {
-            // A task that has failed has said so itself.
+            // The send fails only for a task that has failed, and that task has reported its error.
             Request::Go => starters.drain(..).for_each(|starter| _ = starter.send(())),
             Request::Sample => replies(Reply::Sample(sample(meter, &mut sampled))),
             Request::Counters => replies(Reply::Counters(counters(&node)?)),

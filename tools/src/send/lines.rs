@@ -17,7 +17,7 @@ pub struct Lines<R> {
     input: R,
     buffer: Box<[u8]>,
     open: OpenLine,
-    /// Of the line that comes next, counted from 1.
+    /// The number of the next line, counted from 1.
     number: u64,
     max_bytes: usize,
 }

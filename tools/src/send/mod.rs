@@ -30,7 +30,7 @@ enum By {
 }
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SendArgs {
     /// Where receivers find this sender
     #[arg(long, value_name = "ADDRESS")]
     listen: Address,
@@ -90,7 +90,7 @@ impl Output {
         written.or_else(|error| self.go_on_without(error))
     }
 
-    /// Sends `reason` after the lines so far. How the receivers end changes nothing here.
+    /// Fails the channels with `reason`, after the lines so far. Errors from the receivers are ignored.
     fn fail(self, reason: String) {
         // A receiver that started first may be between two attempts to connect.
         let start = Instant::now();
@@ -116,7 +116,7 @@ impl Output {
     }
 }
 
-fn open_input(args: &Args) -> Result<File> {
+fn open_input(args: &SendArgs) -> Result<File> {
     let Some(path) = args.file.as_ref().filter(|path| path.as_os_str() != "-") else {
         let stdin = io::stdin().as_fd().try_clone_to_owned();
         return Ok(stdin.context("cannot read standard input")?.into());
@@ -126,7 +126,7 @@ fn open_input(args: &Args) -> Result<File> {
     Ok(file)
 }
 
-pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
+pub fn run(args: &SendArgs, settings: &node::Settings) -> Result<()> {
     let route = match args.by {
         By::Key => Route::Key(
             KeyField::new(args.key_field, args.delimiter.unwrap_or('\t')),
@@ -157,7 +157,7 @@ pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
             output.send(line)
         });
         match more {
-            // The next read may wait for ever.
+            // Flush now, as the next read of the input may block for a long time.
             Ok(true) => output.partition.flush(),
             Ok(false) => break,
             Err(error) => {

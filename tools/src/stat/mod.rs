@@ -11,7 +11,7 @@ use crate::table::{self, or_dash};
 use crate::{node, units};
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct StatArgs {
     /// Where the node listens
     address: Address,
     /// Print JSON
@@ -22,7 +22,7 @@ pub struct Args {
     prometheus: bool,
 }
 
-pub fn run(args: &Args, settings: &node::Settings) -> Result<()> {
+pub fn run(args: &StatArgs, settings: &node::Settings) -> Result<()> {
     let snapshot = settings.observer()?.inspect(&args.address)?;
     table::print(&if args.json {
         serde_json::to_string(&snapshot)? + "\n"

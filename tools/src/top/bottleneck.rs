@@ -12,7 +12,7 @@ const MAX_SUSPECTS: usize = 32;
 
 pub struct Bottleneck<'a> {
     pub subpartition: &'a Member,
-    /// Of its writer's time, with the other subpartitions that go to the same peer.
+    /// The share of its time that the writer waits for this peer, over all the peer's subpartitions.
     pub share: f64,
     /// The gate that reads it, if that is watched too.
     pub reader: Option<(&'a Watched, &'a Group)>,
@@ -28,7 +28,7 @@ fn leads_to(address: &str, consumer: &Watched, producer: &Watched) -> bool {
     let own = &producer.metrics.addresses;
     match address.rsplit_once(':') {
         _ if own.iter().any(|own| own == address) => true,
-        // A host has many names, so the port must do.
+        // A host has many names, so compare only the ports.
         Some((_, port)) if port.parse::<u16>().is_ok() => {
             own.iter().any(|own| own.rsplit(':').next() == Some(port))
         }
@@ -48,7 +48,8 @@ fn reader<'a>(model: &'a Model, producer: &Watched, written: &Member) -> Option<
     })
 }
 
-/// Of the peer that a writer waits for the longest: its worst subpartition, and the share of all.
+/// Finds the peer that a writer waits for the longest. Returns that peer's slowest subpartition, and the
+/// waiting share of all its subpartitions together.
 fn slowest(partition: &Group) -> Option<(&Member, f64)> {
     let mut by_peer: HashMap<_, f64> = HashMap::new();
     for member in &partition.members {
@@ -81,7 +82,7 @@ pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
 }
 
 impl Bottleneck<'_> {
-    /// Who it is, and what it does to its producer.
+    /// Two lines: which consumer it is, and how much it holds its producer back.
     pub fn describe(&self) -> [String; 2] {
         let written = self.subpartition;
         let who = match (self.reader, &written.peer) {

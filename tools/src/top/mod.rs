@@ -24,7 +24,7 @@ use view::View;
 use watch::Report;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct TopArgs {
     /// The nodes to watch [default: this user's nodes on this host]
     #[arg(value_name = "ADDRESS")]
     addresses: Vec<Address>,
@@ -33,40 +33,40 @@ pub struct Args {
     interval: Duration,
 }
 
-enum Input {
+enum ScreenEvent {
     Terminal(io::Result<Event>),
     Report(Report),
 }
 
-pub fn run(args: Args, settings: &node::Settings) -> Result<()> {
+pub fn run(args: TopArgs, settings: &node::Settings) -> Result<()> {
     ensure!(io::stdout().is_terminal(), "top needs a terminal; in a script, use `tidegate stat ADDRESS`");
     let node = settings.observer()?;
     let (sender, inputs) = mpsc::channel();
     let reports = sender.clone();
     watch::start(node, args.addresses, args.interval, move |report| {
-        _ = reports.send(Input::Report(report));
+        _ = reports.send(ScreenEvent::Report(report));
     });
     let mut terminal = ratatui::try_init().context("cannot set up the terminal")?;
-    thread::spawn(move || while sender.send(Input::Terminal(event::read())).is_ok() {});
+    thread::spawn(move || while sender.send(ScreenEvent::Terminal(event::read())).is_ok() {});
     let shown = show(&mut terminal, &inputs);
     ratatui::try_restore()?;
     shown
 }
 
-fn show(terminal: &mut DefaultTerminal, inputs: &Receiver<Input>) -> Result<()> {
+fn show(terminal: &mut DefaultTerminal, inputs: &Receiver<ScreenEvent>) -> Result<()> {
     let (mut model, mut view) = (Model::default(), View::default());
     loop {
         terminal.draw(|frame| view.draw(frame, &model))?;
         for input in [inputs.recv()?].into_iter().chain(inputs.try_iter()) {
             match input {
-                Input::Report(report) => model.update(report),
-                Input::Terminal(event) => {
+                ScreenEvent::Report(report) => model.update(report),
+                ScreenEvent::Terminal(event) => {
                     if let Event::Key(key) = event.context("cannot read the terminal")?
                         && view.press(key).is_break()
                     {
                         return Ok(());
                     }
-                    // The next key acts on the screen that this one leads to.
+                    // Redraw after each key, so that the next key acts on what the user sees.
                     break;
                 }
             }

@@ -5,19 +5,19 @@ use std::time::{Duration, Instant};
 
 use tidegate::{NodeMetrics, Transport};
 
-use super::watch::{News, Report};
+use super::watch::{FetchOutcome, Report};
 
 pub const HISTORY: usize = 32;
 
 #[derive(Default)]
 pub struct Model {
-    /// By the address at which it is watched.
+    /// Each node, or why it cannot be reached, by the address at which it is watched.
     pub nodes: BTreeMap<String, Result<Watched, String>>,
 }
 
 pub struct Watched {
     taken: Instant,
-    /// From the process table, if the node is on this host.
+    /// The program's name from `/proc`, if the node is on this host.
     program: Option<String>,
     pub groups: Vec<Group>,
     pub metrics: NodeMetrics,
@@ -189,7 +189,8 @@ impl Watched {
         let name = || std::fs::read_to_string(format!("/proc/{}/comm", metrics.pid)).ok();
         Self {
             taken,
-            program: address.starts_with("shm://").then(name).flatten(),
+            // Process 1 is usually that of another PID namespace, whose name is not in this `/proc`.
+            program: (address.starts_with("shm://") && metrics.pid != 1).then(name).flatten(),
             groups: groups(&metrics),
             metrics,
         }
@@ -216,12 +217,12 @@ impl Watched {
 }
 
 impl Model {
-    pub fn update(&mut self, Report { address, news }: Report) {
+    pub fn update(&mut self, Report { address, outcome }: Report) {
         let before = self.nodes.remove(&address).and_then(Result::ok);
-        let state = match news {
-            News::Gone => return,
-            News::Failed(cause) => Err(cause),
-            News::Snapshot(taken, metrics) => {
+        let state = match outcome {
+            FetchOutcome::Gone => return,
+            FetchOutcome::Failed(cause) => Err(cause),
+            FetchOutcome::Snapshot(taken, metrics) => {
                 let mut watched = Watched::new(&address, taken, *metrics);
                 if let Some(before) = before.filter(|b| b.metrics.pid == watched.metrics.pid) {
                     watched.follow(before);

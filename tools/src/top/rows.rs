@@ -32,7 +32,7 @@ impl Order {
         }
     }
 
-    /// Greater comes first. The steps are coarse, so that lines do not swap with every snapshot.
+    /// The sort key, greatest first. It is coarse, so that lines do not swap with every snapshot.
     fn rank(self, member: &Member) -> (u64, u64) {
         let flow = &member.flow;
         match self {

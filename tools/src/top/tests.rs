@@ -9,7 +9,7 @@ use tidegate::Node;
 
 use super::model::Model;
 use super::view::View;
-use super::watch::{News, Report};
+use super::watch::{FetchOutcome, Report};
 use crate::node::unique_name;
 
 fn start_node() -> Node {
@@ -29,7 +29,7 @@ fn watch(model: &mut Model, node: &Node, waited: Option<(usize, u64)>) {
     for (taken, metrics) in [(now, first), (now + Duration::from_secs(1), second)] {
         model.update(Report {
             address: node.addresses()[0].to_string(),
-            news: News::Snapshot(taken, Box::new(metrics)),
+            outcome: FetchOutcome::Snapshot(taken, Box::new(metrics)),
         });
     }
 }
@@ -119,7 +119,10 @@ fn names_the_gate_that_holds_the_most_credit() {
         gate.channels[0].borrowed_bytes = bytes;
     }
     let (mut model, mut view) = (Model::default(), View::default());
-    model.update(Report { address: "node".into(), news: News::Snapshot(Instant::now(), Box::new(metrics)) });
+    model.update(Report {
+        address: "node".into(),
+        outcome: FetchOutcome::Snapshot(Instant::now(), Box::new(metrics)),
+    });
     screen(&mut view, &model, 160, 24);
     assert!(view.press(KeyCode::Down.into()).is_continue());
     let text = screen(&mut view, &model, 160, 24);

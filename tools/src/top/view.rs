@@ -23,7 +23,7 @@ const HISTORY_COLUMN: usize = 4;
 pub struct View {
     order: Order,
     unfolded: HashSet<GroupId>,
-    /// Clamped to the rows when they are drawn, as is `first`.
+    /// The selected row. Drawing clamps it, and `first`, to the rows that exist.
     selected: usize,
     first: usize,
     page: usize,
@@ -218,7 +218,7 @@ fn sparkline(flow: &Flow, width: usize) -> String {
     let peak = recent.clone().copied().fold(0.0, f32::max);
     let level = |&rate: &f32| match rate {
         0.0 => '·',
-        // The top level is left out, so that neighbouring lines do not run together.
+        // The full-height block is left out, so that neighbouring rows do not touch.
         _ => LEVELS[(rate / peak * 6.0).round() as usize],
     };
     recent.map(level).collect()

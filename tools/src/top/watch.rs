@@ -8,20 +8,20 @@ use tidegate::{Address, Node, NodeMetrics};
 
 pub struct Report {
     pub address: String,
-    pub news: News,
+    pub outcome: FetchOutcome,
 }
 
-pub enum News {
+pub enum FetchOutcome {
     Snapshot(Instant, Box<NodeMetrics>),
     Failed(String),
     /// A node that was discovered has ended.
     Gone,
 }
 
-fn fetch(node: &Node, address: &Address) -> News {
+fn fetch(node: &Node, address: &Address) -> FetchOutcome {
     match node.inspect(address) {
-        Ok(snapshot) => News::Snapshot(Instant::now(), Box::new(snapshot)),
-        Err(error) => News::Failed(error.to_string()),
+        Ok(snapshot) => FetchOutcome::Snapshot(Instant::now(), Box::new(snapshot)),
+        Err(error) => FetchOutcome::Failed(error.to_string()),
     }
 }
 
@@ -38,13 +38,13 @@ pub fn start(
         let (node, report) = (node.clone(), report.clone());
         thread::spawn(move || {
             loop {
-                let news = match fetch(&node, &address) {
-                    News::Failed(_) if discovers && !is_listed(&address) => News::Gone,
-                    news => news,
+                let outcome = match fetch(&node, &address) {
+                    FetchOutcome::Failed(_) if discovers && !is_listed(&address) => FetchOutcome::Gone,
+                    outcome => outcome,
                 };
-                let is_gone = matches!(news, News::Gone);
+                let is_gone = matches!(outcome, FetchOutcome::Gone);
                 let address = address.to_string();
-                report(Report { address, news });
+                report(Report { address, outcome });
                 if is_gone {
                     return;
                 }
@@ -62,8 +62,8 @@ pub fn start(
             let found = match Node::discover() {
                 Ok(found) => found,
                 Err(error) => {
-                    let (address, news) = ("this host".into(), News::Failed(error.to_string()));
-                    return complain(Report { address, news });
+                    let (address, outcome) = ("this host".into(), FetchOutcome::Failed(error.to_string()));
+                    return complain(Report { address, outcome });
                 }
             };
             for address in found {
