@@ -16,6 +16,9 @@ use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
 /// Clones share the node. Dropping the last one shuts it down, and whatever is still open on it
 /// fails. Drop it before the process exits, so that its last acknowledgements are sent.
 ///
+/// A node stays with the parent of a `fork`. In the child, it and all that is open on it give
+/// [`ErrorKind::Forked`](crate::ErrorKind::Forked), and drop without any effect.
+///
 /// ```
 /// let node = tidegate::Node::builder()
 ///     .listen("127.0.0.1:0")
@@ -61,7 +64,8 @@ impl Node {
 
     /// A snapshot of this node.
     pub fn metrics(&self) -> NodeMetrics {
-        self.0.probe.snapshot(self.0.runtime.handle().report())
+        let snapshot = |()| self.0.probe.snapshot(self.0.runtime.handle().report());
+        self.0.runtime.check_origin().map(snapshot).unwrap_or_default()
     }
 
     /// Fetches a snapshot of the node at `address`, under the same access rules as a channel.

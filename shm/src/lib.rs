@@ -9,6 +9,7 @@
 
 mod buffer;
 mod cpu;
+mod fork;
 mod header;
 mod reader;
 mod ring;
@@ -25,6 +26,7 @@ pub use buffer::slab::{Slab, SlabPool, View};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
+pub use fork::{CloseOnFork, Origin, ProcessBound};
 pub use header::FORMAT_VERSION;
 pub use reader::{Chunk, Pin, Reader};
 pub use ring::memory::Memory;

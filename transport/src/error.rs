@@ -55,6 +55,8 @@ pub enum ErrorKind {
     InvalidState,
     /// The operating system refused something.
     Os,
+    /// The value was inherited through `fork`, and only the parent process can use it.
+    Forked,
 }
 
 /// A failure, with a message that names its cause. Peers' text in the message is escaped.
@@ -196,6 +198,18 @@ impl ErrorExt for Error {
         let detail = Some(Arc::new(Detail::Reason(reason.into())));
         Self { detail, ..Self::new(ErrorKind::ProducerFailed, message) }
     }
+}
+
+/// Fails in a forked child of the process that `origin` stands for.
+#[inline]
+pub fn check_origin(origin: tidegate_shm::Origin) -> Result<()> {
+    if origin.is_inherited() {
+        std::hint::cold_path();
+        let message =
+            "a node and all that is open on it stay with the parent of a fork; start a new node here";
+        return Err(Error::new(ErrorKind::Forked, message));
+    }
+    Ok(())
 }
 
 impl Display for Error {

@@ -28,7 +28,7 @@ pub use channel::{
     ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader, ChunkInfo, ChunkReader,
 };
 pub use channel::{CommandSender, EndReason, Ending, GateShared, Position, ProducerCheck, RetryPolicy};
-pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result};
+pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::CallerDriver;
 pub use node::budget::{Budget, Charge};
 pub use node::config::{Compression, Config, Driver};

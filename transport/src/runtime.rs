@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tidegate_shm::{Doorbell, FlushMode, Writer};
+use tidegate_shm::{Doorbell, FlushMode, ProcessBound, Writer};
 
 use crate::io::mailbox::{ControlCommand, Mailbox};
 use crate::io::{control_thread, discover, io_thread};
@@ -15,15 +15,16 @@ use crate::{
     Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
 use crate::{
-    NodeReport, NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy, lock, node,
+    NodeReport, NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy,
+    check_origin, lock, node,
 };
 
 /// A running node. Dropping it shuts the node down.
 pub struct NodeRuntime {
-    handle: NodeHandle,
+    handle: ProcessBound<NodeHandle>,
     addresses: Vec<Address>,
-    flusher: Flusher,
-    thread: Mutex<Option<JoinHandle<()>>>,
+    flusher: ProcessBound<Flusher>,
+    thread: ProcessBound<Mutex<Option<JoinHandle<()>>>>,
 }
 
 /// What a partition or a gate needs of its node. It does not keep the node running.
@@ -44,8 +45,17 @@ impl NodeRuntime {
         io_thread::check(&state)?;
         let caller_driver = Arc::default();
         let (addresses, mailbox, thread) = control_thread::start(&state, &caller_driver)?;
-        let handle = NodeHandle { state, mailbox, caller_driver };
-        Ok(Self { handle, addresses, flusher: Flusher::default(), thread: Mutex::new(Some(thread)) })
+        Ok(Self {
+            handle: ProcessBound::new(NodeHandle { state, mailbox, caller_driver }),
+            addresses,
+            flusher: ProcessBound::new(Flusher::default()),
+            thread: ProcessBound::new(Mutex::new(Some(thread))),
+        })
+    }
+
+    /// Fails in a forked child, which has none of the node's threads.
+    pub fn check_origin(&self) -> Result<()> {
+        check_origin(self.handle.origin())
     }
 
     /// A handle for a partition or a gate.
@@ -67,6 +77,7 @@ impl NodeRuntime {
         interval: Option<Duration>,
         options: PublishOptions,
     ) -> Result<(Writer, Arc<PublishedPartition>)> {
+        self.check_origin()?;
         let state = &self.handle.state;
         let failed = |error| Error::os(format_args!("open partition \"{name}\""), &error);
         let mode = match interval {
@@ -89,7 +100,8 @@ impl NodeRuntime {
         channels: Vec<ChannelSpec>,
         retry_policy: RetryPolicy,
     ) -> Result<(Arc<GateShared>, Vec<ChannelReader>)> {
-        let NodeHandle { state, mailbox, .. } = &self.handle;
+        self.check_origin()?;
+        let NodeHandle { state, mailbox, .. } = &*self.handle;
         let control = mailbox.clone();
         let commands = Box::new(move |channel, command| control.input(Input::Command(channel, command)));
         state.open_gate(channels, retry_policy, commands, |request| mailbox.input(Input::Request(request)))
@@ -97,6 +109,7 @@ impl NodeRuntime {
 
     /// Fetches what the node at `address` says of itself.
     pub fn inspect(&self, address: Address) -> Result<Vec<u8>> {
+        self.check_origin()?;
         let (reply, answer) = std::sync::mpsc::channel();
         self.handle.mailbox.post(ControlCommand::Inspect(address, reply));
         answer.recv().unwrap_or_else(|_| Err(Error::shutdown()))
@@ -109,6 +122,7 @@ impl NodeRuntime {
 
     /// Waits until every partition has been consumed or has failed.
     pub fn drain(&self, timeout: Duration) -> Result<()> {
+        self.check_origin()?;
         self.handle.state.registry.wait_until_empty(timeout).map_or(Ok(()), |name| {
             Err(Error::new(
                 ErrorKind::TimedOut,
@@ -119,6 +133,9 @@ impl NodeRuntime {
 
     /// Fails what is still open, closes every connection and listener, and ends the threads.
     pub fn shutdown(&self) {
+        if self.check_origin().is_err() {
+            return;
+        }
         self.handle.state.registry.stop(&Error::shutdown());
         self.handle.mailbox.input(Input::Stop(Error::shutdown()));
         // A callback or a waker may drop the node, on a thread that the control thread waits for.

@@ -1,12 +1,13 @@
 //! What other threads can do with a gate while one reads it.
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, MutexGuard};
 
-use tidegate_transport::{ChannelHandle, Error, ErrorExt, ErrorKind, Result, ToAddress, lock};
+use tidegate_shm::Origin;
+use tidegate_transport::{ChannelHandle, Error, ErrorExt, ErrorKind, Result, ToAddress, check_origin, lock};
 
 use super::check_channel_count;
-use super::table::{ChannelStatus, Ending, SharedTable};
+use super::table::{ChannelStatus, ChannelTable, Ending, SharedTable};
 use crate::GateMetrics;
 use crate::event::check_payload;
 use crate::probe::GateProbe;
@@ -39,13 +40,14 @@ pub enum Resume {
 pub struct GateHandle {
     pub(super) table: SharedTable,
     pub(super) probe: Arc<GateProbe>,
+    pub(super) origin: Origin,
 }
 
 impl GateHandle {
     /// Says where an [unknown channel](crate::GateBuilder::unknown_channel)'s producer is. Its
     /// request timeout starts now.
     pub fn locate(&self, channel: usize, address: impl ToAddress) -> Result<()> {
-        let (status, address) = (lock(&self.table).status(channel)?.clone(), address.to_address()?);
+        let (status, address) = (self.table()?.status(channel)?.clone(), address.to_address()?);
         let outcome = match status {
             ChannelStatus::Ended { address: Some(known), .. } if known != address => {
                 Err(Error::invalid(format!("it has ended, and its producer was at {known}")))
@@ -77,7 +79,7 @@ impl GateHandle {
         subpartition: usize,
     ) -> Result<usize> {
         let source = (address.to_address()?, partition.into(), subpartition);
-        let mut table = lock(&self.table);
+        let mut table = self.table()?;
         let channel = table.channels.len();
         check_channel_count(channel + 1)?;
         table.open_channel(channel, source, &self.probe)?;
@@ -99,7 +101,7 @@ impl GateHandle {
         resume: Resume,
     ) -> Result<()> {
         let source = (address.to_address()?, partition.into(), subpartition);
-        let mut table = lock(&self.table);
+        let mut table = self.table()?;
         let &ChannelStatus::Ended { how: Ending::Failed { position }, .. } = table.status(channel)? else {
             return Err(Error::invalid("only a channel that has failed can be replaced").on_channel(channel));
         };
@@ -119,7 +121,7 @@ impl GateHandle {
     /// How many records a failed channel has delivered, under all its producers. `None` if it has
     /// not failed, or if its producer broke the protocol, so that the count cannot be trusted.
     pub fn resume_position(&self, channel: usize) -> Option<u64> {
-        match lock(&self.table).channels.get(channel)? {
+        match self.table().ok()?.channels.get(channel)? {
             ChannelStatus::Ended { how: Ending::Failed { position }, .. } => *position,
             _ => None,
         }
@@ -127,7 +129,7 @@ impl GateHandle {
 
     /// While set, a gate whose channels have all ended waits for more, and does not give `None`.
     pub fn keep_open(&self, keep_open: bool) {
-        let mut table = lock(&self.table);
+        let Ok(mut table) = self.table() else { return };
         table.keep_open = keep_open;
         table.notify_gate();
     }
@@ -137,20 +139,25 @@ impl GateHandle {
     /// Events arrive in order. They are held until the channel is open, and dropped if it has
     /// ended. With 64 of them not handled yet, the error is [`Full`](crate::ErrorKind::Full).
     pub fn send_task_event(&self, channel: usize, payload: impl AsRef<[u8]>) -> Result<()> {
-        let open = lock(&self.table).status(channel)?.open();
+        let open = self.table()?.status(channel)?.open();
         send_to_all(open.map(|open| (channel, open)).as_slice(), payload.as_ref())
     }
 
     /// [`send_task_event`](Self::send_task_event) on every channel, or on none.
     pub fn broadcast_task_event(&self, payload: impl AsRef<[u8]>) -> Result<()> {
         let open = |(channel, status): (usize, &ChannelStatus)| Some((channel, status.open()?));
-        let channels: Vec<_> = lock(&self.table).channels.iter().enumerate().filter_map(open).collect();
+        let channels: Vec<_> = self.table()?.channels.iter().enumerate().filter_map(open).collect();
         send_to_all(&channels, payload.as_ref())
     }
 
     /// A snapshot.
     pub fn metrics(&self) -> GateMetrics {
-        self.probe.snapshot()
+        check_origin(self.origin).map(|()| self.probe.snapshot()).unwrap_or_default()
+    }
+
+    /// It fails in a forked child, where nothing may ever release the lock.
+    fn table(&self) -> Result<MutexGuard<'_, ChannelTable>> {
+        check_origin(self.origin).map(|()| lock(&self.table))
     }
 }
 

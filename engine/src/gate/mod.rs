@@ -27,7 +27,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_transport::{Error, ErrorExt, Result, limits, lock};
+use tidegate_shm::ProcessBound;
+use tidegate_transport::{Error, ErrorExt, Result, check_origin, limits, lock};
 
 pub use builder::GateBuilder;
 pub(crate) use channel::Returned;
@@ -90,10 +91,10 @@ pub enum Item<'a> {
 /// ```
 pub struct Gate {
     /// A deque, so that a union can put another gate's channels in front without moving these.
-    channels: VecDeque<Channel>,
+    channels: ProcessBound<VecDeque<Channel>>,
     schedule: Schedule,
-    signals: Signals,
-    table: TableOwner,
+    signals: ProcessBound<Signals>,
+    table: ProcessBound<TableOwner>,
     /// Ends a wait for the layer above.
     woken: Option<Arc<Interrupt>>,
     /// The channel of the run that was reported last.
@@ -107,7 +108,7 @@ pub struct Gate {
     bulk: bool,
     /// An `Input` owns the gate.
     layered: bool,
-    probe: Listed<GateProbe>,
+    probe: ProcessBound<Listed<GateProbe>>,
 }
 
 fn check_channel_count(count: usize) -> Result<()> {
@@ -122,11 +123,11 @@ impl Gate {
         let GateParts { channels, signals, open_channels, keep_open, wait, .. } = parts;
         let changed = Interrupt::new(signals.doorbell().clone());
         Self {
-            table: TableOwner::new(parts.statuses, keep_open, parts.opener, changed),
-            probe: parts.list.add(GateProbe::new(parts.names, parts.probes)),
+            table: ProcessBound::new(TableOwner::new(parts.statuses, keep_open, parts.opener, changed)),
+            probe: ProcessBound::new(parts.list.add(GateProbe::new(parts.names, parts.probes))),
             schedule: Schedule::default(),
-            channels,
-            signals,
+            channels: ProcessBound::new(channels),
+            signals: ProcessBound::new(signals),
             woken: None,
             lent: None,
             open_channels,
@@ -140,7 +141,8 @@ impl Gate {
 
     /// The number of channels, ended ones included.
     pub fn channels(&self) -> usize {
-        if self.has_changes() { lock(&self.table.shared).channels.len() } else { self.channels.len() }
+        let may_have_grown = self.has_changes() && self.check_origin().is_ok();
+        if may_have_grown { lock(&self.table.shared).channels.len() } else { self.channels.len() }
     }
 
     /// Blocks until there is something to read. `None` once every channel has ended.
@@ -191,6 +193,7 @@ impl Gate {
     /// A descriptor for an event loop. Whenever it is readable, call [`try_next`](Self::try_next)
     /// until that is `Pending`, which arms it again. Never read from it.
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
+        self.check_origin()?;
         self.signals.readiness_fd().map_err(|error| Error::os("make a readiness descriptor", &error))
     }
 
@@ -230,16 +233,27 @@ impl Gate {
 
     /// The gate for other threads: late addresses, new channels, task events and metrics.
     pub fn handle(&self) -> GateHandle {
-        GateHandle { table: self.table.shared.clone(), probe: self.probe.share() }
+        GateHandle {
+            table: self.table.shared.clone(),
+            probe: self.probe.share(),
+            origin: self.table.origin(),
+        }
     }
 
     /// A snapshot.
     pub fn metrics(&self) -> GateMetrics {
-        self.probe.snapshot()
+        self.check_origin().map(|()| self.probe.snapshot()).unwrap_or_default()
+    }
+
+    /// Fails in a forked child, which must not touch the channels.
+    #[inline]
+    pub(crate) fn check_origin(&self) -> Result<()> {
+        check_origin(self.channels.origin())
     }
 
     /// Checks a channel number that the application gave. It may be one that a handle has just added.
     pub(crate) fn check_channel(&mut self, channel: usize) -> Result<()> {
+        self.check_origin()?;
         if !self.layered && self.has_changes() {
             self.admit_all();
         }

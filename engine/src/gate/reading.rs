@@ -45,6 +45,7 @@ impl Gate {
     /// The next step, without waiting.
     #[inline]
     pub(crate) fn advance(&mut self) -> Poll<Result<Option<Step>>> {
+        self.check_origin()?;
         if let Some(channel) = self.lent.take()
             && let Err(error) = self.channels[channel].release_if_read()
         {

@@ -88,7 +88,7 @@ impl Gate {
     /// for other reads, and the other records skip the schedule.
     #[inline]
     fn next_of_run(&mut self) -> Option<Message> {
-        let channel = self.lent?;
+        let channel = self.lent.filter(|_| self.check_origin().is_ok())?;
         let state = self.channels.get_mut(channel).filter(|state| !state.paused)?;
         let (timestamp, bytes) = state.run.as_mut()?.take_kept(state.reader.as_ref())?;
         Some(Message::Record { channel, bytes, timestamp })

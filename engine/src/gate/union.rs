@@ -34,10 +34,11 @@ impl GateParts {
     fn of(mut gate: Gate) -> Self {
         let opener = gate.table.take_opener();
         gate.admit_all();
-        let (list, probe) = gate.probe.unlist();
+        let (list, probe) = gate.probe.into_inner().unlist();
         let (names, probes) = probe.into_parts();
         let Gate { channels, open_channels, signals, table, keep_open, wait, .. } = gate;
-        let statuses = table.into_channels();
+        let (channels, signals) = (channels.into_inner(), signals.into_inner());
+        let statuses = table.into_inner().into_channels();
         Self { channels, statuses, open_channels, names, probes, list, signals, opener, keep_open, wait }
     }
 
@@ -85,6 +86,7 @@ impl Gate {
     /// ```
     pub fn union(gates: impl IntoIterator<Item = Self>) -> Result<Self> {
         let mut gates = Vec::from_iter(gates);
+        gates.iter().try_for_each(Self::check_origin)?;
         if gates.len() <= 1 {
             return gates.pop().ok_or_else(|| Error::invalid("a union needs at least one gate"));
         }

@@ -119,6 +119,7 @@ impl InputBuilder {
     /// Checks the gate and the settings, and returns the state that the input starts from.
     /// `outputs` has the number of subpartitions of each output of its stage.
     pub(crate) fn first_state(&mut self, outputs: &[usize]) -> Result<InputState> {
+        self.gate.check_origin()?;
         self.gate.admit_all();
         let mut channels = self.gate.metrics().channels;
         channels.truncate(self.gate.admitted_channels());

@@ -167,6 +167,9 @@ impl Input {
     /// The gate, which goes on with the first record that the application has not read. Checkpoints
     /// that are under way get no outcome, and the barriers that they have taken do not come again.
     pub fn into_gate(mut self) -> Gate {
+        if self.0.gate.check_origin().is_err() {
+            return self.0.gate;
+        }
         self.0.take_back();
         self.0.admit_channels();
         self.0.into_gate()
@@ -199,6 +202,7 @@ impl Input {
     }
 
     fn control(&mut self, channel: usize, change: impl FnOnce(&mut InputReader)) -> Result<()> {
+        self.0.gate.check_origin()?;
         self.0.take_back();
         self.0.admit_channels();
         self.0.gate.check_channel(channel)?;

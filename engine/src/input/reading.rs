@@ -64,6 +64,7 @@ impl InputReader {
     /// A caller that `will_wait` leaves the I/O of a caller-driven node to that wait.
     #[inline]
     pub(crate) fn advance(&mut self, will_wait: bool) -> Poll<Result<Option<InputStep>>> {
+        self.gate.check_origin()?;
         self.take_back();
         loop {
             self.admit_channels();

@@ -69,7 +69,9 @@ impl FinishProgress {
 
 impl Finish {
     pub(super) fn new(mut waiter: Waiter, reason: Option<&str>) -> Self {
-        waiter.writer.end(reason);
+        if let Ok(writer) = waiter.own_writer() {
+            writer.end(reason);
+        }
         Self { waiter, progress: FinishProgress { failed: reason.is_some(), next: 0, error: None } }
     }
 
@@ -92,8 +94,10 @@ impl Finish {
 
     /// Stops waiting for consumers that have not come yet: they get `reason` as the producer's
     /// failure, and the memory is freed once those that did come are done.
-    pub fn abort(self, reason: impl AsRef<str>) {
-        self.waiter.writer.node.withdraw(&self.waiter.writer.published, reason.as_ref());
+    pub fn abort(mut self, reason: impl AsRef<str>) {
+        if let Ok(writer) = self.waiter.own_writer() {
+            writer.node.withdraw(&writer.published, reason.as_ref());
+        }
     }
 }
 

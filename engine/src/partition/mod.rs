@@ -235,8 +235,11 @@ impl Partition {
     /// Makes every record so far visible to its consumer. It never waits.
     #[inline]
     pub fn flush(&mut self) {
-        (0..self.subpartitions()).for_each(|subpartition| self.waiter.writer.pool.flush(subpartition));
-        self.waiter.writer.drive();
+        let subpartitions = self.subpartitions();
+        if let Ok(writer) = self.waiter.own_writer() {
+            (0..subpartitions).for_each(|subpartition| writer.pool.flush(subpartition));
+            writer.drive();
+        }
     }
 
     /// Whether `subpartition` takes its [overdraft](PartitionBuilder::overdraft_bytes) now, without a
@@ -263,7 +266,7 @@ impl Partition {
     /// was refused. Never read from it, and do not mix it with the calls for tasks.
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
         self.waiter.watched = true;
-        let doorbell = self.waiter.writer.pool.shared().doorbell();
+        let doorbell = self.waiter.own_writer()?.pool.shared().doorbell();
         // A call may have been refused before anybody watched.
         doorbell.ring_always();
         doorbell.fd().try_clone_to_owned().map_err(|error| Error::os("make a readiness descriptor", &error))
@@ -271,19 +274,21 @@ impl Partition {
 
     /// Makes [`readiness_fd`](Self::readiness_fd) unreadable. The next call that finds no room arms it.
     pub fn clear_readiness(&mut self) {
-        self.waiter.writer.pool.shared().doorbell().clear();
+        if let Ok(writer) = self.waiter.own_writer() {
+            writer.pool.shared().doorbell().clear();
+        }
     }
 
     /// Ends one channel after its last record, and never waits. Broadcasts and events skip it from
     /// now on, and the wait on [`finish`](Self::finish) covers it. It fails if writing would.
     pub fn finish_subpartition(&mut self, subpartition: usize) -> Result<()> {
-        self.waiter.writer.end_subpartition(subpartition, None)
+        self.waiter.own_writer()?.end_subpartition(subpartition, None)
     }
 
     /// Like [`finish_subpartition`](Self::finish_subpartition), but its consumer gets a failure with
     /// the first 4 KiB of `reason`. The reason is left out if the pool has no room at all for it.
     pub fn fail_subpartition(&mut self, subpartition: usize, reason: impl AsRef<str>) -> Result<()> {
-        self.waiter.writer.end_subpartition(subpartition, Some(reason.as_ref()))
+        self.waiter.own_writer()?.end_subpartition(subpartition, Some(reason.as_ref()))
     }
 
     /// Ends every channel after its last record. It never waits, so a thread can end several
@@ -300,7 +305,11 @@ impl Partition {
 
     /// A snapshot. Other threads get the same from [`Node::metrics`](crate::Node::metrics).
     pub fn metrics(&self) -> PartitionMetrics {
-        self.waiter.writer.backpressure.probe.snapshot(&self.waiter.writer.published)
+        let writer = &self.waiter.writer;
+        if writer.origin().is_inherited() {
+            return PartitionMetrics::default();
+        }
+        writer.backpressure.probe.snapshot(&writer.published)
     }
 
     /// The hot path of the async calls. It hands back a record that it could not write, so that the

@@ -3,7 +3,8 @@
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Transport};
+use tidegate_shm::ProcessBound;
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Transport, check_origin};
 
 use super::writer::{PartitionWriter, WriteStep};
 use crate::Wait;
@@ -11,19 +12,31 @@ use crate::wait::{Alarm, Spin, Spun, deadline_after, time_until};
 
 /// A [`PartitionWriter`], and what it takes to wait for it.
 pub(crate) struct Waiter {
-    pub(super) writer: PartitionWriter,
+    pub(super) writer: ProcessBound<PartitionWriter>,
     /// The subpartition that the last step found full.
     blocked_on: Option<usize>,
     /// An event loop watches the doorbell, so a refused call must leave that armed.
     pub(super) watched: bool,
     /// While it lives, the control thread wakes this writer's task for consumers in other processes.
-    relay: Option<Box<dyn Send + Sync>>,
-    alarm: Alarm,
+    relay: ProcessBound<Option<Box<dyn Send + Sync>>>,
+    alarm: ProcessBound<Alarm>,
 }
 
 impl Waiter {
     pub(super) fn new(writer: PartitionWriter) -> Self {
-        Self { writer, blocked_on: None, watched: false, relay: None, alarm: Alarm::default() }
+        Self {
+            writer: ProcessBound::new(writer),
+            blocked_on: None,
+            watched: false,
+            relay: ProcessBound::new(None),
+            alarm: ProcessBound::new(Alarm::default()),
+        }
+    }
+
+    /// The writer, except in a forked child. Only the hot path may go without this check.
+    #[inline]
+    pub(super) fn own_writer(&mut self) -> Result<&mut PartitionWriter> {
+        check_origin(self.writer.origin()).map(|()| &mut *self.writer)
     }
 
     fn attempt(
@@ -31,7 +44,7 @@ impl Waiter {
         step: &mut impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
     ) -> Poll<Result<()>> {
         self.writer.retry_at = None;
-        let outcome = step(&mut self.writer);
+        let outcome = self.own_writer().and_then(step);
         self.blocked_on =
             if let Ok(WriteStep::Full(subpartition)) = outcome { Some(subpartition) } else { None };
         if self.blocked_on.is_some() { Poll::Pending } else { Poll::Ready(outcome.map(drop)) }

@@ -80,6 +80,7 @@ impl StageLoop {
     /// After `Pending`, room in an output wakes `task`, or without one ends the gate's wait.
     #[inline]
     pub fn advance(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
+        self.input.0.gate.check_origin()?;
         self.turns.end(Instant::now);
         self.input.0.gate.clear_wake_ups();
         if let Some(event) = self.downstream.take() {

@@ -12,6 +12,7 @@ mod connections;
 mod crowds;
 mod deaths;
 mod descriptors;
+mod forks;
 mod guest;
 mod hosts;
 mod limits;

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use crate::cpu::prefetch;
 use crate::ring::{CANCELLED, Cursor, DATA, DETACHED, PARTING_PIN_SHIFT, Ring, Slot};
 use crate::sync::AtomicU64;
-use crate::{Corrupt, Gauge, Memory};
+use crate::{Corrupt, Gauge, Memory, Origin, ProcessBound};
 
 pub(crate) type Guard = Box<dyn Send + Sync>;
 
@@ -104,6 +104,7 @@ pub struct Reader {
     released: u64,
     /// The pin on the oldest unreleased slot.
     pin: Mutex<Option<Arc<Pinned>>>,
+    origin: Origin,
 }
 
 impl Reader {
@@ -126,6 +127,7 @@ impl Reader {
             scanned: Position::default(),
             released: 0,
             pin: Mutex::new(None),
+            origin: Origin::here(),
         }
     }
 
@@ -333,7 +335,7 @@ impl Reader {
     /// fits this reader's allowance.
     pub fn pin(&self, chunk: &Chunk) -> Option<Pin> {
         self.assert_held(chunk);
-        if !chunk.keepable || chunk.slot != self.released {
+        if !chunk.keepable || chunk.slot != self.released || self.origin.is_inherited() {
             return None;
         }
         let mut pin = self.pin.lock().unwrap_or_else(PoisonError::into_inner);
@@ -352,7 +354,7 @@ impl Reader {
             self.ring.pin(number);
             *pin = Some(Arc::new(Pinned { shared: shared.clone(), number, buffers }));
         }
-        Some(Pin { pinned: pin.clone()?, range: chunk.range() })
+        Some(Pin { pinned: ProcessBound::new(pin.clone()?), range: chunk.range() })
     }
 
     fn take_pin(&mut self) -> Option<Arc<Pinned>> {
@@ -386,7 +388,8 @@ impl Drop for Pinned {
 
 /// The bytes of a chunk, kept in place. It may outlive the reader and the writer.
 pub struct Pin {
-    pinned: Arc<Pinned>,
+    /// A forked child must not unpin what its parent still reads.
+    pinned: ProcessBound<Arc<Pinned>>,
     range: Range<usize>,
 }
 

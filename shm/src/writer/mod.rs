@@ -34,7 +34,7 @@ use crate::buffer::pool::{Block, Pool};
 use crate::ring::{Cursor, DATA, Slot};
 use crate::writer::held_slots::HeldSlots;
 use crate::writer::shared::WriteCursor;
-use crate::{FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter};
+use crate::{FlushMode, Origin, PoolBudget, PoolConfig, RingState, SharedWriter};
 
 /// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
@@ -113,6 +113,7 @@ pub struct Writer {
     /// The open broadcast slice, and its committed bytes.
     broadcast: Range<usize>,
     broadcast_used: usize,
+    origin: Origin,
 }
 
 impl Writer {
@@ -156,6 +157,7 @@ impl Writer {
             overdrawn: None,
             broadcast: 0..0,
             broadcast_used: 0,
+            origin: Origin::here(),
             config,
         })
     }
@@ -247,7 +249,9 @@ impl Writer {
 
     #[inline(always)]
     fn broadcast_slice(&self) -> (*mut u8, u64, usize) {
-        (self.address(self.broadcast.start), self.broadcast_used as u64, self.broadcast.len())
+        // A forked child has no room in it.
+        let limit = if self.origin.is_inherited() { 0 } else { self.broadcast.len() };
+        (self.address(self.broadcast.start), self.broadcast_used as u64, limit)
     }
 
     /// Adds `by`, the bytes and records of a commit, to the cursor of a single-use slice, and seals it.

@@ -19,6 +19,7 @@ use std::task::Waker;
 use nix::errno::Errno;
 
 use crate::cpu::{has_membarrier, heavy_fence};
+use crate::fork::ChildAction;
 use crate::reader::Guard;
 use crate::ring::{Cursor, Ring, Slot};
 use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
@@ -120,6 +121,9 @@ struct ArmedSubpartition {
 pub struct SharedWriter {
     pub(crate) memory: Arc<Memory>,
     pub(crate) cursors: Arc<[WriteCursor]>,
+    /// Leaves a forked child no room in any open slice. So its writes leave the hot path, which has no
+    /// check of its own, and are refused.
+    _close_slices: ChildAction,
     pub(crate) rings: Box<[SharedRing]>,
     pub(crate) used_bytes: Counter,
     /// The writer has ended. Relaxed: it is only reported.
@@ -160,9 +164,13 @@ impl SharedWriter {
             armed: AtomicU8::new(armed),
             eager_commits: 0.into(),
         };
+        let cursors: Arc<[_]> = (0..rings.len()).map(write_cursor).collect();
+        let inherited = cursors.clone();
+        let close_slices = move || inherited.iter().for_each(|cursor| cursor.limit.store(0, Relaxed));
         Ok(Self {
             memory: Arc::new(memory),
-            cursors: (0..rings.len()).map(write_cursor).collect(),
+            cursors,
+            _close_slices: ChildAction::new(close_slices),
             newly_armed: Queue::new(rings.len()),
             rings,
             used_bytes: Counter::new(0),

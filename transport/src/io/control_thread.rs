@@ -8,6 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Instant;
 
 use foldhash::HashMap;
+use tidegate_shm::CloseOnFork;
 use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::dial::Connector;
@@ -201,7 +202,7 @@ impl ControlThread {
         let peer = Arc::new(peer);
         let (served, medium) = match socket {
             PeerSocket::Unix(socket) => {
-                let socket = Arc::new(socket);
+                let socket = Arc::new(CloseOnFork::new(socket));
                 let connection = UnixConnection::open(&self.context, id, socket.clone(), &peer)
                     .map_err(|error| Error::os("set up a connection", &error))?;
                 (Served::Unix(connection), Medium::Unix(socket))

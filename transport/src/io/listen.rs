@@ -4,6 +4,7 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, ToSocketAddrs};
 
 use socket2::{Domain, SockAddr, Socket, Type};
+use tidegate_shm::CloseOnFork;
 use tokio::net::{TcpListener, UnixListener};
 
 use super::greeting::tune;
@@ -16,14 +17,14 @@ const BACKLOG: i32 = 4096;
 
 pub(super) enum Listener {
     Tcp {
-        socket: TcpListener,
+        socket: CloseOnFork<TcpListener>,
         upgrades: bool,
     },
     /// The node's own socket takes channels only with an upgrade token.
     Unix {
         /// It comes before the socket, because it must be dropped first.
         _file: Option<SocketFile>,
-        socket: UnixListener,
+        socket: CloseOnFork<UnixListener>,
         needs_token: bool,
     },
 }
@@ -63,7 +64,7 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
             .map_err(refused)?;
         let socket = TcpListener::from_std(socket.into()).map_err(refused)?;
         addresses.push(Address::bound(socket.local_addr().map_err(refused)?, *tcp_only));
-        listeners.push(Listener::Tcp { socket, upgrades: !tcp_only });
+        listeners.push(Listener::Tcp { socket: CloseOnFork::new(socket), upgrades: !tcp_only });
     }
     if node.config.observable
         || listeners.iter().any(|listener| matches!(listener, Listener::Tcp { upgrades: true, .. }))
@@ -104,7 +105,8 @@ fn bind_unix(node: &NodeState, address: &Address, needs_token: bool) -> Result<L
             }
             _ => socket.bind(&SockAddr::unix(&path)?).and_then(|()| socket.listen(BACKLOG)).map(|()| None)?,
         };
-        Ok(Listener::Unix { _file: file, socket: UnixListener::from_std(socket.into())?, needs_token })
+        let socket = CloseOnFork::new(UnixListener::from_std(socket.into())?);
+        Ok(Listener::Unix { _file: file, socket, needs_token })
     };
     listen().map_err(|error| refusal(address, &error))
 }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
+use tidegate_shm::CloseOnFork;
 
 use crate::Result;
 use crate::proto::{Connection, Pacer, PackingGovernor, RecvBuffer, Slices, Stream};
@@ -44,7 +45,7 @@ impl LentWrites {
 }
 
 pub(super) struct TcpConnection {
-    pub(super) socket: Arc<TcpStream>,
+    pub(super) socket: CloseOnFork<Arc<TcpStream>>,
     pub(super) protocol: Box<Connection>,
     pub(super) stream: Option<Box<dyn Stream>>,
     pub(super) lent: LentWrites,
@@ -65,7 +66,7 @@ impl TcpConnection {
         now: Instant,
     ) -> Self {
         let mut this = Self {
-            socket: Arc::new(socket),
+            socket: CloseOnFork::new(Arc::new(socket)),
             next_tick: now + protocol.tick_interval(),
             protocol: Box::new(protocol),
             stream,

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-use tidegate_shm::{Memory, ReadySet, SharedWriter};
+use tidegate_shm::{CloseOnFork, Memory, ReadySet, SharedWriter};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::{mpsc, oneshot};
@@ -49,7 +49,7 @@ impl QueuedEnclosure {
     }
 }
 
-type WatchedSocket = Rc<AsyncFd<Arc<UnixStream>>>;
+type WatchedSocket = Rc<AsyncFd<Arc<CloseOnFork<UnixStream>>>>;
 type Outgoing = (Vec<u8>, Option<QueuedEnclosure>);
 
 /// The two tasks that serve one socket. Dropping this ends both.
@@ -64,7 +64,7 @@ impl UnixConnection {
     pub(super) fn open(
         context: &TaskContext,
         id: ConnectionId,
-        socket: Arc<UnixStream>,
+        socket: Arc<CloseOnFork<UnixStream>>,
         peer: &Peer,
     ) -> io::Result<Self> {
         let watched = Rc::new(super::watch::socket(socket)?);
@@ -134,7 +134,7 @@ async fn write(
         }
         let mut rest = &bytes[..];
         while !rest.is_empty() {
-            let attempt = |socket: &Arc<UnixStream>| match &enclosure {
+            let attempt = |socket: &Arc<CloseOnFork<UnixStream>>| match &enclosure {
                 Some(enclosure) => enclosure.send(socket, rest),
                 None => send(socket, rest, &[]),
             };

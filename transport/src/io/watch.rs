@@ -6,6 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use tidegate_shm::CloseOnFork;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
@@ -16,7 +17,9 @@ pub(crate) fn eventfd(fd: BorrowedFd<'_>) -> io::Result<AsyncFd<BorrowedFd<'_>>>
 }
 
 /// Watches a socket that others may hold open for longer.
-pub(crate) fn socket(socket: Arc<UnixStream>) -> io::Result<AsyncFd<Arc<UnixStream>>> {
+pub(crate) fn socket(
+    socket: Arc<CloseOnFork<UnixStream>>,
+) -> io::Result<AsyncFd<Arc<CloseOnFork<UnixStream>>>> {
     // SAFETY: the watch shares ownership of the socket, which nobody can close or replace meanwhile.
     Ok(unsafe { AsyncFd::register(socket) }?)
 }
