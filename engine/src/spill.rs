@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use memmap2::{Mmap, MmapOptions};
 use nix::fcntl::{FallocateFlags, fallocate};
+use tidegate_shm::ProcessBound;
 use tidegate_shm::check_file_bytes;
 use tidegate_transport::lock;
 
@@ -39,10 +40,8 @@ impl Spill {
         if let Some(range) = open.upgrade().map(|owner| owner.reserve(len)).filter(fits) {
             return Ok(range);
         }
+        // It has no name. Its link count cannot confirm that: gVisor and NFS report 1 for an unlinked file.
         let file = tempfile::tempfile_in(dir)?;
-        if nix::sys::stat::fstat(&file)?.st_nlink != 0 {
-            return Err(io::Error::other("the file has a name, so it could change while mapped"));
-        }
         let owner = Arc::new(SpillFile { file, free: Mutex::new([(0, u64::MAX)].into()) });
         *open = Arc::downgrade(&owner);
         Ok(owner.reserve(len))
@@ -98,7 +97,7 @@ impl SpillRange {
         let map = unsafe {
             MmapOptions::new().offset(self.range.start).len(self.written_bytes).map(&self.owner.file)
         }?;
-        Ok(MappedRange { map, _range: self })
+        Ok(MappedRange { map, _range: ProcessBound::new(self) })
     }
 }
 
@@ -122,7 +121,8 @@ impl Drop for SpillRange {
 pub(crate) struct MappedRange {
     /// Dropped before the range.
     map: Mmap,
-    _range: SpillRange,
+    /// A forked child must not free what its parent still reads.
+    _range: ProcessBound<SpillRange>,
 }
 
 impl AsRef<[u8]> for MappedRange {

@@ -3,11 +3,13 @@
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
+use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tidegate::{Address, ErrorKind, Node, Transport};
 
 use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern, unique_shm};
 use crate::support::process::{Process, become_user, can_run, isolated, listen, role, role_as, run, say};
+use crate::support::seccomp::{forbid, forbid_flags};
 use crate::support::stream::Stream;
 use crate::support::{assert_error, assert_time_if_full, deadline, each, exchange, report, via_named};
 
@@ -128,6 +130,30 @@ fn a_limit_on_file_size_shrinks_pools_and_is_an_error_where_that_cannot_help() {
             assert_error(&first_error(&mut gate), ErrorKind::Limit, &words);
             assert_error(&writing.join().unwrap(), ErrorKind::Cancelled, &[]);
         });
+    });
+}
+
+#[test]
+fn a_record_spills_where_an_unlinked_file_still_counts_a_link() {
+    isolated(&[], [Via::Shm], |via| {
+        let folder = tempfile::tempdir().unwrap();
+        let pair = Pair::with(via, |node| node.spill_dir(folder.path()).spill_threshold_bytes(1000));
+        let (mut partition, record) =
+            (pair.producer.partition("p").pool_bytes(0).open().unwrap(), pattern(1, 1 << 20));
+        let mut gate = pair.gate("p", 1);
+        scope(|scope| {
+            scope.spawn(|| partition.write(0, &record).and_then(|()| partition.finish().wait()));
+            let reader = scope.spawn(|| {
+                // As on a folder that gVisor shares with its host: no `O_TMPFILE`, and the count stays at 1.
+                forbid_flags(libc::SYS_openat, 2, libc::O_TMPFILE, libc::O_TMPFILE, libc::EOPNOTSUPP);
+                forbid(libc::SYS_unlinkat, 0);
+                #[cfg(target_arch = "x86_64")]
+                forbid(libc::SYS_unlink, 0);
+                drain(&mut gate)
+            });
+            assert!(reader.join().unwrap() == [[Got::record(&record), Got::END]]);
+        });
+        assert_eq!(std::fs::read_dir(&folder).unwrap().count(), 1, "the file was unlinked after all");
     });
 }
 
