@@ -3,13 +3,15 @@
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::Signal;
 use tidegate::{ErrorKind, Flush, Wait};
 
 use crate::common::{Pair, Via, gate};
 use crate::support::net::{Proxy, Towards};
+use crate::support::process::{Process, listen, role, say};
 use crate::support::stream::{Stream, read_all};
 use crate::support::{
-    assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, until,
+    assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, until, via_named,
 };
 
 /// Long enough that a loaded machine does not look dead.
@@ -73,6 +75,38 @@ fn a_slow_consumer_is_never_taken_for_dead() {
             std::thread::sleep(TIMEOUT * scaled(2, 10));
             assert_eq!(got.read(&mut gate).unwrap(), 3000);
         });
+    });
+}
+
+#[test]
+fn a_peer_that_is_stopped_for_most_of_the_timeout_is_not_lost() {
+    // The longer timeout leaves a loaded machine more than a second of slack.
+    let (timeout, pause) = scaled((TIMEOUT * 4, TIMEOUT * 4 * 2 / 3), (TIMEOUT, TIMEOUT * 4 / 5));
+    let node = |via: Via| via.listening().liveness_timeout(timeout).start().unwrap();
+    if let Some(role) = role() {
+        let node = node(via_named(&role[0]));
+        let mut partition = node.partition("p").open().unwrap();
+        say(&node.addresses()[0]);
+        let mut sent = stream();
+        while listen().is_some() {
+            sent.write(&mut partition, 0, 1).unwrap();
+        }
+        return;
+    }
+    each(Via::TCP, |via| {
+        let (mut producer, consumer) = (Process::spawn(format!("{via:?}")), node(via));
+        let (mut gate, mut got) = (gate(&consumer, &producer.hear().parse().unwrap(), "p", 1), stream());
+        for round in 0..=scaled(1, 10) {
+            if round > 0 {
+                // Anywhere between two heartbeats.
+                std::thread::sleep((timeout / 8).mul_f64(1.0 + fastrand::f64()));
+                producer.signal(Signal::SIGSTOP);
+                std::thread::sleep(pause);
+                producer.signal(Signal::SIGCONT);
+            }
+            producer.tell("write");
+            got.read_to(&mut gate, round + 1).unwrap();
+        }
     });
 }
 

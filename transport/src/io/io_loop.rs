@@ -302,8 +302,8 @@ impl IoLoop {
         let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
         let mut failed = Vec::new();
         for (id, connection) in self.connections.iter_mut().filter(|(_, it)| overdue || it.next_tick <= now) {
+            let outcome = if overdue { Err(Error::shutdown()) } else { connection.protocol.tick(now) };
             connection.next_tick = now + connection.protocol.tick_interval();
-            let outcome = if overdue { Err(Error::shutdown()) } else { connection.protocol.tick() };
             failed.extend(outcome.err().map(|error| (*id, error)));
         }
         failed.into_iter().for_each(|(id, error)| self.fail(id, error));

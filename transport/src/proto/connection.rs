@@ -9,15 +9,13 @@ use tidegate_shm::SlabPool;
 
 use super::frame::{Header, Kind};
 use super::inbound::{FrameBody, SlabPressure};
+use super::liveness::Liveness;
 use super::message::Message;
 use super::pacer::MOST_BYTES;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::ChannelId;
 use crate::{Error, ErrorExt, Features, Result, limits};
-
-/// Heartbeats within the shorter of the two liveness timeouts.
-const TICKS_PER_TIMEOUT: u32 = 8;
 
 /// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
 /// thread's ready set that stands for the channel.
@@ -47,10 +45,7 @@ pub struct Connection {
     touched: Vec<ChannelId>,
     send_queue: SendQueue,
     batch_bytes: usize,
-    liveness_timeout: Duration,
-    tick_interval: Duration,
-    silence: Duration,
-    heard: bool,
+    liveness: Liveness,
     closing: bool,
     may_pack: bool,
     copied_bytes: u64,
@@ -68,10 +63,7 @@ impl Connection {
             touched: Vec::new(),
             send_queue: SendQueue::default(),
             batch_bytes: MOST_BYTES / 2,
-            liveness_timeout,
-            tick_interval: liveness_timeout.min(peer_liveness_timeout) / TICKS_PER_TIMEOUT,
-            silence: Duration::ZERO,
-            heard: true,
+            liveness: Liveness::new(liveness_timeout, peer_liveness_timeout),
             closing: false,
             may_pack: false,
             copied_bytes: 0,
@@ -88,18 +80,15 @@ impl Connection {
         &self.peer
     }
 
-    /// How often [`Connection::tick`] is due.
+    /// How long after the last [`Connection::tick`] the next is due.
     pub fn tick_interval(&self) -> Duration {
-        self.tick_interval
+        self.liveness.tick_interval()
     }
 
     /// Sends a heartbeat or refunds of idle credit, and fails a peer that is about to overstay the liveness timeout.
-    /// Silence is counted in ticks, so a pause of this process is not blamed on the peer.
-    pub fn tick(&mut self) -> Result<()> {
-        self.silence =
-            if std::mem::take(&mut self.heard) { Duration::ZERO } else { self.silence + self.tick_interval };
-        if self.silence + 2 * self.tick_interval >= self.liveness_timeout {
-            let cause = format!("silent for its liveness timeout of {:?}", self.liveness_timeout);
+    pub fn tick(&mut self, now: Instant) -> Result<()> {
+        if !self.liveness.tick(now) {
+            let cause = format!("silent for its liveness timeout of {:?}", self.liveness.timeout);
             return Err(Error::peer_lost(&self.peer, cause));
         }
         if self.features.contains(Features::REFUNDS) && !self.closing {
@@ -264,7 +253,7 @@ impl Connection {
         now: Instant,
         mut deliver: impl FnMut(Message, usize),
     ) -> Result<()> {
-        self.heard = true;
+        self.liveness.on_heard(now);
         let pressure = pool.map(SlabPressure::of).unwrap_or_default();
         let outcome = loop {
             let admit = |header: &Header| match self.inbound.get(&header.channel) {

@@ -15,6 +15,7 @@ mod credit;
 pub mod frame;
 pub mod handshake;
 mod inbound;
+mod liveness;
 pub mod message;
 mod outbound;
 mod pacer;

@@ -122,7 +122,7 @@ impl Bench<'_> {
                 1 => self.connection.apply(ConnectionCommand::StopReceiving(channel as u64)),
                 2 => self.connection.remove_outbound(SERVED),
                 3 | 4 => self.receivers[channel].set_window(Some(self.choices.number(64))),
-                _ => return self.connection.tick(),
+                _ => return self.connection.tick(self.now),
             },
         }
         Ok(())

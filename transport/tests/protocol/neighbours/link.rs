@@ -163,8 +163,8 @@ impl Link {
 
     /// Each end's heartbeat timer fires.
     pub fn tick(&mut self) {
-        self.sender.connection.tick().unwrap();
-        self.receiver.connection.tick().unwrap();
+        self.sender.connection.tick(self.now).unwrap();
+        self.receiver.connection.tick(self.now).unwrap();
     }
 
     pub fn run(&mut self, round_trips: u32) {

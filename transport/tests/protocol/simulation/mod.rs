@@ -358,7 +358,7 @@ impl World<'_> {
                 for side in 0..2 {
                     let peer_is_open = wire.is_open(1 - side);
                     let Ends::Tcp(ends, path) = &mut wire.ends else { continue };
-                    match ends[side].protocol.as_mut().map(|protocol| protocol.tick()) {
+                    match ends[side].protocol.as_mut().map(|protocol| protocol.tick(self.now)) {
                         Some(Ok(())) => {
                             let silence: Duration = self.now - ends[side].heard_at;
                             assert!(silence < LIVENESS_TIMEOUT, "a silent peer is taken for alive");
