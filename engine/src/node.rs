@@ -267,7 +267,8 @@ impl NodeBuilder {
         self
     }
 
-    /// The time that one attempt to connect and shake hands may take: 5 s by default.
+    /// The time that a node has to answer an attempt to connect, and then again for each later step of
+    /// the handshake: 5 s by default.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
         self.config.handshake_timeout = timeout;
         self

@@ -91,15 +91,17 @@ fn a_node_refuses_to_park_requests_past_its_limit() {
 }
 
 #[test]
-fn silent_clients_give_way_to_real_ones() {
+fn silent_clients_give_way_to_real_ones_but_the_oldest_keep_their_places() {
     isolated(&[], [Via::Poll], |via| {
         limit_descriptors(1024);
         let pair = Pair::with(via, |node| node.handshake_timeout(Duration::from_secs(3600)));
         let before = Usage::own().descriptors();
         let connect = |_| TcpStream::connect(socket_of(&pair.address)).unwrap();
         let mut silent = Vec::from_iter((0..limits::HANDSHAKES + 100).map(connect));
-        silent.drain(..100).for_each(|mut oldest| assert!(read_until_closed(&mut oldest).is_empty()));
+        let evicted = limits::HANDSHAKES / 2..limits::HANDSHAKES / 2 + 100;
+        silent.drain(evicted).for_each(|mut client| assert!(read_until_closed(&mut client).is_empty()));
         assert_eq!(Usage::own().descriptors(), before + 2 * limits::HANDSHAKES);
+        assert_eq!(shake_hands(&mut silent[0]), Status::Accepted);
         exchange(&pair.producer, &pair.consumer, &pair.address);
     });
 }

@@ -32,6 +32,9 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
 const SILENT_GRACE: Duration = Duration::from_millis(100);
 /// Likewise for one that has sent its hello, or that of TLS, and needs a few more round trips.
 const HELLO_GRACE: Duration = Duration::from_secs(2);
+/// The oldest handshakes never give way. On an overloaded host every client overstays its grace, and a
+/// crowd would otherwise push each other out for ever.
+const SAFE_HANDSHAKES: usize = limits::HANDSHAKES / 2;
 
 /// A handshake in progress.
 struct Pending {
@@ -61,7 +64,7 @@ impl Handshakes {
                 let mut pending = self.pending.borrow_mut();
                 pending.retain(|handshake| !handshake.progress.is_over.get());
                 let times = pending.iter().map(|handshake| handshake.progress.evictable_at.get());
-                match times.enumerate().min_by_key(|(_, at)| *at) {
+                match times.enumerate().skip(SAFE_HANDSHAKES).min_by_key(|(_, at)| *at) {
                     Some(first) if pending.len() >= limits::HANDSHAKES => first,
                     _ => return,
                 }

@@ -62,16 +62,21 @@ pub(super) async fn call_first(
     purpose: Purpose,
 ) -> Result<Called> {
     let peer = &address.to_string();
-    let attempt = |&target| {
-        within_deadline(node, address, async move {
+    let attempt = |&target| async move {
+        let opening = async {
             let mut secured = Secured::connect(node, open_tcp(node, peer, target).await?, host, peer).await?;
             let greeting = Greeting { node, binding: secured.binding };
-            let (hello, mut welcome) = call(greeting, &mut secured.stream, peer, purpose, 0).await?;
-            if purpose != Purpose::Upgrade {
-                welcome.token = 0;
-            }
-            Ok(Called { target, secured, hello, welcome })
-        })
+            let hellos = exchange_hellos(&greeting, &mut secured.stream, peer, purpose, 0).await?;
+            Ok((secured, greeting, hellos))
+        };
+        let (mut secured, greeting, (hello, transcript)) = within_deadline(node, address, opening).await?;
+        // The deadline starts anew. Behind a crowd, a dialer has used most of it in the listener's queue.
+        let proving = exchange_proofs(&greeting, &mut secured.stream, peer, &transcript);
+        let mut welcome = within_deadline(node, address, proving).await?;
+        if purpose != Purpose::Upgrade {
+            welcome.token = 0;
+        }
+        Ok::<_, Error>(Called { target, secured, hello, welcome })
     };
     let (mut waiting, mut running) = (targets.iter(), FuturesUnordered::new());
     let mut last_error = lost(peer)(io::Error::other("the name has no address"));
@@ -126,10 +131,28 @@ pub(super) async fn call(
     purpose: Purpose,
     token: u128,
 ) -> Result<(Hello, Welcome)> {
+    let (hello, transcript) = exchange_hellos(&greeting, stream, peer, purpose, token).await?;
+    Ok((hello, exchange_proofs(&greeting, stream, peer, &transcript).await?))
+}
+
+async fn exchange_hellos(
+    greeting: &Greeting<'_>,
+    stream: &mut impl AsyncSocket,
+    peer: &str,
+    purpose: Purpose,
+    token: u128,
+) -> Result<(Hello, Transcript)> {
     let dialer = greeting.send(stream, peer, purpose, token).await?;
     let listener = greeting.receive(stream, peer).await?;
-    let hello = greeting.check(&listener, peer)?;
-    let transcript = Transcript { dialer, listener };
+    Ok((greeting.check(&listener, peer)?, Transcript { dialer, listener }))
+}
+
+async fn exchange_proofs(
+    greeting: &Greeting<'_>,
+    stream: &mut impl AsyncSocket,
+    peer: &str,
+    transcript: &Transcript,
+) -> Result<Welcome> {
     send(stream, &transcript.prove(Role::Dialer, &greeting.secret()), peer).await?;
     let mut bytes = [0; WELCOME_BYTES];
     stream.read_exact(&mut bytes).await.map_err(lost(peer))?;
@@ -146,5 +169,5 @@ pub(super) async fn call(
             format!("{peer} could not prove that it knows the shared secret"),
         ));
     }
-    Ok((hello, welcome))
+    Ok(welcome)
 }
