@@ -5,13 +5,17 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tidegate_transport::{Driver, Transport};
+use tidegate_transport::{Compression, Driver, Transport};
 
 /// A node, with its partitions and gates.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct NodeMetrics {
+    /// The [name](crate::NodeBuilder::name) that it was given.
+    pub name: Option<String>,
+    /// The file name of its program.
+    pub program: String,
     /// Its process.
     pub pid: u32,
     /// Where it listens.
@@ -38,6 +42,10 @@ pub struct NodeMetrics {
     pub encrypted: bool,
     /// Its open TCP connections.
     pub connections: usize,
+    /// The TCP segments that it had to send again.
+    pub retransmits: u64,
+    /// The congestion control of its TCP connections, while it has any.
+    pub congestion_control: Option<String>,
     /// Whether `membarrier` is allowed. If not, each write pays for a fence.
     pub membarrier: bool,
     /// Its open partitions, and those that have ended while consumers still hold their memory.
@@ -78,6 +86,8 @@ pub struct SubpartitionMetrics {
     pub transport: Option<Transport>,
     /// That consumer.
     pub peer: Option<String>,
+    /// What it has agreed with that consumer. It is used only while it pays.
+    pub compression: Compression,
     /// Records written.
     pub records: u64,
     /// Bytes written.

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidegate_transport::{Address, Config, Driver, Error, ErrorExt, NodeRuntime, Result, ToAddress, limits};
 
-use crate::node_inner::{NodeInner, RecordRules};
+use crate::node_inner::{NodeInner, RecordRules, check_name};
 use crate::probe::NodeProbe;
 use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
 
@@ -41,7 +41,7 @@ impl Node {
             spill_dir: std::env::temp_dir(),
             spill: Default::default(),
         };
-        NodeBuilder { config: Config::default(), rules, error: None }
+        NodeBuilder { config: Config::default(), rules, name: None, error: None }
     }
 
     /// Where it listens, in the order given, with the real port in place of port 0.
@@ -88,6 +88,27 @@ impl Node {
         })
     }
 
+    /// Connects to the node at `address`, unless it is connected, and returns the address under which that
+    /// node's gates find this one. It is the same for every peer, and works for as long as the connection
+    /// lasts. It makes one attempt. This node must [serve dialed peers](NodeBuilder::serve_dialed_peers).
+    ///
+    /// ```
+    /// # use tidegate::Node;
+    /// let collector = Node::builder().listen("127.0.0.1:0").start()?;
+    /// let behind_firewall = Node::builder().serve_dialed_peers(true).start()?;
+    /// let finish = behind_firewall.partition("logs").open()?.finish();
+    ///
+    /// let address = behind_firewall.connect(&collector.addresses()[0])?;
+    /// // The application passes the address on, as text or in a task event.
+    /// let mut gate = collector.gate().channel(address, "logs", 0).open()?;
+    /// while gate.next()?.is_some() {}
+    /// finish.wait()?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
+    pub fn connect(&self, address: impl ToAddress) -> Result<Address> {
+        self.0.runtime.connect(address.to_address()?)
+    }
+
     /// Addresses to [`inspect`](Node::inspect) this user's nodes at, in this network namespace.
     pub fn discover() -> Result<Vec<Address>> {
         NodeRuntime::discover()
@@ -119,6 +140,7 @@ impl fmt::Debug for Node {
 pub struct NodeBuilder {
     config: Config,
     rules: RecordRules,
+    name: Option<String>,
     error: Option<Error>,
 }
 
@@ -132,6 +154,19 @@ impl NodeBuilder {
             Ok(address) => self.config.listen.push(address),
             Err(error) => _ = self.error.get_or_insert(error),
         }
+        self
+    }
+
+    /// Lets every node that this one dials read its partitions, on that same connection. Off by default:
+    /// then only a peer that has passed a listener may. See [`Node::connect`].
+    pub fn serve_dialed_peers(mut self, serves: bool) -> Self {
+        self.config.serve_dialed_peers = serves;
+        self
+    }
+
+    /// Names the node in its metrics, and so in `tidegate top`. Without one, that shows the command line.
+    pub fn name(mut self, name: impl Into<String>) -> Self {
+        self.name = Some(name.into());
         self
     }
 
@@ -296,6 +331,7 @@ impl NodeBuilder {
     /// Binds the listeners and starts the node.
     pub fn start(self) -> Result<Node> {
         self.error.map_or(Ok(()), Err)?;
+        self.name.as_deref().map_or(Ok(()), check_name)?;
         if self.rules.max_bytes > limits::RECORD_BYTES {
             return Err(Error::invalid(format!("max_record_bytes can be {} at most", limits::RECORD_BYTES)));
         }
@@ -303,7 +339,7 @@ impl NodeBuilder {
         if !tidegate_shm::has_membarrier() {
             tidegate_transport::log!(WARN, "membarrier is forbidden here, so every write pays for a fence");
         }
-        let probe = Arc::new(NodeProbe::default());
+        let probe = Arc::new(NodeProbe::new(self.name));
         let described = probe.clone();
         let describe =
             move |report| serde_json::to_vec(&described.snapshot(report)).expect("metrics are plain data");

@@ -2,6 +2,7 @@
 //! thread reads. Relaxed throughout: they guard no memory.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
@@ -281,14 +282,23 @@ impl<T> Drop for Listed<T> {
 
 #[derive(Default)]
 pub(crate) struct NodeProbe {
+    name: Option<String>,
+    program: String,
     pub(crate) addresses: OnceLock<Vec<String>>,
     pub(crate) partitions: PartitionProbes,
     pub(crate) gates: ProbeList<GateProbe>,
 }
 
 impl NodeProbe {
+    pub(crate) fn new(name: Option<String>) -> Self {
+        let path = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+        Self { name, program: path.file_name().unwrap_or_default().display().to_string(), ..Self::default() }
+    }
+
     pub(crate) fn snapshot(&self, report: NodeReport) -> NodeMetrics {
         NodeMetrics {
+            name: self.name.clone(),
+            program: self.program.clone(),
             pid: std::process::id(),
             addresses: self.addresses.get().cloned().unwrap_or_default(),
             budget_bytes: report.budget_bytes,
@@ -302,6 +312,8 @@ impl NodeProbe {
             zero_copy_bytes: report.zero_copy_bytes,
             encrypted: report.encrypted,
             connections: report.connections,
+            retransmits: report.retransmits,
+            congestion_control: report.congestion_control,
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),
             gates: self.gates.alive().iter().map(|probe| probe.snapshot()).collect(),

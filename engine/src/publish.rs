@@ -21,6 +21,7 @@ const NODE: &[Series<NodeMetrics>] = &[
     ("tidegate_used_bytes", "The part of the budget that is taken.", Gauge(Unit::Bytes, |m| m.used_bytes as f64)),
     ("tidegate_registered_bytes", "Memory registered with io_uring.", Gauge(Unit::Bytes, |m| m.registered_bytes as f64)),
     ("tidegate_connections", "Open connections to other nodes.", Gauge(Unit::Count, |m| m.connections as f64)),
+    ("tidegate_retransmits_total", "TCP segments that were sent again.", Counter(Unit::Count, |m| m.retransmits)),
     ("tidegate_received_bytes_total", "Bytes read from TCP.", Counter(Unit::Bytes, |m| m.received_bytes)),
     ("tidegate_fixed_read_bytes_total", "Bytes read into registered buffers.", Counter(Unit::Bytes, |m| m.fixed_read_bytes)),
     ("tidegate_copied_bytes_total", "Payload bytes copied after the write.", Counter(Unit::Bytes, |m| m.copied_bytes)),

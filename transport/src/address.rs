@@ -1,7 +1,7 @@
 //! Where a node is.
 
 use std::fmt;
-use std::net::{Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -20,9 +20,11 @@ pub(crate) const NODE_PREFIX: &str = "node/";
 /// | Form | Meaning |
 /// | --- | --- |
 /// | `HOST:PORT` | Shared memory if that node is on this host and can be mapped, else TCP |
+/// | `:PORT`, `PORT` | The same, with the host 127.0.0.1 |
 /// | `tcp://HOST:PORT` | Always TCP. Host names, `[::1]` and `[fe80::1%eth0]` work |
 /// | `shm://NAME` | Shared memory, found through an abstract Unix socket |
 /// | `shm:///PATH` | Shared memory, found through a socket file |
+/// | `peer://ID` | A node that has connected to this one. `Node::connect` gives this address |
 ///
 /// ```
 /// # use tidegate_transport::Address;
@@ -36,9 +38,15 @@ pub struct Address(pub(crate) Place);
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Place {
     ThisNode,
-    Net { host: String, port: u16, tcp_only: bool },
+    Net {
+        host: String,
+        port: u16,
+        tcp_only: bool,
+    },
     Name(String),
     Path(PathBuf),
+    /// The node of this incarnation, on the connections that it has to this one.
+    Peer(u128),
 }
 
 impl Address {
@@ -76,7 +84,7 @@ impl Address {
         match &self.0 {
             Place::Net { host, .. } => host.parse::<std::net::IpAddr>().is_err(),
             Place::Path(_) => true,
-            Place::ThisNode | Place::Name(_) => false,
+            Place::ThisNode | Place::Name(_) | Place::Peer(_) => false,
         }
     }
 
@@ -85,7 +93,7 @@ impl Address {
         match &self.0 {
             Place::Name(name) => Some(format!("\0{NAME_PREFIX}{name}").into()),
             Place::Path(path) => Some(path.clone()),
-            Place::ThisNode | Place::Net { .. } => None,
+            Place::ThisNode | Place::Net { .. } | Place::Peer(_) => None,
         }
     }
 
@@ -107,16 +115,22 @@ fn parse(text: &str) -> Result<Place, &'static str> {
             _ => Ok(Place::Name(name.into())),
         };
     }
+    if let Some(id) = text.strip_prefix("peer://") {
+        return u128::from_str_radix(id, 16)
+            .map(Place::Peer)
+            .map_err(|_| "its id is not a hexadecimal number");
+    }
     let (rest, tcp_only) = text.strip_prefix("tcp://").map_or((text, false), |rest| (rest, true));
     if rest.contains("://") {
         return Err("its scheme is unknown");
     }
-    let (host, port) = rest.rsplit_once(':').ok_or("it has no port")?;
+    let is_port = !rest.is_empty() && rest.bytes().all(|byte| byte.is_ascii_digit());
+    let (host, port) = rest.rsplit_once(':').or(is_port.then_some(("", rest))).ok_or("it has no port")?;
     let port = port.parse().map_err(|_| "its port is not a number from 0 to 65535")?;
     let host = match host.strip_prefix('[').and_then(|host| host.strip_suffix(']')) {
         Some(inner) => parse_ipv6(inner)?,
         None if host.contains(':') => return Err("an IPv6 address goes in brackets"),
-        None if host.is_empty() => return Err("it has no host"),
+        None if host.is_empty() => Ipv4Addr::LOCALHOST.to_string(),
         None if !is_name(host, HOST_NAME_BYTES) => {
             return Err("its host is not a name or an IP address");
         }
@@ -169,6 +183,7 @@ impl fmt::Display for Address {
             }
             Place::Name(name) => write!(f, "shm://{name}"),
             Place::Path(path) => write!(f, "shm://{}", path.display()),
+            Place::Peer(incarnation) => write!(f, "peer://{incarnation:032x}"),
         }
     }
 }
@@ -234,12 +249,22 @@ mod tests {
     }
 
     #[test]
+    fn a_port_alone_means_loopback() {
+        for (text, meant) in
+            [("7400", "127.0.0.1:7400"), (":0", "127.0.0.1:0"), ("tcp://:80", "tcp://127.0.0.1:80")]
+        {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), meant);
+        }
+    }
+
+    #[test]
     fn a_malformed_address_names_its_fault() {
         let long = format!("shm://{}", "n".repeat(99));
         let cases = [
             ("", "no port"),
             ("host", "no port"),
-            (":80", "no host"),
+            ("65536", "port is not"),
+            ("peer://node", "hexadecimal"),
             ("host:65536", "port is not"),
             ("::1:80", "brackets"),
             ("[zz]:80", "IPv6"),

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use tidegate_shm::{Doorbell, FlushMode, ProcessBound, Writer};
 
+use crate::address::Place;
 use crate::io::mailbox::{ControlCommand, Mailbox};
 use crate::io::{control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
@@ -105,6 +106,15 @@ impl NodeRuntime {
         let control = mailbox.clone();
         let commands = Box::new(move |channel, command| control.input(Input::Command(channel, command)));
         state.open_gate(channels, retry_policy, commands, |request| mailbox.input(Input::Request(request)))
+    }
+
+    /// Connects to the node at `address`, and returns the address at which that one finds this one.
+    pub fn connect(&self, address: Address) -> Result<Address> {
+        self.check_origin()?;
+        let (reply, answer) = std::sync::mpsc::channel();
+        self.handle.mailbox.post(ControlCommand::Connect(address, reply));
+        answer.recv().unwrap_or_else(|_| Err(Error::shutdown()))?;
+        Ok(Address(Place::Peer(self.handle.state.incarnation)))
     }
 
     /// Fetches what the node at `address` says of itself.

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
 use crate::probe::Stopwatch;
-use crate::{PartitionMetrics, SubpartitionMetrics};
+use crate::{Compression, PartitionMetrics, SubpartitionMetrics};
 
 /// Relaxed throughout: it guards no memory.
 pub(super) struct PartitionProbe {
@@ -37,6 +37,10 @@ impl PartitionProbe {
                 index,
                 transport: consumer.map(|peer| peer.transport),
                 peer: consumer.map(|peer| peer.name.clone()),
+                compression: match subpartitions[index].may_pack.load(Relaxed) {
+                    true => Compression::Lz4,
+                    false => Compression::None,
+                },
                 records: totals.records,
                 bytes: totals.bytes,
                 buffers: totals.buffers,

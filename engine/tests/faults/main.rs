@@ -12,6 +12,7 @@ mod connections;
 mod crowds;
 mod deaths;
 mod descriptors;
+mod dialed_peers;
 mod forks;
 mod guest;
 mod hosts;

@@ -226,7 +226,9 @@ impl Answer {
         send(stream, &[choice::of(id.is_some())], &name).await?;
         let Some(id) = id else { return Ok(()) };
         let (socket, peer) = (secured.into_peer_socket(&hello, &name)?, hello.peer(name, Transport::Tcp));
-        context.establish(Established { id, socket, peer, accepted: true }).await
+        context
+            .establish(Established { id, socket, peer, incarnation: hello.incarnation, accepted: true })
+            .await
     }
 
     async fn unix(self, mut stream: UnixStream, needs_token: bool) -> Result<()> {
@@ -252,6 +254,14 @@ impl Answer {
         let Some(hello) = explained? else { return Ok(()) };
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
         let peer = hello.peer(process.name(Some(hello.incarnation)), Transport::Shm);
-        context.establish(Established { id: context.node.new_id(), socket, peer, accepted: true }).await
+        context
+            .establish(Established {
+                id: context.node.new_id(),
+                socket,
+                peer,
+                incarnation: hello.incarnation,
+                accepted: true,
+            })
+            .await
     }
 }

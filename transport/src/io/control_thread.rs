@@ -149,6 +149,12 @@ impl ControlThread {
                 let node = context.node.clone();
                 context.spawn_detached(async move { _ = reply.send(dial::inspect(&node, &address).await) });
             }
+            Some(ControlCommand::Connect(address, reply)) => {
+                let connector = self.connector.clone();
+                context.spawn_detached(
+                    async move { _ = reply.send(connector.connect(&address).await.map(drop)) },
+                );
+            }
             None => {}
         }
         self.control.on_time(Instant::now());
@@ -198,7 +204,7 @@ impl ControlThread {
     }
 
     fn establish(&mut self, connection: Established) -> Result<()> {
-        let Established { id, socket, peer, accepted } = connection;
+        let Established { id, socket, peer, incarnation, accepted } = connection;
         let peer = Arc::new(peer);
         let (served, medium) = match socket {
             PeerSocket::Unix(socket) => {
@@ -222,7 +228,7 @@ impl ControlThread {
             }
         };
         self.connections.insert(id, served);
-        self.context.connections.borrow_mut().insert(id);
+        self.context.connections.borrow_mut().insert(id, incarnation);
         let admitted = self.context.peers.borrow_mut().confirm(id) || accepted;
         self.feed(Input::Connected { id, peer, medium, admitted });
         Ok(())

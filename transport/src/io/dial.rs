@@ -53,6 +53,18 @@ impl Connector {
         match &address.0 {
             Place::ThisNode => Ok(vec![THIS_NODE]),
             Place::Net { host, port, tcp_only } => self.connect_net(address, host, *port, *tcp_only).await,
+            Place::Peer(incarnation) if *incarnation == self.context.node.incarnation => Ok(vec![THIS_NODE]),
+            Place::Peer(incarnation) => {
+                let up = self.context.connections.borrow();
+                let route =
+                    Route::from_iter(up.iter().filter(|(_, its)| *its == incarnation).map(|(id, _)| *id));
+                if route.is_empty() {
+                    return Err(lost(&address.to_string())(io::Error::other(
+                        "it is not connected to this node",
+                    )));
+                }
+                Ok(route)
+            }
             Place::Name(_) => Ok(vec![local().await?]),
             Place::Path(path) => {
                 let file = path.metadata().ok().map(|file| Endpoint::File(file.dev(), file.ino()));
@@ -106,7 +118,7 @@ impl Connector {
         let (known, up) = (self.known.borrow(), self.context.connections.borrow());
         let its = known.iter().filter(|((name, endpoint), _)| name == address && current(*endpoint));
         its.map(|(_, known)| &known.route)
-            .filter(|route| route.iter().all(|id| up.contains(id)))
+            .filter(|route| route.iter().all(|id| up.contains_key(id)))
             .max()
             .cloned()
     }
@@ -117,12 +129,12 @@ impl Connector {
         let earlier = known.get(&(address.clone(), Endpoint::Net(target)));
         let extras =
             earlier.filter(|known| known.incarnation == Some(incarnation)).map(|known| &known.route[1..]);
-        extras.into_iter().flatten().copied().filter(|id| up.contains(id)).collect()
+        extras.into_iter().flatten().copied().filter(|id| up.contains_key(id)).collect()
     }
 
     fn remember(&self, address: &Address, endpoint: Endpoint, route: &Route, incarnation: Option<u128>) {
         let (mut known, up) = (self.known.borrow_mut(), self.context.connections.borrow());
-        known.retain(|_, known| known.route.iter().any(|id| up.contains(id)));
+        known.retain(|_, known| known.route.iter().any(|id| up.contains_key(id)));
         known.insert((address.clone(), endpoint), KnownRoute { route: route.clone(), incarnation });
     }
 
@@ -144,7 +156,8 @@ impl Connector {
         let name = format!("{address} ({})", process.name(Some(hello.incarnation)));
         let (id, peer) = (node.new_id(), hello.peer(name, Transport::Shm));
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
-        self.context.establish(Established { id, socket, peer, accepted: false }).await.map(|()| id)
+        let established = Established { id, socket, peer, incarnation: hello.incarnation, accepted: false };
+        self.context.establish(established).await.map(|()| id)
     }
 
     /// The last step of a TCP handshake: moves to shared memory, keeps the connection, or settles for
@@ -206,7 +219,9 @@ impl Connector {
     async fn establish(&self, id: ConnectionId, called: Called, name: String) -> Result<ConnectionId> {
         let socket = called.secured.into_peer_socket(&called.hello, &name)?;
         let peer = called.hello.peer(name, Transport::Tcp);
-        self.context.establish(Established { id, socket, peer, accepted: false }).await.map(|()| id)
+        let established =
+            Established { id, socket, peer, incarnation: called.hello.incarnation, accepted: false };
+        self.context.establish(established).await.map(|()| id)
     }
 }
 
@@ -230,6 +245,7 @@ pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u
     within_deadline(node, address, async {
         match &address.0 {
             Place::ThisNode => Ok((node.describe)(node.report())),
+            Place::Peer(_) => Err(Error::invalid("a node can be inspected only where it listens")),
             Place::Net { host, port, .. } => {
                 let targets = look_up(address, host, *port).await?;
                 fetch(

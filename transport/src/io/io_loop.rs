@@ -16,7 +16,7 @@ use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals};
-use crate::{Error, ErrorExt, Escaped, NodeState, limits};
+use crate::{Error, ErrorExt, Escaped, NodeState, limits, lock};
 
 /// A read this large is part of a stream, whose next bytes are probably on their way.
 const STREAM_READ_BYTES: usize = 32 << 10;
@@ -142,6 +142,7 @@ impl IoLoop {
                 self.next_tick = self.next_tick.into_iter().chain([connection.next_tick]).min();
                 let (socket, mut buffers) = (connection.socket.clone(), connection.read_buffers());
                 self.connections.insert(id, *connection);
+                lock(&self.node.tcp_stats).add(id, &socket);
                 self.node.counters.connections.fetch_add(1, Relaxed);
                 if !buffers.wrapped.is_empty() {
                     // The handshake may have read the first frames into the stream.
@@ -319,6 +320,7 @@ impl IoLoop {
 
     fn report_down(&mut self, id: ConnectionId, connection: TcpConnection, error: Error) {
         let TcpConnection { socket, protocol, lent, .. } = connection;
+        lock(&self.node.tcp_stats).remove(id);
         drop(socket);
         self.node.counters.connections.fetch_sub(1, Relaxed);
         (self.events)(IoEvent::Down(id, error));

@@ -95,8 +95,10 @@ fn refusal(address: &Address, error: &io::Error) -> Error {
 }
 
 fn bind_unix(node: &NodeState, address: &Address, needs_token: bool) -> Result<Listener> {
-    let path =
-        address.socket_path().ok_or_else(|| Error::invalid("a node needs no listener to reach itself"))?;
+    let path = address.socket_path().ok_or_else(|| match address.0 {
+        Place::Peer(_) => refusal(address, &io::Error::other("that form of address is only for gates")),
+        _ => Error::invalid("a node needs no listener to reach itself"),
+    })?;
     let listen = || {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
         let file = match address.0 {

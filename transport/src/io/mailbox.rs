@@ -30,6 +30,7 @@ pub(crate) struct Established {
     pub(crate) id: ConnectionId,
     pub(crate) socket: PeerSocket,
     pub(crate) peer: Peer,
+    pub(crate) incarnation: u128,
     /// The peer dialed, and so has passed a listener.
     pub(crate) accepted: bool,
 }
@@ -61,6 +62,8 @@ pub(crate) enum ControlCommand {
     Alarm(Arc<Doorbell>, Instant, oneshot::Receiver<()>),
     /// Fetch another node's metrics.
     Inspect(Address, std::sync::mpsc::Sender<Result<Vec<u8>>>),
+    /// Make sure that there is a connection to another node.
+    Connect(Address, std::sync::mpsc::Sender<Result<()>>),
 }
 
 #[derive(Clone)]

@@ -5,7 +5,7 @@ use std::future::Future;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
@@ -30,8 +30,8 @@ pub(super) struct TaskContext {
     pub(super) peers: RefCell<Peers>,
     /// The upgrade tokens of the TCP handshakes in progress.
     pub(super) tokens: RefCell<HashSet<u128>>,
-    /// The connections that are up.
-    pub(super) connections: RefCell<HashSet<ConnectionId>>,
+    /// The connections that are up, each with its peer's incarnation.
+    pub(super) connections: RefCell<HashMap<ConnectionId, u128>>,
 }
 
 impl TaskContext {

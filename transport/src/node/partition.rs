@@ -31,6 +31,8 @@ pub struct SubpartitionStatus {
     pub ending: Ending,
     /// The unspent credit of a remote channel.
     pub credit_bytes: AtomicU64,
+    /// Both ends of a remote channel have agreed on LZ4. Relaxed: it is only reported.
+    pub may_pack: AtomicBool,
     /// A remote channel's last event is on its way, so its consumer may acknowledge it. Relaxed: the
     /// I/O thread stores it before it passes that acknowledgement to the control thread.
     pub(crate) end_sent: AtomicBool,

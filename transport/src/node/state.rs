@@ -2,12 +2,15 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use crate::channel::{EndReason, Ending};
 use crate::node::pool_share::Pools;
 use crate::node::registry::Registry;
-use crate::{Budget, Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits};
+use crate::node::tcp_stats::TcpStats;
+use crate::{
+    Budget, Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits, lock,
+};
 
 /// One node's settings, budget, partitions and counters. It owns no thread and no socket.
 pub struct NodeState {
@@ -20,6 +23,7 @@ pub struct NodeState {
     pub(crate) pools: Arc<Pools>,
     pub(crate) registry: Registry,
     pub(crate) counters: Counters,
+    pub(crate) tcp_stats: Mutex<TcpStats>,
     /// The driver that runs, once one does, and why it is not the best one.
     pub(crate) driver: OnceLock<(Driver, Option<String>)>,
     /// Encodes the node's metrics for a peer that inspects it.
@@ -51,6 +55,8 @@ pub struct NodeReport {
     pub zero_copy_bytes: u64,
     pub encrypted: bool,
     pub connections: usize,
+    pub retransmits: u64,
+    pub congestion_control: Option<String>,
 }
 
 /// Bytes from the kernel's random source.
@@ -79,6 +85,7 @@ impl NodeState {
             pools: Arc::default(),
             registry: Registry::default(),
             counters: Counters::default(),
+            tcp_stats: Mutex::default(),
             driver: OnceLock::new(),
             describe: Box::new(describe),
             next_id: 1.into(),
@@ -131,7 +138,7 @@ impl NodeState {
 
     /// Its counters.
     pub fn report(&self) -> NodeReport {
-        let (driver, counters) = (self.driver.get(), &self.counters);
+        let (driver, counters, tcp) = (self.driver.get(), &self.counters, lock(&self.tcp_stats));
         NodeReport {
             budget_bytes: self.budget.total_bytes() as u64,
             used_bytes: self.budget.used_bytes() as u64,
@@ -147,6 +154,8 @@ impl NodeState {
             #[cfg(not(feature = "tls"))]
             encrypted: false,
             connections: counters.connections.load(Relaxed),
+            retransmits: tcp.retransmits(),
+            congestion_control: tcp.congestion_control(),
         }
     }
 }

@@ -82,6 +82,7 @@ impl Outbound {
     /// Packs its data frames where that pays.
     #[must_use]
     pub fn with_packing(self, packing: bool) -> Self {
+        self.status.may_pack.store(packing, Relaxed);
         Self { packer: packing.then(Packer::default), ..self }
     }
 

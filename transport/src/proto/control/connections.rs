@@ -70,7 +70,7 @@ pub enum Action {
 pub(super) struct ConnectionInfo {
     pub(super) peer: Arc<Peer>,
     pub(super) medium: Medium,
-    /// The peer has passed one of this node's listeners, so it may ask for partitions.
+    /// The peer may ask for partitions: it has passed a listener, or this node serves peers that it dialed.
     pub(super) admitted: bool,
 }
 

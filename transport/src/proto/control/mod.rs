@@ -85,6 +85,7 @@ impl Control {
             Input::Request(request) => self.consumer.on_request(request),
             Input::Command(channel, command) => self.consumer.on_command(out, now, channel, command),
             Input::Connected { id, peer, medium, admitted } => {
+                let admitted = admitted || self.node.config.serve_dialed_peers;
                 out.up.insert(id, ConnectionInfo { peer, medium, admitted });
             }
             Input::Admitted(id) => _ = out.up.entry(id).and_modify(|connection| connection.admitted = true),
