@@ -92,10 +92,11 @@ impl Partition {
         subpartition: usize,
         record: impl Into<Record<'r>>,
     ) -> Result<()> {
-        let Some(record) = self.append(Target::Subpartition(subpartition), record.into()) else {
-            return Ok(());
-        };
-        self.send(subpartition, record).await
+        if let Some(record) = self.append(Target::Subpartition(subpartition), record.into()) {
+            std::hint::cold_path();
+            self.send(subpartition, record).await?;
+        }
+        Ok(())
     }
 
     /// Writes all `parts` as one record.

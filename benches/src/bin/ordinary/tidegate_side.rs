@@ -3,7 +3,8 @@
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use futures_executor::{block_on, block_on_stream};
+use futures_executor::block_on;
+use futures_util::StreamExt;
 use nix::time::{ClockId, clock_gettime};
 use tidegate::{Address, Gate, Item, Message, Node, Partition, Record};
 
@@ -60,9 +61,14 @@ fn read(mut gate: Gate, sink: &mut Sink<'_>, side: Side) -> Result<()> {
             }
             Ok(())
         }),
-        Side::Stream => block_on_stream(gate.into_stream()).try_for_each(|message| match message? {
-            Message::Record { channel, bytes, .. } => sink.check(channel, &bytes),
-            _ => Ok(()),
+        Side::Stream => block_on(async {
+            let mut messages = gate.into_stream();
+            while let Some(message) = messages.next().await {
+                if let Message::Record { channel, bytes, .. } = message? {
+                    sink.check(channel, &bytes)?;
+                }
+            }
+            Ok(())
         }),
         _ => {
             while let Some(item) = gate.next()? {
