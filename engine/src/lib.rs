@@ -41,6 +41,7 @@ mod probe;
 mod publish;
 mod spill;
 mod stage;
+mod stopwatch;
 mod wait;
 
 pub use bytes::Bytes;

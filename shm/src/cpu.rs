@@ -71,7 +71,8 @@ pub fn has_membarrier() -> bool {
     *REGISTERED.get_or_init(|| membarrier(libc::MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED))
 }
 
-/// The free half of the fence. Its partner is [`heavy_fence`].
+/// One half of an asymmetric fence, for the hot path: it restrains only the compiler. It orders memory
+/// against a thread that runs [`heavy_fence`].
 #[cfg(not(loom))]
 #[inline(always)]
 pub(crate) fn light_fence() {
@@ -95,7 +96,7 @@ mod model {
 
     use crate::sync::fence;
 
-    /// What the modelled host makes of `membarrier`.
+    /// How `membarrier` behaves in a loom model.
     #[derive(Clone, Copy, PartialEq, Eq)]
     pub enum Membarrier {
         /// Both halves are full fences.
@@ -107,7 +108,7 @@ mod model {
     }
 
     thread_local! {
-        /// Set by a model, all of whose threads share one real thread.
+        /// A model sets this. It holds for all of the model's threads, as loom runs them on one real thread.
         pub static MEMBARRIER: Cell<Membarrier> = const { Cell::new(Membarrier::Works) };
     }
 

@@ -6,6 +6,9 @@
 //! A [`Writer`] fills buffers of one pool and publishes them on *subpartitions*. Each has a ring with
 //! one [`Reader`], in this process or another. A reader learns of data through its [`ReadySet`],
 //! and either side sleeps on a [`Doorbell`].
+//!
+//! A comment of the form "Release: `f`" beside an atomic operation names the function or the operation
+//! that it synchronizes with.
 
 mod buffer;
 mod cpu;

@@ -1,5 +1,5 @@
-//! What loom replaces: atomics and locks, the lock-free queue, and the eventfd.
-//! The third substitute, for `membarrier`, is in `cpu.rs`.
+//! The primitives that loom's models replace: atomics and locks, the lock-free queue, and the eventfd.
+//! The substitute for `membarrier` is in `cpu.rs`.
 
 #[cfg(loom)]
 pub(crate) use model::*;
@@ -21,6 +21,7 @@ mod real {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
     pub(crate) use std::sync::{Mutex, OnceLock};
 
+    /// A non-blocking eventfd. It is *raised* while it is readable.
     pub(crate) struct WakeFd(OwnedFd);
 
     impl WakeFd {
@@ -96,7 +97,7 @@ mod model {
         }
     }
 
-    /// The real one behind a flag that loom can see, so that a `get` may miss a `set`.
+    /// The standard `OnceLock` behind a flag that loom can see, so that a `get` may miss a `set`.
     pub(crate) struct OnceLock<T>(std::sync::OnceLock<T>, AtomicU64);
 
     impl<T> OnceLock<T> {
@@ -113,7 +114,8 @@ mod model {
         }
     }
 
-    /// Orders only a push before its pop, so that it hides no missing fence as a lock would.
+    /// A queue that orders a push before its pop and nothing else. One built on loom's lock would
+    /// order more, and so hide a missing fence.
     pub(crate) struct Queue<T> {
         capacity: usize,
         pushed: AtomicU64,

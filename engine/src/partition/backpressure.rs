@@ -11,7 +11,7 @@ use tidegate_shm::Target;
 
 use super::probe::PartitionProbe;
 
-/// What a step wanted room for.
+/// The kind of element that a write needs room for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Need {
     Record,
@@ -27,7 +27,7 @@ struct Refusal {
 
 pub(super) struct Backpressure {
     pub(super) probe: Arc<PartitionProbe>,
-    /// The refused write that each target still waits with: each subpartition, and then [`Target::All`].
+    /// The refused write, if any, of each subpartition, and then of [`Target::All`].
     refusals: Box<[Option<Refusal>]>,
     /// How many refusals blame each subpartition, and then their sum. A stopwatch runs while its count
     /// is above 0.
@@ -45,6 +45,7 @@ impl Backpressure {
         self.refusals.len() - 1
     }
 
+    /// Starts a wait: `target` has no room for `need`, because of subpartition `blamed`.
     pub(super) fn refused(&mut self, target: Target, need: Need, blamed: usize) {
         let place = if let Target::Subpartition(subpartition) = target { subpartition } else { self.all() };
         if need == Need::Record || self.refusals[place].is_none_or(|refusal| refusal.need == need) {
@@ -52,7 +53,7 @@ impl Backpressure {
         }
     }
 
-    /// `target` has room for `need`, or will never wait again.
+    /// Ends a wait: `target` has room for `need`, or is closed.
     #[inline]
     pub(super) fn served(&mut self, target: Target, need: Need) {
         let all = self.all();

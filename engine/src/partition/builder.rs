@@ -16,7 +16,7 @@ use crate::{KeyGroups, Partition};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
 const MAX_POOL_BYTES: usize = 2 << 30;
-/// The most that the shortest ring has slots for, when the pool has only its smallest buffers.
+/// An overdraft must fit the slots of the shortest ring, even in buffers of the smallest size.
 const MAX_OVERDRAFT_BYTES: usize = 192 << 10;
 
 /// When written records become visible to the consumer, short of a full buffer or a call to
@@ -26,9 +26,9 @@ const MAX_OVERDRAFT_BYTES: usize = 192 << 10;
 pub enum Flush {
     /// Within this time, even if the writer never calls again. The default is 1 ms.
     Interval(Duration),
-    /// At once. Each write then pays for a fence.
+    /// After each record. Each write then pays for a fence.
     EveryRecord,
-    /// Never.
+    /// Only on a full buffer, an event or a call to [`Partition::flush`].
     Manual,
 }
 

@@ -39,8 +39,9 @@ pub struct Finish {
 }
 
 struct FinishProgress {
-    /// A failure is not kept for consumers that have not come yet.
+    /// The partition was failed, so the wait skips subpartitions that have no consumer yet.
     failed: bool,
+    /// The first subpartition that is still waited for.
     next: usize,
     error: Option<Error>,
 }

@@ -126,7 +126,7 @@ impl Partition {
         self.write(self.key_groups.subpartition(key), record)
     }
 
-    /// What [`write_keyed`](Self::write_keyed) goes by, to choose a subpartition for other calls.
+    /// The mapping that [`write_keyed`](Self::write_keyed) uses, to choose a subpartition for other calls.
     pub fn key_groups(&self) -> KeyGroups {
         self.key_groups
     }
@@ -149,8 +149,9 @@ impl Partition {
         self.send(Destination::All, record).await
     }
 
-    /// Any write, in any form: [`wait`](Sending::wait) for the result, do so
-    /// [for a time](Sending::wait_timeout), [try it once](Sending::try_now), or await it.
+    /// Writes a record or an event to any destination. The result chooses how to wait for room:
+    /// [`wait`](Sending::wait), [`wait_timeout`](Sending::wait_timeout), [`try_now`](Sending::try_now)
+    /// or `.await`.
     ///
     /// ```
     /// use std::time::Duration;

@@ -1,4 +1,4 @@
-//! What the metrics see of partitions. One stays listed after its writer is gone, for as long as
+//! The source of partitions' metrics. A partition stays listed after its writer is gone, for as long as
 //! its consumers hold any of its memory.
 
 use std::sync::atomic::AtomicBool;
@@ -7,10 +7,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
-use crate::probe::Stopwatch;
+use crate::stopwatch::Stopwatch;
 use crate::{Compression, PartitionMetrics, SubpartitionMetrics};
 
-/// Relaxed throughout: it guards no memory.
+/// One partition's live counters. Its atomics are relaxed, as they guard no memory.
 pub(super) struct PartitionProbe {
     published: Weak<PublishedPartition>,
     /// One for each subpartition, and then one that runs while any of those does.

@@ -98,7 +98,7 @@ impl<'a> Record<'a> {
         self.frame(len, alignment, &mut framed[start..], <[u8]>::copy_from_slice);
     }
 
-    /// Fills `part` with the frame from `at` on, and moves that past it.
+    /// Fills `part` with the frame's bytes from `at` on, and advances `at`.
     pub(super) fn frame_part(
         &self,
         alignment: usize,
@@ -155,5 +155,27 @@ pub(super) fn copy_small(to: &mut [u8], from: &[u8]) {
         17..=32 => copy_ends::<16>(to, from),
         33..=64 => copy_ends::<32>(to, from),
         _ => to.copy_from_slice(from),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A record that spans buffers takes quadratic time if each buffer's position is counted from the
+    /// first part. Here the parts that are written vanish, which would throw such a count off.
+    #[test]
+    fn framing_in_steps_never_looks_back_at_parts_that_are_written() {
+        let bytes = Vec::from_iter((0..=255).cycle().take(3000));
+        let mut parts = Vec::from_iter(bytes.chunks(15));
+        let mut whole = Vec::new();
+        Record::vectored(&parts).with_timestamp(5).append_to(&mut whole, 8);
+        let (mut framed, mut at) = (vec![0; whole.len()], FramePosition::default());
+        for buffer in framed.chunks_mut(64) {
+            parts.iter_mut().take(at.piece.saturating_sub(3)).for_each(|part| *part = &[]);
+            let record = Record { first: &[], more: &parts, len: bytes.len(), timestamp: Some(5) };
+            record.frame_part(8, &mut at, buffer, &mut Copier::default());
+        }
+        assert_eq!(framed, whole);
     }
 }

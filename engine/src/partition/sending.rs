@@ -1,4 +1,4 @@
-//! Any write to any destination, with the way to wait for it left to the caller.
+//! [`Sending`]: a write of a record or an event, for which the caller chooses how to wait.
 
 use std::fmt;
 use std::future::Future;

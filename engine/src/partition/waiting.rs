@@ -10,7 +10,8 @@ use super::writer::{PartitionWriter, WriteStep};
 use crate::Wait;
 use crate::wait::{Alarm, Spin, Spun, deadline_after, time_until};
 
-/// A [`PartitionWriter`], and what it takes to wait for it.
+/// A [`PartitionWriter`], and the state for waiting until it has room. Its methods take a `step`, which
+/// is one attempt at a write.
 pub(crate) struct Waiter {
     pub(super) writer: ProcessBound<PartitionWriter>,
     /// The subpartition that the last step found full.

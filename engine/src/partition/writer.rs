@@ -45,7 +45,7 @@ pub(crate) struct PartitionWriter {
     /// Retry the blocked write at this time, even without a wake-up.
     pub(super) retry_at: Option<Instant>,
     pub(super) backpressure: Backpressure,
-    /// The subpartitions that were given their last event.
+    /// Whether each subpartition's end or failure was written to its ring.
     pub(super) told_of_end: Box<[bool]>,
     ended: bool,
 }
@@ -138,7 +138,7 @@ impl PartitionWriter {
     /// Tells the consumers to drop a record that is partly written.
     fn abandon(&mut self) {
         if let Some((target, _)) = self.spanning.take() {
-            // It has a slot of its own, so it fails only if nobody is left to read it.
+            // A slot is reserved for this event, so it fails only if nobody is left to read it.
             let _ = self.pool.write_event(
                 target,
                 RawEvent { tag: tag::ABANDON, value: 0, body: &[], room: EventRoom::AfterData },

@@ -71,12 +71,27 @@ fn no_write_is_refused_inside_an_overdraft() {
 
 #[test]
 #[ignore = "takes a minute"]
-fn nor_on_many_more_seeds() {
+fn no_write_is_refused_inside_an_overdraft_on_many_more_seeds() {
     (150..5000).for_each(run);
 }
 
 #[test]
-fn nor_is_one_that_is_larger_than_any_gap_between_paused_subpartitions() {
+fn an_overdraft_takes_records_that_waste_most_of_each_buffer() {
+    const OVERDRAFT_BYTES: usize = 64 << 10;
+    let node = Node::builder().start().unwrap();
+    let partition = node.partition("p").pool_bytes(60_000).overdraft_bytes(OVERDRAFT_BYTES);
+    let (mut partition, mut bursts) = (partition.open().unwrap(), 0);
+    while partition.has_room(0) {
+        for len in [4500, 60].repeat(OVERDRAFT_BYTES / (4504 + 64)) {
+            partition.try_write(0, &[0; 4500][..len]).unwrap();
+        }
+        bursts += 1;
+    }
+    assert!(bursts > 0);
+}
+
+#[test]
+fn an_overdraft_takes_records_larger_than_any_gap_between_paused_subpartitions() {
     let _deadline = deadline();
     let node = Node::builder().start().unwrap();
     let partition = node.partition("p").subpartitions(1000).pool_bytes(0).overdraft_bytes(64 << 10);

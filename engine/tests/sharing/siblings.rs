@@ -1,10 +1,8 @@
 //! What stalled subpartitions leave to a healthy one.
 
-use std::time::Duration;
+use tidegate::{Barrier, ErrorKind, Event, Flush, Node, Partition, Record};
 
-use tidegate::{Barrier, ErrorKind, Event, Node, Partition, Record};
-
-use crate::common::{Got, deadline, drain, pattern};
+use crate::common::{Got, Pair, Via, deadline, drain, pattern};
 use crate::{depth_when_read, fill, local_gate, read};
 
 fn open(subpartitions: usize) -> (Node, Partition) {
@@ -26,8 +24,30 @@ fn a_healthy_subpartition_keeps_a_deep_queue_beside_stalled_ones() {
     }
 }
 
+/// Over TCP a full partition drains as credit comes, so this counts the buffers that carry the records.
 #[test]
-fn so_it_does_when_they_all_stall_together_after_reading() {
+fn a_healthy_remote_subpartition_gets_large_buffers_beside_stalled_ones() {
+    const RECORDS: u64 = 200_000;
+    let _deadline = deadline();
+    for stalled in [2, 3] {
+        let pair = Pair::new(Via::Uring);
+        let partition = pair.producer.partition("p").subpartitions(4).flush(Flush::Manual);
+        let mut partition = partition.open().unwrap();
+        let unread = (1..4).fold(pair.consumer.gate(), |gate, index| gate.channel(&pair.address, "p", index));
+        let (_unread, mut gate) = (unread.open().unwrap(), pair.gate("p", 1));
+        (1..=stalled).for_each(|sibling| _ = fill(&mut partition, sibling, 64));
+        std::thread::scope(|scope| {
+            scope.spawn(|| while gate.next().unwrap().is_some() {});
+            (0..RECORDS).for_each(|_| partition.write(0, &[0; 64]).unwrap());
+            partition.finish_subpartition(0).unwrap();
+        });
+        let buffers = partition.metrics().subpartitions[0].buffers;
+        assert!(RECORDS * 64 / buffers >= 32 << 10, "{buffers} buffers beside {stalled} siblings");
+    }
+}
+
+#[test]
+fn a_healthy_subpartition_keeps_a_queue_when_all_others_stall_together_after_reading() {
     let _deadline = deadline();
     let node = Node::builder().start().unwrap();
     let mut partition = node.partition("p").subpartitions(64).pool_bytes(1 << 20).open().unwrap();
@@ -66,7 +86,7 @@ fn fill_with(partition: &mut Partition, subpartition: usize, event: &Event, coun
 
 #[test]
 fn a_small_event_never_waits_for_a_siblings_consumer() {
-    let _deadline = crate::common::deadline_after(Duration::from_secs(20));
+    let _deadline = deadline();
     for pool_bytes in [0, 4 << 20] {
         let node = Node::builder().start().unwrap();
         let mut partition = node.partition("p").subpartitions(2).pool_bytes(pool_bytes).open().unwrap();
@@ -106,8 +126,8 @@ fn scattered_user_events_leave_the_largest_barrier_its_room() {
 #[test]
 fn a_large_pool_can_be_filled() {
     let node = Node::builder().memory_budget_bytes(1 << 30).start().unwrap();
-    let mut partition = node.partition("p").pool_bytes(64 << 20).open().unwrap();
-    assert!(fill(&mut partition, 0, 32 << 10) * (32 << 10) >= 60 << 20);
+    let mut partition = node.partition("p").pool_bytes(200 << 20).open().unwrap();
+    assert!(fill(&mut partition, 0, 32 << 10) * (32 << 10) >= 180 << 20);
 }
 
 #[test]
@@ -159,10 +179,9 @@ fn a_large_event_that_waits_blames_the_subpartition_that_holds_the_room() {
     assert_eq!([0, 1, 2].map(|index| is_backpressured(&partition, index)), [false, false, true]);
 }
 
-/// In 4,000 buffers and a million parts. Walking all parts for each buffer misses the deadline.
 #[test]
-fn a_record_of_many_parts_is_written_in_one_pass() {
-    let _deadline = crate::common::deadline_after(Duration::from_secs(60));
+fn a_record_of_a_million_parts_arrives_whole_through_the_smallest_pool() {
+    let _deadline = deadline();
     let node = Node::builder().start().unwrap();
     let mut partition = node.partition("p").pool_bytes(0).open().unwrap();
     let (mut gate, bytes) = (local_gate(&node, "p", 0), pattern(1, 16 << 20));

@@ -4,11 +4,12 @@ use std::ops::Range;
 
 use super::bitmap::Bitmap;
 
+/// The state of one block that is handed out.
 #[derive(Clone, Copy, Default)]
 pub(super) struct BlockUse {
     pub(super) references: u32,
     pub(super) units: u32,
-    /// The subpartition that the block was taken for, or the number after the last for all of them.
+    /// The subpartition that the block was taken for. For a broadcast it is the number of subpartitions.
     pub(super) owner: u32,
 }
 

@@ -9,10 +9,11 @@ pub trait PoolBudget: Send + Sync {
     /// Raises the charge to cover `floating_bytes` in all. False if the budget has too little free.
     fn grow(&self, floating_bytes: usize) -> bool;
 
-    /// Whether readers may pin the next buffer. It must not lock either.
+    /// Whether readers may pin the next buffer. It is asked for each buffer, so it must not lock.
     fn allows_pins(&self) -> bool;
 
-    /// The writer has ended, and will never touch `untouched_bytes` of the parts that do not float.
+    /// Lowers the charge once the writer has ended. `untouched_bytes` are the pages outside the floating
+    /// buffers that were never committed.
     fn finish(&self, untouched_bytes: usize);
 
     /// What is charged for the pool now.

@@ -19,11 +19,11 @@ pub struct PoolConfig {
     pub buffers: usize,
     /// The largest claim that is sure to succeed once readers catch up.
     pub max_claim_bytes: usize,
-    /// Sealed bytes at which a subpartition has no more room.
+    /// The backlog limit: a subpartition has no more room once this many sealed bytes wait for its reader.
     pub backlog_bytes: usize,
     /// What a subpartition may write past that limit, once it was told that it has room.
     pub overdraft_bytes: usize,
-    /// Passed on to readers. Buffers start at multiples of 64, so any power of two up to that works.
+    /// The alignment of records. Buffers start at multiples of 64, so any power of two up to that works.
     pub alignment: usize,
     /// Whether to try for huge pages.
     pub huge_pages: bool,
@@ -52,7 +52,7 @@ impl PoolConfig {
         [1, 2, 3, 7, 15, 30][doublings as usize] * UNIT_BYTES
     }
 
-    /// The size of the floating buffers' units, and the number of those.
+    /// The size of the units that floating memory is cut into, and their number.
     pub(crate) fn floating_units(&self) -> (usize, usize) {
         let unit_bytes = self.buffer_bytes.min(UNIT_BYTES);
         (unit_bytes, self.buffers * self.buffer_bytes.div_ceil(unit_bytes))

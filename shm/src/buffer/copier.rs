@@ -9,16 +9,16 @@ use std::time::Instant;
 
 use crate::cpu::copy_streaming;
 
-/// What is copied by each kind of store in one trial.
+/// The bytes that each kind of store copies while it is timed.
 const TRIAL_BYTES: usize = 128 << 10;
-/// What is copied from the start of one trial to the next.
+/// Both kinds are timed again after this many bytes.
 const PERIOD_BYTES: usize = 16 << 20;
 
-/// The writer's choice of store.
+/// Copies with ordinary or with streaming stores, whichever was faster in the last trial.
 #[derive(Default)]
 pub struct Copier {
     streaming: bool,
-    /// Since the last trial began.
+    /// The bytes copied since the last trial began.
     copied_bytes: usize,
     /// The nanoseconds and bytes of this trial's ordinary and streaming copies.
     trial: [(f64, f64); 2],

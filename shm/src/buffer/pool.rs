@@ -1,13 +1,20 @@
-//! The writer's private account of its payload region. It deals in offsets and touches no memory.
+//! The allocator of a writer's payload region. It hands out offsets, and touches no payload itself.
 //!
 //! ```text
 //! | floating | an exclusive buffer per subpartition, and one for broadcasts | spare | overdrafts | events | last event |
 //! ```
 //!
-//! Floating memory is shared by all subpartitions (`shares.rs`), and any run of its units can be a
-//! buffer. The exclusive buffer is a subpartition's guaranteed minimum. The spare guarantees the largest
-//! claim, and each of the two overdraft blocks holds a whole overdraft. Only floating buffers can be
-//! pinned, so readers that pin all they may still leave every subpartition a way forward.
+//! | Arena | Purpose |
+//! | --- | --- |
+//! | Floating | Shared by all subpartitions, within their shares (`shares.rs`). Any run of its units can be a buffer. |
+//! | Exclusive | Each subpartition's guaranteed minimum. |
+//! | Spare | One block of the largest guaranteed claim, for when no floating run is that long. |
+//! | Overdrafts | Two blocks, each of which holds a whole overdraft. |
+//! | Events, last event | The bodies of events, and the reason of a failure. |
+//!
+//! A reader can *pin* a buffer, to keep records past their release. Only floating buffers can be pinned,
+//! so every subpartition can go on whatever readers pin. A block's *owner* is the subpartition that it
+//! was taken for, and broadcasts count as one more owner.
 //!
 //! A block's pages are committed before it is first handed out. The floating part grows from its
 //! start, only when no buffer is free, and as far as the budget allows. It never shrinks: the seal
@@ -30,9 +37,9 @@ use crate::{PoolBudget, PoolConfig};
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
-/// The units before this one are for barriers and cancel markers, so other events cannot fragment them.
+/// The event units before this one are for barriers and cancel markers, so other events cannot fragment them.
 const FIRST_ORDINARY_UNIT: usize = EVENT_UNITS / 2;
-/// A barrier of several units looks from here on first, past the units in which small ones gather.
+/// The search for a barrier of several units starts here. Barriers of one unit fill the units before it.
 const FIRST_LARGE_UNIT: usize = 16;
 const LAST_EVENT_BYTES: usize = 4096;
 const LARGEST_EARNED_BACKLOG_BYTES: usize = 512 << 10;
@@ -51,7 +58,7 @@ pub enum EventRoom {
     Ordinary,
     /// Every reserved slot but two, and all of the bytes.
     Reserved,
-    /// Every slot but the last. At most one such event may follow a slot of data, so it always finds one.
+    /// Every slot but the last. At most one such event may follow each slot of data, so it always has a slot.
     AfterData,
     /// Every slot. If it ends all subpartitions, its body goes into 4 KiB that are set aside for it.
     Last,
@@ -237,7 +244,7 @@ impl Pool {
         self.is_exclusive_free(owner).then(|| self.take(EXCLUSIVE, owner..owner + 1, owner))?
     }
 
-    /// The spare, of which only `len` bytes may be touched.
+    /// Takes the spare. Only its first `len` bytes are committed, and may be touched.
     pub(crate) fn take_spare(&mut self, owner: usize, len: usize) -> Option<Block> {
         let start = self.arenas[SPARE].bytes(self.arenas[SPARE].find(0..1, 1, 1)?).start;
         self.commit(start..start + len)?;
@@ -321,7 +328,7 @@ impl Pool {
             *self.shares.held_bytes(owner) -= bytes;
         }
         if block.arena() < EVENTS {
-            // The spare can be far larger than what was in it.
+            // The spare can be far larger than its record, so it counts as one small buffer.
             let bytes = if block.is_spare() { EXCLUSIVE_BYTES } else { bytes };
             self.shares.consume(owner, bytes, self.limit_bytes());
         }

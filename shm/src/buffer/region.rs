@@ -81,7 +81,7 @@ impl Region {
         Ok(())
     }
 
-    /// Maps a peer's region, once it is sure that the peer cannot take the pages away.
+    /// Maps a peer's region. It must be sealed against shrinking, or the peer could cause a SIGBUS here.
     pub(crate) fn attach(fd: &OwnedFd, writable: bool) -> io::Result<Self> {
         let seals = fcntl(fd, FcntlArg::F_GET_SEALS).map(SealFlag::from_bits_truncate);
         if !seals.is_ok_and(|seals| seals.contains(SealFlag::F_SEAL_SHRINK)) {

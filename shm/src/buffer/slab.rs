@@ -22,7 +22,7 @@ struct Mapping {
     filling: AtomicUsize,
 }
 
-/// Equal slabs in one mapping, whose pages are taken only when first used.
+/// Equal slabs in one mapping. The kernel commits their pages when they are first used.
 pub struct SlabPool {
     mapping: Arc<Mapping>,
     free: BinaryHeap<Reverse<usize>>,
@@ -79,7 +79,7 @@ impl SlabPool {
         held.is_whole || self.mapping.filling.load(Relaxed) < self.most_whole_slabs
     }
 
-    /// The number of slabs that only views and parts hold.
+    /// The number of slabs that are neither free nor being filled whole: views or parts keep them in use.
     pub fn pinned_slabs(&self) -> usize {
         (self.slabs - self.free_slabs()).saturating_sub(self.mapping.filling.load(Relaxed))
     }
@@ -94,14 +94,14 @@ impl SlabPool {
         self.mapping.map.as_mut_ptr().wrapping_add(index * self.slab_bytes)
     }
 
-    /// The free slab with the lowest index, as those are the registered and the warm ones.
+    /// Takes the free slab with the lowest index. Those are registered with the kernel, and likely cached.
     pub fn take(&mut self) -> Option<Slab> {
         let memory = self.take_memory()?;
         self.mapping.filling.fetch_add(1, Relaxed);
         Some(Slab::over(memory))
     }
 
-    /// At least `len` bytes, which must fit a slab. Successive parts share a slab while it has room.
+    /// Takes at least `len` bytes, which must fit a slab. Successive parts share a slab while it has room.
     pub fn take_part(&mut self, len: usize) -> Option<Slab> {
         let len = len.next_multiple_of(64);
         assert!(len <= self.slab_bytes);
@@ -206,7 +206,7 @@ impl Slab {
         unsafe { std::slice::from_raw_parts(self.start(), self.filled) }
     }
 
-    /// The part that is not.
+    /// The part that is not filled yet.
     pub fn unfilled(&mut self) -> &mut [u8] {
         // SAFETY: the range is this owner's alone, initialised, and no view reaches past `filled`.
         unsafe {

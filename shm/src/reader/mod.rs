@@ -11,6 +11,7 @@ use crate::ring::{CANCELLED, Cursor, DATA, DETACHED, PARTING_PIN_SHIFT, Ring, Sl
 use crate::sync::AtomicU64;
 use crate::{Corrupt, Gauge, Memory, Origin, ProcessBound};
 
+/// Any value that must live as long as a reader or one of its pins.
 pub(crate) type Guard = Box<dyn Send + Sync>;
 
 /// What a reader and its pins keep alive.
@@ -190,7 +191,7 @@ impl Reader {
         self.ring.flushed() == self.flushed
     }
 
-    /// Whether [`Reader::next_chunk`] may have something before the next refresh.
+    /// Whether the last refresh saw slots or bytes that [`Reader::next_chunk`] has not returned yet.
     #[inline]
     pub fn has_more(&self) -> bool {
         self.flushed.slots_after(self.at.slot) > 0 || self.flushed.len() != self.taken_len as usize
@@ -370,6 +371,7 @@ impl Drop for Reader {
     }
 }
 
+/// One pinned buffer. Dropping it lets the writer reuse the buffer.
 struct Pinned {
     shared: Arc<ReaderShared>,
     number: u8,

@@ -121,7 +121,7 @@ impl Memory {
         self.alignment
     }
 
-    /// Tells the writer that `subpartition`'s reader wants no more. What the reader holds stays valid.
+    /// Tells the writer that `subpartition`'s reader has cancelled. The buffers that it holds stay valid.
     pub fn cancel(&self, subpartition: usize) {
         if let Some(ring) = self.ring(subpartition) {
             ring.add_state(CANCELLED);

@@ -1,6 +1,7 @@
 //! The layout of one subpartition's ring in control memory, and the ordering of each of its words.
 //!
 //! ```text
+//!           content           written by
 //! word 0    flushed cursor    writer, timer   how far the reader may read
 //!      1    sealed bytes      writer          for gauges only
 //!      16   wanted            both            1: the reader waits for a signal
@@ -18,7 +19,9 @@
 //! ```
 //!
 //! The slots before the cursor's are sealed. The cursor's own slot is open: it names a buffer,
-//! and the cursor says how much of that is committed.
+//! and the cursor says how much of that is committed. `count` is a number of records. For data, `aux`
+//! is the bytes of a spanning record that are still to come, and for an event the top of its value.
+//! `keepable` says that the reader may pin the slot's buffer.
 
 pub(crate) mod memory;
 
@@ -39,11 +42,13 @@ const PINS: usize = 36;
 const SLOTS: usize = 48;
 const _: () = assert!(WANTED * 8 == 128 && RELEASED * 8 == 256 && SLOTS * 8 == 384);
 
-/// The reader wants no more, but may still be looking at what it was given.
+/// The reader has cancelled, but may still be reading the slots that it has not released.
 pub(crate) const CANCELLED: u64 = 1;
-/// The reader is gone, apart from its pins.
+/// The reader is gone. Only the buffers that it has pinned are still in use.
 pub(crate) const DETACHED: u64 = 2;
 
+/// Where in the state a leaving reader puts the pin on its first unreleased slot. That slot may still be
+/// open, so the pin cannot go into the slot itself.
 pub(crate) const PARTING_PIN_SHIFT: u32 = 8;
 
 /// The tag of a slot that holds data. The other fifteen are the caller's, for events.
@@ -85,6 +90,7 @@ impl Cursor {
     }
 }
 
+/// A slot's two words, decoded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Slot {
     pub(crate) value: u64,
@@ -118,7 +124,7 @@ impl Ring {
         self.slots
     }
 
-    /// Tells this ring from every other one that is alive.
+    /// A number that no other live ring of this process has: its address.
     #[inline]
     pub(crate) fn identity(&self) -> usize {
         self.words.as_ptr().addr()
@@ -147,9 +153,9 @@ impl Ring {
     /// Relaxed: the cursor publishes it.
     pub(crate) fn store_slot(&self, at: u64, slot: Slot) {
         let words = self.slot_words(at);
-        let facts = u64::from(slot.count) << 32 | u64::from(slot.tag) << 52 | u64::from(slot.keepable) << 56;
+        let fields = u64::from(slot.count) << 32 | u64::from(slot.tag) << 52 | u64::from(slot.keepable) << 56;
         words[0].store(slot.value, Relaxed);
-        words[1].store(facts | u64::from(slot.len), Relaxed);
+        words[1].store(fields | u64::from(slot.len), Relaxed);
     }
 
     pub(crate) fn store_sealed_bytes(&self, bytes: u64) {
@@ -162,7 +168,7 @@ impl Ring {
         self.words[FLUSHED].store(cursor.0, Release);
     }
 
-    /// Flushes on the writer's behalf. False if the writer flushed meanwhile.
+    /// The timer's flush. False if the writer has flushed since `old` was read.
     pub(crate) fn replace_flushed(&self, old: Cursor, new: Cursor) -> bool {
         // Release: `flushed`.
         self.words[FLUSHED].compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
@@ -212,13 +218,13 @@ impl Ring {
     #[inline]
     pub(crate) fn load_slot(&self, at: u64) -> Slot {
         let words = self.slot_words(at);
-        let facts = words[1].load(Relaxed);
+        let fields = words[1].load(Relaxed);
         Slot {
             value: words[0].load(Relaxed),
-            len: facts as u32,
-            count: (facts >> 32) as u32 & 0xf_ffff,
-            tag: (facts >> 52) as u8 & 0xf,
-            keepable: facts >> 56 & 1 == 1,
+            len: fields as u32,
+            count: (fields >> 32) as u32 & 0xf_ffff,
+            tag: (fields >> 52) as u8 & 0xf,
+            keepable: fields >> 56 & 1 == 1,
         }
     }
 

@@ -81,7 +81,7 @@ impl Doorbell {
         }
     }
 
-    /// Wakes the owner whatever the shared word says, which a faulty peer may have overwritten.
+    /// Wakes the owner without looking at the shared word, which a faulty peer may have overwritten.
     pub fn ring_always(&self) {
         self.wake_fd.raise();
         self.wake_task();

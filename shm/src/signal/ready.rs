@@ -35,7 +35,7 @@ pub struct ReadySet {
     words: Words,
     capacity: usize,
     doorbell: Arc<Doorbell>,
-    /// Absent in a process that only signals.
+    /// `None` in a process that has attached the set, and so only signals it.
     owner: Option<Collector>,
 }
 
@@ -113,7 +113,7 @@ impl ReadySet {
             self.words[SUMMARY + word / 64].fetch_or(1 << (word % 64), Release);
             return;
         };
-        // AcqRel: the swap in `collect`. If the entry waits already, that swap is still to come.
+        // AcqRel: the swap in `collect`. If the entry is queued already, that swap comes after this one.
         if !owner.queued[entry as usize].swap(true, AcqRel) {
             let pushed = owner.queue.push(entry).is_ok();
             assert!(pushed, "the queue has room for every entry");

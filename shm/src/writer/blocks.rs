@@ -1,4 +1,7 @@
-//! Which block a new slice gets, and whom the writer waits for if there is none.
+//! Chooses the block for a new slice, or else the reader that the writer must wait for.
+//!
+//! In order, it tries a floating buffer that is already committed, one for which the pool grows, the
+//! exclusive buffer, a block that was promised for an overdraft, and the spare.
 
 use super::{MIN_PART_BYTES, Stall, Writer};
 use crate::buffer::pool::{Block, EXCLUSIVE_BYTES};
@@ -83,6 +86,7 @@ impl Writer {
         })
     }
 
+    /// Seals the slices that `owner` has open in its tail, and gives the tail up.
     fn evict_tail(&mut self, owner: usize) {
         let is_broadcast = owner == self.states.len();
         for subpartition in if is_broadcast { 0..owner } else { owner..owner + 1 } {

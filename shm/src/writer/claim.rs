@@ -17,10 +17,10 @@ const MIN_RECORD_BYTES: usize = 4;
 /// Bytes of the pool that no reader can see yet. Dropping the claim gives them back.
 pub struct Claim<'w> {
     writer: &'w mut Writer,
-    /// The first uncommitted byte of an open slice, which has `len` more.
+    /// The first uncommitted byte of an open slice. The claim is the `len` bytes from here.
     start: *mut u8,
     len: usize,
-    /// What [`Claim::bytes`] shows: all of that, or a part.
+    /// The part of the claim that [`Claim::bytes`] returns.
     shown: *mut [u8],
     /// The one cursor that the commit advances. Null for a broadcast, and for a single-use slice.
     write_cursor: *const WriteCursor,
@@ -36,8 +36,8 @@ pub struct Claim<'w> {
 unsafe impl Send for Claim<'_> {}
 
 impl WriteCursor {
-    /// The open slice's start, its cursor and its capacity. Plain reads, which the compiler can
-    /// merge as it cannot atomic ones.
+    /// The open slice's start, its cursor and its capacity. These are plain reads, because the compiler
+    /// does not merge repeated atomic ones.
     #[inline(always)]
     fn open_slice(&self, _sole_writer: &Writer) -> (*mut u8, u64, usize) {
         #[cfg(loom)]
@@ -143,14 +143,14 @@ impl Claim<'_> {
         unsafe { &*self.shown }
     }
 
-    /// Shows only `range` of the claim from now on.
+    /// Makes [`Claim::bytes`] return only `range` of the claim. A commit still covers all of it.
     #[inline(always)]
     pub fn show(&mut self, range: Range<usize>) {
         assert!(range.start <= range.end && range.end <= self.len);
         self.shown = slice_from_raw_parts_mut(self.start.wrapping_add(range.start), range.end - range.start);
     }
 
-    /// Gives back all but the first `len` bytes, at least 4, and shows those.
+    /// Cuts the claim to its first `len` bytes, which must be at least 4.
     #[inline(always)]
     pub fn shorten(&mut self, len: usize) {
         assert!(len >= MIN_RECORD_BYTES);

@@ -8,9 +8,9 @@ use crate::ring::Slot;
 /// A slot that is not data. It stays in order with the data, and needs no buffer.
 #[derive(Clone, Copy, Debug)]
 pub struct RawEvent<'a> {
-    /// From 1 to 15.
+    /// The kind of event, from 1 to 15.
     pub tag: u8,
-    /// An event with a body carries only the upper 32 bits.
+    /// For an event with a body, only the upper 32 bits of this arrive.
     pub value: u64,
     /// At most 32 KiB, or 4 KiB for [`EventRoom::Last`].
     pub body: &'a [u8],
@@ -28,7 +28,7 @@ impl Writer {
             EventRoom::AfterData => 1,
             EventRoom::Last => 0,
         };
-        self.gather(target, |writer, subpartition| writer.has_slot(subpartition, leave_slots))?;
+        self.select_recipients(target, |writer, subpartition| writer.has_slot(subpartition, leave_slots))?;
         let mut slot = Slot { value: event.value, tag: event.tag, ..Slot::default() };
         let mut block = None;
         if !event.body.is_empty() {

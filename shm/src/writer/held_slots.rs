@@ -7,7 +7,7 @@ use crate::buffer::pool::{Block, Pool};
 use crate::ring::{CANCELLED, DETACHED, PARTING_PIN_SHIFT};
 use crate::writer::shared::SharedRing;
 
-/// What each slot costs, in its ring and in this record.
+/// The memory that each slot takes: its two words in the ring, and its entry in `HeldSlots`.
 pub const SLOT_BYTES: usize = 16 + size_of::<(Option<Block>, u32)>();
 
 /// Whether a subpartition still has a reader to write for.
@@ -30,11 +30,12 @@ pub(crate) struct HeldSlots {
     /// Blocks of released slots, by the pin that keeps each.
     pinned: Vec<(u8, Block)>,
     released: u64,
+    /// The bytes of data in the held slots.
     pub(crate) backlog_bytes: usize,
     /// The held slots that are events with a body.
     pub(crate) event_bodies: usize,
-    /// The reader can no longer be looking at anything.
-    vacated: bool,
+    /// The reader has detached or is dead, so even its unreleased slots may be reused.
+    reader_gone: bool,
     /// The pin that a leaving reader put on its first unreleased slot, or 0.
     parting_pin: u8,
 }
@@ -48,7 +49,7 @@ impl HeldSlots {
             released: 0,
             backlog_bytes: 0,
             event_bodies: 0,
-            vacated: false,
+            reader_gone: false,
             parting_pin: 0,
         }
     }
@@ -71,20 +72,20 @@ impl HeldSlots {
         self.state != RingState::Corrupt && shared_ring.ring.released() == self.next_slot()
     }
 
-    pub(crate) fn lend(&mut self, block: Option<Block>, data_bytes: u32) {
+    pub(crate) fn push(&mut self, block: Option<Block>, data_bytes: u32) {
         self.held.push_back((block, data_bytes));
         self.backlog_bytes += data_bytes as usize;
         self.event_bodies += usize::from(block.is_some() && data_bytes == 0);
     }
 
-    /// Takes back what the reader is done with, and notices its leaving.
+    /// Returns released and unpinned blocks to the pool, and updates `state` if the reader has left.
     pub(crate) fn reclaim(&mut self, shared_ring: &SharedRing, pool: &mut Pool) {
         let ring = &shared_ring.ring;
         // Acquire: the drop of the `ReadLease`. The reader's words are read after it, and in the
         // reverse of the order in which a leaving reader writes them.
         let returned = shared_ring.returned.load(Acquire);
         let state = ring.state();
-        if !self.vacated {
+        if !self.reader_gone {
             let newly = ring.released().wrapping_sub(self.released);
             if newly > self.held.len() as u64 {
                 self.state = RingState::Corrupt;
@@ -100,13 +101,13 @@ impl HeldSlots {
                 _ => RingState::Corrupt,
             };
         }
-        // A reader that broke the protocol has no claim on the memory any more.
+        // A reader that is dead, or has broken the protocol, loses its pins too.
         let forfeited = returned || self.state == RingState::Corrupt;
-        if !self.vacated && (forfeited || state & DETACHED != 0) {
-            self.vacated = true;
+        if !self.reader_gone && (forfeited || state & DETACHED != 0) {
+            self.reader_gone = true;
             self.parting_pin = (state >> PARTING_PIN_SHIFT) as u8;
         }
-        while self.vacated && !self.held.is_empty() {
+        while self.reader_gone && !self.held.is_empty() {
             let pin = std::mem::take(&mut self.parting_pin);
             self.take_back(pin, pool);
         }

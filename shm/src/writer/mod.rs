@@ -38,8 +38,8 @@ use crate::{FlushMode, Origin, PoolBudget, PoolConfig, RingState, SharedWriter};
 
 /// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
-/// If the caller flushed after at most this many records, as many of its next commits are flushed at
-/// once, without the timer.
+/// A caller that flushes after at most this many records is likely to do so again. So the writer flushes
+/// that many of the next commits itself, and does not wake the timer for them.
 const EAGER_COMMITS: u8 = 2;
 /// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
@@ -58,8 +58,8 @@ pub enum Target {
 pub enum Stall {
     /// This subpartition's reader must release something first. The doorbell rings then.
     Full(usize),
-    /// This subpartition's reader holds nothing, but its siblings' hold every block that is large enough.
-    /// Wait for them, or send the bytes in parts. [`Writer::largest_holder`] says who is to blame.
+    /// This subpartition's reader holds nothing, but other readers hold every block that is large enough.
+    /// Wait for them, or send the bytes in parts. [`Writer::largest_holder`] says which holds the most.
     Crowded(usize),
     /// This subpartition has ended or is not [`RingState::Open`]. For [`Target::All`], none is open.
     Closed(usize),
@@ -104,11 +104,11 @@ pub struct Writer {
     recipients: Vec<usize>,
     /// The recipients' slice is an oversized block or the spare. Those serve one claim, and leave no tail.
     single_use: bool,
-    /// That slice, until it is claimed or anything is sealed.
+    /// The single-use slice that [`Writer::prepare`] opened, until it is claimed or anything is sealed.
     prepared: Option<(Target, Range<usize>)>,
     /// A floating block that is kept for the next overdraft while readers hold both overdraft blocks.
     standby: Option<Block>,
-    /// The owner that took an overdraft block last. Only its tail can lie in one.
+    /// The owner that took an overdraft block last. No other owner's tail lies in such a block.
     overdrawn: Option<usize>,
     /// The open broadcast slice, and its committed bytes.
     broadcast: Range<usize>,
@@ -280,10 +280,12 @@ impl Writer {
         if let Target::Subpartition(subpartition) = target { subpartition } else { self.states.len() }
     }
 
+    /// Whether `subpartition` has a free slot, and `leave_slots` more.
     fn has_slot(&self, subpartition: usize, leave_slots: usize) -> bool {
         self.states[subpartition].held_slots.len() + leave_slots < self.config.slots
     }
 
+    /// Whether `subpartition`'s backlog is below both its reader's window and the pool's limit.
     fn is_under_limit(&self, subpartition: usize) -> bool {
         let backlog_bytes = self.states[subpartition].held_slots.backlog_bytes;
         self.shared.rings[subpartition].ring.window().is_none_or(|bytes| (backlog_bytes as u64) < bytes)
@@ -293,7 +295,11 @@ impl Writer {
 
     /// Seals the target's slices, and lists its open subpartitions in `recipients`. It fails if one of
     /// them is not `ready`.
-    fn gather(&mut self, target: Target, ready: impl Fn(&Self, usize) -> bool) -> Result<(), Stall> {
+    fn select_recipients(
+        &mut self,
+        target: Target,
+        ready: impl Fn(&Self, usize) -> bool,
+    ) -> Result<(), Stall> {
         let subpartitions = match target {
             Target::Subpartition(subpartition) => subpartition..subpartition + 1,
             Target::All => 0..self.states.len(),
@@ -321,8 +327,7 @@ impl Writer {
     /// gives up the open slice and the tail.
     fn reclaim(&mut self, subpartition: usize) {
         self.states[subpartition].held_slots.reclaim(&self.shared.rings[subpartition], &mut self.pool);
-        if self.states[subpartition].held_slots.state != RingState::Open && !self.recipients_has(subpartition)
-        {
+        if self.states[subpartition].held_slots.state != RingState::Open && !self.is_recipient(subpartition) {
             self.seal(subpartition, 0, 0);
             self.drop_tail(subpartition);
             self.states[subpartition].held_slots.reclaim(&self.shared.rings[subpartition], &mut self.pool);
@@ -330,7 +335,7 @@ impl Writer {
     }
 
     /// Whether `subpartition` is being written to, so that a sweep must leave its slice and tail alone.
-    fn recipients_has(&self, subpartition: usize) -> bool {
+    fn is_recipient(&self, subpartition: usize) -> bool {
         self.recipients.binary_search(&subpartition).is_ok()
     }
 
@@ -348,7 +353,8 @@ impl Writer {
         }
     }
 
-    /// Seals `subpartition`'s open slice, if it has one, after committing `by` more.
+    /// Seals `subpartition`'s open slice, if it has one, after adding `by` to its cursor. `remaining` is the
+    /// bytes of a spanning record that will follow in later slices.
     fn seal(&mut self, subpartition: usize, by: u64, remaining: u32) {
         let Some((block, offset)) = self.states[subpartition].open.take() else { return };
         self.prepared = None;
@@ -383,7 +389,7 @@ impl Writer {
     fn publish(&mut self, subpartition: usize, slot: Slot, block: Option<Block>) {
         let (state, shared_ring) = (&mut self.states[subpartition], &self.shared.rings[subpartition]);
         shared_ring.ring.store_slot(state.held_slots.next_slot(), slot);
-        state.held_slots.lend(block, if slot.tag == DATA { slot.len } else { 0 });
+        state.held_slots.push(block, if slot.tag == DATA { slot.len } else { 0 });
         let cursor = Cursor::at_slot(state.held_slots.next_slot());
         // Release: the timer's load in `SharedWriter::catch_up`.
         self.cursors[subpartition].cursor.store(cursor.0, Release);

@@ -1,7 +1,7 @@
 //! Whether a subpartition has room, and how the overdraft that this promises is kept.
 //!
 //! The promise does not count free bytes, which may be scattered. It is made only while one block
-//! that holds the whole overdraft is at hand, and the writer turns to that block when all else fails.
+//! that holds the whole overdraft is free, and the writer takes that block only if it gets no other.
 
 use super::blocks::QUICK_SWEEP_SUBPARTITIONS;
 use super::shared::Totals;
@@ -10,7 +10,7 @@ use crate::PoolConfig;
 use crate::buffer::pool::EXCLUSIVE_BYTES;
 
 impl Writer {
-    /// Whether `subpartition` is under its backlog limit, with the overdraft still at hand.
+    /// Succeeds if `subpartition` is under its backlog limit, and promises that it takes a whole overdraft.
     pub fn room(&mut self, subpartition: usize) -> Result<(), Stall> {
         self.reclaim(subpartition);
         if !self.is_open(subpartition) {
@@ -69,7 +69,7 @@ impl Writer {
         }
     }
 
-    /// Makes sure of a block for the whole of `subpartition`'s overdraft.
+    /// Makes sure that one block is free for the whole of `subpartition`'s overdraft. `None` if none is.
     fn hold_overdraft(&mut self, subpartition: usize) -> Option<()> {
         let len = self.config.overdraft_bytes;
         if self.tail_bytes(subpartition) >= len {

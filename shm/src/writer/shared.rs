@@ -30,13 +30,13 @@ type Counter = std::sync::atomic::AtomicU64;
 
 const DISARMED: u8 = 0;
 pub(crate) const ARMED: u8 = 1;
-/// Armed, on a host where the writer must run the fence itself.
+/// Armed, on a host without `membarrier`. Each commit then takes the slow path, and runs a fence there.
 const ARMED_FENCED: u8 = 2;
 
 /// Passes in which a subpartition saw no commit before the timer disarms it.
 const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
 
-/// How far ahead in its list the timer fetches.
+/// How many subpartitions ahead in its list the timer prefetches.
 const PREFETCH_SUBPARTITIONS: usize = 8;
 
 /// When commits become visible without a call to flush.
@@ -50,7 +50,7 @@ pub enum FlushMode {
     Manual,
 }
 
-/// All that a commit touches, in half a cache line.
+/// The state of one subpartition that a commit reads and writes, packed into half a cache line.
 #[repr(C, align(32))]
 pub(crate) struct WriteCursor {
     pub(crate) cursor: AtomicU64,
@@ -64,10 +64,11 @@ pub(crate) struct WriteCursor {
     pub(crate) eager_commits: std::sync::atomic::AtomicU8,
 }
 
+/// One subpartition's ring, and what other threads may know of it.
 pub(crate) struct SharedRing {
     pub(crate) ring: Ring,
     signal: OnceLock<Signal>,
-    /// The lease is over: nobody can be reading this subpartition.
+    /// Its [`ReadLease`] was dropped, so nobody can be reading this subpartition.
     pub(crate) returned: AtomicBool,
     /// What its sealed slots have carried.
     pub(crate) sealed: SharedTotals,
@@ -111,8 +112,10 @@ impl SharedTotals {
     }
 }
 
+/// The timer's entry for a subpartition that it flushes.
 struct ArmedSubpartition {
     subpartition: u32,
+    /// The cursor at the timer's last pass.
     seen: Cursor,
     idle_passes: u8,
 }
@@ -128,7 +131,7 @@ pub struct SharedWriter {
     pub(crate) used_bytes: Counter,
     /// The writer has ended. Relaxed: it is only reported.
     pub(crate) finished: std::sync::atomic::AtomicBool,
-    /// It pays for the memory until the last reader and pin are gone.
+    /// Held here, so that the memory stays charged until the last reader and pin are gone.
     budget: Arc<dyn PoolBudget>,
     config: PoolConfig,
     regions: [OwnedFd; 2],
@@ -241,7 +244,7 @@ impl SharedWriter {
         self.config.size_bytes() - (unit_bytes * units).saturating_sub(self.budget.limit_bytes(0))
     }
 
-    /// What its budget pays for it.
+    /// The bytes that are charged to the budget for this pool.
     pub fn charged_bytes(&self) -> usize {
         self.budget.charged_bytes()
     }
@@ -370,7 +373,7 @@ impl SharedWriter {
         let ring = &self.rings[subpartition].ring;
         let mut cursor = Cursor::default();
         // The writer's own flush can win the race. Its second win covers every commit made before
-        // this call, so two tries are enough, and a reader that scribbles cannot hold the timer.
+        // this call, so two tries are enough, and a reader that overwrites the word cannot stall the timer.
         for _ in 0..2 {
             // In this order the cursor is never behind the flush that it replaces.
             let flushed = ring.flushed();
@@ -403,7 +406,7 @@ impl ReadLease {
         self.shared.rings[self.subpartition].ring.state() & crate::ring::CANCELLED != 0
     }
 
-    /// Cancels the subpartition while its reader may be alive, so what that holds is not reused.
+    /// Cancels the subpartition, but does not reuse what its reader holds, as that may still be alive.
     pub fn revoke(mut self) {
         self.returns = false;
         self.shared.memory.cancel(self.subpartition);
