@@ -7,7 +7,7 @@ use tidegate_shm::Doorbell;
 use tidegate_transport::NodeHandle;
 
 /// About what it costs to wake a sleeping core, so spinning this long at most doubles a wait's cost.
-const SPIN: Duration = Duration::from_micros(50);
+pub(crate) const SPIN: Duration = Duration::from_micros(50);
 /// After this, the thread that is waited for may be waiting for this core.
 const YIELD_AFTER: Duration = Duration::from_micros(10);
 const POLLS_PER_CLOCK_READ: u32 = 64;

@@ -4,7 +4,10 @@ mod common;
 
 use std::os::fd::AsFd;
 use std::pin::pin;
-use std::task::{Context, Poll, Waker};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
 use std::time::Duration;
 
@@ -171,6 +174,38 @@ fn a_read_that_moves_to_another_task_wakes_that_task() {
         let read = async { assert!(matches!(gate.next_async().await, Ok(Some(Item::Records(_))))) };
         let write = async { partition.write(0, b"late").unwrap() };
         futures_executor::block_on(futures_util::future::join(read, write));
+    });
+}
+
+#[test]
+fn a_task_that_has_read_a_burst_falls_asleep_and_is_woken_by_the_next_record() {
+    struct WakeFlag(AtomicBool);
+    impl Wake for WakeFlag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, Relaxed);
+        }
+    }
+    on_every_transport(|pair| {
+        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
+        let woken = Arc::new(WakeFlag(false.into()));
+        let waker = Waker::from(woken.clone());
+        let mut poll_gate = || gate.poll_next(&mut Context::from_waker(&waker)).is_ready();
+        for _ in 0..10 {
+            for _ in 0..20 {
+                partition.write(0, b"burst").unwrap();
+                partition.flush();
+                while !poll_gate() {}
+                assert!(!poll_gate());
+            }
+            while woken.0.swap(false, Relaxed) {
+                assert!(!poll_gate());
+            }
+            partition.write(0, b"late").unwrap();
+            partition.flush();
+            while !(woken.0.swap(false, Relaxed) && poll_gate()) {
+                thread::yield_now();
+            }
+        }
     });
 }
 

@@ -15,7 +15,7 @@ use crate::spill::SpillRange;
 /// Heap that one gate's unfinished records may take. Past it they spill, whatever their size.
 const HEAP_BYTES: usize = 64 << 20;
 
-/// What the channels of one gate share for this.
+/// The limits on reassembly, and the heap that all channels of one gate use for it.
 pub(super) struct AssemblyBudget {
     rules: Arc<RecordRules>,
     /// Relaxed: only the gate's thread uses it.
@@ -44,12 +44,15 @@ enum Store {
     File(SpillRange),
 }
 
-/// The heap that an assembly is counted with.
-struct HeapUse(Arc<AssemblyBudget>, usize);
+/// An assembly's share of its gate's heap budget. Dropping it gives the share back.
+struct HeapUse {
+    budget: Arc<AssemblyBudget>,
+    size_bytes: usize,
+}
 
 impl Drop for HeapUse {
     fn drop(&mut self) {
-        self.0.heap_bytes.fetch_sub(self.1, Relaxed);
+        self.budget.heap_bytes.fetch_sub(self.size_bytes, Relaxed);
     }
 }
 
@@ -79,7 +82,11 @@ impl Assembly {
             (Store::File(range.map_err(|error| budget.spill_error(&error))?), 0)
         };
         budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
-        Ok(Self { store, missing_bytes: frame_bytes, used: HeapUse(budget.clone(), heap_bytes) })
+        Ok(Self {
+            store,
+            missing_bytes: frame_bytes,
+            used: HeapUse { budget: budget.clone(), size_bytes: heap_bytes },
+        })
     }
 
     /// Adds a part, which must not be more than is missing.
@@ -87,19 +94,21 @@ impl Assembly {
         self.missing_bytes -= part.len();
         match &mut self.store {
             Store::Heap(slab) => slab.append(part),
-            Store::File(range) => range.append(part).map_err(|error| self.used.0.spill_error(&error))?,
+            Store::File(range) => range.append(part).map_err(|error| self.used.budget.spill_error(&error))?,
         }
         Ok(())
     }
 
     pub(super) fn finish(self) -> Result<Bytes> {
-        let (whole, budget) = (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.0);
+        let (whole, budget) =
+            (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.budget);
         let bytes = match self.store {
             Store::Heap(slab) => Ok(whole(slab)),
             Store::File(range) if budget.is_large(range.written_bytes()) => {
                 range.map().map(Bytes::from_owner)
             }
-            // It only waited in the file. A process can have only so many mappings, and may keep them all.
+            // A small record spilled only because the heap budget was spent. Read it back: the
+            // application may keep many such records, and a process has a limit on mappings.
             Store::File(range) => {
                 let mut slab = Slab::on_heap(range.written_bytes());
                 range.read(slab.unfilled()).map(|()| {

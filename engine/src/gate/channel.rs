@@ -35,9 +35,10 @@ pub(super) enum Turn {
 pub(crate) enum Returned {
     Records(Run),
     Event(Event),
-    /// It ends the channel.
+    /// An error that ends the channel when it is reported.
     Error(Error),
-    /// It has ended the channel already, and a replacement may have come since.
+    /// An error that has ended the channel already. It is only reported, as a replacement may have
+    /// come since.
     EarlierError(Error),
 }
 
@@ -53,7 +54,7 @@ pub(super) struct Channel {
     assembly: Option<Assembly>,
     budget: Arc<AssemblyBudget>,
     limit_bytes: Option<usize>,
-    /// Where it is signalled, until it ends.
+    /// The ready set in which its producer signals it. `None` once it has ended.
     pub(super) signal_set: Option<SetId>,
     /// The reader, between the channel's end and the acknowledgement of it.
     finished: Option<Box<ChannelReader>>,

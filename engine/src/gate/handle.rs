@@ -150,7 +150,7 @@ impl GateHandle {
         send_to_all(&channels, payload.as_ref())
     }
 
-    /// A snapshot.
+    /// A snapshot of the gate's counters.
     pub fn metrics(&self) -> GateMetrics {
         check_origin(self.origin).map(|()| self.probe.snapshot()).unwrap_or_default()
     }

@@ -4,10 +4,9 @@
 use std::task::Waker;
 use std::time::Instant;
 
-use bytes::Bytes;
-
 use super::channel::Returned;
-use super::records::{Run, aligned_copy};
+use super::records::Run;
+use super::saved_run::{SavedRun, aligned_copy};
 use super::signals::Interrupt;
 use super::table::Ending;
 use super::{Gate, Records};
@@ -54,7 +53,7 @@ impl Gate {
     }
 
     pub(crate) fn cancel_channel(&mut self, channel: usize) {
-        self.close(channel, Ending::ForGood);
+        self.close(channel, Ending::Closed);
     }
 
     /// Tells the producer that everything up to the channel's end has been read.
@@ -77,14 +76,15 @@ impl Gate {
         self.lent.and_then(|channel| self.channels[channel].run.as_ref()).map_or(0, Run::unread_bytes)
     }
 
-    /// Takes that run as a copy: its framed bytes, its number of records, and its alignment.
-    pub(crate) fn copy_run(&mut self) -> (Bytes, u32, usize) {
+    /// Consumes the run that the last step reported, and returns a copy of it.
+    pub(crate) fn copy_run(&mut self) -> SavedRun {
         let records = self.records();
         let (channel, (framed, alignment)) = (records.channel(), records.framed());
         // Counting also finds a malformed run, which fails the channel at the next step.
-        let (copy, count) = (aligned_copy(framed, alignment), records.count());
-        self.channels[channel].probe.count_copy(copy.len());
-        (copy, count as u32, alignment)
+        let run =
+            SavedRun { framed: aligned_copy(framed, alignment), records: records.count() as u32, alignment };
+        self.channels[channel].probe.count_copy(run.framed.len());
+        run
     }
 
     /// Lends a run that the layer holds as records of `channel`.

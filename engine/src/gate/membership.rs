@@ -7,6 +7,12 @@ use super::channel::{Channel, Returned};
 use super::signals::SetId;
 use super::table::{Ending, Joining};
 
+/// A channel that has just joined the gate: a new one, or the replacement of a failed one.
+pub(crate) struct Admitted {
+    pub(crate) channel: usize,
+    pub(crate) subpartition: usize,
+}
+
 impl Gate {
     /// Whether a handle has changed something that [`Gate::admit`] has not seen.
     #[inline]
@@ -14,10 +20,9 @@ impl Gate {
         self.table.changed.is_raised()
     }
 
-    /// Takes in one channel that a handle has added or replaced, and returns its number and its
-    /// subpartition.
+    /// Takes in one channel that a handle has added or replaced.
     #[cold]
-    pub(crate) fn admit(&mut self) -> Option<(usize, usize)> {
+    pub(crate) fn admit(&mut self) -> Option<Admitted> {
         let mut table = lock(&self.table.shared);
         self.keep_open = table.keep_open;
         let Some(Joining { number, channel: new, probe }) = table.joining.pop_front() else {
@@ -36,7 +41,7 @@ impl Gate {
             channel.give_back([Returned::Error(Error::os("add a channel", &error))]);
         }
         self.schedule.push(number);
-        Some((number, handle.subpartition))
+        Some(Admitted { channel: number, subpartition: handle.subpartition })
     }
 
     pub(crate) fn admit_all(&mut self) {

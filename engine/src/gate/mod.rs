@@ -1,5 +1,6 @@
 //! The consumer's API. [`reading`] is its core: the [`schedule`] picks a [`channel`], which gives
 //! a run of [`records`] or an event. When no channel has any, the gate waits on its [`signals`].
+//! A task may yield instead, depending on the stream's [`pace`].
 //!
 //! Other threads use a [`handle`], which shares a [`table`] of channels with the gate. A channel
 //! that a handle adds is requested by the [`opener`], and taken in by [`membership`].
@@ -11,8 +12,10 @@ mod handle;
 mod layer;
 mod membership;
 mod opener;
+mod pace;
 mod reading;
 mod records;
+mod saved_run;
 mod schedule;
 mod signals;
 mod stream;
@@ -33,16 +36,19 @@ use tidegate_transport::{Error, ErrorExt, Result, check_origin, limits, lock};
 pub use builder::GateBuilder;
 pub(crate) use channel::Returned;
 pub use handle::{GateHandle, Resume};
+pub(crate) use membership::Admitted;
 pub use opener::{ChannelSource, ProducerState};
 pub(crate) use reading::Step;
+pub(crate) use records::Run;
 pub use records::{RecordIter, Records};
-pub(crate) use records::{Run, aligned_copy};
+pub(crate) use saved_run::{SavedRun, aligned_copy};
 pub use stream::{GateStream, Message};
 
 use crate::probe::{GateProbe, Listed};
 use crate::wait::deadline_after;
 use crate::{Event, GateMetrics, Wait};
 use channel::Channel;
+use pace::Pace;
 use schedule::Schedule;
 use signals::{Interrupt, Signals};
 use table::{TableOwner, no_such_channel};
@@ -95,13 +101,14 @@ pub struct Gate {
     schedule: Schedule,
     signals: ProcessBound<Signals>,
     table: ProcessBound<TableOwner>,
-    /// Ends a wait for the layer above.
+    /// Lets a stage's outputs end the gate's wait when they have room.
     woken: Option<Arc<Interrupt>>,
     /// The channel of the run that was reported last.
     lent: Option<usize>,
     open_channels: usize,
     keep_open: bool,
     wait: Wait,
+    pace: Pace,
     /// The last run came through an I/O thread.
     remote: bool,
     /// The last run was a full buffer from an I/O thread.
@@ -133,6 +140,7 @@ impl Gate {
             open_channels,
             keep_open,
             wait,
+            pace: Pace::default(),
             remote: false,
             bulk: false,
             layered: false,
@@ -149,7 +157,8 @@ impl Gate {
     #[allow(clippy::should_implement_trait, reason = "an item borrows from the gate")]
     #[inline]
     pub fn next(&mut self) -> Result<Option<Item<'_>>> {
-        // Not as in `next_timeout`: moving the item out of its `Poll` shows in a round trip.
+        // This does not share `next_timeout`'s code, because moving the item out of a `Poll` makes a
+        // round trip measurably slower.
         loop {
             match self.advance() {
                 Poll::Ready(Ok(Some(Step::Records { .. }))) => {
@@ -240,7 +249,7 @@ impl Gate {
         }
     }
 
-    /// A snapshot.
+    /// A snapshot of the gate's counters.
     pub fn metrics(&self) -> GateMetrics {
         self.check_origin().map(|()| self.probe.snapshot()).unwrap_or_default()
     }

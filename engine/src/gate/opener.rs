@@ -87,7 +87,7 @@ impl RetrySettings {
 /// A channel that was requested after its gate had opened.
 pub(super) struct NewChannel {
     pub(super) reader: ChannelReader,
-    /// Where it is signalled.
+    /// The ready set in which its producer signals it.
     pub(super) ready: Arc<ReadySet>,
     pub(super) node: NodeHandle,
     pub(super) budget: Arc<AssemblyBudget>,

@@ -85,6 +85,7 @@ impl Gate {
                     self.bulk = self.remote
                         && state.reader.as_ref().is_some_and(|reader| reader.bytes().len() >= BULK_BYTES);
                     self.lent = Some(channel);
+                    self.pace.count_run();
                     Step::Records { channel }
                 }
                 Ok(Turn::Event(event)) => Step::Event { channel, event },
@@ -92,7 +93,7 @@ impl Gate {
                     if !self.layered {
                         state.acknowledge_end();
                     }
-                    self.retire(channel, Ending::ForGood);
+                    self.retire(channel, Ending::Closed);
                     Step::Event { channel, event: Event::End }
                 }
                 Ok(Turn::Announced { barrier, follows_end_of_data }) => {
@@ -173,9 +174,19 @@ impl Gate {
 
     /// After `Pending`: arranges for the task to be woken when a step may be ready.
     pub(crate) fn register(&mut self, cx: &mut Context<'_>) {
-        if !self.prepare_to_sleep(Some(cx.waker())) {
+        if self.should_yield() || !self.prepare_to_sleep(Some(cx.waker())) {
             cx.waker().wake_by_ref();
         }
+    }
+
+    /// Only local channels gain from it. A remote one needs the core for its I/O.
+    fn should_yield(&mut self) -> bool {
+        if self.remote || self.signals.caller_drivers().next().is_some() {
+            return false;
+        }
+        let now = Instant::now();
+        self.probe.idle.start(now);
+        self.pace.expects_run(now)
     }
 
     /// Wakes the registered task, or makes the readiness descriptor readable, at `deadline`.

@@ -6,20 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
-use tidegate_shm::{Slab, prefetch};
+use tidegate_shm::prefetch;
 use tidegate_transport::ChannelReader;
 use tidegate_transport::record::{self, Framed, Splitter};
 
+use super::saved_run::aligned_copy;
 use crate::probe::ChannelProbe;
 
 /// How far ahead of the record being read its channel's bytes are fetched.
 const PREFETCH_BYTES: usize = 2048;
 
 /// Framed records, and how many of them are unread. The fields are atomic only so that
-/// [`Records`] can be `Send`: one thread uses them at a time, and Relaxed does.
+/// [`Records`] can be `Send`: one thread uses them at a time, so Relaxed is enough.
 pub(crate) struct Run {
     pub(crate) alignment: usize,
-    /// The bytes, if they are not those of the reader's chunk.
+    /// The bytes of a run that was reassembled or copied. `None` if they are the reader's current chunk.
     owned: Option<Bytes>,
     /// A pin on the reader's chunk, taken when the first record is kept. `None` if it was refused.
     kept: OnceLock<Option<Bytes>>,
@@ -83,6 +84,7 @@ impl Run {
     }
 
     /// The number of records in [`Run::unread_bytes`], if there are any.
+    #[inline]
     pub(crate) fn unread_records(&self) -> u32 {
         self.unread_records.load(Relaxed)
     }
@@ -110,20 +112,6 @@ impl Run {
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
         Records { iter, len, channel, bytes, run: self, reader, probe }
     }
-}
-
-/// Copies `bytes` to the heap, at a multiple of `alignment`.
-pub(crate) fn aligned_copy(bytes: &[u8], alignment: usize) -> Bytes {
-    // The allocator aligns well enough in most cases, but does not promise to.
-    if alignment <= 16 {
-        let copy = Bytes::copy_from_slice(bytes);
-        if copy.as_ptr().addr().is_multiple_of(alignment) {
-            return copy;
-        }
-    }
-    let mut slab = Slab::on_heap(bytes.len());
-    slab.append(bytes);
-    Bytes::from_owner(slab.view(0..bytes.len()))
 }
 
 /// Records of one channel, in order, borrowed from where they were written or received.

@@ -247,8 +247,8 @@ impl Signals {
 
 /// Ends a gate's wait from any thread, for a reason other than data. It can serve as a `Waker`.
 ///
-/// This is the doorbell's handshake: the flag is the ringer's work, which the gate looks for once
-/// more before it sleeps. So the flag is Relaxed. What it stands for has its own lock or ordering.
+/// The flag is set before the doorbell rings, and the gate checks it after arming the doorbell. The
+/// doorbell orders those two, so the flag is Relaxed. The state that changed has its own lock or ordering.
 pub(crate) struct Interrupt {
     raised: AtomicBool,
     doorbell: Arc<Doorbell>,
@@ -269,7 +269,7 @@ impl Interrupt {
         self.raised.load(Relaxed)
     }
 
-    /// Call it before looking at what the interrupt stands for.
+    /// Call it before reading the state that changed, so that a later change raises it again.
     pub(super) fn clear(&self) {
         self.raised.store(false, Relaxed);
     }

@@ -22,9 +22,9 @@ pub(super) enum ChannelStatus {
 
 #[derive(Clone, Copy)]
 pub(super) enum Ending {
-    /// Finished or cancelled.
-    ForGood,
-    /// It can be replaced. `position` is the number of records that it delivered, if that is known.
+    /// Finished or cancelled, so it cannot be replaced.
+    Closed,
+    /// A failed channel can be replaced. `position` is the number of records that it delivered, if that is known.
     Failed { position: Option<u64> },
 }
 
@@ -43,7 +43,7 @@ impl ChannelStatus {
     }
 }
 
-/// A channel on its way from a handle to the gate.
+/// A channel that a handle has opened, and the gate has not admitted yet.
 pub(super) struct Joining {
     pub(super) number: usize,
     pub(super) channel: NewChannel,
@@ -55,7 +55,13 @@ pub(super) struct ChannelTable {
     pub(super) joining: VecDeque<Joining>,
     pub(super) keep_open: bool,
     /// `None` once the gate is dropped, or has become part of a union.
-    gate: Option<(Opener, Arc<Interrupt>)>,
+    gate: Option<GateAccess>,
+}
+
+/// What a handle needs to add a channel to the gate.
+struct GateAccess {
+    opener: Opener,
+    changed: Arc<Interrupt>,
 }
 
 pub(super) type SharedTable = Arc<Mutex<ChannelTable>>;
@@ -73,7 +79,7 @@ impl ChannelTable {
         source: (Address, String, usize),
         probe: &GateProbe,
     ) -> Result<()> {
-        let Some((opener, _)) = &mut self.gate else {
+        let Some(GateAccess { opener, .. }) = &mut self.gate else {
             return Err(Error::invalid("the gate is dropped, or part of a union, which has its own handle"));
         };
         let channel = opener.open_later(number, source)?;
@@ -90,7 +96,7 @@ impl ChannelTable {
 
     /// Makes the gate look at the table at its next read, and ends its wait.
     pub(super) fn notify_gate(&self) {
-        self.gate.iter().for_each(|(_, changed)| changed.raise());
+        self.gate.iter().for_each(|gate| gate.changed.raise());
     }
 }
 
@@ -112,14 +118,14 @@ impl TableOwner {
         opener: Opener,
         changed: Arc<Interrupt>,
     ) -> Self {
-        let gate = Some((opener, changed.clone()));
+        let gate = Some(GateAccess { opener, changed: changed.clone() });
         let table = ChannelTable { channels, joining: VecDeque::new(), keep_open, gate };
         Self { shared: Arc::new(Mutex::new(table)), changed }
     }
 
-    /// Lets no more channels join. Those that are on their way still do.
+    /// Refuses further channels. Those that a handle has already opened still join the gate.
     pub(super) fn take_opener(&self) -> Opener {
-        lock(&self.shared).gate.take().expect("a gate joins one union").0
+        lock(&self.shared).gate.take().expect("a gate joins one union").opener
     }
 
     /// The channels, for a union. They are copied only if a handle still needs them.

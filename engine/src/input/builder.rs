@@ -76,6 +76,17 @@ impl InputBuilder {
         self
     }
 
+    /// For a stage that restarts while its producers run on. Its channels replay what they wrote
+    /// after the [restored](Self::restore) checkpoint's barrier, or all of it if there is none.
+    ///
+    /// That replay holds the barriers and cancel markers of the abandoned attempt, so those with an
+    /// id below `first_barrier_id` are ignored. A producer that was idle at the checkpoint stays
+    /// idle. The stages after this one restart too, with `restore` alone.
+    pub fn partial_restart(mut self, first_barrier_id: u64) -> Self {
+        self.settings.first_barrier_id = Some(first_barrier_id);
+        self
+    }
+
     /// Opens the input. It is refused with [`InvalidState`](crate::ErrorKind::InvalidState) if the
     /// restored data in flight was taken with other channels or another number of consumers.
     ///
@@ -113,7 +124,7 @@ impl InputBuilder {
     }
 
     pub(crate) fn refuse(self, error: Error) -> RefusedInput {
-        RefusedInput(Box::new((error, self)))
+        RefusedInput { error, builder: Box::new(self) }
     }
 
     /// Checks the gate and the settings, and returns the state that the input starts from.
@@ -130,10 +141,13 @@ impl InputBuilder {
         self.check_settings()?;
         let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
         let layout = Layout { consumers: self.consumers, subpartitions };
-        Ok(match &self.restored {
-            Some(state) => state.fit(layout, outputs)?.with_active_producers(),
-            None => InputState::fresh(layout),
-        })
+        let Some(restored) = &self.restored else { return Ok(InputState::fresh(layout)) };
+        let mut state = restored.fit(layout, outputs)?;
+        if self.settings.first_barrier_id.is_none() {
+            state.activate_channels();
+        }
+        state.activate_outputs();
+        Ok(state)
     }
 
     fn check_settings(&self) -> Result<()> {
@@ -149,6 +163,13 @@ impl InputBuilder {
             Err(Error::invalid("`aligned_first` needs `mode(CheckpointMode::Unaligned)`"))
         } else if self.settings.debloat_target.is_some_and(|target| target.is_zero()) {
             Err(Error::invalid("the target of `debloat` must be above zero"))
+        } else if let Some((first_id, state)) = self.settings.first_barrier_id.zip(self.restored.as_ref())
+            && first_id <= state.checkpoint_id
+        {
+            Err(Error::invalid(format!(
+                "`partial_restart` needs an id above that of the restored checkpoint, {}, and not {first_id}",
+                state.checkpoint_id
+            )))
         } else {
             Ok(())
         }
@@ -157,23 +178,26 @@ impl InputBuilder {
 
 /// Why an input was not opened, and its builder. `?` turns it into the [`Error`].
 #[derive(Debug)]
-pub struct RefusedInput(Box<(Error, InputBuilder)>);
+pub struct RefusedInput {
+    error: Error,
+    builder: Box<InputBuilder>,
+}
 
 impl RefusedInput {
     /// The reason.
     pub fn error(&self) -> &Error {
-        &self.0.0
+        &self.error
     }
 
-    /// The builder, to mend its settings or to take its gate.
+    /// The builder, to correct its settings or to take its gate.
     pub fn into_builder(self) -> InputBuilder {
-        self.0.1
+        *self.builder
     }
 }
 
 impl From<RefusedInput> for Error {
     fn from(refused: RefusedInput) -> Self {
-        refused.0.0
+        refused.error
     }
 }
 

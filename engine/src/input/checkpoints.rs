@@ -7,7 +7,7 @@ use super::aligner::Decision;
 use super::item::{AbortReason, Checkpoint, InputEvent};
 use super::overtaking::PrecededBy;
 use super::reader::{Capture, InputReader};
-use super::state::{InFlight, InputState, SavedRun};
+use super::state::{InFlight, InputState};
 use crate::{Barrier, Event};
 
 impl InputReader {
@@ -43,12 +43,12 @@ impl InputReader {
     /// Copies the gate's run, so that its buffer goes back and the barrier behind it comes closer.
     pub(super) fn capture_run(&mut self, channel: usize) {
         if self.abort_unless_it_fits(size_of::<InFlight>() + self.gate.unread_bytes()) {
-            let (framed, records, alignment) = self.gate.copy_run();
-            self.enqueue(channel, InFlight::Records(SavedRun { framed, records, alignment }));
+            let run = self.gate.copy_run();
+            self.enqueue(channel, InFlight::Records(run));
         }
     }
 
-    /// An event has left the gate for good, so it is queued even if it aborts the checkpoint.
+    /// An event cannot be put back into the gate, so it is queued even if it aborts the checkpoint.
     pub(super) fn capture_event(&mut self, channel: usize, event: Event) {
         self.enqueue(channel, InFlight::Event(event));
         self.abort_unless_it_fits(0);

@@ -7,7 +7,7 @@ use super::reader::{ChannelControl, InputReader};
 use super::replay::Replayed;
 use super::settings::CheckpointMode;
 use super::state::InFlight;
-use crate::gate::Returned;
+use crate::gate::{Admitted, Returned};
 use crate::{Event, Gate};
 
 impl InputReader {
@@ -81,7 +81,7 @@ impl InputReader {
     #[inline]
     pub(super) fn admit_channels(&mut self) {
         while self.gate.has_changes()
-            && let Some((channel, subpartition)) = self.gate.admit()
+            && let Some(Admitted { channel, subpartition }) = self.gate.admit()
         {
             if channel == self.channels.len() {
                 self.add_channel(subpartition);
@@ -107,7 +107,7 @@ impl InputReader {
     fn replace_channel(&mut self, channel: usize, subpartition: usize) {
         self.layout.subpartitions[channel] = subpartition;
         self.aligner.tracker().recover(channel);
-        // A new producer is active, and so never says that it is.
+        // A new producer starts active without sending `Active`, and the failed one may have been idle.
         if self.replay.holds(channel) {
             self.enqueue(channel, InFlight::Event(Event::Active));
         } else {

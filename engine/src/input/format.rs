@@ -17,10 +17,10 @@
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
-use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress, SavedRun};
+use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress};
 use super::time::ChannelTime;
 use super::unsent::{PackedRecord, SavedOutput, Unsent, decode_recipient, encode_recipient};
-use crate::gate::aligned_copy;
+use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
 const MAGIC: &[u8; 8] = b"TGINPUT\0";

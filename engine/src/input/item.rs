@@ -13,11 +13,11 @@ use crate::{Barrier, Event, Records};
 pub enum InputItem<'a> {
     /// A run of records from one channel.
     Records(Records<'a>),
-    /// Anything else.
+    /// A watermark, a step of a checkpoint, or another event.
     Event(InputEvent),
 }
 
-/// What the channels' events add up to.
+/// An event of the input as a whole, which it derives from its channels' events.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum InputEvent {
@@ -53,7 +53,7 @@ pub enum InputEvent {
     },
     /// A channel has finished.
     Finished {
-        /// Which one.
+        /// The channel's number.
         channel: usize,
     },
 }
@@ -134,7 +134,7 @@ pub enum AbortReason {
     /// A channel failed, so records from before the barrier may be missing.
     #[error("channel {channel} failed")]
     ChannelFailed {
-        /// Which one.
+        /// The channel's number.
         channel: usize,
     },
     /// More data was in flight than the state may hold.
@@ -147,13 +147,13 @@ pub enum AbortReason {
     /// overtake: it asks to be aligned, or follows [`Event::EndOfData`].
     #[error("its snapshot was taken ahead of channel {channel}'s barrier, which must not overtake")]
     MustNotOvertake {
-        /// Which one.
+        /// The channel's number.
         channel: usize,
     },
     /// The application cancelled a channel between the snapshot and that channel's barrier.
     #[error("channel {channel} was cancelled")]
     ChannelCancelled {
-        /// Which one.
+        /// The channel's number.
         channel: usize,
     },
 }

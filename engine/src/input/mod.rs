@@ -196,7 +196,7 @@ impl Input {
         self.0.is_aligning(channel)
     }
 
-    /// The gate for other threads: late addresses, new channels, task events and metrics.
+    /// As [`Gate::handle`].
     pub fn handle(&self) -> GateHandle {
         self.0.gate.handle()
     }

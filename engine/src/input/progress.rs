@@ -35,6 +35,10 @@ impl Progress {
         Some(self.merge.output()).filter(|&watermark| watermark != NO_TIME)
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.merge.is_idle()
+    }
+
     /// The application has processed everything before `event` on its channel.
     pub fn reach(&mut self, channel: usize, event: Event, out: &mut VecDeque<InputEvent>) {
         match event {

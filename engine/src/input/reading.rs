@@ -55,6 +55,11 @@ impl InputReader {
             lent: None,
         };
         (0..count).for_each(|channel| reader.set_paused(channel, reader.gate.is_paused(channel)));
+        if let Some(first_id) = settings.first_barrier_id {
+            reader.aligner.tracker().ignore_below(first_id);
+            // Restarted consumers take this stage for active, so it has to pass its idleness on again.
+            reader.events.extend(reader.progress.is_idle().then_some(InputEvent::Idle));
+        }
         reader
     }
 

@@ -2,9 +2,9 @@
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
-use super::state::{InFlight, InputState, Layout, SavedRun};
+use super::state::{InFlight, InputState, Layout};
 use super::unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
-use crate::gate::aligned_copy;
+use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
 /// A run or a block is closed at this size, so that none needs a large allocation.

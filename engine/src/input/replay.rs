@@ -66,10 +66,33 @@ pub(super) struct Replay {
     turns: VecDeque<usize>,
     /// Counts checkpoints, to tell their entries apart.
     round: u64,
+    totals: QueueTotals,
+}
+
+/// What one queue counts for, or the sums over all queues.
+#[derive(Clone, Copy, Default)]
+struct QueueTotals {
     size_bytes: usize,
     filled_queues: usize,
     /// The queues that have restored entries and are not paused.
     restoring_queues: usize,
+}
+
+impl QueueTotals {
+    fn of(queue: &ChannelQueue) -> Self {
+        Self {
+            size_bytes: queue.size_bytes,
+            filled_queues: (!queue.entries.is_empty()).into(),
+            restoring_queues: (queue.restored > 0 && !queue.paused).into(),
+        }
+    }
+
+    /// Accounts for one queue's change.
+    fn replace(&mut self, before: Self, after: Self) {
+        self.size_bytes = self.size_bytes - before.size_bytes + after.size_bytes;
+        self.filled_queues = self.filled_queues - before.filled_queues + after.filled_queues;
+        self.restoring_queues = self.restoring_queues - before.restoring_queues + after.restoring_queues;
+    }
 }
 
 impl Replay {
@@ -98,7 +121,7 @@ impl Replay {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.filled_queues == 0
+        self.totals.filled_queues == 0
     }
 
     /// Whether [`Replay::next`] has something.
@@ -110,11 +133,11 @@ impl Replay {
     /// Whether restored entries wait for the application. They come before any new record.
     #[inline]
     pub fn is_restoring(&self) -> bool {
-        self.restoring_queues > 0
+        self.totals.restoring_queues > 0
     }
 
     pub fn size_bytes(&self) -> usize {
-        self.size_bytes
+        self.totals.size_bytes
     }
 
     pub fn holds(&self, channel: usize) -> bool {
@@ -129,7 +152,7 @@ impl Replay {
     pub fn holds_producer_back(&self, channel: usize, crowded_bytes: usize) -> bool {
         let queue = &self.queues[channel];
         (queue.refilled && queue.size_bytes > SMALL_QUEUE_BYTES)
-            || (self.size_bytes > crowded_bytes && self.holds(channel))
+            || (self.size_bytes() > crowded_bytes && self.holds(channel))
     }
 
     pub fn save(&self) -> Vec<Vec<InFlight>> {
@@ -191,20 +214,10 @@ impl Replay {
 
     /// Changes one queue, and brings the totals and the turns up to date.
     fn change(&mut self, channel: usize, change: impl FnOnce(&mut ChannelQueue)) {
-        let counts = |queue: &ChannelQueue| {
-            [
-                queue.size_bytes,
-                (!queue.entries.is_empty()).into(),
-                (queue.restored > 0 && !queue.paused).into(),
-            ]
-        };
         let queue = &mut self.queues[channel];
-        let (before, had_turn) = (counts(queue), queue.wants_turn());
+        let (before, had_turn) = (QueueTotals::of(queue), queue.wants_turn());
         change(queue);
-        let totals = [&mut self.size_bytes, &mut self.filled_queues, &mut self.restoring_queues];
-        for ((total, before), after) in totals.into_iter().zip(before).zip(counts(queue)) {
-            *total = *total - before + after;
-        }
+        self.totals.replace(before, QueueTotals::of(queue));
         if queue.wants_turn() && !had_turn {
             self.turns.push_back(channel);
         } else if had_turn && !queue.wants_turn() {

@@ -25,6 +25,8 @@ pub(crate) struct Settings {
     pub aligned_first: Duration,
     pub max_state_bytes: usize,
     pub debloat_target: Option<Duration>,
+    /// Set for a partial restart: barriers with a lower id are ignored.
+    pub first_barrier_id: Option<u64>,
 }
 
 impl Default for Settings {
@@ -35,6 +37,7 @@ impl Default for Settings {
             aligned_first: Duration::ZERO,
             max_state_bytes: 256 << 20,
             debloat_target: None,
+            first_barrier_id: None,
         }
     }
 }

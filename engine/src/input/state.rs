@@ -2,12 +2,12 @@
 
 use std::fmt;
 
-use bytes::Bytes;
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, record};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::time::{ChannelTime, NO_TIME};
 use super::unsent::{SavedOutput, Unsent};
 use crate::Event;
+use crate::gate::SavedRun;
 
 /// An input's part of a checkpoint: its watermarks and, if the checkpoint was unaligned, the
 /// records and events that its barriers overtook. That includes the queued output of a
@@ -75,29 +75,6 @@ impl InFlight {
             Self::Event(Event::End) => Self::Event(Event::EndOfData),
             other => other.clone(),
         }
-    }
-}
-
-/// Records as a channel frames them, starting at a multiple of their alignment.
-#[derive(Clone, Debug, Eq)]
-pub(super) struct SavedRun {
-    pub framed: Bytes,
-    pub records: u32,
-    pub alignment: usize,
-}
-
-impl SavedRun {
-    pub fn iter(&self) -> impl Iterator<Item = (Option<i64>, &[u8])> {
-        let split = |bytes| record::split(bytes, self.alignment);
-        std::iter::successors(split(&self.framed), move |record| split(record.rest))
-            .map(|record| (record.timestamp, record.payload))
-    }
-}
-
-impl PartialEq for SavedRun {
-    /// Padding has no defined value.
-    fn eq(&self, other: &Self) -> bool {
-        self.alignment == other.alignment && self.iter().eq(other.iter())
     }
 }
 
@@ -221,9 +198,9 @@ impl InputState {
         })
     }
 
-    /// A restarted producer begins active like any other, and so never says that it is. Each
-    /// channel that the old one left idle turns active where its data in flight ends.
-    pub(super) fn with_active_producers(mut self) -> Self {
+    /// A restarted producer starts active without sending `Active`. So each channel that the old
+    /// producer left idle turns active where its data in flight ends.
+    pub(super) fn activate_channels(&mut self) {
         for (channel, queue) in self.progress.channels.iter_mut().zip(&mut self.in_flight) {
             if queue.is_empty() {
                 channel.time.idle = false;
@@ -231,13 +208,15 @@ impl InputState {
                 queue.push(InFlight::Event(Event::Active));
             }
         }
-        // The same goes for the stage itself, as the producer of its outputs.
+    }
+
+    /// A restored stage starts active too, so `Active` follows any idleness in its queued output.
+    pub(super) fn activate_outputs(&mut self) {
         for SavedOutput { entries, .. } in &mut self.outputs {
             if entries.iter().any(|entry| matches!(entry, Unsent::Event(_, Event::Idle))) {
                 entries.push(Unsent::Event(None, Event::Active));
             }
         }
-        self
     }
 }
 

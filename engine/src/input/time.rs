@@ -5,7 +5,7 @@ pub(super) const NO_TIME: i64 = i64::MIN;
 /// The watermark of a channel that will send no more records.
 pub(super) const END_OF_TIME: i64 = i64::MAX;
 
-/// What one channel last said about time.
+/// One channel's last watermark, and whether it is idle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct ChannelTime {
     pub watermark: i64,

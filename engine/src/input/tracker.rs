@@ -80,6 +80,11 @@ impl Tracker {
         self.pending.iter()
     }
 
+    /// No checkpoint with a lower id begins from now on.
+    pub fn ignore_below(&mut self, id: u64) {
+        self.latest = self.latest.max(id.checked_sub(1));
+    }
+
     pub fn is_new(&self, id: u64) -> bool {
         Some(id) > self.latest
     }

@@ -42,6 +42,10 @@ impl WatermarkMerge {
         self.output
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.idle
+    }
+
     pub fn channel(&self, channel: usize) -> ChannelTime {
         self.channels[channel]
     }

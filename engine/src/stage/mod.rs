@@ -2,12 +2,12 @@
 //!
 //! Each output has a [`queue`] for what finds no room, so the application never blocks in a write.
 //! While any queue holds something the input holds its records, and still reports checkpoints.
-//! [`turns`] keeps the application from spending long on one run. [`running`] has the loop's step.
+//! [`run_size`] keeps the application from spending long on one run. [`running`] has the loop's step.
 
 mod output;
 mod queue;
+mod run_size;
 mod running;
-mod turns;
 
 use std::fmt;
 use std::future::poll_fn;
@@ -184,11 +184,11 @@ impl Stage {
 
     #[inline]
     fn item(&mut self, step: StageStep) -> (StageItem<'_>, &mut [Output]) {
-        let StageLoop { input, outputs, turns, .. } = &mut self.0;
+        let StageLoop { input, outputs, run_sizer, .. } = &mut self.0;
         let item = match step {
             StageStep::Records => {
                 let mut records = input.0.records();
-                records.truncate(turns.begin(records.len(), Instant::now()));
+                records.truncate(run_sizer.begin(records.len(), Instant::now()));
                 StageItem::Records(records)
             }
             StageStep::Event(event) => StageItem::Event(event),

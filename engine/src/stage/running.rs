@@ -8,7 +8,7 @@ use std::time::Instant;
 use tidegate_transport::{Error, ErrorExt, Result};
 
 use super::output::Output;
-use super::turns::TurnSizer;
+use super::run_size::RunSizer;
 use crate::input::{InputStep, SavedOutput};
 use crate::{CheckpointMode, Event, Finish, Input, InputBuilder, InputEvent, InputState, Partition};
 
@@ -29,7 +29,7 @@ type Advanced = Poll<Result<Option<StageStep>>>;
 pub(super) struct StageLoop {
     pub input: Input,
     pub outputs: Vec<Output>,
-    pub turns: TurnSizer,
+    pub run_sizer: RunSizer,
     pub timer: Option<Instant>,
     pub passes_time_on: bool,
     /// The last item was the timer's, so the input goes first.
@@ -47,7 +47,8 @@ pub(super) struct StageLoop {
     finishing: Option<Vec<(usize, Finish)>>,
 }
 
-/// The result has no channel, which would be taken for one of the input's.
+/// Names the output in `error`. It drops the error's channel number, which a caller would take for one
+/// of the input's channels.
 fn of_output(index: usize, error: Error) -> Error {
     let text = error.to_string();
     let text = if error.channel().is_some() { text.replacen("channel", "subpartition", 1) } else { text };
@@ -63,13 +64,13 @@ impl StageLoop {
             |partition| Output::new(partition, restored.next().unwrap_or_default().entries, max_bytes);
         Self {
             outputs: partitions.into_iter().map(output).collect(),
-            turns: TurnSizer::new(),
+            run_sizer: RunSizer::new(),
             timer: None,
             passes_time_on: true,
             timer_was_last: false,
             late_watermark: input.watermark(),
             next_event: None,
-            // A restored input does not report it again, but a rescaled consumer needs it.
+            // A restored input does not report `EndOfData` again, but a rescaled consumer needs it.
             downstream: data_ended.then_some(Event::EndOfData),
             overtaken: Vec::new(),
             finishing: None,
@@ -81,7 +82,7 @@ impl StageLoop {
     #[inline]
     pub fn advance(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
         self.input.0.gate.check_origin()?;
-        self.turns.end(Instant::now);
+        self.run_sizer.end(Instant::now);
         self.input.0.gate.clear_wake_ups();
         if let Some(event) = self.downstream.take() {
             self.pass_on(&event)?;

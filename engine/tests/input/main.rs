@@ -11,6 +11,7 @@ mod membership;
 mod orders;
 mod overdraft;
 mod overtaking;
+mod partial_restart;
 mod pipeline;
 mod redistribute;
 mod rescale;

@@ -4,34 +4,41 @@
 use std::time::{Duration, Instant};
 
 /// How long the application should take for one run.
-const TURN: Duration = Duration::from_millis(1);
+const TARGET: Duration = Duration::from_millis(1);
 const FIRST_RECORDS: usize = 8;
 
-pub(super) struct TurnSizer {
-    most_records: usize,
-    /// When the application got its last run, and how many records that had.
-    current: Option<(Instant, usize)>,
+/// A run that the application is working on.
+struct TimedRun {
+    began: Instant,
+    records: usize,
 }
 
-impl TurnSizer {
+pub(super) struct RunSizer {
+    most_records: usize,
+    current: Option<TimedRun>,
+}
+
+impl RunSizer {
     pub fn new() -> Self {
         Self { most_records: FIRST_RECORDS, current: None }
     }
 
-    /// Starts a turn, and says how many of the `available` records it gets.
+    /// Starts to time a run, and says how many of the `available` records it may have.
     #[inline]
     pub fn begin(&mut self, available: usize, now: Instant) -> usize {
-        self.current.insert((now, available.min(self.most_records))).1
+        let records = available.min(self.most_records);
+        self.current = Some(TimedRun { began: now, records });
+        records
     }
 
-    /// The application is back.
+    /// The application has finished its run, if it had one.
     #[inline]
     pub fn end(&mut self, now: impl FnOnce() -> Instant) {
-        let Some((began, records)) = self.current.take() else { return };
+        let Some(TimedRun { began, records }) = self.current.take() else { return };
         let took = now().saturating_duration_since(began);
-        if took > TURN {
-            self.most_records = ((records as f64 * TURN.div_duration_f64(took)) as usize).max(1);
-        } else if took < TURN / 2 {
+        if took > TARGET {
+            self.most_records = ((records as f64 * TARGET.div_duration_f64(took)) as usize).max(1);
+        } else if took < TARGET / 2 {
             self.most_records = self.most_records.max(2 * records);
         }
     }
@@ -42,8 +49,8 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_turn_takes_about_a_millisecond_however_long_a_record_takes() {
-        let (mut sizer, mut now) = (TurnSizer::new(), Instant::now());
+    fn a_run_takes_about_a_millisecond_however_long_a_record_takes() {
+        let (mut sizer, mut now) = (RunSizer::new(), Instant::now());
         for (nanos_per_record, expected) in
             [(10, 5000..=5000), (10_000, 50..=100), (9_000_000, 1..=1), (1000, 500..=1000)]
         {
