@@ -61,7 +61,7 @@ pub use keys::{Key, KeyGroups};
 pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
 pub use node::{Node, NodeBuilder};
 pub use partition::{
-    Claim, Destination, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
+    Claim, Destination, DetachedClaim, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
 };
 pub use stage::{Output, Stage, StageItem};
 #[cfg(feature = "tls")]

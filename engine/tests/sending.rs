@@ -25,7 +25,7 @@ fn every_form_reaches_every_destination() {
                     [("record".into(), Got::record("record")), ((&event).into(), Got::Event(event.clone()))]
                 {
                     let element: tidegate::Element<'_> = element;
-                    let sending = partition.send(to, element);
+                    let mut sending = partition.send(to, element);
                     match form {
                         0 => sending.wait(),
                         1 => sending.wait_timeout(Duration::MAX),
@@ -68,6 +68,22 @@ fn a_write_that_times_out_or_is_refused_leaves_nothing_and_keeps_its_turn() {
                     == [[Got::record(&large), Got::END], [Got::record("second"), Got::END]]
             );
         });
+    });
+}
+
+#[test]
+fn a_write_that_is_waited_for_again_goes_on_where_it_stopped() {
+    on_every_transport(|pair| {
+        let mut partition = pair.producer.partition("p").pool_bytes(0).open().unwrap();
+        let (large, mut gate) = (pattern(1, 1 << 20), pair.gate("p", 1));
+        let mut sending = partition.send(0, &large);
+        assert!(!sending.is_partly_written());
+        // The pool holds a small part of the record, so starting again each time would never end.
+        while sending.wait_timeout(Duration::ZERO).is_err() {
+            assert!(sending.is_partly_written() && gate.try_next().is_pending());
+        }
+        let _finish = partition.finish();
+        assert!(drain(&mut gate) == [[Got::record(&large), Got::END]]);
     });
 }
 

@@ -52,6 +52,39 @@ impl<'p> Claim<'p> {
     pub fn commit(self) {
         self.frame.commit();
     }
+
+    /// Whether [`detach`](Self::detach) would succeed. It does not while an earlier claim of the
+    /// partition is detached, or if this one lies in the memory that guarantees the partition's progress.
+    pub fn can_detach(&self) -> bool {
+        self.frame.can_detach()
+    }
+
+    /// Aborts the record, but keeps its bytes where they are and out of the partition's use.
+    ///
+    /// It serves bindings that lend a claim to code from which they cannot take it back. Ask
+    /// [`can_detach`](Self::can_detach) before lending: if that says no, this only aborts.
+    pub fn detach(self) -> Option<DetachedClaim> {
+        self.frame.detach().map(DetachedClaim)
+    }
+}
+
+/// The bytes of a [detached](Claim::detach) claim, which no consumer gets.
+///
+/// It holds one buffer of the pool, may be dropped on any thread, and outlives the partition and the node.
+pub struct DetachedClaim(tidegate_shm::DetachedClaim);
+
+impl Deref for DetachedClaim {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        self.0.as_slice()
+    }
+}
+
+impl fmt::Debug for DetachedClaim {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DetachedClaim").field("len", &self.len()).finish_non_exhaustive()
+    }
 }
 
 impl Deref for Claim<'_> {

@@ -24,7 +24,7 @@ use tidegate_transport::record::stride;
 use tidegate_transport::{Error, ErrorExt, Result};
 
 pub use builder::{Flush, PartitionBuilder};
-pub use claim::Claim;
+pub use claim::{Claim, DetachedClaim};
 pub use finish::Finish;
 pub(crate) use probe::PartitionProbes;
 pub use record::Record;

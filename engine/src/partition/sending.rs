@@ -121,8 +121,9 @@ impl<'a> Sending<'a> {
     }
 
     /// Like [`wait`](Self::wait), but gives [`ErrorKind::TimedOut`](crate::ErrorKind::TimedOut) after `timeout`.
+    /// Then it can be called again, and a record that goes in parts goes on where it stopped.
     #[inline]
-    pub fn wait_timeout(mut self, timeout: Duration) -> Result<()> {
+    pub fn wait_timeout(&mut self, timeout: Duration) -> Result<()> {
         let outcome = self.run(|waiter, write| waiter.block_for(timeout, |writer| write.step(writer, true)));
         self.waiter.or_timed_out(outcome, timeout)
     }
@@ -133,6 +134,11 @@ impl<'a> Sending<'a> {
     pub fn try_now(mut self) -> Result<()> {
         let outcome = self.run(|waiter, write| waiter.try_once(|writer| write.step(writer, false)));
         self.waiter.or_full(outcome)
+    }
+
+    /// Whether some parts of a large record have been sent, which dropping this would waste.
+    pub fn is_partly_written(&self) -> bool {
+        self.write.written_bytes > 0
     }
 
     #[inline(always)]

@@ -5,6 +5,7 @@ mod budget;
 #[path = "../common/mod.rs"]
 mod common;
 mod credit;
+mod detached;
 mod overdraft;
 mod siblings;
 

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::detach::BlockHold;
 use super::shared::{ARMED, WriteCursor};
 use super::{Target, Writer};
 use crate::cpu::{light_fence, prefetch_for_write};
@@ -34,6 +35,25 @@ pub struct Claim<'w> {
 // SAFETY: the pointers are into memory that the writer keeps alive, and that moves between
 // threads with it.
 unsafe impl Send for Claim<'_> {}
+
+/// The bytes of a claim that will never be committed. The writer leaves them alone while this lives.
+pub struct DetachedClaim {
+    bytes: *mut [u8],
+    _hold: BlockHold,
+}
+
+// SAFETY: it has the only access to its bytes, which the hold keeps mapped, and lends them only to read.
+unsafe impl Send for DetachedClaim {}
+// SAFETY: as above.
+unsafe impl Sync for DetachedClaim {}
+
+impl DetachedClaim {
+    /// What the claim showed, at the same address.
+    pub fn as_slice(&self) -> &[u8] {
+        // SAFETY: the hold keeps the block mapped and out of the writer's use, and no slot covers the range.
+        unsafe { &*self.bytes }
+    }
+}
 
 impl WriteCursor {
     /// The open slice's start, its cursor and its capacity. These are plain reads, because the compiler
@@ -156,6 +176,17 @@ impl Claim<'_> {
         assert!(len >= MIN_RECORD_BYTES);
         self.show(0..len);
         self.len = len;
+    }
+
+    /// Whether [`Claim::detach`] would succeed.
+    pub fn can_detach(&self) -> bool {
+        self.writer.detachable_block(self.target).is_some()
+    }
+
+    /// Aborts the claim, and keeps its bytes out of use if [`Claim::can_detach`].
+    pub fn detach(self) -> Option<DetachedClaim> {
+        let (subpartition, block) = self.writer.detachable_block(self.target)?;
+        Some(DetachedClaim { bytes: self.shown, _hold: self.writer.detach_block(subpartition, block) })
     }
 
     /// Commits the claim as one record.

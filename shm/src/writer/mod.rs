@@ -9,6 +9,7 @@
 //!
 //! | File | Job |
 //! | --- | --- |
+//! | `detach.rs` | Keeps the block of an abandoned claim out of use. |
 //! | `claim.rs` | Claims and commits bytes of an open slice: the hot path. |
 //! | `blocks.rs` | Chooses the block for a new slice. |
 //! | `opening.rs` | Opens a slice. |
@@ -17,6 +18,7 @@
 
 mod blocks;
 pub(crate) mod claim;
+mod detach;
 pub(crate) mod events;
 pub(crate) mod held_slots;
 mod opening;
@@ -108,6 +110,8 @@ pub struct Writer {
     prepared: Option<(Target, Range<usize>)>,
     /// A floating block that is kept for the next overdraft while readers hold both overdraft blocks.
     standby: Option<Block>,
+    /// The block of the last claim that was detached, until it returns to the pool.
+    detached: Option<(Block, detach::BlockHold)>,
     /// The owner that took an overdraft block last. No other owner's tail lies in such a block.
     overdrawn: Option<usize>,
     /// The open broadcast slice, and its committed bytes.
@@ -154,6 +158,7 @@ impl Writer {
             single_use: false,
             prepared: None,
             standby: None,
+            detached: None,
             overdrawn: None,
             broadcast: 0..0,
             broadcast_used: 0,

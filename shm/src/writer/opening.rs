@@ -54,6 +54,7 @@ impl Writer {
     /// Opens a slice of at least `min_len` bytes.
     fn open(&mut self, target: Target, min_len: usize, wanted_len: usize) -> Result<Range<usize>, Stall> {
         self.pool.follow_budget();
+        self.reclaim_detached();
         self.select_recipients(target, |writer, subpartition| {
             writer.has_slot(subpartition, writer.config.reserved_slots)
                 && (writer.is_under_limit(subpartition) || writer.states[subpartition].promised_bytes > 0)
