@@ -1,5 +1,7 @@
 //! What the benchmarks share.
 
+pub mod nodes;
+
 use tidegate::{Address, Gate, Node, Partition, Result, Transport};
 
 /// The transports named on the command line, or all three if it names none.

@@ -21,6 +21,7 @@ import org.apache.flink.configuration.Configuration;
  * channels  subpartitions of the one partition
  * segment   bytes in a network buffer
  * buffers   network buffers in each environment
+ * keystore  turns SSL on, with this file as the key and the trust store, and the password "compare"
  * cpus      "A,B" pins the writer and the reader
  * </pre>
  */
@@ -180,10 +181,23 @@ public final class FlinkExchangeBench {
         return Long.parseLong(line.replaceAll("\\D", "")) * 1024;
     }
 
+    /** The protocol and the cipher are those that rustls picks. */
+    private static void useSsl(Configuration configuration, String keystore) {
+        configuration.setString("security.ssl.internal.enabled", "true");
+        configuration.setString("security.ssl.protocol", "TLSv1.3");
+        configuration.setString("security.ssl.algorithms", "TLS_AES_256_GCM_SHA384");
+        for (String store : new String[] {"keystore", "truststore"}) {
+            configuration.setString("security.ssl.internal." + store, keystore);
+            configuration.setString("security.ssl.internal." + store + "-password", "compare");
+        }
+        configuration.setString("security.ssl.internal.key-password", "compare");
+    }
+
     private static void serve() throws Exception {
         Configuration configuration = new Configuration();
         configuration.setString("taskmanager.memory.segment-size", System.getProperty("segment"));
         long poolBytes = Long.getLong("segment") * Long.getLong("buffers");
+        if (System.getProperty("keystore") != null) useSsl(configuration, System.getProperty("keystore"));
         boolean remote = Boolean.getBoolean("remote");
         Exchange.Node from = new Exchange.Node(configuration, poolBytes);
         Exchange.Node to = remote ? new Exchange.Node(configuration, poolBytes) : from;

@@ -40,8 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--repeat-seconds",
         type=float,
-        default=140,
-        help="the most time, in all, for more runs where the CPUs changed their placement (default: %(default)s)",
+        help="the most time, in all, for more runs where the CPUs changed their placement (default: 1.5 a side)",
     )
     add(
         "--out",
@@ -100,7 +99,7 @@ def main() -> int | str:
     with_tidegate = any(name.startswith("tidegate") for _, names in chosen for name in names)
     if not options.no_build:
         install.install(with_tidegate)
-    ours = [install.TIDEGATE, install.NEIGHBOURS] if with_tidegate else []
+    ours = [install.TIDEGATE, install.NEIGHBOURS, install.NETWORK, install.ORDINARY] if with_tidegate else []
     for program in [install.PYTHON, install.NATIVE, install.RELAY, *ours]:
         if not program.exists():
             return f"{program} is not built: leave out --no-build"

@@ -13,6 +13,7 @@ from .results import Report, Results, write_json
 from .turns import Turns
 
 PAGE = "performance.md"
+REPEAT_SECONDS_PER_SIDE = 1.5
 
 # A case and the name of one of its sides.
 Entry = tuple[plan.Case, str]
@@ -61,24 +62,23 @@ def _take_turns(
 
 
 def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
-    is_in_bytes = plan.section_of(case.name) == "neighbours"
-    key, unit, text = {
-        "throughput": (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s"),
-        "latency": ("p50_ns", 1e3, "p50, µs"),
-        "capacity": ("records", 1, "records"),
-    }[case.test]
+    is_in_bytes = plan.section_of(case.name) in ("neighbours", "network")
+    key, unit, text = {"latency": ("p50_ns", 1e3, "p50, µs"), "capacity": ("records", 1, "records")}.get(
+        case.test, (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s")
+    )
     spreads = {name: results.spread(case.name, name, key) for name in names}
     figures = ", ".join(f"{name} {units.number(spread.median / unit)}" for name, spread in spreads.items() if spread)
     return f"{case.name} [{results.placement(case.name)}] ({text}): {figures}"
 
 
-def _publish(results: Results, out: Path) -> None:
+def _publish(results: Results, out: Path, chosen: plan.Chosen) -> None:
     page = tables.rewrite((install.REPOSITORY / "docs" / PAGE).read_text(), results)
     results.directory.mkdir(parents=True, exist_ok=True)
     (out / PAGE).write_text(page)
     write_json(results.directory / "targets.json", targets.as_json(results))
     charts.draw(results)
-    print(tables.TABLES["targets"](results), tables.TABLES["neighbour-targets"](results), sep="\n\n")
+    shown = [target for target in targets.ALL if not chosen or target.ours[0] in {case.name for case, _ in chosen}]
+    print(tables.of_targets(results, shown))
     _say(f"The tables are in {out / PAGE}.")
 
 
@@ -89,16 +89,17 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
     times = {"seconds": options.seconds, "warmup_seconds": options.warmup, "flink_warmup_seconds": options.flink_warmup}
     method = host.describe() | times | {"runs": options.runs}
     start, failed = time.monotonic(), False
-    repeat_seconds, sides_left = options.repeat_seconds, sum(len(names) for _, names in chosen)
+    sides_left = sum(len(names) for _, names in chosen)
+    repeat_seconds = REPEAT_SECONDS_PER_SIDE * sides_left if options.repeat_seconds is None else options.repeat_seconds
     for _, grouped in itertools.groupby(chosen, lambda member: member[0].group or member[0].name):
         members = list(grouped)
         group = [(case, name) for case, names in members for name in names]
         # Most groups need no repeats, so one that does may take more than an even share.
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
-        if plan.section_of(group[0][0].name) == "neighbours":
-            # Delay or a count decides most of these, and not the placement.
-            is_bound_by_cpu = group[0][0].test == "throughput" and not group[0][0].round_trip_ms
-            share_seconds = min(share_seconds, len(group)) if is_bound_by_cpu else 0
+        first = group[0][0]
+        if first.test == "capacity" or first.round_trip_ms or first.transport in ("link", "flows"):
+            # The link or a count decides these, and not the placement.
+            share_seconds = 0
         turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds)
         repeat_seconds, sides_left = repeat_seconds - repeated_seconds, sides_left - len(group)
         failed |= bool(errors)
@@ -107,5 +108,5 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
             reasons = {name: errors[case, name] for name in names if (case, name) in errors}
             results.store(case.name, method | {"placement": turns.placement()}, runs, reasons)
             _say(f"{time.monotonic() - start:4.0f} s  {_summary(results, case, names)}")
-    _publish(results, options.out)
+    _publish(results, options.out, chosen)
     return int(failed)

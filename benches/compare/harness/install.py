@@ -15,6 +15,8 @@ PYTHON = VENV / "bin/python"
 NATIVE = HERE / "target/release/tidegate-compare"
 RELAY = HERE / "target/release/relay"
 NEIGHBOURS = REPOSITORY / "target/release/neighbours"
+NETWORK = REPOSITORY / "target/release/network"
+ORDINARY = REPOSITORY / "target/release/ordinary"
 TIDEGATE = REPOSITORY / "target/release/tidegate"
 FLINK_CLASSES = HERE / "target/flink-classes"
 

@@ -1,4 +1,4 @@
-"""The network that the sides run on: a loopback of their own, a limited link and delayed ones, all under cubic."""
+"""The network that the sides run on: a loopback of their own, limited links and delayed ones, all under cubic."""
 
 import contextlib
 import fcntl
@@ -13,6 +13,8 @@ from . import install
 
 NEAR_HOST, FAR_HOST = "10.77.0.1", "10.77.0.2"
 LINK_BYTES_PER_SECOND = 1e9 / 8
+# A flow's queue is chosen by these bits of its destination port. Linux gives even ports to `connect`.
+FLOW_PORT_MASK = 0x1FE
 # Large packets keep the relay's share of the CPUs small.
 DELAYED_MTU = 65000
 # From linux/if_tun.h.
@@ -66,15 +68,35 @@ def _join(namespace: str, *commands: str) -> None:
 
 
 @contextlib.contextmanager
-def limited_link() -> Iterator[str]:
-    """A second namespace behind a veth pair of 1 Gbit/s each way. Yields the namespace's path."""
+def _veth_link(*commands: str) -> Iterator[str]:
+    """A second namespace behind a veth pair, set up as `_join` does. Yields the namespace's path."""
     with _far_namespace() as (pid, namespace):
         _run(f"ip link add name near type veth peer name far netns {pid}")
-        _join(namespace, "tc qdisc add dev {} root tbf rate 1gbit burst 256kb latency 2ms")
+        _join(namespace, *commands)
         try:
             yield namespace
         finally:
             _run("ip link delete near")
+
+
+def limited_link() -> contextlib.AbstractContextManager[str]:
+    """A link of 1 Gbit/s each way."""
+    return _veth_link("tc qdisc add dev {} root tbf rate 1gbit burst 256kb latency 2ms")
+
+
+@contextlib.contextmanager
+def flow_limited_link() -> Iterator[str]:
+    """A link on which each flow from the far end has 1 Gbit/s of its own."""
+    script = ["qdisc add dev far root handle 1: htb"]
+    for number, port in enumerate(range(0, FLOW_PORT_MASK + 1, 2), 1):
+        script += [
+            f"class add dev far parent 1: classid 1:{number:x} htb rate 1gbit burst 256kb cburst 256kb quantum 65536",
+            f"filter add dev far parent 1: protocol ip prio 1 u32 match ip dport {port} {FLOW_PORT_MASK:#x} "
+            f"flowid 1:{number:x}",
+        ]
+    with _veth_link() as namespace:
+        subprocess.run([*entering(namespace), "tc", "-batch", "-"], input="\n".join([*script, ""]), text=True, check=True)
+        yield namespace
 
 
 def _tun(name: str) -> BinaryIO:
@@ -102,6 +124,8 @@ def link(transport: str, round_trip_ms: int) -> contextlib.AbstractContextManage
     """The link of a case. Yields the path of the far namespace, if there is one."""
     if round_trip_ms:
         return delayed_link(round_trip_ms)
+    if transport == "flows":
+        return flow_limited_link()
     return limited_link() if transport == "link" else contextlib.nullcontext()
 
 

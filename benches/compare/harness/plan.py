@@ -21,6 +21,15 @@ LATENCY_SIDES = {
 PACED_SIDES = (*(f"tidegate-load-{percent}" for percent in LOAD_PERCENTS), "tidegate-sparse")
 PROCESS_SIDES = ("tidegate-4x4", "tidegate-64-peers")
 DRIVER_SIDES = ("tidegate-uring", "tidegate-poll")
+# The cases of the `drivers` section that measure throughput, and their titles.
+DRIVER_CASES = {
+    "drivers/64": "One channel, 64 B",
+    "drivers/32768": "One channel, 32 KiB",
+    "drivers/64-peers": "64 peers into one gate, 64 B",
+    "drivers/256-connections": "256 connections, a flush after each 64 B",
+}
+ORDINARY_SIDES = ("tidegate-blocking", "tidegate-async", "tidegate-stream", "socket")
+ORDINARY_WORK = {"8": "8 B", "64": "64 B", "1024": "1 KiB", "keyed": "Keyed, 16 to 264 B"}
 
 # A side's name ends with what is beside its healthy channel.
 GATE_NEIGHBOURS = ("", "-idle-100", "-stalled-10", "-stalled-200")
@@ -36,6 +45,7 @@ STALLED_SIBLINGS = {3: (0, 2, 3), 1999: (0, 1000, 1999)}
 class Case:
     name: str
     test: str
+    # "shm", "tcp" on loopback, "link" of 1 Gbit/s in all, or "flows" of 1 Gbit/s each.
     transport: str
     sides: tuple[str, ...]
     size: int = 64
@@ -44,6 +54,8 @@ class Case:
     group: str | None = None
     # What a relay adds to the link's round trip.
     round_trip_ms: int = 0
+    # Producer processes, each with channels of its own to the one gate.
+    peers: int = 1
 
 
 # Cases to run, each with the names of the sides to run.
@@ -86,6 +98,13 @@ CASES = [
     Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
     Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),
     *(Case(f"drivers/{size}", "throughput", "tcp", DRIVER_SIDES, size) for size in DRIVER_SIZES),
+    Case("drivers/64-peers", "throughput", "tcp", DRIVER_SIDES, peers=64),
+    Case("drivers/256-connections", "connections", "tcp", DRIVER_SIDES),
+    Case("drivers/latency", "latency", "tcp", DRIVER_SIDES),
+    Case("network/tls", "throughput", "tcp", ("tidegate-tls", "flink-tls", "rustls"), 32768),
+    *(Case(f"network/{data}", "lines", "link", ("tidegate", "tidegate-lz4")) for data in ("logs", "noise")),
+    Case("network/flows", "throughput", "flows", ("tidegate", "tidegate-4-connections", "socket"), 32768, 4),
+    *(Case(f"ordinary/{t}-{work}", "throughput", t, ORDINARY_SIDES) for t in TRANSPORTS for work in ORDINARY_WORK),
     *_neighbour_cases(),
 ]
 

@@ -16,9 +16,12 @@ def candidates(side: str, case: Case) -> list[list[str]]:
     if side == "socket-polled":
         return [["--busy-poll"], ["--busy-poll", "--readiness"]]
     if side == "socket":
-        if case.test == "latency" or case.transport == "link" or case.round_trip_ms:
+        if case.test == "latency" or case.transport != "tcp" or case.round_trip_ms:
             return [[]]
         return [_sizes(4 * MIB, batch) for batch in (128 * KIB, 256 * KIB, MIB)]
+    if side == "rustls":
+        batches = [_sizes(4 * MIB, batch) for batch in (64 * KIB, 256 * KIB)]
+        return [[*batch, f"--read-ahead-bytes={ahead}"] for batch in batches for ahead in (0, 128 * KIB)]
     if case.test == "latency":
         if side == "aeron":
             return [_sizes(4 * MIB), _sizes(256 * KIB), [*_sizes(4 * MIB), "--yield"]]

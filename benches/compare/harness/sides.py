@@ -15,6 +15,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, Any
 
 from . import install, network, placement, plan, settings
@@ -44,6 +45,8 @@ TIDEGATE_FLAGS: dict[str, list[object]] = {
     "tidegate-poll": ["--driver", "poll"],
     "tidegate-4x4": ["--producers", 4, "--consumers", 4],
     "tidegate-64-peers": ["--peers", 64],
+    "tidegate-tls": ["--encrypt"],
+    "tidegate-4-connections": ["--connections", 4],
     "tidegate-beside-bulk": ["--beside-bulk"],
     "tidegate-sparse": ["--rate", SPARSE_PER_SECOND],
 }
@@ -104,14 +107,21 @@ def _next_line(stream: IO[str] | None, seconds: float) -> str:
     return stream.readline() if select.select([stream], [], [], seconds + GRACE_SECONDS)[0] else ""
 
 
-def _syscalls_per_mib(command: Command, seconds: float) -> float | None:
-    """From a run of its own, with no warm-up, so that all its bytes count. None if perf may not count."""
-    with tempfile.NamedTemporaryFile("r") as counts:
-        count = ["perf", "stat", "-x,", "-e", "raw_syscalls:sys_enter", "-o", counts.name]
+def _syscalls_per_mib(command: Command, warmup_seconds: float | None, seconds: float) -> float | None:
+    """From a run of its own. None if perf may not count.
+
+    With no warm-up, the whole run counts. With one, the program tells perf when to count.
+    """
+    with tempfile.TemporaryDirectory() as directory:
+        counts, control = Path(directory, "counts"), Path(directory, "control")
+        count = ["perf", "stat", "-x,", "-e", "raw_syscalls:sys_enter", "-o", str(counts)]
         if not shutil.which("perf") or subprocess.run([*count, "true"], capture_output=True).returncode != 0:
             return None
-        report = _run_once([*count, *command], 0, seconds)
-        calls = re.search(r"^(\d+),", counts.read(), re.MULTILINE)
+        if warmup_seconds is not None:
+            os.mkfifo(control)
+            count, command = [*count, "--delay=-1", f"--control=fifo:{control}"], [*command, "--perf-control", control]
+        report = _run_once([*count, *command], warmup_seconds or 0, seconds)
+        calls = re.search(r"^(\d+),", counts.read_text(), re.MULTILINE)
     return int(calls[1]) * settings.MIB / (report["records"] * report["size"]) if calls else None
 
 
@@ -126,11 +136,17 @@ def _tidegate_flags(side: str, conditions: Conditions) -> list[object]:
 
 
 @contextlib.contextmanager
-def _tidegate_server(namespace: str) -> Iterator[list[str]]:
-    """Serves on the far side of the link, and yields the flags that reach it."""
+def _secret() -> Iterator[list[str]]:
+    """Yields the flags that give a node a new secret."""
     with tempfile.NamedTemporaryFile("w") as secret:
         print(secrets.token_hex(), file=secret, flush=True)
-        shared = ["--secret-file", secret.name]
+        yield ["--secret-file", secret.name]
+
+
+@contextlib.contextmanager
+def _tidegate_server(namespace: str) -> Iterator[list[str]]:
+    """Serves on the far side of the link, and yields the flags that reach it."""
+    with _secret() as shared:
         serve = [install.TIDEGATE, "perf", "serve", "--listen", LINK_ADDRESS, *shared]
         with _process([*network.entering(namespace), *serve], stderr=subprocess.PIPE) as server:
             if "listening on" not in (line := _next_line(server.stderr, 0)):
@@ -142,6 +158,7 @@ def _tidegate_server(namespace: str) -> Iterator[list[str]]:
 def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     command = [install.TIDEGATE, "perf", case.test, "--json", "--size", case.size, "--channels", case.channels]
+    command += ["--peers", case.peers] if case.peers > 1 else []
     seconds = conditions.seconds * (SPARSE_STRETCH if side == "tidegate-sparse" else 1)
 
     def run(_placement: str) -> Report:
@@ -151,9 +168,10 @@ def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
                 flags += stack.enter_context(_tidegate_server(conditions.far_namespace))
             else:
                 flags += ["--transport", case.transport, "--pin"]
+                flags += stack.enter_context(_secret()) if "--encrypt" in flags else []
             report = _run_once([*command, *flags], conditions.warmup_seconds, seconds)
-            if side in plan.DRIVER_SIDES:
-                report["syscalls_per_mib"] = _syscalls_per_mib([*command, *flags], seconds)
+            if side in plan.DRIVER_SIDES and (case.test, case.peers) == ("throughput", 1):
+                report["syscalls_per_mib"] = _syscalls_per_mib([*command, *flags], None, seconds)
             return report
 
     yield run
@@ -222,8 +240,13 @@ def _flink(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     jvm, properties = settings.flink(case)
     properties |= {"test": case.test, "remote": case.transport == "tcp", "size": case.size, "channels": case.channels}
-    with _warm_jvm(_java("FlinkExchangeBench", jvm, properties), conditions) as run:
-        yield lambda _placement: run()
+    with tempfile.TemporaryDirectory() as directory:
+        if side == "flink-tls":
+            properties["keystore"] = keystore = f"{directory}/keystore"
+            generate = "keytool -genkeypair -keyalg EC -dname CN=compare -storepass compare -keystore".split()
+            subprocess.run([*generate, keystore], check=True, capture_output=True)
+        with _warm_jvm(_java("FlinkExchangeBench", jvm, properties), conditions) as run:
+            yield lambda _placement: run()
 
 
 def _neighbours_of(side: str) -> dict[str, int]:
@@ -245,6 +268,12 @@ def _flink_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     yield lambda _placement: conditions.shared["flink"](beside.get("idle", 0), beside.get("stalled", 0))
 
 
+def _far_end_flags(conditions: Conditions) -> list[str]:
+    """Puts the producing node of a program in `benches/src/bin` on the far side of the link."""
+    hosts = ["--near-host", network.NEAR_HOST, "--far-host", network.FAR_HOST]
+    return ["--far-namespace", conditions.far_namespace, *hosts] if conditions.far_namespace else []
+
+
 @contextlib.contextmanager
 def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
@@ -260,13 +289,37 @@ def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
         command += ["--budget-mib" if kind == "budget" else f"--{kind}", count]
     command += ["--settle", max(SETTLE_SECONDS, SETTLE_ROUND_TRIPS * case.round_trip_ms / 1e3)]
     command += ["--shm"] if case.transport == "shm" else []
-    if namespace := conditions.far_namespace:
-        command += ["--far-namespace", namespace, "--near-host", network.NEAR_HOST, "--far-host", network.FAR_HOST]
+    command += _far_end_flags(conditions)
     yield lambda _placement: _run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
 
 
+@contextlib.contextmanager
+def _tidegate_lines(side: str, conditions: Conditions) -> Iterator[Run]:
+    command = [install.NETWORK, "lines", *_far_end_flags(conditions)]
+    command += ["--noise"] if conditions.case.name.endswith("noise") else []
+    command += ["--lz4"] if side == "tidegate-lz4" else []
+    yield lambda _placement: _run_once(command, *conditions.stretched())
+
+
+@contextlib.contextmanager
+def _tidegate_connections(side: str, conditions: Conditions) -> Iterator[Run]:
+    command = [install.NETWORK, "connections", *(["--poll"] if side == "tidegate-poll" else [])]
+    times = conditions.stretched()
+    yield lambda _placement: _run_once(command, *times) | {"syscalls_per_mib": _syscalls_per_mib(command, *times)}
+
+
+@contextlib.contextmanager
+def _ordinary(side: str, conditions: Conditions) -> Iterator[Run]:
+    work = conditions.case.name.split("-")[1]
+    command = [install.ORDINARY, side.removeprefix("tidegate-"), *(["--keyed"] if work == "keyed" else ["--size", work])]
+    command += ["--shm"] if conditions.case.transport == "shm" else []
+    yield lambda _placement: _run_once(command, *conditions.stretched())
+
+
 def open_side(side: str, conditions: Conditions) -> contextlib.AbstractContextManager[Run]:
-    openers = {"tidegate": _tidegate, "flink": _flink}
-    if plan.section_of(conditions.case.name) == "neighbours":
-        openers = {"tidegate": _tidegate_beside, "flink": _flink_beside}
+    tests = {"lines": _tidegate_lines, "connections": _tidegate_connections}
+    openers = {
+        "neighbours": {"tidegate": _tidegate_beside, "flink": _flink_beside},
+        "ordinary": {"tidegate": _ordinary, "socket": _ordinary},
+    }.get(plan.section_of(conditions.case.name), {"tidegate": tests.get(conditions.case.test, _tidegate), "flink": _flink})
     return openers.get(side.split("-")[0], _native)(side, conditions)

@@ -53,15 +53,16 @@ def _median(results: Results, figure: targets.Figure | None) -> str:
         "memory_bytes": (MIB, "MiB"),
         "p50_ns": (1e3, "µs"),
         "p99_ns": (1e3, "µs"),
+        "p999_ns": (1e3, "µs"),
     }
-    kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records")}
+    kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records"), "syscalls_per_mib": (1, "calls")}
     if not figure or not spread or figure[2] not in kinds:
         return NONE
     unit, name = kinds[figure[2]]
     return f"{units.number(spread.median / unit)} {name}"
 
 
-def _targets(results: Results, chosen: list[targets.Target] = targets.MAIN) -> str:
+def of_targets(results: Results, chosen: list[targets.Target]) -> str:
     rows = [
         [
             target.title,
@@ -174,15 +175,25 @@ def _drivers(results: Results) -> str:
         ("bytes_per_second", 1e9),
         ("syscalls_per_mib", 1),
         (targets.copied_share, 0.01),
-        (lambda run: run["fixed_read_bytes"] / run["received_bytes"], 0.01),
+        (targets.registered_share, 0.01),
     ]
     rows = [
-        [units.size(size), units.label(side), *(_cell(results, f"drivers/{size}", side, *column) for column in columns)]
-        for size in plan.DRIVER_SIZES
+        [title, units.label(side), *(_cell(results, case, side, *column) for column in columns)]
+        for case, title in plan.DRIVER_CASES.items()
         for side in plan.DRIVER_SIDES
     ]
     figures = ["GB/s", "System calls per MiB", "Payload copied, %", "Read into registered buffers, %"]
-    return _table(["Size", "Driver", *figures], rows)
+    return _table(["Case", "Driver", *figures], rows)
+
+
+def _ordinary(results: Results) -> str:
+    rows = [
+        [transport, "Buffered sockets" if side == "socket" else units.label(side)]
+        + [_cell(results, f"ordinary/{transport}-{work}", side, RATE, MILLION) for work in plan.ORDINARY_WORK]
+        for transport in plan.TRANSPORTS
+        for side in plan.ORDINARY_SIDES
+    ]
+    return _table(["Transport", "Side", *plan.ORDINARY_WORK.values()], rows)
 
 
 def _neighbours(results: Results) -> str:
@@ -210,7 +221,7 @@ def _hardware(results: Results) -> str:
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
-    "targets": _targets,
+    "targets": lambda results: of_targets(results, targets.MAIN),
     "sizes": _sizes,
     "channels": _channels,
     "growth": _growth,
@@ -219,8 +230,12 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "paced": _paced,
     "processes": _processes,
     "link": _link,
+    "driver-targets": lambda results: of_targets(results, targets.DRIVERS),
     "drivers": _drivers,
-    "neighbour-targets": lambda results: _targets(results, targets.NEIGHBOURS),
+    "network-targets": lambda results: of_targets(results, targets.NETWORK),
+    "ordinary-targets": lambda results: of_targets(results, targets.ORDINARY),
+    "ordinary": _ordinary,
+    "neighbour-targets": lambda results: of_targets(results, targets.NEIGHBOURS),
     "neighbours": _neighbours,
     "hardware": _hardware,
 }

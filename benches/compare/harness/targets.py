@@ -17,6 +17,10 @@ def copied_share(run: Report) -> float:
     return run["copied_bytes"] / (run["records"] * run["size"])
 
 
+def registered_share(run: Report) -> float:
+    return run["fixed_read_bytes"] / run["received_bytes"]
+
+
 def link_share(run: Report) -> float:
     return run["bytes_per_second"] / network.LINK_BYTES_PER_SECOND
 
@@ -48,7 +52,7 @@ class Target:
 
 def _versus(title: str, case: str, key: str, bounds: dict[str, float], side: str = "tidegate") -> Iterator[Target]:
     for peer, bound in bounds.items():
-        yield Target(title, units.label(peer), (case, side, key), (case, peer, key), bound, at_least=key == RATE)
+        yield Target(title, units.label(peer), (case, side, key), (case, peer, key), bound, at_least=key in (RATE, BYTE_RATE))
 
 
 def _size(transport: str, size: int, **bounds: float) -> Iterator[Target]:
@@ -110,23 +114,46 @@ def _neighbours() -> Iterator[Target]:
     yield Target(title, "A socket", ours, socket, 1.2, at_least=False)
 
 
+def _drivers() -> Iterator[Target]:
+    uring, poll = plan.DRIVER_SIDES
+    for case, title in plan.DRIVER_CASES.items():
+        yield from _versus(title, case, RATE, {poll: 1.1 if case == "drivers/64-peers" else 1}, uring)
+    yield from _versus("Round trip, default wait, p50", "drivers/latency", "p50_ns", {poll: 1}, uring)
+    peers = ("drivers/64-peers", uring)
+    yield Target("64 peers, read into registered buffers", "All reads", (*peers, registered_share), None, 0.9, True)
+    yield Target("64 peers, bytes copied", "The payload", (*peers, copied_share), None, 0.05, at_least=False)
+    title = "256 connections, system calls per MiB"
+    yield from _versus(title, "drivers/256-connections", "syscalls_per_mib", {poll: 0.25}, uring)
+
+
+def _against_itself(title: str, against: str, case: str, side: str, bound: float) -> Target:
+    return Target(title, against, (case, side, BYTE_RATE), (case, "tidegate", BYTE_RATE), bound, at_least=True)
+
+
+def _ordinary(transport: str) -> Iterator[Target]:
+    for side, bound in (("tidegate-async", 0.8), ("tidegate-stream", 0.35)):
+        title = f"{transport}, 64 B, {units.label(side)}"
+        yield from _versus(title, f"ordinary/{transport}-64", RATE, {"tidegate-blocking": bound}, side)
+
+
 MAIN = [
-    *_size("shm", 8, flink=10, aeron=3),
-    *_size("shm", 64, flink=4, aeron=2),
-    *_size("shm", 1024, flink=1.25, aeron=1.25),
-    *_size("shm", 32768, flink=4, aeron=1.4, ring=0.75),
-    *_channels("shm", 8, flink=5),
-    *_channels("shm", 64, flink=8),
-    *_versus("shm round trip, spinning, p50", "latency/shm", "p50_ns", {"aeron": 0.8}, "tidegate-spin"),
+    *_size("shm", 8, flink=15, aeron=3),
+    *_size("shm", 64, flink=12, aeron=2, ring=0.6),
+    *_size("shm", 1024, flink=1.25, aeron=2, ring=0.8),
+    *_size("shm", 32768, flink=4, aeron=2, ring=0.9),
+    *_channels("shm", 8, flink=10),
+    *_channels("shm", 64, flink=10),
+    *_versus("shm round trip, spinning, p50", "latency/shm", "p50_ns", {"aeron": 1}, "tidegate-spin"),
     *_versus("shm round trip, spinning, p99", "latency/shm", "p99_ns", {"aeron": 1}, "tidegate-spin"),
-    *_versus("shm round trip, default wait, p50", "latency/shm", "p50_ns", {"flink": 0.05}),
-    *_size("tcp", 8, flink=4),
-    *_size("tcp", 64, flink=2.5),
-    *_size("tcp", 1024, flink=2.5, socket=0.7),
-    *_size("tcp", 32768, flink=2.5, socket=0.7),
+    *_versus("shm round trip, spinning, p99.9", "latency/shm", "p999_ns", {"aeron": 1.5}, "tidegate-spin"),
+    *_versus("shm round trip, default wait, p50", "latency/shm", "p50_ns", {"flink": 0.05, "aeron": 1.1}),
+    *_size("tcp", 8, flink=6),
+    *_size("tcp", 64, flink=4),
+    *_size("tcp", 1024, flink=2.5, socket=0.95),
+    *_size("tcp", 32768, flink=2.5, socket=0.95),
     *_channels("tcp", 64, flink=4),
-    *_versus("tcp round trip, spinning, p50", "latency/tcp", "p50_ns", {"socket-polled": 1.4}, "tidegate-spin"),
-    *_versus("tcp round trip, default wait, p50", "latency/tcp", "p50_ns", {"flink": 0.5}),
+    *_versus("tcp round trip, spinning, p50", "latency/tcp", "p50_ns", {"socket-polled": 1.2}, "tidegate-spin"),
+    *_versus("tcp round trip, default wait, p50", "latency/tcp", "p50_ns", {"flink": 0.4, "socket": 1}),
     *_memory("shm"),
     *_memory("tcp"),
     Target("1 Gbit/s link, 32 KiB", "The link", ("link/throughput", "tidegate", link_share), None, 0.9, at_least=True),
@@ -134,7 +161,15 @@ MAIN = [
 ]
 GROWTH = [target for transport in plan.TRANSPORTS for target in _growth(transport)]
 NEIGHBOURS = list(_neighbours())
-ALL = MAIN + GROWTH + NEIGHBOURS
+DRIVERS = list(_drivers())
+NETWORK = [
+    *_versus("TLS, 32 KiB", "network/tls", BYTE_RATE, {"rustls": 0.8, "flink-tls": 2}, "tidegate-tls"),
+    _against_itself("LZ4, log lines", "Itself, uncompressed", "network/logs", "tidegate-lz4", 2.5),
+    _against_itself("LZ4, noise", "Itself, uncompressed", "network/noise", "tidegate-lz4", 0.95),
+    _against_itself("4 connections", "Itself, on one", "network/flows", "tidegate-4-connections", 3),
+]
+ORDINARY = [target for transport in plan.TRANSPORTS for target in _ordinary(transport)]
+ALL = MAIN + GROWTH + NEIGHBOURS + DRIVERS + NETWORK + ORDINARY
 
 
 def as_json(results: Results) -> list[dict[str, object]]:

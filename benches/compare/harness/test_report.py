@@ -30,12 +30,12 @@ class Report(unittest.TestCase):
         return {row["against"]: (row["ratio"], row["verdict"]) for row in rows if row["case"] == title}
 
     def test_a_rate_is_judged_by_the_ratio_of_medians(self) -> None:
-        self.store("sizes/shm-8", targets.RATE, tidegate=[1, 100, 900], flink=[9, 10, 50], aeron=[40, 40, 1])
-        self.assertEqual(self.judged("shm, 8 B"), {"Flink": (10, "met"), "Aeron": (2.5, "short")})
+        self.store("sizes/shm-8", targets.RATE, tidegate=[1, 150, 900], flink=[9, 10, 50], aeron=[60, 60, 1])
+        self.assertEqual(self.judged("shm, 8 B"), {"Flink": (15, "met"), "Aeron": (2.5, "short")})
 
     def test_a_longer_round_trip_is_short(self) -> None:
-        self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100])
-        self.assertEqual(self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short")})
+        self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100], socket=[60])
+        self.assertEqual(self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short"), "Bare socket": (1, "met")})
 
     def test_a_channel_beside_neighbours_is_judged_against_a_socket_only_with_delay(self) -> None:
         rates: dict[str, list[float]] = {"tidegate": [100], "tidegate-stalled-10": [75], "socket": [150]}

@@ -25,6 +25,7 @@ enum Side {
     Iceoryx2,
     Rtrb,
     Ring,
+    Rustls,
     Socket,
 }
 
@@ -66,6 +67,9 @@ struct Options {
     /// Spin on `poll`, which takes no lock on the socket, before each `read`.
     #[arg(long, requires = "busy_poll")]
     readiness: bool,
+    /// The buffer between the socket and rustls, which by itself reads about one TLS record at a time.
+    #[arg(long, default_value_t = 0)]
+    read_ahead_bytes: usize,
     /// Where the socket's near end listens.
     #[arg(long, default_value_t = Ipv4Addr::LOCALHOST)]
     listen: Ipv4Addr,
@@ -91,7 +95,8 @@ fn run<R: Record>(options: &Options) -> Result<Value> {
         (Side::Rtrb, _) => sides::rtrb::run::<R>(options),
         (Side::Ring, Test::Throughput) => sides::ring::run::<R>(options),
         (Side::Ring, Test::Latency) => sides::mailbox::run::<R>(options),
-        (Side::Socket, _) => sides::socket::run::<R>(options),
+        (Side::Rustls, _) => sides::rustls::run::<R>(options),
+        (Side::Socket, _) => sides::socket::run::<R, _, _>(options, Ok, Ok),
     }
 }
 

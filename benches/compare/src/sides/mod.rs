@@ -5,6 +5,7 @@ pub mod iceoryx2;
 pub mod mailbox;
 pub mod ring;
 pub mod rtrb;
+pub mod rustls;
 pub mod socket;
 
 use std::fs::File;

@@ -16,25 +16,26 @@ use crate::far_end::Child;
 use crate::measure::{self, Endpoint};
 use crate::work::{Checker, Record, Writer};
 
-struct Socket<R> {
-    stream: TcpStream,
+struct Socket<R, S> {
+    stream: S,
+    /// The socket beneath `stream`, if reads first spin on its readiness.
+    polled: Option<TcpStream>,
     outgoing: Vec<R>,
     incoming: Vec<R>,
     /// The start of a record whose rest is still to come.
     incoming_bytes: usize,
-    readiness: bool,
 }
 
-impl<R: Record> Socket<R> {
-    fn new(stream: TcpStream, options: &Options) -> Result<Self> {
-        stream.set_nodelay(true)?;
-        stream.set_nonblocking(options.busy_poll)?;
+impl<R: Record, S> Socket<R, S> {
+    fn new(socket: TcpStream, wrap: impl FnOnce(TcpStream) -> Result<S>, options: &Options) -> Result<Self> {
+        socket.set_nodelay(true)?;
+        socket.set_nonblocking(options.busy_poll)?;
         Ok(Self {
-            stream,
+            polled: options.readiness.then(|| socket.try_clone()).transpose()?,
+            stream: wrap(socket)?,
             outgoing: vec![R::zeroed(); options.batch_records()],
             incoming: vec![R::zeroed(); options.batch_records()],
             incoming_bytes: 0,
-            readiness: options.readiness,
         })
     }
 }
@@ -48,20 +49,20 @@ fn moved(result: std::io::Result<usize>) -> Result<usize> {
     }
 }
 
-impl<R: Record> Endpoint for Socket<R> {
+impl<R: Record, S: Read + Write> Endpoint for Socket<R, S> {
     fn send(&mut self, count: usize, writer: &mut Writer) -> Result<()> {
         writer.fill_all(&mut self.outgoing[..count]);
         let mut rest: &[u8] = cast_slice(&self.outgoing[..count]);
         while !rest.is_empty() {
             rest = &rest[moved(self.stream.write(rest))?..];
         }
-        Ok(())
+        Ok(self.stream.flush()?)
     }
 
     fn receive(&mut self, checker: &mut Checker) -> Result<()> {
         while self.incoming_bytes < size_of::<R>() {
-            while self.readiness
-                && poll(&mut [PollFd::new(self.stream.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? == 0
+            while let Some(socket) = &self.polled
+                && poll(&mut [PollFd::new(socket.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO)? == 0
             {
             }
             let room = &mut cast_slice_mut(&mut self.incoming)[self.incoming_bytes..];
@@ -76,16 +77,21 @@ impl<R: Record> Endpoint for Socket<R> {
     }
 }
 
-pub fn run<R: Record>(options: &Options) -> Result<Value> {
+/// `near` and `far` make each end's stream of its socket.
+pub fn run<R: Record, Near: Read + Write, Far: Read + Write>(
+    options: &Options,
+    near: impl FnOnce(TcpStream) -> Result<Near>,
+    far: impl FnOnce(TcpStream) -> Result<Far>,
+) -> Result<Value> {
     let listener = TcpListener::bind((options.listen, 0))?;
     let address = listener.local_addr()?;
     let far = Child::fork(|| {
         if let Some(path) = &options.far_namespace {
             setns(File::open(path)?, CloneFlags::CLONE_NEWNET)?;
         }
-        measure::far(options, Socket::<R>::new(TcpStream::connect(address)?, options)?)
+        measure::far(options, Socket::<R, _>::new(TcpStream::connect(address)?, far, options)?)
     })?;
-    let mut end = Socket::<R>::new(listener.accept()?.0, options)?;
+    let mut end = Socket::<R, _>::new(listener.accept()?.0, near, options)?;
     let report = measure::near(options, &mut end);
     // First, or it would complain of the closed connection.
     drop(far);

@@ -3,20 +3,18 @@
 //! `benches/compare/run neighbours` starts this program once per run. The neighbours always open
 //! first, on the same two nodes, and every setting that has no option here is the default.
 
-mod nodes;
 mod round_trip;
 mod stream;
 
-use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
-use tidegate::{ErrorKind, Event, Partition};
+use tidegate::{ErrorKind, Event, Node, NodeBuilder, Partition};
+use tidegate_benches::nodes::{self, Nodes, RunOptions, seconds};
 
-use nodes::Nodes;
-use stream::Reader;
+use stream::{Reader, produce};
 
 const BULK_RECORD_BYTES: usize = 32 << 10;
 const SMALL_RECORD_BYTES: usize = 64;
@@ -26,28 +24,14 @@ const WATERMARKED_RECORD_BYTES: usize = 100;
 struct Options {
     #[command(subcommand)]
     case: Case,
-    /// Use shared memory instead of TCP.
-    #[arg(long, global = true)]
-    shm: bool,
-    /// Where the producing node listens.
-    #[arg(long, global = true, default_value = "127.0.0.1")]
-    far_host: String,
-    /// Where the consuming node listens.
-    #[arg(long, global = true, default_value = "127.0.0.1")]
-    near_host: String,
-    /// The network namespace of the producing node, as `/proc/PID/ns/net`.
-    #[arg(long, global = true)]
-    far_namespace: Option<PathBuf>,
+    #[command(flatten)]
+    run: RunOptions,
     /// Each node's memory budget.
     #[arg(long, global = true)]
     budget_mib: Option<usize>,
     /// Seconds in which a neighbour fills up, or reaches its full speed.
     #[arg(long, global = true, default_value = "0.05", value_parser = seconds)]
     settle: Duration,
-    #[arg(long, global = true, default_value = "0.2", value_parser = seconds)]
-    warmup: Duration,
-    #[arg(long = "seconds", global = true, default_value = "1", value_parser = seconds)]
-    length: Duration,
 }
 
 #[derive(Clone, Copy, Subcommand)]
@@ -85,10 +69,6 @@ enum Case {
     },
 }
 
-fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
-}
-
 fn gates(nodes: &Nodes, options: &Options, [idle, stalled, stopped]: [usize; 3]) -> Result<Value> {
     let open = |kind, count| -> Result<Vec<_>> {
         (0..count).map(|index| nodes.channel(&format!("{kind}-{index}"))).collect()
@@ -98,11 +78,11 @@ fn gates(nodes: &Nodes, options: &Options, [idle, stalled, stopped]: [usize; 3])
     idle.iter().chain(&stalled).chain(&stopped).try_for_each(|(_, gate)| nodes::await_open(gate))?;
     let mut unread = Vec::new();
     for (partition, gate) in stalled {
-        nodes.produce(partition, BULK_RECORD_BYTES);
+        produce(nodes, partition, BULK_RECORD_BYTES);
         unread.push(gate);
     }
     for (partition, mut gate) in stopped {
-        nodes.produce(partition, BULK_RECORD_BYTES);
+        produce(nodes, partition, BULK_RECORD_BYTES);
         Reader::new(BULK_RECORD_BYTES).read_for(&mut gate, options.settle)?;
         unread.push(gate);
     }
@@ -110,8 +90,8 @@ fn gates(nodes: &Nodes, options: &Options, [idle, stalled, stopped]: [usize; 3])
         std::thread::sleep(options.settle);
     }
     let (partition, mut gate) = nodes.channel("healthy")?;
-    nodes.produce(partition, BULK_RECORD_BYTES);
-    let report = Reader::new(BULK_RECORD_BYTES).measure(&mut gate, options);
+    produce(nodes, partition, BULK_RECORD_BYTES);
+    let report = Reader::new(BULK_RECORD_BYTES).measure(&mut gate, &options.run);
     // Closing a gate would fail its writer's thread.
     std::mem::forget((gate, unread));
     report
@@ -145,8 +125,8 @@ fn siblings(nodes: &Nodes, options: &Options, siblings: usize, stalled: usize) -
     fill(options.settle, || {
         (1..=stalled).try_fold(false, |any, index| Ok(offer(&mut partition, index)? | any))
     })?;
-    nodes.produce(partition, SMALL_RECORD_BYTES);
-    let report = Reader::new(SMALL_RECORD_BYTES).measure(&mut gate, options);
+    produce(nodes, partition, SMALL_RECORD_BYTES);
+    let report = Reader::new(SMALL_RECORD_BYTES).measure(&mut gate, &options.run);
     std::mem::forget((gate, unread));
     report
 }
@@ -167,12 +147,14 @@ fn capacity(nodes: &Nodes, options: &Options, watermark_every: Option<u64>) -> R
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    let nodes = Nodes::start(&options, !matches!(options.case, Case::RoundTrip { .. }))?;
+    let budget_bytes = options.budget_mib.map(|mib| mib << 20);
+    let builder = || budget_bytes.into_iter().fold(Node::builder(), NodeBuilder::memory_budget_bytes);
+    let nodes = Nodes::start(&options.run, !matches!(options.case, Case::RoundTrip { .. }), builder)?;
     let report = match options.case {
         Case::Gates { idle, stalled, stopped } => gates(&nodes, &options, [idle, stalled, stopped]),
         Case::Siblings { siblings: count, stalled } => siblings(&nodes, &options, count, stalled),
         Case::Capacity { watermark_every } => capacity(&nodes, &options, watermark_every),
-        Case::RoundTrip { socket } => round_trip::measure(&nodes, &options, socket),
+        Case::RoundTrip { socket } => round_trip::measure(&nodes, &options.run, socket),
     }?;
     println!("{report}");
     // The writers never end, and shutting the nodes down would fail them.

@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use tidegate::{Flush, Gate, Item, Partition};
+use tidegate_benches::nodes::{Nodes, RunOptions};
 use tidegate_benches::percentile;
 
-use crate::nodes::Nodes;
-use crate::stream::Reader;
-use crate::{BULK_RECORD_BYTES, Options, SMALL_RECORD_BYTES};
+use crate::stream::{Reader, produce};
+use crate::{BULK_RECORD_BYTES, SMALL_RECORD_BYTES};
 
 /// Between two round trips. Without it, hundreds would fall into any moment in which the link's
 /// queue is empty, and make the median.
@@ -55,7 +55,7 @@ impl Endpoint for (Partition, Gate) {
 }
 
 /// The near and the far end.
-fn sockets(nodes: &Nodes, options: &Options) -> Result<[TcpStream; 2]> {
+fn sockets(nodes: &Nodes, options: &RunOptions) -> Result<[TcpStream; 2]> {
     let listener = nodes.far(|_| Ok(TcpListener::bind((&*options.far_host, 0))?))?;
     let ends = [TcpStream::connect(listener.local_addr()?)?, listener.accept()?.0];
     ends.iter().try_for_each(|end| end.set_nodelay(true))?;
@@ -73,7 +73,7 @@ fn channels(nodes: &Nodes) -> Result<[(Partition, Gate); 2]> {
     Ok([(questions, nodes.gate("answers", 0..1)?), far])
 }
 
-pub fn measure(nodes: &Nodes, options: &Options, on_socket: bool) -> Result<Value> {
+pub fn measure(nodes: &Nodes, options: &RunOptions, on_socket: bool) -> Result<Value> {
     if on_socket {
         run(nodes, options, sockets(nodes, options)?)
     } else {
@@ -81,10 +81,10 @@ pub fn measure(nodes: &Nodes, options: &Options, on_socket: bool) -> Result<Valu
     }
 }
 
-fn run<E: Endpoint>(nodes: &Nodes, options: &Options, [mut near, mut far]: [E; 2]) -> Result<Value> {
+fn run<E: Endpoint>(nodes: &Nodes, options: &RunOptions, [mut near, mut far]: [E; 2]) -> Result<Value> {
     static BULK_RECORDS: AtomicU64 = AtomicU64::new(0);
     let (partition, mut gate) = nodes.channel("bulk")?;
-    nodes.produce(partition, BULK_RECORD_BYTES);
+    produce(nodes, partition, BULK_RECORD_BYTES);
     let bulk = std::thread::spawn(move || -> Result<()> {
         let mut reader = Reader::new(BULK_RECORD_BYTES);
         loop {

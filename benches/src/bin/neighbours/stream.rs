@@ -6,15 +6,19 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 use tidegate::{Gate, Item, Partition};
-
-use crate::Options;
+use tidegate_benches::nodes::{Nodes, RunOptions};
 
 /// The records that one filling of the ramp serves.
 const RAMP_RECORDS: usize = 1024;
 
+/// Writes to subpartition 0 without end, on a thread at the far end.
+pub fn produce(nodes: &Nodes, partition: Partition, size_bytes: usize) {
+    nodes.spawn_far(move || write_forever(partition, size_bytes));
+}
+
 /// Writes records of `size_bytes`, a multiple of 8, to subpartition 0 until that fails. As in
 /// `tidegate perf`, each is cut from a ramp of consecutive words, and `write` stores every word.
-pub fn write_forever(mut partition: Partition, size_bytes: usize) -> Result<()> {
+fn write_forever(mut partition: Partition, size_bytes: usize) -> Result<()> {
     let (mut ramp, mut first) = (vec![0; size_bytes + RAMP_RECORDS * 8], 0);
     loop {
         for (word, value) in ramp.as_chunks_mut().0.iter_mut().zip(first..) {
@@ -62,7 +66,7 @@ impl Reader {
     }
 
     /// Reads through the warm-up, and then through the part that counts.
-    pub fn measure(&mut self, gate: &mut Gate, options: &Options) -> Result<Value> {
+    pub fn measure(&mut self, gate: &mut Gate, options: &RunOptions) -> Result<Value> {
         self.read(gate)?;
         self.read_for(gate, options.warmup)?;
         let copied_before = gate.metrics().copied_bytes;

@@ -3,6 +3,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,9 +12,37 @@ use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity, setns
 use nix::unistd::Pid;
 use tidegate::{Address, Gate, Node, NodeBuilder, Partition};
 
-use crate::{Options, stream};
-
+/// What the nodes of a run prove to each other.
+pub const SECRET: &str = "benchmark";
 const THIS_THREAD: Pid = Pid::from_raw(0);
+
+/// Where the two nodes are, and how long a run lasts.
+#[derive(clap::Args)]
+pub struct RunOptions {
+    /// Use shared memory instead of TCP.
+    #[arg(long, global = true)]
+    pub shm: bool,
+    /// Where the producing node listens.
+    #[arg(long, global = true, default_value = "127.0.0.1")]
+    pub far_host: String,
+    /// Where the consuming node listens.
+    #[arg(long, global = true, default_value = "127.0.0.1")]
+    pub near_host: String,
+    /// The network namespace of the producing node, as `/proc/PID/ns/net`.
+    #[arg(long, global = true)]
+    pub far_namespace: Option<PathBuf>,
+    /// Seconds before the part that counts.
+    #[arg(long, global = true, default_value = "0.2", value_parser = seconds)]
+    pub warmup: Duration,
+    /// Seconds in the part that counts.
+    #[arg(long = "seconds", global = true, default_value = "1", value_parser = seconds)]
+    pub length: Duration,
+}
+
+/// Parses a number of seconds.
+pub fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
 
 /// Where one end's threads run.
 struct Place {
@@ -48,21 +77,16 @@ impl Place {
 pub struct Nodes {
     far_place: Arc<Place>,
     far: Node,
+    /// The consuming node.
     pub near: Node,
-    far_address: Address,
+    /// Where the near node finds the far one.
+    pub far_address: Address,
 }
 
 impl Nodes {
     /// If `pinned`, each end gets one CPU, and the calling thread stays on the near end's.
-    pub fn start(options: &Options, pinned: bool) -> Result<Self> {
-        let builder = || {
-            let builder = Node::builder().secret("neighbours");
-            options
-                .budget_mib
-                .map(|mib| mib << 20)
-                .into_iter()
-                .fold(builder, NodeBuilder::memory_budget_bytes)
-        };
+    pub fn start(options: &RunOptions, pinned: bool, builder: impl Fn() -> NodeBuilder + Sync) -> Result<Self> {
+        let builder = || builder().secret(SECRET);
         let namespace = options.far_namespace.as_ref().map(File::open).transpose()?;
         let far_place = Arc::new(Place::new(pinned.then_some(0), namespace)?);
         let far = far_place.run(|| Ok(builder().listen(format!("{}:0", options.far_host)).start()?))?;
@@ -93,11 +117,7 @@ impl Nodes {
         });
     }
 
-    /// Writes to subpartition 0 without end.
-    pub fn produce(&self, partition: Partition, size_bytes: usize) {
-        self.spawn_far(move || stream::write_forever(partition, size_bytes));
-    }
-
+    /// A near gate that reads these subpartitions of a far partition.
     pub fn gate(&self, partition: &str, subpartitions: Range<usize>) -> Result<Gate> {
         let add = |gate: tidegate::GateBuilder, index| gate.channel(&self.far_address, partition, index);
         Ok(subpartitions.fold(self.near.gate(), add).open()?)
@@ -117,5 +137,5 @@ pub fn await_open(gate: &Gate) -> Result<()> {
         }
         std::thread::sleep(Duration::from_millis(1));
     }
-    anyhow::bail!("a neighbour's channel did not open")
+    anyhow::bail!("a channel did not open")
 }
