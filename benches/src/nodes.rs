@@ -85,7 +85,11 @@ pub struct Nodes {
 
 impl Nodes {
     /// If `pinned`, each end gets one CPU, and the calling thread stays on the near end's.
-    pub fn start(options: &RunOptions, pinned: bool, builder: impl Fn() -> NodeBuilder + Sync) -> Result<Self> {
+    pub fn start(
+        options: &RunOptions,
+        pinned: bool,
+        builder: impl Fn() -> NodeBuilder + Sync,
+    ) -> Result<Self> {
         let builder = || builder().secret(SECRET);
         let namespace = options.far_namespace.as_ref().map(File::open).transpose()?;
         let far_place = Arc::new(Place::new(pinned.then_some(0), namespace)?);

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use tidegate::{Driver, ErrorKind, Node};
+use tidegate::{Driver, ErrorKind, Item, Node};
 
 use crate::common::{Pair, Via, gate};
 use crate::deaths::{be_a_consumer, outlive_consumers};
@@ -20,6 +20,9 @@ use crate::support::stream::Stream;
 use crate::support::{
     APART, assert_error, assert_time_if_full, each, exchange, is_full, report, scaled, until,
 };
+
+/// The bit of the capability that exempts a process from the locked-memory limit.
+const CAP_IPC_LOCK: u64 = 1 << 14;
 
 #[test]
 fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
@@ -105,6 +108,39 @@ fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
             "limit {limit_bytes}: {registered_bytes} bytes registered, {polling} nodes poll"
         ));
     }
+}
+
+#[test]
+fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
+    let Some(role) = role() else {
+        return each(["limited", "exempt"], |role| Process::spawn(role).succeed());
+    };
+    let most_bytes = getrlimit(Resource::RLIMIT_MEMLOCK).unwrap().1.min(8 << 20);
+    setrlimit(Resource::RLIMIT_MEMLOCK, most_bytes, most_bytes).unwrap();
+    if role[0] == "limited" && nix::unistd::geteuid().is_root() {
+        become_user(60_200);
+    }
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let capabilities = status.lines().find_map(|line| line.strip_prefix("CapEff:\t")).unwrap();
+    let is_first_namespace = std::fs::read_to_string("/proc/self/uid_map").unwrap().contains("4294967295");
+    let is_exempt = is_first_namespace && u64::from_str_radix(capabilities, 16).unwrap() & CAP_IPC_LOCK != 0;
+
+    // Each of these gates keeps four slabs in use.
+    let pair = Pair::new(Via::Uring);
+    let mut kept = Vec::new();
+    for name in ["a", "b", "c"] {
+        let (mut partition, mut gate) = (pair.producer.partition(name).open().unwrap(), pair.gate(name, 1));
+        for index in 0..150 {
+            partition.write(0, &[index; 30_000]).unwrap();
+            partition.flush();
+            let Some(Item::Records(records)) = gate.next().unwrap() else { panic!("the stream ended") };
+            kept.push((index, records.keep(records.iter().next().unwrap())));
+        }
+    }
+    assert!(kept.iter().all(|(index, record)| record[..] == [*index; 30_000]));
+    let metrics = pair.consumer.metrics();
+    assert_eq!(metrics.registered_bytes > 6 << 20, is_exempt, "{metrics:?}");
+    assert!(!is_exempt || metrics.fixed_read_bytes > metrics.received_bytes / 10 * 9, "{metrics:?}");
 }
 
 #[test]

@@ -4,12 +4,13 @@ use std::io;
 use std::net::TcpStream;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
 use tidegate_shm::Doorbell;
 
+use super::busy_poll::BusyPoll;
 use super::mailbox::IoEvent;
 use super::slabs::RecvSlabs;
 use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
@@ -17,11 +18,6 @@ use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals};
 use crate::{Error, ErrorExt, Escaped, NodeState, limits, lock};
-
-/// A read this large is part of a stream, whose next bytes are probably on their way.
-const STREAM_READ_BYTES: usize = 32 << 10;
-/// How long the thread polls for those. A sleep would cost whoever delivers them a wake-up.
-const STREAM_POLL: Duration = Duration::from_micros(50);
 
 /// What the control thread asks of an I/O thread.
 pub(super) enum IoCommand {
@@ -67,7 +63,7 @@ pub(super) struct IoLoop {
     registered_bytes: u64,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
-    poll_until: Option<Instant>,
+    busy_poll: BusyPoll,
 }
 
 impl IoLoop {
@@ -85,7 +81,7 @@ impl IoLoop {
             registered_bytes: 0,
             next_tick: None,
             stop_by: None,
-            poll_until: None,
+            busy_poll: BusyPoll::default(),
         }
     }
 
@@ -99,11 +95,11 @@ impl IoLoop {
 
     /// `None` if the connection is gone, else whether it waits for its socket to drain.
     pub(super) fn is_blocked(&self, id: ConnectionId) -> Option<bool> {
-        self.connections.get(&id).map(|connection| connection.blocked)
+        self.connections.get(&id).map(TcpConnection::awaits_room)
     }
 
     pub(super) fn on_writable(&mut self, id: ConnectionId) {
-        self.connections.get_mut(&id).into_iter().for_each(|connection| connection.blocked = false);
+        self.connections.get_mut(&id).into_iter().for_each(TcpConnection::on_writable);
     }
 
     /// Takes commands and signals. False if there were none.
@@ -123,6 +119,7 @@ impl IoLoop {
                     if let Some(connection) = self.connections.get_mut(id) =>
                 {
                     connection.protocol.on_flushed(*channel);
+                    self.busy_poll.on_flushed();
                 }
                 Some(EntryUse::Consumed(id, channel))
                     if let Some(connection) = self.connections.get_mut(id) =>
@@ -183,11 +180,11 @@ impl IoLoop {
         self.entries[entry] = meaning;
     }
 
-    /// Counts slabs that the driver has registered, for as long as this lives.
+    /// Reports the slabs that the driver has registered, for as long as this lives.
     #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver registers"))]
-    pub(super) fn count_registered(&mut self, bytes: usize) {
-        self.registered_bytes += bytes as u64;
-        self.node.counters.registered_bytes.fetch_add(bytes as u64, Relaxed);
+    pub(super) fn set_registered_bytes(&mut self, bytes: usize) {
+        let old_bytes = std::mem::replace(&mut self.registered_bytes, bytes as u64);
+        self.node.counters.registered_bytes.fetch_add(self.registered_bytes.wrapping_sub(old_bytes), Relaxed);
     }
 
     /// Writes one batch on each connection that is `due`. True if any has more that it could write at once.
@@ -258,8 +255,8 @@ impl IoLoop {
             return Ok(());
         };
         let (now, counters) = (Instant::now(), &self.node.counters);
-        if len >= STREAM_READ_BYTES {
-            self.poll_until = Some(now + STREAM_POLL);
+        if protocol.is_receiving() {
+            self.busy_poll.on_read(len, now);
         }
         counters.received_bytes.fetch_add(len as u64, Relaxed);
         let mut wrapped = buffers.wrapped.get(..len).unwrap_or_default();
@@ -286,8 +283,7 @@ impl IoLoop {
 
     /// Whether the driver should give way to other threads and look again, and not sleep yet.
     pub(super) fn expects_more(&mut self) -> bool {
-        self.poll_until = self.poll_until.filter(|until| Instant::now() < *until);
-        self.poll_until.is_some()
+        self.busy_poll.is_on(Instant::now)
     }
 
     /// When [`IoLoop::tick`] is next due.

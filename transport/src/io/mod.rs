@@ -5,6 +5,7 @@
 //! [`io_thread`], which runs an [`io_loop`] under one of two drivers, [`uring`] or [`poll`].
 
 mod accept;
+mod busy_poll;
 mod call;
 pub(crate) mod control_thread;
 mod dial;

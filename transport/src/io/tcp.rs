@@ -10,6 +10,7 @@ use socket2::SockRef;
 use tidegate_shm::CloseOnFork;
 
 use crate::Result;
+use crate::node::tcp_stats;
 use crate::proto::{Connection, Pacer, PackingGovernor, RecvBuffer, Slices, Stream};
 
 /// A write with these neither blocks nor raises SIGPIPE.
@@ -50,7 +51,7 @@ pub(super) struct TcpConnection {
     pub(super) stream: Option<Box<dyn Stream>>,
     pub(super) lent: LentWrites,
     /// The socket is full, and the driver waits for it to drain.
-    pub(super) blocked: bool,
+    blocked: bool,
     /// The last byte is out, or no more can go. The reading side says when and why it is over.
     write_closed: bool,
     pub(super) next_tick: Instant,
@@ -92,6 +93,16 @@ impl TcpConnection {
     /// Whether it has something to write, and its socket may take it.
     pub(super) fn can_send(&self) -> bool {
         !self.blocked && !self.write_closed && self.wants_to_send()
+    }
+
+    /// Whether the driver should call [`TcpConnection::on_writable`] once the socket has room.
+    pub(super) fn awaits_room(&self) -> bool {
+        self.blocked || self.protocol.is_held_back()
+    }
+
+    pub(super) fn on_writable(&mut self) {
+        self.blocked = false;
+        self.protocol.resume();
     }
 
     /// Makes the next batch of frames.
@@ -156,7 +167,13 @@ impl TcpConnection {
             // nothing wrong, the peer misses the heartbeats and closes.
             Err(_) => self.write_closed = true,
         }
-        if let Some(bytes) = self.pacer.wrote(outcome.unwrap_or(0), self.blocked, Instant::now()) {
+        if self.pacer.is_below_socket_limit() {
+            self.protocol.hold_back();
+        }
+        let (len, full) = (outcome.unwrap_or(0), self.awaits_room());
+        if let Some(bytes) =
+            self.pacer.wrote(len, full, Instant::now(), || tcp_stats::round_trip(&self.socket))
+        {
             self.queue_at_most(bytes);
         }
     }

@@ -5,6 +5,7 @@
 //! socket down and awaiting its operations, and one that cannot be awaited is leaked.
 #![allow(unsafe_code)]
 
+mod registration;
 mod send_ring;
 mod sender;
 
@@ -22,22 +23,18 @@ use std::time::Instant;
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode, squeue};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use tidegate_shm::SlabPool;
-use tokio_uring::buf::fixed::FixedBufRegistry;
-use tokio_uring::buf::{IoBuf, IoBufMut};
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::io_loop::IoLoop;
 use super::tcp::ReadBuffers;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt};
+use registration::Registration;
 
 pub(super) const IS_BUILT: bool = true;
 
 /// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
-/// Leaves room for the rings under the common locked-memory limit of 8 MiB.
-const REGISTERED_BYTES: usize = 6 << 20;
 const ENTRIES: u32 = 64;
 
 /// What a runtime opens: its ring, and those of tokio with every feature on.
@@ -60,51 +57,6 @@ pub(super) fn probe() -> io::Result<()> {
     let spare = |_| EventFd::from_flags(EfdFlags::EFD_CLOEXEC);
     let room: Result<Vec<_>, _> = (1..RUNTIME_DESCRIPTORS).map(spare).collect();
     Ok(room.map(drop)?)
-}
-
-/// A slab's address, for the registry alone, which never reads or writes it.
-struct Registered(*mut u8, usize);
-
-// SAFETY: the slab does not move, and the I/O loop, which maps it, outlives the registry.
-unsafe impl IoBuf for Registered {
-    fn stable_ptr(&self) -> *const u8 {
-        self.0
-    }
-
-    fn bytes_init(&self) -> usize {
-        0
-    }
-
-    fn bytes_total(&self) -> usize {
-        self.1
-    }
-}
-
-// SAFETY: as above.
-unsafe impl IoBufMut for Registered {
-    fn stable_mut_ptr(&mut self) -> *mut u8 {
-        self.0
-    }
-
-    unsafe fn set_init(&mut self, _: usize) {}
-}
-
-/// Registers as many slabs as the locked-memory limit allows, and says how many.
-fn register(slabs: &SlabPool) -> (Option<FixedBufRegistry<Registered>>, usize) {
-    let most = slabs.slabs().min(REGISTERED_BYTES / slabs.slab_bytes());
-    for count in (1..=most).rev() {
-        let registry = FixedBufRegistry::new(
-            (0..count).map(|index| Registered(slabs.address(index), slabs.slab_bytes())),
-        );
-        if registry.register().is_ok() {
-            if count < most {
-                log!(INFO, "the locked-memory limit allows {count} of {most} registered buffers");
-            }
-            return (Some(registry), count);
-        }
-    }
-    log!(INFO, "the locked-memory limit allows no registered buffers; reads use plain ones");
-    (None, 0)
 }
 
 struct Outcome;
@@ -166,7 +118,7 @@ impl UringSocket {
     fn renew(
         &mut self,
         io_loop: &mut IoLoop,
-        registered: usize,
+        registration: &mut Registration,
         queued: &mut bool,
         cx: &mut Context<'_>,
     ) -> bool {
@@ -178,7 +130,7 @@ impl UringSocket {
         if self.read.is_none() {
             let (space, index) = io_loop.space(self.id, &mut self.buffers);
             let (start, len, index) =
-                (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| index < registered));
+                (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| registration.admits(index)));
             self.read_is_fixed = index.is_some();
             self.read = Some(submit(match index {
                 Some(index) => opcode::ReadFixed::new(fd, start, len, index as u16).build(),
@@ -223,7 +175,7 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
     let rung = crate::io::watch::eventfd(doorbell.fd())?;
     let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
     let mut sockets = Vec::<UringSocket>::new();
-    let (mut registration, mut sender) = (None, sender::Sender::new(io_loop));
+    let (mut registration, mut sender) = (Registration::default(), sender::Sender::new(io_loop));
     loop {
         let mut queued = false;
         let mut busy = poll_fn(|cx| {
@@ -244,15 +196,15 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
                     room: None,
                 });
             }
-            if let (None, Some(slabs)) = (&registration, &io_loop.slabs.pool) {
-                let count = registration.insert(register(slabs)).1;
-                io_loop.count_registered(count * slabs.slab_bytes());
-            }
             sockets.iter_mut().for_each(|socket| socket.complete(io_loop, cx));
             io_loop.tick(Instant::now());
             let busy = sender.send(io_loop)?;
-            let registered = registration.as_ref().map_or(0, |(_, count)| *count);
-            sockets.retain_mut(|socket| socket.renew(io_loop, registered, &mut queued, cx));
+            if let (true, Some(slabs)) = (registration.wants_to_grow(), &io_loop.slabs.pool)
+                && !sockets.iter().any(|socket| socket.read.is_some() && socket.read_is_fixed)
+            {
+                io_loop.set_registered_bytes(registration.grow(slabs)?);
+            }
+            sockets.retain_mut(|socket| socket.renew(io_loop, &mut registration, &mut queued, cx));
             Poll::Ready(io::Result::Ok(busy))
         })
         .await?;
@@ -295,6 +247,5 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
         })
         .await?;
     }
-    // The kernel would give the locked memory back only some time after the ring has closed.
-    registration.and_then(|(registry, _)| registry).map_or(Ok(()), |registry| registry.unregister())
+    registration.clear()
 }

@@ -1,9 +1,10 @@
-//! What the kernel knows of a node's TCP connections. It is asked only for a snapshot.
+//! What the kernel knows of a node's TCP connections.
 #![allow(unsafe_code)]
 
 use std::net::TcpStream;
 use std::os::fd::AsRawFd;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use foldhash::HashMap;
 
@@ -41,11 +42,20 @@ impl TcpStats {
     }
 }
 
-/// Zero where the kernel does not say.
 fn retransmits(socket: &TcpStream) -> u64 {
+    info(socket).tcpi_total_retrans.into()
+}
+
+/// The smoothed round trip, with the time that packets queue on their way.
+pub(crate) fn round_trip(socket: &TcpStream) -> Duration {
+    Duration::from_micros(info(socket).tcpi_rtt.into())
+}
+
+/// Zero where the kernel does not say.
+fn info(socket: &TcpStream) -> libc::tcp_info {
     let mut len = size_of::<libc::tcp_info>() as libc::socklen_t;
     // SAFETY: `tcp_info` holds only integers, so zero is a value of it. The kernel writes at most `len` bytes.
-    let info = unsafe {
+    unsafe {
         let mut info: libc::tcp_info = std::mem::zeroed();
         libc::getsockopt(
             socket.as_raw_fd(),
@@ -55,6 +65,5 @@ fn retransmits(socket: &TcpStream) -> u64 {
             &mut len,
         );
         info
-    };
-    info.tcpi_total_retrans.into()
+    }
 }

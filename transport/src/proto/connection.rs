@@ -41,6 +41,10 @@ pub struct Connection {
     outbound: HashMap<ChannelId, Outbound>,
     /// Served channels that may have something to send, in turn.
     to_visit: VecDeque<ChannelId>,
+    /// Those that had nothing when their turn last came. They get one turn ahead of `to_visit`.
+    to_visit_first: VecDeque<ChannelId>,
+    /// The channels in `to_visit` wait for [`Connection::resume`].
+    is_held_back: bool,
     /// Received channels that got a frame in the current read.
     touched: Vec<ChannelId>,
     send_queue: SendQueue,
@@ -60,6 +64,8 @@ impl Connection {
             inbound: HashMap::default(),
             outbound: HashMap::default(),
             to_visit: VecDeque::new(),
+            to_visit_first: VecDeque::new(),
+            is_held_back: false,
             touched: Vec::new(),
             send_queue: SendQueue::default(),
             batch_bytes: MOST_BYTES / 2,
@@ -115,6 +121,22 @@ impl Connection {
     /// Sets the size at which a batch of frames is closed.
     pub fn set_batch_bytes(&mut self, bytes: usize) {
         self.batch_bytes = bytes;
+    }
+
+    /// Makes the channels that are busy wait, so that a quiet one finds little in front of it. It does
+    /// nothing if there is no such pair.
+    pub fn hold_back(&mut self) {
+        self.is_held_back |= self.outbound.len() > 1 && !self.to_visit.is_empty();
+    }
+
+    /// Whether it waits for [`Connection::resume`].
+    pub fn is_held_back(&self) -> bool {
+        self.is_held_back
+    }
+
+    /// Ends a [`Connection::hold_back`].
+    pub fn resume(&mut self) {
+        self.is_held_back = false;
     }
 
     /// Whether it has ever served a channel that asks for compression.
@@ -176,7 +198,7 @@ impl Connection {
         if let Some(outbound) = self.outbound.get_mut(&channel)
             && !std::mem::replace(&mut outbound.queued, true)
         {
-            self.to_visit.push_back(channel);
+            self.to_visit_first.push_back(channel);
         }
     }
 
@@ -198,23 +220,30 @@ impl Connection {
 
     /// Whether there may be something to transmit after a [`Connection::fill_batch`].
     pub fn wants_to_send(&self) -> bool {
-        !self.send_queue.is_empty() || !(self.to_visit.is_empty() || self.closing)
+        let is_due = !self.to_visit_first.is_empty() || !(self.to_visit.is_empty() || self.is_held_back);
+        !self.send_queue.is_empty() || (is_due && !self.closing)
     }
 
     /// Queues frames of the served channels, in turn, until the batch is full. Returns the bytes of
     /// data that it added, counted unpacked.
     pub fn fill_batch(&mut self) -> Result<u64> {
         let before = self.send_queue.payload_bytes;
+        // A channel that is alone has nobody to make way for.
+        let turn_bytes = if self.outbound.len() > 1 { self.batch_bytes } else { limits::FRAME_BYTES };
         while !self.send_queue.is_full(self.batch_bytes) && !self.closing {
             // Packing takes time, in which nothing is written or read.
             if self.send_queue.payload_bytes - before >= MOST_BYTES as u64 {
                 break;
             }
-            let Some(channel) = self.to_visit.pop_front() else { break };
+            let next = self
+                .to_visit_first
+                .pop_front()
+                .or_else(|| self.to_visit.pop_front_if(|_| !self.is_held_back));
+            let Some(channel) = next else { break };
             let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) else {
                 continue;
             };
-            let more = outbound.visit(channel, &mut self.send_queue);
+            let more = outbound.visit(channel, &mut self.send_queue, turn_bytes);
             outbound.queued =
                 more.map_err(|fault| Error::protocol("a process that shares this partition", fault))?;
             if outbound.queued {

@@ -138,8 +138,14 @@ impl Outbound {
         }
     }
 
-    /// Queues at most one frame of the stream. False if the channel now waits for a signal.
-    pub(super) fn visit(&mut self, channel: ChannelId, queue: &mut SendQueue) -> Result<bool, Corrupt> {
+    /// Queues at most one frame of the stream. A chunk of several times `turn_bytes` is cut between its
+    /// records. False if the channel now waits for a signal.
+    pub(super) fn visit(
+        &mut self,
+        channel: ChannelId,
+        queue: &mut SendQueue,
+        turn_bytes: usize,
+    ) -> Result<bool, Corrupt> {
         if self.ended {
             return Ok(false);
         }
@@ -152,7 +158,7 @@ impl Outbound {
         }
         let queued = match self.current.as_ref().map(|current| current.info) {
             None => false,
-            Some(info) if info.tag == DATA => self.queue_data(channel, queue)?,
+            Some(info) if info.tag == DATA => self.queue_data(channel, queue, turn_bytes)?,
             Some(info) => self.queue_event(info, channel, queue),
         };
         if queued {
@@ -216,7 +222,12 @@ impl Outbound {
         true
     }
 
-    fn queue_data(&mut self, channel: ChannelId, queue: &mut SendQueue) -> Result<bool, Corrupt> {
+    fn queue_data(
+        &mut self,
+        channel: ChannelId,
+        queue: &mut SendQueue,
+        turn_bytes: usize,
+    ) -> Result<bool, Corrupt> {
         let Some(current) = &mut self.current else { return Ok(false) };
         let rest = &self.reader.bytes()[current.framed_bytes..];
         let credit = self.limit.saturating_sub(self.sent + FRAME_COST_BYTES);
@@ -235,9 +246,9 @@ impl Outbound {
         }
         let alignment = current.info.alignment;
         let (mut len, mut records) = (rest.len(), current.info.records);
-        if current.part_bytes == 0 && room < rest.len() {
+        if current.part_bytes == 0 && room.min(2 * turn_bytes) < rest.len() {
             (len, records) = (0, 0);
-            loop {
+            while len < rest.len().min(turn_bytes) {
                 let record =
                     record::split(&rest[len..], alignment).ok_or(Corrupt("a record overruns its buffer"))?;
                 let end = rest.len() - record.rest.len();

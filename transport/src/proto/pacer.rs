@@ -2,13 +2,17 @@
 //!
 //! A quiet channel's frame waits behind whatever is in the socket and in the batch. A fast link
 //! needs a long queue to keep its system calls few, and a slow one a short queue to keep that wait
-//! short. So the queue is a span of time, at the rate that the connection has shown.
+//! short. So the queue is a span of time, at the rate that the connection has shown. On a long link
+//! that span is a small part of the round trip, which every frame needs anyway.
 
 use std::time::{Duration, Instant};
 
-const QUEUE_TIME: Duration = Duration::from_millis(1);
+const LEAST_QUEUE_TIME: Duration = Duration::from_micros(250);
+const ROUND_TRIP_DIVISOR: u32 = 10;
 const SAMPLE_TIME: Duration = Duration::from_millis(20);
-const LEAST_BYTES: usize = 64 << 10;
+const LEAST_BYTES: usize = 32 << 10;
+/// Linux fills a packet of this size whatever the limit on unsent bytes.
+const PACKET_BYTES: usize = 64 << 10;
 pub(super) const MOST_BYTES: usize = 1 << 20;
 
 /// Follows the rate of one connection's writes.
@@ -31,14 +35,26 @@ impl Pacer {
         self.queue_bytes
     }
 
+    /// Whether the socket would take more than that. Then the sender must wait for room by itself.
+    pub fn is_below_socket_limit(&self) -> bool {
+        self.queue_bytes <= PACKET_BYTES
+    }
+
     /// Counts a write of `len` bytes, or one that found the socket `full`. Returns a new limit.
-    pub fn wrote(&mut self, len: usize, full: bool, now: Instant) -> Option<usize> {
+    pub fn wrote(
+        &mut self,
+        len: usize,
+        full: bool,
+        now: Instant,
+        round_trip: impl FnOnce() -> Duration,
+    ) -> Option<usize> {
         (self.sent_bytes, self.was_full) = (self.sent_bytes + len, self.was_full || full);
         let elapsed = now - self.since;
         if elapsed < SAMPLE_TIME {
             return None;
         }
-        let shown_bytes = (self.sent_bytes as f64 * QUEUE_TIME.div_duration_f64(elapsed)) as usize;
+        let queue_time = LEAST_QUEUE_TIME.max(round_trip() / ROUND_TRIP_DIVISOR);
+        let shown_bytes = (self.sent_bytes as f64 * queue_time.div_duration_f64(elapsed)) as usize;
         let old = self.queue_bytes;
         // One slow sample may be a pause at either end, so it takes off half at most.
         let floor = if self.was_full { (old / 2).max(LEAST_BYTES) } else { old };
@@ -53,17 +69,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn the_queue_shrinks_only_for_a_slow_link_and_grows_back_at_once() {
+    fn the_queue_shrinks_only_for_a_slow_and_short_link_and_grows_back_at_once() {
         let mut now = Instant::now();
         let mut pacer = Pacer::new(now);
-        let mut sample = |megabytes_per_second: usize, full| {
+        let mut sample = |megabytes_per_second: usize, full, round_trip_ms| {
             now += SAMPLE_TIME;
-            pacer.wrote(megabytes_per_second * 20_000, full, now);
+            pacer.wrote(megabytes_per_second * 20_000, full, now, || Duration::from_millis(round_trip_ms));
             pacer.queue_bytes() >> 10
         };
-        assert_eq!(sample(1, false), 1024);
-        assert_eq!([(); 4].map(|()| sample(120, true)), [512, 256, 128, 128]);
-        assert_eq!([(); 2].map(|()| sample(0, true)), [64, 64]);
-        assert_eq!(sample(3000, true), 1024);
+        assert_eq!(sample(1, false, 2), 1024);
+        assert_eq!([(); 6].map(|()| sample(120, true, 2)), [512, 256, 128, 64, 32, 32]);
+        assert_eq!(sample(0, true, 2), 32);
+        assert_eq!(sample(120, true, 20), 256);
+        assert_eq!(sample(3000, true, 0), 1024);
     }
 }

@@ -9,3 +9,4 @@ mod properties;
 mod retries;
 mod seeds;
 mod simulation;
+mod turns;

@@ -2,6 +2,7 @@
 
 use std::io::{BufReader, IoSlice, Read, Result as IoResult, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 
 use anyhow::Result;
 use rustls::{ClientConfig, ClientConnection, RootCertStore, ServerConfig, ServerConnection, StreamOwned};
@@ -39,8 +40,13 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
     let identity = rcgen::generate_simple_self_signed([NAME.into()])?;
     let mut roots = RootCertStore::empty();
     roots.add(identity.cert.der().clone())?;
-    let client = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
-    let server = ServerConfig::builder()
+    let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
+    let client = ClientConfig::builder_with_provider(provider.clone())
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+    let server = ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(vec![identity.cert.der().clone()], identity.signing_key.into())?;
     let buffered = |socket| ReadAhead(BufReader::with_capacity(options.read_ahead_bytes, socket));

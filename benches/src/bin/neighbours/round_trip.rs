@@ -15,8 +15,8 @@ use tidegate_benches::percentile;
 use crate::stream::{Reader, produce};
 use crate::{BULK_RECORD_BYTES, SMALL_RECORD_BYTES};
 
-/// Between two round trips. Without it, hundreds would fall into any moment in which the link's
-/// queue is empty, and make the median.
+/// The mean pause between two round trips. Without it, hundreds would fall into any moment in which
+/// the link's queue is empty, and make the median. A fixed one would fall into step with the packets.
 const PAUSE: Duration = Duration::from_millis(2);
 
 type Record = [u8; SMALL_RECORD_BYTES];
@@ -122,7 +122,7 @@ fn round_trips(end: &mut impl Endpoint, length: Duration) -> Result<Vec<f64>> {
         end.send(&record)?;
         ensure!(end.receive()? == record, "an answer is not its question");
         nanos.push(sent.elapsed().as_nanos() as f64);
-        std::thread::sleep(PAUSE);
+        std::thread::sleep(PAUSE.mul_f64(0.5 + fastrand::f64()));
     }
     Ok(nanos)
 }

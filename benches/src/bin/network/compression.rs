@@ -10,8 +10,14 @@ use tidegate_benches::nodes::{Nodes, RunOptions};
 
 /// About 8 MB, so that no line repeats within the reach of the compressor.
 const LINES: usize = 40_000;
-const PATHS: [&str; 6] =
-    ["/api/v2/orders/", "/api/v2/users/", "/products/", "/static/images/", "/search?page=2&q=", "/cart/items/"];
+const PATHS: [&str; 6] = [
+    "/api/v2/orders/",
+    "/api/v2/users/",
+    "/products/",
+    "/static/images/",
+    "/search?page=2&q=",
+    "/cart/items/",
+];
 const AGENTS: [&str; 4] = [
     "Mozilla/5.0 (X11; Linux x86_64; rv:128.0) Gecko/20100101 Firefox/128.0",
     "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/126.0.0.0 Safari/537.36",
@@ -21,7 +27,8 @@ const AGENTS: [&str; 4] = [
 
 /// A line in the combined log format, with a random client, paths, size and duration.
 fn log_line(index: usize, rng: &mut Rng) -> String {
-    let [path, referrer] = [(); 2].map(|()| format!("{}{}", PATHS[rng.usize(..PATHS.len())], rng.u32(..100_000)));
+    let [path, referrer] =
+        [(); 2].map(|()| format!("{}{}", PATHS[rng.usize(..PATHS.len())], rng.u32(..100_000)));
     let client = format!("10.{}.{}.{}", rng.u8(..4), rng.u8(..), rng.u8(..));
     let time = format!("14/Mar/2026:09:{:02}:{:02} +0000", index / 6000, index / 100 % 60);
     let method = if rng.u8(..5) == 0 { "POST" } else { "GET" };

@@ -28,7 +28,9 @@ fn record(round: u64) -> [u8; RECORD_BYTES] {
 }
 
 fn write_forever(mut partition: Partition) -> Result<()> {
-    (0..).map(record).try_for_each(|record| Ok((0..CHANNELS).try_for_each(|to| partition.write(to, &record))?))
+    (0..)
+        .map(record)
+        .try_for_each(|record| Ok((0..CHANNELS).try_for_each(|to| partition.write(to, &record))?))
 }
 
 fn read_forever(mut gate: Gate) -> Result<()> {
@@ -48,8 +50,8 @@ fn read_forever(mut gate: Gate) -> Result<()> {
 pub fn measure(options: &RunOptions, driver: Driver, perf_control: Option<PathBuf>) -> Result<Value> {
     let builder = || Node::builder().secret(SECRET).driver(driver).connections(CONNECTIONS_EACH);
     let nodes = Nodes::start(options, true, builder)?;
-    let partition =
-        nodes.far(|node| Ok(node.partition("p").subpartitions(CHANNELS).flush(Flush::EveryRecord).open()?))?;
+    let partition = nodes
+        .far(|node| Ok(node.partition("p").subpartitions(CHANNELS).flush(Flush::EveryRecord).open()?))?;
     let mut readers = Vec::new();
     for first in (0..CHANNELS).step_by(CONNECTIONS_EACH) {
         let node = builder().start()?;
