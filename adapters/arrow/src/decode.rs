@@ -22,7 +22,7 @@ pub(crate) struct Decoder {
     stream: Option<IpcStream>,
 }
 
-/// What the last schema message and the dictionaries after it have said.
+/// The current schema, and the dictionaries that have arrived since.
 struct IpcStream {
     schema: SchemaRef,
     binary_schema: SchemaRef,

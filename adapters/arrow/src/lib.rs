@@ -30,6 +30,7 @@
 mod decode;
 mod encode;
 mod reader;
+mod trim;
 mod views;
 mod writer;
 

@@ -1,40 +1,18 @@
-//! String and binary views, which need care on both sides of a channel.
+//! Checks the UTF-8 of received string views in bulk.
 
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BinaryViewArray, GenericByteViewArray, MAX_INLINE_VIEW_LEN, RecordBatch,
-    RecordBatchOptions, StringViewArray,
+    ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN, RecordBatch, RecordBatchOptions, StringViewArray,
 };
-use arrow::datatypes::{ByteViewType, DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::error::ArrowError;
-
-/// Drops the bytes that a batch's view columns do not use. IPC would send a slice of one row
-/// with the strings of all the others.
-pub(crate) fn compact(batch: &RecordBatch) -> Result<RecordBatch, ArrowError> {
-    let columns = batch.columns().iter().map(|column| {
-        match column.data_type() {
-            DataType::Utf8View => compact_column(column.as_string_view()),
-            DataType::BinaryView => compact_column(column.as_binary_view()),
-            _ => None,
-        }
-        .unwrap_or_else(|| Arc::clone(column))
-    });
-    assemble(batch.schema(), columns.collect(), batch.num_rows())
-}
-
-/// Compacting is a copy, so it pays only where at least a third of the bytes are unused.
-fn compact_column<T: ByteViewType>(column: &GenericByteViewArray<T>) -> Option<ArrayRef> {
-    let held_bytes: usize = column.data_buffers().iter().map(|data| data.len()).sum();
-    (held_bytes > 0 && held_bytes >= column.total_buffer_bytes_used() * 3 / 2)
-        .then(|| Arc::new(column.gc()) as ArrayRef)
-}
 
 /// `schema` with its string view columns declared as binary views.
 ///
 /// Arrow checks a string view column's UTF-8 one value at a time, which costs more than moving
-/// it. Decoded as binary, the column has all else checked, and [`restore_strings`] checks the
-/// text in bulk.
+/// it. For a binary column Arrow checks only the views, and [`restore_strings`] then checks
+/// the text in bulk.
 pub(crate) fn strings_as_binary(schema: &Schema) -> SchemaRef {
     let fields = schema.fields().iter().map(|field| match field.data_type() {
         DataType::Utf8View => Arc::new(Field::clone(field).with_data_type(DataType::BinaryView)),
@@ -73,8 +51,12 @@ fn is_ascii(column: &BinaryViewArray) -> bool {
     inline_bits & INLINE_TOP_BITS == 0 && column.data_buffers().iter().all(|data| data.is_ascii())
 }
 
-/// A batch may have rows and no columns, so the count is passed on.
-fn assemble(schema: SchemaRef, columns: Vec<ArrayRef>, rows: usize) -> Result<RecordBatch, ArrowError> {
+/// Makes a batch. The number of rows is explicit, because a batch may have rows and no columns.
+pub(crate) fn assemble(
+    schema: SchemaRef,
+    columns: Vec<ArrayRef>,
+    rows: usize,
+) -> Result<RecordBatch, ArrowError> {
     let options = RecordBatchOptions::new().with_row_count(Some(rows));
     RecordBatch::try_new_with_options(schema, columns, &options)
 }

@@ -11,8 +11,8 @@ use crate::encode::Encoder;
 
 /// Writes record batches to a partition, one record each.
 ///
-/// The schema may change from one batch to the next. A batch too large to lie in the pool in one
-/// piece arrives whole all the same, at the price of a copy.
+/// The schema may change from one batch to the next. A batch that is too large for the pool still
+/// arrives whole, at the price of a copy.
 pub struct BatchWriter {
     partition: Partition,
     /// An encoder is out of this map while its record is being written. So after a write that
@@ -28,16 +28,16 @@ impl BatchWriter {
 
     /// Writes `batch`, waiting under backpressure.
     pub fn write(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(), Error> {
-        let (encoder, pieces) = self.encode(subpartition, batch)?;
-        self.partition.write(subpartition, Record::vectored(&slices(&pieces)))?;
+        let (encoder, buffers) = self.encode(subpartition, batch)?;
+        self.partition.write(subpartition, Record::vectored(&slices(&buffers)))?;
         self.encoders.insert(subpartition, encoder);
         Ok(())
     }
 
     /// Writes `batch`. If the future is dropped before it is ready, the batch never arrives.
     pub async fn write_async(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(), Error> {
-        let (encoder, pieces) = self.encode(subpartition, batch)?;
-        self.partition.write_async(subpartition, Record::vectored(&slices(&pieces))).await?;
+        let (encoder, buffers) = self.encode(subpartition, batch)?;
+        self.partition.write_async(subpartition, Record::vectored(&slices(&buffers))).await?;
         self.encoders.insert(subpartition, encoder);
         Ok(())
     }
@@ -57,6 +57,6 @@ impl BatchWriter {
     }
 }
 
-fn slices(pieces: &[Buffer]) -> Vec<&[u8]> {
-    pieces.iter().map(Buffer::as_slice).collect()
+fn slices(buffers: &[Buffer]) -> Vec<&[u8]> {
+    buffers.iter().map(Buffer::as_slice).collect()
 }

@@ -1,5 +1,8 @@
 //! Batches between two nodes, over shared memory and over TCP.
 
+mod generate;
+mod slices;
+
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
 use std::time::Duration;

@@ -1,0 +1,196 @@
+//! Cuts arrays down to what their rows use, before Arrow's IPC writer sees them.
+//!
+//! That writer has two faults with slices. It sends the wrong rows of a union or a run-end array
+//! that it has to slice itself, such as the child of a sliced list. And it sends all the strings,
+//! children or dictionary values of the array that a slice came from. After [`Trimmer::batch`] it
+//! has nothing left to slice. Values are shared with the original, unless they are compacted.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayData, ArrayRef, AsArray, FixedSizeListArray, GenericByteViewArray, GenericListArray,
+    GenericListViewArray, MapArray, OffsetSizeTrait, PrimitiveArray, RecordBatch, RunArray, StructArray,
+    UnionArray, make_array,
+};
+use arrow::buffer::{OffsetBuffer, ScalarBuffer};
+use arrow::datatypes::{ByteViewType, DataType, Int16Type, Int32Type, Int64Type, RunEndIndexType};
+use arrow::error::Result;
+use arrow_select::dictionary::garbage_collect_any_dictionary;
+
+use crate::views::assemble;
+
+/// A dictionary up to this size always travels whole.
+const SMALL_DICTIONARY_BYTES: usize = 4 << 10;
+
+/// Trims the batches of one schema that go to one reader.
+#[derive(Default)]
+pub(crate) struct Trimmer {
+    /// One for each dictionary in the schema, in the order of the walk.
+    dictionaries: Vec<DictionaryUse>,
+    next_dictionary: usize,
+}
+
+/// The values that one dictionary had in the last batch, and what they have cost so far.
+struct DictionaryUse {
+    original: ArrayData,
+    /// The size of the subsets that were sent in place of the whole.
+    subset_bytes: usize,
+    /// All the values, once they have been sent.
+    whole: Option<ArrayRef>,
+}
+
+impl Trimmer {
+    /// A batch with the same schema and rows.
+    pub(crate) fn batch(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
+        self.next_dictionary = 0;
+        assemble(batch.schema(), self.arrays(batch.columns())?, batch.num_rows())
+    }
+
+    fn arrays(&mut self, arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
+        arrays.iter().map(|array| self.array(array)).collect()
+    }
+
+    fn array(&mut self, array: &ArrayRef) -> Result<ArrayRef> {
+        Ok(match array.data_type() {
+            DataType::Utf8View => compact_views(array.as_string_view()).unwrap_or_else(|| Arc::clone(array)),
+            DataType::BinaryView => {
+                compact_views(array.as_binary_view()).unwrap_or_else(|| Arc::clone(array))
+            }
+            DataType::List(_) => self.list(array.as_list::<i32>())?,
+            DataType::LargeList(_) => self.list(array.as_list::<i64>())?,
+            DataType::ListView(_) => self.list_view(array.as_list_view::<i32>())?,
+            DataType::LargeListView(_) => self.list_view(array.as_list_view::<i64>())?,
+            DataType::FixedSizeList(..) => {
+                let (field, size, values, nulls) = array.as_fixed_size_list().clone().into_parts();
+                let values = self.array(&values)?;
+                Arc::new(FixedSizeListArray::try_new_with_length(field, size, values, nulls, array.len())?)
+            }
+            DataType::Struct(_) => {
+                let (fields, columns, nulls) = array.as_struct().clone().into_parts();
+                Arc::new(StructArray::try_new_with_length(
+                    fields,
+                    self.arrays(&columns)?,
+                    nulls,
+                    array.len(),
+                )?)
+            }
+            DataType::Map(..) => {
+                let (field, offsets, entries, nulls, sorted) = array.as_map().clone().into_parts();
+                let (offsets, entries) = self.list_parts(offsets, &entries)?;
+                Arc::new(MapArray::try_new(field, offsets, entries.as_struct().clone(), nulls, sorted)?)
+            }
+            DataType::Union(..) => self.union(array.as_union())?,
+            DataType::RunEndEncoded(ends, _) => match ends.data_type() {
+                DataType::Int16 => self.runs(array.as_run::<Int16Type>())?,
+                DataType::Int32 => self.runs(array.as_run::<Int32Type>())?,
+                _ => self.runs(array.as_run::<Int64Type>())?,
+            },
+            DataType::Dictionary(..) => self.dictionary(array)?,
+            _ => Arc::clone(array),
+        })
+    }
+
+    fn part(&mut self, array: &dyn Array, rows: Range<usize>) -> Result<ArrayRef> {
+        self.array(&array.slice(rows.start, rows.len()))
+    }
+
+    fn list<O: OffsetSizeTrait>(&mut self, list: &GenericListArray<O>) -> Result<ArrayRef> {
+        let (field, offsets, values, nulls) = list.clone().into_parts();
+        let (offsets, values) = self.list_parts(offsets, &values)?;
+        Ok(Arc::new(GenericListArray::try_new(field, offsets, values, nulls)?))
+    }
+
+    /// Offsets that start at zero, and just the values that they span.
+    fn list_parts<O: OffsetSizeTrait>(
+        &mut self,
+        offsets: OffsetBuffer<O>,
+        values: &dyn Array,
+    ) -> Result<(OffsetBuffer<O>, ArrayRef)> {
+        let used = offsets[0].as_usize()..offsets[offsets.len() - 1].as_usize();
+        let offsets = if used.start == 0 { offsets } else { OffsetBuffer::from_lengths(offsets.lengths()) };
+        Ok((offsets, self.part(values, used)?))
+    }
+
+    fn list_view<O: OffsetSizeTrait>(&mut self, list: &GenericListViewArray<O>) -> Result<ArrayRef> {
+        let (field, mut offsets, sizes, values, nulls) = list.clone().into_parts();
+        let rows =
+            offsets.iter().zip(&sizes).map(|(&start, &size)| start.as_usize()..(start + size).as_usize());
+        let used = rows.reduce(span).unwrap_or_default();
+        if used.start > 0 {
+            offsets = offsets.iter().map(|&offset| offset - O::usize_as(used.start)).collect();
+        }
+        Ok(Arc::new(GenericListViewArray::try_new(field, offsets, sizes, self.part(&values, used)?, nulls)?))
+    }
+
+    fn union(&mut self, union: &UnionArray) -> Result<ArrayRef> {
+        let (fields, type_ids, offsets, children) = union.clone().into_parts();
+        // A sparse union has no offsets, and its children were sliced with it.
+        let Some(offsets) = offsets else {
+            return Ok(Arc::new(UnionArray::try_new(fields, type_ids, None, self.arrays(&children)?)?));
+        };
+        let rows = || type_ids.iter().zip(&offsets).map(|(&id, &offset)| (id as usize, offset as usize));
+        let mut used: [Option<Range<usize>>; i8::MAX as usize + 1] = std::array::from_fn(|_| None);
+        for (id, offset) in rows() {
+            used[id] = used[id].take().into_iter().chain(Some(offset..offset + 1)).reduce(span);
+        }
+        let used = used.map(Option::unwrap_or_default);
+        let offsets: ScalarBuffer<i32> =
+            rows().map(|(id, offset)| (offset - used[id].start) as i32).collect();
+        let children =
+            fields.iter().zip(&children).map(|((id, _), child)| self.part(child, used[id as usize].clone()));
+        let children = children.collect::<Result<_>>()?;
+        Ok(Arc::new(UnionArray::try_new(fields, type_ids, Some(offsets), children)?))
+    }
+
+    fn runs<R: RunEndIndexType>(&mut self, runs: &RunArray<R>) -> Result<ArrayRef> {
+        let ends = PrimitiveArray::<R>::from_iter_values(runs.run_ends().sliced_values());
+        let children = vec![ends.into_data(), self.array(&runs.values_slice())?.to_data()];
+        // `RunArray::try_new` would replace the type's field names.
+        let data = ArrayData::builder(runs.data_type().clone()).len(runs.len()).child_data(children);
+        Ok(make_array(data.build()?))
+    }
+
+    /// A whole dictionary travels once, but a subset travels with every batch. Not knowing how many
+    /// batches will share it, this sends subsets until they have cost as much as the whole, and then
+    /// the whole. That is at most about twice what the better choice would have cost.
+    fn dictionary(&mut self, array: &ArrayRef) -> Result<ArrayRef> {
+        let dictionary = array.as_any_dictionary();
+        let (values, index) = (dictionary.values(), self.next_dictionary);
+        self.next_dictionary += 1;
+        let original = values.to_data();
+        let is_nested = !original.child_data().is_empty();
+        let unsent = |original| DictionaryUse { original, subset_bytes: 0, whole: None };
+        match self.dictionaries.get_mut(index) {
+            None => self.dictionaries.push(unsent(original)),
+            Some(last) if last.original.ptr_eq(&original) => {}
+            Some(last) => *last = unsent(original),
+        }
+        let state = &mut self.dictionaries[index];
+        let whole_bytes = values.get_buffer_memory_size();
+        // Nested values stay whole, as a subset of them could still hold all of their children.
+        if state.whole.is_none() && !is_nested && whole_bytes > SMALL_DICTIONARY_BYTES {
+            let subset = garbage_collect_any_dictionary(dictionary)?;
+            let subset = subset.as_any_dictionary();
+            let subset_values = Self::default().array(subset.values())?;
+            state.subset_bytes += subset_values.get_buffer_memory_size();
+            if subset_values.len() < values.len() && state.subset_bytes < whole_bytes {
+                return Ok(subset.with_values(subset_values));
+            }
+        }
+        let whole = state.whole.take().map_or_else(|| Self::default().array(values), Ok)?;
+        Ok(dictionary.with_values(Arc::clone(state.whole.insert(whole))))
+    }
+}
+
+/// The shortest range that covers both.
+fn span(one: Range<usize>, other: Range<usize>) -> Range<usize> {
+    one.start.min(other.start)..one.end.max(other.end)
+}
+
+/// Compacting is a copy, so it pays only where at least a third of the bytes are unused.
+fn compact_views<T: ByteViewType>(views: &GenericByteViewArray<T>) -> Option<ArrayRef> {
+    let held_bytes: usize = views.data_buffers().iter().map(|data| data.len()).sum();
+    (held_bytes > 0 && held_bytes >= views.total_buffer_bytes_used() * 3 / 2)
+        .then(|| Arc::new(views.gc()) as ArrayRef)
+}
