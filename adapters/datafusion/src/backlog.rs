@@ -2,8 +2,7 @@
 //!
 //! A task's outputs may share an operator that feeds none of them while one is full. A consumer
 //! that needs the empty one first, as a sort-preserving merge does, would then wait for ever.
-//! The cure is the one for any process network with bounded queues: when it stalls, let the
-//! full queue grow.
+//! So when one output has nothing to write while another is full, the full one's queue grows.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -17,8 +16,8 @@ use datafusion::execution::memory_pool::{MemoryConsumer, MemoryPool, MemoryReser
 use futures::{StreamExt, TryStreamExt};
 use tokio::sync::watch;
 
-/// An output that has had nothing to write for this long is starved. A shorter wait is usually
-/// only its plan at work.
+/// An output that has had nothing to write for this long is starved. A shorter wait usually
+/// means only that its plan is computing.
 const STARVED_AFTER: Duration = Duration::from_millis(50);
 
 /// How many of one request's outputs are starved.
@@ -115,7 +114,7 @@ impl Backlog {
                 Ok(()) => {}
                 Err(refusal) if starved => return Err(refusal),
                 Err(_) => {
-                    // Nobody needs more just now, so waiting for credit is still an answer.
+                    // No sibling is starved, so keep this batch and go back to waiting for credit.
                     self.reservation.grow(size_bytes);
                     self.allowance_batches = 0;
                 }

@@ -1,6 +1,5 @@
 //! Reads one output of a remote task through a gate of its own.
 
-use std::net::SocketAddr;
 use std::sync::Arc;
 
 use datafusion::arrow::array::RecordBatch;
@@ -9,11 +8,12 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::metrics::{Count, ExecutionPlanMetricsSet, MetricBuilder};
 use datafusion_distributed::{BytesCounterMetric, BytesMetricExt};
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
-use tidegate::{Address, Node, Transport};
+use tidegate::{Node, Transport};
 use tidegate_arrow::{BatchReader, Received};
 use tokio::sync::mpsc::{Sender, UnboundedReceiver, UnboundedSender};
 use url::Url;
 
+use crate::address;
 use crate::failure::external;
 use crate::protocol::{Location, Order, State};
 
@@ -26,13 +26,7 @@ pub(crate) struct Source {
 
 impl Source {
     fn open(&self, location: &Location) -> Result<BatchReader, tidegate::Error> {
-        // A node that listens on every interface is found where its gRPC server was.
-        let mut address: Address = match (location.address.parse::<SocketAddr>(), self.url.host()) {
-            (Ok(socket), Some(host)) if socket.ip().is_unspecified() => {
-                format!("{host}:{}", socket.port()).parse()?
-            }
-            _ => location.address.parse()?,
-        };
+        let mut address = address::dialable(&location.address, &self.url)?;
         if self.tcp_only {
             address = address.tcp_only();
         }
@@ -83,7 +77,7 @@ impl Input {
         let batches =
             stream::try_unfold(self, async |mut input| Ok(input.next().await?.map(|batch| (batch, input))));
         let started = async move {
-            // Refused only if a sibling has signalled already.
+            // The send fails only if another input of this task has signalled already.
             let _ = start.try_send(());
             Ok::<_, DataFusionError>(batches)
         };
@@ -137,7 +131,7 @@ impl Drop for Input {
                 counter.add_bytes(channel.bytes as usize);
             }
         }
-        // Refused only if the call is over, which has released everything.
+        // The send fails only if the gRPC call has ended, which releases every output.
         let _ = self.orders.send(Order::Release(self.output));
     }
 }

@@ -13,10 +13,12 @@
 //! | `service.rs` | producer | Executes the task, and stops what nobody reads. |
 //! | `output.rs` | producer | Writes one output to a partition of its own. |
 //! | `pools.rs`, `backlog.rs` | producer | Size its pool, and queue beyond its credit. |
+//! | `address.rs` | consumer | Finds the worker's node. |
 //! | `input.rs` | consumer | Reads one output through a gate of its own. |
 
 #![forbid(unsafe_code)]
 
+mod address;
 mod backlog;
 mod failure;
 mod input;

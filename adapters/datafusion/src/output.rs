@@ -31,7 +31,7 @@ impl Notifier {
     }
 
     pub(crate) fn send(&self, state: State) {
-        // Refused only if the call is over, and then the output is being stopped.
+        // The send fails only if the gRPC call has ended, which also stops this output.
         let _ = self.notices.send(Notice { output: self.output, state: Some(state) });
     }
 }
@@ -66,8 +66,8 @@ impl Output {
         };
         tracing::debug!(output = self.label, %error, "an output failed");
         self.notifier.send(State::Failed((&error).into()));
-        // The channel stays open until its release. Its failure, which has no type, could
-        // otherwise overtake the notice.
+        // Keep the channel open until the consumer releases the output. Closing it now could
+        // deliver a generic channel error before the notice, which has the real one.
         std::future::pending().await
     }
 
@@ -99,7 +99,7 @@ impl Output {
     }
 
     fn open(&self, batch_bytes: usize) -> Result<(BatchWriter, PoolShare)> {
-        // A plan that is executed again has the same task keys, and a name serves only once.
+        // A plan that is executed again has the same task keys, but needs new partition names.
         let name = format!("datafusion-{}-{}", self.label, Uuid::new_v4().simple());
         let (partition, share) = self.pools.open(&name, batch_bytes).map_err(external)?;
         self.notifier.send(State::Ready(Location { address: self.address.to_string(), partition: name }));
@@ -107,8 +107,8 @@ impl Output {
     }
 }
 
-/// The end of an output. If it is dropped on its way, the partition is withdrawn: a node would
-/// otherwise keep it for a consumer that will never come.
+/// The wait for a finished output to be read. Dropping it early aborts the partition, which the node
+/// would otherwise keep for a consumer that will never come.
 struct Delivery(Option<Finish>);
 
 impl Delivery {
@@ -144,7 +144,8 @@ fn encoded_bytes(batch: &RecordBatch) -> usize {
 
 /// Cuts a batch into about `pieces` runs of rows, so that each is read in place from a small pool.
 ///
-/// A batch with nested columns stays whole: each slice could carry all of a child's bytes.
+/// A batch with nested columns stays whole: a slice of a list view, or of a dictionary of nested
+/// values, can carry all of a child's bytes.
 fn split(batch: &RecordBatch, pieces: usize) -> impl Iterator<Item = RecordBatch> {
     let is_nested = |column: &Arc<dyn Array>| column.data_type().is_nested();
     let rows = batch.num_rows();

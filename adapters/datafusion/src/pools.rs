@@ -9,11 +9,11 @@ use tidegate_arrow::ALIGNMENT_BYTES;
 const MIN_POOL_BYTES: usize = 64 * 1024;
 const MAX_POOL_BYTES: usize = 4 * 1024 * 1024;
 /// A pool holds this many records: one being written, one in flight and one being read. Most
-/// outputs are short, and a page costs far more to set up than to fill.
+/// outputs are short, and faulting a page in costs far more than filling it.
 const RECORDS_PER_POOL: usize = 3;
-/// A new pool takes at most one part in this many of what is left, so that pools shrink as more
-/// of them open.
-const PARTS_OF_THE_REST: usize = 16;
+/// A new pool takes at most the unused budget divided by this, so that pools shrink as more of
+/// them open.
+const FREE_BUDGET_DIVISOR: usize = 16;
 
 pub(crate) struct Pools {
     node: Node,
@@ -48,7 +48,7 @@ impl Pools {
         let used_bytes = self.used_bytes.load(Ordering::Relaxed);
         // An eighth more, so that later batches are not cut for being a little larger.
         let mut size_bytes = ((batch_bytes + batch_bytes / 8).saturating_mul(RECORDS_PER_POOL))
-            .min(self.budget_bytes.saturating_sub(used_bytes) / PARTS_OF_THE_REST)
+            .min(self.budget_bytes.saturating_sub(used_bytes) / FREE_BUDGET_DIVISOR)
             .clamp(MIN_POOL_BYTES, MAX_POOL_BYTES);
         let partition = loop {
             let partition = self.node.partition(name).alignment(ALIGNMENT_BYTES);

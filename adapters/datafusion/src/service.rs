@@ -104,7 +104,7 @@ impl TidegateService {
         let task = request.task_key;
         let partitions = request.target_partition_start..request.target_partition_end;
         // A repartition or a broadcast keeps a queue for each output, and fills it while any
-        // other is empty. Under those heads a stalled output cannot starve a sibling.
+        // other is empty. With one of those on top, outputs cannot starve each other.
         let siblings = matches!(request.producer_head, ProducerHead::None).then(Siblings::default);
         let notifiers = (0..partitions.len()).map(|output| Notifier::new(output, notices.clone()));
         let (streams, context) = match self.worker.execute_task(request).await {

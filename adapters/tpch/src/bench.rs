@@ -1,7 +1,7 @@
 //! Tidegate beside Arrow Flight.
 //!
 //! Each transport has a cluster of its own. They take turns at every step, starting with a
-//! different one each round, so that a slow spell of the machine falls on all alike. Every
+//! different one each round, so that a slow period of the machine affects all alike. Every
 //! answer is checked.
 
 use std::path::Path;

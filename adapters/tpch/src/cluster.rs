@@ -11,12 +11,8 @@ use datafusion_distributed::{DistributedExt, SessionStateBuilderExt, WorkerResol
 use url::Url;
 
 use crate::data::{Data, session_config};
+pub use crate::layout::{PARTITIONS, WORKERS};
 use crate::transport::{Endpoint, Transport};
-
-/// How many worker processes a cluster has.
-pub const WORKERS: usize = 3;
-/// How many partitions each task has.
-pub const PARTITIONS: usize = 2;
 
 /// Running workers. Dropping it kills them.
 pub struct Cluster {

@@ -12,7 +12,7 @@ use datafusion::prelude::{ParquetReadOptions, SessionConfig, SessionContext};
 use tpchgen::generators as rows;
 use tpchgen_arrow as batches;
 
-use crate::cluster::{PARTITIONS, WORKERS};
+use crate::layout::{PARTITIONS, WORKERS};
 
 /// A large table has a file for each partition of each worker.
 const PARTS: usize = WORKERS * PARTITIONS;

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod cluster;
 pub mod data;
+mod layout;
 pub mod queries;
 pub mod shuffle;
 pub mod transport;

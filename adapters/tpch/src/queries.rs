@@ -56,7 +56,7 @@ fn text(number: usize, scale: f64) -> Result<String> {
     let parameters: Vec<_> = parameters.split('|').collect();
     // DataFusion takes no precision on an interval.
     let mut text = template.replace("day (3)", "day").replace(":s", "0");
-    // Last first, or `:1` would match the start of `:10`.
+    // Replace the highest numbers first, or `:1` would match the start of `:10`.
     for (index, parameter) in parameters.iter().enumerate().rev() {
         text = text.replace(&format!(":{}", index + 1), parameter);
     }

@@ -31,7 +31,8 @@ use datafusion_distributed::{
 };
 use tpchgen_arrow::LineItemArrow;
 
-use crate::cluster::{Cluster, PARTITIONS, WORKERS};
+use crate::cluster::Cluster;
+use crate::layout::{PARTITIONS, WORKERS};
 
 /// DataFusion's default.
 const BATCH_ROWS: usize = 8192;
@@ -39,7 +40,7 @@ const BATCH_ROWS: usize = 8192;
 /// How the rows move.
 #[derive(Clone, Copy, Debug)]
 pub enum Shuffle {
-    /// Each worker sends its whole share to the next one. Only the transport works.
+    /// Each worker sends its whole share to the next one. No operator touches the rows.
     Relay,
     /// Each worker also splits its share by the hash of `l_orderkey`, and keeps a third.
     Hash,
@@ -50,7 +51,7 @@ pub enum Shuffle {
 pub struct Totals(i64, i64);
 
 impl Totals {
-    /// What a session that has the tables finds in `lineitem`.
+    /// The totals of `lineitem`, by an ordinary query in `context`.
     pub async fn expected(context: &SessionContext) -> Result<Self> {
         let query = context.sql("select count(*), sum(l_orderkey) from lineitem");
         Ok(Self::add_up(&query.await?.collect().await?))
@@ -86,7 +87,7 @@ impl Shuffle {
     }
 }
 
-/// Gives the shuffle's plan for any query: SQL's optimiser would remove a shuffle without a use.
+/// Gives the shuffle's plan for any query: written as SQL, the optimiser would remove the shuffle.
 #[async_trait]
 impl QueryPlanner for Shuffle {
     async fn create_physical_plan(
@@ -140,7 +141,8 @@ impl Resident {
     }
 }
 
-/// A batch from Parquet points into whole pages. One from an operator has only its own strings.
+/// Compacts string views. A batch from Parquet points into whole pages, and the benchmark should
+/// move batches like an operator's, which hold only their own strings.
 fn own_strings(batch: &RecordBatch) -> Result<RecordBatch> {
     let columns = batch.columns().iter().map(|column| match column.as_string_view_opt() {
         Some(strings) => Arc::new(strings.gc()) as ArrayRef,

@@ -14,7 +14,7 @@ use tidegate_datafusion::TidegateResolver;
 pub enum Transport {
     /// Tidegate, which picks shared memory on one host
     Shm,
-    /// Tidegate, held to TCP
+    /// Tidegate, over TCP only
     Tcp,
     /// Arrow Flight without compression
     Flight,

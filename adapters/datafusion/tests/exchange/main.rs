@@ -1,6 +1,7 @@
 //! One exchange between a worker and a coordinator: its flow control, errors and clean-up.
 
 mod rig;
+mod tls;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};

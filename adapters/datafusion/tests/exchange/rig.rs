@@ -22,7 +22,7 @@ use datafusion_distributed::{
     WorkerResolver,
 };
 use futures::stream::BoxStream;
-use tidegate::Node;
+use tidegate::{Address, Node, NodeBuilder};
 use tidegate_datafusion::{TidegateResolver, TidegateService};
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
@@ -74,8 +74,12 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(setup: Setup, outputs: Vec<Batches>) -> Self {
-        let node = || Node::builder().memory_budget_bytes(setup.budget_bytes);
-        let nodes = [node().listen("127.0.0.1:0"), node()].map(|node| node.start().unwrap());
+        Self::with_nodes(setup, [Node::builder(), Node::builder()], outputs)
+    }
+
+    pub fn with_nodes(setup: Setup, [worker, coordinator]: [NodeBuilder; 2], outputs: Vec<Batches>) -> Self {
+        let nodes = [worker.listen("127.0.0.1:0"), coordinator];
+        let nodes = nodes.map(|node| node.memory_budget_bytes(setup.budget_bytes).start().unwrap());
         let memory: Arc<dyn MemoryPool> = Arc::new(GreedyMemoryPool::new(setup.memory_bytes));
         let runtime = RuntimeEnvBuilder::new().with_memory_pool(Arc::clone(&memory));
         let leaf = Arc::new(EmptyExec::new(schema()).with_partitions(outputs.len()));
@@ -88,7 +92,13 @@ impl Rig {
 
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
         let url = format!("http://{}", incoming.local_addr().unwrap());
-        let service = TidegateService::new(&nodes[0], &worker).unwrap();
+        // The worker announces a wildcard, as one that listens on every interface does.
+        let mut wildcard: Address =
+            nodes[0].addresses()[0].to_string().replace("127.0.0.1", "0.0.0.0").parse().unwrap();
+        if setup.tcp_only {
+            wildcard = wildcard.tcp_only();
+        }
+        let service = TidegateService::new(&nodes[0], &worker).unwrap().advertise(&wildcard);
         let server = Server::builder()
             .add_service(worker.into_worker_server())
             .add_optional_service(setup.serves_tidegate.then_some(service))
