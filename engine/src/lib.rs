@@ -42,6 +42,7 @@ mod publish;
 mod spill;
 mod stage;
 mod stopwatch;
+mod stored;
 mod wait;
 
 pub use bytes::Bytes;
@@ -58,16 +59,20 @@ pub use input::{
     InputState, Place, RefusedInput,
 };
 pub use keys::{Key, KeyGroups};
-pub use metrics::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+pub use metrics::{
+    ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, StoredMetrics, SubpartitionMetrics,
+};
 pub use node::{Node, NodeBuilder};
 pub use partition::{
-    Claim, Destination, DetachedClaim, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink, Record, Sending,
+    Claim, Destination, DetachedClaim, Element, Finish, Flush, Partition, PartitionBuilder, PartitionSink,
+    Record, Sending,
 };
 pub use stage::{Output, Stage, StageItem};
+pub use stored::{Store, StoredPartition};
 #[cfg(feature = "tls")]
 pub use tidegate_transport::Certificates;
 pub use tidegate_transport::{
-    Address, Compression, Driver, Error, ErrorKind, Escaped, Result, ToAddress, Transport,
+    Address, Compression, Driver, Error, ErrorKind, Escaped, Position, Result, ToAddress, Transport,
 };
 pub use wait::Wait;
 

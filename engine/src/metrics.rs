@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
+use tidegate_transport::store::StoreEntry;
 use tidegate_transport::{Compression, Driver, Transport};
 
 /// A node, with its partitions and gates.
@@ -52,6 +53,50 @@ pub struct NodeMetrics {
     pub partitions: Vec<PartitionMetrics>,
     /// Its open gates.
     pub gates: Vec<GateMetrics>,
+    /// The stored partitions that it serves. One that is being written is in `partitions` too.
+    pub stored: Vec<StoredMetrics>,
+}
+
+/// A stored partition.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct StoredMetrics {
+    /// Its name.
+    pub name: String,
+    /// The number of its subpartitions.
+    pub subpartitions: usize,
+    /// Whether it has a writer whose wait is not over.
+    pub writing: bool,
+    /// Whether its files hold the end of every subpartition, and no failure.
+    pub complete: bool,
+    /// The size of its files.
+    pub disk_bytes: u64,
+    /// The number of those.
+    pub files: usize,
+    /// The channels that read it now, or wait for their position.
+    pub consumers: usize,
+    /// What consumers were given from the files.
+    pub file_read_bytes: u64,
+    /// What they were given from memory, as they kept up with the writer.
+    pub memory_read_bytes: u64,
+}
+
+impl StoredMetrics {
+    pub(crate) fn of(entry: &StoreEntry) -> Self {
+        let report = entry.report();
+        Self {
+            name: entry.name.clone(),
+            subpartitions: entry.subpartitions,
+            writing: report.is_writing,
+            complete: report.is_complete,
+            disk_bytes: report.disk_bytes,
+            files: report.files,
+            consumers: report.consumers,
+            file_read_bytes: report.file_read_bytes,
+            memory_read_bytes: report.memory_read_bytes,
+        }
+    }
 }
 
 /// A partition.

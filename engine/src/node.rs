@@ -1,7 +1,7 @@
 //! The node and its settings.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use tidegate_transport::{Address, Config, Driver, Error, ErrorExt, NodeRuntime, 
 
 use crate::node_inner::{NodeInner, RecordRules, check_name};
 use crate::probe::NodeProbe;
-use crate::{GateBuilder, NodeMetrics, PartitionBuilder};
+use crate::{GateBuilder, NodeMetrics, PartitionBuilder, StoredPartition};
 
 /// One process's endpoint: its memory budget, its partitions and its connections.
 ///
@@ -55,6 +55,18 @@ impl Node {
     /// the name is opened again. So give each attempt at a task a name of its own.
     pub fn partition(&self, name: impl Into<String>) -> PartitionBuilder {
         PartitionBuilder::new(self.0.clone(), name.into())
+    }
+
+    /// Serves every partition that is [stored](PartitionBuilder::store) in `folder`, and returns them in the
+    /// order of their names. Their writers must have ended or died. The folder may be read-only, and
+    /// several nodes may serve it. If one partition cannot be served, none is.
+    pub fn serve(&self, folder: impl AsRef<Path>) -> Result<Vec<StoredPartition>> {
+        Ok(self.0.runtime.serve(folder.as_ref())?.into_iter().map(StoredPartition).collect())
+    }
+
+    /// The stored partition that this node writes or serves under `name`.
+    pub fn stored(&self, name: &str) -> Option<StoredPartition> {
+        self.0.runtime.stored(name).map(StoredPartition)
     }
 
     /// Prepares a gate.
@@ -115,13 +127,15 @@ impl Node {
     }
 
     /// Fails whatever is still open, and closes every connection and listener. Records that were
-    /// kept stay valid. It blocks while its last messages leave: a second at most.
+    /// kept stay valid. It blocks while its last messages leave, for a second at most, and while
+    /// stored partitions write what was flushed.
     pub fn shutdown(&self) {
         self.0.runtime.shutdown();
     }
 
     /// Waits up to `timeout` until every partition has been consumed or has failed, and then
-    /// shuts down either way. The error names a partition that was cut off.
+    /// shuts down either way. The error names a partition that was cut off. A stored one counts
+    /// while it is written or read.
     pub fn shutdown_timeout(&self, timeout: Duration) -> Result<()> {
         let drained = self.0.runtime.drain(timeout);
         self.shutdown();

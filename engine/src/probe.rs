@@ -277,6 +277,7 @@ impl NodeProbe {
             connections: report.connections,
             retransmits: report.retransmits,
             congestion_control: report.congestion_control,
+            stored: report.stored.iter().map(|entry| crate::StoredMetrics::of(entry)).collect(),
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),
             gates: self.gates.alive().iter().map(|probe| probe.snapshot()).collect(),

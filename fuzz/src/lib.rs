@@ -4,3 +4,8 @@
 pub mod hostile;
 #[path = "../../transport/tests/protocol/parts.rs"]
 pub mod parts;
+#[path = "../../transport/tests/protocol/stored"]
+pub mod stored {
+    pub mod rig;
+    pub mod script;
+}

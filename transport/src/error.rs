@@ -51,12 +51,14 @@ pub enum ErrorKind {
     Panicked,
     /// A record could not be encoded or decoded.
     Codec,
-    /// Stored checkpoint state is damaged, or does not fit.
+    /// Checkpoint state or a stored partition is damaged, or does not fit.
     InvalidState,
     /// The operating system refused something.
     Os,
     /// The value was inherited through `fork`, and only the parent process can use it.
     Forked,
+    /// A stored channel does not have the position that was asked for, or no longer has it.
+    NoSuchPosition,
 }
 
 /// A failure, with a message that names its cause. Peers' text in the message is escaped.

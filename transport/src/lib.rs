@@ -6,7 +6,7 @@
 //! to its rings. A consumer reads each channel through a [`ChannelReader`]. The control thread connects
 //! the two, and then stands aside: local data never passes it, and remote data passes an I/O thread.
 //!
-//! Dependencies run one way: `runtime` ► `io` ► [`proto`] ► `node` ► `channel`.
+//! Dependencies run one way: `runtime` ► `io`, [`store`] ► [`proto`] ► `node` ► `channel`.
 
 // First, so that its macro is in scope in the others.
 #[macro_use]
@@ -22,24 +22,26 @@ mod peer;
 pub mod proto;
 pub mod record;
 mod runtime;
+pub mod store;
 
 pub use address::{Address, ToAddress};
 pub use channel::{
     ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader, ChunkInfo, ChunkReader,
 };
-pub use channel::{CommandSender, EndReason, Ending, GateShared, Position, ProducerCheck, RetryPolicy};
+pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
+pub use channel::{ExactPosition, Position, PositionKind, ReadCounts};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::CallerDriver;
 pub use node::budget::{Budget, Charge};
 pub use node::config::{Compression, Config, Driver};
-pub use node::gate::{ChannelSpec, Request};
+pub use node::gate::Request;
 pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};
 pub use node::sizing::PoolRequest;
 pub use node::state::{NodeReport, NodeState};
 #[cfg(feature = "tls")]
 pub use node::tls::Certificates;
 pub use peer::{Features, Peer, Transport};
-pub use runtime::{NodeHandle, NodeRuntime};
+pub use runtime::{NodeHandle, NodeRuntime, Publication};
 
 /// Locks a mutex whose data stays sound when a holder panics.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -42,8 +42,11 @@ impl Features {
     pub const BARRIER_FLAGS: Self = Self(1 << 1);
     /// Data frames may be packed with LZ4.
     pub const LZ4: Self = Self(1 << 2);
+    /// Channels of stored partitions open at a position, on any ring.
+    pub const POSITIONS: Self = Self(1 << 3);
     /// What this build offers.
-    pub const SUPPORTED: Self = Self(Self::REFUNDS.0 | Self::BARRIER_FLAGS.0 | Self::LZ4.0);
+    pub const SUPPORTED: Self =
+        Self(Self::REFUNDS.0 | Self::BARRIER_FLAGS.0 | Self::LZ4.0 | Self::POSITIONS.0);
 
     /// Whether every part of `other` is in this set.
     pub fn contains(self, other: Self) -> bool {

@@ -42,6 +42,17 @@ pub mod tag {
     pub fn is_last(tag: u8) -> bool {
         tag == END || tag == FAIL
     }
+
+    /// Whether this is the tag of an event that the application sent, which a position counts.
+    #[inline]
+    pub fn is_applications(tag: u8) -> bool {
+        tag > ABANDON
+    }
+}
+
+/// The checkpoint's id in the body of a barrier.
+pub(crate) fn barrier_id(body: &[u8]) -> Option<u64> {
+    body.first_chunk().copied().map(u64::from_le_bytes)
 }
 
 /// What keeps a barrier from overtaking records. A reader ignores the bits that it does not know.

@@ -1,5 +1,6 @@
 //! One node's transport: starting it, opening things on it, and stopping it.
 
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -12,6 +13,7 @@ use crate::io::{control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
 use crate::node::state::random;
 use crate::proto::control::Input;
+use crate::store::{RunningStore, StoreList, StoreSettings, WriterSide};
 use crate::{
     Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
@@ -25,7 +27,18 @@ pub struct NodeRuntime {
     handle: ProcessBound<NodeHandle>,
     addresses: Vec<Address>,
     flusher: ProcessBound<Flusher>,
+    stores: ProcessBound<StoreList>,
     thread: ProcessBound<Mutex<Option<JoinHandle<()>>>>,
+}
+
+/// A partition that has just been opened.
+pub struct Publication {
+    /// Its one writer.
+    pub writer: Writer,
+    /// Its rings, and who reads them.
+    pub partition: Arc<PublishedPartition>,
+    /// Its store, if it has one.
+    pub store: Option<Arc<RunningStore>>,
 }
 
 /// What a partition or a gate needs of its node. It does not keep the node running.
@@ -46,7 +59,9 @@ impl NodeRuntime {
         io_thread::check(&state)?;
         let caller_driver = Arc::default();
         let (addresses, mailbox, thread) = control_thread::start(&state, &caller_driver)?;
+        let control = mailbox.clone();
         Ok(Self {
+            stores: ProcessBound::new(StoreList::new(state.clone(), move |input| control.input(input))),
             handle: ProcessBound::new(NodeHandle { state, mailbox, caller_driver }),
             addresses,
             flusher: ProcessBound::new(Flusher::default()),
@@ -77,7 +92,8 @@ impl NodeRuntime {
         request: PoolRequest,
         interval: Option<Duration>,
         options: PublishOptions,
-    ) -> Result<(Writer, Arc<PublishedPartition>)> {
+        store: Option<StoreSettings>,
+    ) -> Result<Publication> {
         self.check_origin()?;
         let state = &self.handle.state;
         let failed = |error| Error::os(format_args!("open partition \"{name}\""), &error);
@@ -87,12 +103,41 @@ impl NodeRuntime {
             Some(_) => FlushMode::Timer(self.flusher.waker().map_err(failed)?),
         };
         let writer = request.open(&state.budget, &state.pools, name, state.config.huge_pages, mode)?;
-        let published = state.publish(name, writer.shared(), options)?;
+        let (partition, store) = match store {
+            None => (state.publish(name, writer.shared(), options)?, None),
+            Some(settings) => {
+                state.registry.check_free(name)?;
+                let log = settings.create_log(
+                    name,
+                    request.subpartitions,
+                    request.alignment,
+                    options.compression,
+                )?;
+                let partition = state.unnamed_partition(name, writer.shared(), PublishOptions::default());
+                let side = WriterSide { partition: partition.clone(), on_task_event: options.on_task_event };
+                (partition, Some(self.stores.start(log, Some(side))?))
+            }
+        };
         if let Some(interval) = interval.filter(|interval| !interval.is_zero()) {
             self.flusher.watch(writer.shared(), interval);
         }
-        self.handle.mailbox.input(Input::Published(published.clone()));
-        Ok((writer, published))
+        self.handle.mailbox.input(Input::Published(name.into()));
+        Ok(Publication { writer, partition, store })
+    }
+
+    /// Serves every partition that is stored in `folder`.
+    pub fn serve(&self, folder: &Path) -> Result<Vec<Arc<RunningStore>>> {
+        self.check_origin()?;
+        let stores = self.stores.serve(folder)?;
+        stores
+            .iter()
+            .for_each(|store| self.handle.mailbox.input(Input::Published(store.entry().name.clone())));
+        Ok(stores)
+    }
+
+    /// The stored partition of this name.
+    pub fn stored(&self, name: &str) -> Option<Arc<RunningStore>> {
+        self.check_origin().ok().and_then(|()| self.stores.find(name))
     }
 
     /// Opens a gate, and requests each of its `channels`.
@@ -155,6 +200,7 @@ impl NodeRuntime {
             let _ = thread.join();
         }
         self.flusher.stop();
+        self.stores.join();
     }
 }
 

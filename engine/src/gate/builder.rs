@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{Address, Error, Result, ToAddress};
+use tidegate_transport::{ChannelSpec, Error, ErrorExt, Position, Result, ToAddress};
 
 use super::channel::Channel;
 use super::opener::{ChannelSource, Opener, ProducerState, RetrySettings};
@@ -35,7 +35,7 @@ use crate::{Gate, Wait};
 pub struct GateBuilder {
     node: Arc<NodeInner>,
     name: Option<String>,
-    sources: Vec<(Option<Address>, String, usize)>,
+    sources: Vec<ChannelSpec>,
     wait: Wait,
     retry: RetrySettings,
     error: Option<Error>,
@@ -48,6 +48,7 @@ impl GateBuilder {
             initial_backoff: Duration::from_millis(1),
             max_backoff: Duration::from_millis(100),
             producer_state: None,
+            reconnect: false,
         };
         Self { node, name: None, sources: Vec::new(), wait: Wait::Default, retry, error: None }
     }
@@ -66,7 +67,7 @@ impl GateBuilder {
         subpartition: usize,
     ) -> Self {
         match address.to_address() {
-            Ok(address) => self.sources.push((Some(address), partition.into(), subpartition)),
+            Ok(address) => self.sources.push(ChannelSpec::new(Some(address), partition, subpartition)),
             Err(error) => _ = self.error.get_or_insert(error),
         }
         self
@@ -75,7 +76,31 @@ impl GateBuilder {
     /// Adds a channel whose address [`GateHandle::locate`](crate::GateHandle::locate) supplies
     /// later. The gate reads the others meanwhile.
     pub fn unknown_channel(mut self, partition: impl Into<String>, subpartition: usize) -> Self {
-        self.sources.push((None, partition.into(), subpartition));
+        self.sources.push(ChannelSpec::new(None, partition, subpartition));
+        self
+    }
+
+    /// Starts the channel that was added last at `position` of its [stored](crate::PartitionBuilder::store)
+    /// partition. If the writer has not come that far, the channel waits for it, within the
+    /// [`request_timeout`](Self::request_timeout). A position that is gone or never comes gives
+    /// [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition).
+    pub fn starting_at(mut self, position: Position) -> Self {
+        match self.sources.last_mut() {
+            Some(source) => source.start = position,
+            None => {
+                _ = self
+                    .error
+                    .get_or_insert(Error::invalid("starting_at must follow the channel that it is for"))
+            }
+        }
+        self
+    }
+
+    /// Lets channels of stored partitions survive a lost connection. Once it has read what had arrived,
+    /// such a channel dials again for up to the [`request_timeout`](Self::request_timeout), and goes on with
+    /// no gap and no repeat. Task events that were on their way may be lost. Off by default.
+    pub fn reconnect(mut self, reconnect: bool) -> Self {
+        self.retry.reconnect = reconnect;
         self
     }
 
@@ -116,7 +141,7 @@ impl GateBuilder {
         super::check_channel_count(sources.len())?;
         name.as_deref().map_or(Ok(()), check_name)?;
         let name =
-            name.or_else(|| sources.first().map(|(_, partition, _)| partition.clone())).unwrap_or_default();
+            name.or_else(|| sources.first().map(|source| source.partition.clone())).unwrap_or_default();
 
         let (opener, ready, readers) = Opener::open(&node, sources, retry)?;
         let (mut channels, mut statuses, mut probes) = (VecDeque::new(), VecDeque::new(), VecDeque::new());

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tidegate_shm::DATA;
 use tidegate_transport::record::{barrier_flags, tag};
-use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Result, limits};
+use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Position, Result, limits};
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{Records, Run};
@@ -58,6 +58,8 @@ pub(super) struct Channel {
     pub(super) signal_set: Option<SetId>,
     /// The reader, between the channel's end and the acknowledgement of it.
     finished: Option<Box<ChannelReader>>,
+    /// Its position when it lost its reader.
+    last_position: Option<Box<Position>>,
 }
 
 impl Channel {
@@ -75,6 +77,7 @@ impl Channel {
             limit_bytes: None,
             signal_set: None,
             finished: None,
+            last_position: None,
         }
     }
 
@@ -105,6 +108,34 @@ impl Channel {
     /// The whole records that it has taken from its producers.
     pub(super) fn records_taken(&self) -> u64 {
         self.probe.records.get()
+    }
+
+    /// The position after what the application has taken.
+    pub(super) fn position(&self) -> Option<Position> {
+        let Some(reader) = &self.reader else {
+            // What was given back after the end is not counted any more.
+            return self
+                .last_position
+                .as_deref()
+                .copied()
+                .filter(|_| self.returned.is_empty() && self.run.is_none());
+        };
+        let unread = |run: &Run| if run.unread_bytes() > 0 { u64::from(run.unread_records()) } else { 0 };
+        let (mut records, mut events) = (self.run.as_ref().map_or(0, unread), 0);
+        for returned in &self.returned {
+            match returned {
+                Returned::Records(run) => records += unread(run),
+                Returned::Event(event) => events += u64::from(*event != Event::End),
+                Returned::Error(_) | Returned::EarlierError(_) => {}
+            }
+        }
+        reader.position_less(records, events)
+    }
+
+    fn take_reader(&mut self) -> Option<ChannelReader> {
+        self.reader.as_ref()?;
+        self.last_position = self.position().map(Box::new);
+        self.reader.take()
     }
 
     /// Puts `items` in front of all that is unread. An error that ends the channel goes last.
@@ -144,7 +175,8 @@ impl Channel {
 
     /// Frees all that the channel holds. Before its end is acknowledged, that cancels it.
     pub(super) fn close(&mut self) {
-        (self.run, self.assembly, self.reader, self.finished) = (None, None, None, None);
+        let _reader = self.take_reader();
+        (self.run, self.assembly, self.finished) = (None, None, None);
         self.returned = VecDeque::new();
     }
 
@@ -245,7 +277,7 @@ impl Channel {
             }
             (_, Some(_)) => return Err(reader.protocol_error("an event interrupts a record")),
             (tag::END, None) => {
-                self.finished = self.reader.take().map(Box::new);
+                self.finished = self.take_reader().map(Box::new);
                 return Ok(Turn::End);
             }
             (tag, None) => Ok(Turn::Event(
@@ -253,7 +285,7 @@ impl Channel {
             )),
         };
         if tag::is_last(chunk.tag) {
-            self.reader.take().into_iter().for_each(ChannelReader::acknowledge);
+            self.take_reader().into_iter().for_each(ChannelReader::acknowledge);
         } else {
             reader.release();
         }

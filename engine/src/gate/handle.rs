@@ -4,7 +4,9 @@ use std::fmt;
 use std::sync::{Arc, MutexGuard};
 
 use tidegate_shm::Origin;
-use tidegate_transport::{ChannelHandle, Error, ErrorExt, ErrorKind, Result, ToAddress, check_origin, lock};
+use tidegate_transport::{
+    ChannelHandle, ChannelSpec, Error, ErrorExt, ErrorKind, Result, ToAddress, check_origin, lock,
+};
 
 use super::check_channel_count;
 use super::table::{ChannelStatus, ChannelTable, Ending, SharedTable};
@@ -78,7 +80,7 @@ impl GateHandle {
         partition: impl Into<String>,
         subpartition: usize,
     ) -> Result<usize> {
-        let source = (address.to_address()?, partition.into(), subpartition);
+        let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
         let mut table = self.table()?;
         let channel = table.channels.len();
         check_channel_count(channel + 1)?;
@@ -100,7 +102,7 @@ impl GateHandle {
         subpartition: usize,
         resume: Resume,
     ) -> Result<()> {
-        let source = (address.to_address()?, partition.into(), subpartition);
+        let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
         let mut table = self.table()?;
         let &ChannelStatus::Ended { how: Ending::Failed { position }, .. } = table.status(channel)? else {
             return Err(Error::invalid("only a channel that has failed can be replaced").on_channel(channel));

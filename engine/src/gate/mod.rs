@@ -31,7 +31,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tidegate_shm::ProcessBound;
-use tidegate_transport::{Error, ErrorExt, Result, check_origin, limits, lock};
+use tidegate_transport::{Error, ErrorExt, Position, Result, check_origin, limits, lock};
 
 pub use builder::GateBuilder;
 pub(crate) use channel::Returned;
@@ -238,6 +238,15 @@ impl Gate {
         self.check_channel(channel)?;
         self.set_limit(channel, bytes);
         Ok(())
+    }
+
+    /// Where `channel` stands in its stored partition: after the records and events that were read, and
+    /// before those that were put back. A channel that [starts there](GateBuilder::starting_at) gives
+    /// exactly the rest. It stays known after the channel's end or error.
+    ///
+    /// `None` if there is no such channel, or its partition has turned out not to be stored.
+    pub fn position(&self, channel: usize) -> Option<Position> {
+        self.channels.get(channel)?.position()
     }
 
     /// The gate for other threads: late addresses, new channels, task events and metrics.

@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use tidegate_shm::ReadySet;
 use tidegate_transport::{
-    Address, ChannelHandle, ChannelReader, Error, ErrorExt, NodeHandle, Result, RetryPolicy, limits,
+    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, NodeHandle, Result, RetryPolicy,
+    limits,
 };
 
 use super::assembly::AssemblyBudget;
@@ -65,13 +66,14 @@ pub(super) struct RetrySettings {
     pub(super) initial_backoff: Duration,
     pub(super) max_backoff: Duration,
     pub(super) producer_state: Option<ProducerCallback>,
+    pub(super) reconnect: bool,
 }
 
 impl RetrySettings {
     /// The policy for one ready set. `number_of` gives the channel of each of its entries.
     fn policy(&self, number_of: impl Fn(usize) -> usize + Send + Sync + 'static) -> RetryPolicy {
-        let Self { timeout, initial_backoff, max_backoff, .. } = *self;
-        let mut policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None };
+        let Self { timeout, initial_backoff, max_backoff, reconnect, .. } = *self;
+        let mut policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect };
         if let Some(callback) = self.producer_state.clone() {
             policy.check = Some(Box::new(move |handle| {
                 match callback(ChannelSource { handle, channel: number_of(handle.index()) }) {
@@ -104,28 +106,23 @@ impl Opener {
     /// Requests a new gate's channels, which are the entries of one ready set.
     pub(super) fn open(
         node: &Arc<NodeInner>,
-        sources: Vec<(Option<Address>, String, usize)>,
+        sources: Vec<ChannelSpec>,
         retry: RetrySettings,
     ) -> Result<(Self, Arc<ReadySet>, Vec<ChannelReader>)> {
         if retry.initial_backoff.is_zero() || retry.initial_backoff > retry.max_backoff {
             return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
         }
-        sources.iter().try_for_each(|(_, partition, subpartition)| check_source(partition, *subpartition))?;
+        sources.iter().try_for_each(check_source)?;
         let (set, readers) = node.runtime.request(sources, retry.policy(|entry| entry))?;
         let budget = AssemblyBudget::new(node.rules.clone());
         Ok((Self { node: Arc::downgrade(node), retry, budget }, set.ready().clone(), readers))
     }
 
     /// Requests channel `number` of the running gate.
-    pub(super) fn open_later(
-        &mut self,
-        number: usize,
-        (address, partition, subpartition): (Address, String, usize),
-    ) -> Result<NewChannel> {
-        check_source(&partition, subpartition)?;
+    pub(super) fn open_later(&mut self, number: usize, source: ChannelSpec) -> Result<NewChannel> {
+        check_source(&source)?;
         let node = self.node.upgrade().ok_or_else(Error::shutdown)?;
-        let sources = vec![(Some(address), partition, subpartition)];
-        let (set, mut readers) = node.runtime.request(sources, self.retry.policy(move |_| number))?;
+        let (set, mut readers) = node.runtime.request(vec![source], self.retry.policy(move |_| number))?;
         Ok(NewChannel {
             reader: readers.remove(0),
             ready: set.ready().clone(),
@@ -135,9 +132,9 @@ impl Opener {
     }
 }
 
-fn check_source(partition: &str, subpartition: usize) -> Result<()> {
+fn check_source(ChannelSpec { partition, subpartition, .. }: &ChannelSpec) -> Result<()> {
     check_name(partition)?;
-    if subpartition < limits::SUBPARTITIONS {
+    if *subpartition < limits::SUBPARTITIONS {
         return Ok(());
     }
     let limit = limits::SUBPARTITIONS;

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate_transport::{Address, ChannelHandle, Error, ErrorExt, Result, lock};
+use tidegate_transport::{Address, ChannelHandle, ChannelSpec, Error, ErrorExt, Result, lock};
 
 use super::opener::{NewChannel, Opener};
 use super::signals::Interrupt;
@@ -76,7 +76,7 @@ impl ChannelTable {
     pub(super) fn open_channel(
         &mut self,
         number: usize,
-        source: (Address, String, usize),
+        source: ChannelSpec,
         probe: &GateProbe,
     ) -> Result<()> {
         let Some(GateAccess { opener, .. }) = &mut self.gate else {

@@ -6,13 +6,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
-use tidegate_transport::{Compression, Error, ErrorExt, PoolRequest, PublishOptions, Result, limits};
+use tidegate_transport::{
+    Compression, Error, ErrorExt, PoolRequest, Publication, PublishOptions, Result, limits,
+};
 
 use super::round_robin::RoundRobin;
 use super::waiting::Waiter;
 use super::writer::PartitionWriter;
 use crate::node_inner::{NodeInner, check_name};
-use crate::{KeyGroups, Partition};
+use crate::{KeyGroups, Partition, Store};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
 const MAX_POOL_BYTES: usize = 2 << 30;
@@ -61,6 +63,7 @@ pub struct PartitionBuilder {
     key_groups: Option<usize>,
     random_first_turn: bool,
     options: PublishOptions,
+    store: Option<Store>,
 }
 
 impl PartitionBuilder {
@@ -80,6 +83,7 @@ impl PartitionBuilder {
             key_groups: None,
             random_first_turn: false,
             options: PublishOptions::default(),
+            store: None,
         }
     }
 
@@ -103,9 +107,18 @@ impl PartitionBuilder {
     }
 
     /// Compresses the records on TCP, for consumers whose node can unpack them. It stops by itself
-    /// while they do not shrink, or while the link is faster than the compressor. Off by default.
+    /// while they do not shrink, or while the link is faster than the compressor. A stored partition
+    /// is compressed on disk too. Off by default.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.options.compression = compression;
+        self
+    }
+
+    /// Keeps the partition on disk, in a folder or as a [`Store`] says. Writes then wait only for the
+    /// disk. Any number of consumers may read a subpartition, each [from its own position](crate::GateBuilder::starting_at),
+    /// also after the writer has ended. [`Node::stored`](crate::Node::stored) gives its handle.
+    pub fn store(mut self, store: impl Into<Store>) -> Self {
+        self.store = Some(store.into());
         self
     }
 
@@ -156,7 +169,7 @@ impl PartitionBuilder {
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { node, name, mut pool, flush, key_groups, random_first_turn, options } = self;
+        let Self { node, name, mut pool, flush, key_groups, random_first_turn, options, store } = self;
         check_name(&name)?;
         for (setting, value, range) in [
             ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
@@ -190,9 +203,11 @@ impl PartitionBuilder {
         pool.alignment = pool.alignment.max(4);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
-        let (writer, published) = node.runtime.publish(&name, pool, interval, options)?;
+        let store = store.map(|store| store.0);
+        let Publication { writer, partition: published, store } =
+            node.runtime.publish(&name, pool, interval, options, store)?;
         let probe = node.probe.partitions.add(&published);
-        let writer = PartitionWriter::new(
+        let mut writer = PartitionWriter::new(
             writer,
             published,
             probe,
@@ -201,6 +216,7 @@ impl PartitionBuilder {
             node.rules.max_bytes,
             max_reserve_bytes,
         );
+        writer.store = store;
         let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
         let round_robin = RoundRobin { next: turn % pool.subpartitions, subpartitions: pool.subpartitions };
         Ok(Partition { waiter: Waiter::new(writer), key_groups, round_robin })

@@ -19,6 +19,9 @@ use super::writer::{PartitionWriter, WriteStep};
 /// subpartition whose consumer cancelled or was lost, and it comes once the others are done.
 /// Dropping this withdraws nothing: the node delivers for as long as it runs.
 ///
+/// For a [stored](crate::PartitionBuilder::store) partition, `Ok` means that all of it is durable, whether
+/// or not anybody has read it.
+///
 /// ```
 /// use tidegate::{Address, ErrorKind, Node};
 ///

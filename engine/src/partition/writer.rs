@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
+use tidegate_transport::store::RunningStore;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
 use super::backpressure::{Backpressure, Need};
@@ -37,6 +38,8 @@ pub(crate) struct PartitionWriter {
     pub(super) max_reserve_bytes: usize,
     pub(super) published: Arc<PublishedPartition>,
     pub(super) node: NodeHandle,
+    /// The one consumer of every subpartition, if the partition is stored.
+    pub(super) store: Option<Arc<RunningStore>>,
     /// The target and the position of a record that is partly written. Any other write abandons it.
     spanning: Option<(Target, FramePosition)>,
     /// When the [`SIBLING_WAIT`] ends. It stays set until a large record fits whole again, so that a
@@ -75,6 +78,7 @@ impl PartitionWriter {
             published,
             backpressure: Backpressure::new(probe),
             node,
+            store: None,
             spanning: None,
             sibling_wait_ends: None,
             retry_at: None,
@@ -308,9 +312,12 @@ impl PartitionWriter {
         self.drive();
     }
 
-    /// Sends what is flushed, if callers drive the I/O.
+    /// Moves what is flushed on: through the partition's store, and to the socket if callers drive the I/O.
     #[inline]
     pub(super) fn drive(&self) {
+        if let Some(store) = &self.store {
+            store.pass_on();
+        }
         if let Some(caller_driver) = self.node.caller_driver() {
             caller_driver.drive(false);
         }

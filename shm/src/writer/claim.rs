@@ -192,7 +192,19 @@ impl Claim<'_> {
     /// Commits the claim as one record.
     #[inline(always)]
     pub fn commit(self) {
-        let by = Cursor::ONE_RECORD + self.len as u64;
+        self.commit_by(Cursor::ONE_RECORD);
+    }
+
+    /// Commits the claim as `count` whole records, of at least 4 bytes each.
+    #[inline]
+    pub fn commit_records(self, count: u32) {
+        assert!(count as usize <= (self.len / MIN_RECORD_BYTES).min(Cursor::MAX_COUNT));
+        self.commit_by(Cursor::ONE_RECORD * u64::from(count));
+    }
+
+    #[inline(always)]
+    fn commit_by(self, records: u64) {
+        let by = records + self.len as u64;
         // SAFETY: the pointer is null, or to one of the cursors that the borrowed writer keeps alive.
         match (unsafe { self.write_cursor.as_ref() }, self.target) {
             (Some(write_cursor), Target::Subpartition(index)) => {

@@ -22,14 +22,14 @@ pub struct ChunkInfo {
     pub value: u64,
 }
 
-/// How much of a channel lies before a point in it. It is the same on every transport.
+/// How much of a channel has been read. It is the same on every transport.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Position {
+pub struct ReadCounts {
     /// Whole records.
     pub records: u64,
     /// Bytes of framed records.
     pub bytes: u64,
-    /// Events.
+    /// The application's events.
     pub events: u64,
 }
 
@@ -51,7 +51,7 @@ pub(crate) enum HeldChunk {
 /// A cursor over the chunks of one channel.
 pub struct ChunkReader {
     source: ChunkSource,
-    position: Position,
+    counts: ReadCounts,
     /// [`ChunkReader::announcement`] has looked past the ring's end of data.
     scanned_end_of_data: bool,
 }
@@ -60,7 +60,7 @@ impl From<Reader> for ChunkReader {
     fn from(ring: Reader) -> Self {
         Self {
             source: ChunkSource::Ring(ring, None),
-            position: Position::default(),
+            counts: ReadCounts::default(),
             scanned_end_of_data: false,
         }
     }
@@ -70,16 +70,16 @@ impl From<RemoteReader> for ChunkReader {
     fn from(remote: RemoteReader) -> Self {
         Self {
             source: ChunkSource::Remote(remote),
-            position: Position::default(),
+            counts: ReadCounts::default(),
             scanned_end_of_data: false,
         }
     }
 }
 
 impl ChunkReader {
-    /// The position at the end of the current chunk.
-    pub(crate) fn position(&self) -> Position {
-        self.position
+    /// What it has read, with the current chunk.
+    pub(crate) fn counts(&self) -> ReadCounts {
+        self.counts
     }
 
     /// Releases every chunk so far, and moves to the next.
@@ -103,7 +103,7 @@ impl ChunkReader {
         };
         *current = Some(chunk);
         ring.release_before(&chunk);
-        Ok(Some(self.position.pass(describe(ring, &chunk), chunk.size_bytes())))
+        Ok(Some(self.counts.pass(describe(ring, &chunk), chunk.size_bytes())))
     }
 
     /// Moves to the next chunk, and keeps every [`HeldChunk`] readable. It goes no further than the
@@ -121,7 +121,7 @@ impl ChunkReader {
                 (info, chunk.bytes().len())
             }),
         };
-        Ok(next.map(|(info, len)| self.position.pass(info, len)))
+        Ok(next.map(|(info, len)| self.counts.pass(info, len)))
     }
 
     /// The bytes of the current chunk, where they lie. Empty once it is released.
@@ -274,7 +274,7 @@ pub struct ChannelGauges {
     pub copied_bytes: u64,
 }
 
-impl Position {
+impl ReadCounts {
     /// Moves past a chunk of `len` bytes.
     #[inline(always)]
     fn pass(&mut self, chunk: ChunkInfo, len: usize) -> ChunkInfo {
@@ -282,7 +282,7 @@ impl Position {
             self.records += u64::from(chunk.records);
             self.bytes += len as u64;
         } else {
-            self.events += 1;
+            self.events += u64::from(tag::is_applications(chunk.tag));
         }
         chunk
     }

@@ -9,10 +9,31 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::chunks::{ChannelGauges, ChunkReader};
 use super::ending::{EndReason, Ending};
+use super::position::{ExactPosition, Position, PositionKind};
 use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
 pub type ChannelId = u64;
+
+/// A channel to open.
+#[derive(Clone, Debug)]
+pub struct ChannelSpec {
+    /// Its producer's address, if that is known.
+    pub address: Option<Address>,
+    /// The partition that it reads.
+    pub partition: String,
+    /// The subpartition that it reads.
+    pub subpartition: usize,
+    /// Where it starts.
+    pub start: Position,
+}
+
+impl ChannelSpec {
+    /// A channel that is read from its start.
+    pub fn new(address: Option<Address>, partition: impl Into<String>, subpartition: usize) -> Self {
+        Self { address, partition: partition.into(), subpartition, start: Position::START }
+    }
+}
 
 /// Asks the host application about a channel's producer. An error is the producer's reason.
 pub type ProducerCheck = Box<dyn Fn(&ChannelHandle) -> Result<(), String> + Send + Sync>;
@@ -24,6 +45,7 @@ pub struct RetryPolicy {
     pub initial_backoff: Duration,
     pub max_backoff: Duration,
     pub check: Option<ProducerCheck>,
+    pub reconnect: bool,
 }
 
 impl RetryPolicy {
@@ -37,6 +59,8 @@ impl RetryPolicy {
 pub enum ChannelCommand {
     /// Its address is known now, so ask the producer for it.
     Locate,
+    /// Its connection was lost and its gate has read up to here, so ask the producer for the rest.
+    Reopen(ExactPosition),
     /// Send this to the producer.
     TaskEvent(Vec<u8>),
     /// The gate is done with it, and with every record that it kept.
@@ -76,6 +100,8 @@ impl Drop for CloseGuard {
 pub(super) struct ChannelUpdate {
     /// The channel is open, and this reads it.
     pub(super) opened: Option<ChunkReader>,
+    /// Where that starts, if the partition is stored.
+    pub(super) start: Option<ExactPosition>,
     /// No more chunks will arrive.
     pub(super) cut: Option<Error>,
 }
@@ -87,6 +113,8 @@ struct Exchange {
     meter: Option<Box<dyn Fn() -> ChannelGauges + Send>>,
     /// The gauges before and after that.
     idle_gauges: ChannelGauges,
+    /// The control thread has let go of the channel, so nobody would answer a command.
+    is_forgotten: bool,
 }
 
 /// The part of a channel that any thread may use.
@@ -95,6 +123,8 @@ pub struct ChannelHandle {
     pub partition: String,
     /// The subpartition that it reads.
     pub subpartition: usize,
+    /// Where it was asked to start.
+    pub(crate) start: PositionKind,
     pub(crate) id: ChannelId,
     pub(crate) gate: Arc<GateShared>,
     pub(crate) signal: Signal,
@@ -109,16 +139,11 @@ pub struct ChannelHandle {
 }
 
 impl ChannelHandle {
-    pub(crate) fn new(
-        id: ChannelId,
-        gate: Arc<GateShared>,
-        signal: Signal,
-        partition: String,
-        subpartition: usize,
-    ) -> Self {
+    pub(crate) fn new(id: ChannelId, gate: Arc<GateShared>, signal: Signal, spec: &ChannelSpec) -> Self {
         Self {
-            partition,
-            subpartition,
+            partition: spec.partition.clone(),
+            subpartition: spec.subpartition,
+            start: spec.start.0,
             id,
             gate,
             signal,
@@ -204,14 +229,35 @@ impl ChannelHandle {
     }
 
     /// Hands the gate the reader of its opened channel.
-    pub(crate) fn attach(&self, chunks: ChunkReader, peer: Arc<Peer>) {
+    pub(crate) fn attach(&self, chunks: ChunkReader, start: Option<ExactPosition>, peer: Arc<Peer>) {
         let _ = self.peer.set(peer);
-        self.post(|exchange| (exchange.meter, exchange.update.opened) = (Some(chunks.meter()), Some(chunks)));
+        self.post(|exchange| {
+            exchange.meter = Some(chunks.meter());
+            (exchange.update.opened, exchange.update.start) = (Some(chunks), start);
+        });
     }
 
     /// Fails the channel once the gate has read what has arrived. The first cause stands.
     pub(crate) fn cut(&self, error: &Error) {
         self.post(|exchange| _ = exchange.update.cut.get_or_insert_with(|| error.clone()));
+    }
+
+    /// The control thread is done with the channel. If nothing else has cut it, its node has stopped.
+    pub(crate) fn forget(&self) {
+        lock(&self.exchange).is_forgotten = true;
+        self.cut(&Error::shutdown());
+    }
+
+    /// Takes back a cut, and asks for the channel from `place` on. False if that is too late.
+    pub(super) fn reopen(&self, place: ExactPosition) -> bool {
+        let mut exchange = lock(&self.exchange);
+        if exchange.is_forgotten {
+            return false;
+        }
+        (exchange.update.cut, exchange.meter) = (None, None);
+        drop(exchange);
+        self.command(ChannelCommand::Reopen(place));
+        true
     }
 
     /// `None` if nothing was posted since the last call.
@@ -221,7 +267,7 @@ impl ChannelHandle {
         self.has_update.load(Acquire).then(|| {
             let update = &mut lock(&self.exchange).update;
             self.has_update.store(false, Relaxed);
-            ChannelUpdate { opened: update.opened.take(), cut: update.cut.clone() }
+            ChannelUpdate { opened: update.opened.take(), start: update.start, cut: update.cut.clone() }
         })
     }
 

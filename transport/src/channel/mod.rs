@@ -1,6 +1,6 @@
 //! One channel as its reader sees it.
 //!
-//! A [`ChunkReader`] reads chunks from a ring or from a [`remote`] queue, and keeps the position. A
+//! A [`ChunkReader`] reads chunks from a ring or from a [`remote`] queue, and counts what it has read. A
 //! gate wraps it in a [`ChannelReader`], which waits for the channel to open and records its
 //! [`Ending`]. Other threads reach the channel through its [`ChannelHandle`].
 
@@ -8,15 +8,18 @@ pub(crate) mod chunks;
 mod consumed;
 mod ending;
 mod handle;
+mod position;
 mod reader;
 pub(crate) mod remote;
 
 use std::sync::atomic;
 
-pub use chunks::{ChannelGauges, ChunkInfo, ChunkReader, Position};
+pub use chunks::{ChannelGauges, ChunkInfo, ChunkReader, ReadCounts};
 pub use ending::{EndReason, Ending};
 pub(crate) use handle::CloseGuard;
 pub use handle::{
-    ChannelCommand, ChannelHandle, ChannelId, CommandSender, GateShared, ProducerCheck, RetryPolicy,
+    ChannelCommand, ChannelHandle, ChannelId, ChannelSpec, CommandSender, GateShared, ProducerCheck,
+    RetryPolicy,
 };
+pub use position::{ExactPosition, Position, PositionKind};
 pub use reader::ChannelReader;

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tidegate_shm::{Corrupt, Reader};
 
-use super::chunks::{ChunkInfo, ChunkReader, Position};
+use super::chunks::{ChunkInfo, ChunkReader, ReadCounts};
 use super::ending::EndReason;
 use super::handle::{ChannelHandle, CloseGuard};
+use super::position::{ExactPosition, Position, PositionKind};
 use super::remote::Announcement;
-use crate::{Error, ErrorExt, Result};
+use crate::record::{barrier_id, tag};
+use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The reading end of a channel. Dropping it before the end cancels the channel.
 pub struct ChannelReader {
@@ -18,6 +20,11 @@ pub struct ChannelReader {
     /// Why no more chunks will arrive. Those that have arrived are still read, and may hold the end.
     cut: Option<Error>,
     window: Option<u64>,
+    /// In a stored partition: where `chunks` starts, or will once the channel is open again.
+    start: Option<ExactPosition>,
+    /// The id of the last barrier that was announced, and of the last before the channel was reopened.
+    announced: Option<u64>,
+    announced_earlier: Option<u64>,
     handle: Arc<ChannelHandle>,
     _close_guard: Arc<CloseGuard>,
 }
@@ -25,7 +32,16 @@ pub struct ChannelReader {
 impl ChannelReader {
     pub(crate) fn new(close_guard: Arc<CloseGuard>) -> Self {
         let handle = close_guard.0.clone();
-        Self { chunks: None, cut: None, window: None, handle, _close_guard: close_guard }
+        Self {
+            chunks: None,
+            cut: None,
+            window: None,
+            start: None,
+            announced: None,
+            announced_earlier: None,
+            handle,
+            _close_guard: close_guard,
+        }
     }
 
     /// The part that any thread may use.
@@ -33,9 +49,41 @@ impl ChannelReader {
         &self.handle
     }
 
-    /// The position at the end of the current chunk.
-    pub fn position(&self) -> Position {
-        self.chunks.as_ref().map(ChunkReader::position).unwrap_or_default()
+    /// What it has read since it was last opened, with the current chunk.
+    pub fn counts(&self) -> ReadCounts {
+        self.chunks.as_ref().map(ChunkReader::counts).unwrap_or_default()
+    }
+
+    /// The position at the end of the current chunk, less so many `records` and `events`. `None` if the
+    /// channel has turned out not to be stored.
+    pub fn position_less(&self, records: u64, events: u64) -> Option<Position> {
+        let Some(at) = self.place() else {
+            return self.chunks.is_none().then(|| self.handle.start.position());
+        };
+        let (records, events) = (at.records.saturating_sub(records), at.events.saturating_sub(events));
+        Some(PositionKind::Exact(ExactPosition { records, events, ..at }).position())
+    }
+
+    fn place(&self) -> Option<ExactPosition> {
+        let (start, read) = (self.start?, self.counts());
+        let (records, events) =
+            (start.records.wrapping_add(read.records), start.events.wrapping_add(read.events));
+        Some(ExactPosition { records, events, ..start })
+    }
+
+    /// All that had arrived before `cut` is read. A stored channel may go on over a new connection, and then
+    /// the gate must drop what it has of a spanning record.
+    #[cold]
+    fn on_cut(&mut self, cut: Error) -> Result<Option<ChunkInfo>> {
+        let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
+        match self.place() {
+            Some(place) if may_reopen && self.chunks.is_some() && self.handle.reopen(place) => {
+                (self.chunks, self.cut, self.start) = (None, None, Some(place));
+                self.announced_earlier = self.announced;
+                Ok(Some(ChunkInfo { tag: tag::ABANDON, alignment: 0, records: 0, value: 0 }))
+            }
+            _ => Err(self.broken(cut)),
+        }
     }
 
     /// Ends the channel, and blames the producer for `fault`.
@@ -56,7 +104,7 @@ impl ChannelReader {
         if let Some(update) = self.handle.take_update() {
             self.cut = update.cut;
             if update.opened.is_some() {
-                self.chunks = update.opened;
+                (self.chunks, self.start) = (update.opened, update.start);
                 self.window.into_iter().for_each(|bytes| self.set_window(Some(bytes)));
             }
         }
@@ -72,7 +120,7 @@ impl ChannelReader {
         };
         match (next, &self.cut) {
             (Err(Corrupt(fault)), _) => Err(self.protocol_error(fault)),
-            (Ok(None), Some(cut)) => Err(self.broken(cut.clone())),
+            (Ok(None), Some(cut)) => self.on_cut(cut.clone()),
             (Ok(chunk), _) => Ok(chunk),
         }
     }
@@ -98,8 +146,18 @@ impl ChannelReader {
 
     /// The next barrier that waits behind unread data.
     pub fn announcement(&mut self) -> Result<Option<Announcement>> {
-        let next = self.chunks.as_mut().map_or(Ok(None), ChunkReader::announcement);
-        next.map_err(|Corrupt(fault)| self.protocol_error(fault))
+        loop {
+            let next = self.chunks.as_mut().map_or(Ok(None), ChunkReader::announcement);
+            let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
+                return Ok(None);
+            };
+            // A new connection announces the barriers again that were on their way over the old one.
+            let id = barrier_id(&next.body);
+            if id.is_none() || id > self.announced_earlier {
+                self.announced = id;
+                return Ok(Some(next));
+            }
+        }
     }
 
     #[inline]

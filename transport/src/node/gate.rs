@@ -6,14 +6,13 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::budget::{Charge, Use};
 use super::state::NodeState;
-use crate::channel::{ChannelHandle, ChannelReader, CloseGuard, CommandSender, GateShared, RetryPolicy};
+use crate::channel::{
+    ChannelHandle, ChannelReader, ChannelSpec, CloseGuard, CommandSender, GateShared, RetryPolicy,
+};
 use crate::{Address, Error, ErrorExt, Result};
 
 /// The minimum of a channel that is remote, or may turn out to be: its credit and its queue.
 const REMOTE_CHANNEL_BYTES: usize = 8 << 10;
-
-/// A channel to open: its producer's address if that is known, a partition and a subpartition.
-pub type ChannelSpec = (Option<Address>, String, usize);
 
 /// A gate's channel, as the control thread holds it.
 pub struct Request {
@@ -26,7 +25,7 @@ pub struct Request {
 impl Drop for Request {
     /// No gate may wait for a request that is gone. A more exact cause, given before, stands.
     fn drop(&mut self) {
-        self.handle.cut(&Error::shutdown());
+        self.handle.forget();
     }
 }
 
@@ -44,22 +43,21 @@ impl NodeState {
             Some(address) if *address == Address::this_node() || address.socket_path().is_some() => 0,
             _ => REMOTE_CHANNEL_BYTES,
         };
-        let total_bytes = channels.iter().map(|(address, ..)| minimum_bytes(address)).sum();
+        let total_bytes = channels.iter().map(|spec| minimum_bytes(&spec.address)).sum();
         let what = format!("a gate of {} channels", channels.len());
         let mut charge = self.budget.reserve(Use::GateMinimum, total_bytes, &what)?;
         let ready =
             Arc::new(ReadySet::new(channels.len()).map_err(|error| Error::os("open a gate", &error))?);
         let gate = Arc::new(GateShared { id: self.new_id(), retry_policy, ready, commands });
         let mut readers = Vec::with_capacity(channels.len());
-        for (index, (address, partition, subpartition)) in channels.into_iter().enumerate() {
+        for (index, spec) in channels.into_iter().enumerate() {
             let signal = Signal::new(&gate.ready, index).expect("the set has an entry for each channel");
-            let handle =
-                Arc::new(ChannelHandle::new(self.new_id(), gate.clone(), signal, partition, subpartition));
+            let handle = Arc::new(ChannelHandle::new(self.new_id(), gate.clone(), signal, &spec));
             let close_guard = Arc::new(CloseGuard(handle.clone()));
-            let minimum = Some(charge.split_off(minimum_bytes(&address)));
+            let minimum = Some(charge.split_off(minimum_bytes(&spec.address)));
             submit(Request { handle: handle.clone(), close_guard: Arc::downgrade(&close_guard), minimum });
             readers.push(ChannelReader::new(close_guard));
-            address.map_or(Ok(()), |address| handle.locate(&address))?;
+            spec.address.map_or(Ok(()), |address| handle.locate(&address))?;
         }
         Ok((gate, readers))
     }

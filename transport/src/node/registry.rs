@@ -1,11 +1,12 @@
 //! The node's partitions by name, and the outcomes of those that are gone.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::sync::{Arc, Condvar, Mutex, Weak};
 use std::time::Duration;
 
 use sha2::{Digest as _, Sha256};
 
+use super::stored::{StoreCommand, StoreEntry};
 use crate::channel::{EndReason, Ending};
 use crate::{Error, ErrorExt, PublishedPartition, Result, limits, lock};
 
@@ -20,6 +21,9 @@ fn digest(name: &str) -> Digest {
 #[derive(Default)]
 struct RegistryState {
     live: HashMap<String, Arc<PublishedPartition>>,
+    stored: BTreeMap<String, Arc<StoreEntry>>,
+    /// The stored partitions that have a writer or a consumer.
+    busy: BTreeSet<String>,
     /// The id of the partition that had the name last, and its reason if it failed.
     outcomes: HashMap<Digest, (u64, Option<Box<str>>)>,
     /// Oldest first.
@@ -32,7 +36,14 @@ struct RegistryState {
 
 impl RegistryState {
     fn any_live(&self) -> Option<String> {
-        self.live.keys().next().cloned()
+        self.live.keys().chain(&self.busy).next().cloned()
+    }
+
+    fn check_free(&self, name: &str) -> Result<()> {
+        if self.live.contains_key(name) || self.stored.contains_key(name) {
+            return Err(Error::invalid(format!("partition \"{name}\" is already open on this node")));
+        }
+        Ok(())
     }
 }
 
@@ -47,6 +58,7 @@ pub(crate) struct Registry {
 /// What is known under a name.
 pub(crate) enum Lookup {
     Live(Arc<PublishedPartition>),
+    Stored(Arc<StoreEntry>),
     /// Its last partition ended, and its consumers have left.
     Consumed,
     /// Its last partition failed, for this reason.
@@ -58,12 +70,7 @@ impl Registry {
     pub(crate) fn insert(&self, partition: &Arc<PublishedPartition>) -> Result<()> {
         let mut state = lock(&self.state);
         self.check_running()?;
-        if state.live.contains_key(&partition.name) {
-            return Err(Error::invalid(format!(
-                "partition \"{}\" is already open on this node",
-                partition.name
-            )));
-        }
+        state.check_free(&partition.name)?;
         state.live.insert(partition.name.clone(), partition.clone());
         if state.all.len() == state.all.capacity() {
             state.all.retain(|partition| partition.strong_count() > 0);
@@ -72,10 +79,49 @@ impl Registry {
         Ok(())
     }
 
+    /// Checks, before any file is touched, that a stored partition could take `name` now.
+    pub(crate) fn check_free(&self, name: &str) -> Result<()> {
+        self.check_running().and_then(|()| lock(&self.state).check_free(name))
+    }
+
+    pub(crate) fn insert_stored(&self, entry: &Arc<StoreEntry>) -> Result<()> {
+        let mut state = lock(&self.state);
+        self.check_running()?;
+        state.check_free(&entry.name)?;
+        state.outcomes.remove(&digest(&entry.name));
+        state.stored.insert(entry.name.clone(), entry.clone());
+        Ok(())
+    }
+
+    /// Says whether a stored partition has a writer or a consumer, which a graceful shutdown waits for.
+    pub(crate) fn set_busy(&self, entry: &Arc<StoreEntry>, is_busy: bool) {
+        let mut state = lock(&self.state);
+        match state.stored.get(&entry.name) {
+            Some(own) if Arc::ptr_eq(own, entry) && is_busy => _ = state.busy.insert(entry.name.clone()),
+            Some(own) if Arc::ptr_eq(own, entry) => _ = state.busy.remove(&entry.name),
+            _ => {}
+        }
+        self.retired.notify_all();
+    }
+
+    /// Frees a stored partition's name, if it still has it. Consumers that ask for it wait again.
+    pub(crate) fn remove_stored(&self, entry: &Arc<StoreEntry>) {
+        self.set_busy(entry, false);
+        lock(&self.state).stored.retain(|_, own| !Arc::ptr_eq(own, entry));
+    }
+
+    /// By name.
+    pub(crate) fn all_stored(&self) -> Vec<Arc<StoreEntry>> {
+        lock(&self.state).stored.values().cloned().collect()
+    }
+
     pub(crate) fn find(&self, name: &str) -> Lookup {
         let state = lock(&self.state);
         if let Some(partition) = state.live.get(name) {
             return Lookup::Live(partition.clone());
+        }
+        if let Some(entry) = state.stored.get(name) {
+            return Lookup::Stored(entry.clone());
         }
         match state.outcomes.get(&digest(name)) {
             Some((_, Some(reason))) => Lookup::Failed(reason.to_string()),
@@ -118,9 +164,12 @@ impl Registry {
         state.cut_off = state.any_live().or(state.cut_off.take());
         state.outcomes.clear();
         let (_live, all) = (std::mem::take(&mut state.live), std::mem::take(&mut state.all));
+        let stored = std::mem::take(&mut state.stored);
+        state.busy.clear();
         // Wakers and callbacks are the user's code, which must not run under the lock.
         drop(state);
         all.iter().filter_map(Weak::upgrade).for_each(|partition| partition.wake_writer());
+        stored.values().for_each(|entry| _ = entry.post(StoreCommand::Stop));
         self.retired.notify_all();
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use crate::channel::{EndReason, Ending};
 use crate::node::pool_share::Pools;
 use crate::node::registry::Registry;
+use crate::node::stored::StoreEntry;
 use crate::node::tcp_stats::TcpStats;
 use crate::{
     Budget, Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits, lock,
@@ -57,6 +58,7 @@ pub struct NodeReport {
     pub connections: usize,
     pub retransmits: u64,
     pub congestion_control: Option<String>,
+    pub stored: Vec<Arc<StoreEntry>>,
 }
 
 /// Bytes from the kernel's random source.
@@ -100,7 +102,18 @@ impl NodeState {
         writer: &Arc<tidegate_shm::SharedWriter>,
         options: PublishOptions,
     ) -> Result<Arc<PublishedPartition>> {
-        let partition = Arc::new(PublishedPartition {
+        let partition = self.unnamed_partition(name, writer, options);
+        self.registry.insert(&partition).map(|()| partition)
+    }
+
+    /// A partition that consumers cannot ask for, as a store stands between it and them.
+    pub fn unnamed_partition(
+        &self,
+        name: &str,
+        writer: &Arc<tidegate_shm::SharedWriter>,
+        options: PublishOptions,
+    ) -> Arc<PublishedPartition> {
+        Arc::new(PublishedPartition {
             name: name.to_owned(),
             writer: writer.clone(),
             subpartitions: (0..writer.subpartitions()).map(|_| Arc::default()).collect(),
@@ -109,8 +122,7 @@ impl NodeState {
             node_ending: self.registry.node_ending.clone(),
             options,
             users: AtomicUsize::new(writer.subpartitions() + 1),
-        });
-        self.registry.insert(&partition).map(|()| partition)
+        })
     }
 
     /// The writer of `partition` has written its last. Its name is free once its consumers have left.
@@ -156,6 +168,7 @@ impl NodeState {
             connections: counters.connections.load(Relaxed),
             retransmits: tcp.retransmits(),
             congestion_control: tcp.congestion_control(),
+            stored: self.registry.all_stored(),
         }
     }
 }

@@ -37,11 +37,11 @@ impl Backoff {
 
 /// Packs one channel's frames, and leaves more and more of them alone while they do not shrink.
 #[derive(Default)]
-pub(super) struct Packer(Backoff);
+pub(crate) struct Packer(Backoff);
 
 impl Packer {
     /// The body of a packed frame for `bytes`, if that saves an eighth or more. It lies in `scratch`.
-    pub(super) fn pack<'a>(&mut self, bytes: &[u8], scratch: &'a mut Vec<u8>) -> Option<&'a [u8]> {
+    pub(crate) fn pack<'a>(&mut self, bytes: &[u8], scratch: &'a mut Vec<u8>) -> Option<&'a [u8]> {
         if bytes.len() < LEAST_BODY_BYTES || !self.0.is_due() {
             return None;
         }
@@ -56,7 +56,7 @@ impl Packer {
 }
 
 /// The size that a packed frame's `body` declares.
-pub(super) fn unpacked_len(body: &[u8], alignment: usize) -> Result<usize, Fault> {
+pub(crate) fn unpacked_len(body: &[u8], alignment: usize) -> Result<usize, Fault> {
     let len = u32::from_le_bytes(*body.first_chunk().ok_or("a packed frame has no size")?) as usize;
     if !(LEAST_BODY_BYTES..=limits::FRAME_BYTES).contains(&len) || !len.is_multiple_of(alignment) {
         return Err("a packed frame declares a size that none can have");
@@ -65,7 +65,7 @@ pub(super) fn unpacked_len(body: &[u8], alignment: usize) -> Result<usize, Fault
 }
 
 /// Unpacks `body` into exactly the `len` bytes that it declares. It never takes more memory than that.
-pub(super) fn unpack(body: &[u8], len: usize) -> Result<View, Fault> {
+pub(crate) fn unpack(body: &[u8], len: usize) -> Result<View, Fault> {
     let mut slab = Slab::on_heap(len);
     match lz4_flex::block::decompress_into(&body[SIZE_BYTES..], slab.unfilled()) {
         Ok(unpacked) if unpacked == len => slab.advance(len),

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::channel::ChannelId;
+use crate::channel::{ChannelId, ExactPosition, PositionKind};
 use crate::{Error, ErrorExt, ErrorKind, limits};
 
 /// What two nodes tell each other about their channels.
@@ -34,6 +34,17 @@ pub enum Message {
     Memory { id: u64 },
     /// No channel uses that partition any more.
     MemoryGone { id: u64 },
+    /// Like `Open`, for a stored subpartition from `start` on. It needs `Features::POSITIONS`, as does the next.
+    OpenAt {
+        channel: ChannelId,
+        partition: String,
+        subpartition: u32,
+        gate: u64,
+        entry: u32,
+        start: PositionKind,
+    },
+    /// Like `Opened`, for a stored subpartition. On shared memory, it is on `ring` of `memory`.
+    OpenedAt { channel: ChannelId, memory: u64, ring: u32, start: ExactPosition },
 }
 
 /// Why a producer's node will not serve a channel.
@@ -49,6 +60,8 @@ pub enum Refusal {
     Limit(String),
     /// The node takes no requests on this connection.
     NotListening,
+    /// The channel does not have that position, as this says. It needs `Features::POSITIONS`.
+    Position(String),
 }
 
 impl Message {
@@ -60,7 +73,9 @@ impl Message {
     /// The message in `bytes`, or what is wrong with it.
     pub fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
         match postcard::from_bytes(bytes) {
-            Ok(Self::Open { partition, .. }) if partition.len() > limits::NAME_BYTES => {
+            Ok(Self::Open { partition, .. } | Self::OpenAt { partition, .. })
+                if partition.len() > limits::NAME_BYTES =>
+            {
                 Err("a name is over its limit")
             }
             Ok(message) => Ok(message),
@@ -83,6 +98,7 @@ impl Refusal {
             ),
             Self::Failed(reason) => Error::producer_failed(partition, &reason),
             Self::Limit(limit) => Error::new(ErrorKind::Limit, format!("{what} was refused: {limit}")),
+            Self::Position(cause) => Error::new(ErrorKind::NoSuchPosition, format!("{what}: {cause}")),
             Self::NotListening => {
                 Error::new(ErrorKind::Denied, format!("{what} was refused: that node does not listen"))
             }

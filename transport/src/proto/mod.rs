@@ -8,7 +8,7 @@
 //! it receives, an [`Inbound`] checks the frames, grants credit, and queues views of the
 //! [`RecvBuffer`]'s slabs for the gate's [`RemoteReader`].
 
-mod compression;
+pub(crate) mod compression;
 mod connection;
 pub mod control;
 mod credit;

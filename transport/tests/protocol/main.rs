@@ -9,4 +9,5 @@ mod properties;
 mod retries;
 mod seeds;
 mod simulation;
+mod stored;
 mod turns;

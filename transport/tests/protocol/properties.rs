@@ -31,3 +31,8 @@ fn records_split_as_the_format_says() {
 fn no_word_of_a_region_leads_out_of_bounds() {
     check(1000, hostile::region::run);
 }
+
+#[test]
+fn a_forged_log_ends_each_channel_without_a_panic_or_a_hang() {
+    check(500, hostile::stored::run);
+}

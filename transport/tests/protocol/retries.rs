@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
 use tidegate_transport::proto::control::{Action, Control, Input};
-use tidegate_transport::{Config, Error, ErrorExt, ErrorKind, NodeState, RetryPolicy};
+use tidegate_transport::{ChannelSpec, Config, Error, ErrorExt, ErrorKind, NodeState, RetryPolicy};
 
 const BACKOFF: Duration = Duration::from_millis(100);
 
@@ -13,11 +13,16 @@ const BACKOFF: Duration = Duration::from_millis(100);
 fn first_wait(incarnation: u128) -> Duration {
     let node = NodeState::new(Config::default(), incarnation, |_| Vec::new()).unwrap();
     let (mut control, now) = (Control::new(node.clone()), Instant::now());
-    let policy =
-        RetryPolicy { timeout: BACKOFF * 100, initial_backoff: BACKOFF, max_backoff: BACKOFF, check: None };
+    let policy = RetryPolicy {
+        timeout: BACKOFF * 100,
+        initial_backoff: BACKOFF,
+        max_backoff: BACKOFF,
+        check: None,
+        reconnect: false,
+    };
     let (sender, commands) = mpsc::channel();
     let post = Box::new(move |channel, command| _ = sender.send(Input::Command(channel, command)));
-    let channels = vec![(Some("tcp://127.0.0.1:7400".parse().unwrap()), "p".into(), 0)];
+    let channels = vec![ChannelSpec::new(Some("tcp://127.0.0.1:7400".parse().unwrap()), "p", 0)];
     let _gate = node.open_gate(channels, policy, post, |it| control.handle(now, Input::Request(it))).unwrap();
     commands.try_iter().for_each(|command| control.handle(now, command));
     let Some(Action::Dial(dial, _)) = control.next_action() else { panic!("it does not dial") };

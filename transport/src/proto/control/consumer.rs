@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A refusal, a timeout or any other loss of the connection cuts the channel. Closing it removes it
-//! from any state.
+//! from any state. A stored channel whose connection was lost can be reopened, which starts it over at Dialing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -23,12 +23,12 @@ use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, 
 use super::connections::{Medium, Route, THIS_NODE, UseCounts};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader};
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, ExactPosition, PositionKind};
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Refusal};
 use crate::proto::signals::SignalEntry;
 use crate::proto::{ConnectionCommand, Fault, RemoteReader};
-use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result, Transport, limits};
+use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, Features, NodeState, Result, Transport, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -38,8 +38,17 @@ enum Stage {
     Open,
 }
 
+/// A producer's word that a channel is open.
+pub(super) struct Opening {
+    pub(super) memory: u64,
+    /// For a stored partition: the channel's ring, and where it starts.
+    pub(super) stored: Option<(usize, ExactPosition)>,
+    pub(super) attachment: Option<Attachment>,
+}
+
 struct RequestState {
     request: Request,
+    start: PositionKind,
     stage: Stage,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
@@ -48,8 +57,10 @@ struct RequestState {
     /// On TCP: its entry with the I/O thread, and until it opens, its reader.
     entry: Option<SignalEntry>,
     remote: Option<RemoteReader>,
-    /// On shared memory: the partition, once it is open.
-    memory: Option<Arc<Memory>>,
+    /// On shared memory: the partition and the ring, once it is open.
+    memory: Option<(Arc<Memory>, usize)>,
+    /// Task events that were sent on its connection, and are not handled yet.
+    sent_events: usize,
     /// Task events that wait for it to open.
     held_events: Vec<Vec<u8>>,
     /// When the request times out.
@@ -90,6 +101,7 @@ impl Consumer {
 
     pub(super) fn on_request(&mut self, request: Request) {
         let state = RequestState {
+            start: request.handle.start,
             request,
             stage: Stage::Unanswered,
             connection: None,
@@ -97,6 +109,7 @@ impl Consumer {
             entry: None,
             remote: None,
             memory: None,
+            sent_events: 0,
             held_events: Vec::new(),
             deadline: None,
             timer: None,
@@ -115,14 +128,29 @@ impl Consumer {
         let Some(state) = self.requests.get_mut(&channel) else { return };
         let handle = state.request.handle.clone();
         match command {
+            ChannelCommand::Reopen(place) => {
+                log!(
+                    INFO,
+                    "reconnecting to partition \"{}\" after {} records",
+                    Escaped(&handle.partition),
+                    place.records
+                );
+                handle.unhandled_events.fetch_sub(std::mem::take(&mut state.sent_events), Relaxed);
+                (state.start, state.stage, state.memory) =
+                    (PositionKind::Exact(place), Stage::Unanswered, None);
+                (state.failed_attempts, state.timer_count) = (0, 0);
+                self.on_command(out, now, channel, ChannelCommand::Locate);
+            }
             ChannelCommand::Locate => {
                 state.deadline = now.checked_add(handle.gate.retry_policy.timeout);
                 self.set_timer(now, channel);
                 self.route(out, now, &handle, None);
             }
             ChannelCommand::TaskEvent(payload) => match (state.stage, state.connection) {
-                (Stage::Open, Some(id)) => out.send(id, Message::TaskEvent { channel, payload }),
-                (Stage::Open, None) => {}
+                (Stage::Open, Some(id)) => {
+                    state.sent_events += 1;
+                    out.send(id, Message::TaskEvent { channel, payload });
+                }
                 _ => state.held_events.push(payload),
             },
             ChannelCommand::Close => {
@@ -180,6 +208,12 @@ impl Consumer {
     fn ask(&mut self, out: &mut Connections, channel: ChannelId, id: ConnectionId) {
         let (Some(state), Some(connection)) = (self.requests.get_mut(&channel), out.get(id)) else { return };
         let (handle, asked) = (state.request.handle.clone(), self.asked.entry(id).or_default());
+        let start = Some(state.start).filter(|start| *start != PositionKind::Start);
+        let knows_positions = connection.peer.features.contains(Features::POSITIONS);
+        if !knows_positions && !state.start.is_beginning() {
+            let message = format!("{} stores no partitions; upgrade it", connection.peer.name);
+            return self.cut(out, channel, &Error::new(ErrorKind::NoSuchPosition, message));
+        }
         let (gate, ready) = (handle.gate.id, || handle.gate.ready.clone());
         match &connection.medium {
             Medium::Tcp(signals) => {
@@ -209,7 +243,12 @@ impl Consumer {
         state.connection = Some(id);
         asked.channels.insert(channel);
         let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
-        out.send(id, Message::Open { channel, partition, subpartition, gate, entry: handle.index() as u32 });
+        let entry = handle.index() as u32;
+        let message = match start.filter(|_| knows_positions) {
+            Some(start) => Message::OpenAt { channel, partition, subpartition, gate, entry, start },
+            None => Message::Open { channel, partition, subpartition, gate, entry },
+        };
+        out.send(id, message);
     }
 
     /// The request, if it was sent on connection `id`. An answer can cross a close, so a miss is no fault.
@@ -254,8 +293,7 @@ impl Consumer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        memory: u64,
-        attachment: Option<Attachment>,
+        Opening { memory, stored, attachment }: Opening,
     ) -> Result<(), Fault> {
         let mapped = self.asked.get(&id).and_then(|asked| asked.memories.get(&memory)).cloned();
         let (Some(state), Some(connection)) = (self.asked_on(id, channel), out.get(id)) else {
@@ -266,13 +304,21 @@ impl Consumer {
         if state.stage == Stage::Open {
             return Err("it opened a channel twice");
         }
+        let (ring, start) = stored.unzip();
+        let is_as_asked = match state.start {
+            PositionKind::Exact(_) => start.map(PositionKind::Exact) == Some(state.start),
+            asked => start.is_some() || asked.is_beginning(),
+        };
+        if !is_as_asked {
+            return Err("it opened a channel at another position");
+        }
         let chunks: ChunkReader = match (attachment, connection.medium) {
             (Some(Attachment::Ring(lease, partition)), _) => lease.read((guard, partition)).into(),
             (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
                 Ok(memory) => {
-                    let subpartition = state.request.handle.subpartition;
-                    let reader = Reader::attach(memory.clone(), subpartition, (guard, socket));
-                    state.memory = Some(memory);
+                    let ring = ring.unwrap_or(state.request.handle.subpartition);
+                    let reader = Reader::attach(memory.clone(), ring, (guard, socket));
+                    state.memory = Some((memory, ring));
                     reader.map_err(|fault| fault.0)?.into()
                 }
                 Err(error) => {
@@ -288,10 +334,11 @@ impl Consumer {
             }
         };
         state.stage = Stage::Open;
-        if connection.peer.transport != Transport::Tcp {
+        if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
-        state.request.handle.attach(chunks, connection.peer);
+        state.request.handle.attach(chunks, start, connection.peer);
+        state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {
             out.send(id, Message::TaskEvent { channel, payload });
         }
@@ -319,9 +366,10 @@ impl Consumer {
         channel: ChannelId,
     ) -> Result<(), Fault> {
         let Some(state) = self.asked_on(id, channel) else { return Ok(()) };
-        let unhandled = &state.request.handle.unhandled_events;
-        let counted = unhandled.try_update(Relaxed, Relaxed, |count| count.checked_sub(1));
-        counted.map(drop).map_err(|_| "it handled a task event that was not sent")
+        state.sent_events =
+            state.sent_events.checked_sub(1).ok_or("it handled a task event that was not sent")?;
+        state.request.handle.unhandled_events.fetch_sub(1, Relaxed);
+        Ok(())
     }
 
     /// Fails a channel for its gate. An open one closes later, when the gate is done with its memory.
@@ -329,7 +377,7 @@ impl Consumer {
         let Some(state) = self.requests.get(&channel) else { return };
         state.request.handle.cut(error);
         // A local writer is told now, and not only when the gate looks.
-        state.memory.iter().for_each(|memory| memory.cancel(state.request.handle.subpartition));
+        state.memory.iter().for_each(|(memory, ring)| memory.cancel(*ring));
         if state.stage != Stage::Open {
             self.close(out, channel);
         }
@@ -365,6 +413,9 @@ impl Consumer {
         for channel in self.asked.remove(&id).unwrap_or_default().channels {
             let Some(state) = self.requests.get_mut(&channel) else { continue };
             (state.connection, state.entry, state.remote) = (None, None, None);
+            if state.stage == Stage::Parked && state.request.handle.gate.retry_policy.reconnect {
+                state.stage = Stage::Unanswered;
+            }
             if state.stage == Stage::Unanswered && error.kind() == ErrorKind::PeerLost {
                 state.failed_attempts = state.failed_attempts.saturating_add(1);
                 let (handle, count) = (state.request.handle.clone(), state.failed_attempts);
@@ -407,7 +458,7 @@ impl Consumer {
                 (&state.request.handle, state.deadline.is_some_and(|deadline| deadline <= now));
             let check = || handle.gate.retry_policy.check.as_ref().map_or(Ok(()), |check| check(handle));
             let error = match catch_unwind(AssertUnwindSafe(check)) {
-                Ok(Ok(())) if overdue => self.timeout_error(handle),
+                Ok(Ok(())) if overdue => self.timeout_error(handle, state.start),
                 Ok(Ok(())) => {
                     self.set_timer(now, channel);
                     continue;
@@ -420,12 +471,17 @@ impl Consumer {
         self.dialer.on_time(out, now);
     }
 
-    fn timeout_error(&self, handle: &ChannelHandle) -> Error {
+    fn timeout_error(&self, handle: &ChannelHandle, start: PositionKind) -> Error {
         let (partition, timeout) = (&handle.partition, handle.gate.retry_policy.timeout);
         let address = handle.address().cloned().unwrap_or_else(Address::this_node);
         let Some(last_error) = self.dialer.last_error(handle.id, &address) else {
+            let or_short = if start.is_beginning() {
+                "".into()
+            } else {
+                format!(", or did not come to position {},", start.position())
+            };
             let message = format!(
-                "partition \"{partition}\" was not registered at {address} within {timeout:?}; check its name"
+                "partition \"{partition}\" was not registered at {address}{or_short} within {timeout:?}; check its name"
             );
             return Error::new(ErrorKind::PartitionNotFound, message);
         };

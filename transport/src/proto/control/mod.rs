@@ -10,24 +10,30 @@ mod consumer;
 mod dialer;
 mod producer;
 mod receiving;
+mod served;
 
 use std::sync::Arc;
 use std::time::Instant;
 
 pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, Route, THIS_NODE};
+pub use served::ReplayRing;
 
 use super::Fault;
-use super::message::Message;
-use crate::channel::{ChannelCommand, ChannelId};
-use crate::{Error, ErrorExt, Escaped, NodeState, Peer, PublishedPartition, Request, Result};
+use super::message::{Message, Refusal};
+use crate::channel::{ChannelCommand, ChannelId, PositionKind};
+use crate::node::stored::Ticket;
+use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
 use connections::{ConnectionInfo, Connections};
-use consumer::Consumer;
-use producer::{OpenRequest, Producer};
+use consumer::{Consumer, Opening};
+use producer::Producer;
+use served::OpenRequest;
 
 /// Something that has happened to a node.
 pub enum Input {
-    /// The application has opened a partition.
-    Published(Arc<PublishedPartition>),
+    /// The application has opened a partition of this name, or begun to serve a stored one.
+    Published(String),
+    /// A store's answer to a consumer's request.
+    Replay(Ticket, Result<ReplayRing, Refusal>),
     /// The application has opened a gate with this channel.
     Request(Request),
     /// A gate wants something for one of its channels.
@@ -81,7 +87,8 @@ impl Control {
     pub fn handle(&mut self, now: Instant, input: Input) {
         let out = &mut self.connections;
         match input {
-            Input::Published(partition) => self.producer.on_published(out, &partition),
+            Input::Published(name) => self.producer.on_published(out, &name),
+            Input::Replay(ticket, answer) => self.producer.on_replay(out, ticket, answer),
             Input::Request(request) => self.consumer.on_request(request),
             Input::Command(channel, command) => self.consumer.on_command(out, now, channel, command),
             Input::Connected { id, peer, medium, admitted } => {
@@ -157,7 +164,17 @@ impl Control {
             }
             (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
             (Message::Open { channel, partition, subpartition, gate, entry }, _) => {
-                producer.on_open(out, id, channel, partition, OpenRequest { subpartition, gate, entry })?;
+                let request = OpenRequest { subpartition, gate, entry, start: PositionKind::Start };
+                producer.on_open(out, id, channel, partition, request)?;
+            }
+            (Message::OpenAt { channel, partition, subpartition, gate, entry, start }, _) => {
+                producer.on_open(
+                    out,
+                    id,
+                    channel,
+                    partition,
+                    OpenRequest { subpartition, gate, entry, start },
+                )?;
             }
             (Message::TaskEvent { channel, payload }, _) => {
                 producer.on_task_event(out, id, channel, &payload)
@@ -169,8 +186,12 @@ impl Control {
             }
             (Message::MemoryGone { id: memory }, _) => consumer.on_memory_gone(id, memory),
             (Message::Parked { channel }, _) => consumer.on_parked(id, channel)?,
-            (Message::Opened { channel, memory }, ring) => {
-                consumer.on_opened(out, id, channel, memory, ring)?
+            (Message::Opened { channel, memory }, attachment) => {
+                consumer.on_opened(out, id, channel, Opening { memory, stored: None, attachment })?
+            }
+            (Message::OpenedAt { channel, memory, ring, start }, attachment) => {
+                let stored = Some((ring as usize, start));
+                consumer.on_opened(out, id, channel, Opening { memory, stored, attachment })?
             }
             (Message::Refused { channel, refusal }, _) => {
                 consumer.on_refused(out, id, peer, channel, refusal)

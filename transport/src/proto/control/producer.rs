@@ -1,9 +1,10 @@
 //! The producer's side of a channel's life.
 //!
 //! ```text
-//!        Open                 the partition is published
-//! ───┬──────────► Parked ───────────────────────────────► Served
-//!    └──────────── Open, for a published partition ──────────▲
+//!        Open               the partition is published
+//! ───┬──────────► Parked ──────────────┬──────────────────────────────────► Served
+//!    └─── Open, for a published one ───┤                                       ▲
+//!                                      └─ it is stored ─► Seeking ─ a ring ────┘
 //! ```
 //!
 //! A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
@@ -14,43 +15,16 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_shm::{ReadLease, ReadySet, Signal};
+use tidegate_shm::{ReadySet, Signal};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
+use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChannel, ServedRing};
 use crate::channel::{ChannelId, EndReason};
 use crate::node::registry::Lookup;
+use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
 use crate::proto::message::{Message, Refusal};
-use crate::proto::signals::SignalEntry;
 use crate::proto::{ConnectionCommand, Fault, Outbound};
 use crate::{Compression, Error, ErrorExt, ErrorKind, Features, NodeState, PublishedPartition, limits};
-
-/// What a consumer asks for within a partition, and where it wants its signals.
-#[derive(Clone, Copy)]
-pub(super) struct OpenRequest {
-    pub(super) subpartition: u32,
-    pub(super) gate: u64,
-    pub(super) entry: u32,
-}
-
-/// Who reads a served subpartition's ring.
-enum RingReader {
-    /// A gate of this node, which holds the lease itself.
-    Gate,
-    /// A gate in another process. The lease is held here on its behalf.
-    Process(ReadLease),
-    /// An I/O thread.
-    Sender { _entry: SignalEntry },
-}
-
-enum ServedChannel {
-    /// It waits for the partition of this name.
-    Parked(String),
-    Served {
-        partition: Arc<PublishedPartition>,
-        subpartition: usize,
-        reader: RingReader,
-    },
-}
 
 /// What one peer has asked of this node.
 #[derive(Default)]
@@ -106,17 +80,43 @@ impl Producer {
         name: String,
         request: OpenRequest,
     ) -> Result<(), Fault> {
-        let channels = &mut self.clients.entry(id).or_default().channels;
-        if channels.contains_key(&channel) {
-            return Err("it asked for a channel twice");
-        }
-        let outcome = match self.node.registry.find(&name) {
-            _ if !out.up.get(&id).is_some_and(|connection| connection.admitted) => Err(Refusal::NotListening),
-            _ if channels.len() >= limits::CONNECTION_CHANNELS => Err(Refusal::Limit(format!(
+        let channels = &self.client(id).channels;
+        let refusal = match channels.len() {
+            _ if channels.contains_key(&channel) => return Err("it asked for a channel twice"),
+            _ if !out.up.get(&id).is_some_and(|connection| connection.admitted) => Refusal::NotListening,
+            limits::CONNECTION_CHANNELS.. => Refusal::Limit(format!(
                 "a connection carries at most {} channels",
                 limits::CONNECTION_CHANNELS
-            ))),
-            Lookup::Live(partition) => self.serve(out, id, channel, &partition, request),
+            )),
+            _ => {
+                if self.look_up(out, id, channel, name, request) {
+                    out.send(id, Message::Parked { channel });
+                }
+                return Ok(());
+            }
+        };
+        refuse(out, id, channel, refusal);
+        Ok(())
+    }
+
+    /// Serves, refuses or parks a request, by what has its name now. True if it is parked.
+    fn look_up(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        name: String,
+        request: OpenRequest,
+    ) -> bool {
+        let outcome = match self.node.registry.find(&name) {
+            Lookup::Stored(store) => self.seek(out, id, channel, store, request),
+            Lookup::Live(_) if !request.start.is_beginning() => {
+                Err(Refusal::Position("it is not stored, so it can be read only from its start".into()))
+            }
+            Lookup::Live(partition) => {
+                let ring = ServedRing { partition, index: request.subpartition as usize, replay: None };
+                self.serve(out, id, channel, ring, request)
+            }
             Lookup::Consumed => Err(Refusal::Consumed),
             Lookup::Failed(reason) => Err(Refusal::Failed(reason)),
             Lookup::Unknown if self.parked_count >= limits::PARKED_REQUESTS => {
@@ -124,24 +124,76 @@ impl Producer {
                 Err(Refusal::Limit(format!("at most {most} requests may wait for their partitions")))
             }
             Lookup::Unknown => {
-                channels.insert(channel, ServedChannel::Parked(name.clone()));
+                self.client(id).channels.insert(channel, ServedChannel::Parked(name.clone()));
                 self.parked.entry(name).or_default().insert((id, channel), request);
                 self.parked_count += 1;
-                out.send(id, Message::Parked { channel });
-                Ok(())
+                return true;
             }
         };
-        outcome.unwrap_or_else(|refusal| out.send(id, Message::Refused { channel, refusal }));
+        outcome.unwrap_or_else(|refusal| refuse(out, id, channel, refusal));
+        false
+    }
+
+    pub(super) fn on_published(&mut self, out: &mut Connections, name: &str) {
+        for ((id, channel), request) in self.parked.remove(name).into_iter().flatten() {
+            self.parked_count -= 1;
+            self.client(id).channels.remove(&channel);
+            self.look_up(out, id, channel, name.into(), request);
+        }
+    }
+
+    /// Asks a store for a ring that starts where the consumer wants.
+    fn seek(
+        &mut self,
+        out: &Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        store: Arc<StoreEntry>,
+        request: OpenRequest,
+    ) -> Result<(), Refusal> {
+        let (subpartition, start) = (request.subpartition as usize, request.start);
+        if subpartition >= store.subpartitions {
+            return Err(Refusal::NoSuchSubpartition(store.subpartitions as u32));
+        }
+        let needs_own_ring = out.up.get(&id).is_some_and(|connection| {
+            matches!(connection.medium, Medium::Unix(_))
+                && !connection.peer.features.contains(Features::POSITIONS)
+        });
+        let ticket = Ticket { connection: id, channel, serial: self.node.new_id() };
+        if !store.post(StoreCommand::Replay(ReplayRequest { ticket, subpartition, start, needs_own_ring })) {
+            return Err(Refusal::Failed("the stored partition was closed".into()));
+        }
+        self.client(id)
+            .channels
+            .insert(channel, ServedChannel::Seeking(ReplayGuard { store, ticket, request }));
         Ok(())
     }
 
-    pub(super) fn on_published(&mut self, out: &mut Connections, partition: &Arc<PublishedPartition>) {
-        for ((id, channel), request) in self.parked.remove(&partition.name).into_iter().flatten() {
-            self.parked_count -= 1;
-            self.client(id).channels.remove(&channel);
-            let outcome = self.serve(out, id, channel, partition, request);
-            outcome.unwrap_or_else(|refusal| out.send(id, Message::Refused { channel, refusal }));
-        }
+    pub(super) fn on_replay(
+        &mut self,
+        out: &mut Connections,
+        ticket: Ticket,
+        answer: Result<ReplayRing, Refusal>,
+    ) {
+        let Ticket { connection: id, channel, .. } = ticket;
+        // The consumer may have left meanwhile, and even asked again under the same number.
+        let is_awaited = |_: &ChannelId, state: &mut ServedChannel| matches!(state, ServedChannel::Seeking(guard) if guard.ticket == ticket);
+        let awaited = self
+            .clients
+            .get_mut(&id)
+            .and_then(|client| client.channels.extract_if(channel..=channel, is_awaited).next());
+        let Some((_, ServedChannel::Seeking(guard))) = awaited else { return };
+        let outcome = answer.and_then(|ReplayRing { pool, ring, start }| {
+            let request = guard.request;
+            self.serve(
+                out,
+                id,
+                channel,
+                ServedRing { partition: pool, index: ring, replay: Some((guard, start)) },
+                request,
+            )
+        });
+        outcome.unwrap_or_else(|refusal| refuse(out, id, channel, refusal));
     }
 
     fn serve(
@@ -149,11 +201,12 @@ impl Producer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        partition: &Arc<PublishedPartition>,
+        ring: ServedRing,
         request: OpenRequest,
     ) -> Result<(), Refusal> {
         let (Some(connection), client) = (out.get(id), self.client(id)) else { return Ok(()) };
-        let (subpartition, count) = (request.subpartition as usize, partition.subpartitions.len());
+        let (partition, subpartition, count) =
+            (&ring.partition, ring.index, ring.partition.subpartitions.len());
         let status =
             partition.subpartitions.get(subpartition).ok_or(Refusal::NoSuchSubpartition(count as u32))?;
         if status.consumer.get().is_some() {
@@ -169,7 +222,12 @@ impl Producer {
             let signal = ready.and_then(|ready| Signal::new(&ready, request.entry as usize));
             signal.ok_or_else(|| Refusal::Limit("the gate has no such channel".into()))
         };
-        let opened = Message::Opened { channel, memory: partition.id };
+        let opened = match ring.replay {
+            Some((_, start)) if connection.peer.features.contains(Features::POSITIONS) => {
+                Message::OpenedAt { channel, memory: partition.id, ring: subpartition as u32, start }
+            }
+            _ => Message::Opened { channel, memory: partition.id },
+        };
         let reader = match &connection.medium {
             Medium::Loopback => {
                 out.loopback
@@ -204,9 +262,7 @@ impl Producer {
                 RingReader::Sender { _entry: entry }
             }
         };
-        client
-            .channels
-            .insert(channel, ServedChannel::Served { partition: partition.clone(), subpartition, reader });
+        client.channels.insert(channel, ServedChannel::Served { ring, reader });
         Ok(())
     }
 
@@ -217,18 +273,17 @@ impl Producer {
         channel: ChannelId,
         payload: &[u8],
     ) {
-        let Some(ServedChannel::Served { partition, subpartition, .. }) =
-            self.client(id).channels.get(&channel)
-        else {
-            return;
-        };
-        let handle =
-            || partition.options.on_task_event.iter().for_each(|handler| handler(*subpartition, payload));
-        if catch_unwind(AssertUnwindSafe(handle)).is_ok() {
+        let Some(ServedChannel::Served { ring, .. }) = self.client(id).channels.get(&channel) else { return };
+        if catch_unwind(AssertUnwindSafe(|| ring.on_task_event(payload))).is_ok() {
             return out.send(id, Message::TaskEventHandled { channel });
         }
-        let failed = partition.clone();
-        failed.ending.set(EndReason::Broken(Error::panicked("the on_task_event callback")));
+        let error = Error::panicked("the on_task_event callback");
+        if let Some((guard, _)) = &ring.replay {
+            guard.store.post(StoreCommand::Fail(error));
+            return out.send(id, Message::TaskEventHandled { channel });
+        }
+        let failed = ring.partition.clone();
+        failed.ending.set(EndReason::Broken(error));
         failed.wake_writer();
         self.node.registry.retire(&failed);
         self.report_failures(out, |partition| partition.id == failed.id);
@@ -238,7 +293,7 @@ impl Producer {
     fn report_failures(&self, out: &mut Connections, concerned: impl Fn(&PublishedPartition) -> bool) {
         for (&id, client) in &self.clients {
             for (&channel, state) in &client.channels {
-                if let ServedChannel::Served { partition, .. } = state
+                if let ServedChannel::Served { ring: ServedRing { partition, .. }, .. } = state
                     && concerned(partition)
                     && let Some(reason) = partition.failure_reason()
                 {
@@ -255,10 +310,10 @@ impl Producer {
         channel: ChannelId,
         finished: bool,
     ) -> Result<(), Fault> {
-        if let Some(ServedChannel::Served { partition, subpartition, reader: RingReader::Sender { .. } }) =
+        if let Some(ServedChannel::Served { ring, reader: RingReader::Sender { .. } }) =
             self.client(id).channels.get(&channel)
             && finished
-            && !partition.subpartitions[*subpartition].end_sent.load(Relaxed)
+            && !ring.partition.subpartitions[ring.index].end_sent.load(Relaxed)
         {
             return Err("it acknowledged an end that was not sent");
         }
@@ -284,13 +339,12 @@ impl Producer {
         reason: EndReason,
         vacated: bool,
     ) {
-        let (partition, subpartition, reader) = match self.client(id).channels.remove(&channel) {
-            Some(ServedChannel::Served { partition, subpartition, reader }) => {
-                (partition, subpartition, reader)
-            }
-            Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
-            None => return,
-        };
+        let (ServedRing { partition, index: subpartition, replay: _replay }, reader) =
+            match self.client(id).channels.remove(&channel) {
+                Some(ServedChannel::Served { ring, reader }) => (ring, reader),
+                Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
+                Some(ServedChannel::Seeking(_)) | None => return,
+            };
         // A local consumer that cancels in its ring and then exits has still cancelled.
         let cancelled_first = matches!((&reader, &reason), (RingReader::Process(lease), EndReason::Broken(error))
             if error.kind() == ErrorKind::PeerLost && lease.is_cancelled());
@@ -327,4 +381,14 @@ impl Producer {
             self.end_all(out, id, cause, false);
         }
     }
+}
+
+fn refuse(out: &mut Connections, id: ConnectionId, channel: ChannelId, refusal: Refusal) {
+    let knows_positions =
+        out.up.get(&id).is_some_and(|connection| connection.peer.features.contains(Features::POSITIONS));
+    let refusal = match refusal {
+        Refusal::Position(cause) if !knows_positions => Refusal::Failed(cause),
+        refusal => refusal,
+    };
+    out.send(id, Message::Refused { channel, refusal });
 }

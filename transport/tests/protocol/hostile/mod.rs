@@ -7,6 +7,7 @@ pub mod frames;
 pub mod handshake;
 pub mod records;
 pub mod region;
+pub mod stored;
 
 use arbitrary::Unstructured;
 

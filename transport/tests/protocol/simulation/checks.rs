@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tidegate_transport::proto::MIN_CREDIT_BYTES;
-use tidegate_transport::{Address, EndReason, ErrorKind, Transport};
+use tidegate_transport::{Address, ChannelSpec, EndReason, ErrorKind, Transport};
 
 use super::World;
 use super::consumer::Consumer;
@@ -191,8 +191,9 @@ impl World<'_> {
         {
             let statuses = producer.partition.as_ref().unwrap().subpartitions.iter().enumerate();
             let unclaimed = statuses.filter(|(_, status)| status.consumer.get().is_none());
-            let channels = unclaimed
-                .map(|(subpartition, _)| (Some(Address::this_node()), partition_name(index), subpartition));
+            let channels = unclaimed.map(|(subpartition, _)| {
+                ChannelSpec::new(Some(Address::this_node()), partition_name(index), subpartition)
+            });
             self.nodes[producer.node].open_gate(channels.collect(), Duration::MAX);
         }
     }

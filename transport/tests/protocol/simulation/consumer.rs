@@ -7,7 +7,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 use tidegate_shm::DATA;
 use tidegate_transport::record::tag;
-use tidegate_transport::{Address, ChannelHandle, ChannelReader, ChunkInfo, EndReason, Position};
+use tidegate_transport::{Address, ChannelHandle, ChannelReader, ChunkInfo, EndReason, ReadCounts};
 
 use super::Seen;
 use super::producer::{Item, Owed};
@@ -37,7 +37,7 @@ pub struct Consumer {
     current: Option<ChunkInfo>,
     /// The parts of a spanning record so far, and its size.
     parts: Option<(Vec<u8>, usize)>,
-    pub position: Position,
+    pub counts: ReadCounts,
 }
 
 impl Consumer {
@@ -63,7 +63,7 @@ impl Consumer {
             kept: Vec::new(),
             current: None,
             parts: None,
-            position: Position::default(),
+            counts: ReadCounts::default(),
         }
     }
 
@@ -126,10 +126,10 @@ impl Consumer {
         let mut parts = self.parts.take();
         let mut bytes = reader.bytes();
         let is_data = chunk.tag == DATA;
-        self.position.records += u64::from(chunk.records);
-        self.position.bytes += if is_data { bytes.len() as u64 } else { 0 };
-        self.position.events += u64::from(!is_data);
-        assert_eq!(reader.position(), self.position);
+        self.counts.records += u64::from(chunk.records);
+        self.counts.bytes += if is_data { bytes.len() as u64 } else { 0 };
+        self.counts.events += u64::from(chunk.tag > tag::ABANDON);
+        assert_eq!(reader.counts(), self.counts);
         if !is_data {
             let Some(Item::Event(event)) = owed.items.pop_front() else { panic!("an event is out of order") };
             assert!(event.tag == chunk.tag && event.body == bytes, "an event changed");

@@ -255,7 +255,7 @@ impl World<'_> {
             let compression = if one_in(&mut self.rng, 8) { Compression::Lz4 } else { Compression::None };
             let options = PublishOptions { compression, ..Default::default() };
             let partition = node.state.publish(&name, writer, options).unwrap();
-            node.post(Input::Published(producer.partition.insert(partition).clone()));
+            node.post(Input::Published(producer.partition.insert(partition).name.clone()));
         }
     }
 

@@ -1,5 +1,7 @@
 //! A healthy channel opens beside others that are stalled, idle or hoarding, and must get its share.
 
+use tidegate_transport::ChannelSpec;
+
 use super::World;
 use super::consumer::Consumer;
 use super::producer::Producer;
@@ -50,7 +52,7 @@ impl World<'_> {
         let due_bytes = self.nodes[to].state.report().budget_bytes / 16 / (others + 2).pow(2);
         let borrowed_bytes = self.consumers[healthy].handle.gauges().borrowed_bytes;
         // A channel gets no more than it has shown a need for.
-        let read_bytes = self.consumers[healthy].position.bytes;
+        let read_bytes = self.consumers[healthy].counts.bytes;
         assert!(read_bytes > 0, "a healthy channel made no progress");
         assert!(
             borrowed_bytes >= due_bytes.min(read_bytes / 2),
@@ -64,7 +66,7 @@ impl World<'_> {
         let (producer, channel) = (self.producers.len(), self.consumers.len());
         self.producers.push(Producer::on_demand(from, &mut self.rng));
         let (ready, mut readers) =
-            self.nodes[to].open_gate(vec![(None, partition_name(producer), 0)], LONG_TIMEOUT);
+            self.nodes[to].open_gate(vec![ChannelSpec::new(None, partition_name(producer), 0)], LONG_TIMEOUT);
         let [address, ..] = addresses_of(self.nodes[from].host);
         self.gates.push((channel, ready));
         self.consumers.push(Consumer::new(to, Some((producer, 0)), address, LONG_TIMEOUT, readers.remove(0)));

@@ -86,7 +86,7 @@ impl Node {
         timeout: Duration,
     ) -> (Arc<tidegate_shm::ReadySet>, Vec<ChannelReader>) {
         let (initial_backoff, max_backoff) = (Duration::from_millis(1), Duration::from_millis(100));
-        let policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None };
+        let policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect: false };
         let mailbox = Arc::downgrade(&self.mailbox);
         let commands = Box::new(move |channel, command| {
             let mail = Mail::Input(Input::Command(channel, command));

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use tidegate_transport::Address;
+use tidegate_transport::{Address, ChannelSpec};
 
 use super::consumer::Consumer;
 use super::node::{Life, Node};
@@ -89,8 +89,9 @@ impl<'a> World<'a> {
         for (gate, channels) in gates.into_iter().enumerate() {
             let timeout =
                 if one_in(rng, 5) { Duration::from_millis(rng.u64(..20_000)) } else { LONG_TIMEOUT };
-            let specs =
-                channels.iter().map(|(_, _, (name, subpartition))| (None, name.clone(), *subpartition));
+            let specs = channels
+                .iter()
+                .map(|(_, _, (name, subpartition))| ChannelSpec::new(None, name, *subpartition));
             let (ready, readers) = nodes[gate / 2].open_gate(specs.collect(), timeout);
             self.gates.push((self.consumers.len(), ready));
             for ((source, address, _), reader) in channels.into_iter().zip(readers) {
@@ -102,7 +103,9 @@ impl<'a> World<'a> {
             let report = node.state.report();
             let count = (report.budget_bytes - report.used_bytes) as usize / (8 << 10);
             if count <= 64 && rng.bool() {
-                self.ballast.extend(node.open_gate(vec![(None, "ballast".into(), 0); count], LONG_TIMEOUT).1);
+                self.ballast.extend(
+                    node.open_gate(vec![ChannelSpec::new(None, "ballast", 0); count], LONG_TIMEOUT).1,
+                );
             }
         }
     }

@@ -1,0 +1,164 @@
+//! Where in a stored channel a consumer starts.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Error, ErrorExt, Result};
+
+/// A place in a channel of a stored partition.
+///
+/// Its text, which is also its serde form, is stable: `start`, `oldest`, `record:N`, `barrier:ID`, or
+/// for a position that a gate reported, `RECORDS+EVENTS@LOG`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Position(pub(crate) PositionKind);
+
+/// A [`Position`] as control messages carry it. Only ever add variants at the end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum PositionKind {
+    /// Before everything that was ever written.
+    Start,
+    /// Before the first whole record or event that is still kept.
+    Oldest,
+    /// Just after this many records.
+    AfterRecords(u64),
+    /// Just after the barrier with this id.
+    AfterBarrier(u64),
+    /// A point that a consumer has been at.
+    Exact(ExactPosition),
+}
+
+/// A point in one log, by what comes before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct ExactPosition {
+    /// Random, and new each time a partition is stored.
+    pub log: u64,
+    /// Whole records.
+    pub records: u64,
+    /// The application's events.
+    pub events: u64,
+}
+
+impl Position {
+    /// The channel's start. It is gone once anything of the channel has been freed.
+    pub const START: Self = Self(PositionKind::Start);
+    /// The oldest record or event that is still kept.
+    pub const OLDEST: Self = Self(PositionKind::Oldest);
+
+    /// Just after the channel's first `count` records.
+    pub const fn after_records(count: u64) -> Self {
+        Self(PositionKind::AfterRecords(count))
+    }
+
+    /// Just after the barrier of checkpoint `id`.
+    pub const fn after_barrier(id: u64) -> Self {
+        Self(PositionKind::AfterBarrier(id))
+    }
+
+    /// How many records come before it, if the position alone says so.
+    pub const fn records(&self) -> Option<u64> {
+        match self.0 {
+            PositionKind::Start => Some(0),
+            PositionKind::AfterRecords(records) | PositionKind::Exact(ExactPosition { records, .. }) => {
+                Some(records)
+            }
+            PositionKind::Oldest | PositionKind::AfterBarrier(_) => None,
+        }
+    }
+}
+
+impl PositionKind {
+    /// The public form.
+    pub fn position(self) -> Position {
+        Position(self)
+    }
+
+    /// Whether a partition that is not stored can be opened here too.
+    pub(crate) fn is_beginning(self) -> bool {
+        matches!(self, Self::Start | Self::Oldest | Self::AfterRecords(0))
+    }
+}
+
+impl fmt::Display for Position {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0 {
+            PositionKind::Start => f.write_str("start"),
+            PositionKind::Oldest => f.write_str("oldest"),
+            PositionKind::AfterRecords(count) => write!(f, "record:{count}"),
+            PositionKind::AfterBarrier(id) => write!(f, "barrier:{id}"),
+            PositionKind::Exact(ExactPosition { log, records, events }) => {
+                write!(f, "{records}+{events}@{log:016x}")
+            }
+        }
+    }
+}
+
+impl FromStr for Position {
+    type Err = Error;
+
+    /// White space at either end and a byte-order mark are left out, as the text may come from a file.
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let exact = || {
+            let (counts, log) = text.split_once('@').filter(|(_, log)| log.len() == 16)?;
+            let (records, events) = counts.split_once('+')?;
+            let log = u64::from_str_radix(log, 16).ok()?;
+            Some(PositionKind::Exact(ExactPosition {
+                log,
+                records: records.parse().ok()?,
+                events: events.parse().ok()?,
+            }))
+        };
+        let place = match text.split_once(':') {
+            Some(("record", count)) => count.parse().ok().map(PositionKind::AfterRecords),
+            Some(("barrier", id)) => id.parse().ok().map(PositionKind::AfterBarrier),
+            _ if text == "start" => Some(PositionKind::Start),
+            _ if text == "oldest" => Some(PositionKind::Oldest),
+            _ => exact(),
+        };
+        place.map(Self).ok_or_else(|| {
+            let (text, forms) =
+                (&text[..text.floor_char_boundary(80)], "start, oldest, record:N, barrier:ID");
+            Error::invalid(format!("\"{text}\" is not a position; use {forms} or one that a gate reported"))
+        })
+    }
+}
+
+impl From<Position> for String {
+    fn from(position: Position) -> Self {
+        position.to_string()
+    }
+}
+
+impl TryFrom<String> for Position {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self> {
+        text.parse()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_text_is_stable_and_survives_an_editor() {
+        let exact = Position(PositionKind::Exact(ExactPosition { log: 0xab, records: 7, events: 2 }));
+        for (position, text) in [
+            (Position::START, "start"),
+            (Position::OLDEST, "oldest"),
+            (Position::after_records(5), "record:5"),
+            (Position::after_barrier(u64::MAX), "barrier:18446744073709551615"),
+            (exact, "7+2@00000000000000ab"),
+        ] {
+            assert_eq!(position.to_string(), text);
+            assert_eq!(format!("\u{feff}{text}\r\n\n").parse::<Position>().unwrap(), position);
+        }
+        for text in ["", "7", "record:", "record:-1", "7+2@00000000000000a", "7@00000000000000ab"] {
+            assert!(text.parse::<Position>().unwrap_err().to_string().contains("not a position"));
+        }
+    }
+}

@@ -1,0 +1,130 @@
+//! A stored partition as the rest of its node sees it: a name, a queue of commands for its store, and a report.
+
+use std::collections::VecDeque;
+use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
+
+use tidegate_shm::{Doorbell, ReadySet};
+
+use super::partition::TaskEventHandler;
+use crate::channel::{ChannelId, PositionKind};
+use crate::{Error, ErrorExt, Result, lock};
+
+/// Names one consumer's request to a store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    /// The connection that it came on.
+    pub connection: u64,
+    /// The consumer's number for the channel.
+    pub channel: ChannelId,
+    /// Unique on this node, whatever numbers a peer uses again.
+    pub serial: u64,
+}
+
+/// A consumer wants to read a stored subpartition.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct ReplayRequest {
+    pub ticket: Ticket,
+    pub subpartition: usize,
+    pub start: PositionKind,
+    /// The consumer can read only the ring that has its subpartition's number, as in version 0.1.0.
+    pub needs_own_ring: bool,
+}
+
+/// What a store is asked to do.
+pub enum StoreCommand {
+    /// Find the start, and answer with a ring.
+    Replay(ReplayRequest),
+    /// That consumer has left.
+    Leave(Ticket),
+    /// Free what comes before the barrier with this id.
+    FreeBefore(u64, Sender<Result<()>>),
+    /// Fail the writer, if it is still writing.
+    Fail(Error),
+    /// The outcome of making the log durable.
+    Synced(std::io::Result<()>),
+    /// Tell the consumers, and stop. With `delete`, remove the files too.
+    Close {
+        /// Whether to remove the files.
+        delete: bool,
+        /// Gets the outcome.
+        reply: Sender<Result<()>>,
+    },
+    /// The node stops.
+    Stop,
+}
+
+/// A snapshot of a store. `tidegate::StoredMetrics` documents each field.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs)]
+pub struct StoreReport {
+    pub disk_bytes: u64,
+    pub files: usize,
+    pub consumers: usize,
+    pub is_writing: bool,
+    pub is_complete: bool,
+    pub file_read_bytes: u64,
+    pub memory_read_bytes: u64,
+}
+
+/// A stored partition in the registry.
+pub struct StoreEntry {
+    /// The name that consumers ask for.
+    pub name: String,
+    /// How many subpartitions it has.
+    pub subpartitions: usize,
+    pub(crate) on_task_event: Option<TaskEventHandler>,
+    /// `None` once the store has stopped.
+    commands: Mutex<Option<VecDeque<StoreCommand>>>,
+    doorbell: Arc<Doorbell>,
+    pub(crate) report: Mutex<StoreReport>,
+}
+
+impl StoreEntry {
+    pub(crate) fn new(
+        name: &str,
+        subpartitions: usize,
+        on_task_event: Option<TaskEventHandler>,
+    ) -> Result<Arc<Self>> {
+        let ready = ReadySet::new(0).map_err(|error| Error::os("open a stored partition", &error))?;
+        Ok(Arc::new(Self {
+            name: name.to_owned(),
+            subpartitions,
+            on_task_event,
+            commands: Mutex::new(Some(VecDeque::new())),
+            doorbell: ready.doorbell().clone(),
+            report: Mutex::default(),
+        }))
+    }
+
+    /// False if the store has stopped.
+    pub fn post(&self, command: StoreCommand) -> bool {
+        let is_taken = lock(&self.commands).as_mut().map(|commands| commands.push_back(command)).is_some();
+        self.doorbell.ring();
+        is_taken
+    }
+
+    /// Its store's last report.
+    pub fn report(&self) -> StoreReport {
+        *lock(&self.report)
+    }
+
+    /// Rung for each command.
+    pub(crate) fn doorbell(&self) -> &Arc<Doorbell> {
+        &self.doorbell
+    }
+
+    pub(crate) fn next_command(&self) -> Option<StoreCommand> {
+        lock(&self.commands).as_mut()?.pop_front()
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        lock(&self.commands).is_none()
+    }
+
+    /// Refuses further commands, and returns those that wait.
+    pub(crate) fn close(&self) -> VecDeque<StoreCommand> {
+        lock(&self.commands).take().unwrap_or_default()
+    }
+}

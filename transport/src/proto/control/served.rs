@@ -1,0 +1,83 @@
+//! What a producer's node holds for each channel that it is asked for.
+
+use std::sync::Arc;
+
+use tidegate_shm::ReadLease;
+
+use crate::PublishedPartition;
+use crate::channel::{ExactPosition, PositionKind};
+use crate::node::stored::{StoreCommand, StoreEntry, Ticket};
+use crate::proto::signals::SignalEntry;
+
+/// What a consumer asks for within a partition, and where it wants its signals.
+#[derive(Clone, Copy)]
+pub(super) struct OpenRequest {
+    pub(super) subpartition: u32,
+    pub(super) gate: u64,
+    pub(super) entry: u32,
+    pub(super) start: PositionKind,
+}
+
+pub(super) enum ServedChannel {
+    /// It waits for the partition of this name.
+    Parked(String),
+    /// It waits for a store to find its start.
+    Seeking(ReplayGuard),
+    Served {
+        ring: ServedRing,
+        reader: RingReader,
+    },
+}
+
+/// Who reads a served ring.
+pub(super) enum RingReader {
+    /// A gate of this node, which holds the lease itself.
+    Gate,
+    /// A gate in another process. The lease is held here on its behalf.
+    Process(ReadLease),
+    /// An I/O thread.
+    Sender { _entry: SignalEntry },
+}
+
+/// The ring that carries a channel.
+pub(super) struct ServedRing {
+    /// The writer's partition, or one of a store's pools.
+    pub(super) partition: Arc<PublishedPartition>,
+    pub(super) index: usize,
+    /// If a store fills the ring: the request to it, and where the ring starts.
+    pub(super) replay: Option<(ReplayGuard, ExactPosition)>,
+}
+
+impl ServedRing {
+    /// Runs the application's handler, which may panic.
+    pub(super) fn on_task_event(&self, payload: &[u8]) {
+        let (handler, subpartition) = match &self.replay {
+            Some((guard, _)) => (&guard.store.on_task_event, guard.request.subpartition as usize),
+            None => (&self.partition.options.on_task_event, self.index),
+        };
+        handler.iter().for_each(|handler| handler(subpartition, payload));
+    }
+}
+
+/// A ring that a store fills for one consumer.
+pub struct ReplayRing {
+    /// The pool that has it.
+    pub pool: Arc<PublishedPartition>,
+    /// Its number there.
+    pub ring: usize,
+    /// Where in the subpartition it starts.
+    pub start: ExactPosition,
+}
+
+/// A consumer's request to a store. Dropping it tells the store that the consumer has left.
+pub(super) struct ReplayGuard {
+    pub(super) store: Arc<StoreEntry>,
+    pub(super) ticket: Ticket,
+    pub(super) request: OpenRequest,
+}
+
+impl Drop for ReplayGuard {
+    fn drop(&mut self) {
+        self.store.post(StoreCommand::Leave(self.ticket));
+    }
+}

@@ -1,0 +1,193 @@
+//! Walking through one subpartition's chunks in the files of a log.
+
+use std::ops::Range;
+
+use super::format::{CHUNK_HEADER_BYTES, ChunkStart, Location, StoredHead};
+use super::log::Log;
+use super::mark::{ChunkHead, ChunkRest, Mark};
+use crate::proto::compression::{unpack, unpacked_len};
+use crate::{Error, Result};
+
+/// A chunk of at least this size is worth a read of its own.
+pub(super) const LARGE_CHUNK_BYTES: usize = 16 << 10;
+/// Smaller chunks are read this much at a time.
+const READ_AHEAD_BYTES: u64 = 64 << 10;
+
+/// What [`FileCursor::advance`] came to.
+pub(super) enum Found {
+    /// The next chunk, which starts at the cursor's mark.
+    Chunk(StoredHead),
+    /// It has moved on, and has not come to a chunk yet.
+    Nothing,
+    /// The files hold no more of the subpartition.
+    End,
+    /// The segment that it was in has been freed. It now stands at the start of the oldest one.
+    Freed,
+}
+
+pub(super) struct FileCursor {
+    subpartition: usize,
+    /// The mark before the next chunk.
+    pub(super) mark: Mark,
+    segment: u64,
+    /// Where the next batch starts in that.
+    next_batch: u64,
+    /// What is left of the current run, and the mark at its end.
+    run: Range<u64>,
+    run_end: Mark,
+    next_chunk: Option<StoredHead>,
+    last_was_large: bool,
+}
+
+impl FileCursor {
+    fn new(subpartition: usize, mark: Mark, segment: u64, next_batch: u64) -> Self {
+        Self {
+            subpartition,
+            mark,
+            segment,
+            next_batch,
+            run: 0..0,
+            run_end: mark,
+            next_chunk: None,
+            last_was_large: false,
+        }
+    }
+
+    pub(super) fn at_segment(log: &mut Log, number: u64, subpartition: usize) -> Result<Self> {
+        Ok(Self::new(
+            subpartition,
+            log.segment_mark(number, subpartition)?,
+            number,
+            log.header.batches_offset(),
+        ))
+    }
+
+    /// At the end of a log that is being written.
+    #[inline]
+    pub(super) fn at_end(log: &Log, subpartition: usize) -> Self {
+        let last = log.last_segment();
+        Self::new(subpartition, log.ends[subpartition], last.number, last.len)
+    }
+
+    pub(super) fn damaged(&self, log: &Log, fault: &str) -> Error {
+        log.damaged(Location { segment: self.segment, offset: self.run.start }, fault)
+    }
+
+    /// Takes one step towards the next chunk, with a few reads at most. A run is passed over unread if
+    /// `skips` says so of the mark at its end.
+    pub(super) fn advance(&mut self, log: &mut Log, skips: impl Fn(&Mark) -> bool) -> Result<Found> {
+        let oldest = log.segments()[0].number;
+        if self.segment < oldest {
+            *self = Self::at_segment(log, oldest, self.subpartition)?;
+            return Ok(Found::Freed);
+        }
+        if !self.run.is_empty() {
+            return self.read_head(log).map(Found::Chunk);
+        }
+        if self.mark != self.run_end {
+            return Err(self.damaged(log, "a run does not end where its index says"));
+        }
+        if self.next_batch < log.segment_len(self.segment)? {
+            let at = Location { segment: self.segment, offset: self.next_batch };
+            let batch = log.batch(at.segment, at.offset)?;
+            match log.find_entry(at, batch, self.subpartition)? {
+                Some(entry) if entry.end.offset <= self.mark.offset => {
+                    return Err(log.damaged(at, "a run is out of order"));
+                }
+                Some(entry) if skips(&entry.end) => (self.mark, self.run_end) = (entry.end, entry.end),
+                Some(entry) => {
+                    let start = at.offset + u64::from(entry.start);
+                    (self.run, self.run_end) = (start..start + u64::from(entry.len), entry.end);
+                }
+                None => {}
+            }
+            self.next_batch += batch.len;
+        } else if self.segment < log.last_segment().number {
+            let next = Self::at_segment(log, self.segment + 1, self.subpartition)?;
+            if next.mark != self.mark {
+                return Err(log.damaged(
+                    Location { segment: self.segment, offset: self.next_batch },
+                    "it was shortened",
+                ));
+            }
+            *self = next;
+        } else {
+            return Ok(Found::End);
+        }
+        Ok(Found::Nothing)
+    }
+
+    fn read_ahead_to(&self) -> u64 {
+        if self.last_was_large { 0 } else { self.run.end.min(self.run.start + READ_AHEAD_BYTES) }
+    }
+
+    fn read_head(&mut self, log: &mut Log) -> Result<StoredHead> {
+        if let Some(stored) = self.next_chunk {
+            return Ok(stored);
+        }
+        let (header, bytes) = log.read(
+            Location { segment: self.segment, offset: self.run.start },
+            CHUNK_HEADER_BYTES,
+            self.read_ahead_to(),
+        )?;
+        let stored = header.decode_chunk(*bytes.first_chunk().expect("that many bytes were read"));
+        let stored = stored.map_err(|fault| self.damaged(log, fault))?;
+        if self.body_location().offset + stored.head.len as u64 > self.run.end {
+            return Err(self.damaged(log, "a chunk overruns its run"));
+        }
+        self.last_was_large = stored.head.len >= LARGE_CHUNK_BYTES;
+        Ok(*self.next_chunk.insert(stored))
+    }
+
+    fn body_location(&self) -> Location {
+        Location { segment: self.segment, offset: self.run.start + CHUNK_HEADER_BYTES as u64 }
+    }
+
+    fn chunk_start(&self) -> ChunkStart {
+        ChunkStart { subpartition: self.subpartition, offset: self.mark.offset }
+    }
+
+    /// Reads the body of the chunk that was found into `body`, checks it there, and moves past it.
+    pub(super) fn take_into(&mut self, log: &mut Log, stored: &StoredHead, body: &mut [u8]) -> Result<()> {
+        log.read_into(self.body_location(), body)?;
+        log.header.check_chunk(self.chunk_start(), stored, body).map_err(|fault| self.damaged(log, fault))?;
+        self.pass(stored, stored.head, body);
+        Ok(())
+    }
+
+    /// Reads and checks the chunk that was found, and lends it to `visit` with the mark before it. `visit`
+    /// returns how far it has come, and the cursor moves past the chunk if that is all of it.
+    pub(super) fn lend(
+        &mut self,
+        log: &mut Log,
+        stored: &StoredHead,
+        visit: impl FnOnce(&Mark, ChunkRest<'_>) -> Result<Mark, &'static str>,
+    ) -> Result<()> {
+        let (header, bytes) = log.read(self.body_location(), stored.head.len, self.read_ahead_to())?;
+        let outcome = header.check_chunk(self.chunk_start(), stored, bytes).and_then(|()| {
+            let alignment = header.alignment;
+            let unpacked;
+            let (head, body) = match stored.packed {
+                true => {
+                    let head = ChunkHead { len: unpacked_len(bytes, alignment)?, ..stored.head };
+                    header.check_bounds(head)?;
+                    unpacked = unpack(bytes, head.len)?;
+                    (head, unpacked.as_ref())
+                }
+                false => (stored.head, bytes),
+            };
+            if visit(&self.mark, ChunkRest { head, body, alignment })?.offset
+                >= self.mark.offset + head.extent()
+            {
+                self.pass(stored, head, body);
+            }
+            Ok(())
+        });
+        outcome.map_err(|fault| self.damaged(log, fault))
+    }
+
+    fn pass(&mut self, stored: &StoredHead, head: ChunkHead, body: &[u8]) {
+        self.mark.pass(head, body);
+        (self.run.start, self.next_chunk) = (self.body_location().offset + stored.head.len as u64, None);
+    }
+}

@@ -1,0 +1,322 @@
+//! The bytes of a segment file. `docs/stored-format.md` explains them.
+//!
+//! ```text
+//! segment   | header | name | a mark for each subpartition | batch | batch | ...
+//! batch     | header | an index entry for each run, by subpartition | run | run | ...
+//! run       | chunk header | body | chunk header | body | ...
+//!
+//! segment header   0 "TGSTORE\0"   8 version: u32   12 checksum: u32   16 log: u64   24 subpartitions: u32
+//!                 28 alignment: u8   29 compression: u8   30 length of the name: u16
+//! segment mark     0 checksum: u32   4 mark
+//! batch header     0 checksum: u32   4 entries: u32   8 length of the batch: u64
+//! index entry      0 checksum: u32   4 subpartition: u32   8 start in the batch: u32   12 length: u32
+//!                 16 the mark at the run's end
+//! chunk header     0 checksum: u32   4 length of the body: u32   8 records: u32   12 tag: u8
+//!                 13 packed: u8   16 value: u64
+//! mark             0 offset: u64   8 records: u64   16 events: u64   24 barrier: u64   32 remaining: u32
+//!                 36 has a barrier: u8   37 ending: u8
+//! ```
+
+use bytes::{Buf, BufMut};
+use tidegate_shm::DATA;
+
+use super::mark::{ChunkHead, Mark};
+use crate::proto::Fault;
+use crate::record::tag;
+use crate::{Compression, limits};
+
+/// The version of the segment files.
+pub const STORE_VERSION: u32 = 1;
+const MAGIC: &[u8; 8] = b"TGSTORE\0";
+
+pub(super) const SEGMENT_HEADER_BYTES: usize = 32;
+const CHECKSUM_BYTES: usize = 4;
+const MARK_BYTES: usize = 40;
+pub(super) const SEGMENT_MARK_BYTES: usize = CHECKSUM_BYTES + MARK_BYTES;
+pub(super) const BATCH_HEADER_BYTES: usize = 16;
+pub(super) const ENTRY_BYTES: usize = 16 + MARK_BYTES;
+pub(super) const CHUNK_HEADER_BYTES: usize = 24;
+/// The largest body. It holds the largest ordinary buffer of a pool.
+pub(super) const CHUNK_BYTES: usize = 132 << 10;
+
+const BAD_CHECKSUM: Fault = "a checksum is wrong";
+
+/// What all segments of one log have in common.
+#[derive(Clone, Debug)]
+pub struct LogHeader {
+    /// Random, and new each time a partition is stored.
+    pub id: u64,
+    /// The partition's.
+    pub name: String,
+    /// The partition's.
+    pub subpartitions: usize,
+    /// The partition's.
+    pub alignment: usize,
+    /// The partition's.
+    pub compression: Compression,
+    /// Only a fuzzer turns this off, so that its input gets past the checksums.
+    pub checks_sums: bool,
+}
+
+/// A byte of a log's files.
+#[derive(Clone, Copy)]
+pub(super) struct Location {
+    pub(super) segment: u64,
+    pub(super) offset: u64,
+}
+
+/// Where a chunk starts in its subpartition.
+#[derive(Clone, Copy)]
+pub(super) struct ChunkStart {
+    pub(super) subpartition: usize,
+    pub(super) offset: u64,
+}
+
+/// Where a part belongs. Its checksum covers that, so a part that is whole but misplaced is found out too.
+trait Placement: Copy {
+    fn words(self) -> [u64; 2];
+}
+
+impl Placement for Location {
+    fn words(self) -> [u64; 2] {
+        [self.segment, self.offset]
+    }
+}
+
+impl Placement for ChunkStart {
+    fn words(self) -> [u64; 2] {
+        [self.subpartition as u64, self.offset]
+    }
+}
+
+/// One subpartition's run in a batch.
+#[derive(Clone, Copy)]
+pub(super) struct IndexEntry {
+    pub(super) subpartition: u32,
+    pub(super) start: u32,
+    pub(super) len: u32,
+    pub(super) end: Mark,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct BatchHeader {
+    pub(super) entries: usize,
+    pub(super) len: u64,
+}
+
+/// A chunk's header as it is stored. If `packed`, the length in `head` is that of the packed body.
+#[derive(Clone, Copy)]
+pub(super) struct StoredHead {
+    pub(super) head: ChunkHead,
+    pub(super) packed: bool,
+    bytes: [u8; CHUNK_HEADER_BYTES],
+}
+
+impl LogHeader {
+    fn checksum(&self, at: impl Placement, fields: &[u8], body: &[u8]) -> [u8; CHECKSUM_BYTES] {
+        let mut hasher = crc32fast::Hasher::new();
+        let [within, offset] = at.words();
+        hasher.update([self.id, within, offset].map(u64::to_le_bytes).as_flattened());
+        hasher.update(fields);
+        hasher.update(body);
+        hasher.finalize().to_le_bytes()
+    }
+
+    /// `N` bytes: a checksum, and then what `fill` writes.
+    fn seal<const N: usize>(
+        &self,
+        at: impl Placement,
+        body: &[u8],
+        fill: impl FnOnce(&mut &mut [u8]),
+    ) -> [u8; N] {
+        let mut bytes = [0; N];
+        fill(&mut &mut bytes[CHECKSUM_BYTES..]);
+        let checksum = self.checksum(at, &bytes[CHECKSUM_BYTES..], body);
+        bytes[..CHECKSUM_BYTES].copy_from_slice(&checksum);
+        bytes
+    }
+
+    /// The fields of what [`LogHeader::seal`] made.
+    fn unseal<'a>(&self, at: impl Placement, bytes: &'a [u8], body: &[u8]) -> Result<&'a [u8], Fault> {
+        let (checksum, fields) = bytes.split_at(CHECKSUM_BYTES);
+        if !self.checks_sums || checksum == self.checksum(at, fields, body) {
+            Ok(fields)
+        } else {
+            Err(BAD_CHECKSUM)
+        }
+    }
+
+    /// Where `subpartition`'s mark lies in a segment. After the last one come the batches.
+    pub(super) fn mark_offset(&self, subpartition: usize) -> u64 {
+        (SEGMENT_HEADER_BYTES + self.name.len() + subpartition * SEGMENT_MARK_BYTES) as u64
+    }
+
+    pub(super) fn batches_offset(&self) -> u64 {
+        self.mark_offset(self.subpartitions)
+    }
+
+    /// All of a segment that comes before its batches.
+    pub(super) fn encode_segment(&self, number: u64, marks: &[Mark]) -> Vec<u8> {
+        let sealed: [u8; SEGMENT_HEADER_BYTES - 12] =
+            self.seal(Location { segment: number, offset: 0 }, self.name.as_bytes(), |fields| {
+                fields.put_u64_le(self.id);
+                fields.put_u32_le(self.subpartitions as u32);
+                fields.put_slice(&[self.alignment as u8, (self.compression == Compression::Lz4).into()]);
+                fields.put_u16_le(self.name.len() as u16);
+            });
+        let mut bytes = [MAGIC, &STORE_VERSION.to_le_bytes()[..], &sealed, self.name.as_bytes()].concat();
+        for mark in marks {
+            let at = Location { segment: number, offset: bytes.len() as u64 };
+            bytes.extend(self.seal::<SEGMENT_MARK_BYTES>(at, &[], |fields| put_mark(fields, mark)));
+        }
+        bytes
+    }
+
+    /// Reads the header at the front of `bytes`, which are the first of segment `number`.
+    pub(super) fn decode(number: u64, bytes: &[u8], checks_sums: bool) -> Result<Self, String> {
+        const SHORT: &str = "it ends inside its header";
+        if !bytes.iter().zip(MAGIC).all(|(got, expected)| got == expected) {
+            return Err("it is not a segment of a stored partition".into());
+        }
+        let (header, rest) = bytes.split_at_checked(SEGMENT_HEADER_BYTES).ok_or(SHORT)?;
+        let version = (&header[8..]).get_u32_le();
+        if version != STORE_VERSION {
+            return Err(format!(
+                "it has format version {version}, and this node reads version {STORE_VERSION}"
+            ));
+        }
+        let mut fields = &header[16..];
+        let (id, subpartitions) = (fields.get_u64_le(), fields.get_u32_le() as usize);
+        let (alignment, compression) = (usize::from(fields.get_u8()), fields.get_u8());
+        let name = rest.get(..fields.get_u16_le().into()).ok_or(SHORT)?;
+        let compression = if compression == 0 { Compression::None } else { Compression::Lz4 };
+        let text = String::from_utf8(name.to_vec()).map_err(|_| BAD_CHECKSUM)?;
+        let log = Self { id, name: text, subpartitions, alignment, compression, checks_sums };
+        log.unseal(Location { segment: number, offset: 0 }, &header[12..], name)?;
+        let is_possible = (1..=limits::SUBPARTITIONS).contains(&subpartitions)
+            && (1..=limits::NAME_BYTES).contains(&name.len())
+            && [4, 8, 16, 32, 64].contains(&alignment);
+        if is_possible { Ok(log) } else { Err("its header describes no possible partition".into()) }
+    }
+
+    pub(super) fn decode_segment_mark(&self, at: Location, bytes: &[u8]) -> Result<Mark, Fault> {
+        self.get_mark(self.unseal(at, bytes, &[])?)
+    }
+
+    fn get_mark(&self, mut fields: &[u8]) -> Result<Mark, Fault> {
+        let [offset, records, events, barrier] = [(); 4].map(|()| fields.get_u64_le());
+        let (remaining, has_barrier, ending) = (fields.get_u32_le(), fields.get_u8(), fields.get_u8());
+        if !self.is_remainder(remaining.into())
+            || (ending != 0 && !tag::is_last(ending))
+            || offset > u64::MAX / 2
+        {
+            return Err("a mark is impossible");
+        }
+        let (barrier, ending) = ((has_barrier != 0).then_some(barrier), (ending != 0).then_some(ending));
+        Ok(Mark { offset, records, events, barrier, remaining, ending })
+    }
+
+    /// Whether so many bytes of a record can be left.
+    fn is_remainder(&self, bytes: u64) -> bool {
+        bytes < 1 << 31 && bytes.is_multiple_of(self.alignment as u64)
+    }
+
+    pub(super) fn encode_batch(&self, at: Location, batch: BatchHeader) -> [u8; BATCH_HEADER_BYTES] {
+        self.seal(at, &[], |fields| {
+            fields.put_u32_le(batch.entries as u32);
+            fields.put_u64_le(batch.len);
+        })
+    }
+
+    pub(super) fn decode_batch(&self, at: Location, bytes: &[u8]) -> Result<BatchHeader, Fault> {
+        let mut fields = self.unseal(at, bytes, &[])?;
+        let (entries, len) = (fields.get_u32_le() as usize, fields.get_u64_le());
+        let lens = (BATCH_HEADER_BYTES + entries * ENTRY_BYTES) as u64..=u32::MAX.into();
+        let is_possible = (1..=self.subpartitions).contains(&entries) && lens.contains(&len);
+        if is_possible { Ok(BatchHeader { entries, len }) } else { Err("a batch is impossible") }
+    }
+
+    pub(super) fn encode_entry(&self, at: Location, entry: &IndexEntry) -> [u8; ENTRY_BYTES] {
+        self.seal(at, &[], |fields| {
+            [entry.subpartition, entry.start, entry.len]
+                .into_iter()
+                .for_each(|field| fields.put_u32_le(field));
+            put_mark(fields, &entry.end);
+        })
+    }
+
+    pub(super) fn decode_entry(
+        &self,
+        at: Location,
+        bytes: &[u8],
+        batch: BatchHeader,
+    ) -> Result<IndexEntry, Fault> {
+        let mut fields = self.unseal(at, bytes, &[])?;
+        let [subpartition, start, len] = [(); 3].map(|()| fields.get_u32_le());
+        if subpartition as usize >= self.subpartitions || u64::from(start) + u64::from(len) > batch.len {
+            return Err("an index entry is impossible");
+        }
+        Ok(IndexEntry { subpartition, start, len, end: self.get_mark(fields)? })
+    }
+
+    /// The header for `body`, which is the chunk's own unless `packed`.
+    pub(super) fn encode_chunk(
+        &self,
+        at: ChunkStart,
+        head: ChunkHead,
+        packed: bool,
+        body: &[u8],
+    ) -> [u8; CHUNK_HEADER_BYTES] {
+        self.seal(at, body, |fields| {
+            fields.put_u32_le(body.len() as u32);
+            fields.put_u32_le(head.records);
+            fields.put_slice(&[head.tag, packed.into(), 0, 0]);
+            fields.put_u64_le(head.value);
+        })
+    }
+
+    /// Only the bounds are checked. The checksum covers the body too, so it is left to [`LogHeader::check_chunk`].
+    pub(super) fn decode_chunk(&self, bytes: [u8; CHUNK_HEADER_BYTES]) -> Result<StoredHead, Fault> {
+        let mut fields = &bytes[CHECKSUM_BYTES..];
+        let (len, records) = (fields.get_u32_le() as usize, fields.get_u32_le());
+        let [tag, packed, ..] = fields.get_u32_le().to_le_bytes();
+        let head = ChunkHead { tag, len, records, value: fields.get_u64_le() };
+        match packed {
+            0 => self.check_bounds(head)?,
+            _ if tag == DATA && len <= CHUNK_BYTES => {}
+            _ => return Err("a packed chunk is impossible"),
+        }
+        Ok(StoredHead { head, packed: packed != 0, bytes })
+    }
+
+    /// Checks that a ring can take a chunk like `head`.
+    pub(super) fn check_bounds(
+        &self,
+        ChunkHead { tag, len, records, value }: ChunkHead,
+    ) -> Result<(), Fault> {
+        let is_possible = match tag {
+            DATA => {
+                (1..=CHUNK_BYTES).contains(&len)
+                    && len.is_multiple_of(self.alignment)
+                    && records as usize <= len / self.alignment
+                    && self.is_remainder(value)
+            }
+            _ if records > 0 => false,
+            _ if tag::is_last(tag) => len <= limits::REASON_BYTES,
+            _ => tag < 16 && len <= limits::EVENT_BODY_BYTES,
+        };
+        if is_possible { Ok(()) } else { Err("a chunk is impossible") }
+    }
+
+    pub(super) fn check_chunk(&self, at: ChunkStart, stored: &StoredHead, body: &[u8]) -> Result<(), Fault> {
+        self.unseal(at, &stored.bytes, body).map(drop)
+    }
+}
+
+fn put_mark(fields: &mut &mut [u8], mark: &Mark) {
+    for field in [mark.offset, mark.records, mark.events, mark.barrier.unwrap_or(0)] {
+        fields.put_u64_le(field);
+    }
+    fields.put_u32_le(mark.remaining);
+    fields.put_slice(&[mark.barrier.is_some().into(), mark.ending.unwrap_or(0)]);
+}

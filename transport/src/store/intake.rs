@@ -1,0 +1,157 @@
+//! A store's side of its writer: it is the consumer of every subpartition, and stages what it reads.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use tidegate_shm::{DATA, Doorbell, ReadySet, Signal};
+
+use super::format::CHUNK_BYTES;
+use super::mark::{ChunkHead, ChunkRest, Mark};
+use super::staging::Staging;
+use crate::channel::{ChunkReader, EndReason};
+use crate::proto::Fault;
+use crate::{Error, ErrorExt, Features, Peer, PublishedPartition, Result, Transport};
+
+/// The most chunks that are taken from one ring before the next has its turn.
+const TURN_CHUNKS: usize = 8;
+
+struct IntakeRing {
+    reader: ChunkReader,
+    is_queued: bool,
+}
+
+/// Why [`Intake::take`] stopped.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Taken {
+    /// Every ring is empty, and has asked for a signal.
+    All,
+    /// Rings have more.
+    Some,
+    /// The batch is full.
+    Full,
+}
+
+pub(super) struct Intake {
+    partition: Arc<PublishedPartition>,
+    alignment: usize,
+    ready: Arc<ReadySet>,
+    rings: Box<[IntakeRing]>,
+    queue: VecDeque<u32>,
+    /// The current chunk of the first ring in the queue, and the mark before it, if it is not all staged.
+    unfinished: Option<(ChunkHead, Mark)>,
+    open_subpartitions: usize,
+}
+
+impl Intake {
+    pub(super) fn new(partition: Arc<PublishedPartition>, alignment: usize) -> Result<Self> {
+        let count = partition.subpartitions.len();
+        let ready =
+            Arc::new(ReadySet::new(count).map_err(|error| Error::os("open a stored partition", &error))?);
+        let peer = Arc::new(Peer {
+            name: "the store".into(),
+            transport: Transport::Thread,
+            features: Features::SUPPORTED,
+        });
+        let ring = |subpartition| {
+            let signal =
+                Signal::new(&ready, subpartition).expect("the set has an entry for each subpartition");
+            let lease = partition.writer.lend(subpartition, signal).expect("nobody else knows the partition");
+            let _ = partition.subpartitions[subpartition].consumer.set(peer.clone());
+            IntakeRing { reader: lease.read(()).into(), is_queued: true }
+        };
+        let (rings, queue) = ((0..count).map(ring).collect(), (0..count as u32).collect());
+        Ok(Self { partition, alignment, ready, rings, queue, unfinished: None, open_subpartitions: count })
+    }
+
+    /// Rung when a ring that was empty is flushed.
+    pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
+        self.ready.doorbell()
+    }
+
+    /// Whether the last event of every subpartition has been staged.
+    pub(super) fn is_complete(&self) -> bool {
+        self.open_subpartitions == 0
+    }
+
+    /// Gives each ring that has something one turn, and calls `on_staged` for each that gave something.
+    #[inline]
+    pub(super) fn take(
+        &mut self,
+        staging: &mut Staging,
+        mut on_staged: impl FnMut(usize, u64),
+    ) -> Result<Taken> {
+        self.ready.collect(|subpartition| {
+            if !std::mem::replace(&mut self.rings[subpartition].is_queued, true) {
+                self.queue.push_back(subpartition as u32);
+            }
+        });
+        for _ in 0..self.queue.len() {
+            let subpartition = self.queue[0] as usize;
+            let before = staging.end(subpartition).offset;
+            let taken = self
+                .take_from(subpartition, staging)
+                .map_err(|fault| Error::protocol("its writer", fault))?;
+            if staging.end(subpartition).offset > before {
+                on_staged(subpartition, staging.end(subpartition).offset - before);
+            }
+            match taken {
+                Taken::Full => return Ok(Taken::Full),
+                Taken::Some => self.queue.rotate_left(1),
+                Taken::All => {
+                    self.rings[subpartition].is_queued = false;
+                    self.queue.pop_front();
+                }
+            }
+        }
+        Ok(if self.queue.is_empty() { Taken::All } else { Taken::Some })
+    }
+
+    #[inline]
+    fn take_from(&mut self, subpartition: usize, staging: &mut Staging) -> Result<Taken, Fault> {
+        let reader = &mut self.rings[subpartition].reader;
+        for _ in 0..TURN_CHUNKS {
+            // The last event is not released, or the writer would take it for durable.
+            if staging.end(subpartition).ending.is_some() {
+                return Ok(Taken::All);
+            }
+            let (head, start) = match self.unfinished.take() {
+                Some(unfinished) => unfinished,
+                None => match reader.advance().map_err(|corrupt| corrupt.0)? {
+                    None if reader.want_signal() => return Ok(Taken::All),
+                    None => continue,
+                    Some(chunk) => {
+                        let len = reader.bytes().len();
+                        // In a ring, the lower half of the value says where an event's body lies.
+                        let value =
+                            if chunk.tag != DATA && len > 0 { chunk.value >> 32 << 32 } else { chunk.value };
+                        (
+                            ChunkHead { tag: chunk.tag, len, records: chunk.records, value },
+                            *staging.end(subpartition),
+                        )
+                    }
+                },
+            };
+            let chunk = ChunkRest { head, body: reader.bytes(), alignment: self.alignment };
+            while staging.end(subpartition).offset < start.offset + head.extent() {
+                let rest = chunk.after(&start, staging.end(subpartition))?;
+                let front = rest.front(staging.end(subpartition), CHUNK_BYTES, u64::MAX)?;
+                if !staging.push(subpartition, front, &rest.body[..front.len]) {
+                    self.unfinished = Some((head, start));
+                    return Ok(Taken::Full);
+                }
+            }
+            self.open_subpartitions -= usize::from(staging.end(subpartition).ending.is_some());
+        }
+        Ok(Taken::Some)
+    }
+
+    /// Ends the writer's wait: everything is durable, or else `outcome` says why not.
+    pub(super) fn conclude(self, outcome: Result<()>) {
+        let reason = outcome.map_or_else(EndReason::Broken, |()| EndReason::Finished);
+        self.partition.subpartitions.iter().for_each(|status| _ = status.ending.set(reason.clone()));
+        if matches!(reason, EndReason::Broken(_)) {
+            self.partition.ending.set(reason);
+        }
+        self.partition.wake_writer();
+    }
+}

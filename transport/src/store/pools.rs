@@ -1,0 +1,166 @@
+//! The rings through which a store serves its consumers, and writing chunks to them.
+//!
+//! A ring has one reader for life, so each consumer gets a new one. Rings come in pools, each about as
+//! large as all the others together. A pool goes when its last consumer has left.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use tidegate_shm::{DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, Stall, Target, Writer};
+
+use super::format::LogHeader;
+use super::mark::{ChunkHead, ChunkRest, Mark};
+use crate::node::stored::ReplayRequest;
+use crate::proto::Fault;
+use crate::record::tag;
+use crate::{NodeState, PoolRequest, PublishOptions, PublishedPartition, Result};
+
+/// The most rings of a pool, unless a consumer needs one with a higher number.
+const POOL_RINGS: usize = 512;
+
+/// One ring of one pool.
+#[derive(Clone, Copy)]
+pub(super) struct RingId {
+    pub(super) pool: u64,
+    pub(super) ring: usize,
+}
+
+pub(super) struct ServingPool {
+    pub(super) writer: Writer,
+    pub(super) published: Arc<PublishedPartition>,
+    /// Whether each ring has had a consumer.
+    is_used: Box<[bool]>,
+    /// No ring before this one is unused.
+    first_unused: usize,
+    consumers: usize,
+}
+
+#[derive(Default)]
+pub(super) struct ServingPools(BTreeMap<u64, ServingPool>);
+
+impl ServingPools {
+    #[inline]
+    pub(super) fn get(&mut self, id: u64) -> &mut ServingPool {
+        self.0.get_mut(&id).expect("a pool stays while it has a consumer")
+    }
+
+    /// A new ring for `request`. `consumers` is how many the store has, that one included.
+    pub(super) fn take(
+        &mut self,
+        node: &NodeState,
+        log: &LogHeader,
+        request: &ReplayRequest,
+        consumers: usize,
+    ) -> Result<RingId> {
+        let own_ring = request.needs_own_ring.then_some(request.subpartition);
+        let unused = |(&pool, serving): (&u64, &ServingPool)| {
+            let ring = own_ring.unwrap_or(serving.first_unused);
+            (serving.is_used.get(ring) == Some(&false)).then_some(RingId { pool, ring })
+        };
+        let id = match self.0.iter().find_map(unused) {
+            Some(id) => id,
+            None => {
+                let (least, wanted) = match own_ring {
+                    Some(ring) => (ring + 1, log.subpartitions),
+                    None => (1, consumers.min(POOL_RINGS)),
+                };
+                let serving =
+                    ServingPool::open(node, log, wanted).or_else(|_| ServingPool::open(node, log, least))?;
+                let pool = serving.published.id;
+                self.0.insert(pool, serving);
+                RingId { pool, ring: own_ring.unwrap_or(0) }
+            }
+        };
+        let serving = self.get(id.pool);
+        (serving.is_used[id.ring], serving.consumers) = (true, serving.consumers + 1);
+        serving.first_unused +=
+            serving.is_used[serving.first_unused..].iter().take_while(|used| **used).count();
+        Ok(id)
+    }
+
+    pub(super) fn give_back(&mut self, id: RingId) {
+        let serving = self.get(id.pool);
+        serving.writer.end(id.ring);
+        serving.consumers -= 1;
+        if serving.consumers == 0 {
+            self.0.remove(&id.pool);
+        }
+    }
+}
+
+impl ServingPool {
+    fn open(node: &NodeState, log: &LogHeader, rings: usize) -> Result<Self> {
+        let request = PoolRequest {
+            subpartitions: rings,
+            alignment: log.alignment,
+            pool_bytes: None,
+            max_claim_bytes: EXCLUSIVE_BYTES,
+            overdraft_bytes: 0,
+        };
+        let writer = request.open(&node.budget, &node.pools, &log.name, false, FlushMode::Manual)?;
+        let options = PublishOptions { compression: log.compression, on_task_event: None };
+        let published = node.unnamed_partition(&log.name, writer.shared(), options);
+        Ok(Self { writer, published, is_used: vec![false; rings].into(), first_unused: 0, consumers: 0 })
+    }
+
+    /// Copies as much of `chunk` to `ring` as one claim takes, and describes that much. `at` is the mark
+    /// before the chunk.
+    #[inline]
+    pub(super) fn write(
+        &mut self,
+        ring: usize,
+        at: &Mark,
+        chunk: ChunkRest<'_>,
+    ) -> Result<Result<ChunkHead, Stall>, Fault> {
+        if chunk.head.tag != DATA {
+            return Ok(self
+                .write_event(ring, chunk.head.tag, chunk.head.value, chunk.body)
+                .map(|()| chunk.head));
+        }
+        let target = Target::Subpartition(ring);
+        let mut front = chunk.front(at, chunk.head.len, u64::MAX)?;
+        while at.has_whole_records(front) {
+            match self.writer.claim(target, front.len) {
+                Ok(mut claim) => {
+                    claim.bytes().copy_from_slice(&chunk.body[..front.len]);
+                    claim.commit_records(front.records);
+                    return Ok(Ok(front));
+                }
+                // What fits the ring's own buffer never waits for another consumer.
+                Err(Stall::NoRun | Stall::Crowded(_)) if front.len > EXCLUSIVE_BYTES => {
+                    front = chunk.front(at, EXCLUSIVE_BYTES, u64::MAX)?;
+                }
+                Err(stall) => return Ok(Err(stall)),
+            }
+        }
+        let mut claim = match self.writer.claim_part(target, front.len) {
+            Ok(claim) => claim,
+            Err(stall) => return Ok(Err(stall)),
+        };
+        let part = chunk.front(at, claim.as_slice().len(), u64::MAX)?;
+        claim.bytes().copy_from_slice(&chunk.body[..part.len]);
+        claim.commit_part(part.value as u32);
+        Ok(Ok(part))
+    }
+
+    /// This needs no memory, and a slot is always kept for it.
+    pub(super) fn fail_without_reason(&mut self, ring: usize) {
+        let _ = self.write_event(ring, tag::FAIL, 0, &[]);
+    }
+
+    pub(super) fn write_event(&mut self, ring: usize, tag: u8, value: u64, body: &[u8]) -> Result<(), Stall> {
+        let room = match tag {
+            tag::END | tag::FAIL => EventRoom::Last,
+            tag::ABANDON => EventRoom::AfterData,
+            tag::BARRIER | tag::CANCEL | tag::END_OF_DATA => EventRoom::Reserved,
+            _ => EventRoom::Ordinary,
+        };
+        self.writer.write_event(Target::Subpartition(ring), RawEvent { tag, value, body, room })
+    }
+}
+
+impl Drop for ServingPool {
+    fn drop(&mut self) {
+        self.writer.finish();
+    }
+}

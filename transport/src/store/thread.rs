@@ -1,0 +1,188 @@
+//! A store's thread, and the handle through which the application and the writer reach it.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Sender, channel};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use nix::poll::{PollFd, PollFlags, ppoll};
+use tidegate_shm::{Doorbell, Origin};
+
+use super::files::DiskFiles;
+use super::format::LogHeader;
+use super::log::{DiskLimits, Log};
+use super::pump::Pump;
+use crate::node::state::random;
+use crate::node::stored::{StoreCommand, StoreEntry};
+use crate::node::thread::{is_own, spawn};
+use crate::{Compression, Error, ErrorExt, ErrorKind, Result, check_origin, lock};
+
+/// While the writer passes its own flushes on, they do not wake the thread. It looks this often instead.
+const STAND_BACK_TIME: Duration = Duration::from_millis(1);
+
+/// Where and how a partition is stored. `tidegate::Store` documents each field.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct StoreSettings {
+    pub folder: std::path::PathBuf,
+    pub limits: DiskLimits,
+    pub replace: bool,
+}
+
+impl StoreSettings {
+    pub(crate) fn create_log(
+        &self,
+        name: &str,
+        subpartitions: usize,
+        alignment: usize,
+        compression: Compression,
+    ) -> Result<Log> {
+        let id = u64::from_le_bytes(random()?);
+        let header =
+            LogHeader { id, name: name.into(), subpartitions, alignment, compression, checks_sums: true };
+        Log::create(header, Box::new(DiskFiles::create(&self.folder, name, self.replace)?), self.limits)
+    }
+}
+
+/// A stored partition that a node serves.
+pub struct RunningStore {
+    entry: Arc<StoreEntry>,
+    /// Its thread holds it too, so a forked child never drops it.
+    origin: Origin,
+    /// `None` once it has stopped.
+    pump: Mutex<Option<Pump>>,
+    /// The writer has called [`RunningStore::pass_on`] since the thread last looked. Relaxed: it is a hint.
+    writer_passes_on: AtomicBool,
+    thread: Mutex<Option<JoinHandle<()>>>,
+}
+
+impl RunningStore {
+    pub(crate) fn start(pump: Pump) -> Result<Arc<Self>> {
+        let store = Arc::new(Self {
+            entry: pump.entry().clone(),
+            origin: Origin::here(),
+            pump: Mutex::new(Some(pump)),
+            writer_passes_on: false.into(),
+            thread: Mutex::default(),
+        });
+        let own = store.clone();
+        match spawn("tidegate-store".into(), move || own.run()) {
+            Ok(thread) => *lock(&store.thread) = Some(thread),
+            Err(error) => {
+                let error = Error::os("start a stored partition's thread", &error);
+                lock(&store.pump).take().into_iter().for_each(|mut pump| pump.stop(Some(&error)));
+                return Err(error);
+            }
+        }
+        Ok(store)
+    }
+
+    /// Its name and its report.
+    pub fn entry(&self) -> &Arc<StoreEntry> {
+        &self.entry
+    }
+
+    /// Fails in a forked child.
+    pub fn check_origin(&self) -> Result<()> {
+        check_origin(self.origin)
+    }
+
+    /// For the writer, after a flush: hands the records to the consumers that keep up, without a switch
+    /// of threads. It never waits.
+    #[inline]
+    pub fn pass_on(&self) {
+        if !self.writer_passes_on.load(Relaxed) {
+            self.writer_passes_on.store(true, Relaxed);
+        }
+        if !self.pump.try_lock().is_ok_and(|mut pump| pump.as_mut().is_none_or(Pump::pass_on)) {
+            self.entry.doorbell().ring();
+        }
+    }
+
+    /// Frees the segments that end before the barrier of checkpoint `id`.
+    pub fn free_before(&self, id: u64) -> Result<()> {
+        self.ask(|reply| StoreCommand::FreeBefore(id, reply))
+    }
+
+    /// Stops serving it, and with `delete` removes its files.
+    pub fn close(&self, delete: bool) -> Result<()> {
+        let outcome = self.ask(|reply| StoreCommand::Close { delete, reply });
+        self.join();
+        outcome
+    }
+
+    fn ask(&self, command: impl FnOnce(Sender<Result<()>>) -> StoreCommand) -> Result<()> {
+        self.check_origin()?;
+        let (reply, answer) = channel();
+        self.entry.post(command(reply));
+        answer.recv().unwrap_or_else(|_| {
+            Err(Error::new(
+                ErrorKind::Shutdown,
+                format!("partition \"{}\" is no longer served", self.entry.name),
+            ))
+        })
+    }
+
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.entry.is_closed()
+    }
+
+    /// Waits for the thread, which has been told to stop.
+    pub(crate) fn join(&self) {
+        // A waker may drop the node on the store's own thread.
+        if !is_own() && !self.origin.is_inherited() {
+            let thread = lock(&self.thread).take();
+            let _ = thread.map(JoinHandle::join);
+        }
+    }
+
+    fn run(&self) {
+        let mut syncing = None;
+        let outcome = catch_unwind(AssertUnwindSafe(|| while self.work_and_sleep(&mut syncing) {}));
+        let mut pump = lock(&self.pump).take();
+        if let (Err(_), Some(pump)) = (outcome, &mut pump) {
+            pump.stop(Some(&Error::panicked("a stored partition's thread")));
+        }
+        let _ = syncing.map(JoinHandle::join);
+    }
+
+    /// Takes turns until there is no work, and then sleeps. False once the store has stopped.
+    fn work_and_sleep(&self, syncing: &mut Option<JoinHandle<()>>) -> bool {
+        let mut guard = lock(&self.pump);
+        let Some(pump) = guard.as_mut() else { return false };
+        if let Some(job) = pump.take_sync_job() {
+            let entry = self.entry.clone();
+            let sync = move || _ = entry.post(StoreCommand::Synced(job()));
+            let thread = spawn("tidegate-sync".into(), sync);
+            *syncing = thread.map_err(|error| self.entry.post(StoreCommand::Synced(Err(error)))).ok();
+        }
+        if pump.turn(Instant::now()) || pump.is_stopped() {
+            return !pump.is_stopped();
+        }
+        let stands_back = self.writer_passes_on.swap(false, Relaxed);
+        let mut doorbells = pump.other_doorbells();
+        doorbells.extend(pump.writer_doorbell().filter(|_| !stands_back));
+        doorbells.iter().for_each(|doorbell| doorbell.prepare(None));
+        let now = Instant::now();
+        if !pump.turn(now) && !pump.is_stopped() {
+            let deadline =
+                pump.deadline().into_iter().chain(stands_back.then_some(now + STAND_BACK_TIME)).min();
+            drop(guard);
+            sleep(&doorbells, deadline.map(|deadline| deadline.saturating_duration_since(now)));
+        }
+        doorbells.iter().for_each(|doorbell| doorbell.cancel());
+        true
+    }
+}
+
+/// Sleeps until one of `doorbells` rings. It may return early.
+fn sleep(doorbells: &[Arc<Doorbell>], timeout: Option<Duration>) {
+    let mut fds =
+        Vec::from_iter(doorbells.iter().map(|doorbell| PollFd::new(doorbell.fd(), PollFlags::POLLIN)));
+    let _ = ppoll(&mut fds, timeout.map(Into::into), None);
+    let rung = doorbells.iter().zip(&fds).filter(|(_, fd)| fd.any() == Some(true));
+    rung.for_each(|(doorbell, _)| doorbell.clear());
+}

@@ -1,0 +1,101 @@
+//! A simulated consumer, which checks each item against the script.
+
+use tidegate_shm::DATA;
+use tidegate_transport::record::{self, tag};
+use tidegate_transport::store::Ticket;
+use tidegate_transport::{ChannelReader, Position};
+
+use super::script::{Item, Script};
+
+/// No consumer has this ticket, so its leaving only wakes the store.
+pub const NOBODY: Ticket = Ticket { connection: 0, channel: 0, serial: 0 };
+
+pub struct Consumer {
+    reader: ChannelReader,
+    subpartition: usize,
+    start: Position,
+    /// The index of the next item, once the channel is open.
+    next: Option<usize>,
+    parts: Vec<u8>,
+    pub outcome: Option<Result<(), String>>,
+}
+
+impl Consumer {
+    pub fn new(reader: ChannelReader, subpartition: usize, start: Position) -> Self {
+        Self { reader, subpartition, start, next: None, parts: Vec::new(), outcome: None }
+    }
+
+    pub fn position(&self) -> Option<(usize, Position)> {
+        self.next.and(self.reader.position_less(0, 0)).map(|position| (self.subpartition, position))
+    }
+
+    /// The number of items before the reader's position, which must agree with the script.
+    fn items_before(&self, items: &[Item]) -> usize {
+        let text = self.reader.position_less(0, 0).unwrap().to_string();
+        let counts =
+            Vec::from_iter(text.split(['+', '@']).take(2).map(|count| count.parse::<usize>().unwrap()));
+        let before = &items[..counts[0] + counts[1]];
+        assert_eq!(before.iter().filter(|item| matches!(item, Item::Record(_))).count(), counts[0]);
+        before.len()
+    }
+
+    fn check_start(&self, items: &[Item]) -> usize {
+        let (first, at) = (self.items_before(items), self.reader.position_less(0, 0).unwrap());
+        match self.start.to_string().as_str() {
+            "start" => assert_eq!(first, 0),
+            "oldest" => {}
+            text if text.starts_with("record:") => assert_eq!(at.records(), self.start.records()),
+            text if text.starts_with("barrier:") => {
+                assert_eq!(items[first - 1], Item::barrier(text[8..].parse().unwrap()))
+            }
+            _ => assert_eq!(at, self.start),
+        }
+        first
+    }
+
+    /// Reads up to `chunks`. False if there was nothing.
+    pub fn read(&mut self, script: &Script, chunks: usize) -> bool {
+        let items = &script.items[self.subpartition];
+        self.reader.apply_update();
+        if self.next.is_none() && self.reader.is_local() {
+            self.next = Some(self.check_start(items));
+        }
+        (0..chunks).take_while(|_| self.outcome.is_none() && self.read_chunk(items)).count() > 0
+    }
+
+    fn read_chunk(&mut self, items: &[Item]) -> bool {
+        let chunk = match self.reader.advance() {
+            Ok(Some(chunk)) => chunk,
+            Ok(None) => return false,
+            Err(error) => return self.outcome.replace(Err(error.to_string())).is_none(),
+        };
+        let (bytes, next) = (self.reader.bytes(), self.next.as_mut().unwrap());
+        let mut expect = |item: Item| {
+            assert!(items[*next] == item, "item {next} is wrong");
+            *next += 1;
+        };
+        match chunk.tag {
+            tag::ABANDON => self.parts.clear(),
+            tag::FAIL => self.outcome = Some(Err(String::from_utf8(bytes.to_vec()).unwrap())),
+            DATA if chunk.value > 0 || !self.parts.is_empty() => {
+                self.parts.extend_from_slice(bytes);
+                (chunk.value == 0).then(|| expect(Item::Record(std::mem::take(&mut self.parts))));
+            }
+            DATA => {
+                let mut rest = bytes;
+                while !rest.is_empty() {
+                    let len = rest.len() - record::split(rest, chunk.alignment).unwrap().rest.len();
+                    expect(Item::Record(rest.split_off(..len).unwrap().to_vec()));
+                }
+            }
+            tag => {
+                assert!(self.parts.is_empty(), "an event interrupts a record");
+                let value = if bytes.is_empty() { chunk.value } else { chunk.value >> 32 << 32 };
+                expect(Item::Event { tag, value, body: bytes.to_vec() });
+                self.outcome = (tag == tag::END).then_some(Ok(()));
+            }
+        }
+        assert!(self.outcome.is_some() || self.next == Some(self.items_before(items)));
+        true
+    }
+}

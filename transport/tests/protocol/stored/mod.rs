@@ -1,0 +1,215 @@
+//! A seeded simulation of a stored partition. A seed chooses the records, the limits and the faults, and
+//! then each step: who runs, where consumers start, when they stall or leave, and what is freed.
+
+mod consumer;
+pub mod rig;
+pub mod script;
+
+use std::collections::BTreeMap;
+use std::sync::mpsc;
+
+use fastrand::Rng;
+use tidegate_shm::{PoolConfig, UNIT_BYTES};
+use tidegate_transport::store::{BATCH_TIME, DiskLimits, LogHeader, StoreCommand};
+use tidegate_transport::{Compression, ErrorKind, Position};
+
+use crate::seeds::{self, one_in};
+use consumer::Consumer;
+use rig::{MemoryFiles, NAME, Rig, Segments};
+use script::Script;
+
+/// How often each outcome came about, so that a run that no longer reaches one fails.
+type Seen = BTreeMap<&'static str, usize>;
+
+/// What may end a consumer early in one run, by the words of its error.
+type Excuses = Vec<&'static str>;
+
+fn draw_start(rng: &mut Rng, script: &Script, subpartition: usize, saved: &[(usize, Position)]) -> Position {
+    let records =
+        script.items[subpartition].iter().filter(|item| matches!(item, script::Item::Record(_))).count();
+    let own = Vec::from_iter(saved.iter().filter(|(of, _)| *of == subpartition));
+    match rng.usize(..6) {
+        0 => Position::OLDEST,
+        1 => Position::after_records(rng.u64(..=records as u64)),
+        2 if script.barriers > 0 => Position::after_barrier(rng.u64(1..=script.barriers)),
+        3 | 4 if !own.is_empty() => own[rng.usize(..own.len())].1,
+        _ => Position::START,
+    }
+}
+
+/// Reads every consumer to its end, and checks how each ended.
+fn drain(rig: &mut Rig, consumers: &mut [Consumer], script: &Script, excuses: &Excuses, seen: &mut Seen) {
+    while rig.settle()
+        | (consumers.iter_mut().filter_map(|each| each.read(script, 1000).then_some(())).count() > 0)
+    {}
+    for consumer in consumers {
+        let outcome = match consumer.outcome.as_ref().expect("a consumer waits for ever") {
+            Ok(()) => "finished",
+            Err(error) => {
+                excuses.iter().find(|words| error.contains(**words)).unwrap_or_else(|| panic!("{error}"))
+            }
+        };
+        *seen.entry(outcome).or_default() += 1;
+    }
+    let report = rig.pump.entry().report();
+    *seen.entry("bytes from files").or_default() += report.file_read_bytes as usize;
+    *seen.entry("bytes from memory").or_default() += report.memory_read_bytes as usize;
+}
+
+/// Writes a script beside consumers. Returns what the disk then holds, and the positions that were saved.
+fn write(
+    rng: &mut Rng,
+    budget_bytes: usize,
+    excuses: &mut Excuses,
+    seen: &mut Seen,
+) -> (Script, Segments, Vec<(usize, Position)>) {
+    let subpartitions = if one_in(rng, 8) { rng.usize(70..150) } else { rng.usize(1..=4) };
+    let (alignment, compression) =
+        (4 << rng.usize(..5), if one_in(rng, 3) { Compression::Lz4 } else { Compression::None });
+    let (count, size_bits) = (rng.usize(..300), rng.u32(6..=19));
+    let mut script = Script::new(rng, subpartitions, alignment, count, size_bits);
+    let limits = DiskLimits {
+        max_bytes: one_in(rng, 10).then(|| 8192 + seeds::size(rng, 21) as u64),
+        keep_bytes: one_in(rng, 4).then(|| seeds::size(rng, 20) as u64),
+        segment_bytes: rng.bool().then(|| seeds::size(rng, 18) as u64),
+    };
+    let pool = PoolConfig {
+        subpartitions,
+        slots: 32,
+        reserved_slots: 4,
+        buffer_bytes: UNIT_BYTES << rng.usize(..6),
+        buffers: 8,
+        max_claim_bytes: 1 << 20,
+        backlog_bytes: 256 << 10,
+        overdraft_bytes: 0,
+        alignment,
+        huge_pages: false,
+    };
+    let header = LogHeader {
+        id: rng.u64(..),
+        name: NAME.into(),
+        subpartitions,
+        alignment,
+        compression,
+        checks_sums: true,
+    };
+    let (files, frees) = (MemoryFiles::default(), one_in(rng, 4));
+    let (mut rig, mut writer, partition) = Rig::writing(budget_bytes, header, pool, &files, limits);
+    let room_bytes = one_in(rng, 6).then(|| seeds::size(rng, 21));
+    files.0.lock().unwrap().room_bytes = room_bytes;
+    excuses.extend((frees || limits.keep_bytes.is_some()).then_some("the oldest one kept is"));
+    excuses.extend(
+        limits.max_bytes.map(|_| "disk quota").into_iter().chain(room_bytes.map(|_| "No space left")),
+    );
+    excuses.extend((budget_bytes < 64 << 20).then_some("memory_budget_bytes"));
+
+    let (mut consumers, mut saved) = (Vec::<Consumer>::new(), Vec::new());
+    let laziness = [1, 1, 4, 30].map(|odds| rng.usize(1..=odds));
+    while !script.is_written() && partition.check_running().is_ok() {
+        let (subpartition, chosen) = (rng.usize(..subpartitions), rng.usize(..consumers.len().max(1)));
+        match rng.usize(..16) {
+            0..=3 if !script.step(&mut writer, alignment) => {
+                // The writer waits for the store alone, whatever the consumers do.
+                rig.settle();
+                assert!(script.step(&mut writer, alignment) || partition.check_running().is_err());
+            }
+            4 => writer.flush(subpartition),
+            5 => {
+                writer.flush(subpartition);
+                if !rig.pump.pass_on() {
+                    rig.pump.entry().post(StoreCommand::Leave(consumer::NOBODY));
+                }
+            }
+            6 | 7 if one_in(rng, laziness[2]) => _ = rig.step_store(),
+            8 => _ = rig.step_control(),
+            9 if one_in(rng, 4) => rig.now += BATCH_TIME,
+            10 if consumers.len() < 12 && one_in(rng, 3) => {
+                let start = draw_start(rng, &script, subpartition, &saved);
+                consumers.push(Consumer::new(rig.open(subpartition, start), subpartition, start));
+            }
+            11..=13 if !consumers.is_empty() && one_in(rng, laziness[chosen % 4]) => {
+                consumers[chosen].read(&script, rng.usize(1..20));
+            }
+            14 if !consumers.is_empty() && one_in(rng, 8) => {
+                saved.extend(consumers.swap_remove(chosen).position())
+            }
+            15 if frees && one_in(rng, 8) => {
+                rig.pump
+                    .entry()
+                    .post(StoreCommand::FreeBefore(rng.u64(..=script.barriers), mpsc::channel().0));
+            }
+            _ => {}
+        }
+    }
+    drain(&mut rig, &mut consumers, &script, excuses, seen);
+    match partition.check_running() {
+        Ok(()) => assert!(partition.subpartitions.iter().all(|status| status.ending.is_finished())),
+        Err(error) => {
+            assert!(matches!(error.kind(), ErrorKind::Limit | ErrorKind::Os), "{error}");
+            excuses.push("its writer stopped first");
+        }
+    }
+    let segments = files.0.lock().unwrap().segments.clone();
+    assert!(segments.values().map(Vec::len).sum::<usize>() as u64 <= limits.max_bytes.unwrap_or(u64::MAX));
+
+    let node = rig.node.clone();
+    drop(consumers);
+    rig.settle();
+    assert_eq!(rig.pump.entry().report().consumers, 0);
+    drop(rig);
+    assert_eq!(node.report().used_bytes, 0);
+    (script, segments, saved)
+}
+
+/// Changes a byte, shortens a file, or takes one away.
+fn damage(rng: &mut Rng, segments: &mut Segments) {
+    let number = *segments.keys().nth(rng.usize(..segments.len())).unwrap();
+    let is_first = segments.keys().next() == Some(&number);
+    let bytes = segments.get_mut(&number).unwrap();
+    let at = rng.usize(..bytes.len().max(1));
+    match (rng.usize(..4), bytes.get_mut(at)) {
+        (0, _) if !is_first => _ = segments.remove(&number),
+        (2.., Some(byte)) => *byte ^= 1 << rng.u8(..8),
+        _ => bytes.truncate(at),
+    }
+}
+
+fn run(mut rng: Rng, seen: &mut Seen) {
+    let (rng, mut excuses) = (&mut rng, Excuses::new());
+    let budget_bytes = [2 << 20, 8 << 20, 256 << 20][rng.usize(..3)];
+    let (script, mut segments, saved) = write(rng, budget_bytes, &mut excuses, seen);
+    let is_damaged = rng.bool();
+    if is_damaged {
+        damage(rng, &mut segments);
+        excuses.extend(["its writer stopped first", "is damaged", "is missing"]);
+    }
+    let mut rig = match Rig::serving(budget_bytes, segments, true) {
+        Ok(rig) => rig,
+        Err(error) => return assert!(is_damaged && error.kind() == ErrorKind::InvalidState, "{error}"),
+    };
+    let open = |_| {
+        let subpartition = rng.usize(..script.items.len());
+        let start = draw_start(rng, &script, subpartition, &saved);
+        Consumer::new(rig.open(subpartition, start), subpartition, start)
+    };
+    let mut consumers = Vec::from_iter((0..6).map(open));
+    drain(&mut rig, &mut consumers, &script, &excuses, seen);
+}
+
+#[test]
+fn every_consumer_gets_exactly_the_rest_from_its_start_or_the_cause() {
+    let mut seen = Seen::new();
+    if seeds::for_each(300, |rng| run(rng, &mut seen)) {
+        let outcomes = [
+            "finished",
+            "the oldest one kept is",
+            "disk quota",
+            "No space left",
+            "its writer stopped first",
+            "is damaged",
+            "bytes from files",
+            "bytes from memory",
+        ];
+        assert!(outcomes.iter().all(|outcome| seen.get(outcome) > Some(&0)), "{seen:?}");
+    }
+}

@@ -1,0 +1,177 @@
+//! A real store and its node's state machine, on files in memory and a virtual clock.
+
+use std::collections::BTreeMap;
+use std::io::{self, IoSlice};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use tidegate_shm::{FlushMode, PoolConfig, Writer};
+use tidegate_transport::proto::control::{Control, Input};
+use tidegate_transport::store::{
+    DiskLimits, Log, LogHeader, Pump, Segment, SegmentFiles, StoreCommand, SyncJob, WriterSide,
+};
+use tidegate_transport::{Address, ChannelReader, ChannelSpec, Config, NodeState, Position, PublishOptions};
+use tidegate_transport::{PublishedPartition, Result, RetryPolicy};
+
+pub const NAME: &str = "stored";
+
+pub type Segments = BTreeMap<u64, Vec<u8>>;
+
+#[derive(Default)]
+pub struct Disk {
+    pub segments: Segments,
+    /// It takes this many more bytes, and then writes fail. What it holds then is what a kill would leave.
+    pub room_bytes: Option<usize>,
+}
+
+#[derive(Clone, Default)]
+pub struct MemoryFiles(pub Arc<Mutex<Disk>>);
+
+impl SegmentFiles for MemoryFiles {
+    fn name_of(&self, number: u64) -> String {
+        format!("segment {number}")
+    }
+
+    fn append(&mut self, number: u64, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()> {
+        let Disk { segments, room_bytes } = &mut *self.0.lock().unwrap();
+        let segment = segments.entry(number).or_default();
+        assert_eq!(segment.len() as u64, offset);
+        for part in parts {
+            let len = part.len().min(room_bytes.unwrap_or(usize::MAX));
+            segment.extend_from_slice(&part[..len]);
+            *room_bytes = room_bytes.map(|room| room - len);
+            if len < part.len() {
+                return Err(io::Error::from_raw_os_error(libc::ENOSPC));
+            }
+        }
+        Ok(())
+    }
+
+    fn read(&mut self, number: u64, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
+        let disk = self.0.lock().unwrap();
+        let segment = disk.segments.get(&number).ok_or(io::ErrorKind::NotFound)?;
+        let range = offset as usize..offset as usize + bytes.len();
+        bytes.copy_from_slice(segment.get(range).ok_or(io::ErrorKind::UnexpectedEof)?);
+        Ok(())
+    }
+
+    fn remove(&mut self, number: u64) -> io::Result<()> {
+        self.0.lock().unwrap().segments.remove(&number);
+        Ok(())
+    }
+
+    fn remove_rest(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn finish(&mut self, _: Vec<u64>) -> SyncJob {
+        Box::new(|| Ok(()))
+    }
+}
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, Relaxed);
+    }
+}
+
+pub struct Rig {
+    pub node: Arc<NodeState>,
+    pub pump: Pump,
+    pub now: Instant,
+    control: Control,
+    post: Sender<Input>,
+    inputs: Receiver<Input>,
+    /// The store takes a turn only if it was rung, so a lost wake-up leaves a consumer short.
+    is_awake: Arc<Flag>,
+}
+
+impl Rig {
+    fn new(node: Arc<NodeState>, log: Log, writer: Option<WriterSide>) -> Result<Self> {
+        let (post, inputs) = mpsc::channel();
+        let answers = post.clone();
+        let pump = Pump::new(&node, log, writer, Box::new(move |input| _ = answers.send(input)))?;
+        let (control, is_awake) = (Control::new(node.clone()), Arc::new(Flag(true.into())));
+        Ok(Self { node, pump, now: Instant::now(), control, post, inputs, is_awake })
+    }
+
+    fn node(budget_bytes: usize) -> Arc<NodeState> {
+        NodeState::new(Config { budget_bytes, ..Config::default() }, 1, |_| Vec::new()).unwrap()
+    }
+
+    /// A new log, and its writer.
+    pub fn writing(
+        budget_bytes: usize,
+        header: LogHeader,
+        pool: PoolConfig,
+        files: &MemoryFiles,
+        limits: DiskLimits,
+    ) -> (Self, Writer, Arc<PublishedPartition>) {
+        let (node, writer) = (Self::node(budget_bytes), Writer::create(pool, FlushMode::Manual).unwrap());
+        let partition = node.unnamed_partition(NAME, writer.shared(), PublishOptions::default());
+        let log = Log::create(header, Box::new(files.clone()), limits).unwrap();
+        let side = WriterSide { partition: partition.clone(), on_task_event: None };
+        (Self::new(node, log, Some(side)).unwrap(), writer, partition)
+    }
+
+    /// Serves `segments`, of which there is at least one.
+    pub fn serving(budget_bytes: usize, segments: Segments, checks_sums: bool) -> Result<Self> {
+        let list =
+            segments.iter().map(|(&number, bytes)| Segment { number, len: bytes.len() as u64 }).collect();
+        let files = MemoryFiles(Arc::new(Mutex::new(Disk { segments, room_bytes: None })));
+        Self::new(Self::node(budget_bytes), Log::open(Box::new(files), list, checks_sums)?, None)
+    }
+
+    pub fn open(&mut self, subpartition: usize, start: Position) -> ChannelReader {
+        let (backoff, post) = (Duration::from_secs(1), self.post.clone());
+        let policy = RetryPolicy {
+            timeout: Duration::MAX,
+            initial_backoff: backoff,
+            max_backoff: backoff,
+            check: None,
+            reconnect: false,
+        };
+        let name = &self.pump.entry().name;
+        let spec = ChannelSpec { start, ..ChannelSpec::new(Some(Address::this_node()), name, subpartition) };
+        let commands = Box::new(move |channel, command| _ = post.send(Input::Command(channel, command)));
+        let submit = |request| self.post.send(Input::Request(request)).unwrap();
+        self.node.open_gate(vec![spec], policy, commands, submit).unwrap().1.remove(0)
+    }
+
+    /// Gives the state machine one input. False if there was none.
+    pub fn step_control(&mut self) -> bool {
+        self.inputs.try_recv().map(|input| self.control.handle(self.now, input)).is_ok()
+    }
+
+    /// Gives the store one turn, as its thread would. False if it sleeps.
+    pub fn step_store(&mut self) -> bool {
+        let is_due = self.pump.deadline().is_some_and(|deadline| deadline <= self.now);
+        if !(self.is_awake.0.load(Relaxed) || is_due) {
+            return false;
+        }
+        if let Some(job) = self.pump.take_sync_job() {
+            self.pump.entry().post(StoreCommand::Synced(job()));
+        }
+        self.is_awake.0.store(false, Relaxed);
+        let waker = Waker::from(self.is_awake.clone());
+        let worked = self.pump.turn(self.now) || {
+            let doorbells = self.pump.other_doorbells().into_iter().chain(self.pump.writer_doorbell());
+            doorbells.for_each(|doorbell| doorbell.prepare(Some(&waker)));
+            self.pump.turn(self.now)
+        };
+        worked.then(|| waker.wake());
+        true
+    }
+
+    /// Runs the state machine and the store until both rest. False if they did nothing.
+    pub fn settle(&mut self) -> bool {
+        std::iter::from_fn(|| (self.step_control() | self.step_store()).then_some(())).count() > 0
+    }
+}
