@@ -13,7 +13,7 @@ use crate::io::{control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
 use crate::node::state::random;
 use crate::proto::control::Input;
-use crate::store::{RunningStore, StoreList, StoreSettings, WriterSide};
+use crate::store::{Pump, RunningStore, StoreList, StoreSettings, WriterSide};
 use crate::{
     Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
@@ -102,7 +102,13 @@ impl NodeRuntime {
             Some(Duration::ZERO) => FlushMode::EveryCommit,
             Some(_) => FlushMode::Timer(self.flusher.waker().map_err(failed)?),
         };
+        // The store's minimum is held meanwhile, or the pool's floating buffers could take its place.
+        let held = store
+            .as_ref()
+            .map(|_| Pump::reserve(state, name, request.subpartitions, options.compression, true))
+            .transpose()?;
         let writer = request.open(&state.budget, &state.pools, name, state.config.huge_pages, mode)?;
+        drop(held);
         let (partition, store) = match store {
             None => (state.publish(name, writer.shared(), options)?, None),
             Some(settings) => {

@@ -24,6 +24,7 @@ mod panics;
 mod shutdown;
 mod soak;
 mod socket_files;
+mod stored;
 mod strangers;
 #[cfg(feature = "tls")]
 mod tls;

@@ -6,7 +6,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use tidegate_shm::{DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, Stall, Target, Writer};
+use tidegate_shm::{
+    DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReadySet, Signal, Stall, Target, Writer,
+};
 
 use super::format::LogHeader;
 use super::mark::{ChunkHead, ChunkRest, Mark};
@@ -33,6 +35,8 @@ pub(super) struct ServingPool {
     /// No ring before this one is unused.
     first_unused: usize,
     consumers: usize,
+    /// The signal of rings whose consumers left before they were attached.
+    nobody: Option<Arc<ReadySet>>,
 }
 
 #[derive(Default)]
@@ -81,6 +85,7 @@ impl ServingPools {
     pub(super) fn give_back(&mut self, id: RingId) {
         let serving = self.get(id.pool);
         serving.writer.end(id.ring);
+        serving.reclaim_if_unread(id.ring);
         serving.consumers -= 1;
         if serving.consumers == 0 {
             self.0.remove(&id.pool);
@@ -100,7 +105,24 @@ impl ServingPool {
         let writer = request.open(&node.budget, &node.pools, &log.name, false, FlushMode::Manual)?;
         let options = PublishOptions { compression: log.compression, on_task_event: None };
         let published = node.unnamed_partition(&log.name, writer.shared(), options);
-        Ok(Self { writer, published, is_used: vec![false; rings].into(), first_unused: 0, consumers: 0 })
+        Ok(Self {
+            writer,
+            published,
+            is_used: vec![false; rings].into(),
+            first_unused: 0,
+            consumers: 0,
+            nobody: None,
+        })
+    }
+
+    /// A ring that never had a reader would hold what was written to it for the life of the pool. Taking
+    /// its lease and dropping that gives it all back.
+    fn reclaim_if_unread(&mut self, ring: usize) {
+        if self.published.subpartitions[ring].consumer.get().is_none() {
+            self.nobody = self.nobody.take().or_else(|| ReadySet::new(1).ok().map(Arc::new));
+            let signal = self.nobody.as_ref().and_then(|nobody| Signal::new(nobody, 0));
+            drop(signal.and_then(|signal| self.writer.shared().lend(ring, signal)));
+        }
     }
 
     /// Copies as much of `chunk` to `ring` as one claim takes, and describes that much. `at` is the mark

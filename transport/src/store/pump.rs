@@ -102,18 +102,28 @@ impl Pump {
         Ok(pump)
     }
 
+    /// The least that a store needs of the budget, which is more while it `is_written`.
+    pub(crate) fn reserve(
+        node: &NodeState,
+        name: &str,
+        subpartitions: usize,
+        compression: Compression,
+        is_written: bool,
+    ) -> Result<Charge> {
+        let serving_bytes = copies(compression) * CHUNK_BYTES + subpartitions * SERVING_ACCOUNT_BYTES;
+        let bytes = serving_bytes + if is_written { writing_bytes(subpartitions, compression) } else { 0 };
+        node.budget.reserve(Use::PartitionMinimum, bytes, &format!("the store of partition \"{name}\""))
+    }
+
     fn register(node: &NodeState, log: &Log, writer: Option<WriterSide>) -> Result<Registration> {
         let (header, count) = (&log.header, log.header.subpartitions);
-        let what = format!("the store of partition \"{}\"", header.name);
-        // A packed chunk or batch lies beside the one that it stands for.
-        let copies = if header.compression == Compression::None { 1 } else { 2 };
-        let reserve = |bytes| node.budget.reserve(Use::PartitionMinimum, bytes, &what);
-        let charge = reserve(copies * CHUNK_BYTES + count * SERVING_ACCOUNT_BYTES)?;
+        let copies = copies(header.compression);
+        let mut charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
         let (partition, on_task_event) =
             writer.map(|writer| (writer.partition, writer.on_task_event)).unzip();
         let entry = StoreEntry::new(&header.name, count, on_task_event.flatten())?;
         let write = |partition| {
-            let minimum = reserve(copies * MIN_STAGING_BYTES + count * WRITING_ACCOUNT_BYTES)?;
+            let minimum = charge.split_off(writing_bytes(count, header.compression));
             let wanted_bytes =
                 (count * BATCH_BYTES_PER_SUBPARTITION).clamp(*BATCH_BYTES.start(), *BATCH_BYTES.end());
             let more_bytes = wanted_bytes.min(log.segment_bytes() as usize).saturating_sub(MIN_STAGING_BYTES);
@@ -356,6 +366,15 @@ impl Pump {
             self.node.registry.set_busy(&self.entry, is_busy(&report));
         }
     }
+}
+
+/// A packed chunk or batch lies beside the one that it stands for.
+fn copies(compression: Compression) -> usize {
+    if compression == Compression::None { 1 } else { 2 }
+}
+
+fn writing_bytes(subpartitions: usize, compression: Compression) -> usize {
+    copies(compression) * MIN_STAGING_BYTES + subpartitions * WRITING_ACCOUNT_BYTES
 }
 
 fn is_complete(log: &Log) -> bool {

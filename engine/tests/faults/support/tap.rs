@@ -53,6 +53,14 @@ impl Tap {
         self.shared.0.lock().unwrap().connections.iter().map(|(bytes, _)| bytes.clone()).collect()
     }
 
+    pub fn connections(&self) -> usize {
+        self.shared.0.lock().unwrap().connections.len()
+    }
+
+    pub fn carried_bytes(&self, connection: usize) -> usize {
+        self.shared.0.lock().unwrap().connections[connection].0.len()
+    }
+
     #[cfg_attr(not(feature = "tls"), expect(dead_code))]
     pub fn change_byte(&self, at: usize) {
         self.shared.0.lock().unwrap().change_at = Some(at);

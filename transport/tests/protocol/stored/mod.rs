@@ -38,19 +38,21 @@ fn draw_start(rng: &mut Rng, script: &Script, subpartition: usize, saved: &[(usi
 }
 
 /// Reads every consumer to its end, and checks how each ended.
-fn drain(rig: &mut Rig, consumers: &mut [Consumer], script: &Script, excuses: &Excuses, seen: &mut Seen) {
-    while rig.settle()
-        | (consumers.iter_mut().filter_map(|each| each.read(script, 1000).then_some(())).count() > 0)
-    {}
-    for consumer in consumers {
-        let outcome = match consumer.outcome.as_ref().expect("a consumer waits for ever") {
-            Ok(()) => "finished",
-            Err(error) => {
+fn drain(rig: &mut Rig, mut consumers: Vec<Consumer>, script: &Script, excuses: &Excuses, seen: &mut Seen) {
+    while !consumers.is_empty() {
+        let mut moved =
+            consumers.iter_mut().filter_map(|each| each.read(script, 1000).then_some(())).count() > 0;
+        // A gate lets go of a channel that has ended, as this does.
+        for outcome in consumers.extract_if(.., |each| each.outcome.is_some()).flat_map(|each| each.outcome) {
+            let excuse = |error: String| {
                 excuses.iter().find(|words| error.contains(**words)).unwrap_or_else(|| panic!("{error}"))
-            }
-        };
-        *seen.entry(outcome).or_default() += 1;
+            };
+            *seen.entry(outcome.err().map_or("finished", |error| excuse(error))).or_default() += 1;
+            moved = true;
+        }
+        assert!(rig.settle() || moved, "a consumer waits for ever");
     }
+    rig.settle();
     let report = rig.pump.entry().report();
     *seen.entry("bytes from files").or_default() += report.file_read_bytes as usize;
     *seen.entry("bytes from memory").or_default() += report.memory_read_bytes as usize;
@@ -141,7 +143,7 @@ fn write(
             _ => {}
         }
     }
-    drain(&mut rig, &mut consumers, &script, excuses, seen);
+    drain(&mut rig, consumers, &script, excuses, seen);
     match partition.check_running() {
         Ok(()) => assert!(partition.subpartitions.iter().all(|status| status.ending.is_finished())),
         Err(error) => {
@@ -153,8 +155,6 @@ fn write(
     assert!(segments.values().map(Vec::len).sum::<usize>() as u64 <= limits.max_bytes.unwrap_or(u64::MAX));
 
     let node = rig.node.clone();
-    drop(consumers);
-    rig.settle();
     assert_eq!(rig.pump.entry().report().consumers, 0);
     drop(rig);
     assert_eq!(node.report().used_bytes, 0);
@@ -192,8 +192,8 @@ fn run(mut rng: Rng, seen: &mut Seen) {
         let start = draw_start(rng, &script, subpartition, &saved);
         Consumer::new(rig.open(subpartition, start), subpartition, start)
     };
-    let mut consumers = Vec::from_iter((0..6).map(open));
-    drain(&mut rig, &mut consumers, &script, &excuses, seen);
+    let consumers = Vec::from_iter((0..6).map(open));
+    drain(&mut rig, consumers, &script, &excuses, seen);
 }
 
 #[test]

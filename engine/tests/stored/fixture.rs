@@ -1,0 +1,72 @@
+//! The recorded files of version 1 must open for ever. Never record them again.
+
+use std::path::Path;
+
+use tidegate::{Address, Compression, Event, Item, Node, Position, Record, Store};
+
+use crate::barrier;
+use crate::common::{Got, deadline, drain};
+
+/// The records of `subpartition` after each barrier but the last. The long one spans chunks.
+fn round(subpartition: usize, id: u64) -> [Vec<u8>; 3] {
+    let long = if (subpartition, id) == (1, 2) { 150_000 } else { 40 };
+    [Vec::new(), format!("{subpartition}/{id}").into(), b"tide".repeat(long / 4)]
+}
+
+fn events(id: u64) -> [Event; 3] {
+    [Event::Watermark(id as i64), Event::User(vec![id as u8; 3].into()), barrier(id)]
+}
+
+fn record(folder: &Path) {
+    let node = Node::builder().start().unwrap();
+    let builder = node.partition("fixture").subpartitions(2).alignment(8).compression(Compression::Lz4);
+    let mut partition = builder.store(Store::new(folder).segment_bytes(1)).open().unwrap();
+    for id in 1..=8 {
+        for to in 0..2 {
+            for bytes in round(to, id) {
+                partition.write(to, Record::new(&bytes).with_timestamp(-(id as i64))).unwrap();
+            }
+        }
+        events(id).iter().for_each(|event| partition.emit(event).unwrap());
+        // This writes a batch, and frees nothing.
+        node.stored("fixture").unwrap().free_before_checkpoint(u64::MAX).unwrap_err();
+    }
+    partition.finish().wait().unwrap();
+}
+
+fn check(folder: &Path) {
+    let node = Node::builder().start().unwrap();
+    let metrics = node.serve(folder).unwrap()[0].metrics();
+    assert!(metrics.complete && metrics.files > 1, "{metrics:?}");
+    let open = |subpartition, position| {
+        node.gate()
+            .channel(Address::this_node(), "fixture", subpartition)
+            .starting_at(position)
+            .open()
+            .unwrap()
+    };
+    for (subpartition, first, position) in
+        [(0, 1, Position::START), (1, 1, Position::START), (1, 8, Position::after_barrier(7))]
+    {
+        let expected = (first..=8).flat_map(|id| {
+            round(subpartition, id).map(Got::Record).into_iter().chain(events(id).map(Got::Event))
+        });
+        assert!(drain(&mut open(subpartition, position))[0] == Vec::from_iter(expected.chain([Got::END])));
+    }
+    let mut gate = open(0, Position::after_records(4));
+    let Some(Item::Records(records)) = gate.next().unwrap() else { panic!("records are left") };
+    assert_eq!(records.timestamped().next(), Some((Some(-2), &b"0/2"[..])));
+}
+
+#[test]
+fn the_recorded_files_of_version_1_open_whole() {
+    let _deadline = deadline();
+    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/data/version-1"));
+}
+
+#[test]
+fn the_same_stream_stored_now_reads_alike() {
+    let (_deadline, folder) = (deadline(), tempfile::tempdir().unwrap());
+    record(folder.path());
+    check(folder.path());
+}

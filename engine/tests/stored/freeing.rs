@@ -1,0 +1,85 @@
+//! Freeing the start of a long stream, and the quota.
+
+use tempfile::tempdir;
+use tidegate::{Error, ErrorKind, Position, Store};
+
+use crate::common::{Got, drain, first_error, on_every_transport};
+use crate::{after_barrier, after_records, assert_whole, open_at, read_from, sample, segments, write};
+
+/// The position that the error names as the oldest one kept.
+#[track_caller]
+fn oldest_in(error: &Error) -> Position {
+    let text = error.to_string();
+    let (_, rest) = text.split_once("the oldest one kept is ").unwrap_or_else(|| panic!("{text}"));
+    rest.split(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn what_is_before_a_checkpoint_is_freed_and_the_error_names_the_oldest_position() {
+    on_every_transport(|pair| {
+        let (folder, stream) = (tempdir().unwrap(), sample(0, 1_000));
+        let store = Store::new(folder.path()).segment_bytes(100_000);
+        let mut partition = pair.producer.partition("p").store(store).open().unwrap();
+        let stored = pair.producer.stored("p").unwrap();
+        write(&mut partition, 0, &stream);
+        assert_eq!(stored.free_before_checkpoint(11).unwrap_err().kind(), ErrorKind::NoSuchPosition);
+        let before = stored.metrics().disk_bytes;
+        stored.free_before_checkpoint(8).unwrap();
+        assert!(stored.metrics().disk_bytes < before / 2);
+        assert_eq!(stored.metrics().files, segments(folder.path()).len());
+        partition.finish().wait().unwrap();
+
+        assert_whole(&read_from(pair, 0, Position::after_barrier(8)), after_barrier(&stream, 8));
+        for gone in [Position::START, Position::after_barrier(2)] {
+            let error = first_error(&mut open_at(pair, 0, gone));
+            assert_eq!(error.kind(), ErrorKind::NoSuchPosition);
+            let oldest = oldest_in(&error);
+            let rest = after_records(&stream, oldest.records().unwrap() as usize);
+            assert_whole(&read_from(pair, 0, oldest), rest);
+            assert_whole(&read_from(pair, 0, Position::OLDEST), rest);
+        }
+    });
+}
+
+#[test]
+fn a_stream_beyond_its_size_stays_within_it_and_a_consumer_that_is_overtaken_is_told() {
+    on_every_transport(|pair| {
+        let folder = tempdir().unwrap();
+        let store = Store::new(folder.path()).keep_bytes(2 << 20).max_bytes(4 << 20);
+        let mut partition = pair.producer.partition("p").store(store).open().unwrap();
+        let mut stalled = pair.gate("p", 1);
+        let record = |index: u32| index.to_le_bytes().repeat(8_000);
+        partition.write(0, &record(0)).unwrap();
+        partition.flush();
+        stalled.next().unwrap();
+        (1..2_000).for_each(|index| partition.write(0, &record(index)).unwrap());
+        partition.finish().wait().unwrap();
+        assert!((2 << 20..=4 << 20).contains(&pair.producer.stored("p").unwrap().metrics().disk_bytes));
+
+        let mut got = drain(&mut stalled).remove(0);
+        let last = got.pop();
+        assert!(
+            matches!(&last, Some(Got::Failed(reason)) if reason.contains("the oldest one kept is record:")),
+            "{last:?}"
+        );
+        assert!(got.iter().zip(1..).all(|(got, index)| *got == Got::Record(record(index))));
+    });
+}
+
+#[test]
+fn past_the_quota_the_writer_and_then_its_consumers_get_the_cause() {
+    on_every_transport(|pair| {
+        let folder = tempdir().unwrap();
+        let mut partition =
+            pair.producer.partition("p").store(Store::new(folder.path()).max_bytes(3 << 20)).open().unwrap();
+        let error = std::iter::repeat_with(|| partition.write(0, &[7; 1_000])).find_map(Result::err).unwrap();
+        assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("disk quota"), "{error}");
+        assert!(partition.finish().wait().is_err());
+        let sizes = segments(folder.path()).into_iter().map(|path| path.metadata().unwrap().len());
+        assert!(sizes.sum::<u64>() <= 3 << 20);
+
+        let mut got = read_from(pair, 0, Position::START);
+        assert!(matches!(got.pop(), Some(Got::Failed(reason)) if reason.contains("disk quota")));
+        assert!(got.len() > 2_500 && got.iter().all(|got| *got == Got::record([7; 1_000])));
+    });
+}

@@ -1,0 +1,217 @@
+//! Reading again, from positions, and while the writer goes on.
+
+use std::sync::mpsc;
+
+use tempfile::tempdir;
+use tidegate::{Compression, ErrorKind, Event, Input, InputItem, Item, Position, Record};
+
+use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport};
+use crate::{after_barrier, after_records, assert_whole, barrier, open_at, read_from, sample, store, write};
+
+#[test]
+fn a_writer_finishes_with_no_consumer_and_several_read_it_later_at_once_and_again() {
+    on_every_transport(|pair| {
+        let (folder, streams) = (tempdir().unwrap(), [0, 1, 2].map(|seed| sample(seed, 400)));
+        let builder = pair.producer.partition("p").subpartitions(3).pool_bytes(256 << 10);
+        let mut partition = builder.store(folder.path()).open().unwrap();
+        for index in 0..streams[0].len() {
+            (0..3).for_each(|to| write(&mut partition, to, &streams[to][index..=index]));
+        }
+        partition.finish().wait().unwrap();
+
+        for _ in 0..2 {
+            let order = [2, 0, 0, 1, 0];
+            let add = |gate: tidegate::GateBuilder, index| gate.channel(&pair.address, "p", index);
+            let got = drain(&mut order.into_iter().fold(pair.consumer.gate(), add).open().unwrap());
+            got.iter().zip(order).for_each(|(got, index)| assert_whole(got, &streams[index]));
+        }
+        let metrics = pair.producer.stored("p").unwrap().metrics();
+        assert!(metrics.complete && !metrics.writing && metrics.files == 1, "{metrics:?}");
+    });
+}
+
+#[test]
+fn another_node_serves_the_folder_from_any_position() {
+    let (folder, stream) = (tempdir().unwrap(), sample(0, 400));
+    store(tidegate::Store::new(folder.path()).segment_bytes(300_000), &stream);
+    on_every_transport(|pair| {
+        pair.producer.serve(folder.path()).unwrap();
+        for count in [0, 1, 100, 150, 151, 333, 400] {
+            let got = read_from(pair, 0, Position::after_records(count as u64));
+            assert_whole(&got, after_records(&stream, count));
+        }
+        for id in [1, 2, 4] {
+            assert_whole(&read_from(pair, 0, Position::after_barrier(id)), after_barrier(&stream, id));
+        }
+        for (position, cause) in [
+            (Position::after_records(401), "after 400 records"),
+            (Position::after_barrier(0), "the next is 1"),
+        ] {
+            let error = first_error(&mut open_at(pair, 0, position));
+            assert!(
+                error.kind() == ErrorKind::NoSuchPosition && error.to_string().contains(cause),
+                "{error}"
+            );
+        }
+    });
+}
+
+#[test]
+fn a_saved_position_gives_exactly_the_rest() {
+    let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
+    store(folder.path(), &stream);
+    on_every_transport(|pair| {
+        pair.producer.serve(folder.path()).unwrap();
+        // Each gate reads one item, and the next starts from the text of its position.
+        let (mut got, mut saved) = (Vec::new(), Position::START.to_string());
+        while got.last() != Some(&Got::END) {
+            let mut gate = open_at(pair, 0, saved.parse().unwrap());
+            match gate.next().unwrap().unwrap() {
+                Item::Records(records) => got.extend(records.map(Got::record)),
+                Item::Event { event, .. } => got.push(Got::Event(event)),
+                other => panic!("{other:?}"),
+            }
+            saved = gate.position(0).unwrap().to_string();
+        }
+        assert_whole(&got, &stream);
+    });
+}
+
+#[test]
+fn a_position_of_an_earlier_run_or_a_partition_with_no_store_is_refused() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Poll), tempdir().unwrap());
+    store(folder.path(), &sample(0, 10));
+    let served = pair.producer.serve(folder.path()).unwrap();
+    let mut gate = open_at(&pair, 0, Position::START);
+    gate.next().unwrap();
+    let saved = gate.position(0).unwrap();
+    served[0].close().unwrap();
+
+    store(tidegate::Store::new(folder.path()).replace(true), &sample(1, 10));
+    let served = pair.producer.serve(folder.path()).unwrap();
+    let error = first_error(&mut open_at(&pair, 0, saved));
+    assert!(error.kind() == ErrorKind::NoSuchPosition && error.to_string().contains("earlier"), "{error}");
+    served[0].delete().unwrap();
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+
+    let _plain = pair.producer.partition("p").open().unwrap();
+    let error = first_error(&mut open_at(&pair, 0, Position::after_records(1)));
+    assert!(error.kind() == ErrorKind::NoSuchPosition && error.to_string().contains("stored"), "{error}");
+}
+
+#[test]
+fn a_consumer_reads_memory_falls_behind_to_the_file_and_rejoins() {
+    on_every_transport(|pair| {
+        let folder = tempdir().unwrap();
+        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        let (stored, mut gate) = (pair.producer.stored("p").unwrap(), pair.gate("p", 1));
+        let mut stalled = pair.gate("p", 1);
+        let (mut written, mut read) = (0u64, 0u64);
+        let mut exchange = |count, len: usize| {
+            for _ in 0..count {
+                partition.write(0, &written.to_le_bytes().repeat(len / 8)).unwrap();
+                written += 1;
+            }
+            partition.flush();
+            while read < written {
+                let Some(Item::Records(records)) = gate.next().unwrap() else { panic!("it ended") };
+                for record in records {
+                    assert!(record == read.to_le_bytes().repeat(len / 8));
+                    read += 1;
+                }
+            }
+        };
+        exchange(1, 64);
+        exchange(2_000, 32_000);
+        // A reply comes only after the store's thread has published its figures.
+        let settled = || stored.free_before_checkpoint(0).map_err(|_| stored.metrics()).unwrap_err();
+        let behind = settled();
+        assert!(behind.file_read_bytes > 30 << 20, "{behind:?}");
+        (0..100).for_each(|_| exchange(1, 64));
+        assert!(settled().memory_read_bytes >= behind.memory_read_bytes + 100 * 64, "{behind:?}");
+
+        partition.finish().wait().unwrap();
+        assert_eq!(drain(&mut stalled)[0].len(), 2_102);
+    });
+}
+
+#[test]
+fn a_consumer_waits_for_a_position_that_is_not_written_yet() {
+    on_every_transport(|pair| {
+        let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
+        let mut early = open_at(pair, 0, Position::after_barrier(2));
+        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        write(&mut partition, 0, &stream);
+        partition.finish().wait().unwrap();
+        assert_whole(&drain(&mut early)[0], after_barrier(&stream, 2));
+    });
+}
+
+#[test]
+fn a_failure_and_a_dropped_writer_are_stored_with_the_records_before_them() {
+    on_every_transport(|pair| {
+        for reason in [Some("the source is gone"), None] {
+            let folder = tempdir().unwrap();
+            let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+            partition.write(0, b"last words").unwrap();
+            partition.flush();
+            match reason {
+                Some(reason) => partition.fail(reason).wait().unwrap(),
+                None => drop(partition),
+            }
+            let live = read_from(pair, 0, Position::START);
+            assert!(
+                matches!(&live[..], [Got::Record(_), Got::Failed(why)] if why.contains(reason.unwrap_or("dropped"))),
+                "{live:?}"
+            );
+            pair.producer.stored("p").unwrap().close().unwrap();
+
+            let served = pair.producer.serve(folder.path()).unwrap().remove(0);
+            assert_eq!((read_from(pair, 0, Position::START), served.metrics().complete), (live, false));
+            served.close().unwrap();
+        }
+    });
+}
+
+#[test]
+fn timestamps_alignment_broadcasts_and_task_events_pass_through_a_compressed_store() {
+    on_every_transport(|pair| {
+        let (folder, (heard, task_events)) = (tempdir().unwrap(), mpsc::channel());
+        let builder =
+            pair.producer.partition("p").subpartitions(2).alignment(64).compression(Compression::Lz4);
+        let builder = builder.on_task_event(move |from, bytes| heard.send((from, bytes.to_vec())).unwrap());
+        let mut partition = builder.store(folder.path()).open().unwrap();
+        let line = b"GET /index.html 200 ".repeat(10);
+        (0..10_000).for_each(|time| partition.broadcast(Record::new(&line).with_timestamp(time)).unwrap());
+        partition.finish().wait().unwrap();
+        assert!(pair.producer.stored("p").unwrap().metrics().disk_bytes < 500_000);
+
+        let (mut gate, mut times) = (open_at(pair, 1, Position::after_records(7)), 7..10_000);
+        gate.handle().send_task_event(0, b"hello").unwrap();
+        assert_eq!(task_events.recv().unwrap(), (1, b"hello".to_vec()));
+        while let Some(Item::Records(records)) = gate.next().unwrap() {
+            for (time, bytes) in records.timestamped() {
+                assert!(time == times.next() && bytes == line && bytes.as_ptr().addr().is_multiple_of(64));
+            }
+        }
+        assert!(times.is_empty());
+    });
+}
+
+#[test]
+fn an_input_checkpoints_a_replay() {
+    let (folder, stream) =
+        (tempdir().unwrap(), [Got::record("a"), Got::Event(barrier(1)), Got::Event(Event::EndOfData)]);
+    store(folder.path(), &stream);
+    on_every_transport(|pair| {
+        pair.producer.serve(folder.path()).unwrap();
+        let (mut input, mut seen) = (Input::builder(pair.gate("p", 1)).open().unwrap(), String::new());
+        while let Some(item) = input.next().unwrap() {
+            seen += &match item {
+                InputItem::Records(records) => format!("{} record, ", records.count()),
+                other => format!("{other:?}"),
+            };
+        }
+        assert!(seen.starts_with("1 record, Event(Snapshot") && seen.contains("Completed"), "{seen}");
+    });
+}
