@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use ::metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
 
-use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, SubpartitionMetrics};
+use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, StoredMetrics, SubpartitionMetrics};
 
 enum Reading<T> {
     Counter(Unit, fn(&T) -> u64),
@@ -45,6 +45,15 @@ const SUBPARTITION: &[Series<SubpartitionMetrics>] = &[
     ("tidegate_subpartition_kept_buffers", "Buffers in which the consumer keeps records.", Gauge(Unit::Count, |m| m.kept_buffers as f64)),
     ("tidegate_subpartition_credit_bytes", "Bytes that the consumer has room for.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
     ("tidegate_subpartition_backpressured_seconds", "All the time that the writer has waited for this consumer.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
+];
+
+#[rustfmt::skip]
+const STORED: &[Series<StoredMetrics>] = &[
+    ("tidegate_stored_disk_bytes", "The size of the stored partition's files.", Gauge(Unit::Bytes, |m| m.disk_bytes as f64)),
+    ("tidegate_stored_files", "The number of its files.", Gauge(Unit::Count, |m| m.files as f64)),
+    ("tidegate_stored_consumers", "The channels that read it.", Gauge(Unit::Count, |m| m.consumers as f64)),
+    ("tidegate_stored_file_read_bytes_total", "Bytes that consumers got from its files.", Counter(Unit::Bytes, |m| m.file_read_bytes)),
+    ("tidegate_stored_memory_read_bytes_total", "Bytes that consumers got from memory.", Counter(Unit::Bytes, |m| m.memory_read_bytes)),
 ];
 
 #[rustfmt::skip]
@@ -103,6 +112,7 @@ impl NodeMetrics {
         describe(NODE);
         describe(PARTITION);
         describe(SUBPARTITION);
+        describe(STORED);
         describe(GATE);
         describe(CHANNEL);
         record(NODE, self, &[]);
@@ -115,6 +125,9 @@ impl NodeMetrics {
                 let index = Label::new("subpartition", subpartition.index.to_string());
                 record(SUBPARTITION, subpartition, &[name.clone(), index]);
             }
+        }
+        for stored in &self.stored {
+            record(STORED, stored, &[Label::new("partition", stored.name.clone())]);
         }
         for (position, gate) in self.gates.iter().enumerate() {
             // Gates may share a name, and series may not.

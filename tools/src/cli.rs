@@ -3,11 +3,12 @@
 use clap::{Parser, Subcommand};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::{doctor, node, perf, recv, send, stat, top};
+use crate::{doctor, node, perf, recv, send, stat, store, top};
 
 const OVERVIEW: &str = "\
 Addresses:
   HOST:PORT        shared memory if that node is on this host, else TCP
+  :PORT, PORT      the same, on loopback
   tcp://HOST:PORT  always TCP
   shm://NAME       shared memory, found through an abstract Unix socket
   shm:///PATH      shared memory, found through a socket file
@@ -23,22 +24,31 @@ Examples:
   tidegate send --listen shm://logs app.log
   tail -f app.log | tidegate send --listen 0.0.0.0:7400 --secret-file key
   tidegate send --listen shm://users --subpartitions 4 \\
-      --by key --key-field 2 --delimiter , users.csv";
+      --format csv --by key --key-field email users.csv
+  tidegate send --listen :7400 --format raw sales.parquet";
 
 const RECV: &str = "\
 Examples:
-  tidegate recv shm://logs
+  tidegate recv shm://logs --count 10
+  tidegate recv :7400 > sales.parquet
+  tidegate recv :7400 --store recording
   tidegate recv shm://users --subpartition 3 > part-3.csv
   tidegate recv web1:7400 web2:7400 --secret-file key --timeout 5m";
+
+const SERVE: &str = "\
+Examples:
+  tidegate send --store archive app.log
+  tidegate serve archive --listen :7400 &
+  tidegate recv :7400 --skip 1000";
 
 const PERF: &str = "\
 Examples:
   tidegate perf
   tidegate perf throughput --transport shm --size 8 --pin
-  tidegate perf latency --transport tcp --rate 100000 --hdr tcp.hlog
+  tidegate perf latency --transport tcp --rate 100k --hdr tcp.hlog
   tidegate perf --sweep size,channels --report perf.html
-  tidegate perf serve --listen 0.0.0.0:7400 --secret-file key
-  tidegate perf throughput --connect web1:7400 --secret-file key";
+  tidegate perf serve --secret-file key
+  tidegate perf throughput --connect web1 --reverse --secret-file key";
 
 const TOP: &str = "\
 Examples:
@@ -47,7 +57,10 @@ Examples:
 
 const STAT: &str = "\
 Examples:
+  tidegate stat
   tidegate stat shm://logs
+  tidegate stat $(pidof worker) --json
+  tidegate stat --serve :9100
   tidegate stat web1:7400 --secret-file key --prometheus";
 
 /// Moves records between processes and hosts, and measures and watches the exchange.
@@ -65,19 +78,22 @@ pub struct Cli {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Offer each line of a file or of standard input as a record
+    /// Offer files or standard input as records
     #[command(after_help = SEND)]
     Send(send::SendArgs),
-    /// Print the records of one or more senders, a line each
+    /// Print the records of one or more senders
     #[command(after_help = RECV)]
     Recv(recv::RecvArgs),
+    /// Serve the partitions that are stored in a folder, until a signal
+    #[command(after_help = SERVE)]
+    Serve(store::ServeArgs),
     /// Measure throughput and latency
     #[command(after_help = PERF)]
     Perf(Box<perf::PerfArgs>),
     /// Watch running nodes, and see which consumer holds them back
     #[command(after_help = TOP)]
     Top(top::TopArgs),
-    /// Print one snapshot of a running node
+    /// List running nodes, print a snapshot of one, or serve Prometheus
     #[command(after_help = STAT)]
     Stat(stat::StatArgs),
     /// Say what this host allows, and what to change

@@ -12,7 +12,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 use serde::Serialize;
 use tidegate::{Address, Driver, Item, Node, NodeMetrics};
 
-use crate::{node, table, units};
+use crate::{node, units};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(10);
@@ -211,7 +211,7 @@ fn limit(resource: Resource, enough: u64, show: fn(u64) -> String) -> Result<Str
     }
 }
 
-fn allocate_huge_page() -> Result<()> {
+pub fn allocate_huge_page() -> Result<()> {
     let flags = MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_HUGETLB | MFdFlags::MFD_HUGE_2MB;
     let file = File::from(memfd_create("trial", flags)?);
     fallocate(&file, FallocateFlags::empty(), 0, HUGE_PAGE_BYTES)?;
@@ -272,7 +272,7 @@ fn paragraph(check: &Check) -> String {
 
 pub fn run(args: &DoctorArgs) -> Result<()> {
     let checks = checks();
-    table::print(&match args.json {
+    crate::stdio::print(&match args.json {
         true => serde_json::json!({ "checks": checks }).to_string() + "\n",
         false => checks.iter().map(paragraph).collect(),
     })?;

@@ -1,7 +1,45 @@
 //! Puts a failure into words for the command's user.
 
-/// The library's settings, as its messages name them, and the command's flags for them.
-const FLAGS: [(&str, &str); 2] = [("`secret`", "secret (--secret-file)"), ("`insecure`", "--insecure")];
+use tidegate::ErrorKind;
+
+/// Endings that need more than a message and status 1.
+#[derive(Debug, thiserror::Error)]
+pub enum Exit {
+    /// Options that are each valid but do not go together.
+    #[error("{0}")]
+    Usage(String),
+    /// The cause was printed when it happened, and the rest of the work went on.
+    #[error("already reported")]
+    Reported,
+    /// The reader of standard output has seen enough, as `head` does. That is no failure.
+    #[error("standard output was closed")]
+    OutputClosed,
+}
+
+pub fn usage(message: impl Into<String>) -> Exit {
+    Exit::Usage(message.into())
+}
+
+/// The library's settings, as its messages name them, and what the command has for them.
+const FLAGS: [(&str, &str); 13] = [
+    ("raise max_bytes, or free what is no longer needed", "raise --quota, or give --keep"),
+    ("ask to replace it", "give --replace"),
+    ("`secret`", "secret (--secret-file)"),
+    ("`insecure`", "--insecure"),
+    ("see spill_dir", "set TMPDIR"),
+    ("allow that with allow_user on both nodes", "run both as one user"),
+    ("memory_budget_bytes", "--memory-budget"),
+    ("max_record_bytes", "--max-record"),
+    ("max_window_bytes", "--pool"),
+    ("pool_bytes", "--pool"),
+    ("io_threads", "--io-threads"),
+    ("caller_driven", "--caller-driven"),
+    ("zero_copy_send", "--zero-copy-send"),
+];
+
+pub fn complain(error: &anyhow::Error) {
+    crate::progress::message(format_args!("tidegate: {}", describe(error)));
+}
 
 /// `error` and its causes on one line. A library error ends the chain, as it quotes its own cause.
 pub fn describe(error: &anyhow::Error) -> String {
@@ -20,7 +58,8 @@ pub fn describe(error: &anyhow::Error) -> String {
 
 fn with_flags(error: &tidegate::Error) -> String {
     let message = error.to_string();
-    if error.kind() != tidegate::ErrorKind::Listen {
+    // This quotes another program, whose settings are not the command's.
+    if error.kind() == ErrorKind::ProducerFailed {
         return message;
     }
     FLAGS.iter().fold(message, |message, (setting, flag)| message.replace(setting, flag))

@@ -3,13 +3,18 @@
 mod cli;
 mod doctor;
 mod failure;
+mod format;
 mod node;
 mod perf;
+mod process;
 mod progress;
 mod recv;
 mod residency;
 mod send;
+mod signals;
 mod stat;
+mod stdio;
+mod store;
 mod table;
 mod top;
 mod units;
@@ -17,32 +22,21 @@ mod units;
 use std::io;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser};
-use nix::sys::signal::{SigSet, Signal};
+use clap::{ArgMatches, CommandFactory, FromArgMatches};
 
 use cli::{Cli, Command};
+use failure::Exit;
 
-/// Failures that need more than a message and status 1.
-#[derive(Debug, thiserror::Error)]
-enum Exit {
-    /// Options that are each valid but do not go together.
-    #[error("{0}")]
-    Usage(&'static str),
-    /// The cause was printed when it happened, and the rest of the work went on.
-    #[error("already reported")]
-    Reported,
-}
-
-fn complain(error: &anyhow::Error) {
-    progress::message(format_args!("tidegate: {}", failure::describe(error)));
-}
-
-fn run(cli: Cli) -> anyhow::Result<()> {
+fn run(cli: Cli, matches: &ArgMatches) -> anyhow::Result<()> {
+    signals::prepare()?;
     let node = cli.node.load()?;
     match cli.command {
         Command::Send(args) => send::run(&args, &node),
         Command::Recv(args) => recv::run(&args, &node),
-        Command::Perf(args) => perf::run(*args, node),
+        Command::Serve(args) => store::serve(&args, &node),
+        Command::Perf(args) => {
+            perf::run(&args, &node, matches.subcommand_matches("perf").expect("it was parsed"))
+        }
         Command::Top(args) => top::run(args, &node),
         Command::Stat(args) => stat::run(&args, &node),
         Command::Doctor(args) => doctor::run(&args),
@@ -50,15 +44,14 @@ fn run(cli: Cli) -> anyhow::Result<()> {
             // The generator panics if it cannot write, so it does not get standard output itself.
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "tidegate", &mut script);
-            table::print(&String::from_utf8_lossy(&script))
+            stdio::print(&String::from_utf8_lossy(&script))
         }
     }
 }
 
 fn main() -> ExitCode {
-    // A write past `ulimit -f` then fails with an error, instead of ending the process. Threads inherit this.
-    let _ = SigSet::from(Signal::SIGXFSZ).thread_block();
-    let cli = Cli::parse();
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
         // It would report a failed write with `eprintln`, which panics for the same reason.
@@ -67,15 +60,15 @@ fn main() -> ExitCode {
         .with_target(false)
         .without_time()
         .init();
-    let Err(error) = run(cli) else {
+    let Err(error) = run(cli, &matches) else {
         return ExitCode::SUCCESS;
     };
-    let exit = error.downcast_ref();
-    if !matches!(exit, Some(Exit::Reported)) {
-        complain(&error);
-    }
-    match exit {
-        Some(Exit::Usage(_)) => ExitCode::from(2),
-        _ => ExitCode::FAILURE,
+    match error.downcast_ref() {
+        Some(Exit::OutputClosed) => ExitCode::SUCCESS,
+        Some(Exit::Reported) => ExitCode::FAILURE,
+        exit => {
+            failure::complain(&error);
+            ExitCode::from(if exit.is_some() { 2 } else { 1 })
+        }
     }
 }

@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use tidegate::{Certificates, Compression, Driver, Node, NodeBuilder};
+use tidegate::{Address, Certificates, Compression, Driver, Node, NodeBuilder};
 
-use crate::{Exit, units};
+use crate::failure::usage;
+use crate::units;
 
 const MAX_SECRET_BYTES: usize = 64 * 1024;
 const MAX_PEM_BYTES: usize = 4 << 20;
 
-#[derive(Clone, Copy, clap::ValueEnum, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum DriverChoice {
     Auto,
     Uring,
@@ -40,6 +41,9 @@ impl From<CompressionChoice> for Compression {
 #[group(skip)]
 #[command(next_help_heading = "Node options")]
 pub struct Args {
+    /// The node's name in top and stat [default: the command line]
+    #[arg(long, global = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    name: Option<String>,
     /// A file that holds the shared secret
     #[arg(long, global = true, value_name = "FILE")]
     secret_file: Option<PathBuf>,
@@ -64,6 +68,9 @@ pub struct Args {
     /// Spread the channels of one peer over this many TCP connections
     #[arg(long, global = true, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(64))]
     connections: usize,
+    /// TCP congestion control, such as cubic
+    #[arg(long, global = true, value_name = "NAME")]
+    congestion_control: Option<String>,
     /// The most memory for buffers [default: 256MiB]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
     memory_budget: Option<usize>,
@@ -75,6 +82,8 @@ pub struct Args {
 /// [`Args`] with the files read.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Settings {
+    name: String,
+    pub congestion_control: Option<String>,
     secret: Option<Vec<u8>>,
     encrypt: bool,
     /// The chain, the key and the authorities.
@@ -98,11 +107,13 @@ impl Args {
                 };
                 Some((read("--tls-cert", chain)?, read("--tls-key", key)?, read("--tls-ca", authorities)?))
             }
-            _ => bail!(Exit::Usage("--tls-cert, --tls-key and --tls-ca go together")),
+            _ => bail!(usage("--tls-cert, --tls-key and --tls-ca go together")),
         };
         let has_credential = pem.is_some() || self.secret_file.is_some();
-        ensure!(has_credential || !self.encrypt, Exit::Usage("--encrypt needs --secret-file"));
+        ensure!(has_credential || !self.encrypt, usage("--encrypt needs --secret-file"));
         Ok(Settings {
+            name: self.name.unwrap_or_else(crate::process::own_command_line),
+            congestion_control: self.congestion_control,
             encrypt: self.encrypt,
             pem,
             connections: self.connections,
@@ -133,7 +144,10 @@ fn read_secret(path: &Path) -> Result<Vec<u8>> {
 impl Settings {
     pub fn builder(&self) -> Result<NodeBuilder> {
         let mut builder = Node::builder().insecure(self.insecure).max_record_bytes(self.max_record_bytes);
-        builder = builder.encrypt(self.encrypt).connections(self.connections);
+        builder = builder.name(&self.name).encrypt(self.encrypt).connections(self.connections);
+        if let Some(name) = &self.congestion_control {
+            builder = builder.congestion_control(name);
+        }
         if let Some((chain, key, authorities)) = &self.pem {
             builder = builder.certificates(Certificates::from_pem(chain, key, authorities)?);
         }
@@ -151,6 +165,11 @@ impl Settings {
         Ok(builder)
     }
 
+    /// Whether a node may listen where other hosts reach it.
+    pub fn may_leave_loopback(&self) -> bool {
+        self.secret.is_some() || self.pem.is_some() || self.insecure
+    }
+
     /// A node that only looks at others.
     pub fn observer(&self) -> Result<Node> {
         Ok(self.builder()?.observable(false).start()?)
@@ -161,6 +180,13 @@ impl Settings {
 pub fn announce(node: &Node) {
     for address in node.addresses() {
         crate::progress::message(format_args!("listening on {address}"));
+    }
+}
+
+/// Announces only to a person, or to a script that left the port to the kernel.
+pub fn announce_if_needed(node: &Node, asked: &Address) {
+    if crate::progress::on_terminal() || asked.to_string().ends_with(":0") {
+        announce(node);
     }
 }
 

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use nix::unistd::{getpgrp, tcgetpgrp};
 
+use crate::stdio::Blocking;
 use crate::units;
 
 const REDRAW: Duration = Duration::from_millis(250);
@@ -19,10 +20,10 @@ const ERASE_LINE: &str = "\r\x1b[K";
 static DRAWN: AtomicBool = AtomicBool::new(false);
 
 fn replace_line(text: Arguments<'_>, transient: bool) {
-    let mut err = io::stderr().lock();
+    let err = io::stderr().lock();
     let erase = if DRAWN.swap(transient, Relaxed) || transient { ERASE_LINE } else { "" };
     // If standard error is closed there is nobody to tell.
-    let _ = err.write_all(format!("{erase}{text}").as_bytes());
+    let _ = Blocking(err).write_all(format!("{erase}{text}").as_bytes());
 }
 
 /// Prints a permanent line, in place of the progress line if there is one.
@@ -51,7 +52,7 @@ pub fn on_terminal() -> bool {
 /// Statistics that order no other memory, so every access is relaxed.
 #[derive(Default)]
 struct Totals {
-    lines: AtomicU64,
+    records: AtomicU64,
     bytes: AtomicU64,
 }
 
@@ -62,10 +63,10 @@ pub struct Progress {
 }
 
 impl Progress {
-    /// Shows nothing where `data` is a terminal too, because the two would mix.
-    pub fn start(verb: &'static str, data: &impl IsTerminal, total_bytes: Option<u64>) -> Self {
+    /// Shows nothing where the data is on a terminal too, because the two would mix.
+    pub fn start(verb: &'static str, data_is_terminal: bool, total_bytes: Option<u64>) -> Self {
         let totals = Arc::new(Totals::default());
-        let painter = (on_terminal() && !data.is_terminal()).then(|| {
+        let painter = (on_terminal() && !data_is_terminal).then(|| {
             let (stop, stopped) = mpsc::channel();
             let totals = totals.clone();
             let thread = thread::spawn(move || paint(verb, &totals, total_bytes, &stopped));
@@ -74,19 +75,19 @@ impl Progress {
         Self { totals, painter }
     }
 
-    /// Counts a line and its newline. With one writer, it needs no read-modify-write.
-    #[inline]
-    pub fn count(&mut self, line: &[u8]) {
-        let Totals { lines, bytes } = &*self.totals;
-        lines.store(lines.load(Relaxed) + 1, Relaxed);
-        bytes.store(bytes.load(Relaxed) + line.len() as u64 + 1, Relaxed);
+    pub fn add(&self, records: u64, bytes: usize) {
+        self.totals.records.fetch_add(records, Relaxed);
+        self.totals.bytes.fetch_add(bytes as u64, Relaxed);
     }
 }
 
 fn paint(verb: &str, totals: &Totals, total_bytes: Option<u64>, stopped: &mpsc::Receiver<()>) {
     let amount = |bytes: u64| {
-        let lines = units::count(totals.lines.load(Relaxed) as f64);
-        format!("{verb} {lines} lines, {}", units::bytes(bytes as f64))
+        let bytes = units::bytes(bytes as f64);
+        match totals.records.load(Relaxed) {
+            0 => format!("{verb} {bytes}"),
+            records => format!("{verb} {} records, {bytes}", units::count(records as f64)),
+        }
     };
     let mut before = (Instant::now(), 0);
     while stopped.recv_timeout(REDRAW) == Err(RecvTimeoutError::Timeout) {

@@ -1,16 +1,8 @@
-//! Results on standard output.
+//! Results as text.
 
-use std::io::{self, Write};
+use tidegate::{Compression, StoredMetrics, Transport};
 
-use anyhow::{Context, Result};
-
-pub const WRITE_FAILED: &str = "cannot write to standard output";
-
-/// Unlike `print!`, this does not panic when the reader has gone.
-pub fn print(text: &str) -> Result<()> {
-    let mut out = io::stdout().lock();
-    out.write_all(text.as_bytes()).and_then(|()| out.flush()).context(WRITE_FAILED)
-}
+use crate::units;
 
 /// Text from elsewhere, with whatever a terminal would act on spelled out.
 pub fn printable(text: &str) -> String {
@@ -46,4 +38,23 @@ pub fn render<const N: usize>(
         text.push('\n');
     }
     text
+}
+
+/// What carries a channel.
+pub fn via(transport: Option<Transport>, compression: Compression) -> Option<String> {
+    Some(format!("{}{}", transport?, if compression == Compression::Lz4 { "+lz4" } else { "" }))
+}
+
+/// A stored partition, in a few words.
+pub fn stored_state(stored: &StoredMetrics) -> String {
+    let state = match stored.complete {
+        _ if stored.writing => "being written",
+        true => "complete",
+        false => "cut short",
+    };
+    let (size, files) = (units::bytes(stored.disk_bytes as f64), stored.files);
+    format!(
+        "{state}, {size} in {files} files, {} subpartitions, {} consumers",
+        stored.subpartitions, stored.consumers
+    )
 }

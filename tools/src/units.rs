@@ -33,6 +33,34 @@ pub fn parse_positive_duration(text: &str) -> Result<Duration, &'static str> {
     }
 }
 
+/// A number, with `k`, `M` or `G` for thousands, millions or billions.
+pub fn parse_number(text: &str) -> Option<f64> {
+    let scaled = |(suffixes, factor): ([char; 2], f64)| Some((text.strip_suffix(suffixes)?, factor));
+    let units = [(['k', 'K'], 1e3), (['m', 'M'], 1e6), (['g', 'G'], 1e9)];
+    let (digits, factor) = units.into_iter().find_map(scaled).unwrap_or((text, 1.0));
+    digits.parse::<f64>().ok().map(|number| number * factor).filter(|number| number.is_finite())
+}
+
+pub fn parse_count(text: &str) -> Result<u64, &'static str> {
+    let is_whole = |number: &f64| (0.0..1e15).contains(number) && (number - number.round()).abs() < 1e-3;
+    let scaled = || parse_number(text).filter(is_whole).map(|number| number.round() as u64);
+    text.parse().ok().or_else(scaled).ok_or("expected a whole number such as 500 or 10k")
+}
+
+/// One character, or an escape for one that is hard to type.
+pub fn parse_character(text: &str) -> Result<char, &'static str> {
+    match text {
+        r"\t" | "tab" => Ok('\t'),
+        r"\0" => Ok('\0'),
+        r"\\" => Ok('\\'),
+        _ => match text.strip_prefix(r"\x") {
+            Some(hex) => u8::from_str_radix(hex, 16).ok().filter(u8::is_ascii).map(char::from),
+            None => text.parse().ok(),
+        }
+        .ok_or(r"expected one character, \t, \0 or \xNN"),
+    }
+}
+
 /// Parses a count from 1 to `max`.
 pub fn count_up_to(max: u64) -> clap::builder::RangedU64ValueParser<usize> {
     (1..=max).into()
@@ -88,6 +116,17 @@ mod tests {
             assert!(parse_duration(bad).is_err(), "{bad}");
             assert!(parse_size(bad).is_err(), "{bad}");
         }
+    }
+
+    #[test]
+    fn parses_counts_and_characters() {
+        assert_eq!(["0", "100k", "1.1M", "1e3"].map(parse_count), [0, 100_000, 1_100_000, 1000].map(Ok));
+        assert!(["", "k", "-1", "1.5", "inf", "1x"].iter().all(|bad| parse_count(bad).is_err()));
+        assert_eq!(
+            [r"\t", "\t", r"\x1f", r"\", "§"].map(parse_character),
+            ['\t', '\t', '\x1f', '\\', '§'].map(Ok)
+        );
+        assert!(["", "ab", r"\xff"].iter().all(|bad| parse_character(bad).is_err()));
     }
 
     #[test]

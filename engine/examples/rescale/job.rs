@@ -4,19 +4,15 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
-use tidegate::{Barrier, CheckpointMode, Event, Input, Node, Partition};
+use tidegate::{Barrier, Event, Node, Partition};
 
-use super::rescaling::{KEY_GROUPS, rescale};
+use super::process::{PARTITION, RESULTS_FILE, Role};
+use super::rescaling::rescale;
 use super::source::{self, EVENTS, SOURCES};
-use super::store::{Receipt, Store, StoredCheckpoint};
-use super::{sink, window};
-use crate::worker::{self, Result, Worker};
+use super::store::{Receipt, StoredCheckpoint};
+use super::window;
+use crate::worker::{Result, Worker};
 
-const PARTITION: &str = "out";
-const RESULTS_FILE: &str = "results.txt";
-/// Small, so that the sink holds the sources back although there is little data.
-const POOL_BYTES: usize = 64 << 10;
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(20);
 
 pub struct Outcome {
@@ -26,19 +22,27 @@ pub struct Outcome {
     pub moved_records: u64,
 }
 
-/// Runs the job to its end. `launch` gives a command that starts a process which calls [`work`].
+/// Runs the job to its end. `launch` gives a command that starts a process which calls
+/// [`work`](super::process::work).
 pub fn run(launch: &dyn Fn() -> Command) -> Result<Outcome> {
     let folder = tempfile::tempdir()?;
     let start = StoredCheckpoint { folder: folder.path().into(), id: 0, workers: 2 };
     let mut coordinator = Coordinator { launch, latest: start, last_id: 0 };
 
-    coordinator.run_until(|_| true)?;
+    coordinator.crash_after(|_| true)?;
     let in_flight =
         |receipts: &[Receipt]| receipts[SOURCES..][..2].iter().map(|it| it.records_in_flight).sum::<u64>();
-    let moved_records = in_flight(&coordinator.run_until(|receipts| in_flight(receipts) > 0)?);
+    let moved_records = in_flight(&coordinator.crash_after(|receipts| in_flight(receipts) > 0)?);
     coordinator.latest = rescale(&coordinator.latest, 3)?;
-    coordinator.run_until(|_| true)?;
-    coordinator.run_until(|_| false)?;
+    coordinator.crash_after(|_| true)?;
+
+    // From here on the sources store their output, and outlive a crash of the stages after them.
+    let mut attempt = coordinator.start(true)?;
+    coordinator.checkpoint_until(&mut attempt, |_| true)?;
+    coordinator.restart_all_but_sources(&mut attempt)?;
+    coordinator.checkpoint_until(&mut attempt, |_| false)?;
+    attempt.barriers.finish().wait()?;
+    attempt.processes.iter_mut().try_for_each(|process| next_report(process).map(drop))?;
 
     let text = std::fs::read_to_string(folder.path().join(RESULTS_FILE))?;
     let mut results = Vec::from_iter(text.lines().map(String::from));
@@ -68,100 +72,96 @@ struct Coordinator<'a> {
     last_id: u64,
 }
 
+/// The job's processes, between two restarts of all of them.
+struct Attempt {
+    barriers: Partition,
+    /// The sources, then the window workers, then the sink.
+    processes: Vec<Worker>,
+    source_addresses: Vec<String>,
+    _node: Node,
+}
+
 impl Coordinator<'_> {
-    /// Starts the job from the latest checkpoint, and takes more. After one that `is_enough` it kills
-    /// the job, and after the final one it lets the job end. Returns that checkpoint's receipts.
-    fn run_until(&mut self, is_enough: impl Fn(&[Receipt]) -> bool) -> Result<Vec<Receipt>> {
+    /// Starts the whole job from the latest checkpoint.
+    fn start(&self, sources_store: bool) -> Result<Attempt> {
         let node = Node::builder().listen("127.0.0.1:0").start()?;
-        let mut barriers = node.partition(PARTITION).subpartitions(SOURCES).open()?;
-        let mut processes = self.start(node.addresses()[0].to_string())?;
-        loop {
-            self.begin_checkpoint(&mut barriers)?;
-            let receipt = |process: &mut Worker| Ok(serde_json::from_str(&next_report(process)?)?);
-            let receipts: Vec<Receipt> = processes.iter_mut().map(receipt).collect::<Result<_>>()?;
-            if !receipts.iter().all(|receipt| receipt.completed) {
-                continue;
-            }
-            self.latest.id = self.last_id;
-            if receipts.last().is_some_and(|sink| sink.is_final) {
-                barriers.finish().wait()?;
-                processes.iter_mut().try_for_each(|process| next_report(process).map(drop))?;
-                return Ok(receipts);
-            }
-            if is_enough(&receipts) {
-                // The processes die in any order, in the middle of the next checkpoint.
-                self.begin_checkpoint(&mut barriers)?;
-                fastrand::shuffle(&mut processes);
-                processes.iter_mut().for_each(Worker::kill);
-                return Ok(receipts);
-            }
-        }
+        let barriers = node.partition(PARTITION).subpartitions(SOURCES).open()?;
+        let (mut processes, upstream) = (Vec::new(), vec![node.addresses()[0].to_string()]);
+        let role = Role { stores_output: sources_store, ..self.role("source", SOURCES, upstream) };
+        let source_addresses = self.start_stage(role, &mut processes)?;
+        let mut attempt = Attempt { barriers, processes, source_addresses, _node: node };
+        self.start_after_sources(&mut attempt, None).map(|()| attempt)
     }
 
-    fn begin_checkpoint(&mut self, barriers: &mut Partition) -> Result<()> {
+    fn start_after_sources(&self, attempt: &mut Attempt, first_barrier_id: Option<u64>) -> Result<()> {
+        let role = self.role("window", self.latest.workers, attempt.source_addresses.clone());
+        let windows = self.start_stage(Role { first_barrier_id, ..role }, &mut attempt.processes)?;
+        self.start_stage(self.role("sink", 1, windows), &mut attempt.processes).map(drop)
+    }
+
+    fn role(&self, stage: &str, count: usize, upstream: Vec<String>) -> Role {
+        let (stage, from) = (stage.into(), self.latest.clone());
+        Role { stage, index: 0, count, upstream, from, stores_output: false, first_barrier_id: None }
+    }
+
+    /// Returns the addresses of the stage's processes.
+    fn start_stage(&self, mut role: Role, processes: &mut Vec<Worker>) -> Result<Vec<String>> {
+        let mut addresses = Vec::new();
+        for index in 0..role.count {
+            role.index = index;
+            let mut process = Worker::spawn((self.launch)(), &[&serde_json::to_string(&role)?])?;
+            addresses.push(next_report(&mut process)?);
+            processes.push(process);
+        }
+        Ok(addresses)
+    }
+
+    fn begin_checkpoint(&mut self, attempt: &mut Attempt) -> Result<()> {
         std::thread::sleep(CHECKPOINT_INTERVAL);
         self.last_id += 1;
-        Ok(barriers.emit(&Event::Barrier(Barrier::new(self.last_id, 0)))?)
+        Ok(attempt.barriers.emit(&Event::Barrier(Barrier::new(self.last_id, 0)))?)
     }
 
-    /// Returns the sources, then the window workers, then the sink.
-    fn start(&self, own_address: String) -> Result<Vec<Worker>> {
-        let (mut processes, mut upstream) = (Vec::new(), vec![own_address]);
-        for (stage, count) in [("source", SOURCES), ("window", self.latest.workers), ("sink", 1)] {
-            let mut addresses = Vec::new();
-            for index in 0..count {
-                let role = Role {
-                    stage: stage.into(),
-                    index,
-                    count,
-                    upstream: upstream.clone(),
-                    from: self.latest.clone(),
-                };
-                let mut process = Worker::spawn((self.launch)(), &[&serde_json::to_string(&role)?])?;
-                addresses.push(next_report(&mut process)?);
-                processes.push(process);
+    /// Takes checkpoints until one `is_enough` or is the final one, and returns its receipts.
+    fn checkpoint_until(
+        &mut self,
+        attempt: &mut Attempt,
+        is_enough: impl Fn(&[Receipt]) -> bool,
+    ) -> Result<Vec<Receipt>> {
+        loop {
+            self.begin_checkpoint(attempt)?;
+            let receipt = |process: &mut Worker| Ok(serde_json::from_str(&next_report(process)?)?);
+            let receipts: Vec<Receipt> = attempt.processes.iter_mut().map(receipt).collect::<Result<_>>()?;
+            if receipts.iter().all(|receipt| receipt.completed) {
+                self.latest.id = self.last_id;
+                if is_enough(&receipts) || receipts.last().is_some_and(|sink| sink.is_final) {
+                    return Ok(receipts);
+                }
             }
-            upstream = addresses;
         }
-        Ok(processes)
+    }
+
+    /// Runs the job until a checkpoint `is_enough`. The processes then die in any order, in the middle
+    /// of the next one.
+    fn crash_after(&mut self, is_enough: impl Fn(&[Receipt]) -> bool) -> Result<Vec<Receipt>> {
+        let mut attempt = self.start(false)?;
+        let receipts = self.checkpoint_until(&mut attempt, is_enough)?;
+        self.begin_checkpoint(&mut attempt)?;
+        fastrand::shuffle(&mut attempt.processes);
+        attempt.processes.iter_mut().for_each(Worker::kill);
+        Ok(receipts)
+    }
+
+    /// Kills the window workers and the sink in the middle of a checkpoint, and starts them from the
+    /// latest one. The sources run on, and their files hold the abandoned barrier.
+    fn restart_all_but_sources(&mut self, attempt: &mut Attempt) -> Result<()> {
+        self.begin_checkpoint(attempt)?;
+        attempt.processes.truncate(SOURCES);
+        attempt.processes.iter_mut().try_for_each(|source| next_report(source).map(drop))?;
+        self.start_after_sources(attempt, Some(self.last_id + 1))
     }
 }
 
 fn next_report(process: &mut Worker) -> Result<String> {
     Ok(process.next_report().ok_or("a stage has failed")?)
-}
-
-/// What a process is started for.
-#[derive(Serialize, Deserialize)]
-struct Role {
-    stage: String,
-    index: usize,
-    /// The number of processes in its stage.
-    count: usize,
-    upstream: Vec<String>,
-    from: StoredCheckpoint,
-}
-
-/// The whole life of a stage's process.
-pub fn work(role: &[String]) -> Result<()> {
-    let _exits_with_its_parent = worker::orders();
-    let Role { stage, index, count, upstream, from } = serde_json::from_str(&role.concat())?;
-    let node = Node::builder().listen("127.0.0.1:0").start()?;
-    worker::report(&node.addresses()[0]);
-
-    let gate = upstream.iter().fold(node.gate(), |gate, address| gate.channel(address, PARTITION, index));
-    let input = Input::builder(gate.open()?).mode(CheckpointMode::Unaligned).consumers(count);
-    let output = node.partition(PARTITION).pool_bytes(POOL_BYTES).max_reserve_bytes(1024);
-    let store = Store::new(from.clone(), &stage, index);
-    let outcome = match stage.as_str() {
-        "source" => source::run(
-            index,
-            input,
-            output.subpartitions(from.workers).key_groups(KEY_GROUPS).open()?,
-            store,
-        ),
-        "window" => window::run(input, output.open()?, store),
-        _ => sink::run(input, &from.folder.join(RESULTS_FILE), store),
-    };
-    outcome.map(|()| worker::report("done"))
 }

@@ -9,12 +9,14 @@
 //! Each stage is a process, and its file shows its whole loop: `source.rs`, `window.rs` and
 //! `sink.rs`. `store.rs` keeps their checkpoints, and `job.rs` coordinates. The job starts with two
 //! window workers. `rescaling.rs` deals an unaligned checkpoint of those out to three.
+//! At last the workers and the sink restart alone, from the sources' stored output: see `process.rs`.
 //!
 //! ```text
 //! cargo run --release --example rescale
 //! ```
 
 mod job;
+mod process;
 mod rescaling;
 mod sink;
 mod source;
@@ -28,7 +30,7 @@ use std::process::Command;
 
 fn main() -> worker::Result<()> {
     if let Some(role) = worker::role() {
-        return job::work(&role);
+        return process::work(&role);
     }
     let program = std::env::current_exe()?;
     let outcome = job::run(&|| Command::new(&program))?;

@@ -1,7 +1,7 @@
 //! A source that can be rewound, like a log: an event depends only on its offset. Its input is the
 //! coordinator's barriers, and it writes at its timer.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use tidegate::{Destination, Event, InputBuilder, Partition, Record, Stage, StageItem};
 
@@ -11,6 +11,8 @@ use crate::worker::Result;
 pub const SOURCES: usize = 2;
 pub const EVENTS: u64 = 60_000;
 const EVENTS_PER_BATCH: u64 = 100;
+/// Nothing else holds back a source that stores its output.
+const TIME_PER_BATCH: Duration = Duration::from_micros(500);
 const KEYS: u64 = 1000;
 
 /// The time and key of an event. Time rises with the offset.
@@ -32,7 +34,7 @@ pub fn run(source: usize, input: InputBuilder, output: Partition, mut store: Sto
                 }
                 offset = end;
                 outputs[0].send(Destination::All, &Event::Watermark(offset as i64))?;
-                stage.set_timer(Instant::now());
+                stage.set_timer(Instant::now() + TIME_PER_BATCH);
             }
             StageItem::Event(event) => store.on_event(&event, &offset)?,
             _ => {}

@@ -183,6 +183,27 @@ fn a_child_that_drops_a_spilled_record_leaves_the_parents_copy_alone() {
 }
 
 #[test]
+fn a_child_cannot_touch_a_stored_partition() {
+    isolated(&[], [Via::Shm], |via| {
+        let (pair, folder, mut sent) = (Pair::new(via), tempfile::tempdir().unwrap(), stream());
+        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        sent.write(&mut partition, 0, 1_000).unwrap();
+        let stored = pair.producer.stored("p").unwrap();
+        let (mut partition, _, pair) =
+            in_child((partition, stored, pair), |(mut partition, stored, pair)| {
+                refused(stored.delete());
+                refused(stored.free_before_checkpoint(1));
+                refused(partition.write(0, b"by the child"));
+                refused(pair.producer.serve(folder.path()));
+                assert!(stored.metrics().files == 0 && pair.producer.stored("p").is_none());
+            });
+        sent.write(&mut partition, 0, 1_000).unwrap();
+        partition.finish().wait().unwrap();
+        assert_eq!(stream().read(&mut pair.gate("p", 1)).unwrap(), 2_000);
+    });
+}
+
+#[test]
 fn a_child_and_its_own_child_can_start_new_nodes() {
     isolated(&[], APART, |via| {
         let read_from_parent = |pair: &Pair, name| {

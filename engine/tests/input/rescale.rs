@@ -2,6 +2,8 @@
 
 #[path = "../../examples/rescale/job.rs"]
 mod job;
+#[path = "../../examples/rescale/process.rs"]
+mod process;
 #[path = "../../examples/rescale/rescaling.rs"]
 mod rescaling;
 #[path = "../../examples/rescale/sink.rs"]
@@ -17,9 +19,9 @@ use crate::common::{Child, deadline};
 use crate::worker;
 
 #[test]
-fn a_job_that_is_killed_and_goes_from_two_workers_to_three_gives_exact_results() {
+fn a_job_that_is_killed_rescaled_and_restarted_in_part_gives_exact_results() {
     if let Some(role) = worker::role() {
-        return job::work(&role).unwrap();
+        return process::work(&role).unwrap();
     }
     let _deadline = deadline();
     let outcome = job::run(&|| Child::command("stage")).unwrap();

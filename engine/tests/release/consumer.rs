@@ -25,6 +25,22 @@ pub fn run(node: &Node, address: &str, transport: Transport, producer_pid: u32) 
     expect_end(inspected);
 }
 
+/// Reads the numbers below `count`, which were dealt to two subpartitions. Two channels read the second.
+pub fn dealt_numbers(node: &Node, address: &str, count: usize) {
+    let mut next = [0, 1, 1];
+    let mut gate =
+        next.iter().fold(node.gate(), |gate, &index| gate.channel(address, "lines", index)).open().unwrap();
+    while let Some(item) = gate.next().unwrap() {
+        let Item::Records(records) = item else { continue };
+        let next = &mut next[records.channel()];
+        for record in records {
+            assert_eq!(record, next.to_string().as_bytes());
+            *next += 2;
+        }
+    }
+    assert_eq!(next, [count, count + 1, count + 1]);
+}
+
 pub fn is_denied(node: &Node, address: &str) {
     assert_eq!(refusal(node, address, "inspected", 0).kind(), ErrorKind::Denied);
     assert_eq!(node.inspect(address).unwrap_err().kind(), ErrorKind::Denied);

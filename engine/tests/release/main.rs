@@ -40,6 +40,42 @@ fn shared_memory_by_path() {
     exchange(&format!("shm://{}/node", folder.path().display()), Transport::Shm);
 }
 
+/// `.ci/release-wire` names this tree's command in `TIDEGATE_COMMAND`, which stores and serves it.
+#[test]
+#[ignore = "it needs the command"]
+fn stored_partition() {
+    let (_deadline, folder) = (deadline(), tempfile::tempdir().unwrap());
+    let command = || Command::new(std::env::var_os("TIDEGATE_COMMAND").unwrap());
+    let node = node(None).start().unwrap();
+    let lines = String::from_iter((0..300_000).map(|number| format!("{number}\n")));
+    let mut store = command()
+        .args(["send", "--subpartitions", "2", "--store"])
+        .arg(folder.path())
+        .stdin(Stdio::piped())
+        .spawn()
+        .unwrap();
+    store.stdin.take().unwrap().write_all(lines.as_bytes()).unwrap();
+    assert!(store.wait().unwrap().success());
+
+    let mut serve = command();
+    let mut server = serve
+        .args(["serve", "--listen", "127.0.0.1:0"])
+        .arg(folder.path())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let announced = BufReader::new(server.stderr.take().unwrap()).lines().next();
+    let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        let address = announced.unwrap().unwrap().replace("listening on ", "");
+        for address in [address.clone(), format!("tcp://{address}"), address] {
+            consumer::dealt_numbers(&node, &address, 300_000);
+        }
+    }));
+    server.kill().unwrap();
+    server.wait().unwrap();
+    outcome.unwrap();
+}
+
 fn exchange(listen: &str, transport: Transport) {
     let _deadline = deadline();
     let program = std::env::var_os("TIDEGATE_PRODUCER").map_or(std::env::current_exe().unwrap(), Into::into);

@@ -3,16 +3,20 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
-use clap::ValueEnum;
+use anyhow::{Result, bail, ensure};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, ValueEnum};
 use serde::Serialize;
 use tidegate::Address;
 
 use super::protocol::Tuning;
-use crate::{Exit, units};
+use crate::failure::usage;
+use crate::units;
 
 const SWEPT_SIZES: [usize; 6] = [8, 64, 256, 1024, 4096, 32 * 1024];
 const SWEPT_CHANNELS: [usize; 4] = [1, 10, 100, 1000];
+pub const DEFAULT_PORT: u16 = 7400;
+const MIN_INTERVAL: Duration = Duration::from_millis(10);
 const MAX_PROCESSES: u64 = 256;
 
 #[derive(clap::Args)]
@@ -33,9 +37,9 @@ pub enum Mode {
     Latency(Pace),
     /// Be the far end for tests that another host runs with --connect
     Serve {
-        /// Where clients find this server
-        #[arg(long, value_name = "ADDRESS")]
-        listen: Address,
+        /// Where clients find this server [default: port 7400; beyond loopback only with a secret, certificates or --insecure]
+        #[arg(long, value_name = "ADDRESS", value_parser = parse_server)]
+        listen: Option<Address>,
     },
     #[command(hide = true)]
     Worker,
@@ -65,7 +69,7 @@ pub struct Pace {
     /// Write each second's histogram in HdrHistogram's log format
     #[arg(long, value_name = "FILE")]
     pub hdr: Option<PathBuf>,
-    /// Where the server connects back [default: a free port]
+    /// Have the server connect back to this address [default: it uses the client's connection]
     #[arg(long, value_name = "ADDRESS")]
     pub listen: Option<Address>,
 }
@@ -103,9 +107,15 @@ pub struct Options {
     /// Compress on TCP, where it pays
     #[arg(long, global = true, value_name = "METHOD", default_value = "none")]
     pub compress: crate::node::CompressionChoice,
-    /// Test against `tidegate perf serve` at this address
-    #[arg(long, global = true, value_name = "ADDRESS")]
+    /// Test against `tidegate perf serve` at this address [default port: 7400]
+    #[arg(long, global = true, value_name = "ADDRESS", value_parser = parse_server)]
     pub connect: Option<Address>,
+    /// With --connect: this host writes the records, and the server reads them
+    #[arg(long, short = 'R', global = true)]
+    pub reverse: bool,
+    /// The time between two lines of progress, or 0 for none [default: 1s; with --json, only on a terminal]
+    #[arg(long, global = true, value_name = "DURATION", value_parser = units::parse_duration)]
+    interval: Option<Duration>,
     /// Print a JSON object for each case
     #[arg(long, global = true)]
     pub json: bool,
@@ -135,8 +145,29 @@ enum SweepAxis {
 }
 
 fn parse_rate(text: &str) -> Result<f64, &'static str> {
-    let rate = text.parse().ok().filter(|rate| (1.0..=1e10).contains(rate));
-    rate.ok_or("expected a number from 1 to 1e10")
+    let rate = units::parse_number(text).filter(|rate| (1.0..=1e10).contains(rate));
+    rate.ok_or("expected a number from 1 to 1e10, such as 100k")
+}
+
+/// An address whose port may be left out.
+fn parse_server(text: &str) -> tidegate::Result<Address> {
+    let with_port = |host: &str| format!("{host}:{DEFAULT_PORT}").parse();
+    text.parse()
+        .or_else(|error| with_port(text).or_else(|_| with_port(&format!("[{text}]"))).map_err(|_| error))
+}
+
+/// `perf serve` takes each test from its client.
+pub fn refuse_test_options(matches: &ArgMatches) -> Result<()> {
+    let options = <Options as clap::Args>::augment_args(clap::Command::new("perf"));
+    let is_given = |option: &&clap::Arg| {
+        matches.value_source(option.get_id().as_str()) == Some(ValueSource::CommandLine)
+    };
+    match options.get_arguments().find(is_given).and_then(clap::Arg::get_long) {
+        Some(name) => {
+            bail!(usage(format!("--{name} belongs to the client, which passes it on to `perf serve`")))
+        }
+        None => Ok(()),
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -184,8 +215,20 @@ impl PerfArgs {
         self.options.seconds.unwrap_or(default)
     }
 
+    /// The time between two lines of progress, if there are any.
+    pub fn interval(&self) -> Option<Duration> {
+        let default =
+            (!self.options.json || crate::progress::on_terminal()).then_some(Duration::from_secs(1));
+        self.options
+            .interval
+            .or(default)
+            .filter(|interval| !interval.is_zero())
+            .map(|it| it.max(MIN_INTERVAL))
+    }
+
     pub fn cases(&self) -> Result<Vec<Case>> {
         let options = &self.options;
+        ensure!(!options.reverse || options.connect.is_some(), usage("--reverse needs --connect"));
         let tests = match &self.mode {
             Some(Mode::Throughput(load)) => vec![(load.test(), options.shapes(&[64], true))],
             Some(Mode::Latency(pace)) => vec![(pace.test(), options.shapes(&[64], true))],
@@ -238,17 +281,27 @@ impl Options {
 }
 
 impl Case {
+    /// What a server logs of it.
+    pub fn describe(&self, reverse: bool) -> String {
+        let test = match self.test {
+            Test::Throughput { .. } if reverse => "throughput to the server",
+            Test::Throughput { .. } => "throughput from the server",
+            Test::Latency { .. } => "latency",
+        };
+        format!("{test}, records of {}, channels: {}", units::bytes(self.size_bytes as f64), self.channels)
+    }
+
     fn check(&self, connects: bool) -> Result<()> {
         let in_threads = self.transport == Some(Transport::Thread);
-        ensure!(!(in_threads && connects), Exit::Usage("--transport thread cannot go with --connect"));
+        ensure!(!(in_threads && connects), usage("--transport thread cannot go with --connect"));
         match self.test {
             Test::Throughput { producers, consumers } => ensure!(
                 producers * consumers == 1 || !(in_threads || connects),
-                Exit::Usage("several producers or consumers need shm or tcp, without --connect")
+                usage("several producers or consumers need shm or tcp, without --connect")
             ),
             Test::Latency { rate, .. } => ensure!(
                 rate.is_none() || self.size_bytes >= 8,
-                Exit::Usage("--rate needs a --size of at least 8, to number the records")
+                usage("--rate needs a --size of at least 8, to number the records")
             ),
         }
         Ok(())

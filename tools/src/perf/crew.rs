@@ -7,10 +7,10 @@ use std::time::Duration;
 use std::{env, thread};
 
 use anyhow::{Context, Result, anyhow, bail};
-use tidegate::{Address, Node};
+use tidegate::Node;
 
-use super::protocol::{Reply, Request};
-use super::remote::Visit;
+use super::protocol::{Introduction, Reply, Request};
+use super::remote::{Server, Visit};
 
 /// Longer than the library's own timeouts, so that its errors come first.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(120);
@@ -57,8 +57,8 @@ impl Crew {
         Ok(())
     }
 
-    pub fn add_server(&mut self, node: &Node, address: &Address) -> Result<()> {
-        let visit = Visit::begin(node, address, self.inbox())?;
+    pub fn add_server(&mut self, node: &Node, server: &Server, introduction: Introduction) -> Result<()> {
+        let visit = Visit::begin(node, server, introduction, self.inbox())?;
         self.workers.push(Worker::Remote(visit));
         Ok(())
     }

@@ -1,22 +1,19 @@
 //! Divides a case among workers.
 
 use anyhow::Result;
-use nix::sched::{CpuSet, sched_getaffinity};
-use nix::unistd::Pid;
-use tidegate::Address;
 
 use super::args::{Case, PerfArgs, Test, Transport, Wait};
-use super::protocol::{Host, Job, Role, Task, TaskInput};
-use super::remote;
+use super::machine;
+use super::protocol::{Host, Job, Role, Task, TaskInput, Tuning};
+use super::remote::{self, Server};
 use crate::node;
 
 pub const BULK_RECORD_BYTES: usize = 32 * 1024;
 
 pub struct Layout {
+    /// The job of `perf serve`, if it has one, has no [`Host`].
     pub jobs: Vec<Job>,
-    /// The address of `perf serve`, if it runs one of the jobs. That job has no [`Host`].
-    pub server: Option<Address>,
-    pub caller_driven: bool,
+    pub tuning: Tuning,
 }
 
 /// The tasks of each worker, with those that start the traffic first.
@@ -89,45 +86,49 @@ fn merge(workers: Vec<Vec<Task>>, cpu: impl Fn(usize) -> Option<usize>) -> Vec<T
     merged
 }
 
-pub fn plan(case: &Case, args: &PerfArgs, settings: &node::Settings) -> Result<Layout> {
+pub fn plan(
+    case: &Case,
+    args: &PerfArgs,
+    settings: &node::Settings,
+    server: Option<&Server>,
+) -> Result<Layout> {
     let options = &args.options;
-    let server = options.connect.clone().map(|address| match case.transport {
-        Some(Transport::Tcp) => address.tcp_only(),
-        _ => address,
-    });
     let may_use_tcp = matches!(case.transport, Some(Transport::Tcp) | None);
     let mut tuning = args.tuning.clone();
     tuning.caller_driven |= may_use_tcp && options.wait == Wait::Spin && settings.driver.is_none();
 
-    let allowed = sched_getaffinity(Pid::from_raw(0))?;
-    let cpus: Vec<_> = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).collect();
+    let cpus = machine::allowed_cpus()?;
     let cpu = |worker: usize| options.pin.then(|| cpus[worker % cpus.len()]);
-    let job = |tasks, listen, cpu| Job {
-        host: Some(Host { settings: settings.clone(), tuning: tuning.clone(), listen, cpu }),
-        tasks,
-    };
-    let listen = || match (&server, case.transport) {
-        (Some(server), _) => match args.pace().and_then(|pace| pace.listen.as_ref()) {
-            Some(address) => Ok(address.to_string()),
-            None => remote::return_address(server),
-        },
-        (None, Some(Transport::Tcp)) => Ok("tcp://127.0.0.1:0".into()),
-        (None, _) => Ok(format!("shm://{}", node::unique_name("perf"))),
+    let host =
+        |cpu| Host { settings: settings.clone(), tuning: tuning.clone(), listen: None, dial: None, cpu };
+    let writing_host = |mut host: Host| {
+        match (server, args.pace().and_then(|pace| pace.listen.as_ref())) {
+            (Some(_), Some(address)) => host.listen = Some(address.to_string()),
+            (Some(server), None) if server.is_old => {
+                host.listen = Some(remote::return_address(&server.address)?)
+            }
+            (Some(server), None) => host.dial = Some(server.address.to_string()),
+            (None, _) if case.transport == Some(Transport::Tcp) => {
+                host.listen = Some("tcp://127.0.0.1:0".into())
+            }
+            (None, _) => host.listen = Some(format!("shm://{}", node::unique_name("perf"))),
+        }
+        anyhow::Ok(host)
     };
 
     let workers = divide(case, args, may_use_tcp && !tuning.caller_driven);
     let mut jobs = Vec::new();
     if case.transport == Some(Transport::Thread) {
-        jobs.push(job(merge(workers, cpu), None, None));
+        jobs.push(Job { host: Some(host(None)), tasks: merge(workers, cpu) });
     } else {
         for (worker, tasks) in workers.into_iter().enumerate() {
-            jobs.push(if server.is_some() && matches!(tasks[0].role, Role::Produce | Role::Echo) {
-                Job { host: None, tasks }
-            } else {
-                let listen = tasks[0].output.is_some().then(listen).transpose()?;
-                job(tasks, listen, cpu(worker))
-            });
+            let is_remote =
+                server.is_some() && matches!(tasks[0].role, Role::Produce | Role::Echo) != options.reverse;
+            // The client of a server is its only process, and takes the first CPU.
+            let own = host(cpu(if server.is_some() { 0 } else { worker }));
+            let own = if is_remote || tasks[0].output.is_none() { own } else { writing_host(own)? };
+            jobs.push(Job { host: (!is_remote).then_some(own), tasks });
         }
     }
-    Ok(Layout { jobs, server, caller_driven: tuning.caller_driven })
+    Ok(Layout { jobs, tuning })
 }

@@ -8,11 +8,13 @@ use hdrhistogram::Histogram;
 use super::args::{Case, PerfArgs, Test, Transport};
 use super::crew::Crew;
 use super::layout::{self, Layout};
-use super::protocol::{Counters, Reply, Request, Sample};
+use super::machine::Machine;
+use super::protocol::{Counters, Introduction, Reply, Request, Sample, ServerNode};
+use super::remote::Server;
 use super::roles::new_histogram;
-use crate::node;
+use crate::{node, progress};
 
-const INTERVAL: Duration = Duration::from_secs(1);
+pub const INTERVAL: Duration = Duration::from_secs(1);
 
 /// If no record has arrived by the end of a measurement, it goes on for up to this long.
 const MAX_OVERTIME: Duration = Duration::from_secs(30);
@@ -22,6 +24,7 @@ pub struct Interval {
     pub began: SystemTime,
     pub seconds: f64,
     pub consumed: u64,
+    pub retransmits: u64,
     pub round_trips: Histogram<u64>,
 }
 
@@ -42,6 +45,7 @@ impl Interval {
                 _ => consumed as f64 / rates.sum::<f64>(),
             },
             consumed,
+            retransmits: samples.iter().map(|sample| sample.retransmits).fold(0, u64::saturating_add),
             round_trips,
         }
     }
@@ -57,6 +61,7 @@ impl Interval {
     fn extend(&mut self, next: &Self) -> Result<()> {
         self.seconds += next.seconds;
         self.consumed += next.consumed;
+        self.retransmits = self.retransmits.saturating_add(next.retransmits);
         Ok(self.round_trips.add(&next.round_trips)?)
     }
 }
@@ -69,8 +74,8 @@ pub struct Measured {
     pub counters: Vec<(Counters, Counters)>,
 }
 
-/// Called with each second's result. Without an observer, the workers are sampled only at the end.
-pub type Observer<'a> = Option<&'a mut dyn FnMut(&Interval) -> Result<()>>;
+/// The length of an interval, and what is called with the result of each. Without an observer, the workers are sampled only at the end.
+pub type Observer<'a> = Option<(Duration, &'a mut dyn FnMut(&Interval) -> Result<()>)>;
 
 pub fn run(
     case: &Case,
@@ -79,25 +84,38 @@ pub fn run(
     length: Duration,
     observer: Observer<'_>,
 ) -> Result<Measured> {
-    let layout = layout::plan(case, args, settings)?;
-    let caller_driven = layout.caller_driven;
+    let visitor = args.options.connect.as_ref().map(|address| {
+        let node = settings.builder()?.start()?;
+        let address =
+            if case.transport == Some(Transport::Tcp) { address.tcp_only() } else { address.clone() };
+        Server::find(&node, address).map(|server| (node, server))
+    });
+    let visitor = visitor.transpose()?;
+    let server = visitor.as_ref().map(|(_, server)| server);
+    let layout = layout::plan(case, args, settings, server)?;
+    let caller_driven = layout.tuning.caller_driven;
     let tasks = layout.jobs.iter().map(|job| job.tasks.len()).sum();
     let server_at = layout.jobs.iter().position(|job| job.host.is_none());
 
-    let mut visitor = None;
     let mut crew = Crew::new();
     for job in &layout.jobs {
-        match (&job.host, &layout.server) {
-            (None, Some(server)) => {
-                crew.add_server(visitor.insert(settings.builder()?.start()?), server)?;
-            }
-            _ => crew.add_process()?,
+        let (None, Some((visitor, server))) = (&job.host, &visitor) else {
+            crew.add_process()?;
+            continue;
+        };
+        let node = ServerNode::new(&layout.tuning, settings, args.options.pin);
+        if server.is_old && node != ServerNode::default() {
+            progress::message(format_args!(
+                "tidegate: the server is of an older version, and keeps its own settings"
+            ));
         }
+        let test = case.describe(args.options.reverse);
+        crew.add_server(visitor, server, Introduction { host_name: Machine::this().name, test, node })?;
     }
     let hello = |reply| matches!(reply, Reply::Hello).then_some(());
     crew.gather(layout.jobs.len(), hello)?;
     let began = Instant::now();
-    connect(&mut crew, layout, server_at)?;
+    connect(&mut crew, layout, server_at.zip(server))?;
     crew.gather(tasks, |reply| matches!(reply, Reply::Ready).then_some(()))?;
     let setup = began.elapsed();
 
@@ -119,7 +137,7 @@ pub fn run(
     Ok(Measured { setup, caller_driven, whole, counters })
 }
 
-fn connect(crew: &mut Crew, layout: Layout, server_at: Option<usize>) -> Result<()> {
+fn connect(crew: &mut Crew, layout: Layout, server: Option<(usize, &Server)>) -> Result<()> {
     let workers = layout.jobs.len();
     for (worker, job) in layout.jobs.into_iter().enumerate() {
         crew.tell(worker, &Request::Open(Box::new(job)))?;
@@ -128,9 +146,9 @@ fn connect(crew: &mut Crew, layout: Layout, server_at: Option<usize>) -> Result<
         Reply::Listening(address) => Some(address),
         _ => None,
     })?;
-    if let Some(worker) = server_at {
+    if let Some((worker, server)) = server {
         // Use the address that the user gave: the server's own may be a wildcard.
-        addresses[worker] = layout.server.map(|address| address.to_string());
+        addresses[worker] = Some(server.address.to_string());
     }
     crew.tell_all(&Request::Connect(addresses))
 }
@@ -154,15 +172,20 @@ fn observe(crew: &mut Crew, test: Test, length: Duration, mut observer: Observer
     };
     let _warm_up = sample(Duration::ZERO)?;
     let start = Instant::now();
-    let mut whole =
-        Interval { began: SystemTime::now(), seconds: 0.0, consumed: 0, round_trips: new_histogram() };
-    let step = if observer.is_some() { INTERVAL } else { length };
+    let mut whole = Interval {
+        began: SystemTime::now(),
+        seconds: 0.0,
+        consumed: 0,
+        retransmits: 0,
+        round_trips: new_histogram(),
+    };
+    let step = observer.as_ref().map_or(length, |(step, _)| *step);
     let mut reached = Duration::ZERO;
     while reached < length || (whole.records(test) == 0 && reached < length + MAX_OVERTIME) {
         reached = if reached < length { length.min(reached + step) } else { reached + INTERVAL };
         let interval = sample(reached.saturating_sub(start.elapsed()))?;
         whole.extend(&interval)?;
-        if let Some(observer) = &mut observer {
+        if let Some((_, observer)) = &mut observer {
             observer(&interval)?;
         }
     }

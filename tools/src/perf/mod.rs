@@ -5,6 +5,7 @@ mod chart;
 mod crew;
 mod hdr;
 mod layout;
+mod machine;
 mod measure;
 mod memory;
 mod outcome;
@@ -13,6 +14,7 @@ mod protocol;
 mod remote;
 mod report;
 mod roles;
+mod server;
 mod text;
 mod worker;
 
@@ -21,18 +23,27 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use clap::ArgMatches;
 
-use crate::{node, progress, table, units};
+use crate::{node, progress, units};
 use args::Mode;
 pub use args::PerfArgs;
 use measure::{Interval, Observer};
 use outcome::Outcome;
 
-pub fn run(args: PerfArgs, settings: node::Settings) -> Result<()> {
+pub fn run(args: &PerfArgs, settings: &node::Settings, matches: &ArgMatches) -> Result<()> {
+    if args.tuning.huge_pages && crate::doctor::allocate_huge_page().is_err() {
+        progress::message(format_args!(
+            "tidegate: this host has no huge page free, so --huge-pages is only a hint; see `tidegate doctor`"
+        ));
+    }
     match &args.mode {
         Some(Mode::Worker) => worker::run(),
-        Some(Mode::Serve { listen }) => remote::serve(&args.tuning.start(&settings, Some(listen.clone()))?),
-        _ => run_cases(&args, &settings),
+        Some(Mode::Serve { listen }) => {
+            args::refuse_test_options(matches.subcommand_matches("serve").expect("it was parsed"))?;
+            server::serve(listen.as_ref(), &args.tuning, settings)
+        }
+        _ => run_cases(args, settings),
     }
 }
 
@@ -58,19 +69,22 @@ fn run_cases(args: &PerfArgs, settings: &node::Settings) -> Result<()> {
         }
         None => None,
     };
-    let live = progress::on_terminal();
-    let observed = live || hdr.is_some();
+    let live = args.interval().is_some();
+    let step = args.interval().or(hdr.is_some().then_some(measure::INTERVAL));
 
     let mut outcomes = Vec::new();
     for (case, number) in cases.iter().zip(1..) {
         let mut seconds = 0.0;
-        let mut each_second = |interval: &Interval| {
+        let mut each_interval = |interval: &Interval| {
             seconds += interval.seconds;
             if live {
                 let line = text::live(case, interval);
                 match cases.len() {
                     1 => progress::message(format_args!("{seconds:5.1} s  {line}")),
-                    all => progress::draw(format_args!("case {number} of {all}: {line}")),
+                    all if progress::on_terminal() => {
+                        progress::draw(format_args!("case {number} of {all}: {line}"))
+                    }
+                    all => progress::message(format_args!("case {number} of {all}: {line}")),
                 }
             }
             match &mut hdr {
@@ -78,19 +92,19 @@ fn run_cases(args: &PerfArgs, settings: &node::Settings) -> Result<()> {
                 None => Ok(()),
             }
         };
-        let observer: Observer<'_> = observed.then_some(&mut each_second);
+        let observer: Observer<'_> = step.map(|step| (step, &mut each_interval as _));
         let measured = measure::run(case, args, settings, args.seconds(cases.len()), observer)?;
         let outcome = Outcome::new(case, &args.options, measured)?;
         warn_if_behind(&outcome);
         if args.options.json {
             progress::erase();
-            table::print(&(serde_json::to_string(&outcome)? + "\n"))?;
+            crate::stdio::print(&(serde_json::to_string(&outcome)? + "\n"))?;
         }
         outcomes.push(outcome);
     }
     progress::erase();
     if !args.options.json {
-        table::print(&text::summary(&outcomes))?;
+        crate::stdio::print(&text::summary(&outcomes))?;
     }
     if let Some(mut file) = report {
         file.write_all(report::page(&outcomes).as_bytes()).context("cannot write the --report file")?;

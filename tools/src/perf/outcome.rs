@@ -9,6 +9,7 @@ use super::layout::BULK_RECORD_BYTES;
 use super::measure::Measured;
 use super::memory;
 use super::protocol::Counters;
+use crate::table::{or_dash, printable};
 
 #[derive(Serialize)]
 pub struct Outcome {
@@ -29,11 +30,48 @@ pub struct Outcome {
     pub copied_bytes: u64,
     pub received_bytes: u64,
     pub fixed_read_bytes: u64,
+    pub retransmits: u64,
+    pub reverse: bool,
+    /// This host.
+    pub client: End,
+    pub server: Option<End>,
     pub setup_ns: u64,
     /// The peak memory. `None` in a test against a server, whose peak may stem from an earlier test.
     pub memory_bytes: Option<u64>,
     #[serde(flatten)]
     pub latency: Option<Latency>,
+}
+
+/// One of the hosts of a test.
+#[derive(Serialize)]
+pub struct End {
+    pub host: Option<String>,
+    pub machine: Option<String>,
+    pub driver: Option<String>,
+    pub congestion_control: Option<String>,
+}
+
+impl End {
+    fn of(counters: &Counters, over_tcp: bool) -> Self {
+        let host = counters.host.clone();
+        Self {
+            host: host.as_ref().map(|host| host.name.clone()),
+            machine: host.map(|host| host.description),
+            driver: counters.driver.clone().filter(|_| over_tcp),
+            congestion_control: counters.congestion_control.clone().filter(|_| over_tcp),
+        }
+    }
+
+    /// Its name, and how it ran TCP.
+    pub fn in_brief(&self) -> String {
+        let tcp = [self.driver.as_deref(), self.congestion_control.as_deref()];
+        let words = [self.host.as_deref().or(Some("unnamed"))].into_iter().chain(tcp).flatten();
+        printable(&Vec::from_iter(words).join(", "))
+    }
+
+    pub fn in_full(&self) -> String {
+        format!("{}; {}", self.in_brief(), or_dash(self.machine.as_ref()))
+    }
 }
 
 #[derive(Serialize)]
@@ -104,11 +142,23 @@ impl Outcome {
             copied_bytes: grown(|node| node.copied_bytes),
             received_bytes: grown(|node| node.received_bytes),
             fixed_read_bytes: grown(|node| node.fixed_read_bytes),
+            retransmits: whole.retransmits,
+            reverse: options.reverse,
+            client: End::of(&counters[0].1, over_tcp),
+            server: options.connect.as_ref().map(|_| End::of(&counters[1].1, over_tcp)),
             setup_ns: measured.setup.as_nanos() as u64,
             memory_bytes: (options.connect.is_none())
                 .then(|| memory::total_bytes(after.map(|node| &node.memory))),
             latency,
         })
+    }
+
+    /// The hosts, with what to call each.
+    pub fn ends(&self) -> Vec<(&'static str, &End)> {
+        match &self.server {
+            Some(server) => vec![("client", &self.client), ("server", server)],
+            None => vec![("host", &self.client)],
+        }
     }
 
     /// The transport, with the driver if there is one.

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tidegate::{Address, Node};
+use tidegate::NodeBuilder;
 
+use super::machine::Machine;
 use super::memory::Memory;
 use crate::{node, units};
 
@@ -11,6 +12,8 @@ use crate::{node, units};
 /// counters are asked for repeatedly.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
+    /// Only to `perf serve`, and not from a client of version 0.1.0. Answered by [`Reply::Configured`].
+    Configure(Box<Introduction>),
     /// Open the partitions. Answered by [`Reply::Listening`].
     Open(Box<Job>),
     /// Open the gates, given each worker's address. Each task answers [`Reply::Ready`].
@@ -26,6 +29,8 @@ pub enum Request {
 #[derive(Serialize, Deserialize)]
 pub enum Reply {
     Hello,
+    /// If the server must restart its node for the client's settings, this names the new node's lobby.
+    Configured(Option<String>),
     Listening(Option<String>),
     Ready,
     Sample(Sample),
@@ -36,6 +41,54 @@ pub enum Reply {
         read: u64,
     },
     Failed(String),
+}
+
+/// What a client tells `perf serve` first.
+#[derive(Serialize, Deserialize)]
+pub struct Introduction {
+    pub host_name: String,
+    /// The test in words, for the server's log.
+    pub test: String,
+    pub node: ServerNode,
+}
+
+/// The settings that a client chooses for the server's node.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ServerNode {
+    pub tuning: Tuning,
+    pub driver: Option<node::DriverChoice>,
+    pub congestion_control: Option<String>,
+    pub pin: bool,
+}
+
+impl ServerNode {
+    pub fn new(tuning: &Tuning, settings: &node::Settings, pin: bool) -> Self {
+        Self {
+            tuning: tuning.clone(),
+            driver: settings.driver,
+            congestion_control: settings.congestion_control.clone(),
+            pin,
+        }
+    }
+
+    /// These settings, with the server's `own` where the client has chosen nothing.
+    pub fn or(self, own: &Self) -> Self {
+        let (asked, own_tuning) = (self.tuning, &own.tuning);
+        // Only the polling driver can be run by its callers, so the two settings go together.
+        let chooses_driver = asked.caller_driven || self.driver.is_some();
+        Self {
+            tuning: Tuning {
+                caller_driven: if chooses_driver { asked.caller_driven } else { own_tuning.caller_driven },
+                io_threads: asked.io_threads.or(own_tuning.io_threads),
+                zero_copy_send: asked.zero_copy_send || own_tuning.zero_copy_send,
+                huge_pages: asked.huge_pages || own_tuning.huge_pages,
+            },
+            driver: if chooses_driver { self.driver } else { own.driver },
+            congestion_control: self.congestion_control.or_else(|| own.congestion_control.clone()),
+            pin: self.pin,
+        }
+    }
 }
 
 /// One worker's part in a test.
@@ -52,10 +105,13 @@ pub struct Host {
     pub settings: node::Settings,
     pub tuning: Tuning,
     pub listen: Option<String>,
+    /// A server that reads this worker's partitions over a connection that the worker opens.
+    pub dial: Option<String>,
     pub cpu: Option<usize>,
 }
 
-#[derive(Clone, clap::Args, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, clap::Args, Serialize, Deserialize)]
+#[serde(default)]
 #[command(next_help_heading = "Tuning")]
 pub struct Tuning {
     /// Run TCP on the calling threads [default: with --wait spin, unless --driver is given]
@@ -64,34 +120,19 @@ pub struct Tuning {
     /// I/O threads in each process
     #[arg(long, global = true, value_name = "N", value_parser = units::count_up_to(64))]
     io_threads: Option<usize>,
-    /// TCP congestion control, such as cubic
-    #[arg(long, global = true, value_name = "NAME")]
-    congestion_control: Option<String>,
     /// Send from the pool without a copy, through io_uring
     #[arg(long, global = true)]
     zero_copy_send: bool,
     /// Ask for huge pages
     #[arg(long, global = true)]
-    huge_pages: bool,
+    pub huge_pages: bool,
 }
 
 impl Tuning {
-    pub fn start(&self, settings: &node::Settings, listen: Option<Address>) -> Result<Node> {
-        let mut builder =
+    pub fn builder(&self, settings: &node::Settings) -> Result<NodeBuilder> {
+        let builder =
             settings.builder()?.caller_driven(self.caller_driven).zero_copy_send(self.zero_copy_send);
-        if self.huge_pages {
-            builder = builder.huge_pages(true);
-        }
-        if let Some(threads) = self.io_threads {
-            builder = builder.io_threads(threads);
-        }
-        if let Some(name) = &self.congestion_control {
-            builder = builder.congestion_control(name);
-        }
-        if let Some(address) = listen {
-            builder = builder.listen(address);
-        }
-        Ok(builder.start()?)
+        Ok(self.io_threads.into_iter().fold(builder.huge_pages(self.huge_pages), NodeBuilder::io_threads))
     }
 }
 
@@ -140,6 +181,8 @@ pub struct Sample {
     pub consumed: u64,
     /// Round trips: nanoseconds, and how many took that long.
     pub round_trips: Vec<(u64, u64)>,
+    #[serde(default)]
+    pub retransmits: u64,
 }
 
 /// A node's totals since it started.
@@ -151,4 +194,9 @@ pub struct Counters {
     pub received_bytes: u64,
     pub fixed_read_bytes: u64,
     pub memory: Memory,
+    /// A server of version 0.1.0 gives neither of these.
+    #[serde(default)]
+    pub host: Option<Machine>,
+    #[serde(default)]
+    pub congestion_control: Option<String>,
 }

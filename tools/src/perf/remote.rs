@@ -1,83 +1,77 @@
-//! `perf serve`, and the client's side of a test against it.
-//!
-//! The server offers one *lobby* at a time, a partition that carries its replies. A client finds
-//! the lobby's name in the server's metrics, and sends its requests back as task events.
+//! The client's side of a test against `perf serve`. [`super::server`] describes the lobby.
 
 use std::net::{ToSocketAddrs, UdpSocket};
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
-use anyhow::{Context, Result};
-use tidegate::{Address, Event, Gate, GateHandle, Item, Node, Partition};
+use anyhow::{Context, Result, bail};
+use tidegate::{Address, ErrorKind, Gate, GateHandle, Message, Node};
 
-use super::protocol::{Reply, Request};
-use super::worker::{self, Replies};
+use super::protocol::{Introduction, Reply, Request};
+use super::server::LOBBY;
 use crate::node;
+use crate::table::printable;
 
-const LOBBY: &str = "perf-lobby";
+const ENDED: &str = "the server ended the test; run the same version at both ends";
 
-/// A server with nothing to say emits an event this often. That fails if the client has gone.
-const PROBE: Duration = Duration::from_millis(500);
-
-/// A client awaits each answer, so it never has this many requests under way.
-const MAX_REQUESTS: usize = 16;
-
-struct Lobby {
-    partition: Partition,
-    requests: Receiver<Request>,
-    hang_up: mpsc::SyncSender<Request>,
+/// A server that is free for a test.
+pub struct Server {
+    pub address: Address,
+    lobby: String,
+    /// It is of version 0.1.0: it keeps its own settings, and must connect back to read.
+    pub is_old: bool,
 }
 
-impl Lobby {
-    fn open(node: &Node) -> Result<Self> {
-        let (hang_up, requests) = mpsc::sync_channel(MAX_REQUESTS);
-        let sender = hang_up.clone();
-        let partition = node
-            .partition(node::unique_name(LOBBY))
-            .on_task_event(move |_, payload: &[u8]| {
-                let _ = sender.try_send(serde_json::from_slice(payload).unwrap_or(Request::Close));
-            })
-            .open()?;
-        Ok(Self { partition, requests, hang_up })
+impl Server {
+    pub fn find(node: &Node, address: Address) -> Result<Self> {
+        let metrics = node.inspect(&address).context("cannot reach `tidegate perf serve`")?;
+        let lobby = (metrics.partitions.into_iter())
+            .filter(|partition| partition.name.starts_with(LOBBY) && !partition.finished)
+            .find(|lobby| lobby.subpartitions.iter().all(|only| only.transport.is_none()))
+            .with_context(|| {
+                format!("{address} is busy with another test, or is not `tidegate perf serve`")
+            })?;
+        Ok(Self { address, lobby: lobby.name, is_old: metrics.program.is_empty() })
+    }
+
+    /// Enters the lobby, and returns once the server has the node that `introduction` asks for.
+    fn enter(&self, node: &Node, introduction: Introduction) -> Result<Gate> {
+        let open = |lobby: &str| {
+            let mut gate = node.gate().channel(&self.address, lobby, 0).open()?;
+            let Reply::Hello = next_reply(&mut gate)? else { bail!(ENDED) };
+            Ok(gate)
+        };
+        let mut gate = open(&self.lobby)?;
+        if self.is_old {
+            return Ok(gate);
+        }
+        gate.handle().send_task_event(0, serde_json::to_vec(&Request::Configure(introduction.into()))?)?;
+        match next_reply(&mut gate)? {
+            Reply::Configured(None) => Ok(gate),
+            Reply::Configured(Some(lobby)) => {
+                gate.handle().send_task_event(0, serde_json::to_vec(&Request::Close)?)?;
+                // The old node's end ends this channel, so that the next one goes to the new node.
+                while next_reply(&mut gate).is_ok() {}
+                open(&lobby)
+            }
+            Reply::Failed(cause) => bail!(printable(&cause)),
+            _ => bail!(ENDED),
+        }
     }
 }
 
-/// Serves one client after another, until the process is ended.
-pub fn serve(node: &Node) -> Result<()> {
-    let mut lobby = Lobby::open(node)?;
-    node::announce(node);
+fn next_reply(gate: &mut Gate) -> Result<Reply> {
     loop {
-        let Lobby { mut partition, requests, hang_up } = lobby;
-        let (sender, outbox) = mpsc::channel();
-        let last = sender.clone();
-        let replies: Replies = Arc::new(move |reply| _ = sender.send(Some(reply)));
-        let served = thread::scope(|scope| {
-            scope.spawn(move || {
-                worker::attend(Some(node), requests.into_iter(), &replies);
-                let _ = last.send(None);
-            });
-            forward(&outbox, &mut partition).inspect_err(|_| _ = hang_up.send(Request::Close))
-        });
-        // Open the next lobby first, so that this client finds one if it starts another test at once.
-        lobby = Lobby::open(node)?;
-        if let Err(error) = served {
-            crate::complain(&error.context("a client left early"));
+        match gate.next_message() {
+            Ok(Some(Message::Record { bytes, .. })) => {
+                return serde_json::from_slice(&bytes).context("cannot read the server's reply");
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => bail!(ENDED),
+            Err(error) if error.kind() == ErrorKind::AlreadyConsumed => {
+                bail!("the server is busy with another test")
+            }
+            Err(error) => return Err(error.into()),
         }
-        let _ = partition.finish().wait_timeout(PROBE);
-    }
-}
-
-fn forward(outbox: &Receiver<Option<Reply>>, lobby: &mut Partition) -> Result<()> {
-    loop {
-        match outbox.recv_timeout(PROBE) {
-            Ok(Some(reply)) => lobby.write(0, &serde_json::to_vec(&reply)?)?,
-            Ok(None) | Err(RecvTimeoutError::Disconnected) => return Ok(()),
-            Err(_) if lobby.metrics().subpartitions[0].transport.is_none() => continue,
-            Err(_) => lobby.emit(&Event::Active)?,
-        }
-        lobby.flush();
     }
 }
 
@@ -88,24 +82,22 @@ pub struct Visit {
 }
 
 impl Visit {
-    pub fn begin(node: &Node, address: &Address, inbox: impl Fn(Reply) + Send + 'static) -> Result<Self> {
-        let server = node.inspect(address)?;
-        let lobby = server
-            .partitions
-            .iter()
-            .filter(|partition| partition.name.starts_with(LOBBY))
-            .find(|lobby| lobby.subpartitions.iter().all(|s| s.transport.is_none()))
-            .with_context(|| {
-                format!("{address} is busy with another test, or is not `tidegate perf serve`")
-            })?;
-        let gate = node.gate().channel(address, &lobby.name, 0).open()?;
+    pub fn begin(
+        node: &Node,
+        server: &Server,
+        introduction: Introduction,
+        inbox: impl Fn(Reply) + Send + 'static,
+    ) -> Result<Self> {
+        let mut gate = server.enter(node, introduction)?;
         let handle = gate.handle();
+        inbox(Reply::Hello);
         let listener = thread::spawn(move || {
-            let cause = match listen(gate, &inbox) {
-                Ok(()) => "the server ended the test; run the same version at both ends".into(),
-                Err(error) => crate::failure::describe(&error),
-            };
-            inbox(Reply::Failed(cause));
+            loop {
+                match next_reply(&mut gate) {
+                    Ok(reply) => inbox(reply),
+                    Err(error) => return inbox(Reply::Failed(crate::failure::describe(&error))),
+                }
+            }
         });
         Ok(Self { handle, listener: Some(listener) })
     }
@@ -119,17 +111,6 @@ impl Visit {
             let _ = listener.join();
         }
     }
-}
-
-fn listen(mut gate: Gate, inbox: &impl Fn(Reply)) -> Result<()> {
-    while let Some(item) = gate.next()? {
-        if let Item::Records(records) = item {
-            for record in records {
-                inbox(serde_json::from_slice(record).context("cannot read the server's reply")?);
-            }
-        }
-    }
-    Ok(())
 }
 
 /// An address of the same form as `server`, on the interface that leads there.

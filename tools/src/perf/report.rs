@@ -1,7 +1,7 @@
 //! `--report`: one page of charts and tables that needs no other file.
 
+use std::env;
 use std::time::SystemTime;
-use std::{env, fs, thread};
 
 use super::chart::{Chart, Series, escape};
 use super::outcome::Outcome;
@@ -95,16 +95,11 @@ fn table<const N: usize>(header: [&str; N], rows: Vec<[String; N]>) -> String {
     html + "</table></section>\n"
 }
 
-fn host() -> String {
-    let read = |path| fs::read_to_string(path).unwrap_or_default();
-    let cpuinfo = read("/proc/cpuinfo");
-    let model = cpuinfo.lines().find_map(|l| l.strip_prefix("model name"));
-    format!(
-        "{} CPUs ({}), Linux {}",
-        thread::available_parallelism().map_or(1, usize::from),
-        model.map_or(env::consts::ARCH, |m| m.trim_start_matches(['\t', ':', ' '])),
-        read("/proc/sys/kernel/osrelease").trim(),
-    )
+/// The hosts, a paragraph each.
+fn hosts(outcomes: &[Outcome]) -> String {
+    let ends =
+        outcomes.iter().max_by_key(|outcome| outcome.driver.is_some()).into_iter().flat_map(Outcome::ends);
+    ends.map(|(role, end)| format!("<p>{role}: {}", escape(&end.in_full()))).collect()
 }
 
 pub fn page(outcomes: &[Outcome]) -> String {
@@ -123,12 +118,12 @@ pub fn page(outcomes: &[Outcome]) -> String {
         "<!doctype html>\n<html lang='en'><meta charset='utf-8'>\
          <meta name='viewport' content='width=device-width'><title>tidegate perf</title>\n\
          <style>{style}</style>\n<h1>tidegate perf</h1>\
-         <p><code>tidegate {command}</code><p>Version {version}, {host}, {time}\n\
+         <p><code>tidegate {command}</code><p>Version {version}, {time}{hosts}\n\
          <main>{charts}</main>\n{throughput}{latency}</html>\n",
         style = include_str!("report.css"),
         command = escape(&arguments.join(" ")),
         version = env!("CARGO_PKG_VERSION"),
-        host = escape(&host()),
+        hosts = hosts(outcomes),
         time = humantime::format_rfc3339_seconds(SystemTime::now()),
         charts = charts.map(|chart| chart.figure()).concat(),
         throughput = table(text::THROUGHPUT_HEADER, text::throughput_rows(outcomes)),

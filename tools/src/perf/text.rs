@@ -2,7 +2,7 @@
 
 use hdrhistogram::Histogram;
 
-use super::args::{Case, Test};
+use super::args::{Case, Test, Transport};
 use super::measure::Interval;
 use super::outcome::{Latency, Outcome};
 use crate::table;
@@ -67,7 +67,20 @@ pub fn summary(outcomes: &[Outcome]) -> String {
             None => tcp_details(only),
         });
     }
+    parts.extend(hosts(outcomes));
     parts.join("\n")
+}
+
+/// Who took part, if there was a server or TCP.
+fn hosts(outcomes: &[Outcome]) -> Option<String> {
+    let outcome = outcomes.iter().max_by_key(|outcome| outcome.driver.is_some())?;
+    let mut text: String =
+        outcome.ends().iter().map(|(role, end)| format!("{role}: {}\n", end.in_brief())).collect();
+    if outcome.driver.is_some() {
+        let retransmits = outcomes.iter().map(|outcome| outcome.retransmits).fold(0, u64::saturating_add);
+        text += &format!("{retransmits} retransmits\n");
+    }
+    (outcome.driver.is_some() || outcome.server.is_some()).then_some(text)
 }
 
 fn tcp_details(outcome: &Outcome) -> Option<String> {
@@ -122,19 +135,21 @@ fn distribution(histogram: &Histogram<u64>) -> String {
     table::render(["  up to", "", "count", "so far"], 2, rows)
 }
 
-/// The progress line for one second of a running test.
+/// The progress line for one interval of a running test.
 pub fn live(case: &Case, interval: &Interval) -> String {
+    let may_use_tcp = matches!(case.transport, None | Some(Transport::Tcp));
+    let retransmits = if may_use_tcp { format!(", {} retr", interval.retransmits) } else { String::new() };
     match case.test {
         Test::Throughput { .. } => {
             let rate = interval.consumed as f64 / interval.seconds;
             let payload = byte_rate(rate * case.size_bytes as f64);
-            format!("{} records/s, {payload}", count(rate))
+            format!("{} records/s, {payload}{retransmits}", count(rate))
         }
         Test::Latency { .. } => {
             let trips = &interval.round_trips;
             let [p50, p99, max] = [0.5, 0.99, 1.0].map(|q| nanoseconds(trips.value_at_quantile(q) as f64));
             let rate = count(trips.len() as f64 / interval.seconds);
-            format!("{rate} trips/s, p50 {p50}, p99 {p99}, max {max}")
+            format!("{rate} trips/s, p50 {p50}, p99 {p99}, max {max}{retransmits}")
         }
     }
 }

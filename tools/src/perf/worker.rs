@@ -8,10 +8,9 @@ use std::time::Instant;
 use std::{mem, thread};
 
 use anyhow::{Context, Result, bail};
-use nix::sched::{CpuSet, sched_setaffinity};
-use nix::unistd::Pid;
-use tidegate::{Address, Gate, Node, Partition, Wait};
+use tidegate::{Address, Gate, Node, NodeBuilder, Partition, Wait};
 
+use super::machine::{Machine, pin};
 use super::memory::Memory;
 use super::protocol::{Counters, Host, Reply, Request, Sample, Task};
 use super::roles::{self, Ends, Meter};
@@ -27,6 +26,7 @@ pub fn run() -> Result<()> {
         // If this fails the coordinator is gone, and the end of standard input stops the worker.
         let _ = writeln!(io::stdout(), "{line}");
     });
+    replies(Reply::Hello);
     attend(None, requests, &replies);
     Ok(())
 }
@@ -35,7 +35,6 @@ pub fn run() -> Result<()> {
 pub fn attend(node: Option<&Node>, requests: impl Iterator<Item = Request>, replies: &Replies) {
     let meter = Arc::new(Meter::new());
     let mut requests = requests.take_while(|request| !matches!(request, Request::Close));
-    replies(Reply::Hello);
     if let Err(error) = obey(node, &mut requests, replies, &meter) {
         replies(Reply::Failed(crate::failure::describe(&error)));
     }
@@ -51,13 +50,13 @@ fn obey(
     let Some(Request::Open(job)) = requests.next() else {
         return Ok(());
     };
-    let node = match node {
-        Some(node) => node.clone(),
+    let (node, address) = match node {
+        Some(node) => (node.clone(), node.addresses().first().cloned()),
         None => start(&job.host.context("the job describes no node")?)?,
     };
     let partitions = job.tasks.iter().map(|task| open_partition(&node, task));
     let partitions = partitions.collect::<Result<Vec<_>>>()?;
-    replies(Reply::Listening(node.addresses().first().map(Address::to_string)));
+    replies(Reply::Listening(address.as_ref().map(Address::to_string)));
 
     let Some(Request::Connect(addresses)) = requests.next() else {
         return Ok(());
@@ -75,12 +74,12 @@ fn obey(
         })?;
     }
 
-    let mut sampled = (Instant::now(), 0);
+    let mut sampled = Reading::take(meter, &node);
     for request in requests {
         match request {
             // The send fails only for a task that has failed, and that task has reported its error.
             Request::Go => starters.drain(..).for_each(|starter| _ = starter.send(())),
-            Request::Sample => replies(Reply::Sample(sample(meter, &mut sampled))),
+            Request::Sample => replies(Reply::Sample(sample(meter, &node, &mut sampled))),
             Request::Counters => replies(Reply::Counters(counters(&node)?)),
             Request::Stop => meter.stop.store(true, Relaxed),
             _ => bail!("a request came out of order"),
@@ -90,26 +89,21 @@ fn obey(
 }
 
 fn perform(mut ends: Ends, go: &mpsc::Receiver<()>, replies: &Replies, meter: &Meter) -> Result<Reply> {
-    pin(ends.task.cpu)?;
+    pin(ends.task.cpu.as_slice())?;
     ends.greet()?;
     replies(Reply::Ready);
     go.recv().context("the test was called off")?;
     ends.run(meter)
 }
 
-/// Pins the calling thread, and every thread that it starts from now on.
-fn pin(cpu: Option<usize>) -> Result<()> {
-    let Some(cpu) = cpu else { return Ok(()) };
-    let mut set = CpuSet::new();
-    set.set(cpu)
-        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &set))
-        .with_context(|| format!("cannot pin to CPU {cpu}"))
-}
-
-fn start(host: &Host) -> Result<Node> {
-    pin(host.cpu)?;
-    let listen = host.listen.as_deref().map(str::parse).transpose()?;
-    host.tuning.start(&host.settings, listen)
+/// Starts the worker's node. The address is where others find its partitions.
+fn start(host: &Host) -> Result<(Node, Option<Address>)> {
+    pin(host.cpu.as_slice())?;
+    let builder = host.tuning.builder(&host.settings)?.serve_dialed_peers(host.dial.is_some());
+    let node = host.listen.iter().fold(builder, NodeBuilder::listen).start()?;
+    let dialed = host.dial.as_ref().map(|server| node.connect(server)).transpose()?;
+    let address = dialed.or_else(|| node.addresses().first().cloned());
+    Ok((node, address))
 }
 
 fn open_partition(node: &Node, task: &Task) -> Result<Option<Partition>> {
@@ -143,14 +137,33 @@ fn open_gate(node: &Node, task: &Task, addresses: &[Option<String>]) -> Result<O
     Ok(Some(builder.open()?))
 }
 
-fn sample(meter: &Meter, sampled: &mut (Instant, u64)) -> Sample {
+/// The totals at one instant.
+#[derive(Clone, Copy)]
+struct Reading {
+    at: Instant,
+    consumed: u64,
+    retransmits: u64,
+}
+
+impl Reading {
+    fn take(meter: &Meter, node: &Node) -> Self {
+        Self {
+            at: Instant::now(),
+            consumed: meter.consumed.0.load(Relaxed),
+            retransmits: node.metrics().retransmits,
+        }
+    }
+}
+
+fn sample(meter: &Meter, node: &Node, sampled: &mut Reading) -> Sample {
     let fresh = roles::new_histogram();
     let round_trips = mem::replace(&mut *meter.round_trips(), fresh);
-    let now = (Instant::now(), meter.consumed.0.load(Relaxed));
+    let now = Reading::take(meter, node);
     let before = mem::replace(sampled, now);
     Sample {
-        seconds: (now.0 - before.0).as_secs_f64(),
-        consumed: now.1 - before.1,
+        seconds: (now.at - before.at).as_secs_f64(),
+        consumed: now.consumed - before.consumed,
+        retransmits: now.retransmits.saturating_sub(before.retransmits),
         round_trips: round_trips
             .iter_recorded()
             .map(|step| (step.value_iterated_to(), step.count_at_value()))
@@ -169,5 +182,7 @@ fn counters(node: &Node) -> Result<Counters> {
         received_bytes: metrics.received_bytes,
         fixed_read_bytes: metrics.fixed_read_bytes,
         memory,
+        host: Some(Machine::this()),
+        congestion_control: metrics.congestion_control,
     })
 }

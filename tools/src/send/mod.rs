@@ -1,26 +1,32 @@
-//! `tidegate send`: lines to records.
+//! `tidegate send`: files to records.
 
+mod csv;
 mod key;
-mod lines;
+mod output;
+mod records;
 
 use std::fs::File;
-use std::io;
-use std::os::fd::AsFd;
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::NonEmptyStringValueParser;
-use tidegate::{Address, ErrorKind, KeyGroups, Partition, SubpartitionMetrics};
+use tidegate::{Address, KeyGroups, Node, NodeBuilder, Partition, PartitionBuilder};
 
-use crate::progress::{self, Progress};
-use crate::{Exit, node, units};
-use key::KeyField;
-use lines::Lines;
+use crate::failure::{self, Exit, usage};
+use crate::format::{Format, Framing};
+use crate::progress::Progress;
+use crate::stdio::{self, Blocking};
+use crate::store::{self, StoreArgs};
+use crate::{node, units};
+use csv::CsvSplitter;
+use key::{FieldChoice, KeyField};
+use output::{Output, Route};
+use records::{RecordReader, Splitter, Terminator};
 
 pub const DEFAULT_PARTITION: &str = "lines";
-/// How long a sender that fails waits for receivers that have not connected.
-const GRACE: Duration = Duration::from_secs(1);
+/// The most that one record of `--format raw` holds.
+const RAW_RECORD_BYTES: usize = 64 << 10;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum By {
@@ -32,144 +38,192 @@ enum By {
 #[derive(clap::Args)]
 pub struct SendArgs {
     /// Where receivers find this sender
-    #[arg(long, value_name = "ADDRESS")]
-    listen: Address,
+    #[arg(long, value_name = "ADDRESS", required_unless_present = "store")]
+    listen: Option<Address>,
+    #[command(flatten)]
+    storing: StoreArgs,
+    /// What a record is
+    #[arg(long, default_value = "lines")]
+    format: Format,
+    /// The first record names the fields, and goes to every receiver
+    #[arg(long)]
+    header: bool,
     /// The partition's name
     #[arg(long, value_name = "NAME", default_value = DEFAULT_PARTITION, value_parser = NonEmptyStringValueParser::new())]
     partition: String,
-    /// How many receivers share the lines
+    /// How many receivers share the records
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = units::count_up_to(units::MAX_SUBPARTITIONS))]
     subpartitions: usize,
-    /// Which receiver gets a line
+    /// Which receiver gets a record
     #[arg(long, default_value = "round-robin")]
     by: By,
-    /// The key's field, counted from 1 [default: the whole line]
-    #[arg(long, value_name = "K", value_parser = units::count_up_to(u32::MAX.into()))]
-    key_field: Option<usize>,
-    /// The character between fields [default: a tab]
-    #[arg(long, value_name = "C", requires = "key_field")]
+    /// The key's field: its number from 1, or its name, which implies --header [default: the whole record]
+    #[arg(long, value_name = "K")]
+    key_field: Option<FieldChoice>,
+    /// The character between fields [default: a tab, or for csv a comma]
+    #[arg(long, value_name = "C", value_parser = units::parse_character)]
     delimiter: Option<char>,
-    /// Compress on TCP, where it pays
+    /// Compress on TCP and on disk, where it pays
     #[arg(long, value_name = "METHOD", default_value = "none")]
     compress: node::CompressionChoice,
-    /// The input [default: standard input, as does -]
-    file: Option<PathBuf>,
+    /// The memory for records that wait for their receivers [default: 4MiB, or more for many]
+    #[arg(long, value_name = "SIZE", value_parser = units::parse_size)]
+    pool: Option<usize>,
+    /// The inputs, one after another [default: standard input, as does -]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
 }
 
-enum Route {
-    RoundRobin { next: usize },
-    Broadcast,
-    Key(KeyField, KeyGroups),
-}
-
-/// The partition, and which of its receivers have left.
-struct Output {
-    partition: Partition,
-    route: Route,
-    left: Vec<bool>,
-}
-
-impl Output {
-    fn send(&mut self, line: &[u8]) -> Result<()> {
-        let subpartition = match &mut self.route {
-            Route::RoundRobin { next } => {
-                let current = *next;
-                *next = if current + 1 == self.left.len() { 0 } else { current + 1 };
-                current
-            }
-            Route::Key(field, groups) => groups.subpartition(&*field.of(line)?),
-            Route::Broadcast => {
-                // It skips the receivers that have left, and fails once all have.
-                return Ok(self.partition.broadcast(line)?);
-            }
-        };
-        if self.left[subpartition] {
-            return Ok(());
-        }
-        let written = self.partition.write(subpartition, line);
-        written.or_else(|error| self.go_on_without(error))
+impl SendArgs {
+    fn framing(&self) -> Framing {
+        let has_header = self.header || matches!(self.key_field, Some(FieldChoice::Name(_)));
+        Framing { format: self.format, has_header }
     }
 
-    /// Fails the channels with `reason`, after the lines so far. Errors from the receivers are ignored.
-    fn fail(self, reason: String) {
-        // A receiver that started first may be between two attempts to connect.
-        let start = Instant::now();
-        let is_absent = |subpartition: &SubpartitionMetrics| subpartition.peer.is_none();
-        while self.partition.metrics().subpartitions.iter().any(is_absent) && start.elapsed() < GRACE {
-            std::thread::sleep(GRACE / 100);
-        }
-        let _ = self.partition.fail(reason).wait();
+    fn delimiter(&self) -> char {
+        self.delimiter.unwrap_or(if self.format == Format::Csv { ',' } else { '\t' })
     }
 
-    /// A receiver that leaves is reported at once, and the others still get their lines.
-    #[cold]
-    fn go_on_without(&mut self, error: tidegate::Error) -> Result<()> {
-        let gone = matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::PeerLost);
-        let Some(subpartition) = error.channel().filter(|_| gone) else {
-            return Err(error.into());
-        };
-        if !std::mem::replace(&mut self.left[subpartition], true) {
-            crate::complain(&error.into());
-            ensure!(self.left.contains(&false), Exit::Reported);
+    fn route(&self) -> Result<Route> {
+        let delimiter = self.delimiter();
+        ensure!(self.key_field.is_none() || self.by == By::Key, usage("--key-field needs --by key"));
+        match self.format {
+            Format::Csv => ensure!(
+                delimiter.is_ascii() && !"\"\r\n".contains(delimiter),
+                usage("with --format csv, --delimiter must be ASCII, and neither a quote nor a line ending")
+            ),
+            _ if self.delimiter.is_some() && self.key_field.is_none() => {
+                bail!(usage("--delimiter needs --key-field or --format csv"))
+            }
+            Format::Raw => ensure!(
+                !self.header
+                    && (self.by == By::Broadcast || (self.by, self.subpartitions) == (By::RoundRobin, 1)),
+                usage(
+                    "--format raw has no header or keys, and reaches several receivers only with --by broadcast"
+                )
+            ),
+            Format::Lines | Format::Nul => {}
+        }
+        Ok(match self.by {
+            By::Key => Route::Key(
+                KeyField::new(self.key_field.clone(), self.format, delimiter),
+                KeyGroups::new(self.subpartitions)?,
+            ),
+            By::RoundRobin => Route::RoundRobin { next: 0 },
+            By::Broadcast => Route::Broadcast,
+        })
+    }
+
+    fn open_partition(&self, node: &Node) -> Result<Partition> {
+        let mut builder = node.partition(&self.partition).subpartitions(self.subpartitions);
+        if let Some(bytes) = self.pool {
+            builder = builder.pool_bytes(bytes);
+        }
+        builder = self.storing.store().into_iter().fold(builder, PartitionBuilder::store);
+        let mut partition = builder.compression(self.compress.into()).open()?;
+        self.framing().event().map_or(Ok(()), |event| partition.emit(&event))?;
+        Ok(partition)
+    }
+}
+
+fn is_standard_input(path: &Path) -> bool {
+    path.as_os_str() == "-"
+}
+
+fn open_input(path: &Path) -> Result<Blocking<File>> {
+    if is_standard_input(path) {
+        return stdio::input();
+    }
+    Ok(Blocking(File::open(path).with_context(|| format!("cannot open {path:?}"))?))
+}
+
+/// Checks an input before anything is sent, and returns its size if it has one.
+fn input_bytes(path: &Path) -> Result<Option<u64>> {
+    // Opening a named pipe would wait for its writer, and closing it would break that.
+    let metadata = match is_standard_input(path) || path.is_file() {
+        true => open_input(path)?.0.metadata(),
+        false => path.metadata(),
+    };
+    let metadata = metadata.with_context(|| format!("cannot open {path:?}"))?;
+    ensure!(!metadata.is_dir(), "{path:?} is a directory");
+    Ok(metadata.is_file().then_some(metadata.len()))
+}
+
+/// One run of the command.
+struct Transfer<'a> {
+    args: &'a SendArgs,
+    max_record_bytes: usize,
+    output: Output,
+    progress: Progress,
+}
+
+impl Transfer<'_> {
+    fn send_file(&mut self, path: &Path) -> Result<()> {
+        let input = open_input(path)?;
+        match self.args.format {
+            Format::Lines => self.send_records(input, Terminator(b'\n')),
+            Format::Nul => self.send_records(input, Terminator(0)),
+            Format::Csv => self.send_records(input, CsvSplitter::new(self.args.delimiter() as u8)),
+            Format::Raw => self.send_bytes(input),
+        }
+    }
+
+    fn send_records(&mut self, input: Blocking<File>, splitter: impl Splitter) -> Result<()> {
+        let mut reader = RecordReader::new(input, splitter, self.max_record_bytes);
+        let (Framing { format, has_header }, output) = (self.args.framing(), &mut self.output);
+        loop {
+            let before = reader.count;
+            let mut is_first = before == 0;
+            let outcome = match is_first {
+                true => reader.read(|record| match std::mem::take(&mut is_first) {
+                    true => output.send_first(record, has_header),
+                    false => output.send(record),
+                }),
+                false => reader.read(|record| output.send(record)),
+            };
+            let len = outcome.with_context(|| format!("{} {}", format.noun(), reader.count + 1))?;
+            self.progress.add(reader.count - before, len);
+            // Flush now, as the next read of the input may block for a long time.
+            output.partition.flush();
+            if len == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    fn send_bytes(&mut self, mut input: Blocking<File>) -> Result<()> {
+        let mut buffer = vec![0; self.max_record_bytes.clamp(1, RAW_RECORD_BYTES)];
+        while let len @ 1.. = self.output.send_read(&mut input, &mut buffer)? {
+            self.progress.add(0, len);
+            self.output.partition.flush();
         }
         Ok(())
     }
 }
 
-fn open_input(args: &SendArgs) -> Result<File> {
-    let Some(path) = args.file.as_ref().filter(|path| path.as_os_str() != "-") else {
-        let stdin = io::stdin().as_fd().try_clone_to_owned();
-        return Ok(stdin.context("cannot read standard input")?.into());
-    };
-    let file = File::open(path).with_context(|| format!("cannot open {path:?}"))?;
-    ensure!(!file.metadata()?.is_dir(), "{path:?} is a directory");
-    Ok(file)
-}
-
 pub fn run(args: &SendArgs, settings: &node::Settings) -> Result<()> {
-    let route = match args.by {
-        By::Key => Route::Key(
-            KeyField::new(args.key_field, args.delimiter.unwrap_or('\t')),
-            KeyGroups::new(args.subpartitions)?,
-        ),
-        _ if args.key_field.is_some() => bail!(Exit::Usage("--key-field needs --by key")),
-        By::RoundRobin => Route::RoundRobin { next: 0 },
-        By::Broadcast => Route::Broadcast,
-    };
-    let input = open_input(args)?;
-    let node = settings.builder()?.listen(&args.listen).start()?;
-    let partition = node.partition(&args.partition).compression(args.compress.into());
-    let mut output = Output {
-        partition: partition.subpartitions(args.subpartitions).open()?,
-        route,
-        left: vec![false; args.subpartitions],
-    };
-    if progress::on_terminal() || args.listen.to_string().ends_with(":0") {
-        node::announce(&node);
-    }
+    let (route, standard_input) = (args.route()?, [PathBuf::from("-")]);
+    let files = if args.files.is_empty() { &standard_input } else { &args.files[..] };
+    let sizes = files.iter().map(|path| input_bytes(path)).collect::<Result<Vec<_>>>()?;
+    let node = args.listen.iter().fold(settings.builder()?, NodeBuilder::listen).start()?;
+    let output = Output::new(args.open_partition(&node)?, route);
+    args.listen.iter().for_each(|listen| node::announce_if_needed(&node, listen));
 
-    let size_bytes = input.metadata().ok().map(|metadata| metadata.len());
-    let mut progress = Progress::start("sent", &input, size_bytes);
-    let mut lines = Lines::new(input, settings.max_record_bytes);
-    loop {
-        let more = lines.read(|line| {
-            progress.count(line);
-            output.send(line)
-        });
-        match more {
-            // Flush now, as the next read of the input may block for a long time.
-            Ok(true) => output.partition.flush(),
-            Ok(false) => break,
-            Err(error) => {
-                if !error.is::<Exit>() {
-                    crate::complain(&error);
-                }
-                output.fail(crate::failure::describe(&error));
-                bail!(Exit::Reported);
+    let is_typed = files.iter().any(|path| is_standard_input(path)) && io::stdin().is_terminal();
+    let progress = Progress::start("sent", is_typed, sizes.into_iter().sum());
+    let mut transfer = Transfer { args, max_record_bytes: settings.max_record_bytes, output, progress };
+    for path in files {
+        if let Err(error) = transfer.send_file(path) {
+            let error = if files.len() > 1 { error.context(format!("{path:?}")) } else { error };
+            if !error.is::<Exit>() {
+                failure::complain(&error);
             }
+            transfer.output.fail(failure::describe(&error));
+            bail!(Exit::Reported);
         }
     }
-    let finished = output.partition.finish().wait();
-    ensure!(!output.left.contains(&true), Exit::Reported);
-    Ok(finished?)
+    transfer.output.finish()?;
+    drop(transfer.progress);
+    let goes_on = args.storing.store.is_some() && args.listen.is_some();
+    if goes_on { store::serve_until_signal(&node) } else { Ok(()) }
 }

@@ -1,125 +1,61 @@
-//! `tidegate stat`: one snapshot of a running node.
+//! `tidegate stat`: snapshots of running nodes, for people, scripts and Prometheus.
 
+mod exporter;
 mod prometheus;
-
-use std::time::Duration;
+mod target;
+mod text;
 
 use anyhow::Result;
-use tidegate::{Address, GateMetrics, NodeMetrics, PartitionMetrics};
+use tidegate::Node;
 
-use crate::table::{self, or_dash};
-use crate::{node, units};
+use crate::node;
+use target::{Seen, Target};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct StatArgs {
-    /// Where the node listens
-    address: Address,
-    /// Print JSON
-    #[arg(long, conflicts_with = "prometheus")]
+    /// Where the node listens, or its process [default: this user's nodes on this host]
+    #[arg(value_name = "ADDRESS|PID")]
+    target: Option<Target>,
+    /// Print JSON, a line for each node
+    #[arg(long, conflicts_with_all = ["prometheus", "serve"])]
     json: bool,
     /// Print Prometheus text
     #[arg(long)]
     prometheus: bool,
+    /// Serve /metrics for Prometheus here, until a signal
+    #[arg(long, value_name = "HOST:PORT")]
+    serve: Option<String>,
+}
+
+impl StatArgs {
+    fn nodes(&self, observer: &Node) -> Result<Vec<Seen>> {
+        self.target.as_ref().map_or_else(|| target::all(observer), |target| target.find(observer))
+    }
+
+    fn prometheus_text(&self, observer: &Node) -> Result<String> {
+        let nodes = self.nodes(observer)?;
+        prometheus::render(&nodes, self.target.is_none() || nodes.len() > 1)
+    }
 }
 
 pub fn run(args: &StatArgs, settings: &node::Settings) -> Result<()> {
-    let snapshot = settings.observer()?.inspect(&args.address)?;
-    table::print(&if args.json {
-        serde_json::to_string(&snapshot)? + "\n"
-    } else if args.prometheus {
-        prometheus::render(&snapshot)
+    let observer = settings.observer()?;
+    if let Some(listen) = &args.serve {
+        let args = args.clone();
+        return exporter::serve(listen, move || args.prometheus_text(&observer));
+    }
+    if args.prometheus {
+        return crate::stdio::print(&args.prometheus_text(&observer)?);
+    }
+    let nodes = args.nodes(&observer)?;
+    crate::stdio::print(&if args.json {
+        nodes
+            .iter()
+            .map(|seen| Ok(serde_json::to_string(&seen.metrics)? + "\n"))
+            .collect::<Result<String>>()?
+    } else if args.target.is_none() {
+        text::list(&nodes)
     } else {
-        text(&snapshot)
+        Vec::from_iter(nodes.iter().map(text::snapshot)).join("\n")
     })
-}
-
-fn bytes(value: u64) -> String {
-    units::bytes(value as f64)
-}
-
-fn time(duration: Duration) -> String {
-    units::nanoseconds(duration.as_nanos() as f64)
-}
-
-fn text(node: &NodeMetrics) -> String {
-    let mut text = format!(
-        "process {}, listening on {}\nmemory {} of {}, {} copied, {} connections\n",
-        node.pid,
-        or_dash(Some(node.addresses.join(", ")).filter(|all| !all.is_empty())),
-        bytes(node.used_bytes),
-        bytes(node.budget_bytes),
-        bytes(node.copied_bytes),
-        node.connections,
-    );
-    if let Some(driver) = node.driver {
-        text += &format!(
-            "driver {driver}, {} received, {} of it into {} of registered buffers\n",
-            bytes(node.received_bytes),
-            bytes(node.fixed_read_bytes),
-            bytes(node.registered_bytes),
-        );
-    }
-    if let Some(note) = &node.driver_note {
-        text += &format!("{}\n", table::printable(note));
-    }
-    text.extend(node.partitions.iter().map(partition));
-    text.extend(node.gates.iter().map(gate));
-    text
-}
-
-fn partition(partition: &PartitionMetrics) -> String {
-    let header = ["#", "via", "consumer", "records", "bytes", "queued", "kept", "credit", "waited"];
-    let rows = partition.subpartitions.iter().map(|sub| {
-        [
-            sub.index.to_string(),
-            or_dash(sub.transport),
-            or_dash(sub.peer.as_ref()),
-            sub.records.to_string(),
-            bytes(sub.bytes),
-            bytes(sub.queued_bytes),
-            sub.kept_buffers.to_string(),
-            bytes(sub.credit_bytes),
-            time(sub.backpressured),
-        ]
-    });
-    format!(
-        "\npartition {:?}: {}pool {} of {}, holds {} of the budget, back-pressured for {}\n{}",
-        partition.name,
-        if partition.finished { "finished, " } else { "" },
-        bytes(partition.pool_used_bytes),
-        bytes(partition.pool_bytes),
-        bytes(partition.charged_bytes),
-        time(partition.backpressured),
-        table::render(header, 3, rows),
-    )
-}
-
-fn gate(gate: &GateMetrics) -> String {
-    let header = ["#", "via", "source", "state", "records", "bytes", "queued", "credit", "borrowed"];
-    let rows = gate.channels.iter().map(|channel| {
-        let state = match channel.transport {
-            _ if channel.ended => "ended",
-            Some(_) => "open",
-            None => "waiting",
-        };
-        let (name, address) = (table::printable(&channel.partition), &channel.address);
-        [
-            channel.index.to_string(),
-            or_dash(channel.transport),
-            format!("{name}[{}] at {}", channel.subpartition, or_dash(address.as_ref())),
-            state.into(),
-            channel.records.to_string(),
-            bytes(channel.bytes),
-            bytes(channel.queued_bytes),
-            bytes(channel.credit_bytes),
-            bytes(channel.borrowed_bytes),
-        ]
-    });
-    format!(
-        "\ngate {:?}: idle for {}, aligning for {}\n{}",
-        gate.name,
-        time(gate.idle),
-        time(gate.alignment),
-        table::render(header, 4, rows),
-    )
 }

@@ -25,7 +25,7 @@ fn held_back(node: &Watched) -> impl Iterator<Item = &Group> {
 
 /// Whether a channel in `consumer` that reads from `address` may lead to `producer`.
 fn leads_to(address: &str, consumer: &Watched, producer: &Watched) -> bool {
-    let own = &producer.metrics.addresses;
+    let own = &producer.snapshot.metrics.addresses;
     match address.rsplit_once(':') {
         _ if own.iter().any(|own| own == address) => true,
         // A host has many names, so compare only the ports.
@@ -60,8 +60,16 @@ fn slowest(partition: &Group) -> Option<(&Member, f64)> {
     Some((worst, shares(worst).0.min(1.0)))
 }
 
+/// Whether the standard output of `node` leads to a node that is held back.
+fn pipes_into_held_back(model: &Model, node: &Watched) -> bool {
+    let is_downstream = |pid| node.snapshot.downstream.contains(&pid);
+    model
+        .watched()
+        .any(|next| next.snapshot.local_pid.is_some_and(is_downstream) && held_back(next).next().is_some())
+}
+
 /// The consumer that its writer waits for the longest. Backpressure travels upstream, so one
-/// whose reader's node is held back in turn comes second to one at the end of the chain.
+/// whose reader is held back in turn, by its own partitions or through a pipe, comes second to one at the end of the chain.
 pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
     let mut suspects = Vec::new();
     for node in model.watched() {
@@ -72,8 +80,9 @@ pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
     let traced = traced.map(|(node, subpartition, share)| {
         let reader = reader(model, node, subpartition);
         let passes_on = reader.is_some_and(|(reader, _)| {
-            held_back(reader)
-                .any(|next| !std::ptr::eq(reader, node) || next.key.name != subpartition.partition)
+            pipes_into_held_back(model, reader)
+                || held_back(reader)
+                    .any(|next| !std::ptr::eq(reader, node) || next.key.name != subpartition.partition)
         });
         let found = Bottleneck { subpartition, share, reader };
         (passes_on, found)
@@ -83,16 +92,22 @@ pub fn find(model: &Model) -> Option<Bottleneck<'_>> {
 
 impl Bottleneck<'_> {
     /// Two lines: which consumer it is, and how much it holds its producer back.
-    pub fn describe(&self) -> [String; 2] {
+    pub fn describe(&self, width: usize) -> [String; 2] {
         let written = self.subpartition;
         let who = match (self.reader, &written.peer) {
-            (Some((node, gate)), _) => format!("gate {} in {}", gate.key.name, node.title()),
+            (Some((node, gate)), _) => format!(
+                "gate {} in {}",
+                gate.key.name,
+                node.title(width.saturating_sub(gate.key.name.len() + 9))
+            ),
             (None, Some(peer)) => format!("the consumer at {peer}"),
             (None, None) if written.transport.is_some() => "a consumer that is not watched".into(),
             (None, None) => "a consumer that has not connected".into(),
         };
         let (name, index) = (&written.partition, written.subpartition);
         let percent = self.share * 100.0;
-        [who, format!("costs its writer {percent:.0}% of the time, most at {name}[{index}]")]
+        let pipe = self.reader.and_then(|(node, _)| node.snapshot.piped_into.as_ref());
+        let pipe = pipe.map(|command| format!("; piped into {command}")).unwrap_or_default();
+        [who, format!("costs its writer {percent:.0}% of the time, most at {name}[{index}]{pipe}")]
     }
 }

@@ -1,6 +1,7 @@
 //! `tidegate top`: a live view of running nodes.
 
 mod bottleneck;
+mod cells;
 mod model;
 mod rows;
 #[cfg(test)]

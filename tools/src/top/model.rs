@@ -1,13 +1,15 @@
 //! What is known of each node: its newest snapshot, and rates from the ones before.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tidegate::{NodeMetrics, Transport};
+use tidegate::{Compression, NodeMetrics, Transport};
 
-use super::watch::{FetchOutcome, Report};
+use super::watch::{FetchOutcome, Report, Snapshot};
+use crate::table::via;
 
-pub const HISTORY: usize = 32;
+pub const HISTORY: usize = 60;
+const MIN_NAME_COLUMNS: usize = 24;
 
 #[derive(Default)]
 pub struct Model {
@@ -16,11 +18,8 @@ pub struct Model {
 }
 
 pub struct Watched {
-    taken: Instant,
-    /// The program's name from `/proc`, if the node is on this host.
-    program: Option<String>,
+    pub snapshot: Snapshot,
     pub groups: Vec<Group>,
-    pub metrics: NodeMetrics,
 }
 
 /// A partition or a gate.
@@ -62,8 +61,8 @@ pub struct Member {
 
 #[derive(Default)]
 pub struct Flow {
-    records: u64,
-    bytes: u64,
+    pub records: u64,
+    pub bytes: u64,
     /// For a writer the time back-pressured, and for a gate the time idle.
     waited: Duration,
     pub queued_bytes: u64,
@@ -126,6 +125,7 @@ impl Flow {
 
 fn groups(node: &NodeMetrics) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
+    let with_tls = |via: String| if node.encrypted { via.replace("tcp", "tls") } else { via };
     let mut seen = HashMap::new();
     let mut add = |is_gate, name: &str, members: Vec<Member>, waited, pool| {
         let namesakes = seen.entry((is_gate, name.to_owned()));
@@ -145,7 +145,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             partition: channel.partition.clone(),
             subpartition: channel.subpartition,
             peer: channel.address.clone(),
-            transport: channel.transport.map(|transport| transport.to_string()),
+            transport: via(channel.transport, Compression::None).map(with_tls),
             ended: channel.ended,
             kept_buffers: 0,
             flow: Flow {
@@ -164,7 +164,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             partition: partition.name.clone(),
             subpartition: sub.index,
             peer: sub.peer.clone(),
-            transport: sub.transport.map(|transport| transport.to_string()),
+            transport: via(sub.transport, sub.compression).map(with_tls),
             ended: false,
             kept_buffers: sub.kept_buffers,
             flow: Flow {
@@ -185,19 +185,8 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
 }
 
 impl Watched {
-    fn new(address: &str, taken: Instant, metrics: NodeMetrics) -> Self {
-        let name = || std::fs::read_to_string(format!("/proc/{}/comm", metrics.pid)).ok();
-        Self {
-            taken,
-            // Process 1 is usually that of another PID namespace, whose name is not in this `/proc`.
-            program: (address.starts_with("shm://") && metrics.pid != 1).then(name).flatten(),
-            groups: groups(&metrics),
-            metrics,
-        }
-    }
-
     fn follow(&mut self, before: Self) {
-        let seconds = (self.taken - before.taken).as_secs_f64();
+        let seconds = (self.snapshot.taken - before.snapshot.taken).as_secs_f64();
         let earlier = before.groups.into_iter().map(|g| (g.key.clone(), g));
         let mut earlier: HashMap<_, _> = earlier.collect();
         for group in &mut self.groups {
@@ -210,9 +199,14 @@ impl Watched {
         }
     }
 
-    pub fn title(&self) -> String {
-        let program = self.program.as_deref().map_or("process", str::trim_end);
-        format!("{program} {}", self.metrics.pid)
+    /// Its name and its process, in about `width` columns.
+    pub fn title(&self, width: usize) -> String {
+        let (name, pid) = (&self.snapshot.name, self.snapshot.metrics.pid);
+        let room = width.saturating_sub(pid.to_string().len() + 3).max(MIN_NAME_COLUMNS);
+        match name.chars().count() > room {
+            true => format!("{name:.0$}… ({pid})", room - 1),
+            false => format!("{name} ({pid})"),
+        }
     }
 }
 
@@ -222,9 +216,10 @@ impl Model {
         let state = match outcome {
             FetchOutcome::Gone => return,
             FetchOutcome::Failed(cause) => Err(cause),
-            FetchOutcome::Snapshot(taken, metrics) => {
-                let mut watched = Watched::new(&address, taken, *metrics);
-                if let Some(before) = before.filter(|b| b.metrics.pid == watched.metrics.pid) {
+            FetchOutcome::Snapshot(snapshot) => {
+                let pid = snapshot.metrics.pid;
+                let mut watched = Watched { groups: groups(&snapshot.metrics), snapshot: *snapshot };
+                if let Some(before) = before.filter(|before| before.snapshot.metrics.pid == pid) {
                     watched.follow(before);
                 }
                 Ok(watched)

@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use tidegate::StoredMetrics;
+
 use super::model::{Group, GroupKey, Member, Model, Watched};
 
 /// A folded partition or gate shows this many of its channels.
@@ -51,6 +53,7 @@ pub type GroupId = (String, GroupKey);
 pub enum Row<'a> {
     Node(&'a Watched),
     Failed(&'a str),
+    Stored(&'a StoredMetrics),
     Group(&'a Group),
     Member(&'a Group, &'a Member),
     Hidden(&'a Group, usize),
@@ -60,7 +63,7 @@ impl<'a> Row<'a> {
     pub fn group(&self) -> Option<&'a Group> {
         match *self {
             Self::Group(group) | Self::Member(group, _) | Self::Hidden(group, _) => Some(group),
-            Self::Node(_) | Self::Failed(_) => None,
+            Self::Node(_) | Self::Failed(_) | Self::Stored(_) => None,
         }
     }
 }
@@ -68,7 +71,7 @@ impl<'a> Row<'a> {
 /// Each row with the address of its node.
 pub fn all<'a>(model: &'a Model, order: Order, unfolded: &HashSet<GroupId>) -> Vec<(&'a str, Row<'a>)> {
     let mut nodes: Vec<_> = model.nodes.iter().collect();
-    nodes.sort_by_key(|(_, state)| state.as_ref().ok().map(|node| node.metrics.pid));
+    nodes.sort_by_key(|(_, state)| state.as_ref().ok().map(|node| node.snapshot.metrics.pid));
     let mut rows = Vec::new();
     for (address, state) in nodes {
         let mut push = |row| rows.push((address.as_str(), row));
@@ -80,6 +83,7 @@ pub fn all<'a>(model: &'a Model, order: Order, unfolded: &HashSet<GroupId>) -> V
             }
         };
         push(Row::Node(node));
+        node.snapshot.metrics.stored.iter().for_each(|stored| push(Row::Stored(stored)));
         for group in &node.groups {
             push(Row::Group(group));
             let mut members: Vec<_> = group.members.iter().collect();

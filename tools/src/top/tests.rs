@@ -9,7 +9,7 @@ use tidegate::Node;
 
 use super::model::Model;
 use super::view::View;
-use super::watch::{FetchOutcome, Report};
+use super::watch::{FetchOutcome, Report, Snapshot};
 use crate::node::unique_name;
 
 fn start_node() -> Node {
@@ -29,7 +29,7 @@ fn watch(model: &mut Model, node: &Node, waited: Option<(usize, u64)>) {
     for (taken, metrics) in [(now, first), (now + Duration::from_secs(1), second)] {
         model.update(Report {
             address: node.addresses()[0].to_string(),
-            outcome: FetchOutcome::Snapshot(taken, Box::new(metrics)),
+            outcome: FetchOutcome::Snapshot(Snapshot::new("shm://", taken, metrics).into()),
         });
     }
 }
@@ -121,7 +121,7 @@ fn names_the_gate_that_holds_the_most_credit() {
     let (mut model, mut view) = (Model::default(), View::default());
     model.update(Report {
         address: "node".into(),
-        outcome: FetchOutcome::Snapshot(Instant::now(), Box::new(metrics)),
+        outcome: FetchOutcome::Snapshot(Snapshot::new("node", Instant::now(), metrics).into()),
     });
     screen(&mut view, &model, 160, 24);
     assert!(view.press(KeyCode::Down.into()).is_continue());
@@ -129,4 +129,47 @@ fn names_the_gate_that_holds_the_most_credit() {
     let [one, four] = [1 << 20, 4 << 20].map(|bytes| crate::units::bytes(f64::from(bytes)));
     assert!(text.contains(&format!("credit {four}, most in gate stuck")), "{text}");
     assert!(text.contains(&format!("Gate quick. Channels: 1. Holds {one} of credit.")), "{text}");
+}
+
+#[test]
+fn follows_backpressure_through_a_pipe() {
+    let [source, reader, writer, sink] = ["source", "reader", "writer", "sink"].map(|name| {
+        Node::builder().name(name).listen(format!("shm://{}", unique_name("top"))).start().unwrap()
+    });
+    let _partitions = [&source, &writer].map(|node| node.partition("lines").open().unwrap());
+    let _gates = [(&reader, &source), (&sink, &writer)]
+        .map(|(node, from)| node.gate().channel(&from.addresses()[0], "lines", 0).open().unwrap());
+    let (mut model, mut view) = (Model::default(), View::default());
+    for (node, waited) in
+        [(&source, Some((0, 990))), (&reader, None), (&writer, Some((0, 900))), (&sink, None)]
+    {
+        watch(&mut model, node, waited);
+    }
+    assert!(screen(&mut view, &model, 80, 24).contains("Bottleneck: gate lines in reader"));
+    for node in model.nodes.values_mut().flatten().map(|node| &mut node.snapshot) {
+        node.local_pid = Some(if node.name == "writer" { 7 } else { 8 });
+        node.downstream = if node.name == "reader" { vec![7] } else { vec![] };
+    }
+    assert!(screen(&mut view, &model, 80, 24).contains("Bottleneck: gate lines in sink"));
+}
+
+#[test]
+fn shows_tls_compression_and_stored_partitions_and_totals_on_a_wide_screen() {
+    let secure = || Node::builder().secret("a long enough secret").encrypt(true);
+    let (node, folder) =
+        (secure().listen("tcp://127.0.0.1:0").start().unwrap(), tempfile::tempdir().unwrap());
+    let mut live = node.partition("live").compression(tidegate::Compression::Lz4).open().unwrap();
+    live.write(0, b"tide").unwrap();
+    node.partition("kept").store(folder.path()).open().unwrap().finish().wait().unwrap();
+    let consumer = secure().start().unwrap();
+    let mut gate = consumer.gate().channel(&node.addresses()[0], "live", 0).open().unwrap();
+    assert!(gate.next_timeout(Duration::from_secs(60)).is_ready());
+
+    let (mut model, mut view) = (Model::default(), View::default());
+    watch(&mut model, &node, None);
+    let [narrow, wide] = [80, 160].map(|width| screen(&mut view, &model, width, 24));
+    for words in ["TLS", "tls+lz4", "stored kept: complete"] {
+        assert!(narrow.contains(words), "{narrow}");
+    }
+    assert!(wide.contains("RECORDS") && !narrow.contains("RECORDS"), "{wide}");
 }

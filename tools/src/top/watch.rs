@@ -6,21 +6,54 @@ use std::time::{Duration, Instant};
 
 use tidegate::{Address, Node, NodeMetrics};
 
+use crate::process;
+
 pub struct Report {
     pub address: String,
     pub outcome: FetchOutcome,
 }
 
 pub enum FetchOutcome {
-    Snapshot(Instant, Box<NodeMetrics>),
+    Snapshot(Box<Snapshot>),
     Failed(String),
     /// A node that was discovered has ended.
     Gone,
 }
 
+pub struct Snapshot {
+    pub taken: Instant,
+    pub metrics: NodeMetrics,
+    pub name: String,
+    /// Its process, if that is in this host's `/proc`.
+    pub local_pid: Option<u32>,
+    /// The processes that its standard output leads to, the nearest first, and that one's command line.
+    pub downstream: Vec<u32>,
+    pub piped_into: Option<String>,
+}
+
+impl Snapshot {
+    pub fn new(address: &str, taken: Instant, metrics: NodeMetrics) -> Self {
+        let local_pid = process::local_pid(address, &metrics);
+        // Only a node that reads can hold a writer back.
+        let downstream =
+            local_pid.filter(|_| !metrics.gates.is_empty()).map(process::downstream).unwrap_or_default();
+        let piped_into = downstream.first().copied().and_then(process::command_line);
+        Self {
+            taken,
+            name: process::node_name(address, &metrics),
+            metrics,
+            local_pid,
+            downstream,
+            piped_into,
+        }
+    }
+}
+
 fn fetch(node: &Node, address: &Address) -> FetchOutcome {
     match node.inspect(address) {
-        Ok(snapshot) => FetchOutcome::Snapshot(Instant::now(), Box::new(snapshot)),
+        Ok(metrics) => {
+            FetchOutcome::Snapshot(Snapshot::new(&address.to_string(), Instant::now(), metrics).into())
+        }
         Err(error) => FetchOutcome::Failed(error.to_string()),
     }
 }

@@ -1,8 +1,11 @@
-//! The command where its log cannot be written, or its files cannot grow.
+//! The command where its log cannot be written, its files cannot grow, or it is process 1.
 
 use std::io::Write;
 
-use crate::support::{run, shm_address, start, start_after};
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::support::{run, shell, shm_address, start, start_after};
 
 #[test]
 fn a_log_that_cannot_be_written_does_not_stop_a_transfer() {
@@ -34,4 +37,19 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     let _sender = start(&format!("send --listen {address}")).fed("a line\n".repeat(300_000));
     let receiver = start_after(LIMIT, &format!("recv {address} >{}", output.path().display()));
     receiver.end().fails(1, "File too large");
+}
+
+#[test]
+fn the_first_process_of_a_container_ends_on_a_signal() {
+    const UNSHARE: &str = "unshare --user --map-root-user --pid --fork --kill-child";
+    if shell(&format!("{UNSHARE} true")).end().code != Some(0) {
+        return eprintln!("skipped: this host allows no PID namespace");
+    }
+    for signal in [Signal::SIGTERM, Signal::SIGINT] {
+        let mut container = shell(&format!("exec {UNSHARE} \"$0\" send --listen :0"));
+        let (_input, _address, pid) = (container.input(), container.address(), container.pid());
+        let first = std::fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap();
+        kill(Pid::from_raw(first.trim().parse().unwrap()), signal).unwrap();
+        assert_eq!(container.end().code, Some(128 + signal as i32));
+    }
 }

@@ -1,8 +1,10 @@
 //! Runs the `tidegate` command as its users do.
 
+mod formats;
 mod host;
 mod observe;
 mod perf;
+mod stored;
 mod support;
 mod tls;
 mod transfer;

@@ -1,8 +1,11 @@
 //! `stat`, `top`, `doctor` and the help.
 
+use std::io::{Read, Write};
+use std::net::TcpStream;
+
 use tidegate::Node;
 
-use crate::support::{DEADLINE, run, shm_address};
+use crate::support::{DEADLINE, eventually, run, shm_address, start};
 
 #[test]
 fn stat_shows_any_name_as_text() {
@@ -61,10 +64,46 @@ fn doctor_gives_a_remedy_for_whatever_is_lacking() {
 
 #[test]
 fn help_has_examples_and_completions_know_the_options() {
-    for command in ["", "send", "recv", "perf", "top", "stat", "doctor"] {
+    for command in ["", "send", "recv", "serve", "perf", "top", "stat", "doctor"] {
         assert!(run(&format!("{command} --help")).text().contains("Examples:"));
     }
     for shell in ["bash", "zsh", "fish"] {
         assert!(run(&format!("completions {shell}")).text().contains("key-field"));
     }
+}
+
+#[test]
+fn stat_lists_nodes_by_name_or_command_line_and_takes_a_pid_or_a_port() {
+    let (named, plain) =
+        (start("send --listen :0 --name the-source"), start("send --listen :0 --partition p"));
+    let (address, _) = (named.address(), plain.address());
+    let list = run("stat").text();
+    for (process, name) in [(&named, "the-source"), (&plain, "tidegate send --listen :0 --partition p")] {
+        let line = list.lines().find(|line| line.starts_with(&format!("{} ", process.pid())));
+        assert!(line.is_some_and(|line| line.ends_with(name)), "{list}");
+        assert_eq!(run(&format!("stat {} --json", process.pid())).json()["name"], name);
+    }
+    assert_eq!(run(&format!("stat {} --json", &address["127.0.0.1".len()..])).json()["pid"], named.pid());
+    run("stat 4000000000").fails(1, "process 4000000000");
+}
+
+fn get(address: &str, path: &str) -> String {
+    let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
+    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
+    stream.read_to_string(&mut response).unwrap();
+    response
+}
+
+#[test]
+fn stat_serves_prometheus_beside_a_silent_client_and_says_when_its_node_is_gone() {
+    let sender = start("send --listen :0 --name scraped");
+    let (one, all) = (start(&format!("stat {} --serve :0", sender.address())), start("stat --serve :0"));
+    let (one, all) = (one.address(), all.address());
+    let _silent = TcpStream::connect(&one).unwrap();
+    assert!(get(&one, "/metrics").contains("\ntidegate_budget_bytes 268435456\n"));
+    assert!(get(&all, "/metrics").contains("\ntidegate_budget_bytes{node=\"scraped\",node_address="));
+    assert!(get(&one, "/").starts_with("HTTP/1.1 404"));
+    drop(sender);
+    eventually(|| get(&one, "/metrics").starts_with("HTTP/1.1 503").then_some(()));
 }

@@ -6,7 +6,7 @@ use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 use serde_json::{Value, json};
 use tidegate::Node;
 
-use crate::support::{DEADLINE, run, start};
+use crate::support::{DEADLINE, run, shell, start};
 
 fn measure(arguments: &str) -> Vec<Value> {
     let text = run(&format!("perf {arguments} --seconds 0.5 --warmup 0 --json")).text();
@@ -50,7 +50,7 @@ fn latency_reports_rising_percentiles() {
         "--transport tcp --wait spin",
         "--rate 1e6 --channels 3",
         "--transport tcp --rate 1000 --beside-bulk",
-        "--rate 100000 --size 1MiB --pool 256KiB",
+        "--rate 100k --size 1MiB --pool 256KiB",
     ] {
         let result = &measure(&format!("latency {options}"))[0];
         let keys = ["p50_ns", "p90_ns", "p99_ns", "p999_ns", "p9999_ns", "max_ns"];
@@ -109,9 +109,64 @@ fn writes_a_histogram_log_and_a_page() {
 
 #[test]
 fn refuses_what_it_cannot_measure() {
+    run("perf throughput --reverse").fails(2, "--connect");
+    run("perf serve --listen :0 --wait spin").fails(2, "--wait belongs to the client");
     run("perf latency --rate 0").fails(2, "--rate");
     run("perf latency --rate 100 --size 4").fails(2, "at least 8");
     run("perf throughput --transport thread --peers 2").fails(2, "shm or tcp");
     run("perf throughput --size 2GiB").fails(1, "--max-record");
     run("perf throughput --channels 1000 --memory-budget 1MiB").fails(1, "budget");
+}
+
+#[test]
+fn a_clients_settings_reach_the_server_which_logs_its_clients() {
+    let server = start("perf serve --listen :0");
+    let connect = format!("--connect {} --transport tcp", server.address());
+    let chosen = &measure(&format!("throughput {connect} --driver poll --congestion-control reno --pin"))[0];
+    for end in [&chosen["client"], &chosen["server"]] {
+        assert_eq!([&end["driver"], &end["congestion_control"]], ["poll", "reno"], "{chosen}");
+        assert!(end["host"].as_str().is_some_and(|name| !name.is_empty()));
+    }
+    assert!(chosen["retransmits"].is_u64());
+    assert!(server.message("client ").contains("throughput from the server"));
+    assert!(server.message("client ").contains("done"));
+
+    let reversed = &measure(&format!("throughput {connect} --reverse"))[0];
+    assert!(server.message("client ").contains("throughput to the server"));
+    assert_eq!(reversed["server"]["congestion_control"], reversed["client"]["congestion_control"]);
+    assert_eq!(measure(&format!("latency {connect} --wait spin"))[0]["server"]["driver"], "poll");
+}
+
+#[test]
+fn a_piped_run_prints_lines_at_intervals_and_names_its_hosts() {
+    let ended = run("perf throughput --transport tcp --seconds 0.3 --interval 0.1");
+    assert!(
+        ended.stderr.lines().filter(|line| line.contains("records/s") && line.ends_with(" retr")).count()
+            >= 3
+    );
+    let text = ended.text();
+    assert!(text.contains("\nhost: ") && text.contains(" retransmits\n"), "{text}");
+}
+
+#[test]
+fn every_test_needs_only_the_servers_default_port() {
+    const UNSHARE: &str = "unshare --user --map-root-user --net --pid --fork --kill-child";
+    if shell(&format!("{UNSHARE} ip link set lo up")).end().code != Some(0) {
+        return eprintln!("skipped: this host allows no network namespace, or lacks `ip`");
+    }
+    // While the test runs, the namespace's only listening TCP socket must be the server's.
+    let script = r#"set -e; ip link set lo up; "$0" perf serve 2>/dev/null &
+        listening() { awk '$4 == "0A" { print $2 }' /proc/net/tcp; }
+        until [ -n "$(listening)" ]; do :; done
+        for test in latency "throughput --reverse"; do
+            "$0" perf $test --connect localhost --transport tcp --seconds 1 --interval 0.1 2>&1 | { read -r _; listening; cat; }
+        done"#;
+    let command = ["bash", "-o", "pipefail", "-c", script, env!("CARGO_BIN_EXE_tidegate")];
+    let mut unshare = std::process::Command::new("unshare");
+    let text = crate::support::spawn(unshare.args(UNSHARE.split(' ').skip(1)).args(command)).end().text();
+    assert_eq!(
+        Vec::from_iter(text.lines().filter(|line| line.starts_with("0100007F:"))),
+        ["0100007F:1CE8"; 2]
+    );
+    assert_eq!(text.matches("\nserver: ").count(), 2, "{text}");
 }

@@ -7,6 +7,9 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 pub const DEADLINE: Duration = Duration::from_secs(90);
 
 pub struct Process {
@@ -64,6 +67,23 @@ pub fn spawn(command: &mut Command) -> Process {
     }
 }
 
+/// Runs a shell script, in which `$0` is the command.
+pub fn shell(script: &str) -> Process {
+    spawn(Command::new("bash").args(["-o", "pipefail", "-c", script, env!("CARGO_BIN_EXE_tidegate")]))
+}
+
+/// Asks again until `check` gives something.
+pub fn eventually<T>(mut check: impl FnMut() -> Option<T>) -> T {
+    let deadline = Instant::now() + DEADLINE;
+    loop {
+        if let Some(found) = check() {
+            return found;
+        }
+        assert!(Instant::now() < deadline, "it never came about");
+        thread::yield_now();
+    }
+}
+
 pub fn run(arguments: &str) -> Ended {
     start(arguments).end()
 }
@@ -103,6 +123,14 @@ impl Process {
                 return rest.trim().into();
             }
         }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.pid() as i32), signal).unwrap();
     }
 
     pub fn end(mut self) -> Ended {

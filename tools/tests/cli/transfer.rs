@@ -39,7 +39,7 @@ fn a_line_is_not_held_back_and_a_cut_stream_fails() {
     assert_eq!(receiver.end().fails(1, "lost"), b"");
 }
 
-fn shares(options: &str, input: &str) -> Vec<String> {
+pub fn shares(options: &str, input: &str) -> Vec<String> {
     let address = shm_address();
     let sender = start(&format!("send --listen {address} --subpartitions 3 {options}")).fed(input);
     let receivers = [0, 1, 2].map(|i| start(&format!("recv {address} --subpartition {i}")));

@@ -1,0 +1,64 @@
+//! What a record is, and how a sender tells its receivers.
+
+use clap::ValueEnum;
+use tidegate::Event;
+
+const PREFIX: &str = "tidegate format ";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
+pub enum Format {
+    /// Ended by a newline
+    #[default]
+    Lines,
+    /// Ended by a NUL byte, as from `find -print0`
+    Nul,
+    /// A CSV row, with quotes and any line ending
+    Csv,
+    /// Any bytes, copied as they are
+    Raw,
+}
+
+impl Format {
+    /// What messages call one record.
+    pub fn noun(self) -> &'static str {
+        match self {
+            Self::Lines => "line",
+            Self::Nul | Self::Csv | Self::Raw => "record",
+        }
+    }
+}
+
+/// The shape of a sender's stream. Unless it is the default, it is each channel's first event.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Framing {
+    pub format: Format,
+    /// The channel's first record names the fields.
+    pub has_header: bool,
+}
+
+impl Framing {
+    pub fn event(self) -> Option<Event> {
+        let format = self.format.to_possible_value().expect("no format is hidden");
+        let text = format!("{PREFIX}{}{}", format.get_name(), if self.has_header { " header" } else { "" });
+        (self != Self::default()).then(|| Event::User(text.into()))
+    }
+
+    /// `None` for any other event.
+    pub fn of(event: &Event) -> Option<Self> {
+        let Event::User(payload) = event else { return None };
+        let mut words = str::from_utf8(payload).ok()?.strip_prefix(PREFIX)?.split(' ');
+        let format = Format::from_str(words.next()?, false).ok()?;
+        Some(Self { format, has_header: words.any(|word| word == "header") })
+    }
+}
+
+/// A record without its `\n`, `\r\n` or `\r`.
+pub fn without_line_ending(record: &[u8]) -> &[u8] {
+    let record = record.strip_suffix(b"\n").unwrap_or(record);
+    record.strip_suffix(b"\r").unwrap_or(record)
+}
+
+/// A header as it is compared with another.
+pub fn bare_header(record: &[u8]) -> &[u8] {
+    crate::units::without_bom(without_line_ending(record))
+}

@@ -1,0 +1,110 @@
+//! What `recv` knows of its senders, whether it prints or stores their records.
+
+use std::ops::Range;
+use std::task::Poll;
+
+use anyhow::{Result, ensure};
+use tidegate::{Item, Node, Position, Records};
+
+use super::args::RecvArgs;
+use super::lookout::Lookout;
+use crate::failure::{complain, describe};
+use crate::format::{Format, Framing, bare_header};
+
+/// How many events may come before a stored channel's framing, as in a recording.
+const MAX_EVENTS_BEFORE_FRAMING: usize = 1024;
+
+#[derive(Clone, Default)]
+struct Sender {
+    /// `None` until its event or the first record has come.
+    framing: Option<Framing>,
+    has_sent_records: bool,
+}
+
+pub struct Senders<'a> {
+    args: &'a RecvArgs,
+    node: &'a Node,
+    lookout: Lookout,
+    channels: Vec<Sender>,
+    /// The first header that came.
+    header: Option<Vec<u8>>,
+    /// What is left of `--count`.
+    pub wanted: u64,
+    /// The first sender's failure. It has been reported.
+    pub failure: Option<String>,
+}
+
+impl<'a> Senders<'a> {
+    pub fn new(args: &'a RecvArgs, node: &'a Node, lookout: Lookout) -> Self {
+        let (channels, wanted) =
+            (vec![Sender::default(); args.addresses.len()], args.count.unwrap_or(u64::MAX));
+        Self { args, node, lookout, channels, header: None, wanted, failure: None }
+    }
+
+    pub fn on_framing(&mut self, channel: usize, framing: Framing) -> Result<()> {
+        ensure!(
+            framing.format != Format::Raw || self.channels.len() == 1,
+            "{} sends raw bytes, which cannot be mixed with another sender's",
+            self.args.addresses[channel]
+        );
+        self.channels[channel].framing = Some(framing);
+        Ok(())
+    }
+
+    /// The framing of a channel that has brought records.
+    #[inline]
+    pub fn framing(&mut self, channel: usize) -> Result<Framing> {
+        if let Some(framing) = self.channels[channel].framing {
+            return Ok(framing);
+        }
+        let format =
+            if self.args.start() == Position::START { Format::Lines } else { self.first_format(channel)? };
+        let framing = Framing { format, has_header: false };
+        self.on_framing(channel, framing).map(|()| framing)
+    }
+
+    /// A channel that starts late has missed its framing, so this reads the stored channel's start too.
+    /// If that has been freed, the records are taken to be in the format that the user asked for.
+    #[cold]
+    fn first_format(&self, channel: usize) -> Result<Format> {
+        let args = self.args;
+        let mut gate =
+            self.node.gate().channel(&args.addresses[channel], &args.partition, args.subpartition).open()?;
+        for _ in 0..MAX_EVENTS_BEFORE_FRAMING {
+            match gate.next_timeout(args.timeout()) {
+                Poll::Ready(Ok(Some(Item::Event { event, .. }))) => match Framing::of(&event) {
+                    Some(framing) => return Ok(framing.format),
+                    None => continue,
+                },
+                Poll::Ready(Ok(_)) => return Ok(Format::Lines),
+                Poll::Ready(Err(_)) | Poll::Pending => break,
+            }
+        }
+        Ok(args.format.unwrap_or_default())
+    }
+
+    /// Which of `records` to pass on: not a header that another sender has brought, and none past `--count`.
+    pub fn select(&mut self, records: &Records<'_>) -> Result<Range<usize>> {
+        let (sender, mut start) = (&mut self.channels[records.channel()], 0);
+        let is_first = !std::mem::replace(&mut sender.has_sent_records, true);
+        if is_first && sender.framing.is_some_and(|framing| framing.has_header) {
+            let header = bare_header(records.iter().next().unwrap_or_default());
+            ensure!(self.header.as_ref().is_none_or(|first| first == header), "the senders' headers differ");
+            start = usize::from(self.header.replace(header.into()).is_some());
+        }
+        let count = self.wanted.min(records.len().saturating_sub(start) as u64);
+        self.wanted -= count;
+        Ok(start..start + count as usize)
+    }
+
+    /// One sender's failure is reported at once, and the others are still read.
+    pub fn on_error(&mut self, error: tidegate::Error) -> Result<()> {
+        let Some(channel) = error.channel() else { return Err(error.into()) };
+        let address = &self.args.addresses[channel];
+        let error = self.lookout.explain(error, channel, address, &self.args.partition);
+        let error = if self.channels.len() > 1 { error.context(format!("reading {address}")) } else { error };
+        complain(&error);
+        self.failure.get_or_insert_with(|| describe(&error));
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! What a record is, and the habits of the programs around `send` and `recv`.
+
+use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+
+use tidegate::KeyGroups;
+
+use crate::support::{DEADLINE, run, shell, shm_address, start};
+use crate::transfer::shares;
+
+fn transfer(send: &str, recv: &str, input: &[u8]) -> Vec<u8> {
+    let address = shm_address();
+    let sender = start(&format!("send --listen {address} {send}")).fed(input);
+    let output = run(&format!("recv {address} {recv}")).ok();
+    sender.end().ok();
+    output
+}
+
+#[test]
+fn raw_copies_any_bytes_and_recv_takes_the_senders_format_unless_told() {
+    let noise = Vec::from_iter((0..3_000_001u32).map(|at| (at.wrapping_mul(2_654_435_761) >> 24) as u8));
+    for input in [&noise[..], b"", b"no newline"] {
+        assert!(transfer("--format raw", "", input) == input);
+    }
+    assert_eq!(transfer("--format nul", "", b"a\nb\0c"), b"a\nb\0c\0");
+    assert_eq!(transfer("--format nul", "--format lines", b"a\0b\0"), b"a\nb\n");
+    assert_eq!(shares("--format raw --by broadcast", "a\nb"), ["a\nb"; 3]);
+    run(&format!("send --listen {} --format raw --subpartitions 2", shm_address())).fails(2, "broadcast");
+}
+
+#[test]
+fn csv_rows_go_by_their_key_as_they_were_written_and_each_receiver_gets_the_header() {
+    let groups = KeyGroups::new(3).unwrap();
+    for (bom, ending) in [("", "\n"), ("\u{feff}", "\r\n"), ("", "\r")] {
+        let header = format!("{bom}note,user{ending}");
+        let (mut input, mut expected) = (header.clone(), vec![header; 3]);
+        for number in 0..30 {
+            let key = format!("user, {}", number % 10);
+            let row = format!("\"a \"\"{number}\"\",{ending}b\",\"{key}\"{ending}");
+            expected[groups.subpartition(&*key)] += &row;
+            input += &row;
+        }
+        expected[groups.subpartition("")] += ending;
+        assert_eq!(shares("--format csv --by key --key-field user", &(input + ending)), expected);
+    }
+}
+
+#[test]
+fn a_keyed_send_takes_a_blank_line_and_refuses_utf_16() {
+    let shares = shares(r"--by key --key-field 2 --delimiter \t", "\n");
+    assert_eq!(shares[KeyGroups::new(3).unwrap().subpartition("")], "\n");
+    for mark in [b"\xff\xfe", b"\xfe\xff"] {
+        let sender = start(&format!("send --listen {} --by key", shm_address()));
+        sender.fed([&mark[..], b"a\0\n\0"].concat()).end().fails(1, "UTF-16");
+    }
+}
+
+#[test]
+fn several_files_follow_one_another_with_one_header() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = [("a", "id\r\n1"), ("b", "\u{feff}id\n2\n"), ("other", "name\n3\n")].map(|(name, text)| {
+        std::fs::write(folder.path().join(name), text).unwrap();
+        folder.path().join(name).display().to_string()
+    });
+    assert_eq!(
+        transfer(&format!("--format csv --header {}", files[..2].join(" ")), "", b""),
+        b"id\r\n1\n2\n"
+    );
+    run(&format!("send --listen {} --header {}", shm_address(), files.join(" "))).fails(1, "header differs");
+}
+
+#[test]
+fn count_and_a_closed_pipe_end_recv_without_an_error() {
+    assert_eq!(transfer("", "--count 2 --timeout 0", b"a\nb\n"), b"a\nb\n");
+    for recv in ["--count 1", "| head -1"] {
+        let address = shm_address();
+        let sender = start(&format!("send --listen {address}")).fed("line\n".repeat(3_000_000));
+        let receiver = shell(&format!("\"$0\" recv {address} {recv}")).end();
+        assert_eq!(receiver.stderr, "");
+        assert_eq!(receiver.text(), "line\n");
+        sender.end().fails(1, "stopped before the end");
+    }
+}
+
+#[test]
+fn a_wrong_partition_is_answered_with_the_real_names() {
+    let sender = start("send --listen :0 --partition clicks");
+    let port = sender.address().strip_prefix("127.0.0.1:").unwrap().to_owned();
+    run(&format!("recv {port} --partition clocks --timeout 0")).fails(1, "only [\"clicks\"]");
+}
+
+#[test]
+fn non_blocking_input_and_output_lose_nothing() {
+    let non_blocking = || {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        theirs.set_nonblocking(true).unwrap();
+        ours.set_read_timeout(Some(DEADLINE)).unwrap();
+        (ours, OwnedFd::from(theirs))
+    };
+    let (address, (mut input, stdin), (mut output, stdout)) = (shm_address(), non_blocking(), non_blocking());
+    let command = || Command::new(env!("CARGO_BIN_EXE_tidegate"));
+    let mut sender = command().args(["send", "--listen", &address]).stdin(stdin).spawn().unwrap();
+    let mut receiver = command().args(["recv", &address]).stdout(stdout).spawn().unwrap();
+    // The first line is through before the rest is written, so the sender has met an empty input.
+    let (mut first, rest, mut got) = ([0; 2], "a line\n".repeat(200_000), String::new());
+    input.write_all(b"a\n").unwrap();
+    output.read_exact(&mut first).unwrap();
+    // Nothing is read meanwhile, so the receiver meets a full output.
+    input.write_all(rest.as_bytes()).unwrap();
+    drop(input);
+    output.read_to_string(&mut got).unwrap();
+    assert!(got == rest && sender.wait().unwrap().success() && receiver.wait().unwrap().success());
+}

@@ -1,0 +1,120 @@
+//! `send --store`, `recv --store` and `serve`.
+
+use std::io::Write;
+use std::path::Path;
+
+use nix::sys::signal::Signal;
+use tempfile::tempdir;
+use tidegate::{Barrier, Event, Message, Node, Record};
+
+use crate::support::{Process, run, shm_address, start};
+
+fn serve(folder: &Path) -> (Process, String) {
+    let server = start(&format!("serve {} --listen :0", folder.display()));
+    let address = server.address();
+    (server, address)
+}
+
+#[test]
+fn a_stored_stream_is_read_again_and_from_any_record_after_its_sender_has_gone() {
+    let folder = tempdir().unwrap();
+    let send = format!("send --store {} --format csv --header --compress lz4", folder.path().display());
+    start(&send).fed("old\n").end().ok();
+    start(&send).end().fails(1, "--replace");
+    start(&format!("{send} --replace")).fed("id\r\n\"1\n\"\r\n2\r\n").end().ok();
+
+    let (server, address) = serve(folder.path());
+    for address in [address.clone(), format!("tcp://{address}")] {
+        assert_eq!(run(&format!("recv {address}")).text(), "id\r\n\"1\n\"\r\n2\r\n");
+        assert_eq!(run(&format!("recv {address} --skip 2")).text(), "2\r\n");
+        assert_eq!(run(&format!("recv {address} --skip 3")).text(), "");
+        run(&format!("recv {address} --skip 4")).fails(1, "3 records");
+    }
+    run(&format!("recv {address} --partition other")).fails(1, "only [\"lines\"]");
+    assert!(run(&format!("stat {address}")).text().contains("stored \"lines\": complete"));
+    assert!(
+        run(&format!("stat {address} --prometheus"))
+            .text()
+            .contains("tidegate_stored_files{partition=\"lines\"} 1")
+    );
+    server.signal(Signal::SIGTERM);
+    server.end().ok();
+}
+
+#[test]
+fn a_sender_that_stores_and_listens_serves_while_it_writes_and_afterwards() {
+    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let mut sender = start(&format!("send --store {} --listen {address}", folder.path().display()));
+    let (receiver, mut input) = (start(&format!("recv {address}")), sender.input());
+    input.write_all(b"a\n").unwrap();
+    assert_eq!(receiver.line(), "a\n");
+    drop(input);
+    receiver.end().ok();
+    assert_eq!(run(&format!("recv {address}")).text(), "a\n");
+}
+
+#[test]
+fn a_quota_is_an_error_and_a_stream_that_keeps_its_end_is_read_from_its_oldest_record() {
+    let (folder, lines) =
+        (tempdir().unwrap(), String::from_iter((0..2_000_000).map(|number| format!("{number}\n"))));
+    let send = format!("send --store {} --replace", folder.path().display());
+    start(&format!("{send} --quota 2MiB")).fed(&*lines).end().fails(1, "--quota");
+    start(&format!("{send} --keep 2MiB")).fed(&*lines).end().ok();
+    let (_server, address) = serve(folder.path());
+    run(&format!("recv {address}")).fails(1, "oldest");
+    let kept = run(&format!("recv {address} --from oldest")).text();
+    assert!(kept.len() > 1 << 20 && lines.ends_with(&format!("\n{kept}")));
+}
+
+fn messages(node: &Node, address: &str) -> Vec<Message> {
+    let mut gate = node.gate().channel(address, "lines", 0).open().unwrap();
+    std::iter::from_fn(|| gate.next_message().unwrap()).collect()
+}
+
+#[test]
+fn a_recording_replays_records_timestamps_and_events() {
+    let (folder, live) = (tempdir().unwrap(), shm_address());
+    let node = Node::builder().listen(&live).start().unwrap();
+    let produce = || {
+        let mut partition = node.partition("lines").open().unwrap();
+        partition.emit(&Event::Watermark(1)).unwrap();
+        partition.write(0, Record::new(b"timed").with_timestamp(5)).unwrap();
+        partition.emit(&Event::Barrier(Barrier::new(7, 9).with_payload("where"))).unwrap();
+        partition.write(0, b"after").unwrap();
+        partition.emit(&Event::User("own".into())).unwrap();
+        partition.finish()
+    };
+    let finish = produce();
+    let expected = messages(&node, &live);
+    finish.wait().unwrap();
+
+    let finish = produce();
+    assert_eq!(run(&format!("recv {live} --store {}", folder.path().display())).ok(), b"");
+    finish.wait().unwrap();
+    let (_server, replay) = serve(folder.path());
+    assert_eq!(messages(&node, &replay), expected);
+    assert_eq!(run(&format!("recv {replay} --from barrier:7")).text(), "after\n");
+}
+
+#[test]
+fn a_recording_of_several_senders_is_one_stream_and_keeps_a_failure() {
+    let (folder, addresses) = (tempdir().unwrap(), [shm_address(), shm_address()]);
+    let _whole = start(&format!("send --listen {} --header", addresses[0])).fed("id\n1\n");
+    let _failing =
+        start(&format!("send --listen {} --header --max-record 5", addresses[1])).fed("id\n1\ntoo long\n");
+    run(&format!("recv {} --store {}", addresses.join(" "), folder.path().display())).fails(1, "line 3");
+    let (_server, replay) = serve(folder.path());
+    assert_eq!(run(&format!("recv {replay}")).fails(1, "line 3"), b"id\n1\n1\n");
+}
+
+#[test]
+fn what_cannot_be_served_is_named() {
+    let folder = tempdir().unwrap();
+    run(&format!("serve {} --listen :0", folder.path().display())).fails(1, "no stored partition");
+    run(&format!("serve {}/missing --listen :0", folder.path().display())).fails(1, "missing");
+    run("send").fails(2, "--listen");
+    let sender = start("send --listen :0").fed("a\nb\n");
+    let address = sender.address();
+    run(&format!("recv {address} --skip 1")).fails(1, "not stored");
+    assert_eq!(run(&format!("recv {address}")).text(), "a\nb\n");
+}
