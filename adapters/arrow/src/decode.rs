@@ -18,7 +18,7 @@ const CONTINUATION_MARKER: [u8; 4] = [0xff; 4];
 
 /// Decodes one channel's records.
 #[derive(Default)]
-pub(crate) struct Decoder {
+pub struct Decoder {
     stream: Option<IpcStream>,
 }
 
@@ -31,7 +31,7 @@ struct IpcStream {
 
 impl Decoder {
     /// Checks every offset, key and string of `record`, and copies none of them.
-    pub(crate) fn decode(&mut self, record: &Buffer) -> Result<RecordBatch, ArrowError> {
+    pub fn decode(&mut self, record: &Buffer) -> Result<RecordBatch, ArrowError> {
         // Arrow answers some malformed messages with a panic.
         catch_unwind(AssertUnwindSafe(|| self.decode_messages(record)))
             .unwrap_or_else(|_| Err(malformed("a message contradicts itself or its schema")))

@@ -16,7 +16,7 @@ use arrow::ipc::writer::{DictionaryTracker, IpcDataGenerator, IpcWriteOptions, S
 use crate::trim::Trimmer;
 
 /// The schema and the dictionaries that one subpartition's reader already has.
-pub(crate) struct Encoder {
+pub struct Encoder {
     schema: SchemaRef,
     stream: StreamEncoder,
     trimmer: Trimmer,
@@ -27,7 +27,7 @@ impl Encoder {
     ///
     /// The buffers share the batch's memory. The returned encoder assumes that the reader gets
     /// them, so it must be dropped if they are not written.
-    pub(crate) fn encode(
+    pub fn encode(
         previous: Option<Self>,
         batch: &RecordBatch,
     ) -> Result<(Self, Vec<Buffer>), ArrowError> {

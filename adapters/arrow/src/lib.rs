@@ -34,6 +34,8 @@ mod trim;
 mod views;
 mod writer;
 
+pub use decode::Decoder;
+pub use encode::Encoder;
 pub use reader::{BatchReader, Received};
 pub use writer::BatchWriter;
 

@@ -1,0 +1,42 @@
+//! `tidegate._native`: the calls that must be fast, or that need Rust.
+//!
+//! The package's public classes, in `python/tidegate`, derive from these. They add the keywords, the
+//! context managers and asyncio. No thread of a node ever runs Python or takes the GIL.
+#![deny(unsafe_code)]
+
+mod arrow;
+mod buffer;
+mod capsule;
+mod error;
+mod event;
+mod finish;
+mod gate;
+mod input;
+mod node;
+mod partition;
+mod pending;
+mod reading;
+mod settings;
+mod slot;
+mod stored;
+mod wait;
+mod writer;
+
+use pyo3::prelude::*;
+
+// Borrowed buffers and the slots rely on the GIL.
+#[pymodule(gil_used = true)]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<arrow::ArrowBatch>()?;
+    module.add_class::<arrow::ArrowSource>()?;
+    module.add_class::<finish::Finish>()?;
+    module.add_class::<gate::ArrowStream>()?;
+    module.add_class::<gate::Gate>()?;
+    module.add_class::<input::Input>()?;
+    module.add_class::<node::Certificates>()?;
+    module.add_class::<node::Node>()?;
+    module.add_class::<partition::Partition>()?;
+    module.add_class::<stored::StoredPartition>()?;
+    module.add_class::<pending::PendingWrite>()
+}

@@ -1,0 +1,167 @@
+//! A partition with the state of its Arrow streams, and its blocking writes.
+
+use std::collections::HashMap;
+
+use arrow_array::RecordBatch;
+use arrow_buffer::Buffer;
+use arrow_schema::ArrowError;
+use pyo3::exceptions::{PyOverflowError, PyTypeError};
+use pyo3::prelude::*;
+use pyo3::types::{PyByteArray, PyMemoryView};
+use tidegate::{Destination, Element, ErrorKind, Record};
+use tidegate_arrow::Encoder;
+
+use crate::buffer::{Payload, fill_claim};
+use crate::error::{exception, invalid};
+use crate::event::classes;
+use crate::wait::Waiting;
+
+const NO_ROOM: &str = "the consumer made no room";
+
+/// A subpartition's number, or a `tidegate.Destination`.
+pub(crate) struct To(pub(crate) Destination);
+
+impl FromPyObject<'_, '_> for To {
+    type Error = PyErr;
+
+    #[inline]
+    fn extract(to: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let py = to.py();
+        let error = match to.extract::<usize>() {
+            Ok(subpartition) => return Ok(Self(subpartition.into())),
+            Err(error) => error,
+        };
+        if error.is_instance_of::<PyOverflowError>(py) {
+            Err(invalid(py, format_args!("there is no subpartition {}", *to)))
+        } else if to.is(classes(py)?.getattr("ALL")?) {
+            Ok(Self(Destination::All))
+        } else if to.is(classes(py)?.getattr("ROUND_ROBIN")?) {
+            Ok(Self(Destination::RoundRobin))
+        } else {
+            Err(PyTypeError::new_err("expected a subpartition's number, tidegate.ALL or tidegate.ROUND_ROBIN"))
+        }
+    }
+}
+
+#[inline]
+pub(crate) fn record(bytes: &[u8], timestamp: Option<i64>) -> Record<'_> {
+    timestamp.into_iter().fold(Record::new(bytes), Record::with_timestamp)
+}
+
+pub(crate) fn cannot_encode(py: Python<'_>, error: &ArrowError) -> PyErr {
+    exception(py, "Codec", format_args!("cannot encode the batch: {error}"), None)
+}
+
+/// A batch as the parts of a record.
+pub(crate) struct EncodedBatch {
+    encoder: Encoder,
+    buffers: Vec<Buffer>,
+}
+
+impl EncodedBatch {
+    pub(crate) fn parts(&self) -> Vec<&[u8]> {
+        self.buffers.iter().map(Buffer::as_slice).collect()
+    }
+}
+
+pub(crate) struct Writer {
+    pub(crate) partition: tidegate::Partition,
+    /// What each subpartition's reader has been told of schemas and dictionaries. An encoder is out of
+    /// the map while its record is being written, so after a failure the next batch repeats them.
+    encoders: HashMap<usize, Encoder>,
+}
+
+impl Writer {
+    pub(crate) fn new(partition: tidegate::Partition) -> Self {
+        Self { partition, encoders: HashMap::new() }
+    }
+
+    /// Writes `element`, which has `bytes`.
+    #[inline]
+    pub(crate) fn send(
+        &mut self,
+        py: Python<'_>,
+        to: Destination,
+        element: Element<'_>,
+        bytes: usize,
+        waiting: &mut Waiting,
+    ) -> PyResult<()> {
+        let mut sending = self.partition.send(to, element);
+        waiting.begin(bytes);
+        waiting.repeat(py, NO_ROOM, |time| sending.wait_timeout(time))
+    }
+
+    #[inline]
+    pub(crate) fn write(
+        &mut self,
+        to: Destination,
+        data: &Bound<'_, PyAny>,
+        timestamp: Option<i64>,
+        waiting: &mut Waiting,
+    ) -> PyResult<()> {
+        let payload = Payload::new(data)?;
+        let bytes = payload.as_slice();
+        self.send(data.py(), to, record(bytes, timestamp).into(), bytes.len(), waiting)
+    }
+
+    pub(crate) fn write_with(
+        &mut self,
+        subpartition: usize,
+        size: usize,
+        fill: &Bound<'_, PyAny>,
+        waiting: &mut Waiting,
+    ) -> PyResult<()> {
+        let py = fill.py();
+        let copy = loop {
+            let partition = &mut self.partition;
+            match waiting.attempt(py, move |time| partition.reserve_timeout(subpartition, size, time)) {
+                Ok(claim) if claim.can_detach() => break fill_claim(claim, fill)?,
+                Ok(_) => break Some(fill_on_heap(size, fill)?),
+                Err(error) if error.kind() == ErrorKind::RecordTooLarge && i32::try_from(size).is_ok() => {
+                    break Some(fill_on_heap(size, fill)?);
+                }
+                Err(error) => waiting.go_on_after(py, NO_ROOM, &error)?,
+            }
+        };
+        copy.map_or(Ok(()), |copy| self.write(subpartition.into(), &copy, None, waiting))
+    }
+
+    pub(crate) fn write_batch(
+        &mut self,
+        py: Python<'_>,
+        to: Destination,
+        batch: &RecordBatch,
+        waiting: &mut Waiting,
+    ) -> PyResult<()> {
+        let encoded = self.encode(to, batch).map_err(|error| cannot_encode(py, &error))?;
+        let parts = encoded.parts();
+        let bytes = parts.iter().map(|part| part.len()).sum();
+        self.send(py, to, Record::vectored(&parts).into(), bytes, waiting)?;
+        self.note_written(to, encoded);
+        Ok(())
+    }
+
+    /// A batch for more than one known subpartition starts a new stream, which any reader can decode.
+    pub(crate) fn encode(&mut self, to: Destination, batch: &RecordBatch) -> Result<EncodedBatch, ArrowError> {
+        let previous = if let Destination::Subpartition(subpartition) = to {
+            self.encoders.remove(&subpartition)
+        } else {
+            self.encoders.clear();
+            None
+        };
+        Encoder::encode(previous, batch).map(|(encoder, buffers)| EncodedBatch { encoder, buffers })
+    }
+
+    pub(crate) fn note_written(&mut self, to: Destination, encoded: EncodedBatch) {
+        if let Destination::Subpartition(subpartition) = to {
+            self.encoders.insert(subpartition, encoded.encoder);
+        }
+    }
+}
+
+/// Has `fill` make a record outside the pool.
+fn fill_on_heap<'py>(size: usize, fill: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    let record = PyByteArray::new_with(fill.py(), size, |_| Ok(()))?.into_any();
+    fill.call1((PyMemoryView::from(&record)?,))?;
+    Ok(record)
+}
