@@ -179,9 +179,9 @@ impl Partition {
         Ok(())
     }
 
-    /// Whether `overdraft_bytes` can be written now without waiting.
-    fn has_room(&self, py: Python<'_>) -> PyResult<bool> {
-        self.slot.lock(py)?.partition.has_room().or_raise(py)
+    /// Whether `overdraft_bytes` can be written to `subpartition` now without waiting.
+    fn has_room(&self, py: Python<'_>, subpartition: usize) -> PyResult<bool> {
+        Ok(self.slot.lock(py)?.partition.has_room(subpartition))
     }
 
     fn _metrics(&self, py: Python<'_>) -> PyResult<String> {
