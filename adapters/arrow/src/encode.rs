@@ -27,10 +27,7 @@ impl Encoder {
     ///
     /// The buffers share the batch's memory. The returned encoder assumes that the reader gets
     /// them, so it must be dropped if they are not written.
-    pub fn encode(
-        previous: Option<Self>,
-        batch: &RecordBatch,
-    ) -> Result<(Self, Vec<Buffer>), ArrowError> {
+    pub fn encode(previous: Option<Self>, batch: &RecordBatch) -> Result<(Self, Vec<Buffer>), ArrowError> {
         let mut encoder = match previous {
             Some(encoder) if encoder.schema == *batch.schema_ref() => encoder,
             _ => Self::new(batch.schema())?,

@@ -36,10 +36,15 @@ impl ArrowBatch {
 /// A struct's fields become the columns. Any other array becomes the only column.
 fn to_batch(field: Field, array: ArrayRef) -> Result<RecordBatch, ArrowError> {
     let Some(rows) = array.as_struct_opt() else {
-        return RecordBatch::try_new(Arc::new(Schema::new([Arc::new(field.with_nullable(true))])), vec![array]);
+        return RecordBatch::try_new(
+            Arc::new(Schema::new([Arc::new(field.with_nullable(true))])),
+            vec![array],
+        );
     };
     if rows.null_count() > 0 {
-        return Err(ArrowError::InvalidArgumentError("a batch has no null rows; make the struct a column".into()));
+        return Err(ArrowError::InvalidArgumentError(
+            "a batch has no null rows; make the struct a column".into(),
+        ));
     }
     let schema = Schema::new_with_metadata(rows.fields().clone(), field.metadata().clone());
     let options = RecordBatchOptions::new().with_row_count(Some(rows.len()));
@@ -80,7 +85,9 @@ impl ArrowSource {
             source.stream = Some(ImportedStream::new(&export.call0()?.cast_into()?)?);
         } else {
             let name = data.get_type().name()?;
-            return Err(PyTypeError::new_err(format!("{name} has no __arrow_c_array__ or __arrow_c_stream__")));
+            return Err(PyTypeError::new_err(format!(
+                "{name} has no __arrow_c_array__ or __arrow_c_stream__"
+            )));
         }
         Ok(source)
     }

@@ -43,7 +43,9 @@ impl Payload {
     #[inline]
     pub(crate) fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         match object.cast_exact::<PyBytes>() {
-            Ok(bytes) => Ok(Self { bytes: bytes.as_bytes(), _owner: Owner::Bytes { _object: bytes.clone().unbind() } }),
+            Ok(bytes) => {
+                Ok(Self { bytes: bytes.as_bytes(), _owner: Owner::Bytes { _object: bytes.clone().unbind() } })
+            }
             Err(_) => Self::exported_by(object),
         }
     }
@@ -104,9 +106,13 @@ struct RecordMemory {
 }
 
 enum Backing {
-    Kept { _bytes: Bytes },
+    Kept {
+        _bytes: Bytes,
+    },
     /// The claim is with [`fill_claim`], which detaches it into the cell if this object outlives the fill.
-    Claimed { _cell: Arc<OnceLock<DetachedClaim>> },
+    Claimed {
+        _cell: Arc<OnceLock<DetachedClaim>>,
+    },
 }
 
 // SAFETY: the backing keeps the bytes valid on any thread, and Rust never reads them through this pointer.
@@ -136,7 +142,8 @@ impl RecordMemory {
 
 /// A read-only `memoryview` that keeps `record` alive.
 pub(crate) fn view_of(py: Python<'_>, record: Bytes) -> PyResult<Bound<'_, PyAny>> {
-    RecordMemory { bytes: NonNull::from(&record[..]), backing: Backing::Kept { _bytes: record } }.into_view(py)
+    RecordMemory { bytes: NonNull::from(&record[..]), backing: Backing::Kept { _bytes: record } }
+        .into_view(py)
 }
 
 /// Calls `fill` with a writable `memoryview` of `claim`, and commits the claim unless `fill` raises.
@@ -149,7 +156,10 @@ pub(crate) fn fill_claim<'py>(
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
     assert!(claim.can_detach(), "the memory could not be kept valid");
     let cell = Arc::new(OnceLock::new());
-    let memory = RecordMemory { bytes: NonNull::from(&mut claim[..]), backing: Backing::Claimed { _cell: cell.clone() } };
+    let memory = RecordMemory {
+        bytes: NonNull::from(&mut claim[..]),
+        backing: Backing::Claimed { _cell: cell.clone() },
+    };
     let filled = memory.into_view(fill.py()).and_then(|view| fill.call1((view,)).map(drop));
     if Arc::strong_count(&cell) == 1 {
         return filled.map(|()| claim.commit()).map(|()| None);

@@ -22,13 +22,19 @@ pub(crate) fn codec_error(py: Python<'_>, error: &ArrowError) -> PyErr {
     exception(py, "Codec", error, None)
 }
 
-pub(crate) fn export_batch<'py>(py: Python<'py>, batch: &RecordBatch) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
+pub(crate) fn export_batch<'py>(
+    py: Python<'py>,
+    batch: &RecordBatch,
+) -> PyResult<(Capsule<'py>, Capsule<'py>)> {
     let schema = FFI_ArrowSchema::try_from(&**batch.schema_ref()).map_err(|error| codec_error(py, &error))?;
     let array = FFI_ArrowArray::new(&StructArray::from(batch.clone()).into_data());
     Ok((PyCapsule::new_with_value(py, schema, SCHEMA)?, PyCapsule::new_with_value(py, array, ARRAY)?))
 }
 
-pub(crate) fn export_stream(py: Python<'_>, batches: impl RecordBatchReader + Send + 'static) -> PyResult<Capsule<'_>> {
+pub(crate) fn export_stream(
+    py: Python<'_>,
+    batches: impl RecordBatchReader + Send + 'static,
+) -> PyResult<Capsule<'_>> {
     PyCapsule::new_with_value(py, FFI_ArrowArrayStream::new(Box::new(batches)), STREAM)
 }
 
@@ -41,7 +47,9 @@ pub(crate) fn import_array(schema: &Capsule<'_>, array: &Capsule<'_>) -> PyResul
     let py = schema.py();
     let (schema, array) = (schema.pointer_checked(Some(SCHEMA))?, array.pointer_checked(Some(ARRAY))?);
     // SAFETY: capsules of these names hold these structures. The array is moved out, as the interface asks.
-    let (schema, array) = unsafe { (schema.cast::<FFI_ArrowSchema>().as_ref(), FFI_ArrowArray::from_raw(array.cast().as_ptr())) };
+    let (schema, array) = unsafe {
+        (schema.cast::<FFI_ArrowSchema>().as_ref(), FFI_ArrowArray::from_raw(array.cast().as_ptr()))
+    };
     let import = || {
         if array.is_released() {
             return Err(released());
@@ -66,7 +74,8 @@ unsafe impl Sync for ImportedStream {}
 impl ImportedStream {
     pub(crate) fn new(capsule: &Capsule<'_>) -> PyResult<Self> {
         // SAFETY: a capsule of this name holds this structure, which is moved out, as the interface asks.
-        let stream = unsafe { FFI_ArrowArrayStream::from_raw(capsule.pointer_checked(Some(STREAM))?.cast().as_ptr()) };
+        let stream =
+            unsafe { FFI_ArrowArrayStream::from_raw(capsule.pointer_checked(Some(STREAM))?.cast().as_ptr()) };
         Ok(Self { stream, field: None })
     }
 
@@ -102,7 +111,8 @@ impl ImportedStream {
         }
         // SAFETY: the last call failed, and its message is null or a C string that lasts until the next.
         let message = unsafe {
-            let text = self.stream.get_last_error.map(|get| get(&mut self.stream)).filter(|text| !text.is_null());
+            let text =
+                self.stream.get_last_error.map(|get| get(&mut self.stream)).filter(|text| !text.is_null());
             text.map(|text| CStr::from_ptr(text).to_string_lossy().into_owned())
         };
         let message = message.unwrap_or_else(|| std::io::Error::from_raw_os_error(code).to_string());

@@ -49,12 +49,20 @@ impl Reader {
 
     fn view<'py>(&mut self, py: Python<'py>, mut caller: Caller) -> Read<Object<'py>> {
         caller.read(py, &mut self.gate, |item| match item {
-            Item::Records(records) => take_first(records, |records, record| view_of(py, records.keep(record))),
+            Item::Records(records) => {
+                take_first(records, |records, record| view_of(py, records.keep(record)))
+            }
             _ => Ok(None),
         })
     }
 
-    fn run<'py>(&mut self, py: Python<'py>, mut caller: Caller, max_records: usize, events: bool) -> Read<Object<'py>> {
+    fn run<'py>(
+        &mut self,
+        py: Python<'py>,
+        mut caller: Caller,
+        max_records: usize,
+        events: bool,
+    ) -> Read<Object<'py>> {
         check_limit(py, max_records)?;
         caller.read(py, &mut self.gate, |item| match item {
             Item::Records(records) => take_run(py, records, max_records),
@@ -68,7 +76,9 @@ impl Reader {
             return Ok(Poll::Ready(Some(batch)));
         }
         let read = caller.read(py, &mut self.gate, |item| match item {
-            Item::Records(records) => take_first(records, |records, record| Ok((records.channel(), records.keep(record)))),
+            Item::Records(records) => {
+                take_first(records, |records, record| Ok((records.channel(), records.keep(record))))
+            }
             Item::Event { channel, event: Event::End } => {
                 self.decoders.remove(&channel);
                 Ok(None)
@@ -140,13 +150,23 @@ impl Gate {
 
     /// Like `read`, but from 1 to `max_records` records of one channel, as `Records`.
     #[pyo3(signature = (max_records=1024, timeout=None))]
-    fn read_many<'py>(&self, py: Python<'py>, max_records: usize, timeout: Option<Seconds>) -> PyResult<Option<Object<'py>>> {
+    fn read_many<'py>(
+        &self,
+        py: Python<'py>,
+        max_records: usize,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Option<Object<'py>>> {
         self.slot.lock(py)?.run(py, Caller::thread(timeout), max_records, false).map(ready)
     }
 
     /// Like `read_many`, but an event is returned in its place among the records.
     #[pyo3(signature = (max_records=1024, timeout=None))]
-    fn read_item<'py>(&self, py: Python<'py>, max_records: usize, timeout: Option<Seconds>) -> PyResult<Option<Object<'py>>> {
+    fn read_item<'py>(
+        &self,
+        py: Python<'py>,
+        max_records: usize,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Option<Object<'py>>> {
         self.slot.lock(py)?.run(py, Caller::thread(timeout), max_records, true).map(ready)
     }
 
@@ -178,7 +198,10 @@ impl Gate {
     fn position(&self, py: Python<'_>, channel: usize) -> PyResult<Option<String>> {
         let reader = self.slot.lock(py)?;
         if reader.peeked.is_some() {
-            return Err(invalid(py, "a batch was read for the stream's schema, and the position lies beyond it"));
+            return Err(invalid(
+                py,
+                "a batch was read for the stream's schema, and the position lies beyond it",
+            ));
         }
         Ok(reader.gate.position(channel).map(|position| position.to_string()))
     }
@@ -211,7 +234,12 @@ impl Gate {
         poll_slot(py, &self.slot, |reader, caller| reader.view(py, caller))
     }
 
-    fn _poll_run<'py>(&self, py: Python<'py>, max_records: usize, events: bool) -> PyResult<Option<Object<'py>>> {
+    fn _poll_run<'py>(
+        &self,
+        py: Python<'py>,
+        max_records: usize,
+        events: bool,
+    ) -> PyResult<Option<Object<'py>>> {
         poll_slot(py, &self.slot, |reader, caller| reader.run(py, caller, max_records, events))
     }
 

@@ -23,11 +23,16 @@ const MODES: [(&str, CheckpointMode); 3] = [
 ];
 
 /// Reads the keywords before the gate is taken, so that a wrong one leaves the gate as it was.
-fn configure(py: Python<'_>, settings: &Settings<'_>) -> PyResult<impl FnOnce(InputBuilder) -> InputBuilder + use<>> {
+fn configure(
+    py: Python<'_>,
+    settings: &Settings<'_>,
+) -> PyResult<impl FnOnce(InputBuilder) -> InputBuilder + use<>> {
     let time = |name| settings.get::<Seconds>(name).map(|time| time.map(|seconds| seconds.0));
-    let (timeout, aligned_first, debloat) = (time("alignment_timeout")?, time("aligned_first")?, time("debloat")?);
+    let (timeout, aligned_first, debloat) =
+        (time("alignment_timeout")?, time("aligned_first")?, time("debloat")?);
     let (mode, consumers) = (settings.choice("mode", &MODES)?, settings.get("consumers")?);
-    let (max_state_bytes, first_barrier_id) = (settings.get("max_state_bytes")?, settings.get("partial_restart")?);
+    let (max_state_bytes, first_barrier_id) =
+        (settings.get("max_state_bytes")?, settings.get("partial_restart")?);
     let state = settings.get::<PyBackedBytes>("restore")?;
     let state = state.map(|bytes| copying(py, bytes.len(), || InputState::from_bytes(&bytes)));
     let state = state.transpose().or_raise(py)?;
@@ -70,9 +75,11 @@ impl Input {
         let configure = configure(py, &settings)?;
         let taken = gate.slot.take(py, "belongs to an Input")?.gate;
         match configure(tidegate::Input::builder(taken)).try_open() {
-            Ok(input) => {
-                Ok(Self { handle: input.handle(), slot: Slot::new("input", input), _node: gate.node.clone_ref(py) })
-            }
+            Ok(input) => Ok(Self {
+                handle: input.handle(),
+                slot: Slot::new("input", input),
+                _node: gate.node.clone_ref(py),
+            }),
             Err(refused) => {
                 let error = refused.error().clone();
                 gate.slot.put_back(Reader::new(refused.into_builder().into_gate()));
@@ -83,7 +90,12 @@ impl Input {
 
     /// Up to `max_records` records of one channel as `Records`, or an event. None at the end.
     #[pyo3(signature = (max_records=1024, timeout=None))]
-    fn read_item<'py>(&self, py: Python<'py>, max_records: usize, timeout: Option<Seconds>) -> PyResult<Option<Object<'py>>> {
+    fn read_item<'py>(
+        &self,
+        py: Python<'py>,
+        max_records: usize,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Option<Object<'py>>> {
         read(py, &mut *self.slot.lock(py)?, Caller::thread(timeout), max_records).map(ready)
     }
 

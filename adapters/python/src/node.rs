@@ -91,7 +91,8 @@ impl Node {
     #[pyo3(signature = (address, timeout=None))]
     fn connect(&self, py: Python<'_>, address: String, timeout: Option<Seconds>) -> PyResult<String> {
         let node = self.0.clone();
-        Waiting::new(timeout).on_thread(py, "the node did not answer", move || Ok(node.connect(address.as_str())?.to_string()))
+        Waiting::new(timeout)
+            .on_thread(py, "the node did not answer", move || Ok(node.connect(address.as_str())?.to_string()))
     }
 
     fn _serve(&self, py: Python<'_>, folder: PathBuf) -> PyResult<Vec<String>> {

@@ -110,13 +110,23 @@ impl Partition {
 
     /// Writes one record for every consumer.
     #[pyo3(signature = (data, *, timestamp=None, timeout=None))]
-    fn broadcast(&self, data: &Bound<'_, PyAny>, timestamp: Option<i64>, timeout: Option<Seconds>) -> PyResult<()> {
+    fn broadcast(
+        &self,
+        data: &Bound<'_, PyAny>,
+        timestamp: Option<i64>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<()> {
         self.write(To(Destination::All), data, timestamp, timeout)
     }
 
     /// Writes each buffer of `records`. If that fails, the exception's `written` counts those that went.
     #[pyo3(signature = (subpartition, records, *, timeout=None))]
-    fn write_many(&self, subpartition: To, records: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+    fn write_many(
+        &self,
+        subpartition: To,
+        records: &Bound<'_, PyAny>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<()> {
         let (py, mut waiting) = (records.py(), Waiting::new(timeout));
         for (written, data) in records.try_iter()?.enumerate() {
             // The slot is free while the iterator runs, so a generator may use the partition too.
@@ -151,7 +161,12 @@ impl Partition {
     ///
     /// If that fails, the exception's `written` counts the batches that went.
     #[pyo3(signature = (subpartition, data, *, timeout=None))]
-    fn write_arrow(&self, subpartition: To, data: &Bound<'_, PyAny>, timeout: Option<Seconds>) -> PyResult<()> {
+    fn write_arrow(
+        &self,
+        subpartition: To,
+        data: &Bound<'_, PyAny>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<()> {
         let (py, mut waiting) = (data.py(), Waiting::new(timeout));
         let (mut source, mut written) = (crate::arrow::ArrowSource::new(data)?, 0);
         let mut write_all = || {
@@ -167,7 +182,12 @@ impl Partition {
 
     /// Sends `event` after the records so far, and flushes. It goes to all subpartitions, unless one is named.
     #[pyo3(signature = (event, subpartition=None, *, timeout=None))]
-    fn emit(&self, event: &Bound<'_, PyAny>, subpartition: Option<usize>, timeout: Option<Seconds>) -> PyResult<()> {
+    fn emit(
+        &self,
+        event: &Bound<'_, PyAny>,
+        subpartition: Option<usize>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<()> {
         let (py, event) = (event.py(), crate::event::from_python(event)?);
         let to = subpartition.map_or(Destination::All, Destination::from);
         self.slot.lock(py)?.send(py, to, (&event).into(), 0, &mut Waiting::new(timeout))

@@ -55,7 +55,8 @@ impl Job {
             Content::Batch(batch) => {
                 // It is encoded for each attempt, because another task may have sent a batch in between.
                 let encoded = writer.encode(self.to, batch)?;
-                let sent = self.drive(writer.partition.send(self.to, Record::vectored(&encoded.parts()))).await;
+                let sent =
+                    self.drive(writer.partition.send(self.to, Record::vectored(&encoded.parts()))).await;
                 if let Some(Ok(())) = sent {
                     writer.note_written(self.to, encoded);
                 }
@@ -100,7 +101,12 @@ impl PendingWrite {
 #[pymethods]
 impl PendingWrite {
     #[staticmethod]
-    fn record(partition: Py<Partition>, to: To, data: &Bound<'_, PyAny>, timestamp: Option<i64>) -> PyResult<Self> {
+    fn record(
+        partition: Py<Partition>,
+        to: To,
+        data: &Bound<'_, PyAny>,
+        timestamp: Option<i64>,
+    ) -> PyResult<Self> {
         Ok(Self::new(partition, to.0, Content::Record(Payload::new(data)?, timestamp)))
     }
 
@@ -132,7 +138,8 @@ impl PendingWrite {
                 })
             }
         };
-        let polled = copying(py, self.job.size_bytes(), || attempt.as_mut().poll(&mut Context::from_waker(&waker)));
+        let polled =
+            copying(py, self.job.size_bytes(), || attempt.as_mut().poll(&mut Context::from_waker(&waker)));
         let Poll::Ready((writer, outcome)) = polled else {
             *self.attempt() = Some(attempt);
             return Ok(false);

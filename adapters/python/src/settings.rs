@@ -38,7 +38,11 @@ impl<'py> Settings<'py> {
         value.extract().map(Some).map_err(|error: T::Error| {
             let error: PyErr = error.into();
             let message = format!("{name}: {}", error.value(py));
-            if error.is_instance_of::<PyTypeError>(py) { PyTypeError::new_err(message) } else { invalid(py, message) }
+            if error.is_instance_of::<PyTypeError>(py) {
+                PyTypeError::new_err(message)
+            } else {
+                invalid(py, message)
+            }
         })
     }
 

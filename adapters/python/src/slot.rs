@@ -78,7 +78,8 @@ impl<T> Slot<T> {
         };
         // Making an exception runs Python, which may switch to a thread that calls `put_back`.
         drop(state);
-        Err(why_closed.map_or_else(|| self.in_use(py), |why| invalid(py, format_args!("the {} {why}", self.noun))))
+        Err(why_closed
+            .map_or_else(|| self.in_use(py), |why| invalid(py, format_args!("the {} {why}", self.noun))))
     }
 
     /// Takes the value for good. Later calls are told that it `why`.
@@ -171,7 +172,9 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        let State::Open(value) = &mut *self.state else { unreachable!("a guard is made only for an open slot") };
+        let State::Open(value) = &mut *self.state else {
+            unreachable!("a guard is made only for an open slot")
+        };
         value
     }
 }

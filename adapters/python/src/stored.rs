@@ -26,7 +26,11 @@ pub(crate) struct StoredPartition {
 impl StoredPartition {
     #[new]
     fn new(node: Py<Node>, name: &str) -> PyResult<Self> {
-        let stored = node.get().0.stored(name).ok_or_else(|| pyo3::exceptions::PyKeyError::new_err(name.to_owned()))?;
+        let stored = node
+            .get()
+            .0
+            .stored(name)
+            .ok_or_else(|| pyo3::exceptions::PyKeyError::new_err(name.to_owned()))?;
         Ok(Self { stored, _node: node })
     }
 

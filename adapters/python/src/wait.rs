@@ -60,7 +60,11 @@ impl Waiting {
 
     /// Runs `attempt`, which may block for the time that it is given.
     #[inline]
-    pub(crate) fn attempt<T: Send>(&mut self, py: Python<'_>, attempt: impl FnOnce(Duration) -> T + Send) -> T {
+    pub(crate) fn attempt<T: Send>(
+        &mut self,
+        py: Python<'_>,
+        attempt: impl FnOnce(Duration) -> T + Send,
+    ) -> T {
         match self.phase {
             Phase::Try => attempt(Duration::ZERO),
             Phase::WithGil => attempt(self.left().min(WITH_GIL)),
@@ -75,14 +79,24 @@ impl Waiting {
     pub(crate) fn go_on(&mut self, py: Python<'_>, missing: &str, channel: Option<usize>) -> PyResult<()> {
         py.check_signals()?;
         if self.left().is_zero() {
-            return Err(exception(py, "TimedOut", format_args!("{missing} within {:?}", self.timeout), channel));
+            return Err(exception(
+                py,
+                "TimedOut",
+                format_args!("{missing} within {:?}", self.timeout),
+                channel,
+            ));
         }
         self.phase = if let Phase::Try = self.phase { Phase::WithGil } else { Phase::WithoutGil };
         Ok(())
     }
 
     /// [`go_on`](Self::go_on) if `error` is an attempt's timeout. Any other is raised.
-    pub(crate) fn go_on_after(&mut self, py: Python<'_>, missing: &str, error: &tidegate::Error) -> PyResult<()> {
+    pub(crate) fn go_on_after(
+        &mut self,
+        py: Python<'_>,
+        missing: &str,
+        error: &tidegate::Error,
+    ) -> PyResult<()> {
         if error.kind() != ErrorKind::TimedOut {
             return Err(raise(py, error));
         }
@@ -104,7 +118,9 @@ impl Waiting {
             match self.attempt(py, move |time| receiver.recv_timeout(time)) {
                 Ok(outcome) => return outcome.or_raise(py),
                 Err(RecvTimeoutError::Timeout) => self.go_on(py, missing, None)?,
-                Err(RecvTimeoutError::Disconnected) => return Err(exception(py, "Panicked", "the call panicked", None)),
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(exception(py, "Panicked", "the call panicked", None));
+                }
             }
         }
     }

@@ -38,7 +38,9 @@ impl FromPyObject<'_, '_> for To {
         } else if to.is(classes(py)?.getattr("ROUND_ROBIN")?) {
             Ok(Self(Destination::RoundRobin))
         } else {
-            Err(PyTypeError::new_err("expected a subpartition's number, tidegate.ALL or tidegate.ROUND_ROBIN"))
+            Err(PyTypeError::new_err(
+                "expected a subpartition's number, tidegate.ALL or tidegate.ROUND_ROBIN",
+            ))
         }
     }
 }
@@ -142,7 +144,11 @@ impl Writer {
     }
 
     /// A batch for more than one known subpartition starts a new stream, which any reader can decode.
-    pub(crate) fn encode(&mut self, to: Destination, batch: &RecordBatch) -> Result<EncodedBatch, ArrowError> {
+    pub(crate) fn encode(
+        &mut self,
+        to: Destination,
+        batch: &RecordBatch,
+    ) -> Result<EncodedBatch, ArrowError> {
         let previous = if let Destination::Subpartition(subpartition) = to {
             self.encoders.remove(&subpartition)
         } else {

@@ -101,10 +101,12 @@ def test_a_timeout_loses_nothing(link):
 
 def test_an_exception_in_the_block_fails_the_channel_after_its_records(link):
     out, gate = link.open()
-    out.write(0, b"first")
     with pytest.raises(KeyError), out:
+        out.write(0, b"opens the channel")
+        gate.read()
+        out.write(0, b"last")
         raise KeyError("no such user")
-    assert gate.read() == b"first"
+    assert gate.read() == b"last"
     with pytest.raises(tidegate.ProducerFailedError) as raised:
         gate.read()
     assert (raised.value.channel, raised.value.reason) == (0, "KeyError: 'no such user'")

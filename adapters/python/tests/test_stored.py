@@ -37,5 +37,8 @@ def test_only_replace_writes_over_it(node, folder):
 
 
 def test_the_quota_is_an_error(node, tmp_path):
-    with pytest.raises(tidegate.LimitError), node.partition("p", store=tidegate.Store(tmp_path, max_bytes=4 << 20)) as out:
+    with (
+        pytest.raises(tidegate.LimitError),
+        node.partition("p", store=tidegate.Store(tmp_path, max_bytes=4 << 20)) as out,
+    ):
         out.write_many(0, [bytes(1024)] * 20_000)

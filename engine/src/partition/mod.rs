@@ -299,8 +299,8 @@ impl Partition {
         Finish::new(self.waiter, None)
     }
 
-    /// Fails every channel after its last record. Consumers get the first 4 KiB of `reason`, also
-    /// those that come later. The wait is for the consumers that are connected.
+    /// Fails every channel after its last record. Consumers get the first 4 KiB of `reason`. One
+    /// that connects later may get the reason without the records. The wait is for those connected.
     pub fn fail(self, reason: impl AsRef<str>) -> Finish {
         Finish::new(self.waiter, Some(reason.as_ref()))
     }

@@ -110,7 +110,7 @@ fn a_recording_of_several_senders_is_one_stream_and_keeps_a_failure() {
 #[test]
 fn what_cannot_be_served_is_named() {
     let folder = tempdir().unwrap();
-    run(&format!("serve {} --listen :0", folder.path().display())).fails(1, "no stored partition");
+    run(&format!("serve {} --listen :0", folder.path().display())).fails(1, "no partition is stored");
     run(&format!("serve {}/missing --listen :0", folder.path().display())).fails(1, "missing");
     run("send").fails(2, "--listen");
     let sender = start("send --listen :0").fed("a\nb\n");

@@ -8,8 +8,8 @@ from typing import Final
 class Destination(enum.Enum):
     """What may stand for a subpartition's number in a write."""
 
-    ALL = enum.auto()
-    ROUND_ROBIN = enum.auto()
+    ALL = "all"
+    ROUND_ROBIN = "round_robin"
 
 
 ALL: Final = Destination.ALL
