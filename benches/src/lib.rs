@@ -16,6 +16,11 @@ pub fn chosen<T: Clone + ToString>(choices: &[T]) -> Vec<T> {
     if named.is_empty() { choices.to_vec() } else { named }
 }
 
+/// Parses an option that is a number of seconds.
+pub fn seconds(text: &str) -> anyhow::Result<std::time::Duration> {
+    Ok(std::time::Duration::try_from_secs_f64(text.parse()?)?)
+}
+
 /// The value at `fraction` of the way through the sorted samples, by nearest rank.
 pub fn percentile(samples: &[f64], fraction: f64) -> f64 {
     let mut sorted = samples.to_vec();

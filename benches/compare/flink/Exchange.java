@@ -22,7 +22,7 @@ import org.apache.flink.runtime.jobgraph.IntermediateResultPartitionID;
 import org.apache.flink.runtime.shuffle.*;
 import org.apache.flink.util.concurrent.ScheduledExecutorServiceAdapter;
 
-/** One pipelined partition and the gate that reads all its subpartitions, with no scheduler. */
+/** One partition, pipelined by default, and the gate that reads all its subpartitions, with no scheduler. */
 final class Exchange {
     private static final String[] TMP = {System.getProperty("java.io.tmpdir")};
 
@@ -59,12 +59,16 @@ final class Exchange {
         final RecordWriter<Words> writer;
 
         Producer(Node from, int channels, int flushMillis) throws IOException {
+            this(from, channels, flushMillis, TYPE);
+        }
+
+        Producer(Node from, int channels, int flushMillis, ResultPartitionType type) throws IOException {
             IntermediateDataSetID dataSet = new IntermediateDataSetID();
             IntermediateResultPartitionID id = new IntermediateResultPartitionID(dataSet, 0);
             where = new NettyShuffleDescriptor(from.id,
                     new NettyShuffleDescriptor.NetworkPartitionConnectionInfo(from.address, 0),
                     new ResultPartitionID(id, ExecutionAttemptID.randomId()));
-            PartitionDescriptor what = new PartitionDescriptor(dataSet, 1, id, TYPE, channels, 0, false, true, false);
+            PartitionDescriptor what = new PartitionDescriptor(dataSet, 1, id, type, channels, 0, false, true, false);
             partition = from.environment.createResultPartitionWriters(from.task(),
                     List.of(new ResultPartitionDeploymentDescriptor(what, where, 32768))).get(0);
             partition.setup();
@@ -77,10 +81,15 @@ final class Exchange {
 
     /** The gate lists the partition once per channel, and channel c reads subpartition c. */
     static SingleInputGate gate(Node to, ShuffleDescriptor where, int channels) throws IOException {
+        return gate(to, where, channels, TYPE);
+    }
+
+    static SingleInputGate gate(Node to, ShuffleDescriptor where, int channels, ResultPartitionType type)
+            throws IOException {
         IntermediateDataSetID dataSet = where.getResultPartitionID().getPartitionId().getIntermediateDataSetID();
         ShuffleDescriptorAndIndex[] sources = new ShuffleDescriptorAndIndex[channels];
         for (int c = 0; c < channels; c++) sources[c] = new ShuffleDescriptorAndIndex(where, c);
-        InputGateDeploymentDescriptor wanted = new InputGateDeploymentDescriptor(dataSet, TYPE, 0, sources) {
+        InputGateDeploymentDescriptor wanted = new InputGateDeploymentDescriptor(dataSet, type, 0, sources) {
             @Override
             public IndexRange getConsumedSubpartitionRange(int c) {
                 return new IndexRange(c, c);

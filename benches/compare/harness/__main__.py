@@ -28,7 +28,7 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="benches/compare/run",
-        description="Compares Tidegate with its peers, and rewrites the tables and charts of docs/performance.md.",
+        description="Compares Tidegate with its peers, and rewrites the tables and charts in docs/performance/.",
     )
     add = parser.add_argument
     add("cases", nargs="*", metavar="CASE", help="a section, a case, or a pattern such as 'sizes/shm-*' (default: all)")
@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "--out",
         type=Path,
-        help="the directory for performance.md and performance/ (default: docs, but benches/compare/target/trial "
+        help="the directory for performance/ (default: docs, but benches/compare/target/trial "
         f"with --sides or fewer than {FEWEST_PUBLISHED_RUNS} runs)",
     )
     add("--list", action="store_true", help="print the chosen cases and their sides, and stop")
@@ -98,8 +98,12 @@ def main() -> int | str:
 
     with_tidegate = any(name.startswith("tidegate") for _, names in chosen for name in names)
     if not options.no_build:
-        install.install(with_tidegate)
-    ours = [install.TIDEGATE, install.NEIGHBOURS, install.NETWORK, install.ORDINARY] if with_tidegate else []
+        install.install(with_tidegate, {plan.section_of(case.name) for case, _ in chosen})
+    ours = (
+        [install.TIDEGATE, install.NEIGHBOURS, install.NETWORK, install.ORDINARY, install.STORED]
+        if with_tidegate
+        else []
+    )
     for program in [install.PYTHON, install.NATIVE, install.RELAY, *ours]:
         if not program.exists():
             return f"{program} is not built: leave out --no-build"

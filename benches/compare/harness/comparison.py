@@ -8,11 +8,11 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from . import charts, host, install, network, placement, plan, sides, tables, targets, units
+from . import charts, host, install, network, placement, plan, running, sections, tables, targets, units
 from .results import Report, Results, write_json
 from .turns import Turns
 
-PAGE = "performance.md"
+PAGE = "performance/tables.md"
 REPEAT_SECONDS_PER_SIDE = 1.5
 
 # A case and the name of one of its sides.
@@ -29,7 +29,7 @@ def _take_turns(
     """Runs each (case, side) of a group. Returns the turns, the errors, and the time spent on repeats."""
     turns = Turns(group, wanted_runs)
     errors: dict[Entry, str] = {}
-    runners: dict[Entry, sides.Run] = {}
+    runners: dict[Entry, running.Run] = {}
     shared: dict[str, Callable[..., Report]] = {}
     repeated_seconds = 0.0
 
@@ -37,7 +37,7 @@ def _take_turns(
     def attempt(entry: Entry) -> Iterator[None]:
         try:
             yield
-        except sides.SideFailed as error:
+        except running.SideFailed as error:
             errors[entry] = str(error)
             del turns.runs[entry]
             _say(f"{entry[0].name}: {entry[1]} failed: {error}")
@@ -47,8 +47,8 @@ def _take_turns(
         namespace = stack.enter_context(network.link(first.transport, first.round_trip_ms))
         for case, name in group:
             with attempt((case, name)):
-                conditions = sides.Conditions(case, far_namespace=namespace, stack=stack, shared=shared, **times)
-                runners[case, name] = stack.enter_context(sides.open_side(name, conditions))
+                conditions = running.Conditions(case, far_namespace=namespace, stack=stack, shared=shared, **times)
+                runners[case, name] = stack.enter_context(sections.open_side(name, conditions))
         before = placement.probe()
         while entry := turns.next(before, may_repeat=repeated_seconds < repeat_seconds):
             start, is_repeat = time.monotonic(), len(turns.runs[entry]) >= wanted_runs
@@ -62,7 +62,7 @@ def _take_turns(
 
 
 def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
-    is_in_bytes = plan.section_of(case.name) in ("neighbours", "network")
+    is_in_bytes = plan.section_of(case.name) in ("neighbours", "network", "stored", "command")
     key, unit, text = {"latency": ("p50_ns", 1e3, "p50, µs"), "capacity": ("records", 1, "records")}.get(
         case.test, (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s")
     )

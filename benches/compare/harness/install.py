@@ -17,6 +17,10 @@ RELAY = HERE / "target/release/relay"
 NEIGHBOURS = REPOSITORY / "target/release/neighbours"
 NETWORK = REPOSITORY / "target/release/network"
 ORDINARY = REPOSITORY / "target/release/ordinary"
+STORED = REPOSITORY / "target/release/stored"
+C_PREFIX = HERE / "target/c"
+C_ORDINARY = C_PREFIX / "ordinary"
+ADAPTERS = REPOSITORY / "adapters"
 TIDEGATE = REPOSITORY / "target/release/tidegate"
 FLINK_CLASSES = HERE / "target/flink-classes"
 
@@ -66,7 +70,20 @@ def _cargo_build(directory: Path, *arguments: str, **environment: str) -> None:
     _run(*command, cwd=directory, env=inherited | environment)
 
 
-def install(with_tidegate: bool) -> None:
+def _c_program() -> None:
+    _run(ADAPTERS / "c/install", C_PREFIX)
+    flags = [
+        "-O3",
+        f"-I{C_PREFIX}/include",
+        f"-L{C_PREFIX}/lib",
+        f"-Wl,-rpath,{C_PREFIX}/lib",
+        "-ltidegate",
+        "-pthread",
+    ]
+    _run("cc", ADAPTERS / "c/benches/ordinary.c", "-o", C_ORDINARY, *flags)
+
+
+def install(with_tidegate: bool, sections: set[str]) -> None:
     """Does whatever is not done yet."""
     _system_packages()
     _if_changed(VENV / "installed", [HERE / "requirements.txt"], _python_packages)
@@ -76,3 +93,7 @@ def install(with_tidegate: bool) -> None:
     _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
     if with_tidegate:
         _cargo_build(REPOSITORY, "-p", "tidegate-tools", "-p", "tidegate-benches")
+    if "c" in sections:
+        _c_program()
+    if "python" in sections:
+        _run(PYTHON, "-m", "pip", "install", "-q", "--force-reinstall", ADAPTERS / "python")

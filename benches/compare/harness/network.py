@@ -95,7 +95,9 @@ def flow_limited_link() -> Iterator[str]:
             f"flowid 1:{number:x}",
         ]
     with _veth_link() as namespace:
-        subprocess.run([*entering(namespace), "tc", "-batch", "-"], input="\n".join([*script, ""]), text=True, check=True)
+        subprocess.run(
+            [*entering(namespace), "tc", "-batch", "-"], input="\n".join([*script, ""]), text=True, check=True
+        )
         yield namespace
 
 

@@ -39,6 +39,8 @@ LONG_ROUND_TRIP_MS = 80
 LARGE_BUDGET_MIB = 1024
 # For each number of siblings, how many are stalled: none, half and all.
 STALLED_SIBLINGS = {3: (0, 2, 3), 1999: (0, 1000, 1999)}
+STORED_SIZES = (64, 1024)
+STORED_SUBPARTITIONS = (1, 1000)
 
 
 @dataclass(frozen=True)
@@ -106,6 +108,19 @@ CASES = [
     Case("network/flows", "throughput", "flows", ("tidegate", "tidegate-4-connections", "socket"), 32768, 4),
     *(Case(f"ordinary/{t}-{work}", "throughput", t, ORDINARY_SIDES) for t in TRANSPORTS for work in ORDINARY_WORK),
     *_neighbour_cases(),
+    *(
+        Case(f"stored/{size}x{count}", "shuffle", "shm", ("tidegate", "flink"), size, count)
+        for size in STORED_SIZES
+        for count in STORED_SUBPARTITIONS
+    ),
+    Case("stored/write", "write", "shm", ("tidegate", "plain"), 1024),
+    Case("stored/round-trip", "latency", "shm", ("tidegate", "plain")),
+    Case("c/64", "throughput", "shm", ("tidegate-c", "tidegate-blocking", "aeron")),
+    *(Case(f"python/{size}", "throughput", "shm", ("tidegate", "pyzmq")) for size in (64, 1024)),
+    Case("python/array", "throughput", "shm", ("tidegate", "tidegate-in-place", "iceoryx2", "iceoryx2-wait")),
+    Case("python/arrow", "throughput", "shm", ("tidegate", "flight")),
+    Case("python/round-trip", "latency", "shm", ("tidegate", "iceoryx2")),
+    *(Case(f"command/{form}", "throughput", "shm", ("tidegate", "cat")) for form in ("lines", "raw")),
 ]
 
 

@@ -4,37 +4,25 @@ That function is told the placement of the CPUs, and returns the run's report.
 """
 
 import contextlib
-import json
 import os
 import re
 import secrets
-import select
 import shutil
-import signal
 import subprocess
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
 
 from . import install, network, placement, plan, settings
 from .results import Report
+from .running import Command, Conditions, Run, SideFailed, java, next_line, run_once, started, warm_jvm
 
-# A program and its arguments, each of which is passed as its text.
-Command = Sequence[object]
-Run = Callable[[str], Report]
-
-# A run that takes this much longer than asked has hung.
-GRACE_SECONDS = 30
 LINK_ADDRESS = f"tcp://{network.FAR_HOST}:7400"
 # The warm-up and length of a short run that only chooses a setting or a rate.
 TRIAL_SECONDS = (0.05, 0.1)
 SPARSE_PER_SECOND = 100
 # A sparse stream gives so few samples that its runs are this many times longer.
 SPARSE_STRETCH = 3
-# TCP needs this many round trips to reach its speed, and a run this many to even out its bursts.
-WARMUP_ROUND_TRIPS, RUN_ROUND_TRIPS = 20, 15
 # The time in which a neighbour fills up, or reaches its full speed.
 SETTLE_SECONDS, SETTLE_ROUND_TRIPS = 0.05, 12
 
@@ -52,61 +40,6 @@ TIDEGATE_FLAGS: dict[str, list[object]] = {
 }
 
 
-class SideFailed(Exception):
-    """One side cannot be measured. The others go on."""
-
-
-@dataclass(frozen=True)
-class Conditions:
-    """What the sides of one case have in common."""
-
-    case: plan.Case
-    seconds: float
-    warmup_seconds: float
-    flink_warmup_seconds: float
-    far_namespace: str | None
-    # Ends with the case's group, and holds what several of its sides use.
-    stack: contextlib.ExitStack
-    shared: dict[str, Callable[..., Report]]
-
-    def stretched(self) -> tuple[float, float]:
-        """The warm-up and the length of a run, in seconds. A link with delay may need more of each."""
-        round_trip_seconds = self.case.round_trip_ms / 1e3
-        return (
-            max(self.warmup_seconds, WARMUP_ROUND_TRIPS * round_trip_seconds),
-            max(self.seconds, RUN_ROUND_TRIPS * round_trip_seconds),
-        )
-
-
-@contextlib.contextmanager
-def _process(command: Command, **options: Any) -> Iterator[subprocess.Popen[str]]:
-    """A process in a group of its own, all of which is ended on the way out."""
-    with subprocess.Popen([str(part) for part in command], text=True, start_new_session=True, **options) as process:
-        try:
-            yield process
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
-def _run_once(command: Command, warmup_seconds: float, seconds: float) -> Report:
-    command = [*command, "--warmup", warmup_seconds, "--seconds", seconds]
-    with _process(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        try:
-            output, errors = process.communicate(timeout=warmup_seconds + seconds + GRACE_SECONDS)
-        except subprocess.TimeoutExpired:
-            raise SideFailed("the run did not end") from None
-    if process.returncode != 0:
-        raise SideFailed(f"exit status {process.returncode}: {errors.strip()}")
-    return json.loads(output)
-
-
-def _next_line(stream: IO[str] | None, seconds: float) -> str:
-    """Empty if none comes in time."""
-    assert stream
-    return stream.readline() if select.select([stream], [], [], seconds + GRACE_SECONDS)[0] else ""
-
-
 def _syscalls_per_mib(command: Command, warmup_seconds: float | None, seconds: float) -> float | None:
     """From a run of its own. None if perf may not count.
 
@@ -120,7 +53,7 @@ def _syscalls_per_mib(command: Command, warmup_seconds: float | None, seconds: f
         if warmup_seconds is not None:
             os.mkfifo(control)
             count, command = [*count, "--delay=-1", f"--control=fifo:{control}"], [*command, "--perf-control", control]
-        report = _run_once([*count, *command], warmup_seconds or 0, seconds)
+        report = run_once([*count, *command], warmup_seconds or 0, seconds)
         calls = re.search(r"^(\d+),", counts.read_text(), re.MULTILINE)
     return int(calls[1]) * settings.MIB / (report["records"] * report["size"]) if calls else None
 
@@ -129,7 +62,7 @@ def _tidegate_flags(side: str, conditions: Conditions) -> list[object]:
     transport = conditions.case.transport
     if side.startswith("tidegate-load-"):
         flat_out = ["perf", "throughput", "--json", "--pin", "--transport", transport, "--size", conditions.case.size]
-        peak = _run_once([install.TIDEGATE, *flat_out], *TRIAL_SECONDS)["records_per_second"]
+        peak = run_once([install.TIDEGATE, *flat_out], *TRIAL_SECONDS)["records_per_second"]
         return ["--rate", round(peak * int(side.removeprefix("tidegate-load-")) / 100)]
     caller_driven = ["--caller-driven"] if (side, transport) == ("tidegate-spin", "tcp") else []
     return [*TIDEGATE_FLAGS[side], *caller_driven]
@@ -148,14 +81,14 @@ def _tidegate_server(namespace: str) -> Iterator[list[str]]:
     """Serves on the far side of the link, and yields the flags that reach it."""
     with _secret() as shared:
         serve = [install.TIDEGATE, "perf", "serve", "--listen", LINK_ADDRESS, *shared]
-        with _process([*network.entering(namespace), *serve], stderr=subprocess.PIPE) as server:
-            if "listening on" not in (line := _next_line(server.stderr, 0)):
+        with started([*network.entering(namespace), *serve], stderr=subprocess.PIPE) as server:
+            if "listening on" not in (line := next_line(server.stderr, 0)):
                 raise SideFailed(f"the server did not start: {line.strip()}")
             yield ["--connect", LINK_ADDRESS, *shared]
 
 
 @contextlib.contextmanager
-def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
+def tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     command = [install.TIDEGATE, "perf", case.test, "--json", "--size", case.size, "--channels", case.channels]
     command += ["--peers", case.peers] if case.peers > 1 else []
@@ -169,7 +102,7 @@ def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
             else:
                 flags += ["--transport", case.transport, "--pin"]
                 flags += stack.enter_context(_secret()) if "--encrypt" in flags else []
-            report = _run_once([*command, *flags], conditions.warmup_seconds, seconds)
+            report = run_once([*command, *flags], conditions.warmup_seconds, seconds)
             if side in plan.DRIVER_SIDES and (case.test, case.peers) == ("throughput", 1):
                 report["syscalls_per_mib"] = _syscalls_per_mib([*command, *flags], None, seconds)
             return report
@@ -178,7 +111,7 @@ def _tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
 
 
 @contextlib.contextmanager
-def _native(side: str, conditions: Conditions) -> Iterator[Run]:
+def native(side: str, conditions: Conditions) -> Iterator[Run]:
     """Runs on the best of the side's candidate settings, which is found once for each placement."""
     case = conditions.case
     command = [install.NATIVE, side.removesuffix("-polled"), case.test, "--size", case.size]
@@ -188,54 +121,20 @@ def _native(side: str, conditions: Conditions) -> Iterator[Run]:
     best: dict[str, list[str]] = {}
 
     def merit(flags: list[str]) -> float:
-        report = _run_once([*command, *flags], *TRIAL_SECONDS)
+        report = run_once([*command, *flags], *TRIAL_SECONDS)
         return -report["p50_ns"] if case.test == "latency" else report["records_per_second"]
 
     def run(placed: str) -> Report:
         flags = candidates[0] if len(candidates) == 1 else best.get(placed) or max(candidates, key=merit)
         if placed not in best and placement.probe() == placed:
             best[placed] = flags
-        return _run_once([*command, *flags], *conditions.stretched()) | {"settings": " ".join(flags)}
+        return run_once([*command, *flags], *conditions.stretched()) | {"settings": " ".join(flags)}
 
     yield run
 
 
-def _java(main_class: str, jvm: list[str], properties: dict[str, object]) -> list[str]:
-    defines = (f"-D{name}={value}" for name, value in properties.items())
-    return ["java", *jvm, *defines, "-cp", install.flink_class_path(), main_class]
-
-
 @contextlib.contextmanager
-def _warm_jvm(command: list[str], conditions: Conditions, *first_request: int) -> Iterator[Callable[..., Report]]:
-    """Warmed once, and stopped while the other sides run. Yields a function that asks it for one run."""
-    warmup_seconds, seconds = conditions.stretched()
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with tempfile.TemporaryFile("w+") as log, _process(command, stderr=log, **pipes) as process:
-
-        def answer(seconds: float) -> str:
-            if not (line := _next_line(process.stdout, seconds)):
-                log.seek(0)
-                raise SideFailed(f"the JVM did not answer: {log.read().strip()}")
-            return line
-
-        def run(*request: int, warmup_seconds: float = warmup_seconds) -> Report:
-            # A JVM that has died is reported by `answer`, with its last words.
-            with contextlib.suppress(BrokenPipeError, ProcessLookupError):
-                os.killpg(process.pid, signal.SIGCONT)
-                line = " ".join(map(str, (warmup_seconds, seconds, *request)))
-                assert process.stdin
-                os.write(process.stdin.fileno(), f"{line}\n".encode())
-            report = json.loads(answer(warmup_seconds + seconds))
-            os.killpg(process.pid, signal.SIGSTOP)
-            return report
-
-        answer(0)
-        run(*first_request, warmup_seconds=max(0, conditions.flink_warmup_seconds - seconds))
-        yield run
-
-
-@contextlib.contextmanager
-def _flink(side: str, conditions: Conditions) -> Iterator[Run]:
+def flink(side: str, conditions: Conditions) -> Iterator[Run]:
     """One JVM for the case."""
     case = conditions.case
     jvm, properties = settings.flink(case)
@@ -245,7 +144,7 @@ def _flink(side: str, conditions: Conditions) -> Iterator[Run]:
             properties["keystore"] = keystore = f"{directory}/keystore"
             generate = "keytool -genkeypair -keyalg EC -dname CN=compare -storepass compare -keystore".split()
             subprocess.run([*generate, keystore], check=True, capture_output=True)
-        with _warm_jvm(_java("FlinkExchangeBench", jvm, properties), conditions) as run:
+        with warm_jvm(java("FlinkExchangeBench", jvm, properties), conditions) as run:
             yield lambda _placement: run()
 
 
@@ -255,15 +154,15 @@ def _neighbours_of(side: str) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def _flink_beside(side: str, conditions: Conditions) -> Iterator[Run]:
+def flink_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     """A producing and a consuming JVM, which all of Flink's sides of the case share."""
     if "flink" not in conditions.shared:
         jvm, properties = settings.flink_beside_neighbours(conditions.case)
         namespace = conditions.far_namespace
         hosts = (network.NEAR_HOST, network.FAR_HOST) if namespace else ("127.0.0.1",) * 2
-        near, far = (_java("FlinkNeighboursBench", jvm, properties | {"host": host}) for host in hosts)
+        near, far = (java("FlinkNeighboursBench", jvm, properties | {"host": host}) for host in hosts)
         command = [*near, *(network.entering(namespace) if namespace else []), *far]
-        conditions.shared["flink"] = conditions.stack.enter_context(_warm_jvm(command, conditions, 0, 0))
+        conditions.shared["flink"] = conditions.stack.enter_context(warm_jvm(command, conditions, 0, 0))
     beside = _neighbours_of(side)
     yield lambda _placement: conditions.shared["flink"](beside.get("idle", 0), beside.get("stalled", 0))
 
@@ -275,7 +174,7 @@ def _far_end_flags(conditions: Conditions) -> list[str]:
 
 
 @contextlib.contextmanager
-def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
+def tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     warmup_seconds, seconds = conditions.stretched()
     command: list[object]
@@ -290,36 +189,31 @@ def _tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     command += ["--settle", max(SETTLE_SECONDS, SETTLE_ROUND_TRIPS * case.round_trip_ms / 1e3)]
     command += ["--shm"] if case.transport == "shm" else []
     command += _far_end_flags(conditions)
-    yield lambda _placement: _run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
+    yield lambda _placement: run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
 
 
 @contextlib.contextmanager
-def _tidegate_lines(side: str, conditions: Conditions) -> Iterator[Run]:
+def tidegate_lines(side: str, conditions: Conditions) -> Iterator[Run]:
     command = [install.NETWORK, "lines", *_far_end_flags(conditions)]
     command += ["--noise"] if conditions.case.name.endswith("noise") else []
     command += ["--lz4"] if side == "tidegate-lz4" else []
-    yield lambda _placement: _run_once(command, *conditions.stretched())
+    yield lambda _placement: run_once(command, *conditions.stretched())
 
 
 @contextlib.contextmanager
-def _tidegate_connections(side: str, conditions: Conditions) -> Iterator[Run]:
+def tidegate_connections(side: str, conditions: Conditions) -> Iterator[Run]:
     command = [install.NETWORK, "connections", *(["--poll"] if side == "tidegate-poll" else [])]
     times = conditions.stretched()
-    yield lambda _placement: _run_once(command, *times) | {"syscalls_per_mib": _syscalls_per_mib(command, *times)}
+    yield lambda _placement: run_once(command, *times) | {"syscalls_per_mib": _syscalls_per_mib(command, *times)}
 
 
 @contextlib.contextmanager
-def _ordinary(side: str, conditions: Conditions) -> Iterator[Run]:
-    work = conditions.case.name.split("-")[1]
-    command = [install.ORDINARY, side.removeprefix("tidegate-"), *(["--keyed"] if work == "keyed" else ["--size", work])]
+def ordinary(side: str, conditions: Conditions) -> Iterator[Run]:
+    work = re.split("[-/]", conditions.case.name)[-1]
+    command = [
+        install.ORDINARY,
+        side.removeprefix("tidegate-"),
+        *(["--keyed"] if work == "keyed" else ["--size", work]),
+    ]
     command += ["--shm"] if conditions.case.transport == "shm" else []
-    yield lambda _placement: _run_once(command, *conditions.stretched())
-
-
-def open_side(side: str, conditions: Conditions) -> contextlib.AbstractContextManager[Run]:
-    tests = {"lines": _tidegate_lines, "connections": _tidegate_connections}
-    openers = {
-        "neighbours": {"tidegate": _tidegate_beside, "flink": _flink_beside},
-        "ordinary": {"tidegate": _ordinary, "socket": _ordinary},
-    }.get(plan.section_of(conditions.case.name), {"tidegate": tests.get(conditions.case.test, _tidegate), "flink": _flink})
-    return openers.get(side.split("-")[0], _native)(side, conditions)
+    yield lambda _placement: run_once(command, *conditions.stretched())

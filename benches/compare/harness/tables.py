@@ -54,6 +54,7 @@ def _median(results: Results, figure: targets.Figure | None) -> str:
         "p50_ns": (1e3, "µs"),
         "p99_ns": (1e3, "µs"),
         "p999_ns": (1e3, "µs"),
+        "seconds": (1, "s"),
     }
     kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records"), "syscalls_per_mib": (1, "calls")}
     if not figure or not spread or figure[2] not in kinds:
@@ -237,6 +238,9 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "ordinary": _ordinary,
     "neighbour-targets": lambda results: of_targets(results, targets.NEIGHBOURS),
     "neighbours": _neighbours,
+    "stored-targets": lambda results: of_targets(results, targets.STORED),
+    "language-targets": lambda results: of_targets(results, targets.LANGUAGES),
+    "command-targets": lambda results: of_targets(results, targets.COMMAND),
     "hardware": _hardware,
 }
 

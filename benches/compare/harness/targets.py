@@ -52,7 +52,9 @@ class Target:
 
 def _versus(title: str, case: str, key: str, bounds: dict[str, float], side: str = "tidegate") -> Iterator[Target]:
     for peer, bound in bounds.items():
-        yield Target(title, units.label(peer), (case, side, key), (case, peer, key), bound, at_least=key in (RATE, BYTE_RATE))
+        yield Target(
+            title, units.label(peer), (case, side, key), (case, peer, key), bound, at_least=key in (RATE, BYTE_RATE)
+        )
 
 
 def _size(transport: str, size: int, **bounds: float) -> Iterator[Target]:
@@ -126,8 +128,14 @@ def _drivers() -> Iterator[Target]:
     yield from _versus(title, "drivers/256-connections", "syscalls_per_mib", {poll: 0.25}, uring)
 
 
+def _ratio(
+    title: str, against: str, case: str, other: str, bound: float, key: str = BYTE_RATE, side: str = "tidegate"
+) -> Target:
+    return Target(title, against, (case, side, key), (case, other, key), bound, at_least=key == BYTE_RATE)
+
+
 def _against_itself(title: str, against: str, case: str, side: str, bound: float) -> Target:
-    return Target(title, against, (case, side, BYTE_RATE), (case, "tidegate", BYTE_RATE), bound, at_least=True)
+    return _ratio(title, against, case, "tidegate", bound, side=side)
 
 
 def _ordinary(transport: str) -> Iterator[Target]:
@@ -169,7 +177,41 @@ NETWORK = [
     _against_itself("4 connections", "Itself, on one", "network/flows", "tidegate-4-connections", 3),
 ]
 ORDINARY = [target for transport in plan.TRANSPORTS for target in _ordinary(transport)]
-ALL = MAIN + GROWTH + NEIGHBOURS + DRIVERS + NETWORK + ORDINARY
+STORED = [
+    *(
+        _ratio(
+            f"Write, then read: {units.size(size)}, {count:,} subpartitions",
+            "Flink",
+            f"stored/{size}x{count}",
+            "flink",
+            bound,
+        )
+        for size, bound in zip(plan.STORED_SIZES, (3, 1.5), strict=True)
+        for count in plan.STORED_SUBPARTITIONS
+    ),
+    _ratio("Writing 1 KiB records, until durable", "Plain writes", "stored/write", "plain", 0.7),
+    _ratio("A live consumer's round trip, p50", "No store", "stored/round-trip", "plain", 2, "p50_ns"),
+]
+LANGUAGES = [
+    *_versus("Python, 64 B", "python/64", RATE, {"pyzmq": 3}),
+    *_versus("Python, 1 KiB", "python/1024", RATE, {"pyzmq": 3}),
+    *_versus("Python, 1 MiB arrays, copied in", "python/array", BYTE_RATE, {"iceoryx2": 1, "iceoryx2-wait": 1}),
+    *_versus(
+        "Python, 1 MiB arrays, filled in place",
+        "python/array",
+        BYTE_RATE,
+        {"iceoryx2": 1.3, "iceoryx2-wait": 1.3},
+        "tidegate-in-place",
+    ),
+    *_versus("Python, Arrow batches", "python/arrow", BYTE_RATE, {"flight": 3}),
+    *_versus("Python, 64 B round trip, p50", "python/round-trip", "p50_ns", {"iceoryx2": 1 / 3}),
+    *_versus("C, 64 B", "c/64", RATE, {"tidegate-blocking": 0.7, "aeron": 1.5}, "tidegate-c"),
+]
+COMMAND = [
+    _ratio(f"1 GB through `send` and `recv`, {form}", "`cat` into `cat`", f"command/{form}", "cat", bound, "seconds")
+    for form, bound in (("lines", 1.2), ("raw", 0.8))
+]
+ALL = MAIN + GROWTH + NEIGHBOURS + DRIVERS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
 
 
 def as_json(results: Results) -> list[dict[str, object]]:

@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
 use serde_json::json;
+use tidegate_benches::seconds;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Side {
@@ -44,10 +45,6 @@ struct Options {
     warmup: Duration,
     #[arg(long = "seconds", default_value = "1", value_parser = seconds)]
     length: Duration,
-}
-
-fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 fn main() -> Result<()> {
