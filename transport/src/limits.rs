@@ -1,4 +1,4 @@
-//! Every fixed bound. `docs/reliability.md` lists them for users.
+//! The fixed bounds that several parts share. `docs/reliability.md` lists these and the others for users.
 
 use std::time::Duration;
 

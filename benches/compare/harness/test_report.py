@@ -71,7 +71,7 @@ class Report(unittest.TestCase):
                 self.assertIn(figure[:2], measured)
 
     def test_rewriting_changes_the_tables_alone(self) -> None:
-        empty = tables.rewrite((install.REPOSITORY / "docs/performance.md").read_text(), Results(self.directory))
+        empty = tables.rewrite((install.REPOSITORY / "docs/performance/tables.md").read_text(), Results(self.directory))
         self.store("sizes/shm-8", targets.RATE, rtrb=[1e6, 2e6, 4e6])
         filled = tables.rewrite(empty, Results(self.directory))
         self.assertIn("| shm | rtrb | 2 (1–4) |", filled)

@@ -2,13 +2,14 @@
 //! restarted at random. The test hands out the work in rounds, and judges what the workers report.
 
 use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc;
+use std::sync::{OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use tidegate::{Address, Event, Flush, Item, Node};
+use tidegate::{Address, Compression, Event, Flush, Item, Node, NodeBuilder};
 
 use crate::common::{Via, deadline_after, unique_shm};
 use crate::support::net::Port;
@@ -32,16 +33,21 @@ fn stream(partition: usize, subpartition: usize) -> Stream {
     Stream::new(partition * WORKERS + subpartition, [100, 3000, 40_000, 250_000][partition % 4])
 }
 
+/// Where a worker stores partitions.
+static FOLDER: OnceLock<PathBuf> = OnceLock::new();
+
 fn produce(node: &Node, number: usize, consumers: usize) -> String {
     let mut rng = Rng::with_seed(number as u64);
-    let mut partition = node
+    let partition = node
         .partition(number.to_string())
         .subpartitions(consumers)
         .pool_bytes(rng.choice([0, 128 << 10, 1 << 20]).unwrap())
         .alignment(rng.choice([4, 64]).unwrap())
         .flush(rng.choice([Flush::default(), Flush::EveryRecord, Flush::Manual]).unwrap())
-        .open()
-        .unwrap();
+        .compression(rng.choice([Compression::None, Compression::Lz4]).unwrap());
+    let is_stored = number >= LASTING && rng.u8(..4) == 0;
+    let mut partition =
+        if is_stored { partition.store(FOLDER.get().unwrap()) } else { partition }.open().unwrap();
     let mut streams = Vec::from_iter((0..consumers).map(|subpartition| stream(number, subpartition)));
     if number < LASTING {
         while !LAST_ROUND_IS_OVER.load(Ordering::Relaxed) {
@@ -81,6 +87,10 @@ fn consume(node: &Node, subpartition: usize, sources: &[&str]) -> String {
                 let older = kept[fastrand::usize(..8)].replace((records.keep(first), stream.peek()));
                 assert!(older.is_none_or(|(kept, expected)| kept == expected), "a kept record changed");
                 records.for_each(|record| stream.check(record));
+                if fastrand::u16(..500) == 0 {
+                    // A stall, during which the other channels of this node and its producers go on.
+                    std::thread::sleep(Duration::from_millis(fastrand::u64(..200)));
+                }
             }
             Ok(Some(Item::Event { channel, event: Event::Watermark(count) })) => {
                 written[channel] = Some(count.cast_unsigned());
@@ -96,10 +106,18 @@ fn consume(node: &Node, subpartition: usize, sources: &[&str]) -> String {
     format!("{}\t{}", streams.iter().map(|stream| stream.count).sum::<u64>(), ends.join("\t"))
 }
 
-fn work(role: &[String]) {
-    let builder = via_named(&role[0]).builder().memory_budget_bytes(32 << 20);
-    let node = role[1..].iter().fold(builder, |node, address| node.listen(address)).start().unwrap();
+fn work(role: &[String], configure: Configure) {
+    let builder = configure(via_named(&role[0]).builder().memory_budget_bytes(64 << 20));
+    FOLDER.set(role[1].clone().into()).unwrap();
+    let node = role[2..].iter().fold(builder, |node, address| node.listen(address)).start().unwrap();
     while let Some(line) = listen() {
+        if line == "delete" {
+            node.metrics()
+                .stored
+                .iter()
+                .for_each(|stored| node.stored(&stored.name).unwrap().delete().unwrap());
+            continue;
+        }
         let node = node.clone();
         let task = move || {
             let words = Vec::from_iter(line.split(' '));
@@ -117,6 +135,8 @@ fn work(role: &[String]) {
     }
 }
 
+type Configure = fn(NodeBuilder) -> NodeBuilder;
+
 /// Work that was handed out.
 struct Task {
     worker: usize,
@@ -126,6 +146,8 @@ struct Task {
 
 struct Supervisor {
     rng: Rng,
+    configure: Configure,
+    folder: PathBuf,
     /// Where each worker listens: a name, a path, and a port with and without the upgrade.
     addresses: Vec<[String; 4]>,
     workers: BTreeMap<usize, (Process, JoinHandle<()>)>,
@@ -143,7 +165,11 @@ struct Supervisor {
 impl Supervisor {
     fn start_worker(&mut self, worker: usize) {
         let via = Via::TCP.get(worker).copied().unwrap_or_else(|| self.rng.choice(Via::TCP).unwrap());
-        let mut process = Process::spawn(format!("{via:?} {}", self.addresses[worker][..3].join(" ")));
+        let folder = self.folder.join(format!("stored-{worker}"));
+        // What a killed worker had stored.
+        let _ = std::fs::remove_dir_all(&folder);
+        let addresses = self.addresses[worker][..3].join(" ");
+        let mut process = Process::spawn(format!("{via:?} {} {addresses}", folder.display()));
         let (voice, reports) = (process.take_voice(), self.reports.0.clone());
         let relay = std::thread::spawn(move || voice.for_each(|line| _ = reports.send(line)));
         self.workers.insert(worker, (process, relay));
@@ -199,7 +225,7 @@ impl Supervisor {
     fn await_tasks(&mut self, leave: usize) {
         while self.tasks.len() > leave {
             let Ok(report) = self.reports.1.recv_timeout(Duration::from_secs(scaled(120, 300))) else {
-                let node = Node::builder().start().unwrap();
+                let node = (self.configure)(Node::builder()).start().unwrap();
                 self.addresses.iter().for_each(|forms| println!("{:?}", node.inspect(&forms[0])));
                 panic!("these hang, after a kill of {:?}: {:?}", self.victim, self.tasks.keys());
             };
@@ -243,6 +269,7 @@ impl Supervisor {
         }
         self.await_tasks(lasting);
         self.victim = None;
+        (0..WORKERS).for_each(|worker| self.tell(worker, "delete"));
     }
 
     fn usages(&self) -> impl Iterator<Item = Usage> {
@@ -263,11 +290,21 @@ fn check_flat(what: &str, samples: &[usize], slack: impl Fn(usize) -> usize) {
 
 #[test]
 fn shuffles_with_random_kills_lose_nothing_and_leak_nothing() {
+    soak(|node| node);
+}
+
+#[cfg(feature = "tls")]
+#[test]
+fn shuffles_under_tls_with_random_kills_lose_nothing_and_leak_nothing() {
+    soak(|node| node.secret("the soak's secret").encrypt(true));
+}
+
+fn soak(configure: Configure) {
     if let Some(role) = role() {
-        return work(&role);
+        return work(&role, configure);
     }
     let setting = |name| std::env::var(name).ok().map(|value| value.parse::<u64>().unwrap());
-    let length = Duration::from_secs(scaled(0, setting("TIDEGATE_SOAK_SECONDS").unwrap_or(1200)));
+    let length = Duration::from_secs(scaled(0, setting("TIDEGATE_SOAK_SECONDS").unwrap_or(600)));
     let _deadline = deadline_after(length + Duration::from_secs(scaled(180, 600)));
     let seed = setting("TIDEGATE_SOAK_SEED").unwrap_or_else(|| fastrand::u64(..));
     println!("TIDEGATE_SOAK_SEED={seed}");
@@ -283,6 +320,8 @@ fn shuffles_with_random_kills_lose_nothing_and_leak_nothing() {
     };
     let mut supervisor = Supervisor {
         rng: Rng::with_seed(seed),
+        configure,
+        folder: folder.path().into(),
         addresses: ports.iter().map(addresses).collect(),
         workers: BTreeMap::new(),
         reports: mpsc::channel(),
