@@ -209,3 +209,15 @@ fn a_program_with_sigpipe_at_its_default_outlives_peers_that_reset() {
         exchange(&node, &via.builder().start().unwrap(), &node.addresses()[0]);
     });
 }
+
+#[test]
+fn a_control_message_that_cannot_be_written_fails_its_channel_with_the_cause() {
+    isolated(&[], [Via::Shm], |via| {
+        // The handshake does without this call.
+        forbid(libc::SYS_sendmsg, libc::ENOBUFS);
+        let pair = Pair::new(via);
+        let _partition = pair.producer.partition("p").open().unwrap();
+        let error = pair.gate("p", 1).next().unwrap_err();
+        assert_error(&error, ErrorKind::Os, &["write to", "No buffer space"]);
+    });
+}

@@ -1,11 +1,13 @@
 //! No wake-up is lost, and none is needless.
 
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Wake};
 use std::thread::scope;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use futures_executor::block_on;
-use tidegate::{ErrorKind, Flush, Gate, Item};
+use tidegate::{Address, ErrorKind, Flush, Gate, Item, Partition};
 
 use crate::common::{Pair, Via};
 use crate::support::process::{Process, Usage, listen, role, say};
@@ -213,5 +215,32 @@ fn idle_and_backpressured_nodes_sleep() {
             assert!(cpu < Duration::from_millis(100));
         }
         process.succeed();
+    });
+}
+
+#[test]
+fn a_waker_may_write_to_the_node_whose_driver_has_called_it() {
+    struct Answer(Mutex<Partition>);
+    impl Wake for Answer {
+        fn wake(self: Arc<Self>) {
+            let mut partition = self.0.lock().unwrap();
+            partition.write(0, b"woken").unwrap();
+            partition.flush();
+        }
+    }
+
+    each(Via::TCP, |via| {
+        let pair = without_timers(via);
+        let (mut partition, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
+        partition.write(0, b"opens the channel").unwrap();
+        partition.flush();
+        gate.next().unwrap();
+        let waker = Arc::new(Answer(pair.consumer.partition("answer").open().unwrap().into())).into();
+        let mut answers = pair.consumer.gate().channel(Address::this_node(), "answer", 0).open().unwrap();
+        assert!(gate.poll_next(&mut Context::from_waker(&waker)).is_pending());
+        partition.write(0, b"wakes").unwrap();
+        partition.flush();
+        assert!(matches!(answers.next(), Ok(Some(Item::Records(_)))));
+        exchange(&pair.producer, &pair.consumer, &pair.address);
     });
 }

@@ -4,6 +4,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod consumer;
+mod eager;
 mod link;
 mod producer;
 

@@ -37,6 +37,25 @@ fn stat_shows_any_name_as_text() {
 }
 
 #[test]
+fn a_name_that_is_opened_again_has_the_series_of_its_newest_partition_alone() {
+    let address = shm_address();
+    let node = Node::builder().listen(&address).start().unwrap();
+    let mut old = node.partition("p").subpartitions(2).open().unwrap();
+    let mut gate = node.gate().channel(&address, "p", 0).open().unwrap();
+    (0..3).for_each(|_| old.write(0, "old").unwrap());
+    old.flush();
+    assert!(gate.next_timeout(DEADLINE).is_ready());
+    let _failed = old.fail("it restarts");
+    let _new = node.partition("p").open().unwrap();
+    assert_eq!(node.metrics().partitions.len(), 2);
+
+    let text = run(&format!("stat {address} --prometheus")).text();
+    let series =
+        Vec::from_iter(text.lines().filter(|line| line.starts_with("tidegate_subpartition_records_total")));
+    assert_eq!(series, [r#"tidegate_subpartition_records_total{partition="p",subpartition="0"} 0"#]);
+}
+
+#[test]
 fn stat_obeys_the_secret_and_names_a_missing_node() {
     let builder = Node::builder().listen("tcp://127.0.0.1:0");
     let node = builder.secret(b"a long enough secret".to_vec()).start().unwrap();

@@ -80,6 +80,14 @@ fn a_bad_line_fails_both_ends_by_its_number() {
 }
 
 #[test]
+fn a_sender_that_fails_gives_its_receivers_a_second_to_connect() {
+    let started = std::time::Instant::now();
+    start(&format!("send --listen {} --max-record 1", shm_address())).fed("long\n").end().fails(1, "line 1");
+    // Only a lower bound, which no load can break.
+    assert!(started.elapsed().as_secs() >= 1);
+}
+
+#[test]
 fn a_receiver_that_dies_fails_the_sender_but_not_the_others() {
     for by in ["round-robin", "broadcast"] {
         let address = shm_address();
