@@ -36,6 +36,7 @@ mod metrics;
 mod node;
 mod node_inner;
 mod partition;
+mod partition_probe;
 mod probe;
 #[cfg(feature = "metrics")]
 mod publish;

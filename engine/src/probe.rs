@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeReport, Transport, lock};
 
-use crate::partition::PartitionProbes;
+use crate::partition_probe::PartitionProbes;
 use crate::stopwatch::Stopwatch;
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics};
 

@@ -37,10 +37,6 @@ const FLAGS: [(&str, &str); 13] = [
     ("zero_copy_send", "--zero-copy-send"),
 ];
 
-pub fn complain(error: &anyhow::Error) {
-    crate::progress::message(format_args!("tidegate: {}", describe(error)));
-}
-
 /// `error` and its causes on one line. A library error ends the chain, as it quotes its own cause.
 pub fn describe(error: &anyhow::Error) -> String {
     let mut parts = Vec::new();

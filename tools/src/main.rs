@@ -67,7 +67,7 @@ fn main() -> ExitCode {
         Some(Exit::OutputClosed) => ExitCode::SUCCESS,
         Some(Exit::Reported) => ExitCode::FAILURE,
         exit => {
-            failure::complain(&error);
+            progress::complain(&error);
             ExitCode::from(if exit.is_some() { 2 } else { 1 })
         }
     }

@@ -31,6 +31,11 @@ pub fn message(text: Arguments<'_>) {
     replace_line(format_args!("{text}\n"), false);
 }
 
+/// Prints a failure as a permanent line.
+pub fn complain(error: &anyhow::Error) {
+    message(format_args!("tidegate: {}", crate::failure::describe(error)));
+}
+
 /// Draws a line that the next one replaces. It is for terminals, and must fit in 80 columns.
 /// A background job draws nothing, or it would paint over what the user is typing.
 pub fn draw(text: Arguments<'_>) {

@@ -39,7 +39,7 @@ impl AssemblyBudget {
     }
 }
 
-enum Store {
+enum Backing {
     Heap(Slab),
     File(SpillRange),
 }
@@ -57,7 +57,7 @@ impl Drop for HeapUse {
 }
 
 pub(super) struct Assembly {
-    store: Store,
+    backing: Backing,
     pub(super) missing_bytes: usize,
     used: HeapUse,
 }
@@ -75,15 +75,15 @@ impl Assembly {
         }
         let on_heap = !budget.is_large(frame_bytes)
             && budget.heap_bytes.load(Relaxed) + frame_bytes <= HEAP_BYTES.max(rules.spill_threshold_bytes);
-        let (store, heap_bytes) = if on_heap {
-            (Store::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
+        let (backing, heap_bytes) = if on_heap {
+            (Backing::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
         } else {
             let range = rules.spill.reserve(&rules.spill_dir, frame_bytes);
-            (Store::File(range.map_err(|error| budget.spill_error(&error))?), 0)
+            (Backing::File(range.map_err(|error| budget.spill_error(&error))?), 0)
         };
         budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
         Ok(Self {
-            store,
+            backing,
             missing_bytes: frame_bytes,
             used: HeapUse { budget: budget.clone(), size_bytes: heap_bytes },
         })
@@ -92,9 +92,11 @@ impl Assembly {
     /// Adds a part, which must not be more than is missing.
     pub(super) fn add(&mut self, part: &[u8]) -> Result<()> {
         self.missing_bytes -= part.len();
-        match &mut self.store {
-            Store::Heap(slab) => slab.append(part),
-            Store::File(range) => range.append(part).map_err(|error| self.used.budget.spill_error(&error))?,
+        match &mut self.backing {
+            Backing::Heap(slab) => slab.append(part),
+            Backing::File(range) => {
+                range.append(part).map_err(|error| self.used.budget.spill_error(&error))?
+            }
         }
         Ok(())
     }
@@ -102,14 +104,14 @@ impl Assembly {
     pub(super) fn finish(self) -> Result<Bytes> {
         let (whole, budget) =
             (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.budget);
-        let bytes = match self.store {
-            Store::Heap(slab) => Ok(whole(slab)),
-            Store::File(range) if budget.is_large(range.written_bytes()) => {
+        let bytes = match self.backing {
+            Backing::Heap(slab) => Ok(whole(slab)),
+            Backing::File(range) if budget.is_large(range.written_bytes()) => {
                 range.map().map(Bytes::from_owner)
             }
             // A small record spilled only because the heap budget was spent. Read it back: the
             // application may keep many such records, and a process has a limit on mappings.
-            Store::File(range) => {
+            Backing::File(range) => {
                 let mut slab = Slab::on_heap(range.written_bytes());
                 range.read(slab.unfilled()).map(|()| {
                     slab.advance(slab.capacity());

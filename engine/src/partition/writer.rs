@@ -10,8 +10,8 @@ use tidegate_transport::store::RunningStore;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
 use super::backpressure::{Backpressure, Need};
-use super::probe::PartitionProbe;
 use super::record::{FramePosition, Record, copy_small};
+use crate::partition_probe::PartitionProbe;
 
 /// The hot path is compiled for this alignment, so that its padding is computed from a constant.
 pub(super) const DEFAULT_ALIGNMENT: usize = 4;

@@ -18,7 +18,8 @@ use super::args::DEFAULT_PORT;
 use super::machine;
 use super::protocol::{Introduction, Reply, Request, ServerNode, Tuning};
 use super::worker::{self, Replies};
-use crate::failure::{complain, describe};
+use crate::failure::describe;
+use crate::progress::complain;
 use crate::table::printable;
 use crate::{node, progress};
 
@@ -124,7 +125,7 @@ impl Launcher<'_> {
     }
 }
 
-struct Server<'a> {
+struct Service<'a> {
     launcher: Launcher<'a>,
     node: Node,
     /// The settings of `node`. They stay until a client asks for others.
@@ -132,7 +133,7 @@ struct Server<'a> {
     lobby: Lobby,
 }
 
-impl Server<'_> {
+impl Service<'_> {
     /// Gives the client the node that it asks for. The errors are as in [`Self::serve_client`].
     fn configure(&mut self, asked: ServerNode) -> Result<Result<()>> {
         let wanted = asked.or(&self.launcher.own);
@@ -204,7 +205,7 @@ pub fn serve(listen: Option<&Address>, tuning: &Tuning, settings: &node::Setting
     let launcher =
         Launcher { settings, own: ServerNode::new(tuning, settings, false), cpus: machine::allowed_cpus()? };
     let node = launcher.start(&launcher.own, Some(&listen))?;
-    let mut server = Server { lobby: Lobby::public(&node)?, current: launcher.own.clone(), node, launcher };
+    let mut server = Service { lobby: Lobby::public(&node)?, current: launcher.own.clone(), node, launcher };
     node::announce(&server.node);
     loop {
         let served = server.serve_client()?;

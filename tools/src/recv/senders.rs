@@ -8,8 +8,9 @@ use tidegate::{Item, Node, Position, Records};
 
 use super::args::RecvArgs;
 use super::lookout::Lookout;
-use crate::failure::{complain, describe};
+use crate::failure::describe;
 use crate::format::{Format, Framing, bare_header};
+use crate::progress::complain;
 
 /// How many events may come before a stored channel's framing, as in a recording.
 const MAX_EVENTS_BEFORE_FRAMING: usize = 1024;

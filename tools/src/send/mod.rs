@@ -15,7 +15,7 @@ use tidegate::{Address, KeyGroups, Node, NodeBuilder, Partition, PartitionBuilde
 
 use crate::failure::{self, Exit, usage};
 use crate::format::{Format, Framing};
-use crate::progress::Progress;
+use crate::progress::{self, Progress};
 use crate::stdio::{self, Blocking};
 use crate::store::{self, StoreArgs};
 use crate::{node, units};
@@ -216,7 +216,7 @@ pub fn run(args: &SendArgs, settings: &node::Settings) -> Result<()> {
         if let Err(error) = transfer.send_file(path) {
             let error = if files.len() > 1 { error.context(format!("{path:?}")) } else { error };
             if !error.is::<Exit>() {
-                failure::complain(&error);
+                progress::complain(&error);
             }
             transfer.output.fail(failure::describe(&error));
             bail!(Exit::Reported);

@@ -7,8 +7,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use tidegate::{ErrorKind, KeyGroups, Partition, SubpartitionMetrics};
 
 use super::key::KeyField;
-use crate::failure::{Exit, complain};
+use crate::failure::Exit;
 use crate::format::bare_header;
+use crate::progress::complain;
 
 /// How long a sender that fails waits for receivers that have not connected.
 const GRACE: Duration = Duration::from_secs(1);

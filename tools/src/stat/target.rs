@@ -52,7 +52,7 @@ pub fn all(observer: &Node) -> Result<Vec<Seen>> {
         for (address, outcome) in addresses.iter().zip(outcomes) {
             match outcome {
                 Ok(seen) => nodes.push(seen),
-                Err(error) if Node::discover()?.contains(address) => crate::failure::complain(&error),
+                Err(error) if Node::discover()?.contains(address) => crate::progress::complain(&error),
                 Err(_) => {}
             }
         }

@@ -40,7 +40,7 @@ struct Writing {
 }
 
 /// What a new pump gets from its node.
-struct Registration {
+struct Admission {
     entry: Arc<StoreEntry>,
     charge: Charge,
     writing: Option<(Intake, Writing)>,
@@ -80,10 +80,9 @@ impl Pump {
         answer: AnswerSender,
     ) -> Result<Self> {
         let is_new = writer.is_some();
-        let Registration { entry, charge, writing } =
-            Self::register(node, &log, writer).inspect_err(|_| {
-                is_new.then(|| log.delete());
-            })?;
+        let Admission { entry, charge, writing } = Self::register(node, &log, writer).inspect_err(|_| {
+            is_new.then(|| log.delete());
+        })?;
         let (intake, writing) = writing.unzip();
         let mut pump = Self {
             node: node.clone(),
@@ -115,7 +114,7 @@ impl Pump {
         node.budget.reserve(Use::PartitionMinimum, bytes, &format!("the store of partition \"{name}\""))
     }
 
-    fn register(node: &NodeState, log: &Log, writer: Option<WriterSide>) -> Result<Registration> {
+    fn register(node: &NodeState, log: &Log, writer: Option<WriterSide>) -> Result<Admission> {
         let (header, count) = (&log.header, log.header.subpartitions);
         let copies = copies(header.compression);
         let mut charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
@@ -135,7 +134,7 @@ impl Pump {
         };
         let writing = partition.map(write).transpose()?;
         node.registry.insert_stored(&entry)?;
-        Ok(Registration { entry, charge, writing })
+        Ok(Admission { entry, charge, writing })
     }
 
     /// Its place in the registry.

@@ -11,12 +11,12 @@ use crate::stopwatch::Stopwatch;
 use crate::{Compression, PartitionMetrics, SubpartitionMetrics};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.
-pub(super) struct PartitionProbe {
+pub(crate) struct PartitionProbe {
     published: Weak<PublishedPartition>,
     /// One for each subpartition, and then one that runs while any of those does.
-    pub(super) backpressured: Box<[Stopwatch]>,
+    pub(crate) backpressured: Box<[Stopwatch]>,
     /// Its `Partition` or its `Finish` is alive.
-    pub(super) has_writer: AtomicBool,
+    pub(crate) has_writer: AtomicBool,
 }
 
 impl PartitionProbe {
@@ -29,7 +29,7 @@ impl PartitionProbe {
             || published.subpartitions.iter().enumerate().any(is_awaited)
     }
 
-    pub(super) fn snapshot(&self, published: &PublishedPartition) -> PartitionMetrics {
+    pub(crate) fn snapshot(&self, published: &PublishedPartition) -> PartitionMetrics {
         let PublishedPartition { name, writer, subpartitions, .. } = published;
         let subpartition = |index: usize| {
             let (totals, consumer) = (writer.totals(index), subpartitions[index].consumer.get());
@@ -67,7 +67,7 @@ impl PartitionProbe {
 pub(crate) struct PartitionProbes(Mutex<Vec<Arc<PartitionProbe>>>);
 
 impl PartitionProbes {
-    pub(super) fn add(&self, published: &Arc<PublishedPartition>) -> Arc<PartitionProbe> {
+    pub(crate) fn add(&self, published: &Arc<PublishedPartition>) -> Arc<PartitionProbe> {
         let probe = Arc::new(PartitionProbe {
             published: Arc::downgrade(published),
             backpressured: (0..=published.subpartitions.len()).map(|_| Stopwatch::default()).collect(),
