@@ -100,6 +100,14 @@ impl Docs {
         {
             return Vec::new();
         }
+        // A tuple struct with only private fields looks to its users like any other struct.
+        if let ItemEnum::Struct(it) = &details.inner
+            && let StructKind::Tuple(fields) = &it.kind
+            && !fields.is_empty()
+            && fields.iter().all(Option::is_none)
+        {
+            line = line.replacen(&format!("({})", vec!["_"; fields.len()].join(", ")), "", 1);
+        }
         // A method's bounds are partly those of its `impl` block.
         if let Some(parent) = self.ancestry(item).nth(1)
             && matches!(self.tree.index[&parent.id()].inner, ItemEnum::Impl(_))

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::ops::{Deref, DerefMut};
+use std::panic::RefUnwindSafe;
 
 use tidegate_transport::record::stride;
 
@@ -22,6 +23,9 @@ pub struct Claim<'p> {
     frame: tidegate_shm::Claim<'p>,
     alignment: usize,
 }
+
+// A shared reference only reads, so a panic cannot leave the claim or its writer half changed.
+impl<'p> RefUnwindSafe for Claim<'p> {}
 
 impl<'p> Claim<'p> {
     /// Frames `len` bytes of payload in `frame`, which is their stride long.
