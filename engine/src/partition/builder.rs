@@ -216,6 +216,9 @@ impl PartitionBuilder {
             node.rules.max_bytes,
             max_reserve_bytes,
         );
+        if let (Some(store), Some(Duration::ZERO)) = (&store, interval) {
+            writer.pool.wake_after_commits(store.clone().into());
+        }
         writer.store = store;
         let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
         let round_robin = RoundRobin { next: turn % pool.subpartitions, subpartitions: pool.subpartitions };

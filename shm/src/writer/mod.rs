@@ -30,6 +30,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::task::Waker;
 
 use crate::buffer::budget::Unlimited;
 use crate::buffer::pool::{Block, Pool};
@@ -117,6 +118,8 @@ pub struct Writer {
     /// The open broadcast slice, and its committed bytes.
     broadcast: Range<usize>,
     broadcast_used: usize,
+    /// See [`Writer::wake_after_commits`].
+    after_commit: Option<Waker>,
     origin: Origin,
 }
 
@@ -162,9 +165,16 @@ impl Writer {
             overdrawn: None,
             broadcast: 0..0,
             broadcast_used: 0,
+            after_commit: None,
             origin: Origin::here(),
             config,
         })
+    }
+
+    /// Calls `waker` on this thread after each commit that readers can see at once. With
+    /// [`FlushMode::EveryCommit`], that is all of them.
+    pub fn wake_after_commits(&mut self, waker: Waker) {
+        self.after_commit = Some(waker);
     }
 
     /// The part that other threads share.
@@ -197,6 +207,7 @@ impl Writer {
     fn arm(&mut self, subpartition: usize) {
         if self.shared.arm(subpartition) {
             self.publish_cursor(subpartition);
+            self.after_commit.iter().for_each(Waker::wake_by_ref);
         }
     }
 
@@ -268,6 +279,7 @@ impl Writer {
                 (0..self.recipients.len()).for_each(|index| self.seal(self.recipients[index], by, remaining))
             }
         }
+        self.after_commit.iter().for_each(Waker::wake_by_ref);
     }
 
     #[inline(always)]

@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::fcntl::{FallocateFlags, fallocate};
 use sha2::{Digest, Sha256};
 
 use crate::{Error, ErrorExt, ErrorKind, Result};
@@ -14,6 +15,10 @@ const SEGMENT_SUFFIX: &str = ".segment";
 const STEM_DIGITS: usize = 32;
 /// How many segments stay open for reading.
 const OPEN_SEGMENTS: usize = 8;
+/// The most that one call writes. For more, the kernel looks for huge pages to cache it in, which can be slow.
+const WRITE_BYTES: usize = 1 << 20;
+/// From this size on, an append is faster if its blocks are allocated in one call beforehand.
+const ALLOCATE_BYTES: usize = 256 << 10;
 
 /// Makes what was appended durable. It may block for long, so it runs on a thread of its own.
 pub type SyncJob = Box<dyn FnOnce() -> io::Result<()> + Send>;
@@ -173,19 +178,35 @@ fn unless_gone(outcome: io::Result<()>) -> io::Result<()> {
     outcome.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
+/// Writes up to [`WRITE_BYTES`] from the front of `parts`.
+fn write_front(file: &mut File, parts: &[IoSlice<'_>]) -> io::Result<usize> {
+    let mut left = WRITE_BYTES;
+    let front = parts.iter().map_while(|part| {
+        let len = (left > 0).then_some(part.len().min(left))?;
+        left -= len;
+        Some(IoSlice::new(&part[..len]))
+    });
+    file.write_vectored(&Vec::from_iter(front))
+}
+
 impl SegmentFiles for DiskFiles {
     fn name_of(&self, number: u64) -> String {
         self.path(number).display().to_string()
     }
 
     fn append(&mut self, number: u64, offset: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
-        tidegate_shm::check_file_bytes(offset as usize + parts.iter().map(|part| part.len()).sum::<usize>())?;
+        let len: usize = parts.iter().map(|part| part.len()).sum();
+        tidegate_shm::check_file_bytes(offset as usize + len)?;
         if offset == 0 {
             self.appending = Some(options().write(true).create_new(true).open(self.path(number))?);
         }
         let file = self.appending.as_mut().expect("a segment is created before it is appended to");
+        if len >= ALLOCATE_BYTES {
+            // Not every file system can, and the write reports a full disk.
+            let _ = fallocate(&*file, FallocateFlags::FALLOC_FL_KEEP_SIZE, offset as _, len as _);
+        }
         while !parts.is_empty() {
-            match file.write_vectored(parts) {
+            match write_front(file, parts) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(len) => IoSlice::advance_slices(&mut parts, len),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}

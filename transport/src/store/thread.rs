@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Mutex};
+use std::task::Wake;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -175,6 +176,16 @@ impl RunningStore {
         }
         doorbells.iter().for_each(|doorbell| doorbell.cancel());
         true
+    }
+}
+
+impl Wake for RunningStore {
+    fn wake(self: Arc<Self>) {
+        self.pass_on();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.pass_on();
     }
 }
 
