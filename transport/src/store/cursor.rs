@@ -9,7 +9,7 @@ use crate::proto::compression::{unpack, unpacked_len};
 use crate::{Error, Result};
 
 /// A chunk of at least this size is worth a read of its own.
-pub(super) const LARGE_CHUNK_BYTES: usize = 16 << 10;
+pub(super) const LARGE_CHUNK_BYTES: usize = 32 << 10;
 /// Smaller chunks are read this much at a time.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
 

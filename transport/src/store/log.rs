@@ -5,6 +5,8 @@ use std::fmt::Display;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 
+use foldhash::HashMap;
+
 use super::files::{Segment, SegmentFiles, SyncJob};
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, IndexEntry, Location, LogHeader};
 use super::format::{SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
@@ -14,6 +16,8 @@ use crate::{Error, ErrorExt, ErrorKind, Result, limits};
 const LARGEST_DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
 /// What is read with a batch's header, and the most of its index that is read at once.
 const INDEX_READ_BYTES: u64 = 4096;
+/// How many batch headers are remembered. Every subpartition's consumer passes the same ones.
+const KNOWN_BATCHES: usize = 64;
 
 /// How much disk a log may use. `tidegate::Store` documents each field.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,6 +42,8 @@ pub struct Log {
     cache: Vec<u8>,
     cached_segment: u64,
     cached: Range<u64>,
+    /// Headers that were read lately, by segment and offset.
+    known_batches: HashMap<(u64, u64), BatchHeader>,
 }
 
 impl Log {
@@ -57,6 +63,7 @@ impl Log {
             cache: Vec::new(),
             cached_segment: 0,
             cached: 0..0,
+            known_batches: HashMap::default(),
         }
     }
 
@@ -272,11 +279,19 @@ impl Log {
     }
 
     pub(super) fn batch(&mut self, number: u64, offset: u64) -> Result<BatchHeader> {
+        if let Some(batch) = self.known_batches.get(&(number, offset)) {
+            return Ok(*batch);
+        }
         let at = Location { segment: number, offset };
         let index_bytes = (self.header.subpartitions * ENTRY_BYTES) as u64;
         let ahead = if index_bytes < INDEX_READ_BYTES { offset + INDEX_READ_BYTES } else { 0 };
         let (header, bytes) = self.read(at, BATCH_HEADER_BYTES, ahead)?;
-        header.decode_batch(at, bytes).map_err(|fault| self.damaged(at, fault))
+        let batch = header.decode_batch(at, bytes).map_err(|fault| self.damaged(at, fault))?;
+        if self.known_batches.len() == KNOWN_BATCHES {
+            self.known_batches.clear();
+        }
+        self.known_batches.insert((number, offset), batch);
+        Ok(batch)
     }
 
     fn entry(
