@@ -14,7 +14,9 @@ pub(crate) unsafe fn slice<'a, T>(start: *const T, count: usize, name: &str) -> 
         return Ok(&[]);
     }
     if start.is_null() || count > isize::MAX.cast_unsigned() / size_of::<T>() {
-        return Err(invalid(format_args!("{name} is NULL, or its size of {count} is impossible")));
+        let message =
+            std::fmt::from_fn(move |f| write!(f, "{name} is NULL, or its size of {count} is impossible"));
+        return Err(invalid(message));
     }
     // SAFETY: it is not null, and the caller vouches for the rest.
     Ok(unsafe { std::slice::from_raw_parts(start, count) })

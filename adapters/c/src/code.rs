@@ -136,7 +136,8 @@ pub(crate) fn invalid(message: impl Display) -> Code {
 
 #[inline]
 pub(crate) fn required<T>(argument: Option<T>, name: &str) -> Outcome<T> {
-    argument.ok_or_else(|| invalid(format_args!("{name} is NULL")))
+    // The closure takes a copy. A borrowed `name` would be put on the stack in every call.
+    argument.ok_or_else(|| invalid(std::fmt::from_fn(move |f| write!(f, "{name} is NULL"))))
 }
 
 /// `None` is without a limit.

@@ -460,4 +460,20 @@ mod tests {
         (0..3).for_each(|_| commit(&mut writer));
         assert!(wakes.0.load(Relaxed) == 2 && shared.is_scheduled());
     }
+
+    #[test]
+    fn every_kind_of_commit_calls_the_waker_of_a_writer_that_flushes_them_all() {
+        for target in [Target::Subpartition(0), Target::All] {
+            for is_part in [false, true] {
+                let wakes = Arc::new(WakeCount::default());
+                let mut writer = Writer::create(PoolConfig::SMALL, FlushMode::EveryCommit).unwrap();
+                writer.wake_after_commits(wakes.clone().into());
+                match is_part {
+                    false => writer.claim(target, 4).unwrap().commit(),
+                    true => writer.claim_part(target, 4).unwrap().commit_part(0),
+                }
+                assert_ne!(wakes.0.load(Relaxed), 0);
+            }
+        }
+    }
 }
