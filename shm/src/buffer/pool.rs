@@ -17,7 +17,7 @@
 //! was taken for, and broadcasts count as one more owner.
 //!
 //! A block's pages are committed before it is first handed out. The floating part grows from its
-//! start, only when no buffer is free, and as far as the budget allows. It never shrinks: the seal
+//! start when it runs short of free buffers, and as far as the budget allows. It never shrinks: the seal
 //! that keeps readers from writing to the region also forbids punching holes in it.
 
 use std::num::NonZeroU32;
@@ -43,6 +43,11 @@ const FIRST_ORDINARY_UNIT: usize = EVENT_UNITS / 2;
 const FIRST_LARGE_UNIT: usize = 16;
 const LAST_EVENT_BYTES: usize = 4096;
 const LARGEST_EARNED_BACKLOG_BYTES: usize = 512 << 10;
+
+/// With more subpartitions than this, the floating part grows to [`SLACK_FACTOR`] times what is taken before
+/// it reuses buffers. A writer that goes round them all is a third slower on buffers that were just read.
+const MANY_SUBPARTITIONS: usize = 256;
+const SLACK_FACTOR: usize = 3;
 
 const FLOATING: usize = 0;
 const EXCLUSIVE: usize = 1;
@@ -209,11 +214,18 @@ impl Pool {
         self.shares.grant(owner, len, supply, no_other_way).filter(|_| len.max(1) <= free_bytes)
     }
 
+    /// Whether `units` should be new ones, even if others are free.
+    fn wants_slack(&self, units: usize) -> bool {
+        self.config.subpartitions > MANY_SUBPARTITIONS
+            && self.grown_units + units
+                <= self.limit_units.min(SLACK_FACTOR * self.arenas[FLOATING].taken_units)
+    }
+
     /// Takes `len` floating bytes without growing the pool.
     pub(crate) fn reuse_floating(&mut self, owner: usize, len: usize) -> Option<Block> {
         let floating = &self.arenas[FLOATING];
         let units = floating.units_for(len);
-        if floating.taken_units + units > self.grown_units {
+        if floating.taken_units + units > self.grown_units || self.wants_slack(units) {
             return None;
         }
         let from = |start| floating.find(start..self.grown_units, units, units);
@@ -224,7 +236,8 @@ impl Pool {
     pub(crate) fn take_floating(&mut self, owner: usize, len: usize, wanted_len: usize) -> Option<Block> {
         let floating = &self.arenas[FLOATING];
         let (least, most) = (floating.units_for(len), floating.units_for(len.max(wanted_len)));
-        let find = |least| floating.find(0..self.limit_units, least, most);
+        let first = if self.wants_slack(most) { self.grown_units } else { 0 };
+        let find = |least| floating.find(first..self.limit_units, least, most);
         let mut units = find(most).or_else(|| find(least))?;
         if units.end > self.grown_units {
             if self.budget.grow(units.end * floating.unit_bytes) {
@@ -367,6 +380,21 @@ mod tests {
         assert_eq!(pool.take_floating(0, 1, 1), None);
         pool.release(block);
         assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[test]
+    fn only_a_pool_of_many_subpartitions_grows_beyond_what_is_taken_and_only_threefold() {
+        for (subpartitions, expected_units) in [(MANY_SUBPARTITIONS, 11), (MANY_SUBPARTITIONS + 1, 30)] {
+            let config = PoolConfig { subpartitions, buffers: 100, ..PoolConfig::SMALL };
+            let mut pool = Pool::new(&config, Arc::new(Unlimited), Box::new(|_| Ok(())));
+            for taken in 0..200 {
+                let block = pool.reuse_floating(0, 1).or_else(|| pool.take_floating(0, 1, 1)).unwrap();
+                if taken >= 10 {
+                    pool.release(block);
+                }
+            }
+            assert_eq!(pool.grown_units, expected_units);
+        }
     }
 
     #[test]

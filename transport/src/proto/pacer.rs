@@ -8,6 +8,8 @@
 use std::time::{Duration, Instant};
 
 const LEAST_QUEUE_TIME: Duration = Duration::from_micros(250);
+/// Above this rate, which is more than 2.5 Gbit/s, a short queue costs a fifth of the throughput.
+const FAST_BYTES_PER_SECOND: f64 = 320e6;
 const ROUND_TRIP_DIVISOR: u32 = 10;
 const SAMPLE_TIME: Duration = Duration::from_millis(20);
 const LEAST_BYTES: usize = 32 << 10;
@@ -54,7 +56,12 @@ impl Pacer {
             return None;
         }
         let queue_time = LEAST_QUEUE_TIME.max(round_trip() / ROUND_TRIP_DIVISOR);
-        let shown_bytes = (self.sent_bytes as f64 * queue_time.div_duration_f64(elapsed)) as usize;
+        let rate = self.sent_bytes as f64 / elapsed.as_secs_f64();
+        let shown_bytes = if rate > FAST_BYTES_PER_SECOND {
+            MOST_BYTES
+        } else {
+            (rate * queue_time.as_secs_f64()) as usize
+        };
         let old = self.queue_bytes;
         // One slow sample may be a pause at either end, so it takes off half at most.
         let floor = if self.was_full { (old / 2).max(LEAST_BYTES) } else { old };
@@ -81,6 +88,6 @@ mod tests {
         assert_eq!([(); 6].map(|()| sample(120, true, 2)), [512, 256, 128, 64, 32, 32]);
         assert_eq!(sample(0, true, 2), 32);
         assert_eq!(sample(120, true, 20), 256);
-        assert_eq!(sample(3000, true, 0), 1024);
+        assert_eq!(sample(400, true, 0), 1024);
     }
 }
