@@ -29,6 +29,7 @@ DRIVER_CASES = {
     "drivers/256-connections": "256 connections, a flush after each 64 B",
 }
 ORDINARY_SIDES = ("tidegate-blocking", "tidegate-async", "tidegate-stream", "socket")
+KEYED_SIDES = ("tidegate-blocking", "socket")
 ORDINARY_WORK = {"8": "8 B", "64": "64 B", "1024": "1 KiB", "keyed": "Keyed, 16 to 264 B"}
 
 # A side's name ends with what is beside its healthy channel.
@@ -106,7 +107,11 @@ CASES = [
     Case("network/tls", "throughput", "tcp", ("tidegate-tls", "flink-tls", "rustls"), 32768),
     *(Case(f"network/{data}", "lines", "link", ("tidegate", "tidegate-lz4")) for data in ("logs", "noise")),
     Case("network/flows", "throughput", "flows", ("tidegate", "tidegate-4-connections", "socket"), 32768, 4),
-    *(Case(f"ordinary/{t}-{work}", "throughput", t, ORDINARY_SIDES) for t in TRANSPORTS for work in ORDINARY_WORK),
+    *(
+        Case(f"ordinary/{t}-{work}", "throughput", t, KEYED_SIDES if work == "keyed" else ORDINARY_SIDES)
+        for t in TRANSPORTS
+        for work in ORDINARY_WORK
+    ),
     *_neighbour_cases(),
     *(
         Case(f"stored/{size}x{count}", "shuffle", "shm", ("tidegate", "flink"), size, count)

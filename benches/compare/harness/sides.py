@@ -142,7 +142,7 @@ def flink(side: str, conditions: Conditions) -> Iterator[Run]:
     with tempfile.TemporaryDirectory() as directory:
         if side == "flink-tls":
             properties["keystore"] = keystore = f"{directory}/keystore"
-            generate = "keytool -genkeypair -keyalg EC -dname CN=compare -storepass compare -keystore".split()
+            generate = "keytool -genkeypair -keyalg EC -dname CN=localhost -storepass compare -keystore".split()
             subprocess.run([*generate, keystore], check=True, capture_output=True)
         with warm_jvm(java("FlinkExchangeBench", jvm, properties), conditions) as run:
             yield lambda _placement: run()
