@@ -180,7 +180,7 @@ ORDINARY = [target for transport in plan.TRANSPORTS for target in _ordinary(tran
 STORED = [
     *(
         _ratio(
-            f"Write, then read: {units.size(size)}, {count:,} subpartitions",
+            f"Write, then read: {units.size(size)}, {count:,} subpartition{'s' * (count > 1)}",
             "Flink",
             f"stored/{size}x{count}",
             "flink",

@@ -9,7 +9,7 @@ use fastrand::Rng;
 use futures_executor::block_on;
 use tidegate::{Address, ErrorKind, Flush, Gate, Item, Partition};
 
-use crate::common::{Pair, Via};
+use crate::common::{Pair, Via, gate};
 use crate::support::process::{Process, Usage, listen, role, say};
 use crate::support::stream::Stream;
 use crate::support::{
@@ -39,6 +39,34 @@ fn delays_of_a_silent_writer(via: Via, count: usize) -> Vec<Duration> {
     }));
     delays.sort_unstable();
     delays
+}
+
+/// An I/O thread polls during a quick conversation, and must go back to a wait that the next record ends.
+#[test]
+fn a_conversation_goes_on_after_each_pause() {
+    each(Via::TCP, |via| {
+        let (near, far) = (0, 1);
+        let start = |_| via.listening().liveness_timeout(Duration::from_secs(86_400)).start().unwrap();
+        let nodes = [near, far].map(start);
+        let talk = |own: usize, other: usize| {
+            let mut partition = nodes[own].partition("p").flush(Flush::EveryRecord).open().unwrap();
+            let mut gate = gate(&nodes[own], &nodes[other].addresses()[0].clone().tcp_only(), "p", 1);
+            let (mut sent, mut got) = (Stream::new(0, 20), Stream::new(0, 20));
+            for round in 0..scaled(1000, 100_000) {
+                got.read_to(&mut gate, sent.count + own as u64).unwrap();
+                if round % 20 == 0 {
+                    std::thread::sleep(Duration::from_micros(fastrand::u64(..500)));
+                }
+                sent.write(&mut partition, 0, 1).unwrap();
+            }
+            got.read_to(&mut gate, sent.count).unwrap();
+            (partition, gate)
+        };
+        scope(|threads| {
+            let answering = threads.spawn(|| talk(far, near));
+            let _ends = (talk(near, far), answering.join().unwrap());
+        });
+    });
 }
 
 #[test]

@@ -14,6 +14,8 @@ const CONVERSATION_POLL: Duration = Duration::from_micros(200);
 #[derive(Default)]
 pub(super) struct BusyPoll {
     until: Option<Instant>,
+    /// It was a conversation that set `until`.
+    for_conversation: bool,
     last_small_read: Option<Instant>,
     /// A writer has flushed since that read.
     has_answered: bool,
@@ -31,9 +33,9 @@ impl BusyPoll {
         let before = std::mem::replace(&mut self.last_small_read, (!is_stream).then_some(now));
         let has_answered = std::mem::take(&mut self.has_answered);
         if is_stream {
-            self.until = Some(now + STREAM_POLL);
+            (self.until, self.for_conversation) = (Some(now + STREAM_POLL), false);
         } else if has_answered && before.is_some_and(|before| now - before < CONVERSATION_POLL) {
-            self.until = Some(now + CONVERSATION_POLL);
+            (self.until, self.for_conversation) = (Some(now + CONVERSATION_POLL), true);
         }
     }
 
@@ -41,6 +43,11 @@ impl BusyPoll {
     pub(super) fn is_on(&mut self, now: impl FnOnce() -> Instant) -> bool {
         self.until = self.until.filter(|until| now() < *until);
         self.until.is_some()
+    }
+
+    /// Whether it polls, and for the next part of a conversation.
+    pub(super) fn is_in_conversation(&mut self, now: impl FnOnce() -> Instant) -> bool {
+        self.for_conversation && self.is_on(now)
     }
 }
 
@@ -58,7 +65,12 @@ mod tests {
             now += Duration::from_micros(gap_micros);
             poll.on_read(len, now);
         }
-        [10, 1000].map(|micros| poll.is_on(|| now + Duration::from_micros(micros)))
+        [10, 1000].map(|micros| {
+            let then = now + Duration::from_micros(micros);
+            let (is_in_conversation, is_on) = (poll.is_in_conversation(|| then), poll.is_on(|| then));
+            assert_eq!(is_in_conversation, is_on && len < STREAM_READ_BYTES);
+            is_on
+        })
     }
 
     #[test]

@@ -286,6 +286,12 @@ impl IoLoop {
         self.busy_poll.is_on(Instant::now)
     }
 
+    /// Whether what it expects is the next small request or answer.
+    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver asks"))]
+    pub(super) fn is_in_conversation(&mut self) -> bool {
+        self.busy_poll.is_in_conversation(Instant::now)
+    }
+
     /// When [`IoLoop::tick`] is next due.
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.next_tick.into_iter().chain(self.stop_by).min()

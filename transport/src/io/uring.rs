@@ -23,6 +23,7 @@ use std::time::Instant;
 use io_uring::types::Fd;
 use io_uring::{cqueue, opcode, squeue};
 use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{MsgFlags, recv};
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::io_loop::IoLoop;
@@ -36,6 +37,9 @@ pub(super) const IS_BUILT: bool = true;
 /// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 const ENTRIES: u32 = 64;
+/// With this few connections, a conversation is read with plain calls. Through the ring, each message
+/// would take three more system calls.
+const DIRECT_READS: usize = 2;
 
 /// What a runtime opens: its ring, and those of tokio with every feature on.
 const RUNTIME_DESCRIPTORS: usize = 7;
@@ -89,6 +93,8 @@ struct UringSocket {
     buffers: ManuallyDrop<ReadBuffers>,
     read: Option<Operation>,
     read_is_fixed: bool,
+    /// No read is in flight, and the next turn makes a plain one. So the thread must not sleep.
+    reads_directly: bool,
     room: Option<Operation>,
 }
 
@@ -106,7 +112,11 @@ impl UringSocket {
         if take_outcome(&mut self.room, cx).is_some() {
             io_loop.on_writable(self.id);
         }
-        if let Some(outcome) = take_outcome(&mut self.read, cx) {
+        if std::mem::take(&mut self.reads_directly) {
+            let space = io_loop.space(self.id, &mut self.buffers).0;
+            let outcome = recv(self.stream.as_raw_fd(), space, MsgFlags::MSG_DONTWAIT);
+            io_loop.on_read(self.id, &mut self.buffers, outcome.map_err(io::Error::from));
+        } else if let Some(outcome) = take_outcome(&mut self.read, cx) {
             if let (Ok(len), true) = (&outcome, self.read_is_fixed) {
                 io_loop.node.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
             }
@@ -119,15 +129,16 @@ impl UringSocket {
         &mut self,
         io_loop: &mut IoLoop,
         registration: &mut Registration,
+        may_read_directly: bool,
         queued: &mut bool,
         cx: &mut Context<'_>,
     ) -> bool {
         let Some(blocked) = io_loop.is_blocked(self.id) else {
-            return self.read.is_some() || self.room.is_some();
+            return self.is_in_flight();
         };
         let fd = Fd(self.stream.as_raw_fd());
         // Polling a new operation only leaves the waker: none completes before this task yields.
-        if self.read.is_none() {
+        if self.read.is_none() && !may_read_directly {
             let (space, index) = io_loop.space(self.id, &mut self.buffers);
             let (start, len, index) =
                 (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| registration.admits(index)));
@@ -144,7 +155,12 @@ impl UringSocket {
             *queued = true;
             self.complete(io_loop, cx);
         }
+        self.reads_directly = self.read.is_none();
         true
+    }
+
+    fn is_in_flight(&self) -> bool {
+        self.read.is_some() || self.room.is_some()
     }
 }
 
@@ -193,6 +209,7 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
                     buffers,
                     read: None,
                     read_is_fixed: false,
+                    reads_directly: false,
                     room: None,
                 });
             }
@@ -204,14 +221,15 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
             {
                 io_loop.set_registered_bytes(registration.grow(slabs)?);
             }
-            sockets.retain_mut(|socket| socket.renew(io_loop, &mut registration, &mut queued, cx));
+            let directly = sockets.len() <= DIRECT_READS && io_loop.is_in_conversation();
+            sockets.retain_mut(|socket| socket.renew(io_loop, &mut registration, directly, &mut queued, cx));
             Poll::Ready(io::Result::Ok(busy))
         })
         .await?;
         if io_loop.is_done() && sockets.is_empty() {
             break;
         }
-        if !busy && io_loop.expects_more() {
+        if !busy && (io_loop.expects_more() || sockets.iter().any(|socket| socket.reads_directly)) {
             std::thread::yield_now();
             busy = true;
         }
@@ -224,8 +242,10 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
             // queue, a read would hear no data, credit or heartbeat for as long as there is work.
             doorbell.ring_always();
         } else if busy {
-            // This lets the runtime reap.
-            tokio::task::yield_now().await;
+            if sockets.iter().any(UringSocket::is_in_flight) {
+                // This lets the runtime reap.
+                tokio::task::yield_now().await;
+            }
             continue;
         }
         let deadline = io_loop.deadline().filter(|_| !io_loop.is_done());
