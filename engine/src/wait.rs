@@ -1,5 +1,6 @@
 //! How a thread waits before it sleeps.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -16,7 +17,8 @@ const POLLS_PER_CLOCK_READ: u32 = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spins for 50 µs, and then sleeps. After a full buffer from TCP it sleeps at once.
+    /// Spins for 50 µs, and then sleeps. It sleeps sooner after a full buffer from TCP, and while it
+    /// shares its core with a thread that never waits.
     #[default]
     Default,
     /// Never sleeps. The lowest latency, at the price of a core.
@@ -51,7 +53,12 @@ impl Spin {
                 if ready() {
                     return Spun::Ready;
                 }
-                if yields { std::thread::yield_now() } else { std::hint::spin_loop() }
+                match (yields, self.wait) {
+                    (false, _) => std::hint::spin_loop(),
+                    (true, Wait::Spin) => std::thread::yield_now(),
+                    (true, _) if yield_unless_crowded() => {}
+                    (true, _) => return Spun::Sleep,
+                }
             }
             let now = Instant::now();
             tick(now);
@@ -67,6 +74,46 @@ impl Spin {
             }
         }
     }
+}
+
+/// Notices that a thread shares its core with one that never waits. A yield then costs a whole time
+/// slice, whereas a sleeper runs as soon as it is woken.
+#[derive(Clone, Copy)]
+struct Crowding {
+    last_slow_yield: Option<Instant>,
+    until: Option<Instant>,
+}
+
+impl Crowding {
+    const NONE: Self = Self { last_slow_yield: None, until: None };
+    const SLOW_YIELD: Duration = Duration::from_millis(1);
+    /// One slow yield may be a pause of the whole machine. Two this close together count.
+    const CLOSE: Duration = Duration::from_millis(20);
+    const LENGTH: Duration = Duration::from_millis(250);
+
+    fn is_on(&self, now: Instant) -> bool {
+        self.until.is_some_and(|until| now < until)
+    }
+
+    fn after_yield(self, start: Instant, end: Instant) -> Self {
+        if end - start < Self::SLOW_YIELD {
+            return self;
+        }
+        let is_second = self.last_slow_yield.is_some_and(|last| start - last < Self::CLOSE);
+        Self { last_slow_yield: Some(end), until: is_second.then(|| end + Self::LENGTH) }
+    }
+}
+
+/// False if the thread should sleep instead.
+fn yield_unless_crowded() -> bool {
+    thread_local!(static CROWDING: Cell<Crowding> = const { Cell::new(Crowding::NONE) });
+    let (crowding, start) = (CROWDING.get(), Instant::now());
+    if crowding.is_on(start) {
+        return false;
+    }
+    std::thread::yield_now();
+    CROWDING.set(crowding.after_yield(start, Instant::now()));
+    true
 }
 
 /// A deadline for a waiter that sleeps elsewhere, as a task does. Dropping it calls that off.
@@ -89,4 +136,21 @@ pub(crate) fn time_until(deadline: Option<Instant>) -> Option<Duration> {
 /// `None` for a timeout too long to matter.
 pub(crate) fn deadline_after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_two_slow_yields_close_together_stop_the_yielding_and_not_for_good() {
+        let zero = Instant::now();
+        let at = |millis| zero + Duration::from_millis(millis);
+        let once = Crowding::NONE.after_yield(at(0), at(4));
+        assert!(!once.is_on(at(4)));
+        assert!(!once.after_yield(at(5), at(5)).is_on(at(5)));
+        assert!(!once.after_yield(at(100), at(104)).is_on(at(104)));
+        let twice = once.after_yield(at(5), at(5)).after_yield(at(6), at(10));
+        assert!(twice.is_on(at(10)) && !twice.is_on(at(1000)));
+    }
 }
