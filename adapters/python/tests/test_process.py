@@ -15,7 +15,6 @@ WAITS = {
     "large write": "out.write(0, bytes(50 << 20))",
     "finish": "out.finish().wait()",
     "arrow": "gate.arrow().__arrow_c_stream__()",
-    "task": "asyncio.run(gate.read_async())",
 }
 PRELUDE = """
 import asyncio, itertools, os, signal, sys, threading, tidegate
@@ -35,6 +34,18 @@ waiting = threading.Event()
 threading.Thread(target=lambda: (waiting.wait(), os.kill(os.getpid(), signal.SIGINT))).start()
 waiting.set()
 {wait}""")
+    assert child.communicate()[1].endswith("KeyboardInterrupt\n")
+    assert child.returncode == -signal.SIGINT
+
+
+def test_ctrl_c_ends_a_task_that_waits(spawn):
+    # The loop sends the signal once the task waits. A thread could send it while asyncio is still starting.
+    child = spawn(f"""{PRELUDE}
+signal.signal(signal.SIGINT, signal.default_int_handler)
+async def read():
+    asyncio.get_running_loop().call_soon(signal.raise_signal, signal.SIGINT)
+    await gate.read_async()
+asyncio.run(read())""")
     assert child.communicate()[1].endswith("KeyboardInterrupt\n")
     assert child.returncode == -signal.SIGINT
 
