@@ -50,7 +50,7 @@ asyncio.run(read())""")
     assert child.returncode == -signal.SIGINT
 
 
-@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+@pytest.mark.parametrize("wait", [*WAITS.values(), "asyncio.run(gate.read_async())"], ids=[*WAITS, "task"])
 def test_the_interpreter_exits_quietly_while_a_daemon_thread_waits(spawn, wait):
     child = spawn(f"""{PRELUDE}
 sys.setswitchinterval(1000)
