@@ -47,7 +47,7 @@ impl Spin {
     /// and `tick` gets each reading.
     #[inline]
     pub(crate) fn until(&self, mut ready: impl FnMut() -> bool, mut tick: impl FnMut(Instant)) -> Spun {
-        let (mut start, mut yields) = (None, self.needs_io_thread);
+        let (mut start, mut yields, mut is_crowded) = (None, self.needs_io_thread, false);
         loop {
             for _ in 0..if yields { 1 } else { POLLS_PER_CLOCK_READ } {
                 if ready() {
@@ -56,8 +56,7 @@ impl Spin {
                 match (yields, self.wait) {
                     (false, _) => std::hint::spin_loop(),
                     (true, Wait::Spin) => std::thread::yield_now(),
-                    (true, _) if yield_unless_crowded() => {}
-                    (true, _) => return Spun::Sleep,
+                    (true, _) => is_crowded = !yield_unless_crowded(),
                 }
             }
             let now = Instant::now();
@@ -67,7 +66,7 @@ impl Spin {
                 return Spun::TimedOut;
             }
             if self.wait == Wait::Default {
-                if waited >= SPIN || (self.bulk && self.needs_io_thread) {
+                if waited >= SPIN || is_crowded || (self.bulk && self.needs_io_thread) {
                     return Spun::Sleep;
                 }
                 yields |= waited >= YIELD_AFTER;
@@ -104,9 +103,10 @@ impl Crowding {
     }
 }
 
+thread_local!(static CROWDING: Cell<Crowding> = const { Cell::new(Crowding::NONE) });
+
 /// False if the thread should sleep instead.
 fn yield_unless_crowded() -> bool {
-    thread_local!(static CROWDING: Cell<Crowding> = const { Cell::new(Crowding::NONE) });
     let (crowding, start) = (CROWDING.get(), Instant::now());
     if crowding.is_on(start) {
         return false;
@@ -152,5 +152,22 @@ mod tests {
         assert!(!once.after_yield(at(100), at(104)).is_on(at(104)));
         let twice = once.after_yield(at(5), at(5)).after_yield(at(6), at(10));
         assert!(twice.is_on(at(10)) && !twice.is_on(at(1000)));
+    }
+
+    #[test]
+    fn a_crowded_thread_sleeps_at_once_but_keeps_its_deadline() {
+        let (now, later) = (Instant::now(), Instant::now() + Duration::from_secs(3600));
+        CROWDING.set(Crowding { until: Some(later), ..Crowding::NONE });
+        for (deadline, expected) in [(later, Spun::Sleep), (now, Spun::TimedOut)] {
+            let spin =
+                Spin { wait: Wait::Default, needs_io_thread: true, bulk: false, deadline: Some(deadline) };
+            let mut polls = 0;
+            let never_ready = || {
+                polls += 1;
+                false
+            };
+            assert!(spin.until(never_ready, drop) == expected);
+            assert_eq!(polls, 1);
+        }
     }
 }
