@@ -7,7 +7,7 @@ use tidegate::{ErrorKind, Node, Transport};
 use crate::common::{Got, Via, drain, gate};
 use crate::support::stream::{Stream, read_all};
 use crate::support::tap::Tap;
-use crate::support::{await_consumers, deadline, each, exchange, until};
+use crate::support::{await_consumers, await_open, deadline, each, exchange, until};
 
 #[test]
 fn channels_are_spread_over_as_many_connections_as_either_node_asks_for() {
@@ -43,7 +43,7 @@ fn a_lost_connection_fails_its_own_channels_and_is_replaced_for_the_next_gate() 
         let mut partition = producer.partition("p").subpartitions(3).open().unwrap();
         let mut gate = gate(&consumer, &tap.address, "p", 3);
         await_consumers(&partition);
-        until(|| gate.metrics().channels.iter().all(|channel| channel.transport.is_some()));
+        await_open(&gate);
         tap.cut(lost);
         until(|| [&producer, &consumer].iter().all(|node| node.metrics().connections == 2));
         partition.broadcast(b"after").unwrap();

@@ -16,7 +16,9 @@ use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
 use crate::support::net::Port;
 use crate::support::process::{Process, isolated, listen, role_as, say};
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, await_consumers, each, exchange, scaled, until, via_named};
+use crate::support::{
+    APART, assert_error, await_consumers, await_open, each, exchange, scaled, until, via_named,
+};
 
 /// Runs `child` in a forked copy of this process, on copies of all that it borrows.
 fn start_child(child: impl FnOnce()) -> Pid {
@@ -275,6 +277,8 @@ fn a_child_that_lives_on_hides_neither_its_parents_death_nor_its_address() {
         let consumer = via.builder().liveness_timeout(day).start().unwrap();
         let mut gate = gate(&consumer, &address.parse().unwrap(), "p", 1);
         parent.hear();
+        // A gate that has had no answer yet would dial again.
+        await_open(&gate);
         parent.signal(Signal::SIGKILL);
         assert_error(&first_error(&mut gate), ErrorKind::PeerLost, &[]);
         // The kernel closes a dead process's sockets one at a time.

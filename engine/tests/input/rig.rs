@@ -106,17 +106,28 @@ impl Rig {
         self.partition(channel).emit(&event).unwrap();
     }
 
-    /// Writes the channel's next record if there is room.
-    pub fn try_write(&mut self, channel: usize) -> bool {
+    fn next_record(&self, channel: usize) -> [u8; RECORD_BYTES] {
         let mut record = [0; RECORD_BYTES];
         record[..8].copy_from_slice(&self.written[channel].to_le_bytes());
+        record
+    }
+
+    /// Writes the channel's next record if there is room.
+    pub fn try_write(&mut self, channel: usize) -> bool {
+        let record = self.next_record(channel);
         let fits = self.partition(channel).try_write(0, &record).is_ok();
         self.written[channel] += u64::from(fits);
         fits
     }
 
+    /// Writes `count` records, which must fit while nothing is read. It may have to wait: over TCP a buffer
+    /// is free when its send returns, and the consumer can have its records before that.
     pub fn write(&mut self, channel: usize, count: usize) {
-        (0..count).for_each(|_| assert!(self.try_write(channel)));
+        for _ in 0..count {
+            let record = self.next_record(channel);
+            self.partition(channel).write(0, &record).unwrap();
+            self.written[channel] += 1;
+        }
         self.partition(channel).flush();
     }
 

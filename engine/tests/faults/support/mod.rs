@@ -11,7 +11,7 @@ pub mod tap;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use tidegate::{Address, Error, ErrorKind, Node, Partition, Transport};
+use tidegate::{Address, Error, ErrorKind, Gate, Node, Partition, Transport};
 
 use crate::common::{Deadline, Via, deadline_after, gate};
 use stream::Stream;
@@ -83,6 +83,11 @@ pub fn until(mut reached: impl FnMut() -> bool) {
 /// Returns once every subpartition has a consumer.
 pub fn await_consumers(partition: &Partition) {
     until(|| partition.metrics().subpartitions.iter().all(|subpartition| subpartition.peer.is_some()));
+}
+
+/// Returns once the gate has heard that all its channels are open. That is later than [`await_consumers`].
+pub fn await_open(gate: &Gate) {
+    until(|| gate.metrics().channels.iter().all(|channel| channel.transport.is_some()));
 }
 
 /// Returns once the writer of the node's first partition is waiting for room.
