@@ -16,7 +16,12 @@ pub fn distant(target: &Address, round_trip: Duration) -> Address {
     let address = format!("tcp://{}", socket.local_addr().unwrap()).parse().unwrap();
     let serve = async move {
         let listener = socket.listen(4096).unwrap();
-        while let Ok((near, _)) = listener.accept().await {
+        loop {
+            // On an overloaded host, attempts that were given up can hold all descriptors for a while.
+            let Ok((near, _)) = listener.accept().await else {
+                tokio::time::sleep(round_trip).await;
+                continue;
+            };
             tokio::spawn(async move {
                 let Ok(far) = TcpStream::connect(target).await else { return };
                 let ((from_near, to_near), (from_far, to_far)) = (near.into_split(), far.into_split());
