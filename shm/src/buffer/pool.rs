@@ -46,7 +46,7 @@ const LARGEST_EARNED_BACKLOG_BYTES: usize = 512 << 10;
 
 /// With more subpartitions than this, the floating part grows to [`SLACK_FACTOR`] times what is taken before
 /// it reuses buffers. A writer that goes round them all is a third slower on buffers that were just read.
-const MANY_SUBPARTITIONS: usize = 256;
+pub(crate) const MANY_SUBPARTITIONS: usize = 256;
 const SLACK_FACTOR: usize = 3;
 
 const FLOATING: usize = 0;

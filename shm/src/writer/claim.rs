@@ -11,7 +11,6 @@ use super::{Target, Writer};
 use crate::cpu::{light_fence, prefetch_for_write};
 use crate::ring::Cursor;
 
-const PREFETCH_BYTES: usize = 512;
 /// Keeps the count of a slice's records inside its field of the cursor.
 const MIN_RECORD_BYTES: usize = 4;
 
@@ -107,7 +106,7 @@ impl Writer {
     #[inline(always)]
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
         let (start, write_cursor, cursor) = self.place(target, len)?;
-        prefetch_for_write(start.wrapping_add(PREFETCH_BYTES));
+        prefetch_for_write(start.wrapping_add(self.prefetch_bytes));
         Some(Claim {
             writer: self,
             start,

@@ -33,7 +33,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::task::Waker;
 
 use crate::buffer::budget::Unlimited;
-use crate::buffer::pool::{Block, Pool};
+use crate::buffer::pool::{Block, MANY_SUBPARTITIONS, Pool};
 use crate::ring::{Cursor, DATA, Slot};
 use crate::writer::held_slots::HeldSlots;
 use crate::writer::shared::WriteCursor;
@@ -46,6 +46,10 @@ const WINDOW_STEPS: usize = 4;
 const EAGER_COMMITS: u8 = 2;
 /// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
+/// How far ahead of a claim the writer prefetches.
+const PREFETCH_BYTES: usize = 512;
+/// The same with many subpartitions. So much for each of them would leave the cache before it is written.
+const SHORT_PREFETCH_BYTES: usize = 128;
 
 /// Where a claim or an event goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,6 +99,7 @@ struct WriterSubpartition {
 /// The one writer of a pool and its subpartitions.
 pub struct Writer {
     cursors: Arc<[WriteCursor]>,
+    prefetch_bytes: usize,
     shared: Arc<SharedWriter>,
     config: PoolConfig,
     pool: Pool,
@@ -150,8 +155,10 @@ impl Writer {
             caller_flushed: Cursor::default(),
             promised_bytes: 0,
         };
+        let has_many = config.subpartitions > MANY_SUBPARTITIONS;
         Ok(Self {
             cursors: shared.cursors.clone(),
+            prefetch_bytes: if has_many { SHORT_PREFETCH_BYTES } else { PREFETCH_BYTES },
             shared,
             pool: Pool::new(&config, budget, Box::new(move |range| regions.commit_payload(range))),
             states: (0..config.subpartitions).map(state).collect(),
