@@ -39,6 +39,8 @@ pub(crate) struct Spin {
     pub(crate) needs_io_thread: bool,
     /// During a bulk transfer, sleep at once: spinning would take the core from the I/O thread.
     pub(crate) bulk: bool,
+    /// The I/O thread has just moved much data. That explains a slow yield, so the core is not crowded.
+    pub(crate) after_burst: bool,
     pub(crate) deadline: Option<Instant>,
 }
 
@@ -47,6 +49,9 @@ impl Spin {
     /// and `tick` gets each reading.
     #[inline]
     pub(crate) fn until(&self, mut ready: impl FnMut() -> bool, mut tick: impl FnMut(Instant)) -> Spun {
+        if self.after_burst {
+            CROWDING.set(Crowding::NONE);
+        }
         let (mut start, mut yields, mut is_crowded) = (None, self.needs_io_thread, false);
         loop {
             for _ in 0..if yields { 1 } else { POLLS_PER_CLOCK_READ } {
@@ -142,6 +147,20 @@ pub(crate) fn deadline_after(timeout: Duration) -> Option<Instant> {
 mod tests {
     use super::*;
 
+    const FOR_IO_THREAD: Spin =
+        Spin { wait: Wait::Default, needs_io_thread: true, bulk: false, after_burst: false, deadline: None };
+
+    #[test]
+    fn a_slow_yield_that_brought_a_burst_is_no_sign_of_crowding() {
+        let zero = Instant::now();
+        let at = |millis| zero + Duration::from_millis(millis);
+        for after_burst in [false, true] {
+            CROWDING.set(Crowding::NONE.after_yield(at(0), at(4)));
+            Spin { after_burst, ..FOR_IO_THREAD }.until(|| true, drop);
+            assert_eq!(CROWDING.get().after_yield(at(6), at(10)).is_on(at(10)), !after_burst);
+        }
+    }
+
     #[test]
     fn only_two_slow_yields_close_together_stop_the_yielding_and_not_for_good() {
         let zero = Instant::now();
@@ -159,8 +178,7 @@ mod tests {
         let (now, later) = (Instant::now(), Instant::now() + Duration::from_secs(3600));
         CROWDING.set(Crowding { until: Some(later), ..Crowding::NONE });
         for (deadline, expected) in [(later, Spun::Sleep), (now, Spun::TimedOut)] {
-            let spin =
-                Spin { wait: Wait::Default, needs_io_thread: true, bulk: false, deadline: Some(deadline) };
+            let spin = Spin { deadline: Some(deadline), ..FOR_IO_THREAD };
             let mut polls = 0;
             let never_ready = || {
                 polls += 1;

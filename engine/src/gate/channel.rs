@@ -152,7 +152,7 @@ impl Channel {
     }
 
     /// Lends what is unread of the run that the last turn reported.
-    #[inline]
+    #[inline(always)]
     pub(super) fn records(&self, index: usize) -> Records<'_> {
         self.run.as_ref().expect("a turn reported records").lend(index, self.reader.as_ref(), &self.probe)
     }
@@ -230,24 +230,41 @@ impl Channel {
         })
     }
 
+    /// The short form of a turn, for a ring whose writer flushes small runs into one buffer. True if
+    /// it has a run now. If not, nothing has changed.
+    #[inline(always)]
+    pub(super) fn short_turn(&mut self) -> bool {
+        if self.paused || self.run.is_some() || self.assembly.is_some() || !self.returned.is_empty() {
+            return false;
+        }
+        let Some(chunk) = self.reader.as_mut().and_then(ChannelReader::advance_in_slot) else { return false };
+        self.start_run(chunk);
+        true
+    }
+
     #[inline(always)]
     fn on_data(&mut self, chunk: ChunkInfo) -> Result<Turn> {
-        let reader = self.reader.as_mut().expect("it has just delivered");
-        let (len, remaining) = (reader.bytes().len(), chunk.value as usize);
-        self.probe.buffers.add(1);
-        self.probe.bytes.add(len as u64);
-        if remaining == 0 && self.assembly.is_none() {
-            self.probe.records.add(chunk.records.into());
-            self.run = Some(Run::in_place(len, chunk.records, chunk.alignment));
-            return Ok(Turn::Records);
+        if chunk.value > 0 || self.assembly.is_some() {
+            return self.on_part(chunk);
         }
-        self.on_part(chunk)
+        self.start_run(chunk);
+        Ok(Turn::Records)
+    }
+
+    #[inline(always)]
+    fn start_run(&mut self, chunk: ChunkInfo) {
+        self.probe.buffers.add(1);
+        self.probe.bytes.add(chunk.len as u64);
+        self.probe.records.add(chunk.records.into());
+        self.run = Some(Run::in_place(chunk.len, chunk.records, chunk.alignment));
     }
 
     #[inline(never)]
     fn on_part(&mut self, chunk: ChunkInfo) -> Result<Turn> {
         let reader = self.reader.as_mut().expect("it has just delivered");
-        let (len, remaining) = (reader.bytes().len(), chunk.value as usize);
+        let (len, remaining) = (chunk.len, chunk.value as usize);
+        self.probe.buffers.add(1);
+        self.probe.bytes.add(len as u64);
         let mut assembly = match self.assembly.take() {
             Some(assembly) if assembly.missing_bytes == len + remaining => assembly,
             Some(_) => return Err(reader.protocol_error("the parts of a record do not add up")),

@@ -113,6 +113,8 @@ pub struct Gate {
     remote: bool,
     /// The last run was a full buffer from an I/O thread.
     bulk: bool,
+    /// What has come through I/O threads since the last wait.
+    burst_bytes: usize,
     /// An `Input` owns the gate.
     layered: bool,
     probe: ProcessBound<Listed<GateProbe>>,
@@ -143,6 +145,7 @@ impl Gate {
             pace: Pace::default(),
             remote: false,
             bulk: false,
+            burst_bytes: 0,
             layered: false,
         }
     }

@@ -22,6 +22,8 @@ use crate::{Barrier, Event};
 const BUSY_TURNS: usize = 64;
 /// A frame of at least this size comes from a full buffer, so a bulk transfer is under way.
 const BULK_BYTES: usize = 96 << 10;
+/// About what an I/O thread receives in a millisecond, if it has a core to itself and the data is encrypted.
+const BURST_BYTES: usize = 512 << 10;
 
 pub(crate) enum Step {
     /// [`Gate::records`] lends them. If it is not called, they are reported again.
@@ -43,8 +45,31 @@ pub(crate) enum Step {
 
 impl Gate {
     /// The next step, without waiting.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn advance(&mut self) -> Poll<Result<Option<Step>>> {
+        match self.short_turn() {
+            Some(channel) => Poll::Ready(Ok(Some(Step::Records { channel }))),
+            None => self.take_turns(),
+        }
+    }
+
+    /// A record that an idle gate has waited for skips the schedule. Its channel joins the queue
+    /// afterwards, so the next step looks at every channel again.
+    #[inline(always)]
+    fn short_turn(&mut self) -> Option<usize> {
+        let channel = self.schedule.latest_when_idle()?;
+        if self.channels.origin().is_inherited() || !self.channels[channel].short_turn() {
+            return None;
+        }
+        (self.lent, self.remote, self.bulk) = (Some(channel), false, false);
+        self.pace.count_run();
+        self.schedule.push(channel);
+        self.probe.idle.stop(Instant::now);
+        Some(channel)
+    }
+
+    #[inline]
+    fn take_turns(&mut self) -> Poll<Result<Option<Step>>> {
         self.check_origin()?;
         if let Some(channel) = self.lent.take()
             && let Err(error) = self.channels[channel].release_if_read()
@@ -81,9 +106,10 @@ impl Gate {
                     continue;
                 }
                 Ok(Turn::Records) => {
-                    self.remote = state.reader.as_ref().is_some_and(|reader| !reader.is_local());
-                    self.bulk = self.remote
-                        && state.reader.as_ref().is_some_and(|reader| reader.bytes().len() >= BULK_BYTES);
+                    let remote = state.reader.as_ref().filter(|reader| !reader.is_local());
+                    let remote_bytes = remote.map_or(0, |reader| reader.bytes().len());
+                    (self.remote, self.bulk) = (remote.is_some(), remote_bytes >= BULK_BYTES);
+                    self.burst_bytes = self.burst_bytes.saturating_add(remote_bytes);
                     self.lent = Some(channel);
                     self.pace.count_run();
                     Step::Records { channel }
@@ -137,7 +163,7 @@ impl Gate {
     }
 
     /// Lends the run that the last step reported.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn records(&mut self) -> Records<'_> {
         let channel = self.lent.expect("the last step reported records");
         self.channels[channel].records(channel)
@@ -146,7 +172,8 @@ impl Gate {
     /// Blocks until a step may be ready. False once `deadline` has passed.
     pub(crate) fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
         let needs_io_thread = self.remote && self.signals.caller_drivers().next().is_none();
-        let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, deadline };
+        let after_burst = std::mem::take(&mut self.burst_bytes) >= BURST_BYTES;
+        let spin = Spin { wait: self.wait, needs_io_thread, bulk: self.bulk, after_burst, deadline };
         let (Self { schedule, signals, channels, table, woken, probe, .. }, mut last_seen) =
             (&mut *self, None);
         let ready = || {

@@ -96,7 +96,7 @@ impl Run {
     }
 
     /// Lends the unread records, which count as read unless they are put back.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lend<'a>(
         &'a self,
         channel: usize,

@@ -10,7 +10,7 @@ use super::signals::Signals;
 
 const POLLED_CHANNELS: usize = 8;
 /// How often a spinning gate polls the ring that became empty last, for each check of all the rest.
-const LATEST_POLLS: usize = 4;
+const LATEST_POLLS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Schedule {
@@ -89,18 +89,18 @@ impl Schedule {
         self.polled.reserve(POLLED_CHANNELS - self.polled.len());
     }
 
+    /// The ring that became empty last, unless some channel waits for its turn.
+    #[inline(always)]
+    pub(super) fn latest_when_idle(&self) -> Option<usize> {
+        self.polled.last().copied().filter(|_| !self.has_work())
+    }
+
     /// Polls the ring that became empty last, in a loop tight enough to see its flush at once.
     #[inline]
-    pub(super) fn poll_latest(&mut self, channels: &VecDeque<Channel>) -> bool {
+    pub(super) fn poll_latest(&self, channels: &VecDeque<Channel>) -> bool {
         let Some(&channel) = self.polled.last() else { return false };
         let Some(reader) = &channels[channel].reader else { return false };
-        let news = (0..LATEST_POLLS).any(|_| reader.has_news());
-        if news {
-            self.polled.pop();
-            self.push(channel);
-            self.round = self.queue.len();
-        }
-        news
+        (0..LATEST_POLLS).any(|_| reader.has_news())
     }
 
     /// Starts to poll `channel`, which is empty, if it is a ring. Other channels always signal.

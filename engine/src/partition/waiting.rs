@@ -107,12 +107,10 @@ impl Waiter {
                 .consumer
                 .get()
                 .is_some_and(|peer| peer.transport == Transport::Tcp);
-            let spin = Spin {
-                wait: Wait::Default,
-                needs_io_thread: remote,
-                bulk: self.writer.node.caller_driver().is_none(),
-                deadline,
-            };
+            let bulk = self.writer.node.caller_driver().is_none();
+            // A full subpartition is a burst for its I/O thread.
+            let after_burst = remote && bulk;
+            let spin = Spin { wait: Wait::Default, needs_io_thread: remote, bulk, after_burst, deadline };
             let ready = || {
                 self.writer
                     .node

@@ -4,6 +4,7 @@ mod api;
 #[path = "../common/mod.rs"]
 mod common;
 mod conformance;
+mod conversation;
 mod membership;
 mod metrics;
 mod requests;

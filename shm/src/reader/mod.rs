@@ -100,6 +100,8 @@ pub struct Reader {
     taken_count: u32,
     /// Where the next bytes of an open slot will appear.
     next_offset: usize,
+    /// Whether that slot's buffer may be pinned.
+    keepable: bool,
     /// How far [`Reader::scan_event`] has looked.
     scanned: Position,
     released: u64,
@@ -125,6 +127,7 @@ impl Reader {
             taken_len: 0,
             taken_count: 0,
             next_offset: 0,
+            keepable: false,
             scanned: Position::default(),
             released: 0,
             pin: Mutex::new(None),
@@ -225,11 +228,33 @@ impl Reader {
                 (self.taken_len, self.taken_count) = (slot.len, slot.count);
             }
             if chunk.tag != DATA || chunk.len > 0 {
-                self.next_offset = chunk.range().end;
+                (self.next_offset, self.keepable) = (chunk.range().end, chunk.keepable);
                 return Ok(Some(chunk));
             }
         }
         Ok(None)
+    }
+
+    /// A short way to the next chunk, for when all was read and the writer has since flushed more of the
+    /// same open slot. In any other case, and for a faulty cursor, it changes nothing and returns `None`.
+    #[inline(always)]
+    pub fn next_chunk_in_slot(&mut self) -> Option<Chunk> {
+        let flushed = self.ring.flushed();
+        if self.taken_len == 0 || self.has_more() || !flushed.is_in_slot_of(self.flushed) {
+            return None;
+        }
+        let slot = Slot {
+            value: u32::try_from(self.next_offset).ok()?.into(),
+            len: (flushed.len() as u32).checked_sub(self.taken_len)?,
+            count: flushed.count().checked_sub(self.taken_count)?,
+            tag: DATA,
+            keepable: self.keepable,
+        };
+        let at = Position { position: self.at.position + u64::from(self.taken_len), ..self.at };
+        let chunk = self.check(at, slot, false).ok()?;
+        (self.flushed, self.next_offset) = (flushed, chunk.range().end);
+        (self.taken_len, self.taken_count) = (flushed.len() as u32, flushed.count());
+        Some(chunk)
     }
 
     /// Looks ahead, past unread data, for the next event that no earlier call has returned.
@@ -400,5 +425,35 @@ impl AsRef<[u8]> for Pin {
         // SAFETY: the bytes are committed, and the writer does not reuse their block while this
         // pin's bit is set. A writer in another process is trusted to do likewise.
         unsafe { self.pinned.shared.memory.payload.bytes(self.range.clone()) }
+    }
+}
+
+#[cfg(all(test, not(loom)))]
+mod tests {
+    use super::*;
+    use crate::{FlushMode, PoolConfig, ReadySet, Signal, Target, Writer};
+
+    #[test]
+    fn the_short_way_gives_the_usual_chunk_and_leaves_a_faulty_cursor_to_be_reported() {
+        let cursor = |len: u64, count: u64| Cursor(count * Cursor::ONE_RECORD + len);
+        let faulty = [cursor(4, 2), cursor(16, 0), cursor(18, 2), cursor(1 << 25, 2)];
+        for flushed in faulty.into_iter().chain([cursor(24, 3)]) {
+            let [short, usual] = [true, false].map(|is_short| {
+                let mut writer = Writer::create(PoolConfig::SMALL, FlushMode::EveryCommit).unwrap();
+                let signal = Signal::new(&Arc::new(ReadySet::new(1).unwrap()), 0).unwrap();
+                let mut reader = writer.shared().lend(0, signal).unwrap().read(());
+                writer.claim(Target::Subpartition(0), 8).unwrap().commit();
+                reader.refresh().unwrap();
+                reader.next_chunk().unwrap().unwrap();
+                reader.ring.store_flushed(flushed);
+                let in_slot = is_short.then(|| reader.next_chunk_in_slot()).flatten();
+                assert_eq!(in_slot.is_some(), is_short && !faulty.contains(&flushed));
+                reader.refresh().unwrap();
+                let chunk = in_slot.or_else(|| reader.next_chunk().ok().flatten());
+                chunk
+                    .map(|chunk| format!("{:?}", Chunk { ring: 0, value: chunk.remaining().into(), ..chunk }))
+            });
+            assert_eq!((&short, short.is_none()), (&usual, faulty.contains(&flushed)));
+        }
     }
 }

@@ -16,6 +16,8 @@ pub struct ChunkInfo {
     pub tag: u8,
     /// The alignment of its records.
     pub alignment: usize,
+    /// Its bytes.
+    pub len: usize,
     /// The records that end in it.
     pub records: u32,
     /// An event's value, or the bytes of a spanning record that are still to come.
@@ -103,7 +105,16 @@ impl ChunkReader {
         };
         *current = Some(chunk);
         ring.release_before(&chunk);
-        Ok(Some(self.counts.pass(describe(ring, &chunk), chunk.size_bytes())))
+        Ok(Some(self.counts.pass(describe(ring, &chunk))))
+    }
+
+    /// [`ChunkReader::advance`] for the one case of [`Reader::next_chunk_in_slot`], in which there is
+    /// nothing to release and no event to pass.
+    #[inline(always)]
+    pub(crate) fn advance_in_slot(&mut self) -> Option<ChunkInfo> {
+        let ChunkSource::Ring(ring, current) = &mut self.source else { return None };
+        let chunk = current.insert(ring.next_chunk_in_slot()?);
+        Some(self.counts.pass(describe(ring, chunk)))
     }
 
     /// Moves to the next chunk, and keeps every [`HeldChunk`] readable. It goes no further than the
@@ -112,16 +123,14 @@ impl ChunkReader {
         let next = match &mut self.source {
             ChunkSource::Ring(ring, current) => {
                 *current = ring.next_chunk()?;
-                current.map(|chunk| (describe(ring, &chunk), chunk.size_bytes()))
+                current.map(|chunk| describe(ring, &chunk))
             }
             ChunkSource::Remote(remote) => remote.advance().map(|chunk| {
-                let alignment = chunk.alignment.into();
-                let info =
-                    ChunkInfo { tag: chunk.tag, alignment, records: chunk.records, value: chunk.value };
-                (info, chunk.bytes().len())
+                let (alignment, len) = (chunk.alignment.into(), chunk.bytes().len());
+                ChunkInfo { tag: chunk.tag, alignment, len, records: chunk.records, value: chunk.value }
             }),
         };
-        Ok(next.map(|(info, len)| self.counts.pass(info, len)))
+        Ok(next.map(|info| self.counts.pass(info)))
     }
 
     /// The bytes of the current chunk, where they lie. Empty once it is released.
@@ -275,12 +284,12 @@ pub struct ChannelGauges {
 }
 
 impl ReadCounts {
-    /// Moves past a chunk of `len` bytes.
+    /// Moves past `chunk`.
     #[inline(always)]
-    fn pass(&mut self, chunk: ChunkInfo, len: usize) -> ChunkInfo {
+    fn pass(&mut self, chunk: ChunkInfo) -> ChunkInfo {
         if chunk.tag == DATA {
             self.records += u64::from(chunk.records);
-            self.bytes += len as u64;
+            self.bytes += chunk.len as u64;
         } else {
             self.events += u64::from(tag::is_applications(chunk.tag));
         }
@@ -291,5 +300,6 @@ impl ReadCounts {
 #[inline(always)]
 fn describe(ring: &Reader, chunk: &tidegate_shm::Chunk) -> ChunkInfo {
     let value = if chunk.tag() == DATA { chunk.remaining().into() } else { chunk.value() };
-    ChunkInfo { tag: chunk.tag(), alignment: ring.alignment(), records: chunk.count(), value }
+    let (alignment, len) = (ring.alignment(), chunk.size_bytes());
+    ChunkInfo { tag: chunk.tag(), alignment, len, records: chunk.count(), value }
 }

@@ -80,7 +80,7 @@ impl ChannelReader {
             Some(place) if may_reopen && self.chunks.is_some() && self.handle.reopen(place) => {
                 (self.chunks, self.cut, self.start) = (None, None, Some(place));
                 self.announced_earlier = self.announced;
-                Ok(Some(ChunkInfo { tag: tag::ABANDON, alignment: 0, records: 0, value: 0 }))
+                Ok(Some(ChunkInfo { tag: tag::ABANDON, alignment: 0, len: 0, records: 0, value: 0 }))
             }
             _ => Err(self.broken(cut)),
         }
@@ -123,6 +123,12 @@ impl ChannelReader {
             (Ok(None), Some(cut)) => self.on_cut(cut.clone()),
             (Ok(chunk), _) => Ok(chunk),
         }
+    }
+
+    /// Moves on only if the next chunk is whole records that follow the last in a ring's open slot.
+    #[inline(always)]
+    pub fn advance_in_slot(&mut self) -> Option<ChunkInfo> {
+        self.chunks.as_mut()?.advance_in_slot()
     }
 
     /// The bytes of the current chunk, where they lie. Empty once it is released.

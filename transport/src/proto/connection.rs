@@ -300,11 +300,10 @@ impl Connection {
                 Kind::Goodbye => break Err(Error::peer_lost(&self.peer, String::from_utf8_lossy(bytes))),
                 Kind::Message => Message::decode(bytes).map(|message| deliver(message, bytes.len())),
                 Kind::Credit { limit, scarce, window } => {
-                    self.outbound
-                        .get_mut(&header.channel)
-                        .into_iter()
-                        .for_each(|out| out.on_credit(limit, scarce, window));
-                    self.on_flushed(header.channel);
+                    let outbound = self.outbound.get_mut(&header.channel);
+                    if outbound.is_some_and(|outbound| outbound.on_credit(limit, scarce, window)) {
+                        self.on_flushed(header.channel);
+                    }
                     Ok(())
                 }
                 _ => {

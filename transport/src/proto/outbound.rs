@@ -21,7 +21,6 @@ struct Unframed {
     chunk: HeldChunk,
     /// Its `records` count only those that are not framed.
     info: ChunkInfo,
-    len: usize,
     framed_bytes: usize,
     /// What is left, in this chunk, of a record that goes in parts.
     part_bytes: usize,
@@ -86,7 +85,8 @@ impl Outbound {
         Self { packer: packing.then(Packer::default), ..self }
     }
 
-    pub(super) fn on_credit(&mut self, limit: u64, scarce: bool, window: Option<u32>) {
+    /// True if a chunk waits for the credit. Otherwise the writer's next flush brings a signal.
+    pub(super) fn on_credit(&mut self, limit: u64, scarce: bool, window: Option<u32>) -> bool {
         // The cap keeps sums from overflowing, whatever a peer says.
         self.limit = self.limit.max(limit.min(u64::MAX / 2));
         (self.asked, self.scarce) = (false, scarce);
@@ -94,6 +94,7 @@ impl Outbound {
             self.reader.set_window(window.map(u64::from));
         }
         self.report_credit();
+        self.current.is_some()
     }
 
     /// The credit that it may still spend. The receiver takes it back at the channel's end.
@@ -181,14 +182,14 @@ impl Outbound {
         let Some((info, chunk)) = self.reader.advance_holding()?.zip(self.reader.hold()) else {
             return Ok(None);
         };
-        let len = self.reader.bytes().len();
         let in_parts = info.tag == DATA && (self.spanning || info.value > 0);
         self.spanning = in_parts && info.value > 0;
-        Ok(Some(Unframed { chunk, info, len, framed_bytes: 0, part_bytes: if in_parts { len } else { 0 } }))
+        Ok(Some(Unframed { chunk, info, framed_bytes: 0, part_bytes: if in_parts { info.len } else { 0 } }))
     }
 
     fn backlog(&self) -> u32 {
-        let unframed_bytes = self.current.as_ref().map_or(0, |current| current.len - current.framed_bytes);
+        let unframed_bytes =
+            self.current.as_ref().map_or(0, |current| current.info.len - current.framed_bytes);
         (self.reader.unread_bytes() + unframed_bytes as u64).min(u32::MAX.into()) as u32
     }
 

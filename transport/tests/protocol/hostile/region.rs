@@ -100,6 +100,7 @@ fn touch(bytes: &[u8]) -> [Option<u8>; 2] {
 
 /// One turn of a gate.
 fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Chunk>, tidegate_shm::Corrupt> {
+    let in_slot = reader.next_chunk_in_slot();
     if !choices.one_in(4) {
         reader.refresh()?;
     }
@@ -109,7 +110,7 @@ fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Chunk>,
         touch(reader.bytes(&event));
     }
     std::hint::black_box((reader.unread_bytes(), reader.has_news(), reader.gauge().queued_bytes()));
-    let Some(chunk) = reader.next_chunk()? else {
+    let Some(chunk) = in_slot.map_or_else(|| reader.next_chunk(), |chunk| Ok(Some(chunk)))? else {
         reader.release_read();
         reader.want_signal();
         return Ok(None);
