@@ -46,9 +46,13 @@ impl World<'_> {
             assert!(habit != Habit::Idle || borrowed_bytes == 0, "an idle channel holds floating credit");
         }
         let Some(healthy) = self.open_channel(from, to) else { return };
+        let state = |it: &Consumer| (it.handle.gauges().borrowed_bytes, it.counts.bytes);
+        let before = Vec::from_iter(self.consumers[..healthy].iter().map(state));
         self.burst();
-        let holds = |it: &&Consumer| it.node == to && it.handle.gauges().borrowed_bytes > 0;
-        let others = self.consumers[..healthy].iter().filter(holds).count() as u64;
+        // A channel that ends during the burst holds nothing now, but did when the credit was shared out.
+        let has_held =
+            |(it, before): &(&Consumer, (u64, u64))| it.node == to && (before.0 > 0 || state(it) != *before);
+        let others = self.consumers.iter().zip(before).filter(has_held).count() as u64;
         let due_bytes = self.nodes[to].state.report().budget_bytes / 16 / (others + 2).pow(2);
         let borrowed_bytes = self.consumers[healthy].handle.gauges().borrowed_bytes;
         // A channel gets no more than it has shown a need for.
