@@ -35,13 +35,20 @@ enum QueuedEnclosure {
 }
 
 impl QueuedEnclosure {
-    fn send(&self, socket: &UnixStream, bytes: &[u8]) -> io::Result<usize> {
+    /// The requests of a gate that is gone still follow, so that their writers learn of the cancel. They
+    /// name `stand_in` as their ready set. It is slow to make, so all such gates of a backlog share it.
+    fn send(
+        &self,
+        socket: &UnixStream,
+        bytes: &[u8],
+        stand_in: &mut Option<Arc<ReadySet>>,
+    ) -> io::Result<usize> {
         match self {
             Self::Gate(ready) => {
-                // The requests of a gate that is gone still follow, so that their writers learn of the
-                // cancel. They need some ready set to name.
-                let stand_in = || ReadySet::new(ReadySet::MAX_CAPACITY).map(Arc::new);
-                let ready = ready.upgrade().map_or_else(stand_in, Ok)?;
+                let ready = match ready.upgrade().or_else(|| stand_in.clone()) {
+                    Some(ready) => ready,
+                    None => stand_in.insert(Arc::new(ReadySet::new(ReadySet::MAX_CAPACITY)?)).clone(),
+                };
                 send(socket, bytes, ready.descriptors().as_ref().map_or(&[], |descriptors| descriptors))
             }
             Self::Memory(writer) => send(socket, bytes, &writer.descriptors()),
@@ -121,7 +128,7 @@ async fn write(
     mut unsent: mpsc::UnboundedReceiver<Outgoing>,
     unsent_bytes: Rc<Cell<usize>>,
 ) -> io::Result<()> {
-    let mut next = unsent.recv().await;
+    let (mut next, mut stand_in) = (unsent.recv().await, None);
     while let Some((mut bytes, mut enclosure)) = next.take() {
         unsent_bytes.set(unsent_bytes.get() - weight(&bytes));
         while let Ok(more) = unsent.try_recv() {
@@ -135,7 +142,7 @@ async fn write(
         let mut rest = &bytes[..];
         while !rest.is_empty() {
             let attempt = |socket: &Arc<CloseOnFork<UnixStream>>| match &enclosure {
-                Some(enclosure) => enclosure.send(socket, rest),
+                Some(enclosure) => enclosure.send(socket, rest, &mut stand_in),
                 None => send(socket, rest, &[]),
             };
             match socket.async_io(Interest::WRITABLE, attempt).await {
@@ -150,6 +157,7 @@ async fn write(
             }
         }
         if next.is_none() {
+            stand_in = None;
             next = unsent.recv().await;
         }
     }
