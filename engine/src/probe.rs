@@ -100,6 +100,12 @@ impl ChannelProbe {
         *origin = ChannelOrigin::Ended(last.into());
     }
 
+    #[inline(always)]
+    pub(crate) fn count_buffer(&self, len: usize) {
+        self.buffers.add(1);
+        self.bytes.add(len as u64);
+    }
+
     pub(crate) fn count_copy(&self, len: usize) {
         self.copied_bytes.fetch_add(len as u64, Relaxed);
         self.node.count_copy(len);

@@ -253,8 +253,7 @@ impl Channel {
 
     #[inline(always)]
     fn start_run(&mut self, chunk: ChunkInfo) {
-        self.probe.buffers.add(1);
-        self.probe.bytes.add(chunk.len as u64);
+        self.probe.count_buffer(chunk.len);
         self.probe.records.add(chunk.records.into());
         self.run = Some(Run::in_place(chunk.len, chunk.records, chunk.alignment));
     }
@@ -263,8 +262,7 @@ impl Channel {
     fn on_part(&mut self, chunk: ChunkInfo) -> Result<Turn> {
         let reader = self.reader.as_mut().expect("it has just delivered");
         let (len, remaining) = (chunk.len, chunk.value as usize);
-        self.probe.buffers.add(1);
-        self.probe.bytes.add(len as u64);
+        self.probe.count_buffer(len);
         let mut assembly = match self.assembly.take() {
             Some(assembly) if assembly.missing_bytes == len + remaining => assembly,
             Some(_) => return Err(reader.protocol_error("the parts of a record do not add up")),

@@ -61,11 +61,26 @@ impl Gate {
         if self.channels.origin().is_inherited() || !self.channels[channel].short_turn() {
             return None;
         }
-        (self.lent, self.remote, self.bulk) = (Some(channel), false, false);
+        self.note_run(channel, None);
+        self.end_turn(channel);
+        Some(channel)
+    }
+
+    /// Notes the run that `channel` has just started. `frame_bytes` is `None` for a local channel.
+    #[inline(always)]
+    fn note_run(&mut self, channel: usize, frame_bytes: Option<usize>) {
+        let remote_bytes = frame_bytes.unwrap_or(0);
+        (self.remote, self.bulk) = (frame_bytes.is_some(), remote_bytes >= BULK_BYTES);
+        self.burst_bytes = self.burst_bytes.saturating_add(remote_bytes);
+        self.lent = Some(channel);
         self.pace.count_run();
+    }
+
+    /// Queues `channel` again after a turn that has a step to report.
+    #[inline(always)]
+    fn end_turn(&mut self, channel: usize) {
         self.schedule.push(channel);
         self.probe.idle.stop(Instant::now);
-        Some(channel)
     }
 
     #[inline]
@@ -107,11 +122,8 @@ impl Gate {
                 }
                 Ok(Turn::Records) => {
                     let remote = state.reader.as_ref().filter(|reader| !reader.is_local());
-                    let remote_bytes = remote.map_or(0, |reader| reader.bytes().len());
-                    (self.remote, self.bulk) = (remote.is_some(), remote_bytes >= BULK_BYTES);
-                    self.burst_bytes = self.burst_bytes.saturating_add(remote_bytes);
-                    self.lent = Some(channel);
-                    self.pace.count_run();
+                    let frame_bytes = remote.map(|reader| reader.bytes().len());
+                    self.note_run(channel, frame_bytes);
                     Step::Records { channel }
                 }
                 Ok(Turn::Event(event)) => Step::Event { channel, event },
@@ -126,8 +138,7 @@ impl Gate {
                     Step::Announced { channel, barrier, follows_end_of_data }
                 }
             };
-            self.schedule.push(channel);
-            self.probe.idle.stop(Instant::now);
+            self.end_turn(channel);
             return Poll::Ready(Ok(Some(step)));
         }
         if self.open_channels > 0 || self.keep_open || self.has_changes() {
