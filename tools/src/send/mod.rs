@@ -22,7 +22,7 @@ use crate::{node, units};
 use csv::CsvSplitter;
 use key::{FieldChoice, KeyField};
 use output::{Output, Route};
-use records::{RecordReader, Splitter, Terminator};
+use records::{ReadBuffer, RecordReader, Splitter, Terminator};
 
 pub const DEFAULT_PARTITION: &str = "lines";
 /// The most that one record of `--format raw` holds.
@@ -192,8 +192,8 @@ impl Transfer<'_> {
     }
 
     fn send_bytes(&mut self, mut input: Blocking<File>) -> Result<()> {
-        let mut buffer = vec![0; self.max_record_bytes.clamp(1, RAW_RECORD_BYTES)];
-        while let len @ 1.. = self.output.send_read(&mut input, &mut buffer)? {
+        let buffer = &mut ReadBuffer::new().0[..self.max_record_bytes.clamp(1, RAW_RECORD_BYTES)];
+        while let len @ 1.. = self.output.send_read(&mut input, buffer)? {
             self.progress.add(0, len);
             self.output.partition.flush();
         }

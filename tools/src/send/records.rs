@@ -14,6 +14,17 @@ const READ_BYTES: usize = 128 * 1024;
 /// A longer record is gathered in a temporary file.
 const MAX_HELD_BYTES: usize = 8 * 1024 * 1024;
 
+/// On AMD's Zen 3 the kernel copies at half speed to an address just past the start of a page, which is
+/// where a large `Vec` begins.
+#[repr(align(4096))]
+pub struct ReadBuffer(pub [u8; READ_BYTES]);
+
+impl ReadBuffer {
+    pub fn new() -> Box<Self> {
+        Box::new(Self([0; READ_BYTES]))
+    }
+}
+
 /// Finds where records end.
 pub trait Splitter {
     /// What lies between each record that ends in `data` and the next. `data` goes on where the last ended.
@@ -33,7 +44,7 @@ impl Splitter for Terminator {
 pub struct RecordReader<R, S> {
     input: R,
     splitter: S,
-    buffer: Box<[u8]>,
+    buffer: Box<ReadBuffer>,
     open: OpenRecord,
     /// The records that have been handed over.
     pub count: u64,
@@ -42,19 +53,18 @@ pub struct RecordReader<R, S> {
 
 impl<R: Read, S: Splitter> RecordReader<R, S> {
     pub fn new(input: R, splitter: S, max_bytes: usize) -> Self {
-        let buffer = vec![0; READ_BYTES].into();
-        Self { input, splitter, buffer, open: OpenRecord::default(), count: 0, max_bytes }
+        Self { input, splitter, buffer: ReadBuffer::new(), open: OpenRecord::default(), count: 0, max_bytes }
     }
 
     /// Reads once, and hands over every record that is now complete. Returns the size of the read, which
     /// is 0 at the end of the input.
     pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<usize> {
-        let len = self.input.read(&mut self.buffer).context("cannot read the input")?;
+        let len = self.input.read(&mut self.buffer.0).context("cannot read the input")?;
         if len == 0 && self.open.len_bytes > 0 {
             self.open.close(&mut each)?;
             self.count += 1;
         }
-        let (data, mut start) = (&self.buffer[..len], 0);
+        let (data, mut start) = (&self.buffer.0[..len], 0);
         for gap in self.splitter.gaps(data) {
             let record = &data[start..gap.start];
             if self.open.len_bytes == 0 && record.len() <= self.max_bytes {
