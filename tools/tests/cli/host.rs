@@ -41,7 +41,7 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 
 #[test]
 fn the_first_process_of_a_container_ends_on_a_signal() {
-    const UNSHARE: &str = "unshare --user --map-root-user --pid --fork --kill-child";
+    const UNSHARE: &str = "unshare --user --map-root-user --pid --mount-proc --fork --kill-child";
     if shell(&format!("{UNSHARE} true")).end().code != Some(0) {
         return eprintln!("skipped: this host allows no PID namespace");
     }
