@@ -150,7 +150,7 @@ fn a_piped_run_prints_lines_at_intervals_and_names_its_hosts() {
 
 #[test]
 fn every_test_needs_only_the_servers_default_port() {
-    const UNSHARE: &str = "unshare --user --map-root-user --net --pid --fork --kill-child";
+    const UNSHARE: &str = "unshare --user --map-root-user --net --pid --mount-proc --fork --kill-child";
     if shell(&format!("{UNSHARE} ip link set lo up")).end().code != Some(0) {
         return eprintln!("skipped: this host allows no network namespace, or lacks `ip`");
     }
