@@ -9,29 +9,31 @@ use tidegate::{
     Barrier, Event, Gate, Input, InputEvent, InputItem, Item, Partition, Records, Result, Transport,
 };
 use tidegate_benches::{Link, chosen_transports, percentile};
+use tidegate_placement::Turns;
 
 const CHANNELS: usize = 4;
 const RECORD_BYTES: usize = 64;
 const BARRIER_INTERVAL: Duration = Duration::from_millis(100);
 const RUN_TIME: Duration = Duration::from_millis(550);
 const PAIRS: usize = 9;
+/// How much longer each transport may take, to get its pairs in both placements.
+const PATIENCE: Duration = Duration::from_secs(40);
 
 fn main() -> Result<()> {
-    println!("{CHANNELS} channels, {RECORD_BYTES} B records, medians of {PAIRS} interleaved pairs");
-    println!("transport  gate M/s  aligned M/s  ratio");
+    println!("{CHANNELS} channels, {RECORD_BYTES} B records, medians of interleaved pairs");
+    println!("transport  placement  pairs  gate M/s  aligned M/s  ratio");
     for transport in chosen_transports() {
-        let (mut plain, mut aligned, mut ratios) = (Vec::new(), Vec::new(), Vec::new());
-        for pair in 0..PAIRS {
-            let mut rates = [0.0; 2];
-            for side in [pair % 2, 1 - pair % 2] {
-                rates[side] = million_records_per_second(transport, side == 1)?;
-            }
-            plain.push(rates[0]);
-            aligned.push(rates[1]);
-            ratios.push(rates[1] / rates[0]);
+        let mut turns = Turns::new(2, PAIRS, PATIENCE);
+        while let Some(side) = turns.begin() {
+            turns.end(million_records_per_second(transport, side == 1)?);
         }
-        let [plain, aligned, ratio] = [plain, aligned, ratios].map(|all| percentile(&all, 0.5));
-        println!("{:<9}  {plain:>8.1}  {aligned:>11.1}  {ratio:>5.2}", transport.to_string());
+        for (placement, rates) in turns.results() {
+            let ratios =
+                Vec::from_iter(rates[0].iter().zip(&rates[1]).map(|(plain, aligned)| aligned / plain));
+            let [plain, aligned, ratio] = [&rates[0], &rates[1], &ratios].map(|all| percentile(all, 0.5));
+            print!("{:<9}  {placement:<9}  {:>5}", transport.to_string(), ratios.len());
+            println!("  {plain:>8.1}  {aligned:>11.1}  {ratio:>5.2}");
+        }
     }
     Ok(())
 }

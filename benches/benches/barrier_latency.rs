@@ -3,8 +3,9 @@
 //! `cargo bench -p tidegate-benches --bench barrier_latency [-- thread|shm|tcp aligned|debloated|unaligned]`
 //!
 //! The clock starts before the first writer emits the barrier. It stops once when the consumer is
-//! told to snapshot, and once when the checkpoint is complete.
+//! told to snapshot, and once when the checkpoint is complete. The placement is probed between barriers.
 
+use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
@@ -12,6 +13,7 @@ use tidegate::{
     Barrier, CheckpointMode, Event, Input, InputBuilder, InputEvent, InputItem, Partition, Result, Transport,
 };
 use tidegate_benches::{Link, chosen, chosen_transports, percentile};
+use tidegate_placement::Placement;
 
 const CHANNELS: usize = 8;
 const RECORD_BYTES: usize = 100;
@@ -60,26 +62,30 @@ struct Samples {
     state_bytes: usize,
 }
 
+type Placed = BTreeMap<Placement, Samples>;
+
 fn main() -> Result<()> {
     let names = chosen(&SCENARIOS.map(|scenario| scenario.name));
-    println!("                                 to snapshot, ms     to complete, ms   largest");
-    println!("transport  mode       barriers       p50       p99       p50       p99  state, MB");
+    println!("                                            to snapshot, ms     to complete, ms   largest");
+    println!("transport  mode       placement  barriers       p50       p99       p50       p99  state, MB");
     for transport in chosen_transports() {
         for scenario in SCENARIOS.iter().filter(|scenario| names.contains(&scenario.name)) {
-            let mut samples = Samples::default();
-            (0..scenario.starts).try_for_each(|_| measure(transport, scenario, &mut samples))?;
-            let count = samples.snapshot_ms.len();
-            print!("{:<9}  {:<9}  {count:>8}", transport.to_string(), scenario.name);
-            for times in [&samples.snapshot_ms, &samples.complete_ms] {
-                print!("  {:>8.1}  {:>8.1}", percentile(times, 0.5), percentile(times, 0.99));
+            let mut placed = Placed::new();
+            (0..scenario.starts).try_for_each(|_| measure(transport, scenario, &mut placed))?;
+            for (placement, samples) in placed {
+                let count = samples.snapshot_ms.len();
+                print!("{:<9}  {:<9}  {placement:<9}  {count:>8}", transport.to_string(), scenario.name);
+                for times in [&samples.snapshot_ms, &samples.complete_ms] {
+                    print!("  {:>8.1}  {:>8.1}", percentile(times, 0.5), percentile(times, 0.99));
+                }
+                println!("  {:>9.1}", samples.state_bytes as f64 / 1e6);
             }
-            println!("  {:>9.1}", samples.state_bytes as f64 / 1e6);
         }
     }
     Ok(())
 }
 
-fn measure(transport: Transport, scenario: &Scenario, samples: &mut Samples) -> Result<()> {
+fn measure(transport: Transport, scenario: &Scenario, placed: &mut Placed) -> Result<()> {
     let link = Link::new(transport)?;
     let (mut partitions, gate) = link.fan_in(CHANNELS)?;
     let mut input = (scenario.configure)(Input::builder(gate)).open()?;
@@ -92,7 +98,7 @@ fn measure(transport: Transport, scenario: &Scenario, samples: &mut Samples) -> 
     let epoch = Instant::now();
     let (trigger, triggers) = mpsc::channel();
     let writers = std::thread::spawn(move || saturate(partitions, &triggers, epoch));
-    consume(&mut input, scenario, trigger, epoch, samples)?;
+    consume(&mut input, scenario, trigger, epoch, placed)?;
     writers.join().expect("the writers panicked")
 }
 
@@ -126,12 +132,13 @@ fn consume(
     scenario: &Scenario,
     trigger: Sender<(u64, Instant)>,
     epoch: Instant,
-    samples: &mut Samples,
+    placed: &mut Placed,
 ) -> Result<()> {
     let schedule = |id, delay| trigger.send((id, Instant::now() + delay)).expect("no writers");
     let ms_since = |sent: Instant| sent.elapsed().as_secs_f64() * 1e3;
+    let mut placement = Placement::probe();
     schedule(1, scenario.warm_up);
-    let (mut sent, mut busy_until) = (epoch, Instant::now());
+    let (mut sent, mut snapshot_ms, mut busy_until) = (epoch, 0.0, Instant::now());
     while let Some(item) = input.next()? {
         match item {
             InputItem::Records(mut records) => {
@@ -144,10 +151,13 @@ fn consume(
             }
             InputItem::Event(InputEvent::Snapshot(barrier)) => {
                 sent = epoch + Duration::from_nanos(barrier.timestamp() as u64);
-                samples.snapshot_ms.push(ms_since(sent));
+                snapshot_ms = ms_since(sent);
             }
             InputItem::Event(InputEvent::Completed(checkpoint)) => {
-                samples.complete_ms.push(ms_since(sent));
+                let complete_ms = ms_since(sent);
+                let samples = placed.entry(placement.lap()).or_default();
+                samples.snapshot_ms.push(snapshot_ms);
+                samples.complete_ms.push(complete_ms);
                 samples.state_bytes = samples.state_bytes.max(checkpoint.state().size_bytes());
                 if checkpoint.id() == scenario.barriers_per_start {
                     break;

@@ -7,7 +7,8 @@
 //! thread with default pools, and has its own node unless the transport is `thread`.
 //!
 //! The clock starts before the coordinator emits the barrier. It stops when the coordinator has
-//! every stage's completed state, and once more when it has turned them all into bytes.
+//! every stage's completed state, and once more when it has turned them all into bytes. The
+//! placement is probed between checkpoints.
 
 use std::collections::BTreeMap;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -20,6 +21,7 @@ use tidegate::{
     Partition, Record, Stage, StageItem, Transport,
 };
 use tidegate_benches::{chosen, chosen_transports, percentile};
+use tidegate_placement::Placement;
 
 const SOURCES: usize = 2;
 const WORKERS: usize = 2;
@@ -173,30 +175,46 @@ impl Job {
     }
 }
 
+#[derive(Default)]
+struct Samples {
+    complete_ms: Vec<f64>,
+    stored_ms: Vec<f64>,
+    largest_bytes: usize,
+}
+
+fn measure(mut job: Job) -> Result<BTreeMap<Placement, Samples>> {
+    thread::sleep(WARM_UP);
+    let (mut placed, mut placement) = (BTreeMap::<_, Samples>::new(), Placement::probe());
+    for id in 1..=CHECKPOINTS {
+        let start = Instant::now();
+        let states = job.checkpoint(id)?;
+        let complete = start.elapsed();
+        let size_bytes = states.iter().map(|state| state.to_bytes().len()).sum();
+        let stored = start.elapsed();
+        drop(states);
+        let samples = placed.entry(placement.lap()).or_default();
+        samples.complete_ms.push(complete.as_secs_f64() * 1e3);
+        samples.stored_ms.push(stored.as_secs_f64() * 1e3);
+        samples.largest_bytes = samples.largest_bytes.max(size_bytes);
+        thread::sleep(CHECKPOINT_INTERVAL.saturating_sub(start.elapsed()));
+    }
+    job.stop().map(|()| placed)
+}
+
 fn main() -> Result<()> {
     let names = chosen(&SCENARIOS.map(|(name, _)| name));
-    println!("                         complete, ms  as bytes, ms  largest state,");
-    println!("transport  watermarks     p50     max    p50    max  MB in all");
+    println!("                                                 complete, ms  as bytes, ms  largest state,");
+    println!("transport  watermarks  placement  checkpoints     p50    max     p50    max  MB in all");
     for transport in chosen_transports() {
         for (name, window) in SCENARIOS.into_iter().filter(|(name, _)| names.contains(name)) {
-            let mut job = Job::start(transport, window)?;
-            let (mut complete_ms, mut stored_ms, mut largest_bytes) = (Vec::new(), Vec::new(), 0);
-            thread::sleep(WARM_UP);
-            for id in 1..=CHECKPOINTS {
-                let start = Instant::now();
-                let states = job.checkpoint(id)?;
-                complete_ms.push(start.elapsed().as_secs_f64() * 1e3);
-                largest_bytes = largest_bytes.max(states.iter().map(|state| state.to_bytes().len()).sum());
-                stored_ms.push(start.elapsed().as_secs_f64() * 1e3);
-                drop(states);
-                thread::sleep(CHECKPOINT_INTERVAL.saturating_sub(start.elapsed()));
+            for (placement, samples) in measure(Job::start(transport, window)?)? {
+                let count = samples.complete_ms.len();
+                print!("{:<9}  {name:<10}  {placement:<9}  {count:>11}", transport.to_string());
+                for times in [&samples.complete_ms, &samples.stored_ms] {
+                    print!("  {:>6.1} {:>6.1}", percentile(times, 0.5), percentile(times, 1.0));
+                }
+                println!("  {:>9.1}", samples.largest_bytes as f64 / 1e6);
             }
-            job.stop()?;
-            print!("{:<9}  {name:<10}", transport.to_string());
-            for times in [&complete_ms, &stored_ms] {
-                print!("  {:>6.1} {:>6.1}", percentile(times, 0.5), percentile(times, 1.0));
-            }
-            println!("  {:>9.1}", largest_bytes as f64 / 1e6);
         }
     }
     Ok(())

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::builder::RangedU64ValueParser;
@@ -59,6 +60,9 @@ enum Command {
         /// How often to measure each step, after one round to warm up
         #[arg(long, default_value = "5")]
         rounds: NonZeroUsize,
+        /// How much longer each suite may take, to get its rounds in both placements of the CPUs
+        #[arg(long, value_name = "SECONDS", default_value_t = 0)]
+        patience: u16,
         /// Only these queries
         #[arg(long, value_delimiter = ',', value_parser = RangedU64ValueParser::<usize>::new().range(1..=22))]
         query: Vec<usize>,
@@ -109,13 +113,14 @@ async fn run(command: Command) -> Result<()> {
             let query = cluster.context(&data).await?.sql(&statement).await?;
             Ok(print_batches(&query.collect().await?)?)
         }
-        Command::Bench { tables, transport, suite, rounds, query } => {
+        Command::Bench { tables, transport, suite, rounds, patience, query } => {
             let queries = if query.is_empty() { queries::NUMBERS.collect() } else { query };
             let bench = Bench {
                 program,
                 data: &tables.open(program)?,
                 transports: &transport,
                 rounds: rounds.get(),
+                patience: Duration::from_secs(patience.into()),
                 queries: &queries,
             };
             for suite in suite {

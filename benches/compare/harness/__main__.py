@@ -43,6 +43,13 @@ def _parser() -> argparse.ArgumentParser:
         help="the most time, in all, for more runs where the CPUs changed their placement (default: 1.5 a side)",
     )
     add(
+        "--patience",
+        type=float,
+        default=0,
+        metavar="SECONDS",
+        help="how much longer a case may take for each of its sides, to get both placements (default: 0)",
+    )
+    add(
         "--out",
         type=Path,
         help="the directory for performance/ (default: docs, but benches/compare/target/trial "
@@ -104,7 +111,7 @@ def main() -> int | str:
         if with_tidegate
         else []
     )
-    for program in [install.PYTHON, install.NATIVE, install.RELAY, *ours]:
+    for program in [install.PYTHON, install.NATIVE, install.RELAY, install.PLACEMENT, *ours]:
         if not program.exists():
             return f"{program} is not built: leave out --no-build"
     if options.build_only:

@@ -14,6 +14,7 @@ from .turns import Turns
 
 PAGE = "performance/tables.md"
 REPEAT_SECONDS_PER_SIDE = 1.5
+PROBE_INTERVAL_SECONDS = 0.02
 
 # A case and the name of one of its sides.
 Entry = tuple[plan.Case, str]
@@ -24,7 +25,7 @@ def _say(message: str) -> None:
 
 
 def _take_turns(
-    group: list[Entry], times: dict[str, float], wanted_runs: int, repeat_seconds: float
+    group: list[Entry], times: dict[str, float], wanted_runs: int, repeat_seconds: float, patience_seconds: float
 ) -> tuple[Turns[Entry], dict[Entry, str], float]:
     """Runs each (case, side) of a group. Returns the turns, the errors, and the time spent on repeats."""
     turns = Turns(group, wanted_runs)
@@ -42,6 +43,15 @@ def _take_turns(
             del turns.runs[entry]
             _say(f"{entry[0].name}: {entry[1]} failed: {error}")
 
+    def take_turn(entry: Entry, before: str) -> str:
+        """Returns the placement after the run."""
+        with attempt(entry):
+            report = runners[entry](before)
+            after = placement.probe()
+            turns.runs[entry].append(report | {"placement": before if before == after else placement.MIXED})
+            return after
+        return placement.probe()
+
     with contextlib.ExitStack() as stack:
         first = group[0][0]
         namespace = stack.enter_context(network.link(first.transport, first.round_trip_ms))
@@ -52,12 +62,15 @@ def _take_turns(
         before = placement.probe()
         while entry := turns.next(before, may_repeat=repeated_seconds < repeat_seconds):
             start, is_repeat = time.monotonic(), len(turns.runs[entry]) >= wanted_runs
-            with attempt(entry):
-                report = runners[entry](before)
-                after = placement.probe()
-                turns.runs[entry].append(report | {"placement": before if before == after else placement.MIXED})
-                before = after
+            before = take_turn(entry, before)
             repeated_seconds += is_repeat * (time.monotonic() - start)
+        deadline = time.monotonic() + patience_seconds
+        while turns.lacking() and time.monotonic() < deadline:
+            if entry := turns.catch_up(before):
+                before = take_turn(entry, before)
+            else:
+                time.sleep(PROBE_INTERVAL_SECONDS)
+                before = placement.probe()
     return turns, errors, repeated_seconds
 
 
@@ -68,7 +81,8 @@ def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
     )
     spreads = {name: results.spread(case.name, name, key) for name in names}
     figures = ", ".join(f"{name} {units.number(spread.median / unit)}" for name, spread in spreads.items() if spread)
-    return f"{case.name} [{results.placement(case.name)}] ({text}): {figures}"
+    also = " and far" * (case.name in results.far().cases)
+    return f"{case.name} [{results.placement(case.name)}{also}] ({text}): {figures}"
 
 
 def _publish(results: Results, out: Path, chosen: plan.Chosen) -> None:
@@ -96,17 +110,18 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
         group = [(case, name) for case, names in members for name in names]
         # Most groups need no repeats, so one that does may take more than an even share.
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
-        first = group[0][0]
+        first, patience_seconds = group[0][0], options.patience * len(group)
         if first.test == "capacity" or first.round_trip_ms or first.transport in ("link", "flows"):
             # The link or a count decides these, and not the placement.
-            share_seconds = 0
-        turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds)
+            share_seconds = patience_seconds = 0
+        turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds, patience_seconds)
         repeat_seconds, sides_left = repeat_seconds - repeated_seconds, sides_left - len(group)
         failed |= bool(errors)
         for case, names in members:
-            runs = {name: turns.counted((case, name)) for name in names if (case, name) in turns.runs}
+            ran = [name for name in names if (case, name) in turns.runs]
+            placed = {place: {name: turns.counted((case, name), place) for name in ran} for place in turns.placements()}
             reasons = {name: errors[case, name] for name in names if (case, name) in errors}
-            results.store(case.name, method | {"placement": turns.placement()}, runs, reasons)
+            results.store(case.name, method, placed, reasons)
             _say(f"{time.monotonic() - start:4.0f} s  {_summary(results, case, names)}")
     _publish(results, options.out, chosen)
     return int(failed)

@@ -17,6 +17,7 @@ RELAY = HERE / "target/release/relay"
 NEIGHBOURS = REPOSITORY / "target/release/neighbours"
 NETWORK = REPOSITORY / "target/release/network"
 ORDINARY = REPOSITORY / "target/release/ordinary"
+PLACEMENT = REPOSITORY / "target/release/placement"
 STORED = REPOSITORY / "target/release/stored"
 C_PREFIX = HERE / "target/c"
 C_ORDINARY = C_PREFIX / "ordinary"
@@ -91,8 +92,8 @@ def install(with_tidegate: bool, sections: set[str]) -> None:
     javac = ["javac", "-proc:none", "-XDignore.symbol.file", "-cp", flink_class_path(), "-d", str(FLINK_CLASSES)]
     _if_changed(FLINK_CLASSES / "compiled", java, lambda: _run(*javac, *java))
     _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
-    if with_tidegate:
-        _cargo_build(REPOSITORY, "-p", "tidegate-tools", "-p", "tidegate-benches")
+    ours = ["-p", "tidegate-tools", "-p", "tidegate-benches"] if with_tidegate else []
+    _cargo_build(REPOSITORY, "-p", "tidegate-placement", *ours)
     if "c" in sections:
         _c_program()
     if "python" in sections:

@@ -2,9 +2,11 @@
 
     {"sizes/shm-8": {"method": {...}, "sides": {"aeron": {"records_per_second": [one value a run]}}}}
 
-A side that failed has the single key "error".
+A side that failed has the single key "error". A case that was measured in both placements has the near runs under
+"sides", and the others under "far".
 """
 
+import copy
 import json
 import re
 import statistics
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from . import plan
+from .placement import FAR
 
 # The figures of one run, as a side prints them in JSON.
 Report = dict[str, Any]
@@ -49,17 +52,34 @@ class Results:
         return self.directory / f"{section}.json"
 
     def store(
-        self, case_name: str, method: Mapping[str, object], runs: dict[str, list[Report]], errors: dict[str, str]
+        self,
+        case_name: str,
+        method: Mapping[str, object],
+        placed: dict[str, dict[str, list[Report]]],
+        errors: dict[str, str],
     ) -> None:
-        """Replaces the case. `runs` holds each side's reports, and `errors` why a side failed."""
-        sides: dict[str, object] = {
-            side: {key: [run[key] for run in made] for key in made[0]} for side, made in runs.items() if made
-        }
-        sides |= {side: {"error": error} for side, error in errors.items()}
-        self.cases[case_name] = {"method": method, "sides": sides}
+        """Replaces the case. `placed` holds each side's reports by placement, and `errors` why a side failed."""
+
+        def columns(runs: dict[str, list[Report]]) -> dict[str, object]:
+            return {side: {key: [run[key] for run in made] for key in made[0]} for side, made in runs.items() if made}
+
+        first, *others = placed
+        sides = columns(placed[first]) | {side: {"error": error} for side, error in errors.items()}
+        self.cases[case_name] = {"method": {**method, "placement": first}, "sides": sides}
+        self.cases[case_name] |= {placement: columns(placed[placement]) for placement in others}
         section = plan.section_of(case_name)
         self.directory.mkdir(parents=True, exist_ok=True)
         write_json(self._file(section), {k: v for k, v in self.cases.items() if plan.section_of(k) == section})
+
+    def far(self) -> "Results":
+        """The far runs of the cases that were measured in both placements, only for reading."""
+        view = copy.copy(self)
+        view.cases = {
+            name: {"method": case["method"] | {"placement": FAR}, "sides": case[FAR]}
+            for name, case in self.cases.items()
+            if FAR in case
+        }
+        return view
 
     def side(self, case_name: str, side: str) -> dict[str, Any]:
         return self.cases.get(case_name, {}).get("sides", {}).get(side, {})

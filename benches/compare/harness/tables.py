@@ -82,6 +82,11 @@ def of_targets(results: Results, chosen: list[targets.Target]) -> str:
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
 
+def _far_targets(results: Results) -> str:
+    far = results.far()
+    return of_targets(far, [target for target in targets.ALL if target.ratio(far) is not None])
+
+
 def _sizes(results: Results) -> str:
     rows = [
         [transport, units.label(side)]
@@ -241,6 +246,9 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "stored-targets": lambda results: of_targets(results, targets.STORED),
     "language-targets": lambda results: of_targets(results, targets.LANGUAGES),
     "command-targets": lambda results: of_targets(results, targets.COMMAND),
+    "far-targets": _far_targets,
+    "far-sizes": lambda results: _sizes(results.far()),
+    "far-latency": lambda results: _latency(results.far()),
     "hardware": _hardware,
 }
 

@@ -12,7 +12,6 @@ from .turns import Turns
 METHOD: dict[str, object] = dict.fromkeys(
     "date commit runs seconds warmup_seconds flink_warmup_seconds machine versions".split(), 1
 )
-METHOD["placement"] = NEAR
 
 
 class Report(unittest.TestCase):
@@ -23,7 +22,7 @@ class Report(unittest.TestCase):
 
     def store(self, case: str, key: str, errors: dict[str, str] | None = None, **sides: list[float]) -> None:
         runs = {side: [{key: value, "records": 500} for value in values] for side, values in sides.items()}
-        Results(self.directory).store(case, METHOD, runs, errors or {})
+        Results(self.directory).store(case, METHOD, {NEAR: runs}, errors or {})
 
     def judged(self, title: str) -> dict[object, tuple[object, object]]:
         rows = targets.as_json(Results(self.directory))
@@ -56,6 +55,16 @@ class Report(unittest.TestCase):
         self.store("sizes/tcp-8", targets.RATE, tidegate=[9])
         self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (None, "not measured")})
         self.assertEqual(self.judged("tcp, 64 B"), {"Flink": (8, "met")})
+
+    def test_each_placement_has_its_own_ratio(self) -> None:
+        def runs(rate: float) -> dict[str, list[dict[str, float]]]:
+            return {"tidegate": [{targets.RATE: rate}], "flink": [{targets.RATE: 1}]}
+
+        Results(self.directory).store("sizes/tcp-8", METHOD, {NEAR: runs(8), FAR: runs(2)}, {})
+        self.assertEqual(self.judged("tcp, 8 B"), {"Flink": (8, "met")})
+        far = tables.TABLES["far-targets"](Results(self.directory))
+        self.assertIn("0 of 1 targets", far)
+        self.assertIn("| 2x | ≥ 6x | **short** | far |", far)
 
     def test_a_percentile_needs_enough_samples(self) -> None:
         self.store("latency/shm", "p99_ns", aeron=[7])
@@ -90,14 +99,22 @@ class TakingTurns(unittest.TestCase):
 
     def test_a_steady_machine_needs_no_repeats(self) -> None:
         turns, order = self.play([FAR] * 11)
-        self.assertEqual((order, turns.placement()), ("abbaabbaab", FAR))
+        self.assertEqual((order, turns.placements()), ("abbaabbaab", [FAR]))
 
     def test_runs_are_repeated_until_one_placement_is_complete(self) -> None:
         turns, order = self.play([NEAR] * 5 + [FAR] * 11)
         self.assertEqual(len(order), 15)
         for side in "ab":
-            self.assertEqual(turns.counted(side), [{"placement": FAR}] * 5)
+            self.assertEqual(turns.counted(side, FAR), [{"placement": FAR}] * 5)
 
     def test_without_a_placement_all_runs_count_as_mixed(self) -> None:
         for turns, order in self.play([NEAR] * 5 + [FAR] * 6, may_repeat=False), self.play([MIXED] * 31):
-            self.assertEqual((turns.placement(), len(turns.counted("a"))), (MIXED, len(order) // 2))
+            self.assertEqual((turns.placements(), len(turns.counted("a", MIXED))), ([MIXED], len(order) // 2))
+
+    def test_the_other_placement_catches_up_only_while_it_lasts(self) -> None:
+        turns, _ = self.play([NEAR] * 11)
+        self.assertEqual((turns.lacking(), turns.catch_up(NEAR), turns.catch_up(MIXED)), ([FAR], None, None))
+        for expected in "abbaab":
+            self.assertEqual((turns.placements(), turns.catch_up(FAR)), ([NEAR], expected))
+            turns.runs[expected].append({"placement": FAR})
+        self.assertEqual((turns.lacking(), turns.placements()), ([], [NEAR, FAR]))

@@ -1,4 +1,4 @@
-"""Decides whose turn it is, and which runs count: those of one placement."""
+"""Decides whose turn it is, and which runs count: those of one placement count together."""
 
 from collections.abc import Iterable
 from typing import Generic, TypeVar
@@ -36,21 +36,33 @@ class Turns(Generic[Side]):
             placement = MIXED
         elif not may_repeat:
             return None
+        return self._furthest_behind(
+            placement, [side for side, runs in self.runs.items() if len(runs) < 3 * self.wanted]
+        )
+
+    def lacking(self) -> list[str]:
+        """The placements that more runs would complete. FAR gets no more than it needs for a median."""
+        goals = {NEAR: self.wanted, FAR: min(FEWEST_RUNS, self.wanted)}
+        return [placement for placement, goal in goals.items() if self._fewest(placement) < goal]
+
+    def catch_up(self, placement: str) -> Side | None:
+        """The side to run if this placement is lacking."""
+        return self._furthest_behind(placement, self.runs) if placement in self.lacking() else None
+
+    def _furthest_behind(self, placement: str, sides: Iterable[Side]) -> Side | None:
         order = list(self.runs)
-        open_to = [side for side in order if len(self.runs[side]) < 3 * self.wanted]
 
         def rank(side: Side) -> tuple[int, int]:
             # Each round starts one side later than the last.
             rounds = self._count(side, placement)
             return rounds, (order.index(side) - rounds) % len(order)
 
-        return min(open_to, key=rank, default=None)
+        return min(sides, key=rank, default=None)
 
-    def placement(self) -> str:
-        """The placement with the most runs of every side, or MIXED if neither has enough."""
-        best = max((NEAR, FAR), key=self._fewest)
-        return best if self._fewest(best) >= min(FEWEST_RUNS, self.wanted) else MIXED
+    def placements(self) -> list[str]:
+        """Those with enough runs of every side, NEAR first, or only MIXED if neither has enough."""
+        enough = min(FEWEST_RUNS, self.wanted)
+        return [placement for placement in (NEAR, FAR) if self._fewest(placement) >= enough] or [MIXED]
 
-    def counted(self, side: Side) -> list[Report]:
-        placement = self.placement()
+    def counted(self, side: Side, placement: str) -> list[Report]:
         return [run for run in self.runs[side] if placement in (MIXED, run["placement"])]
