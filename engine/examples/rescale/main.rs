@@ -32,6 +32,7 @@ fn main() -> worker::Result<()> {
     if let Some(role) = worker::role() {
         return process::work(&role);
     }
+    println!("killing the job four times; processes that outlive a neighbour may report PeerLost");
     let program = std::env::current_exe()?;
     let outcome = job::run(&|| Command::new(&program))?;
     println!("rescaled from 2 to 3 workers with {} records in flight", outcome.moved_records);
