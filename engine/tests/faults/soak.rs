@@ -25,6 +25,9 @@ const SHUFFLES_PER_ROUND: usize = 2;
 const CPU_SHARE: f64 = 0.2;
 /// Partitions below this number trickle between the survivors from the first round to the last.
 const LASTING: usize = SURVIVORS;
+/// By default glibc keeps what short-lived threads have freed in an arena for each, and that grows by
+/// more than a leak would. With these settings a worker's resident memory follows what it holds.
+const PLAIN_MALLOC: &[&str] = &["env", "MALLOC_ARENA_MAX=1", "MALLOC_MMAP_THRESHOLD_=131072"];
 
 static LAST_ROUND_IS_OVER: AtomicBool = AtomicBool::new(false);
 
@@ -169,7 +172,7 @@ impl Supervisor {
         // What a killed worker had stored.
         let _ = std::fs::remove_dir_all(&folder);
         let addresses = self.addresses[worker][..3].join(" ");
-        let mut process = Process::spawn(format!("{via:?} {} {addresses}", folder.display()));
+        let mut process = Process::under(PLAIN_MALLOC, format!("{via:?} {} {addresses}", folder.display()));
         let (voice, reports) = (process.take_voice(), self.reports.0.clone());
         let relay = std::thread::spawn(move || voice.for_each(|line| _ = reports.send(line)));
         self.workers.insert(worker, (process, relay));
