@@ -11,6 +11,7 @@ use anyhow::{Context, Result};
 use nix::sched::{CloneFlags, CpuSet, sched_getaffinity, sched_setaffinity, setns};
 use nix::unistd::Pid;
 use tidegate::{Address, Gate, Node, NodeBuilder, Partition};
+use tidegate_placement::cpu_of_rank;
 
 /// What the nodes of a run prove to each other.
 pub const SECRET: &str = "benchmark";
@@ -53,12 +54,10 @@ struct Place {
 impl Place {
     /// On the allowed CPU of this rank, or without one on them all.
     fn new(rank: Option<usize>, namespace: Option<File>) -> Result<Self> {
-        let mut cpus = sched_getaffinity(THIS_THREAD)?;
-        if let Some(rank) = rank {
-            let cpu = (0..CpuSet::count()).filter(|&cpu| cpus.is_set(cpu) == Ok(true)).nth(rank);
-            cpus = CpuSet::new();
-            cpus.set(cpu.context("the benchmark needs two CPUs")?)?;
-        }
+        let cpus = match rank {
+            Some(rank) => cpu_of_rank(rank).context("the benchmark needs two CPUs")?,
+            None => sched_getaffinity(THIS_THREAD)?,
+        };
         Ok(Self { cpus, namespace })
     }
 

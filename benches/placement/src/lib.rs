@@ -9,6 +9,7 @@ mod turns;
 
 use std::fmt;
 
+pub use probe::cpu_of_rank;
 pub use turns::Turns;
 
 /// Where the first two CPUs of this process lie.

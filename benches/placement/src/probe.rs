@@ -38,15 +38,17 @@ impl Placement {
     }
 }
 
-fn pin(cpu: usize) -> Option<()> {
+/// The set that holds only the allowed CPU of this rank, if the calling thread has that many.
+pub fn cpu_of_rank(rank: usize) -> Option<CpuSet> {
+    let allowed = sched_getaffinity(THIS_THREAD).ok()?;
+    let cpu = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true)).nth(rank)?;
     let mut only = CpuSet::new();
-    only.set(cpu).and_then(|()| sched_setaffinity(THIS_THREAD, &only)).ok()
+    only.set(cpu).ok().map(|()| only)
 }
 
 fn median_round_trip() -> Option<Duration> {
-    let allowed = sched_getaffinity(THIS_THREAD).ok()?;
-    let mut cpus = (0..CpuSet::count()).filter(|&cpu| allowed.is_set(cpu) == Ok(true));
-    let (first, second) = (cpus.next()?, cpus.next()?);
+    let (first, second) = (cpu_of_rank(0)?, cpu_of_rank(1)?);
+    let pin = |cpus| sched_setaffinity(THIS_THREAD, &cpus).ok();
     let (out, back, deadline) = (Line::default(), Line::default(), Instant::now() + LIMIT);
     let answer = || {
         pin(second)?;
