@@ -7,14 +7,16 @@ use nix::poll::{PollFd, PollFlags, poll};
 use tidegate::{AbortReason, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem};
 
 use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
-use crate::rig::{POOL_BYTES, RECORD_BYTES, Rig, barrier, unaligned};
+use crate::rig::{
+    MOST_UNREAD_RECORDS, POOL_BYTES, Rig, barrier, on_every_transport_with_small_windows, unaligned,
+};
 
 const MODES: [CheckpointMode; 3] =
     [CheckpointMode::ExactlyOnce, CheckpointMode::AtLeastOnce, CheckpointMode::Unaligned];
 
 #[test]
 fn a_join_reads_its_build_side_first_while_checkpoints_go_on() {
-    on_every_transport(|pair| {
+    on_every_transport_with_small_windows(|pair| {
         for mode in MODES {
             let mut rig = Rig::new(pair, 2, |input| input.mode(mode).consumers(1));
             rig.input.pause(1).unwrap();
@@ -28,7 +30,7 @@ fn a_join_reads_its_build_side_first_while_checkpoints_go_on() {
                 assert_eq!((rig.read[1], checkpoint.state().records()), (0, rig.written[1]), "{mode:?}");
                 state = Some(checkpoint.into_state());
             }
-            assert!(rig.written[1] as usize * RECORD_BYTES <= 6 * POOL_BYTES, "{mode:?}: {:?}", rig.written);
+            assert!(rig.written[1] <= MOST_UNREAD_RECORDS, "{mode:?}: {:?}", rig.written);
             rig.input.resume(1).unwrap();
             rig.read_all();
 

@@ -9,10 +9,14 @@ use tidegate::{
     InputState, Partition, PartitionBuilder, Resume,
 };
 
-use crate::common::{Pair, Via, deadline_after};
+use crate::common::{Pair, Via, deadline, deadline_after};
 
 pub const RECORD_BYTES: usize = 100;
 pub const POOL_BYTES: usize = 128 << 10;
+/// The most that a channel of [`on_every_transport_with_small_windows`] takes while the application reads
+/// none of it. Its writer fills the pool and the TCP window, and refills both once. A frame and an
+/// overdraft may come on top.
+pub const MOST_UNREAD_RECORDS: u64 = (5 * POOL_BYTES / RECORD_BYTES) as u64;
 const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// For tests that mostly wait: runs `test` on every transport, all at the same time.
@@ -24,6 +28,16 @@ pub fn on_all_transports_at_once(test: impl Fn(&Pair) + Sync) {
             thread.spawn_scoped(scope, move || test(&Pair::new(via))).unwrap();
         }
     });
+}
+
+/// Runs `test` on each transport in turn, with TCP windows no larger than a pool. By default a window
+/// grows with the speed of the copying, so what fits into it depends on the machine.
+pub fn on_every_transport_with_small_windows(test: impl Fn(&Pair)) {
+    for via in Via::ALL {
+        let _deadline = deadline();
+        println!("via {via:?}");
+        test(&Pair::with(via, |node| node.max_window_bytes(POOL_BYTES)));
+    }
 }
 
 pub fn unique_name() -> String {

@@ -6,7 +6,10 @@ use std::time::Duration;
 use tidegate::{AbortReason, ErrorKind, Event, InputEvent, InputItem};
 
 use crate::common::{on_every_transport, pattern};
-use crate::rig::{POOL_BYTES, RECORD_BYTES, Rig, barrier, stored, unaligned};
+use crate::rig::{
+    MOST_UNREAD_RECORDS, POOL_BYTES, RECORD_BYTES, Rig, barrier, on_every_transport_with_small_windows,
+    stored, unaligned,
+};
 
 #[test]
 fn the_state_is_what_lay_between_the_snapshot_and_each_barrier() {
@@ -182,7 +185,7 @@ fn a_checkpoint_does_not_stop_a_writer_whose_pool_is_empty() {
 #[test]
 fn the_state_does_not_grow_from_checkpoint_to_checkpoint() {
     for overdraft_bytes in [0, 16 << 10] {
-        on_every_transport(|pair| {
+        on_every_transport_with_small_windows(|pair| {
             let partition = |partition: tidegate::PartitionBuilder| {
                 partition.pool_bytes(POOL_BYTES).overdraft_bytes(overdraft_bytes)
             };
@@ -194,8 +197,7 @@ fn the_state_does_not_grow_from_checkpoint_to_checkpoint() {
                 rig.emit(0, barrier(id));
                 sizes.push(rig.expect_checkpoint(id).state().records());
             }
-            // It may refill its pool once, and a remote writer once more before it hears of the limit.
-            assert!(sizes[39] as usize * RECORD_BYTES <= 6 * POOL_BYTES, "{sizes:?}");
+            assert!(sizes[39] <= MOST_UNREAD_RECORDS, "{sizes:?}");
             assert_eq!(sizes[39], rig.written[0]);
             rig.input.hold_records(false);
             rig.read_all();
