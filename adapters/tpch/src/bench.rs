@@ -111,7 +111,7 @@ impl Bench<'_> {
         for side in 0..steps * count {
             run(side).await?;
         }
-        let mut turns = Turns::new(steps * count, self.rounds, self.patience);
+        let mut turns = Turns::new(steps * count, self.rounds, self.patience).in_groups_of(count);
         while let Some(side) = turns.begin() {
             turns.end(run(side).await?);
         }

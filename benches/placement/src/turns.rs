@@ -11,6 +11,8 @@ const PROBE_INTERVAL: Duration = Duration::from_millis(20);
 /// The runs of some sides, each filed under its placement.
 pub struct Turns<T> {
     runs: Vec<Vec<(Placement, T)>>,
+    /// How many neighbouring sides are compared with each other.
+    group: usize,
     wanted: usize,
     patience: Duration,
     /// Set once every side has its runs, whatever their placement.
@@ -25,7 +27,13 @@ impl<T: Clone> Turns<T> {
     /// that many in each placement.
     pub fn new(sides: usize, wanted: usize, patience: Duration) -> Self {
         let runs = vec![Vec::new(); sides];
-        Self { runs, wanted, patience, deadline: None, current: None, probe: Placement::probe }
+        Self { runs, group: sides, wanted, patience, deadline: None, current: None, probe: Placement::probe }
+    }
+
+    /// For several comparisons at once, each of `group` sides, which must divide their number. The
+    /// groups keep their order, and the first turn moves within each.
+    pub fn in_groups_of(self, group: usize) -> Self {
+        Self { group, ..self }
     }
 
     /// The side to run now, or `None` at the end. It may block until the CPUs move.
@@ -42,9 +50,10 @@ impl<T: Clone> Turns<T> {
                 now
             };
             if self.fewest(lacking) < self.wanted {
-                // Each round starts one side later than the last.
-                let (round, sides) = (self.fewest(lacking), self.runs.len());
-                let mut order = (0..sides).map(|turn| (turn + round) % sides);
+                // In each group, a round starts one side later than the last.
+                let (round, group) = (self.fewest(lacking), self.group);
+                let mut order =
+                    (0..self.runs.len()).map(|turn| turn / group * group + (turn + round) % group);
                 let side = order.find(|&side| self.of(side, lacking).count() == round)?;
                 self.current = Some((side, now));
                 return Some(side);
@@ -115,6 +124,13 @@ mod tests {
         let results = play(&[(Near, 14), (Mixed, 1), (Far, 13)], Duration::from_secs(60));
         let (near, far) = (vec![vec![0, 3, 4], vec![1, 2, 5]], vec![vec![6, 9, 10], vec![7, 8, 11]]);
         assert_eq!(results, [(Near, near), (Far, far)]);
+    }
+
+    #[test]
+    fn every_side_of_every_group_gets_to_go_first() {
+        let mut turns = Turns { probe: || Near, ..Turns::new(6, 3, Duration::ZERO).in_groups_of(3) };
+        let order: Vec<_> = std::iter::from_fn(|| turns.begin().inspect(|_| turns.end(()))).collect();
+        assert_eq!(order, [[0, 1, 2, 3, 4, 5], [1, 2, 0, 4, 5, 3], [2, 0, 1, 5, 3, 4]].concat());
     }
 
     #[test]
