@@ -13,6 +13,8 @@ use nix::unistd::Pid;
 use tidegate::{Address, Gate, Node, NodeBuilder, Partition};
 use tidegate_placement::cpu_of_rank;
 
+use crate::seconds;
+
 /// What the nodes of a run prove to each other.
 pub const SECRET: &str = "benchmark";
 const THIS_THREAD: Pid = Pid::from_raw(0);
@@ -38,11 +40,6 @@ pub struct RunOptions {
     /// Seconds in the part that counts.
     #[arg(long = "seconds", global = true, default_value = "1", value_parser = seconds)]
     pub length: Duration,
-}
-
-/// Parses a number of seconds.
-pub fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
 /// Where one end's threads run.

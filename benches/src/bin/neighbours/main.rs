@@ -12,7 +12,8 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use serde_json::{Value, json};
 use tidegate::{ErrorKind, Event, Node, NodeBuilder, Partition};
-use tidegate_benches::nodes::{self, Nodes, RunOptions, seconds};
+use tidegate_benches::nodes::{self, Nodes, RunOptions};
+use tidegate_benches::seconds;
 
 use stream::{Reader, produce};
 
