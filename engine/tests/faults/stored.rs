@@ -59,11 +59,17 @@ fn a_channel_that_asked_for_it_survives_cut_connections_with_no_gap_and_no_repea
             let mut stream = Stream::new(1, LARGEST_BYTES);
             // Each connection stops in the middle of a record, and is cut once its reader has had some.
             tap.hold_at(Some(2 << 20));
-            for connection in 0..if reconnect { 4 } else { 1 } {
-                while tap.connections() <= connection || tap.carried_bytes(connection) < 1 << 20 {
-                    stream.read_to(&mut gate, stream.count + 1).unwrap();
-                }
+            // A producer that has not yet seen the cut may turn a dial away, so some connections carry no record.
+            let mut oldest = 0;
+            for _ in 0..if reconnect { 4 } else { 1 } {
+                let connection = loop {
+                    match (oldest..tap.connections()).find(|&index| tap.carried_bytes(index) >= 1 << 20) {
+                        Some(connection) => break connection,
+                        None => stream.read_to(&mut gate, stream.count + 1).unwrap(),
+                    }
+                };
                 tap.cut(connection);
+                oldest = connection + 1;
             }
             tap.hold_at(None);
             match stream.read(&mut gate) {
