@@ -6,7 +6,7 @@ use crate::Corrupt;
 use crate::buffer::region::Words;
 
 /// The version of every layout in shared memory.
-pub const FORMAT_VERSION: u64 = 1;
+pub const FORMAT_VERSION: u64 = 2;
 
 pub(crate) fn write_header(words: &Words, magic: &[u8; 8]) {
     // Relaxed: passing the region to another thread or process publishes it.

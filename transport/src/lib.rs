@@ -40,7 +40,7 @@ pub use node::sizing::PoolRequest;
 pub use node::state::{NodeReport, NodeState};
 #[cfg(feature = "tls")]
 pub use node::tls::Certificates;
-pub use peer::{Features, Peer, Transport};
+pub use peer::{Peer, Routing, Transport};
 pub use runtime::{NodeHandle, NodeRuntime, Publication};
 
 /// Locks a mutex whose data stays sound when a holder panics.

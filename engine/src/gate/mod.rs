@@ -46,7 +46,7 @@ pub use stream::{GateStream, Message};
 
 use crate::probe::{GateProbe, Listed};
 use crate::wait::deadline_after;
-use crate::{Event, GateMetrics, Wait};
+use crate::{Event, GateMetrics, KeyGroups, Wait};
 use channel::Channel;
 use pace::Pace;
 use schedule::Schedule;
@@ -250,6 +250,15 @@ impl Gate {
     /// `None` if there is no such channel, or its partition has turned out not to be stored.
     pub fn position(&self, channel: usize) -> Option<Position> {
         self.channels.get(channel)?.position()
+    }
+
+    /// How the producer of `channel` spreads its keys. Equal keys meet only if all producers agree on it.
+    ///
+    /// `None` while the channel is not open, for a stored partition, and unless the producer has set
+    /// [`key_groups`](crate::PartitionBuilder::key_groups).
+    pub fn key_groups(&self, channel: usize) -> Option<KeyGroups> {
+        let routing = self.channels.get(channel)?.reader.as_ref()?.handle().routing()?;
+        KeyGroups::with_groups(routing.subpartitions as usize, routing.key_groups as usize).ok()
     }
 
     /// The gate for other threads: late addresses, new channels, task events and metrics.

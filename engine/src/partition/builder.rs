@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
 use tidegate_transport::{
-    Compression, Error, ErrorExt, PoolRequest, Publication, PublishOptions, Result, limits,
+    Compression, Error, ErrorExt, PoolRequest, Publication, PublishOptions, Result, Routing, limits,
 };
 
 use super::round_robin::RoundRobin;
@@ -106,7 +106,7 @@ impl PartitionBuilder {
         self
     }
 
-    /// Compresses the records on TCP, for consumers whose node can unpack them. It stops by itself
+    /// Compresses the records on TCP. It stops by itself
     /// while they do not shrink, or while the link is faster than the compressor. A stored partition
     /// is compressed on disk too. Off by default.
     pub fn compression(mut self, compression: Compression) -> Self {
@@ -146,7 +146,8 @@ impl PartitionBuilder {
         self
     }
 
-    /// The number of key groups for [`Partition::write_keyed`], in place of Flink's default.
+    /// The number of key groups for [`Partition::write_keyed`], in place of Flink's default. It also
+    /// marks the partition as keyed, so that consumers [learn](crate::Gate::key_groups) how it spreads keys.
     pub fn key_groups(mut self, groups: usize) -> Self {
         self.key_groups = Some(groups);
         self
@@ -169,7 +170,7 @@ impl PartitionBuilder {
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { node, name, mut pool, flush, key_groups, random_first_turn, options, store } = self;
+        let Self { node, name, mut pool, flush, key_groups, random_first_turn, mut options, store } = self;
         check_name(&name)?;
         for (setting, value, range) in [
             ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
@@ -191,6 +192,8 @@ impl PartitionBuilder {
                 pool.alignment
             )));
         }
+        options.routing = key_groups
+            .map(|groups| Routing { subpartitions: pool.subpartitions as u32, key_groups: groups as u32 });
         let key_groups = key_groups.map_or(KeyGroups::new(pool.subpartitions), |groups| {
             KeyGroups::with_groups(pool.subpartitions, groups)
         })?;

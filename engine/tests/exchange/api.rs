@@ -15,6 +15,18 @@ const _: () = {
     sent::<Claim<'_>>();
 };
 
+// The futures and iterators have no names, so their values are checked.
+const _: fn(&mut Partition, &mut Gate, Records<'_>) = |partition, gate, records| {
+    fn send(_: impl Send) {}
+    send(partition.write_async(0, b""));
+    send(partition.broadcast_async(b""));
+    send(partition.reserve_async(0, 0));
+    send(partition.emit_async(&Event::Idle));
+    send(partition.room_async(0));
+    send(gate.next_async());
+    send(records.timestamped());
+};
+
 #[test]
 fn a_barrier_is_refused_for_one_subpartition() {
     let _deadline = deadline();

@@ -55,7 +55,7 @@ fn a_listener_turns_strangers_away_with_the_cause_and_its_channels_run_on() {
             ),
             (b"\x1b[2J\nforged".to_vec(), r#"it began with "\x1b[2J\nforged""#),
             (pattern(1, 1 << 20), "not a Tidegate node"),
-            (hello_of_version_9(), "protocol versions 9 to 9"),
+            (hello_of_version_9(), "protocol version 9, and this node version 2"),
             (Vec::new(), "no handshake within 500ms"),
             (hello().into(), "no handshake within 500ms"),
         ] {
@@ -98,7 +98,7 @@ fn a_dialer_names_what_is_wrong_with_a_server() {
     let error = dial_a_stranger(b"HTTP/1.1 400 Bad Request\r\n", &node, minute);
     assert_error(&error, ErrorKind::Protocol, &["not a Tidegate node", "HTTP/1.1 400"]);
     let error = dial_a_stranger(&hello_of_version_9(), &node, minute);
-    assert_error(&error, ErrorKind::Denied, &["versions 9 to 9", "upgrade"]);
+    assert_error(&error, ErrorKind::Denied, &["version 9, and this node version 2", "upgrade"]);
 
     let node = Node::builder().handshake_timeout(Duration::from_millis(50)).start().unwrap();
     let error = dial_a_stranger(b"", &node, Duration::from_secs(2));

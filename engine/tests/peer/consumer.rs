@@ -20,7 +20,14 @@ use crate::link::{Local, Remote, patient, poke, word};
 const CHANNEL: u64 = 7;
 
 fn open() -> Message {
-    Message::Open { channel: CHANNEL, partition: "p".into(), subpartition: 0, gate: 1, entry: 0 }
+    Message::Open {
+        channel: CHANNEL,
+        partition: "p".into(),
+        subpartition: 0,
+        gate: 1,
+        entry: 0,
+        start: tidegate_transport::PositionKind::Start,
+    }
 }
 
 struct Victim {
@@ -73,6 +80,7 @@ fn frames_that_break_the_protocol_fail_the_subpartition_with_the_cause() {
                 subpartition: 0,
                 gate: 0,
                 entry: 0,
+                start: tidegate_transport::PositionKind::Start,
             });
         }),
     ];

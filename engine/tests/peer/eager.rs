@@ -23,7 +23,14 @@ fn dial(node: &Node) -> Remote {
 }
 
 fn ask(peer: &mut Remote, channel: u64, partition: &str, subpartition: u32) -> Message {
-    peer.tell(&Message::Open { channel, partition: partition.into(), subpartition, gate: 0, entry: 0 });
+    peer.tell(&Message::Open {
+        channel,
+        partition: partition.into(),
+        subpartition,
+        gate: 0,
+        entry: 0,
+        start: tidegate_transport::PositionKind::Start,
+    });
     peer.hear()
 }
 

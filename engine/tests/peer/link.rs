@@ -35,7 +35,6 @@ fn read<const N: usize>(stream: &mut impl Read) -> [u8; N] {
 fn shake_hands(stream: &mut (impl Read + Write), role: Role) {
     let hello = Hello {
         purpose: Purpose::Channels,
-        features: tidegate_transport::Features::NONE,
         connections: 0,
         has_secret: false,
         liveness_timeout: LIVENESS_TIMEOUT,

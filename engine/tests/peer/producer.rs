@@ -12,7 +12,7 @@ use tidegate_shm::{FlushMode, PoolConfig, ReadySet, Signal, Target, Writer};
 use tidegate_transport::proto::MIN_CREDIT_BYTES;
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
-use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::message::{Message, Opening};
 use tidegate_transport::record::tag;
 
 use crate::assert_protocol_error;
@@ -79,7 +79,7 @@ fn over_tcp(via: Via, fault: fn(&mut Remote, u64)) -> Error {
     let mut victim = Victim::new(via, &format!("tcp://{}", listener.local_addr().unwrap()));
     let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
     let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
-    peer.tell(&Message::Opened { channel, memory: 0 });
+    peer.tell(&Message::Opened { channel, opening: Opening { memory: 0, ..Default::default() } });
     peer.send(data(0, 0), channel, GOOD_RECORD);
     victim.read_good_record();
     fault(&mut peer, channel);
@@ -124,7 +124,9 @@ fn frames_that_break_the_protocol_fail_their_channel_with_the_cause() {
         }),
         ("an event is of an unknown kind", |peer, channel| peer.send(event(15, 1), channel, &[])),
         ("barrier is cut short", |peer, channel| peer.send(event(tag::BARRIER, 1), channel, &[0; 15])),
-        ("opened a channel twice", |peer, channel| peer.tell(&Message::Opened { channel, memory: 0 })),
+        ("opened a channel twice", |peer, channel| {
+            peer.tell(&Message::Opened { channel, opening: Opening { memory: 0, ..Default::default() } })
+        }),
         ("control message is malformed", |peer, _| peer.send(Kind::Message, 0, &[0x7f])),
     ];
     for via in Via::TCP {
@@ -148,7 +150,7 @@ fn a_malformed_run_that_a_barrier_overtook_still_ends_in_its_error() {
     let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
     let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
     let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
-    peer.tell(&Message::Opened { channel, memory: 0 });
+    peer.tell(&Message::Opened { channel, opening: Opening { memory: 0, ..Default::default() } });
     peer.send(Kind::Announce { position: 16, flags: 0 }, channel, &[1; 16]);
     assert!(matches!(input.next(), Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))));
     peer.send(data(0, 0), channel, &[&GOOD_RECORD[..], b"\xff\xff\xff\x7fbody"].concat());
@@ -176,7 +178,7 @@ fn a_final_checkpoint_that_was_announced_without_its_flag_is_aborted_and_the_nex
     let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
     let mut peer = Remote::new(listener.accept().unwrap().0, Role::Listener);
     let Message::Open { channel, .. } = peer.hear() else { panic!("the node did not ask") };
-    peer.tell(&Message::Opened { channel, memory: 0 });
+    peer.tell(&Message::Opened { channel, opening: Opening { memory: 0, ..Default::default() } });
     let announce = Kind::Announce { position: 8, flags: 0 };
     peer.send(announce, channel, &[1; 16]);
     assert!(matches!(input.next(), Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))));
@@ -231,7 +233,10 @@ impl Forger {
 
     fn grant(&mut self) {
         self.link.tell(&Message::Memory { id: 1 }, &self.writer.shared().descriptors());
-        self.link.tell(&Message::Opened { channel: self.channel, memory: 1 }, &[]);
+        self.link.tell(
+            &Message::Opened { channel: self.channel, opening: Opening { memory: 1, ..Default::default() } },
+            &[],
+        );
     }
 
     fn write(&mut self, bytes: &[u8]) {
@@ -311,7 +316,7 @@ fn descriptors_that_could_fault_or_block_are_refused() {
         let mut descriptors = writer.shared().descriptors();
         descriptors[index] = wrong;
         link.tell(&Message::Memory { id: 1 }, &descriptors);
-        link.tell(&Message::Opened { channel, memory: 1 }, &[]);
+        link.tell(&Message::Opened { channel, opening: Opening { memory: 1, ..Default::default() } }, &[]);
         assert_protocol_error(&victim.error(), cause);
     }
 }

@@ -10,7 +10,7 @@ use tidegate_shm::{ReadySet, Signal};
 use super::chunks::{ChannelGauges, ChunkReader};
 use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
-use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Transport, limits, lock};
+use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Routing, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
 pub type ChannelId = u64;
@@ -134,6 +134,7 @@ pub struct ChannelHandle {
     pub(crate) unhandled_events: AtomicUsize,
     address: OnceLock<Address>,
     peer: OnceLock<Arc<Peer>>,
+    routing: OnceLock<Option<Routing>>,
     exchange: Mutex<Exchange>,
     has_update: AtomicBool,
 }
@@ -151,6 +152,7 @@ impl ChannelHandle {
             unhandled_events: 0.into(),
             address: OnceLock::new(),
             peer: OnceLock::new(),
+            routing: OnceLock::new(),
             exchange: Mutex::default(),
             has_update: false.into(),
         }
@@ -169,6 +171,11 @@ impl ChannelHandle {
     /// Its producer's node, once it is open.
     pub fn peer(&self) -> Option<&Peer> {
         self.peer.get().map(Arc::as_ref)
+    }
+
+    /// How its producer spreads keys, once it is open and if the producer has said so.
+    pub fn routing(&self) -> Option<Routing> {
+        *self.routing.get()?
     }
 
     /// What carries it, once it is open.
@@ -229,7 +236,14 @@ impl ChannelHandle {
     }
 
     /// Hands the gate the reader of its opened channel.
-    pub(crate) fn attach(&self, chunks: ChunkReader, start: Option<ExactPosition>, peer: Arc<Peer>) {
+    pub(crate) fn attach(
+        &self,
+        chunks: ChunkReader,
+        start: Option<ExactPosition>,
+        routing: Option<Routing>,
+        peer: Arc<Peer>,
+    ) {
+        let _ = self.routing.set(routing);
         let _ = self.peer.set(peer);
         self.post(|exchange| {
             exchange.meter = Some(chunks.meter());

@@ -15,7 +15,7 @@ use crate::{Error, ErrorExt, Result};
 #[serde(into = "String", try_from = "String")]
 pub struct Position(pub(crate) PositionKind);
 
-/// A [`Position`] as control messages carry it. Only ever add variants at the end.
+/// A [`Position`] as control messages carry it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum PositionKind {
     /// Before everything that was ever written.

@@ -23,7 +23,7 @@ use crate::proto::control::Input;
 use crate::proto::handshake::{
     BINDING_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice,
 };
-use crate::{Error, ErrorExt, ErrorKind, Result, Transport, limits};
+use crate::{Error, ErrorExt, ErrorKind, Peer, Result, Transport, limits};
 
 /// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
@@ -225,7 +225,8 @@ impl Answer {
         let id = reservation.as_ref().map(|reservation| reservation.id).or(extra);
         send(stream, &[choice::of(id.is_some())], &name).await?;
         let Some(id) = id else { return Ok(()) };
-        let (socket, peer) = (secured.into_peer_socket(&hello, &name)?, hello.peer(name, Transport::Tcp));
+        let (socket, peer) =
+            (secured.into_peer_socket(&hello, &name)?, Peer { name, transport: Transport::Tcp });
         context
             .establish(Established { id, socket, peer, incarnation: hello.incarnation, accepted: true })
             .await
@@ -253,7 +254,7 @@ impl Answer {
         });
         let Some(hello) = explained? else { return Ok(()) };
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
-        let peer = hello.peer(process.name(Some(hello.incarnation)), Transport::Shm);
+        let peer = Peer { name: process.name(Some(hello.incarnation)), transport: Transport::Shm };
         context
             .establish(Established {
                 id: context.node.new_id(),

@@ -216,12 +216,7 @@ impl ControlThread {
             PeerSocket::Tcp { socket, stream, liveness_timeout: peer_timeout } => {
                 let own_timeout = self.context.node.config.liveness_timeout;
                 let connection = Connection::new(peer.name.as_str().into(), own_timeout, peer_timeout);
-                let connection = TcpConnection::new(
-                    socket,
-                    stream,
-                    connection.with_features(peer.features),
-                    Instant::now(),
-                );
+                let connection = TcpConnection::new(socket, stream, connection, Instant::now());
                 let (index, thread) = self.least_loaded_io_thread()?;
                 thread.command(IoCommand::Adopt(id, Box::new(connection)));
                 (Served::Tcp { thread: index, peer: peer.clone() }, Medium::Tcp(thread.signals().clone()))

@@ -18,7 +18,7 @@ use super::tasks::TaskContext;
 use crate::address::Place;
 use crate::proto::control::{ConnectionId, Route, THIS_NODE};
 use crate::proto::handshake::{Purpose, choice};
-use crate::{Address, Error, ErrorExt, NodeState, Result, Transport, limits};
+use crate::{Address, Error, ErrorExt, NodeState, Peer, Result, Transport, limits};
 
 /// What a host name or a path stood for when it was dialed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -93,10 +93,8 @@ impl Connector {
         let purpose = if tcp_only { Purpose::Channels } else { Purpose::Upgrade };
         let called = call_first(node, address, host, &targets, purpose).await?;
         let (target, incarnation) = (called.target, called.hello.incarnation);
-        let wanted = match usize::from(called.hello.connections) {
-            0 => 1,
-            its => its.max(node.config.connections).min(limits::PEER_CONNECTIONS),
-        };
+        let wanted =
+            usize::from(called.hello.connections).max(node.config.connections).min(limits::PEER_CONNECTIONS);
         let (id, transport) = within_deadline(node, address, self.finish_tcp(called, address, host)).await?;
         let mut route = vec![id];
         if transport == Transport::Tcp {
@@ -154,7 +152,7 @@ impl Connector {
             return Ok(THIS_NODE);
         }
         let name = format!("{address} ({})", process.name(Some(hello.incarnation)));
-        let (id, peer) = (node.new_id(), hello.peer(name, Transport::Shm));
+        let (id, peer) = (node.new_id(), Peer { name, transport: Transport::Shm });
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
         let established = Established { id, socket, peer, incarnation: hello.incarnation, accepted: false };
         self.context.establish(established).await.map(|()| id)
@@ -218,7 +216,7 @@ impl Connector {
 
     async fn establish(&self, id: ConnectionId, called: Called, name: String) -> Result<ConnectionId> {
         let socket = called.secured.into_peer_socket(&called.hello, &name)?;
-        let peer = called.hello.peer(name, Transport::Tcp);
+        let peer = Peer { name, transport: Transport::Tcp };
         let established =
             Established { id, socket, peer, incarnation: called.hello.incarnation, accepted: false };
         self.context.establish(established).await.map(|()| id)

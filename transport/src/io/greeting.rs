@@ -7,7 +7,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::node::state::{NodeState, random};
 use crate::proto::handshake::{BINDING_BYTES, HELLO_BYTES, Hello, Purpose, bound_secret, check_magic};
-use crate::{Config, Error, ErrorExt, ErrorKind, Features, Result};
+use crate::{Config, Error, ErrorExt, ErrorKind, Result};
 
 pub(super) trait AsyncSocket: AsyncRead + AsyncWrite + Unpin {}
 
@@ -74,7 +74,6 @@ impl Greeting<'_> {
     ) -> Result<[u8; HELLO_BYTES]> {
         let hello = Hello {
             purpose,
-            features: Features::SUPPORTED,
             has_secret: self.node.config.secret.is_some(),
             connections: self.node.config.connections as u8,
             liveness_timeout: self.node.config.liveness_timeout,

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use tidegate_shm::{RingState, SharedWriter};
 
 use crate::channel::{EndReason, Ending};
-use crate::{Compression, Error, ErrorExt, Peer, Result};
+use crate::{Compression, Error, ErrorExt, Peer, Result, Routing};
 
 /// Called with a subpartition and a task event's payload.
 pub type TaskEventHandler = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
@@ -19,6 +19,8 @@ pub struct PublishOptions {
     pub on_task_event: Option<TaskEventHandler>,
     /// What its TCP channels ask for.
     pub compression: Compression,
+    /// What its consumers are told of its keys.
+    pub routing: Option<Routing>,
 }
 
 /// One channel, as its producer's node sees it.

@@ -28,8 +28,6 @@ pub struct ReplayRequest {
     pub ticket: Ticket,
     pub subpartition: usize,
     pub start: PositionKind,
-    /// The consumer can read only the ring that has its subpartition's number, as in version 0.1.0.
-    pub needs_own_ring: bool,
 }
 
 /// What a store is asked to do.
@@ -74,6 +72,8 @@ pub struct StoreEntry {
     pub name: String,
     /// How many subpartitions it has.
     pub subpartitions: usize,
+    /// The number of its log, as exact positions have it.
+    pub log: u64,
     pub(crate) on_task_event: Option<TaskEventHandler>,
     /// `None` once the store has stopped.
     commands: Mutex<Option<VecDeque<StoreCommand>>>,
@@ -85,12 +85,14 @@ impl StoreEntry {
     pub(crate) fn new(
         name: &str,
         subpartitions: usize,
+        log: u64,
         on_task_event: Option<TaskEventHandler>,
     ) -> Result<Arc<Self>> {
         let ready = ReadySet::new(0).map_err(|error| Error::os("open a stored partition", &error))?;
         Ok(Arc::new(Self {
             name: name.to_owned(),
             subpartitions,
+            log,
             on_task_event,
             commands: Mutex::new(Some(VecDeque::new())),
             doorbell: ready.doorbell().clone(),

@@ -15,7 +15,7 @@ use super::pacer::MOST_BYTES;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::ChannelId;
-use crate::{Error, ErrorExt, Features, Result, limits};
+use crate::{Error, ErrorExt, Result, limits};
 
 /// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
 /// thread's ready set that stands for the channel.
@@ -36,7 +36,6 @@ pub enum ConnectionCommand {
 /// The protocol on one TCP connection.
 pub struct Connection {
     peer: Arc<str>,
-    features: Features,
     inbound: HashMap<ChannelId, Inbound>,
     outbound: HashMap<ChannelId, Outbound>,
     /// Served channels that may have something to send, in turn.
@@ -60,7 +59,6 @@ impl Connection {
     pub fn new(peer: Arc<str>, liveness_timeout: Duration, peer_liveness_timeout: Duration) -> Self {
         Self {
             peer,
-            features: Features::NONE,
             inbound: HashMap::default(),
             outbound: HashMap::default(),
             to_visit: VecDeque::new(),
@@ -74,11 +72,6 @@ impl Connection {
             may_pack: false,
             copied_bytes: 0,
         }
-    }
-
-    /// Uses the optional parts of the protocol that both ends offered.
-    pub fn with_features(self, features: Features) -> Self {
-        Self { features, ..self }
     }
 
     /// The peer's name in errors.
@@ -97,7 +90,7 @@ impl Connection {
             let cause = format!("silent for its liveness timeout of {:?}", self.liveness.timeout);
             return Err(Error::peer_lost(&self.peer, cause));
         }
-        if self.features.contains(Features::REFUNDS) && !self.closing {
+        if !self.closing {
             for (channel, outbound) in &mut self.outbound {
                 outbound.refund().into_iter().for_each(|refund| self.send_queue.push(refund, *channel, &[]));
             }

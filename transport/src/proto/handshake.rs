@@ -9,13 +9,15 @@
 //!   choice (1), on TCP only  ──►
 //!                            ◄──  choice
 //!
-//! hello    0 "TIDEGATE"   8 newest version: u16   10 oldest version: u16   12 purpose: u8
-//!         13 has a secret: u8   14 connections wanted: u8, or 0 if it can have only one
-//!         16 feature bits: u32   20 liveness timeout in ms: u32
+//! hello    0 "TIDEGATE"   8 version: u16   10 version again: u16   12 purpose: u8
+//!         13 has a secret: u8   14 connections wanted: u8   20 liveness timeout in ms: u32
 //!         24 incarnation: u128   40 nonce: 32 bytes   72 upgrade token: u128
 //! welcome  0 status: u8   4 process id: u32   8 upgrade token: u128, or 0   24 proof
 //! proof    HMAC-SHA-256(secret, role label, dialer's hello, listener's hello)
 //! ```
+//!
+//! A hello's size and its first 12 bytes are the same in every version, so that two nodes of different
+//! versions can each name the other's.
 //!
 //! The dialer proves first, so a stranger gets nothing to guess the secret from.
 //!
@@ -26,10 +28,10 @@ use std::time::Duration;
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
-use crate::{Error, ErrorExt, ErrorKind, Features, Peer, Result, Transport};
+use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The version of the handshake, the frames and the control messages.
-pub const WIRE_VERSION: u16 = 1;
+pub const WIRE_VERSION: u16 = 2;
 /// The first bytes that either side sends.
 pub const MAGIC: &[u8; 8] = b"TIDEGATE";
 /// The size of a [`Hello`].
@@ -60,7 +62,6 @@ pub enum Purpose {
 #[allow(missing_docs)]
 pub struct Hello {
     pub purpose: Purpose,
-    pub features: Features,
     pub has_secret: bool,
     pub connections: u8,
     pub liveness_timeout: Duration,
@@ -102,7 +103,6 @@ impl Hello {
         bytes[8..10].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         bytes[10..12].copy_from_slice(&WIRE_VERSION.to_le_bytes());
         (bytes[12], bytes[13], bytes[14]) = (self.purpose as u8, self.has_secret.into(), self.connections);
-        bytes[16..20].copy_from_slice(&self.features.0.to_le_bytes());
         bytes[20..24].copy_from_slice(&(self.liveness_timeout.as_millis() as u32).to_le_bytes());
         bytes[24..40].copy_from_slice(&self.incarnation.to_le_bytes());
         bytes[40..72].copy_from_slice(&self.nonce);
@@ -110,13 +110,13 @@ impl Hello {
         bytes
     }
 
-    /// Reads `peer`'s hello. Feature bits are offers, so unknown ones are no fault.
+    /// Reads `peer`'s hello.
     pub fn decode(bytes: &[u8; HELLO_BYTES], peer: &str) -> Result<Self> {
         check_magic(bytes, peer)?;
-        let (newest, oldest) = (u16::from_le_bytes(field(bytes, 8)), u16::from_le_bytes(field(bytes, 10)));
-        if !(oldest..=newest).contains(&WIRE_VERSION) {
+        let version = u16::from_le_bytes(field(bytes, 8));
+        if version != WIRE_VERSION {
             return Err(denied(format!(
-                "{peer} speaks protocol versions {oldest} to {newest}, and this node version {WIRE_VERSION}; \
+                "{peer} speaks protocol version {version}, and this node version {WIRE_VERSION}; \
                  upgrade the older one"
             )));
         }
@@ -128,7 +128,6 @@ impl Hello {
             purpose: purpose
                 .filter(|_| liveness_ms >= 50)
                 .ok_or_else(|| Error::protocol(peer, "its hello is malformed"))?,
-            features: Features(u32::from_le_bytes(field(bytes, 16))),
             has_secret: bytes[13] != 0,
             connections: bytes[14],
             liveness_timeout: Duration::from_millis(liveness_ms.into()),
@@ -136,11 +135,6 @@ impl Hello {
             nonce: field(bytes, 40),
             token: u128::from_le_bytes(field(bytes, 72)),
         })
-    }
-
-    /// Describes the node that sent this hello.
-    pub fn peer(&self, name: String, transport: Transport) -> Peer {
-        Peer { name, transport, features: self.features & Features::SUPPORTED }
     }
 
     /// Checks that `peer`, who sent this hello, and this node agree on whether there is a secret.
@@ -277,7 +271,7 @@ pub mod choice {
     pub const KEEP: u8 = 1;
     /// Close it: the channels go on the connection that exists, or over shared memory.
     pub const DROP: u8 = 2;
-    /// From the dialer: keep it beside the one that exists. Only for a peer whose hello allows several.
+    /// From the dialer: keep it beside the one that exists.
     pub const EXTRA: u8 = 3;
 
     pub(crate) fn of(keep: bool) -> u8 {

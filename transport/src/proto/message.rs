@@ -1,23 +1,29 @@
 //! The control messages that open and close channels, the same on every transport.
 //!
-//! They are encoded with postcard, which numbers variants and fields by position: only ever add
-//! variants at the end, behind a feature bit of the handshake.
+//! They are encoded with postcard, which numbers variants and fields by position.
 
 use serde::{Deserialize, Serialize};
 
 use crate::channel::{ChannelId, ExactPosition, PositionKind};
-use crate::{Error, ErrorExt, ErrorKind, limits};
+use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 
 /// What two nodes tell each other about their channels.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Message {
-    /// Asks for a subpartition. On shared memory, data is signalled at `entry` of `gate`.
-    Open { channel: ChannelId, partition: String, subpartition: u32, gate: u64, entry: u32 },
+    /// Asks for a subpartition from `start` on. On shared memory, data is signalled at `entry` of `gate`.
+    Open {
+        channel: ChannelId,
+        partition: String,
+        subpartition: u32,
+        gate: u64,
+        entry: u32,
+        start: PositionKind,
+    },
     /// The partition is not there yet. The request waits for it.
     Parked { channel: ChannelId },
-    /// The subpartition is the consumer's. On shared memory, its ring is in `memory`.
-    Opened { channel: ChannelId, memory: u64 },
+    /// The subpartition is the consumer's.
+    Opened { channel: ChannelId, opening: Opening },
     /// The channel will carry nothing more.
     Refused { channel: ChannelId, refusal: Refusal },
     /// The consumer is done with the channel, and with all that it kept.
@@ -34,17 +40,19 @@ pub enum Message {
     Memory { id: u64 },
     /// No channel uses that partition any more.
     MemoryGone { id: u64 },
-    /// Like `Open`, for a stored subpartition from `start` on. It needs `Features::POSITIONS`, as does the next.
-    OpenAt {
-        channel: ChannelId,
-        partition: String,
-        subpartition: u32,
-        gate: u64,
-        entry: u32,
-        start: PositionKind,
-    },
-    /// Like `Opened`, for a stored subpartition. On shared memory, it is on `ring` of `memory`.
-    OpenedAt { channel: ChannelId, memory: u64, ring: u32, start: ExactPosition },
+}
+
+/// What a consumer learns of a channel that is opened for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Opening {
+    /// On shared memory: the partition that has the channel's ring.
+    pub memory: u64,
+    /// The number of that ring.
+    pub ring: u32,
+    /// Where the channel starts, if its partition is stored.
+    pub start: Option<ExactPosition>,
+    /// How the producer spreads keys, if it has said so.
+    pub routing: Option<Routing>,
 }
 
 /// Why a producer's node will not serve a channel.
@@ -60,7 +68,7 @@ pub enum Refusal {
     Limit(String),
     /// The node takes no requests on this connection.
     NotListening,
-    /// The channel does not have that position, as this says. It needs `Features::POSITIONS`.
+    /// The channel does not have that position, as this says.
     Position(String),
 }
 
@@ -73,9 +81,7 @@ impl Message {
     /// The message in `bytes`, or what is wrong with it.
     pub fn decode(bytes: &[u8]) -> Result<Self, &'static str> {
         match postcard::from_bytes(bytes) {
-            Ok(Self::Open { partition, .. } | Self::OpenAt { partition, .. })
-                if partition.len() > limits::NAME_BYTES =>
-            {
+            Ok(Self::Open { partition, .. }) if partition.len() > limits::NAME_BYTES => {
                 Err("a name is over its limit")
             }
             Ok(message) => Ok(message),

@@ -13,8 +13,8 @@ use super::frame::Kind;
 use super::send_queue::{Body, SendQueue};
 use crate::channel::chunks::HeldChunk;
 use crate::channel::{ChannelId, ChunkInfo, ChunkReader};
-use crate::record::{self, barrier_flags, tag};
-use crate::{Features, SubpartitionStatus, limits};
+use crate::record::{self, tag};
+use crate::{SubpartitionStatus, limits};
 
 /// A chunk that is not all framed yet.
 struct Unframed {
@@ -31,7 +31,7 @@ pub struct Outbound {
     reader: ChunkReader,
     status: Arc<SubpartitionStatus>,
     current: Option<Unframed>,
-    /// Only if the partition asks for compression, and the peer has it.
+    /// Only if the partition asks for compression.
     pub(super) packer: Option<Packer>,
     sequence: u32,
     /// The credit that is spent, and that is granted, from the channel's start.
@@ -151,8 +151,11 @@ impl Outbound {
             return Ok(false);
         }
         while let Some(barrier) = self.reader.announcement()? {
-            let flags = self.flags_for_peer(barrier.flags);
-            queue.push(Kind::Announce { position: barrier.position, flags }, channel, &barrier.body);
+            queue.push(
+                Kind::Announce { position: barrier.position, flags: barrier.flags },
+                channel,
+                &barrier.body,
+            );
         }
         if self.current.is_none() {
             self.current = self.next_chunk()?;
@@ -171,11 +174,6 @@ impl Outbound {
         self.release_unused();
         // Even without credit it asks for a signal, as a barrier must be announced at once.
         Ok(queued || !self.reader.want_signal())
-    }
-
-    fn flags_for_peer(&self, flags: u8) -> u8 {
-        let peer = self.status.consumer.get();
-        if peer.is_some_and(|peer| peer.features.contains(Features::BARRIER_FLAGS)) { flags } else { 0 }
     }
 
     fn next_chunk(&mut self) -> Result<Option<Unframed>, Corrupt> {
@@ -207,11 +205,8 @@ impl Outbound {
         {
             return false;
         }
-        let value = match tag {
-            tag::BARRIER => barrier_flags::to_value(self.flags_for_peer(barrier_flags::from_value(value))),
-            _ if body.is_empty() => value,
-            _ => 0,
-        };
+        // The lower half of the value of an event with a body is that body's place in the pool.
+        let value = if body.is_empty() { value } else { value & !u64::from(u32::MAX) };
         queue.push(Kind::Event { tag, sequence: self.sequence, value }, channel, body);
         self.sent += cost(body.len());
         if self.ended {

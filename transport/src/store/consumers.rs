@@ -114,21 +114,16 @@ impl Consumers {
             Pause::Full => return self.full.push(serial),
             Pause::Over => return self.over.extend([serial]),
             Pause::Refused(error) => error,
-            Pause::AtStart(start) => {
-                match self.pools.take(&self.node, &sources.log.header, &replay.request, count) {
-                    Ok(id) => {
-                        replay.ring = Some(id);
-                        let ring = ReplayRing {
-                            pool: self.pools.get(id.pool).published.clone(),
-                            ring: id.ring,
-                            start,
-                        };
-                        (self.answer)(Input::Replay(ticket, Ok(ring)));
-                        return self.runnable.push_back(serial);
-                    }
-                    Err(error) => error,
+            Pause::AtStart(start) => match self.pools.take(&self.node, &sources.log.header, count) {
+                Ok(id) => {
+                    replay.ring = Some(id);
+                    let ring =
+                        ReplayRing { pool: self.pools.get(id.pool).published.clone(), ring: id.ring, start };
+                    (self.answer)(Input::Replay(ticket, Ok(ring)));
+                    return self.runnable.push_back(serial);
                 }
-            }
+                Err(error) => error,
+            },
         };
         self.remove(serial);
         self.refuse(ticket, refusal(&error));

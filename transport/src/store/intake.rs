@@ -10,7 +10,7 @@ use super::mark::{ChunkHead, ChunkRest, Mark};
 use super::staging::Staging;
 use crate::channel::{ChunkReader, EndReason};
 use crate::proto::Fault;
-use crate::{Error, ErrorExt, Features, Peer, PublishedPartition, Result, Transport};
+use crate::{Error, ErrorExt, Peer, PublishedPartition, Result, Transport};
 
 /// The most chunks that are taken from one ring before the next has its turn.
 const TURN_CHUNKS: usize = 8;
@@ -47,11 +47,7 @@ impl Intake {
         let count = partition.subpartitions.len();
         let ready =
             Arc::new(ReadySet::new(count).map_err(|error| Error::os("open a stored partition", &error))?);
-        let peer = Arc::new(Peer {
-            name: "the store".into(),
-            transport: Transport::Thread,
-            features: Features::SUPPORTED,
-        });
+        let peer = Arc::new(Peer { name: "the store".into(), transport: Transport::Thread });
         let ring = |subpartition| {
             let signal =
                 Signal::new(&ready, subpartition).expect("the set has an entry for each subpartition");

@@ -12,12 +12,11 @@ use tidegate_shm::{
 
 use super::format::LogHeader;
 use super::mark::{ChunkHead, ChunkRest, Mark};
-use crate::node::stored::ReplayRequest;
 use crate::proto::Fault;
 use crate::record::tag;
 use crate::{NodeState, PoolRequest, PublishOptions, PublishedPartition, Result};
 
-/// The most rings of a pool, unless a consumer needs one with a higher number.
+/// The most rings of a pool.
 const POOL_RINGS: usize = 512;
 
 /// One ring of one pool.
@@ -30,10 +29,8 @@ pub(super) struct RingId {
 pub(super) struct ServingPool {
     pub(super) writer: Writer,
     pub(super) published: Arc<PublishedPartition>,
-    /// Whether each ring has had a consumer.
-    is_used: Box<[bool]>,
-    /// No ring before this one is unused.
-    first_unused: usize,
+    /// The rings before this one have had a consumer.
+    used_rings: usize,
     consumers: usize,
     /// The signal of rings whose consumers left before they were attached.
     nobody: Option<Arc<ReadySet>>,
@@ -48,37 +45,24 @@ impl ServingPools {
         self.0.get_mut(&id).expect("a pool stays while it has a consumer")
     }
 
-    /// A new ring for `request`. `consumers` is how many the store has, that one included.
-    pub(super) fn take(
-        &mut self,
-        node: &NodeState,
-        log: &LogHeader,
-        request: &ReplayRequest,
-        consumers: usize,
-    ) -> Result<RingId> {
-        let own_ring = request.needs_own_ring.then_some(request.subpartition);
-        let unused = |(&pool, serving): (&u64, &ServingPool)| {
-            let ring = own_ring.unwrap_or(serving.first_unused);
-            (serving.is_used.get(ring) == Some(&false)).then_some(RingId { pool, ring })
+    /// A ring for a new consumer. `consumers` is how many the store has, that one included.
+    pub(super) fn take(&mut self, node: &NodeState, log: &LogHeader, consumers: usize) -> Result<RingId> {
+        let has_room = |(&pool, serving): (&u64, &ServingPool)| {
+            (serving.used_rings < serving.published.subpartitions.len()).then_some(pool)
         };
-        let id = match self.0.iter().find_map(unused) {
-            Some(id) => id,
+        let pool = match self.0.iter().find_map(has_room) {
+            Some(pool) => pool,
             None => {
-                let (least, wanted) = match own_ring {
-                    Some(ring) => (ring + 1, log.subpartitions),
-                    None => (1, consumers.min(POOL_RINGS)),
-                };
-                let serving =
-                    ServingPool::open(node, log, wanted).or_else(|_| ServingPool::open(node, log, least))?;
+                let serving = ServingPool::open(node, log, consumers.min(POOL_RINGS))
+                    .or_else(|_| ServingPool::open(node, log, 1))?;
                 let pool = serving.published.id;
                 self.0.insert(pool, serving);
-                RingId { pool, ring: own_ring.unwrap_or(0) }
+                pool
             }
         };
-        let serving = self.get(id.pool);
-        (serving.is_used[id.ring], serving.consumers) = (true, serving.consumers + 1);
-        serving.first_unused +=
-            serving.is_used[serving.first_unused..].iter().take_while(|used| **used).count();
+        let serving = self.get(pool);
+        let id = RingId { pool, ring: serving.used_rings };
+        (serving.used_rings, serving.consumers) = (serving.used_rings + 1, serving.consumers + 1);
         Ok(id)
     }
 
@@ -103,16 +87,9 @@ impl ServingPool {
             overdraft_bytes: 0,
         };
         let writer = request.open(&node.budget, &node.pools, &log.name, false, FlushMode::Manual)?;
-        let options = PublishOptions { compression: log.compression, on_task_event: None };
+        let options = PublishOptions { compression: log.compression, ..Default::default() };
         let published = node.unnamed_partition(&log.name, writer.shared(), options);
-        Ok(Self {
-            writer,
-            published,
-            is_used: vec![false; rings].into(),
-            first_unused: 0,
-            consumers: 0,
-            nobody: None,
-        })
+        Ok(Self { writer, published, used_rings: 0, consumers: 0, nobody: None })
     }
 
     /// A ring that never had a reader would hold what was written to it for the life of the pool. Taking

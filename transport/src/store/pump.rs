@@ -120,7 +120,7 @@ impl Pump {
         let mut charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
         let (partition, on_task_event) =
             writer.map(|writer| (writer.partition, writer.on_task_event)).unzip();
-        let entry = StoreEntry::new(&header.name, count, on_task_event.flatten())?;
+        let entry = StoreEntry::new(&header.name, count, header.id, on_task_event.flatten())?;
         let write = |partition| {
             let minimum = charge.split_off(writing_bytes(count, header.compression));
             let wanted_bytes =

@@ -1,12 +1,13 @@
-//! Version 1 of every format, as recorded bytes. A peer that speaks it may be running somewhere,
-//! so never change a recording: a new format gets a new version, and recordings of its own.
+//! The wire and the shared memory, as recorded bytes. A change to a recording since the last release
+//! needs a new version, so that nodes on either side of it refuse each other. The recording `records`
+//! never changes, as stored partitions and checkpointed states hold those bytes.
 //!
 //! Each test checks both ways: today's code writes these bytes, and reads them as it did then.
 
 use std::fs::File;
 use std::os::fd::BorrowedFd;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use tidegate_shm::{
@@ -14,7 +15,7 @@ use tidegate_shm::{
 };
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
-use tidegate_transport::proto::message::{Message, Refusal};
+use tidegate_transport::proto::message::{Message, Opening, Refusal};
 use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer};
 use tidegate_transport::record::{self, tag};
 
@@ -24,17 +25,31 @@ use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, sig
 #[track_caller]
 fn recorded(name: &str, bytes: &[u8]) -> Vec<u8> {
     let hex: String = bytes.iter().map(|byte| format!("{byte:02x}")).collect();
-    let lines = include_str!("../data/version-1.txt").lines();
+    let lines = include_str!("../data/formats.txt").lines();
     let recording: String = lines.filter_map(|line| line.strip_prefix(name)?.strip_prefix(' ')).collect();
-    assert_eq!(hex, recording, "the format of {name} has changed");
+    if hex != recording && name != "records" && std::env::var_os("TIDEGATE_RECORD").is_some() {
+        record_anew(name, &hex);
+    } else {
+        assert_eq!(hex, recording, "the format of {name} has changed");
+    }
     bytes.to_vec()
+}
+
+fn record_anew(name: &str, hex: &str) {
+    static FILE: Mutex<&str> = Mutex::new(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/formats.txt"));
+    let path = FILE.lock().unwrap();
+    let mut lines = Vec::from_iter(std::fs::read_to_string(*path).unwrap().lines().map(str::to_owned));
+    let name_of = |line: &String| line.split(' ').next().unwrap().to_owned();
+    lines.retain(|line| name_of(line) != name);
+    lines.extend(hex.as_bytes().chunks(64).map(|part| format!("{name} {}", part.escape_ascii())));
+    lines.sort_by_key(name_of);
+    std::fs::write(*path, lines.join("\n") + "\n").unwrap();
 }
 
 #[test]
 fn the_handshake() {
     let hello = |purpose, seed: u8| Hello {
         purpose,
-        features: tidegate_transport::Features::NONE,
         connections: 0,
         has_secret: true,
         liveness_timeout: Duration::from_secs(10),
@@ -99,9 +114,19 @@ fn every_control_message() {
     let (channel, id) = (300, 7);
     let refused = |refusal| Message::Refused { channel, refusal };
     let messages = [
-        ("open", Message::Open { channel, partition: "words".into(), subpartition: 2, gate: 3, entry: 4 }),
+        (
+            "open",
+            Message::Open {
+                channel,
+                partition: "words".into(),
+                subpartition: 2,
+                gate: 3,
+                entry: 4,
+                start: tidegate_transport::PositionKind::Start,
+            },
+        ),
         ("parked", Message::Parked { channel }),
-        ("opened", Message::Opened { channel, memory: id }),
+        ("opened", Message::Opened { channel, opening: Opening { memory: id, ..Default::default() } }),
         ("no-such-subpartition", refused(Refusal::NoSuchSubpartition(2))),
         ("consumed", refused(Refusal::Consumed)),
         ("failed", refused(Refusal::Failed("why".into()))),
@@ -209,7 +234,8 @@ fn a_channel_on_the_wire() {
     let (writer, ready, timeout) = (writer_with_records(), ready_set(1), Duration::from_secs(10));
     let [mut sender, mut receiver] = [(); 2].map(|()| Connection::new("peer".into(), timeout, timeout));
     let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
-    sender.send_message(&Message::Opened { channel: 5, memory: 1 });
+    sender
+        .send_message(&Message::Opened { channel: 5, opening: Opening { memory: 1, ..Default::default() } });
     sender.add_outbound(5, Outbound::new(reader.into(), Arc::default()));
     let stream = recorded("stream", &transmit(&mut sender, usize::MAX).unwrap());
 

@@ -109,7 +109,6 @@ pub fn socket_of(address: &Address) -> SocketAddr {
 pub fn hello() -> [u8; HELLO_BYTES] {
     let hello = Hello {
         purpose: Purpose::Channels,
-        features: tidegate_transport::Features::NONE,
         connections: 0,
         has_secret: false,
         liveness_timeout: Duration::from_secs(86_400),

@@ -8,7 +8,7 @@ use tidegate_shm::{Memory, ReadLease, ReadySet, SharedWriter};
 
 use crate::proto::message::Message;
 use crate::proto::{ConnectionCommand, IoSignals};
-use crate::{Address, Error, Features, Peer, PublishedPartition, Transport};
+use crate::{Address, Error, Peer, PublishedPartition, Transport};
 
 /// A node's number for a connection. It never uses one twice.
 pub type ConnectionId = u64;
@@ -83,8 +83,7 @@ pub(super) struct Connections {
 
 impl Connections {
     pub(super) fn new() -> Self {
-        let peer =
-            Peer { name: "this node".into(), transport: Transport::Thread, features: Features::SUPPORTED };
+        let peer = Peer { name: "this node".into(), transport: Transport::Thread };
         let this_node = ConnectionInfo { peer: Arc::new(peer), medium: Medium::Loopback, admitted: true };
         Self { up: [(THIS_NODE, this_node)].into(), actions: VecDeque::new(), loopback: VecDeque::new() }
     }

@@ -23,12 +23,12 @@ use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, 
 use super::connections::{Medium, Route, THIS_NODE, UseCounts};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, ExactPosition, PositionKind};
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, PositionKind};
 use crate::node::gate::Request;
-use crate::proto::message::{Message, Refusal};
+use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
 use crate::proto::{ConnectionCommand, Fault, RemoteReader};
-use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, Features, NodeState, Result, Transport, limits};
+use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, NodeState, Result, Transport, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -36,14 +36,6 @@ enum Stage {
     Unanswered,
     Parked,
     Open,
-}
-
-/// A producer's word that a channel is open.
-pub(super) struct Opening {
-    pub(super) memory: u64,
-    /// For a stored partition: the channel's ring, and where it starts.
-    pub(super) stored: Option<(usize, ExactPosition)>,
-    pub(super) attachment: Option<Attachment>,
 }
 
 struct RequestState {
@@ -208,12 +200,6 @@ impl Consumer {
     fn ask(&mut self, out: &mut Connections, channel: ChannelId, id: ConnectionId) {
         let (Some(state), Some(connection)) = (self.requests.get_mut(&channel), out.get(id)) else { return };
         let (handle, asked) = (state.request.handle.clone(), self.asked.entry(id).or_default());
-        let start = Some(state.start).filter(|start| *start != PositionKind::Start);
-        let knows_positions = connection.peer.features.contains(Features::POSITIONS);
-        if !knows_positions && !state.start.is_beginning() {
-            let message = format!("{} stores no partitions; upgrade it", connection.peer.name);
-            return self.cut(out, channel, &Error::new(ErrorKind::NoSuchPosition, message));
-        }
         let (gate, ready) = (handle.gate.id, || handle.gate.ready.clone());
         match &connection.medium {
             Medium::Tcp(signals) => {
@@ -244,11 +230,7 @@ impl Consumer {
         asked.channels.insert(channel);
         let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
         let entry = handle.index() as u32;
-        let message = match start.filter(|_| knows_positions) {
-            Some(start) => Message::OpenAt { channel, partition, subpartition, gate, entry, start },
-            None => Message::Open { channel, partition, subpartition, gate, entry },
-        };
-        out.send(id, message);
+        out.send(id, Message::Open { channel, partition, subpartition, gate, entry, start: state.start });
     }
 
     /// The request, if it was sent on connection `id`. An answer can cross a close, so a miss is no fault.
@@ -293,7 +275,8 @@ impl Consumer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        Opening { memory, stored, attachment }: Opening,
+        Opening { memory, ring, start, routing }: Opening,
+        attachment: Option<Attachment>,
     ) -> Result<(), Fault> {
         let mapped = self.asked.get(&id).and_then(|asked| asked.memories.get(&memory)).cloned();
         let (Some(state), Some(connection)) = (self.asked_on(id, channel), out.get(id)) else {
@@ -304,7 +287,6 @@ impl Consumer {
         if state.stage == Stage::Open {
             return Err("it opened a channel twice");
         }
-        let (ring, start) = stored.unzip();
         let is_as_asked = match state.start {
             PositionKind::Exact(_) => start.map(PositionKind::Exact) == Some(state.start),
             asked => start.is_some() || asked.is_beginning(),
@@ -316,7 +298,7 @@ impl Consumer {
             (Some(Attachment::Ring(lease, partition)), _) => lease.read((guard, partition)).into(),
             (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
                 Ok(memory) => {
-                    let ring = ring.unwrap_or(state.request.handle.subpartition);
+                    let ring = ring as usize;
                     let reader = Reader::attach(memory.clone(), ring, (guard, socket));
                     state.memory = Some((memory, ring));
                     reader.map_err(|fault| fault.0)?.into()
@@ -337,7 +319,7 @@ impl Consumer {
         if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
-        state.request.handle.attach(chunks, start, connection.peer);
+        state.request.handle.attach(chunks, start, routing, connection.peer);
         state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {
             out.send(id, Message::TaskEvent { channel, payload });

@@ -20,11 +20,11 @@ pub use served::ReplayRing;
 
 use super::Fault;
 use super::message::{Message, Refusal};
-use crate::channel::{ChannelCommand, ChannelId, PositionKind};
+use crate::channel::{ChannelCommand, ChannelId};
 use crate::node::stored::Ticket;
 use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
 use connections::{ConnectionInfo, Connections};
-use consumer::{Consumer, Opening};
+use consumer::Consumer;
 use producer::Producer;
 use served::OpenRequest;
 
@@ -163,11 +163,7 @@ impl Control {
                 producer.on_gate(id, gate, mapped)?
             }
             (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
-            (Message::Open { channel, partition, subpartition, gate, entry }, _) => {
-                let request = OpenRequest { subpartition, gate, entry, start: PositionKind::Start };
-                producer.on_open(out, id, channel, partition, request)?;
-            }
-            (Message::OpenAt { channel, partition, subpartition, gate, entry, start }, _) => {
+            (Message::Open { channel, partition, subpartition, gate, entry, start }, _) => {
                 producer.on_open(
                     out,
                     id,
@@ -186,12 +182,8 @@ impl Control {
             }
             (Message::MemoryGone { id: memory }, _) => consumer.on_memory_gone(id, memory),
             (Message::Parked { channel }, _) => consumer.on_parked(id, channel)?,
-            (Message::Opened { channel, memory }, attachment) => {
-                consumer.on_opened(out, id, channel, Opening { memory, stored: None, attachment })?
-            }
-            (Message::OpenedAt { channel, memory, ring, start }, attachment) => {
-                let stored = Some((ring as usize, start));
-                consumer.on_opened(out, id, channel, Opening { memory, stored, attachment })?
+            (Message::Opened { channel, opening }, attachment) => {
+                consumer.on_opened(out, id, channel, opening, attachment)?
             }
             (Message::Refused { channel, refusal }, _) => {
                 consumer.on_refused(out, id, peer, channel, refusal)

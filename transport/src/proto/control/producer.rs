@@ -22,9 +22,9 @@ use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChan
 use crate::channel::{ChannelId, EndReason};
 use crate::node::registry::Lookup;
 use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
-use crate::proto::message::{Message, Refusal};
+use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::{ConnectionCommand, Fault, Outbound};
-use crate::{Compression, Error, ErrorExt, ErrorKind, Features, NodeState, PublishedPartition, limits};
+use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, limits};
 
 /// What one peer has asked of this node.
 #[derive(Default)]
@@ -109,7 +109,7 @@ impl Producer {
         request: OpenRequest,
     ) -> bool {
         let outcome = match self.node.registry.find(&name) {
-            Lookup::Stored(store) => self.seek(out, id, channel, store, request),
+            Lookup::Stored(store) => self.seek(id, channel, store, request),
             Lookup::Live(_) if !request.start.is_beginning() => {
                 Err(Refusal::Position("it is not stored, so it can be read only from its start".into()))
             }
@@ -145,7 +145,6 @@ impl Producer {
     /// Asks a store for a ring that starts where the consumer wants.
     fn seek(
         &mut self,
-        out: &Connections,
         id: ConnectionId,
         channel: ChannelId,
         store: Arc<StoreEntry>,
@@ -155,12 +154,8 @@ impl Producer {
         if subpartition >= store.subpartitions {
             return Err(Refusal::NoSuchSubpartition(store.subpartitions as u32));
         }
-        let needs_own_ring = out.up.get(&id).is_some_and(|connection| {
-            matches!(connection.medium, Medium::Unix(_))
-                && !connection.peer.features.contains(Features::POSITIONS)
-        });
         let ticket = Ticket { connection: id, channel, serial: self.node.new_id() };
-        if !store.post(StoreCommand::Replay(ReplayRequest { ticket, subpartition, start, needs_own_ring })) {
+        if !store.post(StoreCommand::Replay(ReplayRequest { ticket, subpartition, start })) {
             return Err(Refusal::Failed("the stored partition was closed".into()));
         }
         self.client(id)
@@ -222,12 +217,9 @@ impl Producer {
             let signal = ready.and_then(|ready| Signal::new(&ready, request.entry as usize));
             signal.ok_or_else(|| Refusal::Limit("the gate has no such channel".into()))
         };
-        let opened = match ring.replay {
-            Some((_, start)) if connection.peer.features.contains(Features::POSITIONS) => {
-                Message::OpenedAt { channel, memory: partition.id, ring: subpartition as u32, start }
-            }
-            _ => Message::Opened { channel, memory: partition.id },
-        };
+        let (start, routing) = (ring.replay.as_ref().map(|(_, start)| *start), partition.options.routing);
+        let opening = Opening { memory: partition.id, ring: subpartition as u32, start, routing };
+        let opened = Message::Opened { channel, opening };
         let reader = match &connection.medium {
             Medium::Loopback => {
                 out.loopback
@@ -252,8 +244,7 @@ impl Producer {
                     || Refusal::Limit("the producer's I/O thread carries as many channels as it may".into());
                 let entry = signals.take().ok_or_else(limit)?;
                 let chunks = lend(entry.signal.clone())?.read(partition.clone()).into();
-                let packing = partition.options.compression == Compression::Lz4
-                    && connection.peer.features.contains(Features::LZ4);
+                let packing = partition.options.compression == Compression::Lz4;
                 let outbound = Box::new(Outbound::new(chunks, status.clone()).with_packing(packing));
                 out.command(
                     id,
@@ -384,11 +375,5 @@ impl Producer {
 }
 
 fn refuse(out: &mut Connections, id: ConnectionId, channel: ChannelId, refusal: Refusal) {
-    let knows_positions =
-        out.up.get(&id).is_some_and(|connection| connection.peer.features.contains(Features::POSITIONS));
-    let refusal = match refusal {
-        Refusal::Position(cause) if !knows_positions => Refusal::Failed(cause),
-        refusal => refusal,
-    };
     out.send(id, Message::Refused { channel, refusal });
 }

@@ -11,7 +11,7 @@ use tidegate_transport::proto::{
     Connection, ConnectionCommand, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
 use tidegate_transport::record::tag;
-use tidegate_transport::{ErrorKind, Features, Result};
+use tidegate_transport::{ErrorKind, Result};
 
 use super::Choices;
 use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, ready_set, signal, transmit};
@@ -40,7 +40,7 @@ pub fn run(input: &[u8]) -> usize {
     let credit_bytes = choices.number(22);
     let credit = CreditPool::new(credit_bytes as usize);
     let (ready, timeout) = (ready_set(1), Duration::from_secs(10));
-    let mut connection = Connection::new("peer".into(), timeout, timeout).with_features(Features::SUPPORTED);
+    let mut connection = Connection::new("peer".into(), timeout, timeout);
     let receivers = [0, 1].map(|channel| {
         let (inbound, receiver) =
             Inbound::new(signal(&ready, 0), signal(&ready, 0), credit.share(), Arc::new(1.into()));

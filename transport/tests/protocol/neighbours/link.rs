@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, PoolConfig, ReadySet, SlabPool, Target, Writer};
-use tidegate_transport::Features;
 use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer, RemoteReader};
 
 use crate::parts::{SMALL, framed, ready_set, signal, transmit};
@@ -27,7 +26,7 @@ struct End {
 
 impl End {
     fn new() -> Self {
-        let connection = Connection::new("peer".into(), TIMEOUT, TIMEOUT).with_features(Features::SUPPORTED);
+        let connection = Connection::new("peer".into(), TIMEOUT, TIMEOUT);
         Self {
             connection,
             ready: ready_set(MOST_CHANNELS),

@@ -11,7 +11,7 @@ use tidegate_shm::{Memory, ReadySet};
 use tidegate_transport::proto::control::{Attachment, ConnectionId, Enclosure, Input, Medium};
 use tidegate_transport::proto::message::Message;
 use tidegate_transport::proto::{Connection, RecvBuffer, Slices};
-use tidegate_transport::{Error, ErrorExt, Features, Peer, Transport};
+use tidegate_transport::{Error, ErrorExt, Peer, Transport};
 
 use super::node::Node;
 use crate::parts::gathered;
@@ -80,7 +80,7 @@ impl Wire {
                 Ends::Tcp(..) => Medium::Tcp(node.signals.clone()),
                 Ends::Unix(ends) => Medium::Unix(ends[side].held.clone().unwrap()),
             };
-            let peer = Arc::new(Peer { name: "peer".into(), transport, features: Features::SUPPORTED });
+            let peer = Arc::new(Peer { name: "peer".into(), transport });
             node.post(Input::Connected { id: ids[side], peer, medium, admitted: side == 1 });
         }
         Self { nodes, ids, ends }
@@ -186,11 +186,8 @@ impl Wire {
 
 impl TcpEnd {
     fn new(now: Instant, rng: &mut Rng) -> Self {
-        let features = if one_in(rng, 4) { Features::NONE } else { Features::SUPPORTED };
         Self {
-            protocol: Some(
-                Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT).with_features(features),
-            ),
+            protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT)),
             heard_at: now,
             incoming: VecDeque::new(),
             socket_bytes: 512 << rng.u32(..10),
