@@ -10,7 +10,6 @@ use tidegate_transport::{Compression, Driver, Transport};
 
 /// A node, with its partitions and gates.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct NodeMetrics {
     /// The [name](crate::NodeBuilder::name) that it was given.
@@ -55,11 +54,14 @@ pub struct NodeMetrics {
     pub gates: Vec<GateMetrics>,
     /// The stored partitions that it serves. One that is being written is in `partitions` too.
     pub stored: Vec<StoredMetrics>,
+    /// `None` in a snapshot that came from another node.
+    #[cfg(feature = "metrics")]
+    #[serde(skip)]
+    pub(crate) ledger: Option<crate::publish::LedgerTicket>,
 }
 
 /// A stored partition.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct StoredMetrics {
     /// Its name.
@@ -80,6 +82,8 @@ pub struct StoredMetrics {
     pub file_read_bytes: u64,
     /// What they were given from memory, as they kept up with the writer.
     pub memory_read_bytes: u64,
+    /// Tells it from earlier ones of its name. Only a snapshot of the whole node sets it.
+    pub(crate) id: u64,
 }
 
 impl StoredMetrics {
@@ -95,15 +99,17 @@ impl StoredMetrics {
             consumers: report.consumers,
             file_read_bytes: report.file_read_bytes,
             memory_read_bytes: report.memory_read_bytes,
+            id: 0,
         }
     }
 }
 
 /// A partition.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct PartitionMetrics {
+    /// Tells it from every other partition that its process has had, whatever their names.
+    pub id: u64,
     /// Its name.
     pub name: String,
     /// Whether it was finished or failed.
@@ -118,11 +124,12 @@ pub struct PartitionMetrics {
     pub backpressured: Duration,
     /// Its subpartitions, in order.
     pub subpartitions: Vec<SubpartitionMetrics>,
+    /// The series of its name are no longer its own.
+    pub(crate) retired: bool,
 }
 
 /// One subpartition, as its producer sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct SubpartitionMetrics {
     /// Its number.
@@ -152,9 +159,10 @@ pub struct SubpartitionMetrics {
 
 /// A gate or a union.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct GateMetrics {
+    /// Tells it from every other gate that its process has had, whatever their names.
+    pub id: u64,
     /// The name that it was given, or else its first channel's partition.
     pub name: String,
     /// How long its reader has waited for data.
@@ -171,11 +179,12 @@ pub struct GateMetrics {
     pub borrowed_bytes: u64,
     /// Its channels, in order.
     pub channels: Vec<ChannelMetrics>,
+    /// Its `gate_index` label. Only a snapshot of the whole node sets it.
+    pub(crate) index: usize,
 }
 
 /// One channel, as its consumer sees it.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
 #[non_exhaustive]
 pub struct ChannelMetrics {
     /// Its number in the gate.

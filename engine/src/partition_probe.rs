@@ -1,18 +1,24 @@
 //! The source of partitions' metrics. A partition stays listed after its writer is gone, for as long as
 //! its consumers hold any of its memory.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
+use tidegate_transport::store::StoreEntry;
 use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
+use crate::probe::next_id;
 use crate::stopwatch::Stopwatch;
-use crate::{Compression, PartitionMetrics, SubpartitionMetrics};
+use crate::{Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.
 pub(crate) struct PartitionProbe {
+    id: u64,
     published: Weak<PublishedPartition>,
+    /// Its series have ended for good: a snapshot has left it out, or shown a newer partition of its name.
+    retired: AtomicBool,
     /// One for each subpartition, and then one that runs while any of those does.
     pub(crate) backpressured: Box<[Stopwatch]>,
     /// Its `Partition` or its `Finish` is alive.
@@ -51,6 +57,8 @@ impl PartitionProbe {
             }
         };
         PartitionMetrics {
+            id: self.id,
+            retired: self.retired.load(Relaxed),
             name: name.clone(),
             finished: writer.is_finished(),
             pool_bytes: writer.capacity_bytes() as u64,
@@ -69,7 +77,9 @@ pub(crate) struct PartitionProbes(Mutex<Vec<Arc<PartitionProbe>>>);
 impl PartitionProbes {
     pub(crate) fn add(&self, published: &Arc<PublishedPartition>) -> Arc<PartitionProbe> {
         let probe = Arc::new(PartitionProbe {
+            id: next_id(),
             published: Arc::downgrade(published),
+            retired: false.into(),
             backpressured: (0..=published.subpartitions.len()).map(|_| Stopwatch::default()).collect(),
             has_writer: true.into(),
         });
@@ -82,11 +92,35 @@ impl PartitionProbes {
     }
 
     pub(crate) fn snapshot(&self) -> Vec<PartitionMetrics> {
-        let probes = lock(&self.0).clone();
-        let snapshot = |probe: &Arc<PartitionProbe>| {
-            let published = probe.published.upgrade().filter(|published| probe.is_listed(published))?;
-            Some(probe.snapshot(&published))
+        let (probes, mut names, mut partitions) = (lock(&self.0).clone(), HashSet::new(), Vec::new());
+        for probe in probes.iter().rev() {
+            let listed = probe.published.upgrade().filter(|published| probe.is_listed(published));
+            // A failed partition may still be listed when its name is opened again.
+            if !listed.as_ref().is_some_and(|published| names.insert(published.name.clone())) {
+                probe.retired.store(true, Relaxed);
+            }
+            partitions.extend(listed.map(|published| probe.snapshot(&published)));
+        }
+        partitions.reverse();
+        partitions
+    }
+}
+
+/// The ids of the stored partitions that the node's snapshots have shown and that still exist, by name.
+#[derive(Default)]
+pub(crate) struct StoredIds(Mutex<HashMap<String, (Weak<StoreEntry>, u64)>>);
+
+impl StoredIds {
+    pub(crate) fn snapshot(&self, entries: &[Arc<StoreEntry>]) -> Vec<StoredMetrics> {
+        let mut ids = lock(&self.0);
+        ids.retain(|_, (entry, _)| entry.strong_count() > 0);
+        let snapshot = |entry: &Arc<StoreEntry>| {
+            let this = Arc::downgrade(entry);
+            let known = ids.get(&entry.name).filter(|(known, _)| known.ptr_eq(&this));
+            let id = known.map_or_else(next_id, |&(_, id)| id);
+            ids.insert(entry.name.clone(), (this, id));
+            StoredMetrics { id, ..StoredMetrics::of(entry) }
         };
-        probes.iter().filter_map(snapshot).collect()
+        entries.iter().map(snapshot).collect()
     }
 }

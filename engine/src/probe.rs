@@ -1,7 +1,7 @@
 //! The live counters behind the metrics. One thread writes each, once per buffer or wait, and any
 //! thread reads. Relaxed throughout: they guard no memory.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::PathBuf;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -9,9 +9,15 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeReport, Transport, lock};
 
-use crate::partition_probe::PartitionProbes;
+use crate::partition_probe::{PartitionProbes, StoredIds};
 use crate::stopwatch::Stopwatch;
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics};
+
+/// The id of a new gate or partition.
+pub(crate) fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Relaxed)
+}
 
 #[derive(Default)]
 pub(crate) struct Counter(AtomicU64);
@@ -67,18 +73,23 @@ pub(crate) struct ChannelProbe {
     pub(crate) buffers: Counter,
     copied_bytes: AtomicU64,
     origin: Mutex<ChannelOrigin>,
+    /// The parts of `bytes` that came from earlier producers. They change under the lock of `origin`.
+    earlier_local_bytes: Counter,
+    earlier_remote_bytes: Counter,
     node: NodeHandle,
 }
 
 impl ChannelProbe {
     pub(crate) fn new(handle: Arc<ChannelHandle>, node: NodeHandle) -> Self {
-        let [records, bytes, buffers] = Default::default();
+        let [records, bytes, buffers, earlier_local_bytes, earlier_remote_bytes] = Default::default();
         Self {
             records,
             bytes,
             buffers,
             copied_bytes: 0.into(),
             origin: ChannelOrigin::Open(handle).into(),
+            earlier_local_bytes,
+            earlier_remote_bytes,
             node,
         }
     }
@@ -111,21 +122,39 @@ impl ChannelProbe {
         self.node.count_copy(len);
     }
 
-    fn snapshot(&self, index: usize) -> ChannelMetrics {
+    /// Goes on with a new producer, which may use another transport.
+    fn replace(&self, handle: Arc<ChannelHandle>) {
+        let mut origin = lock(&self.origin);
+        let (local, remote) = (&self.earlier_local_bytes, &self.earlier_remote_bytes);
+        let earlier = if origin.describe().transport == Some(Transport::Tcp) { remote } else { local };
+        earlier.add(self.bytes.get() - local.get() - remote.get());
+        *origin = ChannelOrigin::Open(handle);
+    }
+
+    /// Its metrics, and how many of its bytes came over TCP.
+    fn snapshot(&self, index: usize) -> (ChannelMetrics, u64) {
         let origin = lock(&self.origin);
-        let described = origin.describe();
-        ChannelMetrics {
+        let (bytes, described) = (self.bytes.get(), origin.describe());
+        let remote_bytes = match described.transport {
+            Some(Transport::Tcp) => bytes - self.earlier_local_bytes.get(),
+            _ => self.earlier_remote_bytes.get(),
+        };
+        let metrics = ChannelMetrics {
             index,
             records: self.records.get(),
-            bytes: self.bytes.get(),
+            bytes,
             buffers: self.buffers.get(),
             copied_bytes: described.copied_bytes + self.copied_bytes.load(Relaxed),
             ..described
-        }
+        };
+        (metrics, remote_bytes)
     }
 }
 
 pub(crate) struct GateProbe {
+    id: u64,
+    /// Tells it from the open gates of its name. It is chosen when the node's metrics first show the gate.
+    index: OnceLock<usize>,
     /// One name, or for a union those of all its members.
     names: VecDeque<String>,
     channels: Mutex<VecDeque<Arc<ChannelProbe>>>,
@@ -135,7 +164,14 @@ pub(crate) struct GateProbe {
 
 impl GateProbe {
     pub(crate) fn new(names: VecDeque<String>, channels: VecDeque<Arc<ChannelProbe>>) -> Self {
-        Self { names, channels: channels.into(), idle: Stopwatch::default(), alignment: Stopwatch::default() }
+        Self {
+            id: next_id(),
+            index: OnceLock::new(),
+            names,
+            channels: channels.into(),
+            idle: Stopwatch::default(),
+            alignment: Stopwatch::default(),
+        }
     }
 
     /// What it was made of, for a union. That is copied only if somebody else still reads it.
@@ -159,7 +195,7 @@ impl GateProbe {
     ) -> Arc<ChannelProbe> {
         let mut channels = lock(&self.channels);
         match channels.get(channel) {
-            Some(probe) => *lock(&probe.origin) = ChannelOrigin::Open(handle.clone()),
+            Some(probe) => probe.replace(handle.clone()),
             None => channels.push_back(Arc::new(ChannelProbe::new(handle.clone(), node.clone()))),
         }
         channels[channel].clone()
@@ -167,21 +203,17 @@ impl GateProbe {
 
     pub(crate) fn snapshot(&self) -> GateMetrics {
         let probes = lock(&self.channels).clone();
-        let channels: Vec<_> =
-            probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index)).collect();
-        let bytes = |remote| {
-            channels
-                .iter()
-                .filter(|channel| (channel.transport == Some(Transport::Tcp)) == remote)
-                .map(|channel| channel.bytes)
-                .sum()
-        };
+        let (channels, remote_bytes): (Vec<_>, Vec<_>) =
+            probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index)).unzip();
+        let remote_bytes = remote_bytes.iter().sum();
         GateMetrics {
+            id: self.id,
+            index: 0,
             name: self.name(),
             idle: self.idle.elapsed(),
             alignment: self.alignment.elapsed(),
-            local_bytes: bytes(false),
-            remote_bytes: bytes(true),
+            local_bytes: channels.iter().map(|channel| channel.bytes).sum::<u64>() - remote_bytes,
+            remote_bytes,
             borrowed_bytes: channels.iter().map(|channel| channel.borrowed_bytes).sum(),
             copied_bytes: channels.iter().map(|channel| channel.copied_bytes).sum(),
             channels,
@@ -214,6 +246,24 @@ impl<T> ProbeList<T> {
 
     fn alive(&self) -> Vec<Arc<T>> {
         lock(&self.0).values().cloned().collect()
+    }
+}
+
+impl ProbeList<GateProbe> {
+    /// A gate that is shown for the first time gets the lowest index that no open gate of its name has.
+    fn snapshot(&self) -> Vec<GateMetrics> {
+        let probes = self.alive();
+        let mut gates = Vec::from_iter(probes.iter().map(|probe| probe.snapshot()));
+        let taken = probes.iter().zip(&gates);
+        let taken = taken.filter_map(|(probe, gate)| Some((gate.name.clone(), *probe.index.get()?)));
+        let (taken, mut untried) = (HashSet::<_>::from_iter(taken), HashMap::new());
+        for (probe, gate) in probes.iter().zip(&mut gates) {
+            gate.index = *probe.index.get_or_init(|| {
+                let indices = untried.entry(gate.name.clone()).or_insert(0..);
+                indices.find(|&index| !taken.contains(&(gate.name.clone(), index))).expect("they have no end")
+            });
+        }
+        gates
     }
 }
 
@@ -255,7 +305,13 @@ pub(crate) struct NodeProbe {
     program: String,
     pub(crate) addresses: OnceLock<Vec<String>>,
     pub(crate) partitions: PartitionProbes,
+    stored: StoredIds,
     pub(crate) gates: ProbeList<GateProbe>,
+    /// The number of snapshots so far. They are taken under this lock, as each decides which gate or
+    /// partition has a series, and a later one must never show an earlier state.
+    snapshots: Mutex<u64>,
+    #[cfg(feature = "metrics")]
+    ledger: Arc<Mutex<crate::publish::Ledger>>,
 }
 
 impl NodeProbe {
@@ -265,6 +321,8 @@ impl NodeProbe {
     }
 
     pub(crate) fn snapshot(&self, report: NodeReport) -> NodeMetrics {
+        let mut snapshots = lock(&self.snapshots);
+        *snapshots += 1;
         NodeMetrics {
             name: self.name.clone(),
             program: self.program.clone(),
@@ -283,10 +341,12 @@ impl NodeProbe {
             connections: report.connections,
             retransmits: report.retransmits,
             congestion_control: report.congestion_control,
-            stored: report.stored.iter().map(|entry| crate::StoredMetrics::of(entry)).collect(),
+            stored: self.stored.snapshot(&report.stored),
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),
-            gates: self.gates.alive().iter().map(|probe| probe.snapshot()).collect(),
+            gates: self.gates.snapshot(),
+            #[cfg(feature = "metrics")]
+            ledger: Some(crate::publish::LedgerTicket { ledger: self.ledger.clone(), snapshot: *snapshots }),
         }
     }
 }

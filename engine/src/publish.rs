@@ -1,8 +1,10 @@
 //! Hands a snapshot to the recorder of the `metrics` crate.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 
 use ::metrics::{Label, Unit, counter, describe_counter, describe_gauge, gauge};
+use tidegate_transport::lock;
 
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, StoredMetrics, SubpartitionMetrics};
 
@@ -88,12 +90,112 @@ fn describe<T>(table: &[Series<T>]) {
     }
 }
 
-fn record<T>(table: &[Series<T>], source: &T, labels: &[Label]) {
-    for &(name, _, ref reading) in table {
-        match reading {
-            Counter(_, read) => counter!(name, labels.iter()).absolute(read(source)),
-            Gauge(_, read) => gauge!(name, labels.iter()).set(read(source)),
+/// A series that the last published snapshot had.
+#[derive(Debug)]
+enum Published {
+    /// The id of the gate or partition that it counted for, and that one's count.
+    Counter { owner: u64, count: u64 },
+    /// What it is set to once its gate or partition has closed.
+    Gauge { when_closed: f64 },
+}
+
+type PublishedSeries = HashMap<(&'static str, Arc<[Label]>), Published>;
+
+/// What a node has published last. A recorder never drops a series or lowers a counter, so a name that
+/// closes or is opened again needs this. It holds the series of one snapshot and no more.
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    snapshot: u64,
+    series: PublishedSeries,
+}
+
+/// A snapshot's link to the ledger of its node.
+#[derive(Clone, Debug)]
+pub(crate) struct LedgerTicket {
+    pub(crate) ledger: Arc<Mutex<Ledger>>,
+    /// Its number among the node's snapshots.
+    pub(crate) snapshot: u64,
+}
+
+/// One snapshot on its way to the recorder.
+#[derive(Default)]
+struct Publication {
+    /// The series of the snapshot before, less those that this one has had so far.
+    before: PublishedSeries,
+    now: PublishedSeries,
+    /// Whether counters are raised by what is new. Without a ledger that is unknown.
+    adds: bool,
+}
+
+impl Publication {
+    /// `closed` is what `source` would show once it has closed.
+    fn record<T>(&mut self, table: &[Series<T>], source: &T, closed: &T, owner: u64, labels: &[Label]) {
+        let shared = Arc::<[Label]>::from(labels);
+        for &(name, _, ref reading) in table {
+            let key = (name, shared.clone());
+            let before = self.before.remove(&key);
+            match reading {
+                Counter(_, read) => {
+                    let (counter, count) = (counter!(name, labels.iter()), read(source));
+                    let counted = match before {
+                        Some(Published::Counter { owner: last, count }) if last == owner => count,
+                        _ => 0,
+                    };
+                    if self.adds {
+                        counter.increment(count.saturating_sub(counted));
+                    }
+                    // This only ever raises it, for a recorder that has missed earlier snapshots.
+                    counter.absolute(count);
+                    self.now.insert(key, Published::Counter { owner, count: count.max(counted) });
+                }
+                Gauge(unit, read) => {
+                    gauge!(name, labels.iter()).set(read(source));
+                    let last = if *unit == Unit::Seconds { source } else { closed };
+                    self.now.insert(key, Published::Gauge { when_closed: read(last) });
+                }
+            }
         }
+    }
+
+    fn record_node(&mut self, node: &NodeMetrics) {
+        self.record(NODE, node, &Default::default(), 0, &[]);
+        for partition in node.partitions.iter().filter(|partition| !partition.retired) {
+            let name = Label::new("partition", partition.name.clone());
+            self.record(PARTITION, partition, &Default::default(), partition.id, std::slice::from_ref(&name));
+            for subpartition in &partition.subpartitions {
+                let labels = [name.clone(), Label::new("subpartition", subpartition.index.to_string())];
+                self.record(SUBPARTITION, subpartition, &Default::default(), partition.id, &labels);
+            }
+        }
+        for stored in &node.stored {
+            let name = Label::new("partition", stored.name.clone());
+            self.record(STORED, stored, &Default::default(), stored.id, &[name]);
+        }
+        let ended = ChannelMetrics { ended: true, ..Default::default() };
+        for gate in &node.gates {
+            let own =
+                [Label::new("gate", gate.name.clone()), Label::new("gate_index", gate.index.to_string())];
+            self.record(GATE, gate, &Default::default(), gate.id, &own);
+            for channel in &gate.channels {
+                let mut labels = own.to_vec();
+                labels.extend([
+                    Label::new("channel", channel.index.to_string()),
+                    Label::new("partition", channel.partition.clone()),
+                    Label::new("subpartition", channel.subpartition.to_string()),
+                ]);
+                self.record(CHANNEL, channel, &ended, gate.id, &labels);
+            }
+        }
+    }
+
+    /// Gives the gauges of what has closed their last values, and returns this snapshot's series.
+    fn finish(self) -> PublishedSeries {
+        for ((name, labels), series) in self.before {
+            if let Published::Gauge { when_closed } = series {
+                gauge!(name, labels.iter()).set(when_closed);
+            }
+        }
+        self.now
     }
 }
 
@@ -102,6 +204,10 @@ impl NodeMetrics {
     ///
     /// Call it before each scrape, or on a timer of your own: the library keeps none for this, so
     /// that an idle node sleeps. Needs the `metrics` feature.
+    ///
+    /// For a snapshot from [`Node::metrics`](crate::Node::metrics), the counters of a name that is opened
+    /// again go on from their totals, and the gauges of what has closed fall to zero. One that is older
+    /// than the last that was published is ignored.
     ///
     /// ```
     /// let node = tidegate::Node::builder().start()?;
@@ -115,36 +221,15 @@ impl NodeMetrics {
         describe(STORED);
         describe(GATE);
         describe(CHANNEL);
-        record(NODE, self, &[]);
-        // A failed partition may still be listed when its name is opened again. The newest counts.
-        let mut names = HashSet::new();
-        for partition in self.partitions.iter().rev().filter(|partition| names.insert(&partition.name)) {
-            let name = Label::new("partition", partition.name.clone());
-            record(PARTITION, partition, std::slice::from_ref(&name));
-            for subpartition in &partition.subpartitions {
-                let index = Label::new("subpartition", subpartition.index.to_string());
-                record(SUBPARTITION, subpartition, &[name.clone(), index]);
-            }
-        }
-        for stored in &self.stored {
-            record(STORED, stored, &[Label::new("partition", stored.name.clone())]);
-        }
-        for (position, gate) in self.gates.iter().enumerate() {
-            // Gates may share a name, and series may not.
-            let earlier = self.gates[..position].iter();
-            let namesakes = earlier.filter(|other| other.name == gate.name).count();
-            let own =
-                [Label::new("gate", gate.name.clone()), Label::new("gate_index", namesakes.to_string())];
-            record(GATE, gate, &own);
-            for channel in &gate.channels {
-                let mut labels = own.to_vec();
-                labels.extend([
-                    Label::new("channel", channel.index.to_string()),
-                    Label::new("partition", channel.partition.clone()),
-                    Label::new("subpartition", channel.subpartition.to_string()),
-                ]);
-                record(CHANNEL, channel, &labels);
-            }
+        let Some(LedgerTicket { ledger, snapshot }) = &self.ledger else {
+            return Publication::default().record_node(self);
+        };
+        let mut ledger = lock(ledger);
+        if *snapshot >= ledger.snapshot {
+            let before = std::mem::take(&mut ledger.series);
+            let mut publication = Publication { before, adds: true, ..Default::default() };
+            publication.record_node(self);
+            *ledger = Ledger { snapshot: *snapshot, series: publication.finish() };
         }
     }
 }

@@ -8,5 +8,7 @@ mod conversation;
 mod membership;
 mod metrics;
 mod requests;
+#[cfg(feature = "metrics")]
+mod series;
 mod task_events;
 mod union;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use tidegate::{ErrorKind, Flush, Node, Transport};
+use tidegate::{ErrorKind, Flush, Node, Resume, Transport};
 
-use crate::common::{Pair, Via, deadline, drain, on_every_transport};
+use crate::common::{Pair, Via, deadline, drain, first_error, on_every_transport};
 
 #[test]
 fn both_ends_count_the_same_records_and_their_waits() {
@@ -55,4 +55,22 @@ fn a_node_is_found_and_inspected_unless_it_opts_out() {
         let hidden = via.listening().observable(false).start().unwrap();
         assert_eq!(pair.consumer.inspect(&hidden.addresses()[0]).unwrap_err().kind(), ErrorKind::Denied);
     }
+}
+
+#[test]
+fn bytes_stay_remote_when_their_channel_gets_a_local_producer() {
+    let (pair, _deadline) = (Pair::new(Via::Poll), deadline());
+    let (mut remote, mut gate) = (pair.producer.partition("p").open().unwrap(), pair.gate("p", 1));
+    remote.write(0, "far").unwrap();
+    remote.flush();
+    gate.next_message().unwrap();
+    let _failed = remote.fail("it moves");
+    first_error(&mut gate);
+
+    let mut local = pair.consumer.partition("p").open().unwrap();
+    local.write(0, "from nearby").unwrap();
+    let _finish = local.finish();
+    gate.handle().replace_channel(0, tidegate::Address::this_node(), "p", 0, Resume::AcceptGap).unwrap();
+    drain(&mut gate);
+    assert_eq!((gate.metrics().remote_bytes, gate.metrics().local_bytes), (8, 16));
 }

@@ -43,8 +43,8 @@ pub struct Pool {
 pub struct GroupKey {
     pub is_gate: bool,
     pub name: String,
-    /// How many earlier gates have the same name.
-    namesakes: usize,
+    /// Tells it from others of its name, also from those that have closed.
+    id: u64,
 }
 
 /// A subpartition or a channel.
@@ -126,19 +126,8 @@ impl Flow {
 fn groups(node: &NodeMetrics) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     let with_tls = |via: String| if node.encrypted { via.replace("tcp", "tls") } else { via };
-    let mut seen = HashMap::new();
-    let mut add = |is_gate, name: &str, members: Vec<Member>, waited, pool| {
-        let namesakes = seen.entry((is_gate, name.to_owned()));
-        groups.push(Group {
-            key: GroupKey {
-                is_gate,
-                name: name.into(),
-                namesakes: *namesakes.and_modify(|count| *count += 1).or_insert(0),
-            },
-            flow: Flow::sum(&members, waited),
-            pool,
-            members,
-        });
+    let mut add = |key, members: Vec<Member>, waited, pool| {
+        groups.push(Group { key, flow: Flow::sum(&members, waited), pool, members });
     };
     for gate in &node.gates {
         let members = gate.channels.iter().map(|channel| Member {
@@ -157,7 +146,12 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
                 ..Flow::default()
             },
         });
-        add(true, &gate.name, members.collect(), gate.idle, None);
+        add(
+            GroupKey { is_gate: true, name: gate.name.clone(), id: gate.id },
+            members.collect(),
+            gate.idle,
+            None,
+        );
     }
     for partition in &node.partitions {
         let members = partition.subpartitions.iter().map(|sub| Member {
@@ -178,8 +172,8 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
         });
         let used_share = partition.pool_used_bytes as f64 / partition.pool_bytes.max(1) as f64;
         let pool = Pool { used_share, charged_bytes: partition.charged_bytes, finished: partition.finished };
-        let (name, waited) = (&partition.name, partition.backpressured);
-        add(false, name, members.collect(), waited, Some(pool));
+        let key = GroupKey { is_gate: false, name: partition.name.clone(), id: partition.id };
+        add(key, members.collect(), partition.backpressured, Some(pool));
     }
     groups
 }

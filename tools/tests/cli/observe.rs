@@ -46,13 +46,31 @@ fn a_name_that_is_opened_again_has_the_series_of_its_newest_partition_alone() {
     old.flush();
     assert!(gate.next_timeout(DEADLINE).is_ready());
     let _failed = old.fail("it restarts");
-    let _new = node.partition("p").open().unwrap();
+    let new = node.partition("p").open().unwrap();
     assert_eq!(node.metrics().partitions.len(), 2);
 
     let text = run(&format!("stat {address} --prometheus")).text();
     let series =
         Vec::from_iter(text.lines().filter(|line| line.starts_with("tidegate_subpartition_records_total")));
     assert_eq!(series, [r#"tidegate_subpartition_records_total{partition="p",subpartition="0"} 0"#]);
+
+    // The series does not go back to the old partition, which outlasts the new one.
+    drop(new);
+    let text = run(&format!("stat {address} --prometheus")).text();
+    assert!(!text.contains(r#"records_total{partition="p",subpartition="0"} 3"#), "{text}");
+}
+
+#[test]
+fn a_scraped_gate_keeps_its_index_when_another_of_its_name_closes() {
+    let address = shm_address();
+    let node = Node::builder().listen(&address).start().unwrap();
+    let [first, _second] = ["a", "b"].map(|p| node.gate().name("g").unknown_channel(p, 0).open().unwrap());
+    let exporter = start(&format!("stat {address} --serve :0"));
+    let (page, series) = (exporter.address(), r#"gate="g",gate_index="1",partition="b""#);
+    assert!(get(&page, "/metrics").contains(series));
+    drop(first);
+    let text = get(&page, "/metrics");
+    assert!(text.contains(series) && !text.contains(r#"gate_index="0""#), "{text}");
 }
 
 #[test]
