@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::args::{Case, PerfArgs, Test, Transport, Wait};
 use super::machine;
 use super::protocol::{Host, Job, Role, Task, TaskInput, Tuning};
-use super::remote::{self, Server};
+use super::remote::Server;
 use crate::node;
 
 pub const BULK_RECORD_BYTES: usize = 32 * 1024;
@@ -104,16 +104,13 @@ pub fn plan(
     let writing_host = |mut host: Host| {
         match (server, args.pace().and_then(|pace| pace.listen.as_ref())) {
             (Some(_), Some(address)) => host.listen = Some(address.to_string()),
-            (Some(server), None) if server.is_old => {
-                host.listen = Some(remote::return_address(&server.address)?)
-            }
             (Some(server), None) => host.dial = Some(server.address.to_string()),
             (None, _) if case.transport == Some(Transport::Tcp) => {
                 host.listen = Some("tcp://127.0.0.1:0".into())
             }
             (None, _) => host.listen = Some(format!("shm://{}", node::unique_name("perf"))),
         }
-        anyhow::Ok(host)
+        host
     };
 
     let workers = divide(case, args, may_use_tcp && !tuning.caller_driven);
@@ -126,7 +123,7 @@ pub fn plan(
                 server.is_some() && matches!(tasks[0].role, Role::Produce | Role::Echo) != options.reverse;
             // The client of a server is its only process, and takes the first CPU.
             let own = host(cpu(if server.is_some() { 0 } else { worker }));
-            let own = if is_remote || tasks[0].output.is_none() { own } else { writing_host(own)? };
+            let own = if is_remote || tasks[0].output.is_none() { own } else { writing_host(own) };
             jobs.push(Job { host: (!is_remote).then_some(own), tasks });
         }
     }

@@ -12,7 +12,7 @@ use super::machine::Machine;
 use super::protocol::{Counters, Introduction, Reply, Request, Sample, ServerNode};
 use super::remote::Server;
 use super::roles::new_histogram;
-use crate::{node, progress};
+use crate::node;
 
 pub const INTERVAL: Duration = Duration::from_secs(1);
 
@@ -104,11 +104,6 @@ pub fn run(
             continue;
         };
         let node = ServerNode::new(&layout.tuning, settings, args.options.pin);
-        if server.is_old && node != ServerNode::default() {
-            progress::message(format_args!(
-                "tidegate: the server is of an older version, and keeps its own settings"
-            ));
-        }
         let test = case.describe(args.options.reverse);
         crew.add_server(visitor, server, Introduction { host_name: Machine::this().name, test, node })?;
     }

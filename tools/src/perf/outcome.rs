@@ -9,7 +9,7 @@ use super::layout::BULK_RECORD_BYTES;
 use super::measure::Measured;
 use super::memory;
 use super::protocol::Counters;
-use crate::table::{or_dash, printable};
+use crate::table::printable;
 
 #[derive(Serialize)]
 pub struct Outcome {
@@ -45,18 +45,17 @@ pub struct Outcome {
 /// One of the hosts of a test.
 #[derive(Serialize)]
 pub struct End {
-    pub host: Option<String>,
-    pub machine: Option<String>,
+    pub host: String,
+    pub machine: String,
     pub driver: Option<String>,
     pub congestion_control: Option<String>,
 }
 
 impl End {
     fn of(counters: &Counters, over_tcp: bool) -> Self {
-        let host = counters.host.clone();
         Self {
-            host: host.as_ref().map(|host| host.name.clone()),
-            machine: host.map(|host| host.description),
+            host: counters.host.name.clone(),
+            machine: counters.host.description.clone(),
             driver: counters.driver.clone().filter(|_| over_tcp),
             congestion_control: counters.congestion_control.clone().filter(|_| over_tcp),
         }
@@ -65,12 +64,12 @@ impl End {
     /// Its name, and how it ran TCP.
     pub fn in_brief(&self) -> String {
         let tcp = [self.driver.as_deref(), self.congestion_control.as_deref()];
-        let words = [self.host.as_deref().or(Some("unnamed"))].into_iter().chain(tcp).flatten();
+        let words = [&*self.host].into_iter().chain(tcp.into_iter().flatten());
         printable(&Vec::from_iter(words).join(", "))
     }
 
     pub fn in_full(&self) -> String {
-        format!("{}; {}", self.in_brief(), or_dash(self.machine.as_ref()))
+        format!("{}; {}", self.in_brief(), printable(&self.machine))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::{node, units};
 /// counters are asked for repeatedly.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Only to `perf serve`, and not from a client of version 0.1.0. Answered by [`Reply::Configured`].
+    /// Only to `perf serve`. Answered by [`Reply::Configured`].
     Configure(Box<Introduction>),
     /// Open the partitions. Answered by [`Reply::Listening`].
     Open(Box<Job>),
@@ -54,7 +54,6 @@ pub struct Introduction {
 
 /// The settings that a client chooses for the server's node.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
 pub struct ServerNode {
     pub tuning: Tuning,
     pub driver: Option<node::DriverChoice>,
@@ -111,7 +110,6 @@ pub struct Host {
 }
 
 #[derive(Clone, Default, PartialEq, clap::Args, Serialize, Deserialize)]
-#[serde(default)]
 #[command(next_help_heading = "Tuning")]
 pub struct Tuning {
     /// Run TCP on the calling threads [default: with --wait spin, unless --driver is given]
@@ -157,7 +155,6 @@ pub struct Task {
     /// The number of subpartitions in every partition that this task writes or reads.
     pub subpartitions: usize,
     pub pool_bytes: Option<usize>,
-    #[serde(default)]
     pub compress: node::CompressionChoice,
     pub spin: bool,
     pub cpu: Option<usize>,
@@ -181,7 +178,6 @@ pub struct Sample {
     pub consumed: u64,
     /// Round trips: nanoseconds, and how many took that long.
     pub round_trips: Vec<(u64, u64)>,
-    #[serde(default)]
     pub retransmits: u64,
 }
 
@@ -194,9 +190,6 @@ pub struct Counters {
     pub received_bytes: u64,
     pub fixed_read_bytes: u64,
     pub memory: Memory,
-    /// A server of version 0.1.0 gives neither of these.
-    #[serde(default)]
-    pub host: Option<Machine>,
-    #[serde(default)]
+    pub host: Machine,
     pub congestion_control: Option<String>,
 }

@@ -1,6 +1,5 @@
 //! The client's side of a test against `perf serve`. [`super::server`] describes the lobby.
 
-use std::net::{ToSocketAddrs, UdpSocket};
 use std::thread::{self, JoinHandle};
 
 use anyhow::{Context, Result, bail};
@@ -8,17 +7,14 @@ use tidegate::{Address, ErrorKind, Gate, GateHandle, Message, Node};
 
 use super::protocol::{Introduction, Reply, Request};
 use super::server::LOBBY;
-use crate::node;
 use crate::table::printable;
 
-const ENDED: &str = "the server ended the test; run the same version at both ends";
+const ENDED: &str = "the server ended the test";
 
 /// A server that is free for a test.
 pub struct Server {
     pub address: Address,
     lobby: String,
-    /// It is of version 0.1.0: it keeps its own settings, and must connect back to read.
-    pub is_old: bool,
 }
 
 impl Server {
@@ -30,7 +26,7 @@ impl Server {
             .with_context(|| {
                 format!("{address} is busy with another test, or is not `tidegate perf serve`")
             })?;
-        Ok(Self { address, lobby: lobby.name, is_old: metrics.program.is_empty() })
+        Ok(Self { address, lobby: lobby.name })
     }
 
     /// Enters the lobby, and returns once the server has the node that `introduction` asks for.
@@ -41,9 +37,6 @@ impl Server {
             Ok(gate)
         };
         let mut gate = open(&self.lobby)?;
-        if self.is_old {
-            return Ok(gate);
-        }
         gate.handle().send_task_event(0, serde_json::to_vec(&Request::Configure(introduction.into()))?)?;
         match next_reply(&mut gate)? {
             Reply::Configured(None) => Ok(gate),
@@ -111,23 +104,4 @@ impl Visit {
             let _ = listener.join();
         }
     }
-}
-
-/// An address of the same form as `server`, on the interface that leads there.
-pub fn return_address(server: &Address) -> Result<String> {
-    let server = server.to_string();
-    if server.starts_with("shm://") {
-        return Ok(format!("shm://{}", node::unique_name("perf")));
-    }
-    let host = server.trim_start_matches("tcp://");
-    let scheme = &server[..server.len() - host.len()];
-    // Connecting a UDP socket only chooses a route. Nothing is sent.
-    let route = host.to_socket_addrs()?.find_map(|target| {
-        let any = if target.is_ipv4() { "0.0.0.0:0" } else { "[::]:0" };
-        let socket = UdpSocket::bind(any).ok()?;
-        socket.connect(target).and_then(|()| socket.local_addr()).ok()
-    });
-    let mut local = route.with_context(|| format!("no route leads to {server}"))?;
-    local.set_port(0);
-    Ok(format!("{scheme}{local}"))
 }

@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use tidegate::{Address, Event, Node, Partition};
 
 use super::args::DEFAULT_PORT;
@@ -165,23 +165,16 @@ impl Service<'_> {
 
     /// The outer error ends the server, and the inner one only this client's visit.
     fn serve_client(&mut self) -> Result<Result<()>> {
-        let mut first = self.lobby.await_request(None);
+        let greeting = self.lobby.await_request(None);
         let client = printable(&self.lobby.client().unwrap_or_default());
-        match first {
-            Ok(Request::Configure(introduction)) => {
-                let Introduction { host_name, test, node } = *introduction;
-                progress::message(format_args!(
-                    "client {client} on {}: {}",
-                    printable(&host_name),
-                    printable(&test)
-                ));
-                first = self
-                    .configure(node)?
-                    .and_then(|()| self.lobby.await_request(Some(Instant::now() + RESERVATION)));
-            }
-            Ok(_) => progress::message(format_args!("client {client}: a test from an older version")),
-            Err(_) => {}
-        }
+        let Introduction { host_name, test, node } = match greeting {
+            Ok(Request::Configure(introduction)) => *introduction,
+            Ok(_) => return Ok(Err(anyhow!("client {client} did not say which test it wants"))),
+            Err(error) => return Ok(Err(error)),
+        };
+        progress::message(format_args!("client {client} on {}: {}", printable(&host_name), printable(&test)));
+        let first =
+            self.configure(node)?.and_then(|()| self.lobby.await_request(Some(Instant::now() + RESERVATION)));
         let began = Instant::now();
         let outcome = first.and_then(|first| self.lobby.attend(&self.node, first));
         Ok(outcome

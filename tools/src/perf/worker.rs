@@ -182,7 +182,7 @@ fn counters(node: &Node) -> Result<Counters> {
         received_bytes: metrics.received_bytes,
         fixed_read_bytes: metrics.fixed_read_bytes,
         memory,
-        host: Some(Machine::this()),
+        host: Machine::this(),
         congestion_control: metrics.congestion_control,
     })
 }
