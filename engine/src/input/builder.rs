@@ -71,13 +71,18 @@ impl InputBuilder {
     /// Starts from a checkpoint: its records in flight come first, and time goes on from its
     /// watermark. Each producer must start again from that checkpoint's barrier, and counts as
     /// active until it says otherwise.
+    ///
+    /// A stored channel that turns out to start elsewhere fails with
+    /// [`InvalidState`](crate::ErrorKind::InvalidState), before any checkpoint completes.
     pub fn restore(mut self, state: InputState) -> Self {
+        self.settings.restored_id = Some(state.checkpoint_id);
         self.restored = Some(state);
         self
     }
 
     /// For a stage that restarts while its producers run on. Its channels replay what they wrote
-    /// after the [restored](Self::restore) checkpoint's barrier, or all of it if there is none.
+    /// after the [restored](Self::restore) checkpoint's barrier, or all of it if there is none. So open
+    /// each at [`Position::after_barrier`](crate::Position::after_barrier).
     ///
     /// That replay holds the barriers and cancel markers of the abandoned attempt, so those with an
     /// id below `first_barrier_id` are ignored. A producer that was idle at the checkpoint stays

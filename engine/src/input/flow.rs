@@ -106,6 +106,8 @@ impl InputReader {
     #[cold]
     fn replace_channel(&mut self, channel: usize, subpartition: usize) {
         self.layout.subpartitions[channel] = subpartition;
+        // The gate has checked where the replacement starts.
+        self.restart_checks.remove(&channel);
         self.aligner.tracker().recover(channel);
         // A new producer starts active without sending `Active`, and the failed one may have been idle.
         if self.replay.holds(channel) {

@@ -5,7 +5,8 @@
 //! [`debloat`] for the data in flight. [`reading`] runs them over a gate, with [`checkpoints`] and
 //! [`flow`]. What a barrier overtakes waits in the [`replay`] queues, and is part of the
 //! checkpoint's [`state`], which has a stored [`format`]. A state also holds the [`unsent`] output of
-//! a stage, and [`redistribute`] deals states out to another number of consumers.
+//! a stage, and [`redistribute`] deals states out to another number of consumers. [`restart`] checks
+//! where the channels of a restored input start.
 
 mod aligner;
 mod builder;
@@ -20,6 +21,7 @@ mod reader;
 mod reading;
 mod redistribute;
 mod replay;
+mod restart;
 mod settings;
 mod state;
 mod time;

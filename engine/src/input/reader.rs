@@ -2,13 +2,14 @@
 //! [`checkpoints`](super::checkpoints) its handling of barriers, and [`flow`](super::flow) its control
 //! of the channels.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::aligner::Aligner;
 use super::debloat::Debloater;
 use super::item::InputEvent;
 use super::progress::Progress;
 use super::replay::Replay;
+use super::restart::RestartCheck;
 use super::settings::Settings;
 use super::state::{InFlight, InputState, Layout};
 use crate::Gate;
@@ -28,6 +29,8 @@ pub(crate) struct InputReader {
     /// What the application gets before anything else.
     pub(super) events: VecDeque<InputEvent>,
     pub(super) channels: Vec<ChannelControl>,
+    /// The channels of a restored input that are not known yet to have started in the right place.
+    pub(super) restart_checks: BTreeMap<usize, RestartCheck>,
     /// The channels that the application has paused.
     pub(super) paused: BTreeSet<usize>,
     /// The channels whose next run must wait, in the order in which their turns came.

@@ -9,7 +9,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::task::Poll;
 use std::time::Instant;
 
-use tidegate_transport::{Error, Result};
+use tidegate_transport::{Error, ErrorExt, Result};
 
 use super::aligner::Aligner;
 use super::debloat::Debloater;
@@ -17,6 +17,7 @@ use super::item::{InputEvent, InputItem};
 use super::progress::Progress;
 use super::reader::{ChannelControl, InputReader, Lent};
 use super::replay::{Replay, Replayed};
+use super::restart::{RestartCheck, Verdict};
 use super::settings::Settings;
 use super::state::{InFlight, InputState};
 use crate::gate::Step;
@@ -37,7 +38,14 @@ impl InputReader {
             end_of_data_taken: state.has_end_of_data(channel),
             ..ChannelControl::default()
         };
+        let restart_check = |channel| {
+            let (asked, is_partial) = (gate.position(channel), settings.first_barrier_id.is_some());
+            let check =
+                RestartCheck::new(settings.restored_id?, asked, is_partial, state.has_end_of_data(channel));
+            Some((channel, check?))
+        };
         let mut reader = Self {
+            restart_checks: (0..count).filter_map(restart_check).collect(),
             channels: (0..count).map(control).collect(),
             gate,
             held: false,
@@ -90,6 +98,12 @@ impl InputReader {
                 self.gate.advance()
             } else {
                 self.gate.advance_now()
+            };
+            let step = match step {
+                Poll::Ready(Ok(Some(step))) if !self.restart_checks.is_empty() => {
+                    Poll::Ready(self.check_restart(step).map(Some))
+                }
+                other => other,
             };
             let lent = match step {
                 Poll::Ready(Ok(Some(step))) => self.on_step(step),
@@ -161,6 +175,24 @@ impl InputReader {
                 self.update_all_flows();
             }
         }
+    }
+
+    /// Ends the step's channel with an error if the step shows that it has started in the wrong place.
+    #[cold]
+    fn check_restart(&mut self, step: Step) -> Result<Step> {
+        let (Step::Records { channel } | Step::Event { channel, .. } | Step::Announced { channel, .. }) =
+            step;
+        let Some(check) = self.restart_checks.get_mut(&channel) else { return Ok(step) };
+        match check.judge(&step, self.gate.position(channel).is_some()) {
+            Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {}
+            Verdict::Open | Verdict::Right => _ = self.restart_checks.remove(&channel),
+            Verdict::Wrong(error) => {
+                self.restart_checks.remove(&channel);
+                self.gate.cancel_channel(channel);
+                return Err(error.on_channel(channel));
+            }
+        }
+        Ok(step)
     }
 
     #[inline]

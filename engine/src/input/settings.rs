@@ -27,6 +27,8 @@ pub(crate) struct Settings {
     pub debloat_target: Option<Duration>,
     /// Set for a partial restart: barriers with a lower id are ignored.
     pub first_barrier_id: Option<u64>,
+    /// The id of the checkpoint that it starts from.
+    pub restored_id: Option<u64>,
 }
 
 impl Default for Settings {
@@ -38,6 +40,7 @@ impl Default for Settings {
             max_state_bytes: 256 << 20,
             debloat_target: None,
             first_barrier_id: None,
+            restored_id: None,
         }
     }
 }

@@ -15,6 +15,7 @@ mod partial_restart;
 mod pipeline;
 mod redistribute;
 mod rescale;
+mod restart_position;
 mod rig;
 mod stage;
 mod state;

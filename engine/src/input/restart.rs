@@ -1,0 +1,76 @@
+//! Whether a restored input's channels go on at the checkpoint's barrier. One that starts earlier would
+//! repeat records, and one that starts later would lose some.
+
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Position};
+
+use crate::Event;
+use crate::gate::Step;
+
+/// Watches one channel of a restored input, whose position may or may not be the right one.
+pub(super) struct RestartCheck {
+    checkpoint_id: u64,
+    /// Where the channel stood when the input opened. `None` if it is known not to be stored.
+    asked: Option<Position>,
+    /// The channel's producer has run on, so its log holds what the checkpoint covers.
+    is_partial: bool,
+    /// The state has the end of the channel's data, so its log may have no barrier of the checkpoint.
+    has_ended: bool,
+    has_brought_records: bool,
+}
+
+/// What a channel's step shows.
+pub(super) enum Verdict {
+    Open,
+    Right,
+    Wrong(Error),
+}
+
+impl RestartCheck {
+    /// `None` if the position is the right one by its name.
+    pub fn new(
+        checkpoint_id: u64,
+        asked: Option<Position>,
+        is_partial: bool,
+        has_ended: bool,
+    ) -> Option<Self> {
+        let check = Self { checkpoint_id, asked, is_partial, has_ended, has_brought_records: false };
+        (asked != Some(Position::after_barrier(checkpoint_id))).then_some(check)
+    }
+
+    /// Only a channel that has given a step knows whether it `is_stored`.
+    pub fn judge(&mut self, step: &Step, is_stored: bool) -> Verdict {
+        if !is_stored && !self.is_partial {
+            return Verdict::Right;
+        }
+        self.has_brought_records |= matches!(step, Step::Records { .. });
+        let id = self.checkpoint_id;
+        let barrier = if let Step::Event { event: Event::Barrier(barrier), .. } = step {
+            Some(barrier.id())
+        } else {
+            None
+        };
+        let fault = match (self.asked.filter(|&asked| is_stored && self.is_elsewhere(asked)), barrier) {
+            _ if self.has_ended && self.has_brought_records => {
+                "its data had ended before that, and it brings records again; start it at its end".into()
+            }
+            _ if self.has_ended => return Verdict::Open,
+            (Some(asked), _) => format!("it starts at `{asked}`; start it at `barrier:{id}`"),
+            (None, Some(barrier)) if barrier > id => return Verdict::Right,
+            (None, Some(barrier)) if self.has_brought_records => {
+                format!("it has repeated records from before barrier {barrier}; start it at `barrier:{id}`")
+            }
+            (None, _) => return Verdict::Open,
+        };
+        let message = format!("it does not go on from the restored checkpoint, {id}: {fault}");
+        Verdict::Wrong(Error::new(ErrorKind::InvalidState, message))
+    }
+
+    /// A producer that has restarted too may have begun a new log, which is read from its start.
+    fn is_elsewhere(&self, asked: Position) -> bool {
+        match asked {
+            Position::START | Position::OLDEST => self.is_partial,
+            // A number of records may be right, and the barrier after them tells. Another barrier is not.
+            _ => asked.records().is_none(),
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! A restored input whose stored channel starts at the checkpoint's barrier, before it or after it.
+
+use tidegate::{
+    CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState, Position,
+};
+
+use crate::common::{Pair, Via, deadline};
+use crate::rig::barrier;
+
+/// Stores the numbers 1 to 10, with barrier 1 after 5 and barrier 2 after 10, as the partition `sums`.
+/// The partition `early` has the number 100, and ends before any barrier.
+fn store(pair: &Pair) -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    let [mut sums, mut early] =
+        ["sums", "early"].map(|name| pair.producer.partition(name).store(folder.path()).open().unwrap());
+    for number in 1..=10u8 {
+        sums.write(0, &[number]).unwrap();
+        if number % 5 == 0 {
+            sums.emit(&barrier((number / 5).into())).unwrap();
+        }
+    }
+    early.write(0, &[100]).unwrap();
+    early.emit(&Event::EndOfData).unwrap();
+    [sums, early].into_iter().for_each(|partition| partition.finish().wait().unwrap());
+    folder
+}
+
+fn input(pair: &Pair, channels: &[(&str, Position)]) -> InputBuilder {
+    let gate = channels.iter().fold(pair.consumer.gate(), |gate, &(name, position)| {
+        gate.channel(&pair.address, name, 0).starting_at(position)
+    });
+    Input::builder(gate.open().unwrap()).consumers(1)
+}
+
+/// Adds the records to `sum` up to the snapshot of checkpoint `id`. After an error none may complete.
+fn sum_up_to(id: u64, input: InputBuilder, mut sum: u8) -> tidegate::Result<(u8, InputState)> {
+    let (mut input, mut failure) = (input.open()?, None);
+    loop {
+        match input.next() {
+            Ok(Some(InputItem::Records(records))) => {
+                sum = records.fold(sum, |sum, record| sum.saturating_add(record[0]))
+            }
+            Ok(Some(InputItem::Event(InputEvent::Completed(done)))) if done.id() == id => {
+                assert!(failure.is_none());
+                return Ok((sum, done.into_state()));
+            }
+            Ok(Some(_)) => {}
+            Ok(None) => return Err(failure.expect("the checkpoint never came")),
+            Err(error) => failure = Some(error),
+        }
+    }
+}
+
+#[track_caller]
+fn assert_refused(outcome: tidegate::Result<(u8, InputState)>, channel: usize, cause: &str) {
+    let error = outcome.unwrap_err();
+    assert_eq!((error.kind(), error.channel()), (ErrorKind::InvalidState, Some(channel)), "{error}");
+    assert!(error.to_string().contains(cause), "{error}");
+}
+
+#[test]
+fn a_restart_gives_the_right_sum_or_is_refused() {
+    for via in [Via::Thread, Via::Poll] {
+        let (pair, _deadline) = (Pair::new(via), deadline());
+        let _folder = store(&pair);
+        let (sum, state) = sum_up_to(1, input(&pair, &[("sums", Position::START)]), 0).unwrap();
+        let restored = |position| input(&pair, &[("sums", position)]).restore(state.clone());
+        for position in [Position::after_barrier(1), Position::after_records(5)] {
+            assert_eq!(sum_up_to(2, restored(position).partial_restart(2), sum).unwrap().0, 55);
+        }
+        for mode in [CheckpointMode::ExactlyOnce, CheckpointMode::Unaligned] {
+            for position in
+                [Position::START, Position::OLDEST, Position::after_records(4), Position::after_barrier(2)]
+            {
+                let restored = || restored(position).mode(mode);
+                assert_refused(sum_up_to(2, restored().partial_restart(2), sum), 0, "barrier:1");
+                assert_refused(sum_up_to(2, restored(), sum), 0, "barrier:1");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_forgotten_position_is_refused_before_any_record() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let _folder = store(&pair);
+    let from_the_start = || input(&pair, &[("sums", Position::START)]);
+    let (_, state) = sum_up_to(1, from_the_start(), 0).unwrap();
+    let mut input = from_the_start().restore(state).partial_restart(2).open().unwrap();
+    assert_eq!(input.next().unwrap_err().kind(), ErrorKind::InvalidState);
+}
+
+#[test]
+fn a_channel_that_had_ended_before_the_checkpoint_is_not_read_again() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let _folder = store(&pair);
+    let both = |sums, early| input(&pair, &[("sums", sums), ("early", early)]);
+    let (sum, state) = sum_up_to(1, both(Position::START, Position::START), 0).unwrap();
+    let restart = |early| {
+        sum_up_to(2, both(Position::after_barrier(1), early).restore(state.clone()).partial_restart(2), sum)
+    };
+    assert_eq!(restart(Position::after_records(1)).unwrap().0, 155);
+    assert_refused(restart(Position::START), 1, "had ended");
+}
