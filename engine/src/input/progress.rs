@@ -64,6 +64,10 @@ impl Progress {
         self.data_ended[channel]
     }
 
+    pub fn has_data_left(&self) -> bool {
+        self.channels_with_data > 0
+    }
+
     pub fn add_channel(&mut self, out: &mut VecDeque<InputEvent>) {
         self.data_ended.push(false);
         self.channels_with_data += 1;

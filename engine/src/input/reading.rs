@@ -155,6 +155,17 @@ impl InputReader {
         }
     }
 
+    /// Whether any channel's data has not ended.
+    pub(crate) fn may_bring_records(&self) -> bool {
+        self.progress.has_data_left()
+    }
+
+    /// The next step, if that is a channel's `Finished`.
+    pub(crate) fn take_finished(&mut self) -> Option<InputEvent> {
+        let is_next = matches!(self.events.front()?, InputEvent::Finished { .. });
+        is_next.then(|| self.events.pop_front())?
+    }
+
     /// The first channel that has failed and was not replaced.
     pub(crate) fn failed_channel(&mut self) -> Option<usize> {
         self.aligner.tracker().first_failed()

@@ -32,7 +32,7 @@ pub enum StageItem<'a> {
     /// An event of the input. At the next read the stage passes on its
     /// [`downstream`](InputEvent::downstream) event, after all that was written meanwhile.
     Event(InputEvent),
-    /// The [timer](Stage::set_timer) is due, and the outputs have room.
+    /// The [timer](Stage::set_timer) is due and the outputs have room, or the input's data is about to end.
     Timer,
 }
 
@@ -138,7 +138,11 @@ impl Stage {
     }
 
     /// Asks for one [`StageItem::Timer`] at `time`, in place of any earlier request. It waits while
-    /// an output has no room, and does not come once the input has ended.
+    /// an output has no room.
+    ///
+    /// When the input's time or data ends, a pending timer comes at once, so that the final checkpoint
+    /// covers what it writes. If it is set again there it keeps its time, and by then the outputs refuse
+    /// records. No timer comes once every channel has ended.
     pub fn set_timer(&mut self, time: impl Into<Option<Instant>>) {
         self.0.timer = time.into();
     }

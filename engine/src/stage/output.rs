@@ -1,5 +1,6 @@
 //! A stage's partition, whose writes never wait.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::task::{Context, Poll, Waker, ready};
 
@@ -27,6 +28,8 @@ pub struct Output {
     /// The payload that was queued and is not in the node's `copied_bytes` yet.
     uncounted_bytes: usize,
     flush_when_sent: bool,
+    /// Who has been sent `EndOfData`, and so takes no more records.
+    ended: BTreeSet<Recipient>,
     /// The failure of a queued write, for the stage's next read.
     error: Option<Error>,
 }
@@ -43,12 +46,14 @@ impl Output {
             written_bytes: 0,
             uncounted_bytes: 0,
             flush_when_sent,
+            ended: BTreeSet::new(),
             error: None,
         }
     }
 
     /// Writes a record or an event to a subpartition, to the next in turn, or to all. It never waits.
-    /// A barrier is refused, as the stage passes those on itself.
+    /// A barrier is refused, as the stage passes those on itself. So is a record after [`Event::EndOfData`],
+    /// as the final checkpoint would not cover it.
     #[inline]
     pub fn send<'a>(&mut self, to: impl Into<Destination>, element: impl Into<Element<'a>>) -> Result<()> {
         let (to, element) = (self.partition.resolve(to.into()), element.into());
@@ -56,6 +61,13 @@ impl Output {
             Element::Event(Event::Barrier(_)) => {
                 Err(Error::invalid("a stage passes on the barriers of its input, and takes no other"))
             }
+            Element::Event(Event::EndOfData) => {
+                self.write_or_queue(to, element, self.max_queued_bytes).map(|()| _ = self.ended.insert(to))
+            }
+            Element::Record(_) if !self.ended.is_empty() && self.has_ended_for(to) => Err(Error::invalid(
+                "a record cannot follow `EndOfData`, as the final checkpoint would not cover it; write it \
+                 at the input's `EndOfData` at the latest",
+            )),
             _ => self.write_or_queue(to, element, self.max_queued_bytes),
         }
     }
@@ -86,6 +98,16 @@ impl Output {
     /// A snapshot of its partition.
     pub fn metrics(&self) -> PartitionMetrics {
         self.partition.metrics()
+    }
+
+    #[cold]
+    fn has_ended_for(&self, to: Recipient) -> bool {
+        to.is_none() || self.ended.contains(&None) || self.ended.contains(&to)
+    }
+
+    /// The data of the stage's input has ended, or a new channel has brought more.
+    pub(super) fn set_data_ended(&mut self, has_ended: bool) {
+        _ = if has_ended { self.ended.insert(None) } else { self.ended.remove(&None) };
     }
 
     #[inline]

@@ -34,6 +34,15 @@ pub(super) struct StageLoop {
     pub passes_time_on: bool,
     /// The last item was the timer's, so the input goes first.
     timer_was_last: bool,
+    /// The timer that the application set while it handled one that was brought forward. It keeps its
+    /// time, or else a timer that repeats would never let the data end.
+    repeated_timer: Option<Instant>,
+    /// The last item was a timer that was brought forward.
+    timer_was_early: bool,
+    /// The end of time or of the data, which comes right after that timer.
+    after_timer: Option<InputEvent>,
+    /// The outputs refuse records, as they have been sent the input's `EndOfData`.
+    has_data_ended: bool,
     /// The input's watermark, if the application has not got it. It waits for room in the outputs, as
     /// it may close windows. A snapshot can pass it, because a restored stage reports it again.
     late_watermark: Option<i64>,
@@ -62,12 +71,16 @@ impl StageLoop {
         let (mut restored, max_bytes) = (restored.into_iter(), input.0.settings.max_state_bytes);
         let output =
             |partition| Output::new(partition, restored.next().unwrap_or_default().entries, max_bytes);
-        Self {
+        let mut this = Self {
             outputs: partitions.into_iter().map(output).collect(),
             run_sizer: RunSizer::new(),
             timer: None,
             passes_time_on: true,
             timer_was_last: false,
+            repeated_timer: None,
+            timer_was_early: false,
+            after_timer: None,
+            has_data_ended: false,
             late_watermark: input.watermark(),
             next_event: None,
             // A restored input does not report `EndOfData` again, but a rescaled consumer needs it.
@@ -75,7 +88,9 @@ impl StageLoop {
             overtaken: Vec::new(),
             finishing: None,
             input,
-        }
+        };
+        this.set_data_ended(data_ended);
+        this
     }
 
     /// After `Pending`, room in an output wakes `task`, or without one ends the gate's wait.
@@ -84,7 +99,17 @@ impl StageLoop {
         self.input.0.gate.check_origin()?;
         self.run_sizer.end(Instant::now);
         self.input.0.gate.clear_wake_ups();
+        if std::mem::take(&mut self.timer_was_early) {
+            self.repeated_timer = self.timer;
+        }
+        if let Some(event) = self.after_timer.take() {
+            return self.report(event);
+        }
         if let Some(event) = self.downstream.take() {
+            if let Some(step) = self.step_before(&event) {
+                self.downstream = Some(event);
+                return Poll::Ready(Ok(Some(step)));
+            }
             self.pass_on(&event)?;
         }
         if self.finishing.is_some() {
@@ -99,14 +124,15 @@ impl StageLoop {
             return self.report(InputEvent::Watermark(time));
         }
 
-        // The timer and the input take turns while both have something.
+        // The timer and the input take turns while both have something. After the end of the data the input
+        // goes first, so that a source which is told to finish gets no timer at which it cannot write.
         let timer_is_due = self.live_timer().is_some_and(|timer| timer <= Instant::now());
-        let step = if timer_is_due && !self.timer_was_last {
+        let step = if timer_is_due && !self.timer_was_last && !self.has_data_ended {
             Poll::Pending
         } else {
             self.read(task, will_wait && !timer_is_due)
         };
-        self.timer_was_last = timer_is_due && step.is_pending();
+        self.timer_was_last = timer_is_due && step.is_pending() && self.finishing.is_none();
         if self.timer_was_last {
             self.timer = None;
             return Poll::Ready(Ok(Some(StageStep::Timer)));
@@ -151,7 +177,11 @@ impl StageLoop {
     fn read(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
         let held = self.input.0.held;
         for _ in 0..WATERMARKS_PER_STEP {
-            match ready!(self.input.0.advance(will_wait))? {
+            let step = ready!(self.input.0.advance(will_wait))?;
+            if self.has_data_ended && self.input.0.may_bring_records() {
+                self.set_data_ended(false);
+            }
+            match step {
                 Some(InputStep::Records) => return Poll::Ready(Ok(Some(StageStep::Records))),
                 Some(InputStep::Event(InputEvent::Watermark(time))) if held => {
                     self.late_watermark = Some(time)
@@ -178,19 +208,49 @@ impl StageLoop {
     }
 
     fn report(&mut self, mut event: InputEvent) -> Advanced {
+        let downstream = event.downstream();
+        if downstream.as_ref().is_some_and(|event| self.brings_timer_forward(event)) {
+            self.after_timer = Some(event);
+            return Poll::Ready(Ok(Some(StageStep::Timer)));
+        }
         match &mut event {
             InputEvent::Completed(checkpoint) => checkpoint.set_outputs(std::mem::take(&mut self.overtaken)),
             InputEvent::Aborted { .. } => self.overtaken.clear(),
             _ => {}
         }
-        self.downstream = event.downstream();
+        self.downstream = downstream;
         Poll::Ready(Ok(Some(StageStep::Event(event))))
+    }
+
+    /// Whether the timer must come now, because `event` tells consumers that no record follows.
+    fn brings_timer_forward(&mut self, event: &Event) -> bool {
+        let is_end = matches!(event, Event::EndOfData | Event::Watermark(i64::MAX)) && !self.has_data_ended;
+        self.timer_was_early =
+            is_end && self.timer.take_if(|&mut timer| Some(timer) != self.repeated_timer).is_some();
+        self.timer_was_early
+    }
+
+    /// An item whose results must go ahead of `event`: a timer that was set since the event was reported, or
+    /// the `Finished` of the channel whose end has ended the data.
+    fn step_before(&mut self, event: &Event) -> Option<StageStep> {
+        if self.brings_timer_forward(event) {
+            return Some(StageStep::Timer);
+        }
+        (*event == Event::EndOfData).then(|| self.input.0.take_finished()).flatten().map(StageStep::Event)
+    }
+
+    fn set_data_ended(&mut self, has_ended: bool) {
+        self.has_data_ended = has_ended;
+        self.outputs.iter_mut().for_each(|output| output.set_data_ended(has_ended));
     }
 
     /// Every output gets `event`, even if one fails.
     fn pass_on(&mut self, event: &Event) -> Result<()> {
         if !self.passes_time_on && matches!(event, Event::Watermark(_) | Event::Idle | Event::Active) {
             return Ok(());
+        }
+        if *event == Event::EndOfData {
+            self.set_data_ended(true);
         }
         let barrier = if let Event::Barrier(barrier) = event { Some(barrier) } else { None };
         let may_overtake = self.input.0.settings.mode == CheckpointMode::Unaligned

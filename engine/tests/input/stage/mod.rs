@@ -1,6 +1,7 @@
 //! A stage between one producer and one consumer, all driven from the test's thread.
 
 mod checkpoints;
+mod ending;
 mod waiting;
 
 use std::task::Poll;
