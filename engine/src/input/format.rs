@@ -2,7 +2,8 @@
 //!
 //! ```text
 //! state    | "TGINPUT\0" | version: u32 | checkpoint: u64 | watermark: i64 | consumers: u32 |
-//!          | channels: u32 | channel... | outputs, in version 2 | CRC-32 of all before: u32 |
+//!          | channels: u32 | channel... | outputs, from version 2 |
+//!          | id: u64 and key groups: u32, from version 3 | CRC-32 of all before: u32 |
 //! channel  | subpartition: u32 | watermark: i64 | flags: u8 | entries: u64 | entry... |
 //! entry    | kind: u8 | by kind: a run, a watermark: i64, a length: u32 and a payload, or nothing |
 //! run      | alignment: u8 | records: u32 | record... |
@@ -14,6 +15,8 @@
 //!
 //! It does not depend on how channels frame records, so that can change under stored states.
 
+use std::num::NonZeroU64;
+
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
@@ -24,8 +27,8 @@ use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
 const MAGIC: &[u8; 8] = b"TGINPUT\0";
-/// A state is written in the oldest version that can hold it.
-const VERSIONS: std::ops::RangeInclusive<u32> = 1..=2;
+/// The version that is written. Every earlier one is read.
+const VERSION: u32 = 3;
 const TIMESTAMPED: u32 = 1 << 31;
 
 const FLAG_IDLE: u8 = 1;
@@ -42,7 +45,7 @@ const USER: u8 = 5;
 enum Fault {
     #[error("it does not start as an input's state does")]
     Foreign,
-    #[error("it has format version {0}, and this release reads up to version {last}", last = VERSIONS.end())]
+    #[error("it has format version {0}, and this release reads up to version {VERSION}")]
     Version(u32),
     #[error("it is damaged or cut short: its checksum does not match")]
     Checksum,
@@ -57,7 +60,7 @@ impl InputState {
     pub fn to_bytes(&self) -> Vec<u8> {
         let mut out = Vec::with_capacity(self.size_bytes() + 40 * (1 + self.in_flight.len()));
         out.put_slice(MAGIC);
-        out.put_u32_le(self.version());
+        out.put_u32_le(VERSION);
         out.put_u64_le(self.checkpoint_id);
         out.put_i64_le(self.progress.watermark);
         out.put_u32_le(self.layout.consumers.unwrap_or(0) as u32);
@@ -70,17 +73,13 @@ impl InputState {
             out.put_u64_le(entries.len() as u64);
             entries.iter().for_each(|entry| put_entry(&mut out, entry));
         }
-        if self.version() >= 2 {
-            out.put_u8(self.redistributed.into());
-            out.put_u32_le(self.outputs.len() as u32);
-            self.outputs.iter().for_each(|output| put_output(&mut out, output));
-        }
+        out.put_u8(self.redistributed.into());
+        out.put_u32_le(self.outputs.len() as u32);
+        self.outputs.iter().for_each(|output| put_output(&mut out, output));
+        out.put_u64_le(self.id.map_or(0, NonZeroU64::get));
+        out.put_u32_le(self.key_groups.unwrap_or(0) as u32);
         out.put_u32_le(crc32fast::hash(&out));
         out
-    }
-
-    fn version(&self) -> u32 {
-        if self.outputs.is_empty() && !self.redistributed { 1 } else { 2 }
     }
 
     /// Reads what [`to_bytes`](Self::to_bytes) wrote. Anything damaged, cut short or of a later
@@ -150,7 +149,7 @@ fn unwrap_body(bytes: &[u8]) -> Result<(u32, &[u8]), Fault> {
         return Err(Fault::Foreign);
     }
     let version = rest.try_get_u32_le()?;
-    if !VERSIONS.contains(&version) {
+    if !(1..=VERSION).contains(&version) {
         return Err(Fault::Version(version));
     }
     let (body, checksum) = rest.split_last_chunk().ok_or(Fault::Checksum)?;
@@ -184,6 +183,11 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
         };
         let outputs = (0..body.try_get_u32_le()?).map(|_| get_output(&mut body));
         state.set_outputs(outputs.collect::<Result<_, _>>()?);
+    }
+    state.id = None;
+    if version >= 3 {
+        state.id = NonZeroU64::new(body.try_get_u64_le()?);
+        state.key_groups = Some(body.try_get_u32_le()? as usize).filter(|&groups| groups > 0);
     }
     if !body.is_empty() {
         return Err(Fault::Malformed("bytes follow its last entry"));

@@ -1,5 +1,7 @@
 //! Dealing the states of one checkpoint out to another number of consumers.
 
+use std::collections::HashMap;
+
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 use super::state::{InFlight, InputState, Layout};
@@ -52,6 +54,9 @@ impl InputState {
     /// The new states fit any gate and any partitions that have the places that were named. Their
     /// watermark is the least of the old ones, and watermarks and idleness in flight are dropped.
     ///
+    /// It is refused with [`InvalidState`](ErrorKind::InvalidState) unless `states` has each consumer's state
+    /// once, or if keys would [change their groups](Self::with_key_groups) at the new scale.
+    ///
     /// ```
     /// use tidegate::{InputState, KeyGroups};
     ///
@@ -80,7 +85,10 @@ impl InputState {
             })?;
         }
         let watermark = states.iter().map(|state| state.progress.watermark).fold(i64::MAX, i64::min);
-        Ok(shares.into_iter().map(|share| share.into_state(checkpoint_id, watermark, consumers)).collect())
+        let key_groups = states.iter().filter_map(|state| state.key_groups).min();
+        let into_state =
+            |share: Share| Self { key_groups, ..share.into_state(checkpoint_id, watermark, consumers) };
+        Ok(shares.into_iter().map(into_state).collect())
     }
 
     /// Calls `visit` with each record and user event in flight, and its alignment.
@@ -119,7 +127,7 @@ impl InputState {
     }
 }
 
-/// Checks that `states` are those of every consumer of one checkpoint, and returns its id.
+/// Checks that `states` are those of every consumer of one checkpoint and suit the new scale. Returns its id.
 fn check_complete(states: &[InputState], consumers: usize) -> Result<u64> {
     let most = limits::SUBPARTITIONS;
     let (Some(first), true) = (states.first(), (1..=most).contains(&consumers)) else {
@@ -135,9 +143,27 @@ fn check_complete(states: &[InputState], consumers: usize) -> Result<u64> {
         }
         _ => None,
     };
-    states.iter().find_map(fault).map_or(Ok(id), |fault| {
+    // A state whose channels had all ended knows no key groups, so one that does speaks for all.
+    let informed = states.iter().find(|state| state.key_groups.is_some()).unwrap_or(first);
+    let fault = states.iter().find_map(fault).or_else(|| find_repeat(states));
+    fault.or_else(|| informed.key_group_change(count, consumers)).map_or(Ok(id), |fault| {
         Err(Error::new(ErrorKind::InvalidState, format!("cannot redistribute checkpoint {id}: {fault}")))
     })
+}
+
+/// Names two of `states` that are one consumer's, so that another's is missing.
+fn find_repeat(states: &[InputState]) -> Option<String> {
+    let mut seen = HashMap::new();
+    let (first, second) = states.iter().enumerate().find_map(|(index, state)| {
+        let earlier = match state.id {
+            Some(id) => seen.insert(id, index),
+            // Consumers of different partitions can have equal states, but hardly equal data in flight.
+            None if state.size_bytes() > 0 => states[..index].iter().position(|other| other == state),
+            None => None,
+        };
+        Some((earlier?, index))
+    })?;
+    Some(format!("states {first} and {second} are of the same consumer"))
 }
 
 /// What one new consumer gets.

@@ -1,13 +1,16 @@
 //! An input's part of a checkpoint, and whether it fits the input that restores it.
 
 use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::num::NonZeroU64;
+use std::time::SystemTime;
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::time::{ChannelTime, NO_TIME};
 use super::unsent::{SavedOutput, Unsent};
-use crate::Event;
 use crate::gate::SavedRun;
+use crate::{Event, KeyGroups};
 
 /// An input's part of a checkpoint: its watermarks and, if the checkpoint was unaligned, the
 /// records and events that its barriers overtook. That includes the queued output of a
@@ -27,6 +30,10 @@ pub struct InputState {
     pub(super) outputs: Vec<SavedOutput>,
     /// It came from [`InputState::redistribute`], so it does not know its gate's channels.
     pub(super) redistributed: bool,
+    /// Random, and new for each state that is taken or dealt out. Versions 1 and 2 have none.
+    pub(super) id: Option<NonZeroU64>,
+    /// The number of key groups, if its producers have set one.
+    pub(super) key_groups: Option<usize>,
 }
 
 /// Which share of its producers' output an input reads.
@@ -109,6 +116,39 @@ impl InputState {
         unread.chain(self.unsent().map(Unsent::size_bytes)).sum()
     }
 
+    /// Says that the job goes on with this fixed number of key groups, so that a restore or a
+    /// [`redistribute`](Self::redistribute) may go to any number of consumers up to that.
+    ///
+    /// A state knows the number by itself if its producers have set
+    /// [`key_groups`](crate::PartitionBuilder::key_groups) and are not stored. Otherwise it counts on the
+    /// default, and refuses a scale at which that changes.
+    #[must_use]
+    pub fn with_key_groups(self, groups: usize) -> Self {
+        Self { key_groups: Some(groups.clamp(1, u32::MAX as usize)), ..self }
+    }
+
+    /// Why keys cannot keep their groups from `then` consumers to `now`, if they cannot. State that the
+    /// application moves by group would then part from its keys.
+    pub(super) fn key_group_change(&self, then: usize, now: usize) -> Option<String> {
+        let default = |consumers| KeyGroups::new(consumers).ok().map(|groups| groups.groups());
+        match self.key_groups {
+            _ if then == now => None,
+            Some(groups) => (now > groups).then(|| {
+                format!(
+                    "its {groups} key groups are too few for {now} consumers; move the application's state \
+                     by key, and name the new number with `InputState::with_key_groups`"
+                )
+            }),
+            None => default(then).zip(default(now)).filter(|(old, new)| old != new).map(|(old, new)| {
+                format!(
+                    "the default number of key groups changes from {old} to {new} between {then} and {now} \
+                     consumers; give the producers a fixed `key_groups`, and name it with \
+                     `InputState::with_key_groups`"
+                )
+            }),
+        }
+    }
+
     fn unsent(&self) -> impl Iterator<Item = &Unsent> {
         self.outputs.iter().flat_map(|output| &output.entries)
     }
@@ -128,7 +168,19 @@ impl InputState {
         progress: SavedProgress,
         in_flight: Vec<Vec<InFlight>>,
     ) -> Self {
-        Self { checkpoint_id, layout, progress, in_flight, outputs: Vec::new(), redistributed: false }
+        // Forked processes draw the same keys for `RandomState`, so the process and the time go in too.
+        let random = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
+        let (id, key_groups) = (Some(NonZeroU64::MIN | random), None);
+        Self {
+            checkpoint_id,
+            layout,
+            progress,
+            in_flight,
+            outputs: Vec::new(),
+            redistributed: false,
+            id,
+            key_groups,
+        }
     }
 
     /// Whether the channel's data had ended, or its end is in flight.
@@ -177,7 +229,12 @@ impl InputState {
             return Ok(state);
         };
         if self.in_flight.iter().all(Vec::is_empty) && self.outputs.is_empty() {
-            return Ok(Self::at(self.progress.watermark, layout));
+            let scales = self.layout.consumers.zip(layout.consumers);
+            let Some(change) = scales.and_then(|(then, now)| self.key_group_change(then, now)) else {
+                return Ok(Self::at(self.progress.watermark, layout));
+            };
+            let message = format!("cannot restore checkpoint {}: {change}", self.checkpoint_id);
+            return Err(Error::new(ErrorKind::InvalidState, message));
         }
         let message = format!(
             "cannot restore checkpoint {}: it {difference}, so its data in flight would reach the wrong \

@@ -1,6 +1,9 @@
 //! Dealing states with records in flight out to another number of consumers.
 
-use tidegate::{ErrorKind, Event, InFlightRecord, Input, InputEvent, InputItem, InputState, Place, Record};
+use tidegate::{
+    ErrorKind, Event, InFlightRecord, Input, InputEvent, InputItem, InputState, PartitionBuilder, Place,
+    Record,
+};
 
 use crate::common::{Pair, Via, deadline};
 use crate::rig::{Rig, barrier, stored, unaligned};
@@ -52,7 +55,9 @@ fn each_record_and_user_event_reaches_its_new_owner_in_order_at_the_least_waterm
 
         // Its next checkpoint is an ordinary one.
         (0..3).for_each(|channel| rig.emit(channel, barrier(8)));
-        assert_eq!(rig.expect_checkpoint(8).state().to_bytes()[8], 1);
+        let next = rig.expect_checkpoint(8).state().to_bytes();
+        // The flag is followed by the number of outputs, the id, the key groups and the checksum.
+        assert_eq!(next[next.len() - 21], 0);
     }
 }
 
@@ -99,5 +104,57 @@ fn what_would_lose_records_is_refused() {
             .open()
             .unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidState && error.to_string().contains(cause), "{error}");
+    }
+}
+
+#[test]
+fn one_consumers_state_cannot_stand_for_two() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let mut rig = Rig::new(&pair, 1, |input| input);
+    rig.emit(0, barrier(7));
+    let (empty, filled) = (rig.expect_checkpoint(7).into_state(), state_of(&pair, 7, 0, 0..10));
+    let dealt = InputState::redistribute(std::slice::from_ref(&empty), 2, by_number).unwrap();
+    InputState::redistribute(&dealt, 3, by_number).unwrap();
+    for state in [&empty, &filled, &dealt[0]] {
+        let error = InputState::redistribute(&[state.clone(), stored(state)], 3, by_number).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::InvalidState);
+        assert!(error.to_string().contains("states 0 and 1 are of the same consumer"), "{error}");
+    }
+}
+
+/// The states of 85 consumers, whose producers have set their number of key groups or not.
+fn states_of_85(pair: &Pair, key_groups: Option<usize>) -> Vec<InputState> {
+    let name = crate::rig::unique_name();
+    let builder = pair.producer.partition(&name).subpartitions(85);
+    let mut partition = key_groups.into_iter().fold(builder, PartitionBuilder::key_groups).open().unwrap();
+    partition.emit(&barrier(1)).unwrap();
+    let state = |index| {
+        let gate = pair.consumer.gate().channel(&pair.address, &name, index).open().unwrap();
+        let mut input = Input::builder(gate).consumers(85).open().unwrap();
+        loop {
+            if let Some(InputItem::Event(InputEvent::Completed(done))) = input.next().unwrap() {
+                return stored(done.state());
+            }
+        }
+    };
+    (0..85).map(state).collect()
+}
+
+#[test]
+fn a_rescale_that_changes_the_key_groups_is_refused() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let (default, fixed) = (states_of_85(&pair, None), states_of_85(&pair, Some(128)));
+    let rescale = |states: &[InputState], consumers| {
+        let restored = Input::builder(pair.gate("p", 1)).consumers(consumers).restore(states[0].clone());
+        [InputState::redistribute(states, consumers, by_number).map(drop), restored.open().map(drop)]
+    };
+    let named = Vec::from_iter(default.iter().map(|state| state.clone().with_key_groups(128)));
+    for (states, consumers) in [(&default, 84), (&fixed, 86), (&named, 86)] {
+        rescale(states, consumers).into_iter().for_each(Result::unwrap);
+    }
+    for (states, consumers, cause) in [(&default, 86, "from 128 to 256"), (&fixed, 129, "128 key groups")] {
+        for error in rescale(states, consumers).map(Result::unwrap_err) {
+            assert!(error.kind() == ErrorKind::InvalidState && error.to_string().contains(cause), "{error}");
+        }
     }
 }

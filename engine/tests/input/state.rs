@@ -9,6 +9,9 @@ use crate::stage::StageRig;
 /// Every later release must read these files. `docs/state-format.md` walks through them.
 const VERSION_1: &[u8] = include_bytes!("data/state-v1.bin");
 const VERSION_2: &[u8] = include_bytes!("data/state-v2.bin");
+const VERSION_3: &[u8] = include_bytes!("data/state-v3.bin");
+/// What ends a state of version 3: its id, its key groups and its checksum.
+const TAIL_BYTES: usize = 16;
 
 /// Takes the checkpoint that the fixture holds.
 fn take_checkpoint(pair: &Pair) -> InputState {
@@ -35,11 +38,26 @@ fn refusal(bytes: &[u8]) -> String {
 }
 
 #[test]
-fn a_state_without_queued_output_is_written_as_version_1() {
+fn every_state_is_written_as_version_3_which_only_adds_to_the_others() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
-    let state = take_checkpoint(&pair);
-    assert_eq!(state.to_bytes(), VERSION_1);
-    assert_eq!(state, InputState::from_bytes(VERSION_1).unwrap());
+    let written = |bytes| InputState::from_bytes(bytes).unwrap().to_bytes();
+    let content = |bytes: &[u8]| bytes[..bytes.len() - TAIL_BYTES].to_vec();
+    let taken = take_checkpoint(&pair).to_bytes();
+    assert!(taken[8] == 3 && taken[12..].starts_with(&VERSION_1[12..VERSION_1.len() - 4]));
+    assert_eq!(content(&written(VERSION_1)), content(&taken));
+    assert_eq!(content(&written(VERSION_2)), content(VERSION_3));
+    assert_eq!(written(VERSION_3), VERSION_3);
+}
+
+#[test]
+fn an_old_state_with_records_is_not_redistributed_twice() {
+    // Without its number of consumers, it may be one of any number.
+    let mut bytes = VERSION_1[..VERSION_1.len() - 4].to_vec();
+    bytes[28] = 0;
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    let twice = [(); 2].map(|()| InputState::from_bytes(&bytes).unwrap());
+    let error = InputState::redistribute(&twice, 1, |record| [(0, record.place)]).unwrap_err();
+    assert!(error.to_string().contains("same consumer"), "{error}");
 }
 
 #[test]
@@ -61,7 +79,7 @@ fn version_1_restores() {
 fn version_2_restores_a_stages_output() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let state = InputState::from_bytes(VERSION_2).unwrap();
-    assert_eq!((state.records(), state.to_bytes()), (2, VERSION_2.into()));
+    assert_eq!(state.records(), 2);
     let mut rig = StageRig::new(&pair, |input| unaligned(input).restore(state));
     assert_eq!(rig.event(), InputEvent::Watermark(10));
     let messages = [(); 3].map(|()| match rig.sink.gate.next_message().unwrap().unwrap() {
@@ -106,7 +124,7 @@ fn every_cut_and_every_flipped_bit_is_refused() {
         damaged[bit / 8] ^= 1 << (bit % 8);
         let cause = match bit / 8 {
             0..8 => "does not start as",
-            8..12 => "format version",
+            8..12 if damaged[8..12] != VERSION_3[8..12] => "format version",
             _ => "checksum",
         };
         assert!(refusal(&damaged).contains(cause));
@@ -116,7 +134,7 @@ fn every_cut_and_every_flipped_bit_is_refused() {
 
 #[test]
 fn nonsense_under_a_good_checksum_is_refused_or_read_exactly() {
-    [VERSION_1, VERSION_2].iter().for_each(|stored| change_each_byte(&stored[..stored.len() - 4]));
+    [VERSION_1, VERSION_2, VERSION_3].iter().for_each(|stored| change_each_byte(&stored[..stored.len() - 4]));
 }
 
 fn change_each_byte(body: &[u8]) {
@@ -126,7 +144,7 @@ fn change_each_byte(body: &[u8]) {
         bytes[index] = value;
         bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
         match InputState::from_bytes(&bytes) {
-            Ok(state) => assert_eq!(state.to_bytes(), bytes),
+            Ok(state) => assert!(state.to_bytes()[12..].starts_with(&bytes[12..body.len()])),
             Err(error) => assert_eq!(error.kind(), ErrorKind::InvalidState),
         }
     }
