@@ -4,6 +4,7 @@ use clap::ValueEnum;
 use tidegate::Event;
 
 const PREFIX: &str = "tidegate format ";
+const KEYED: &str = "keyed=";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, ValueEnum)]
 pub enum Format {
@@ -19,6 +20,11 @@ pub enum Format {
 }
 
 impl Format {
+    /// What is between fields, unless the user says otherwise.
+    pub fn delimiter(self) -> char {
+        if self == Self::Csv { ',' } else { '\t' }
+    }
+
     /// What messages call one record.
     pub fn noun(self) -> &'static str {
         match self {
@@ -34,12 +40,16 @@ pub struct Framing {
     pub format: Format,
     /// The channel's first record names the fields.
     pub has_header: bool,
+    /// The number of subpartitions over which the sender spreads its keys, if it sends by key.
+    pub keyed_subpartitions: Option<usize>,
 }
 
 impl Framing {
     pub fn event(self) -> Option<Event> {
         let format = self.format.to_possible_value().expect("no format is hidden");
-        let text = format!("{PREFIX}{}{}", format.get_name(), if self.has_header { " header" } else { "" });
+        let header = if self.has_header { " header" } else { "" };
+        let keyed = self.keyed_subpartitions.map(|count| format!(" {KEYED}{count}")).unwrap_or_default();
+        let text = format!("{PREFIX}{}{header}{keyed}", format.get_name());
         (self != Self::default()).then(|| Event::User(text.into()))
     }
 
@@ -48,7 +58,8 @@ impl Framing {
         let Event::User(payload) = event else { return None };
         let mut words = str::from_utf8(payload).ok()?.strip_prefix(PREFIX)?.split(' ');
         let format = Format::from_str(words.next()?, false).ok()?;
-        Some(Self { format, has_header: words.any(|word| word == "header") })
+        let keyed_subpartitions = words.clone().find_map(|word| word.strip_prefix(KEYED)?.parse().ok());
+        Some(Self { format, has_header: words.any(|word| word == "header"), keyed_subpartitions })
     }
 }
 

@@ -29,6 +29,8 @@ pub struct Senders<'a> {
     channels: Vec<Sender>,
     /// The first header that came.
     header: Option<Vec<u8>>,
+    /// The first channel whose sender goes by key, and that sender's number of subpartitions.
+    first_keyed: Option<(usize, usize)>,
     /// What is left of `--count`.
     pub wanted: u64,
     /// The first sender's failure. It has been reported.
@@ -39,15 +41,26 @@ impl<'a> Senders<'a> {
     pub fn new(args: &'a RecvArgs, node: &'a Node, lookout: Lookout) -> Self {
         let (channels, wanted) =
             (vec![Sender::default(); args.addresses.len()], args.count.unwrap_or(u64::MAX));
-        Self { args, node, lookout, channels, header: None, wanted, failure: None }
+        Self { args, node, lookout, channels, header: None, first_keyed: None, wanted, failure: None }
     }
 
-    pub fn on_framing(&mut self, channel: usize, framing: Framing) -> Result<()> {
+    pub fn on_framing(&mut self, channel: usize, mut framing: Framing) -> Result<()> {
         ensure!(
             framing.format != Format::Raw || self.channels.len() == 1,
             "{} sends raw bytes, which cannot be mixed with another sender's",
             self.args.addresses[channel]
         );
+        // What this receiver stores is one subpartition, so its framing names no number of them.
+        if let Some(count) = framing.keyed_subpartitions.take() {
+            let (first, first_count) = *self.first_keyed.get_or_insert((channel, count));
+            ensure!(
+                count == first_count,
+                "{} spreads its keys over {first_count} subpartitions and {} over {count}, so equal keys \
+                 would reach different receivers; give all senders the same --subpartitions",
+                self.args.addresses[first],
+                self.args.addresses[channel]
+            );
+        }
         self.channels[channel].framing = Some(framing);
         Ok(())
     }
@@ -58,30 +71,33 @@ impl<'a> Senders<'a> {
         if let Some(framing) = self.channels[channel].framing {
             return Ok(framing);
         }
-        let format =
-            if self.args.start() == Position::START { Format::Lines } else { self.first_format(channel)? };
-        let framing = Framing { format, has_header: false };
-        self.on_framing(channel, framing).map(|()| framing)
+        let first = if self.args.start() == Position::START {
+            Framing::default()
+        } else {
+            self.first_framing(channel)?
+        };
+        self.on_framing(channel, Framing { has_header: false, ..first })?;
+        self.framing(channel)
     }
 
     /// A channel that starts late has missed its framing, so this reads the stored channel's start too.
     /// If that has been freed, the records are taken to be in the format that the user asked for.
     #[cold]
-    fn first_format(&self, channel: usize) -> Result<Format> {
+    fn first_framing(&self, channel: usize) -> Result<Framing> {
         let args = self.args;
         let mut gate =
             self.node.gate().channel(&args.addresses[channel], &args.partition, args.subpartition).open()?;
         for _ in 0..MAX_EVENTS_BEFORE_FRAMING {
             match gate.next_timeout(args.timeout()) {
                 Poll::Ready(Ok(Some(Item::Event { event, .. }))) => match Framing::of(&event) {
-                    Some(framing) => return Ok(framing.format),
+                    Some(framing) => return Ok(framing),
                     None => continue,
                 },
-                Poll::Ready(Ok(_)) => return Ok(Format::Lines),
+                Poll::Ready(Ok(_)) => return Ok(Framing::default()),
                 Poll::Ready(Err(_)) | Poll::Pending => break,
             }
         }
-        Ok(args.format.unwrap_or_default())
+        Ok(Framing { format: args.format.unwrap_or_default(), ..Framing::default() })
     }
 
     /// Which of `records` to pass on: not a header that another sender has brought, and none past `--count`.

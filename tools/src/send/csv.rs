@@ -145,6 +145,7 @@ mod tests {
                     Ok(())
                 };
                 while reader.read(&mut keep).unwrap() > 0 {}
+                reader.finish(keep).unwrap();
                 assert_eq!(records, expected, "cut at {cut}");
             }
         }

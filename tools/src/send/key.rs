@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow, bail};
 use memchr::memmem::Finder;
 
 use super::csv::CsvFields;
+use super::misread::MisreadCheck;
 use crate::format::{Format, without_line_ending};
 use crate::units::without_bom;
 
@@ -58,27 +59,52 @@ pub struct KeyField {
     format: Format,
     delimiter: char,
     fields: Fields,
+    /// The header has the field's name, which proves the delimiter right.
+    is_named: bool,
+    pub check: MisreadCheck,
 }
 
 impl KeyField {
-    /// For CSV the delimiter must be ASCII.
-    pub fn new(choice: Option<FieldChoice>, format: Format, delimiter: char) -> Self {
+    /// `chosen` is the user's delimiter. For CSV it must be ASCII.
+    pub fn new(choice: Option<FieldChoice>, format: Format, chosen: Option<char>) -> Self {
+        let delimiter = chosen.unwrap_or(format.delimiter());
         let fields = match format {
             Format::Csv => Fields::Csv(Box::new(CsvFields::new(delimiter as u8))),
             _ => Fields::Plain(Box::new(Finder::new(&delimiter.to_string()).into_owned())),
         };
-        Self { choice, format, delimiter, fields }
+        let is_named = matches!(choice, Some(FieldChoice::Name(_)));
+        let check = MisreadCheck::new(format, delimiter, chosen.is_some());
+        Self { choice, format, delimiter, fields, is_named, check }
     }
 
     fn bare<'a>(&self, record: &'a [u8]) -> &'a [u8] {
-        without_bom(if self.format == Format::Nul { record } else { without_line_ending(record) })
+        if self.format == Format::Nul {
+            return without_bom(record);
+        }
+        // A file whose line endings were converted twice has two carriage returns.
+        let mut line = without_line_ending(record);
+        while let [rest @ .., b'\r'] = line {
+            line = rest;
+        }
+        without_bom(line)
     }
 
-    /// Turns a field's name into its number.
+    /// Turns a field's name into its number. A header is checked like any record, but needs no key.
     pub fn read_header(&mut self, header: &[u8]) -> Result<()> {
         const MOST_LISTED: usize = 30;
-        let Some(FieldChoice::Name(wanted)) = &self.choice else { return Ok(()) };
         let (header, mut names) = (self.bare(header), Vec::new());
+        self.check.check_quotes(header, 0)?;
+        self.check.check_record(header, header)?;
+        let wanted = match &self.choice {
+            Some(FieldChoice::Name(wanted)) => wanted,
+            Some(FieldChoice::Number(field)) if !self.is_named => {
+                return self
+                    .fields
+                    .get(header, *field)
+                    .map_or(Ok(()), |name| self.check.check_field(header, name));
+            }
+            _ => return Ok(()),
+        };
         for number in 1.. {
             let Ok(name) = self.fields.get(header, number) else { break };
             if name == wanted.as_bytes() {
@@ -93,11 +119,19 @@ impl KeyField {
     pub fn of<'a>(&'a mut self, record: &'a [u8]) -> Result<Cow<'a, str>> {
         let (record, delimiter) = (self.bare(record), self.delimiter);
         let key = match self.choice {
-            Some(FieldChoice::Number(field)) if !record.is_empty() => self.fields.get(record, field).map_err(|found| {
-                anyhow!("no field {field}, only {found} when split at {delimiter:?}; check --key-field and --delimiter")
-            })?,
-            _ => record,
+            Some(FieldChoice::Number(field)) if !record.is_empty() => {
+                self.check.check_quotes(record, field)?;
+                let key = self.fields.get(record, field).map_err(|found| {
+                    anyhow!("no field {field}, only {found} when split at {delimiter:?}; check --key-field and --delimiter")
+                })?;
+                if !self.is_named {
+                    self.check.check_field(record, key)?;
+                }
+                key
+            }
+            _ => self.check.check_quotes(record, 0).map(|()| record)?,
         };
+        self.check.check_record(record, key)?;
         Ok(String::from_utf8_lossy(key))
     }
 }
@@ -107,7 +141,7 @@ mod tests {
     use super::*;
 
     fn key(format: Format, field: Option<usize>, delimiter: char, record: &str) -> Option<String> {
-        let mut field = KeyField::new(field.map(FieldChoice::Number), format, delimiter);
+        let mut field = KeyField::new(field.map(FieldChoice::Number), format, Some(delimiter));
         field.of(record.as_bytes()).ok().map(String::from)
     }
 

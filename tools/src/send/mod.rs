@@ -2,6 +2,7 @@
 
 mod csv;
 mod key;
+mod misread;
 mod output;
 mod records;
 
@@ -77,11 +78,12 @@ pub struct SendArgs {
 impl SendArgs {
     fn framing(&self) -> Framing {
         let has_header = self.header || matches!(self.key_field, Some(FieldChoice::Name(_)));
-        Framing { format: self.format, has_header }
+        let keyed_subpartitions = (self.by == By::Key).then_some(self.subpartitions);
+        Framing { format: self.format, has_header, keyed_subpartitions }
     }
 
     fn delimiter(&self) -> char {
-        self.delimiter.unwrap_or(if self.format == Format::Csv { ',' } else { '\t' })
+        self.delimiter.unwrap_or(self.format.delimiter())
     }
 
     fn route(&self) -> Result<Route> {
@@ -106,7 +108,7 @@ impl SendArgs {
         }
         Ok(match self.by {
             By::Key => Route::Key(
-                KeyField::new(self.key_field.clone(), self.format, delimiter),
+                KeyField::new(self.key_field.clone(), self.format, self.delimiter),
                 KeyGroups::new(self.subpartitions)?,
             ),
             By::RoundRobin => Route::RoundRobin { next: 0 },
@@ -170,7 +172,7 @@ impl Transfer<'_> {
 
     fn send_records(&mut self, input: Blocking<File>, splitter: impl Splitter) -> Result<()> {
         let mut reader = RecordReader::new(input, splitter, self.max_record_bytes);
-        let (Framing { format, has_header }, output) = (self.args.framing(), &mut self.output);
+        let (Framing { format, has_header, .. }, output) = (self.args.framing(), &mut self.output);
         loop {
             let before = reader.count;
             let mut is_first = before == 0;
@@ -180,6 +182,16 @@ impl Transfer<'_> {
                     false => output.send(record),
                 }),
                 false => reader.read(|record| output.send(record)),
+            };
+            let outcome = match outcome {
+                Ok(0) if is_first => reader
+                    .finish(|input| {
+                        output.check_whole_input(input)?;
+                        output.send_first(input, has_header)
+                    })
+                    .map(|()| 0),
+                Ok(0) => reader.finish(|record| output.send(record)).map(|()| 0),
+                other => other,
             };
             let len = outcome.with_context(|| format!("{} {}", format.noun(), reader.count + 1))?;
             self.progress.add(reader.count - before, len);

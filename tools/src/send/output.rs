@@ -67,7 +67,10 @@ impl Output {
                 "the input starts with a UTF-16 byte-order mark, and keys are read as UTF-8; \
                  convert it with `iconv -f UTF-16 -t UTF-8`"
             );
-            field.read_header(record)?;
+            field.check.restart();
+            if is_header {
+                field.read_header(record)?;
+            }
         }
         match &self.header {
             _ if !is_header => return self.send(record),
@@ -78,6 +81,11 @@ impl Output {
         }
         self.header = Some(bare_header(record).into());
         Ok(())
+    }
+
+    /// Checks an input that is one record without a terminator.
+    pub fn check_whole_input(&self, input: &[u8]) -> Result<()> {
+        if let Route::Key(field, _) = &self.route { field.check.check_whole_input(input) } else { Ok(()) }
     }
 
     /// Sends what one read of `input` gives as a record, and returns its size. A single receiver's

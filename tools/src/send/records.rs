@@ -57,13 +57,9 @@ impl<R: Read, S: Splitter> RecordReader<R, S> {
     }
 
     /// Reads once, and hands over every record that is now complete. Returns the size of the read, which
-    /// is 0 at the end of the input.
+    /// is 0 at the end of the input. [`Self::finish`] follows that.
     pub fn read(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<usize> {
         let len = self.input.read(&mut self.buffer.0).context("cannot read the input")?;
-        if len == 0 && self.open.len_bytes > 0 {
-            self.open.close(&mut each)?;
-            self.count += 1;
-        }
         let (data, mut start) = (&self.buffer.0[..len], 0);
         for gap in self.splitter.gaps(data) {
             let record = &data[start..gap.start];
@@ -78,6 +74,15 @@ impl<R: Read, S: Splitter> RecordReader<R, S> {
         }
         self.open.extend(&data[start..], self.max_bytes)?;
         Ok(len)
+    }
+
+    /// Hands over the last record, if nothing has ended it.
+    pub fn finish(&mut self, mut each: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        if self.open.len_bytes > 0 {
+            self.open.close(&mut each)?;
+            self.count += 1;
+        }
+        Ok(())
     }
 }
 
@@ -134,11 +139,12 @@ mod tests {
 
     fn lengths(input: impl Read, max_bytes: usize) -> Result<Vec<usize>> {
         let (mut lines, mut lengths) = (RecordReader::new(input, Terminator(b'\n'), max_bytes), Vec::new());
-        while lines.read(|line| {
+        let mut keep = |line: &[u8]| {
             lengths.push(line.len());
             Ok(())
-        })? > 0
-        {}
+        };
+        while lines.read(&mut keep)? > 0 {}
+        lines.finish(keep)?;
         Ok(lengths)
     }
 

@@ -58,6 +58,69 @@ fn a_keyed_send_takes_a_blank_line_and_refuses_utf_16() {
 }
 
 #[test]
+fn a_keyed_send_names_what_would_part_equal_keys() {
+    let cases = [
+        ("--format csv --key-field 1", "a,1\nb,\"2\na,3\n", "record 2: a quote is never closed"),
+        ("--format csv --key-field 1", "a,\"1\nb,2\nc,\"3\"\n", "record 1: a quote is never closed"),
+        ("--format csv --key-field 1", "a;1\na;2\n", "--delimiter ';'"),
+        ("--format csv --key-field 1", "\"a\";\"1\"\n", "--delimiter ';'"),
+        ("--format csv --key-field 1", "a;1,5\na;2,5\n", "--delimiter ';'"),
+        ("--format csv --key-field 1 --header", "user;sum\na;1,5\n", "--delimiter ';'"),
+        ("--format csv --key-field 1", "Title\na\t1\n", r"--delimiter '\t'"),
+        ("--key-field 1", "a,1\n", "--delimiter ','"),
+        ("--key-field 1", "a 1\n", "--delimiter ' '"),
+        ("--key-field 2 --delimiter ,", "\"x,y\",a\n", "--format csv"),
+        ("", "a\rb\ra\r", "carriage return"),
+        ("--key-field 1", "a\t1\rb\t2\r", "carriage return"),
+        ("--key-field 1", "a\t1\n\ra\t2\n", "line 2: a carriage return"),
+        ("", "a\0b\0a\0", "NUL"),
+        ("--format csv --key-field 1", "a\0,\0b\0\n\0", "NUL"),
+        ("--format nul", "a\nb\na\n", "one record"),
+    ];
+    let senders = cases.map(|(options, input, _)| {
+        start(&format!("send --listen {} --by key {options}", shm_address())).fed(input)
+    });
+    for (sender, (.., cause)) in senders.into_iter().zip(cases) {
+        let message = sender.message("tidegate: ");
+        assert!(message.contains(cause), "{message}");
+        sender.end().fails(1, "");
+    }
+}
+
+#[test]
+fn a_keyed_send_takes_what_only_resembles_a_misread_file() {
+    for (options, input, key) in [
+        ("", "a\na\r\na\r\r\n", "a"),
+        ("--key-field 1", "a, b\t1\na, b\na, b\t50%\r100%\n", "a, b"),
+        ("--format csv --key-field 1", "\"a;b\"\n\"a;b\",5\" disk,\"x\"y\n", "a;b"),
+        ("--format csv --key-field 1 --delimiter ,", "a;b,1\n", "a;b"),
+        ("--format nul", "a\nb\n\0", "a\nb\n"),
+    ] {
+        let owner = KeyGroups::new(3).unwrap().subpartition(key);
+        assert_eq!(shares(&format!("--by key {options}"), input)[owner], input);
+    }
+}
+
+#[test]
+fn a_receiver_refuses_keyed_senders_of_different_widths() {
+    let folder = tempfile::tempdir().unwrap();
+    let input = String::from_iter((0..30).map(|key| format!("{key}\n")));
+    let [two, three, other_three, dealt] =
+        [(2, "key"), (3, "key"), (3, "key"), (2, "round-robin")].map(|(width, by)| {
+            let (address, store) = (shm_address(), tempfile::tempdir_in(&folder).unwrap().keep());
+            let options = format!("--subpartitions {width} --by {by} --store {}", store.display());
+            (start(&format!("send --listen {address} {options}")).fed(&*input), address)
+        });
+    let store = |name| format!("--store {}", folder.path().join(name).display());
+    for options in ["", "--skip 1", &store("refused")] {
+        run(&format!("recv {} {} {options}", two.1, three.1)).fails(1, "same --subpartitions");
+    }
+    for options in ["", &store("taken")] {
+        run(&format!("recv {} {} {} {options}", three.1, other_three.1, dealt.1)).ok();
+    }
+}
+
+#[test]
 fn several_files_follow_one_another_with_one_header() {
     let folder = tempfile::tempdir().unwrap();
     let files = [("a", "id\r\n1"), ("b", "\u{feff}id\n2\n"), ("other", "name\n3\n")].map(|(name, text)| {
