@@ -36,7 +36,7 @@ impl Store {
         self
     }
 
-    /// Frees the oldest files while at least `bytes` would remain, whether or not they have been read.
+    /// Frees the oldest files while at least `bytes` would remain durable, whether or not they have been read.
     /// By default nothing is freed.
     pub fn keep_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.keep_bytes = Some(bytes);
@@ -102,9 +102,16 @@ impl StoredPartition {
         self.0.entry().subpartitions
     }
 
-    /// Frees the files that end before the barrier of checkpoint `id`. Call it once that checkpoint is
-    /// complete. It fails with [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition) if neither
-    /// that barrier nor a later one was written. It blocks while the files are removed.
+    /// Blocks until all that the writer had [flushed](crate::Partition::flush) before the call is durable. The
+    /// writer stays open. It fails if the writer has failed to store something.
+    pub fn sync(&self) -> Result<()> {
+        self.0.sync()
+    }
+
+    /// Makes the barrier of checkpoint `id` durable, and then frees the files that end before it. Call it
+    /// once that checkpoint is complete. It fails with [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition)
+    /// if neither that barrier nor a later one was written. It blocks until the files are removed, while the
+    /// writer and the consumers go on.
     pub fn free_before_checkpoint(&self, id: u64) -> Result<()> {
         self.0.free_before(id)
     }
@@ -115,7 +122,7 @@ impl StoredPartition {
         self.0.close(false)
     }
 
-    /// Like [`close`](Self::close), and removes its files.
+    /// Like [`close`](Self::close), and removes its files so that no power cut brings them back.
     pub fn delete(&self) -> Result<()> {
         self.0.close(true)
     }

@@ -6,6 +6,7 @@ pub mod hostile;
 pub mod parts;
 #[path = "../../transport/tests/protocol/stored"]
 pub mod stored {
+    pub mod disk;
     pub mod rig;
     pub mod script;
 }

@@ -1,5 +1,7 @@
 //! Stored partitions when the writer is killed, the connection is cut, or the disk is bad.
 
+mod syncing;
+
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 

@@ -6,7 +6,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use tempfile::tempdir;
 use tidegate::{Address, ErrorKind, Node, Position, Store};
 
-use crate::common::{Got, Pair, Via, deadline, drain, gate, on_every_transport};
+use crate::common::{Got, Pair, Via, deadline, drain, first_error, gate, on_every_transport};
 use crate::{read_from, sample, segments, store};
 
 #[test]
@@ -123,4 +123,47 @@ fn a_file_of_another_kind_or_version_is_refused_by_name() {
             "{text}"
         );
     }
+}
+
+#[test]
+fn each_partition_of_a_folder_is_served_or_refused_alone() {
+    let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Shm));
+    let writer = Node::builder().start().unwrap();
+    let open = |name| writer.partition(name).store(folder.path()).open().unwrap();
+    open("headless").finish().wait().unwrap();
+    writer.stored("headless").unwrap().close().unwrap();
+    File::create(&segments(folder.path())[0]).unwrap();
+    ["taken", "whole"].into_iter().for_each(|name| open(name).finish().wait().unwrap());
+    let (live, _taken) = (open("live"), pair.producer.partition("taken").open().unwrap());
+    let serve = || {
+        Vec::from_iter(
+            pair.producer.serve(folder.path()).unwrap().iter().map(|served| served.name().to_owned()),
+        )
+    };
+
+    assert_eq!(serve(), ["whole"]);
+    assert_eq!(drain(&mut pair.gate("whole", 1)), [[Got::END]]);
+    for (name, cause) in [("headless", "inside its header"), ("live", "still being written")] {
+        let error = first_error(&mut pair.gate(name, 1)).to_string();
+        assert!(error.contains(name) && error.contains(cause), "{error}");
+    }
+    live.finish().wait().unwrap();
+    assert_eq!(serve(), ["live"]);
+    assert_eq!(drain(&mut pair.gate("live", 1)), [[Got::END]]);
+}
+
+#[test]
+fn a_sync_puts_what_was_flushed_into_the_files_and_leaves_the_writer_open() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    let mut partition = node.partition("p").store(folder.path()).open().unwrap();
+    let stored = node.stored("p").unwrap();
+    for record in [b"first record", b"later record"] {
+        partition.write(0, record).unwrap();
+        partition.flush();
+        stored.sync().unwrap();
+        assert!(fs::read(&segments(folder.path())[0]).unwrap().ends_with(record));
+    }
+    fs::remove_file(&segments(folder.path())[0]).unwrap();
+    assert!(stored.sync().unwrap_err().to_string().contains("was removed"));
+    assert!(partition.finish().wait().is_err());
 }

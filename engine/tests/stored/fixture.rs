@@ -7,6 +7,8 @@ use tidegate::{Address, Compression, Event, Item, Node, Position, Record, Store}
 use crate::barrier;
 use crate::common::{Got, deadline, drain};
 
+const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/data/version-1");
+
 /// The records of `subpartition` after each barrier but the last. The long one spans chunks.
 fn round(subpartition: usize, id: u64) -> [Vec<u8>; 3] {
     let long = if (subpartition, id) == (1, 2) { 150_000 } else { 40 };
@@ -61,7 +63,20 @@ fn check(folder: &Path) {
 #[test]
 fn the_recorded_files_of_version_1_open_whole() {
     let _deadline = deadline();
-    check(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/stored/data/version-1"));
+    check(Path::new(RECORDED));
+}
+
+#[test]
+fn a_position_that_names_only_its_log_opens_on_each_subpartition() {
+    let (_deadline, node) = (deadline(), Node::builder().start().unwrap());
+    node.serve(RECORDED).unwrap();
+    for subpartition in 0..2 {
+        let read_from = |position: &str| {
+            let channel = node.gate().channel(Address::this_node(), "fixture", subpartition);
+            drain(&mut channel.starting_at(position.parse().unwrap()).open().unwrap())
+        };
+        assert_eq!(read_from("21+21@fc29c9a6fe77549e"), read_from("barrier:7"));
+    }
 }
 
 #[test]

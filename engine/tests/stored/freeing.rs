@@ -1,9 +1,10 @@
 //! Freeing the start of a long stream, and the quota.
 
 use tempfile::tempdir;
-use tidegate::{Error, ErrorKind, Position, Store};
+use tidegate::{Error, ErrorKind, Event, Node, Position, Store};
 
-use crate::common::{Got, drain, first_error, on_every_transport};
+use crate::barrier;
+use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport};
 use crate::{after_barrier, after_records, assert_whole, open_at, read_from, sample, segments, write};
 
 /// The position that the error names as the oldest one kept.
@@ -34,8 +35,10 @@ fn what_is_before_a_checkpoint_is_freed_and_the_error_names_the_oldest_position(
             let error = first_error(&mut open_at(pair, 0, gone));
             assert_eq!(error.kind(), ErrorKind::NoSuchPosition);
             let oldest = oldest_in(&error);
-            let rest = after_records(&stream, oldest.records().unwrap() as usize);
-            assert_whole(&read_from(pair, 0, oldest), rest);
+            let kept = read_from(pair, 0, oldest);
+            let rest = &stream[stream.len() + 1 - kept.len()..];
+            assert!(after_records(&stream, oldest.records().unwrap() as usize).ends_with(rest));
+            assert_whole(&kept, rest);
             assert_whole(&read_from(pair, 0, Position::OLDEST), rest);
         }
     });
@@ -82,4 +85,46 @@ fn past_the_quota_the_writer_and_then_its_consumers_get_the_cause() {
         assert!(matches!(got.pop(), Some(Got::Failed(reason)) if reason.contains("disk quota")));
         assert!(got.len() > 2_500 && got.iter().all(|got| *got == Got::record([7; 1_000])));
     });
+}
+
+#[test]
+fn a_count_of_records_is_gone_once_an_event_after_it_is() {
+    for records in [0, 1] {
+        let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+        let store = Store::new(folder.path()).segment_bytes(20_000);
+        let mut partition = pair.producer.partition("p").store(store).open().unwrap();
+        let mut stream = vec![Got::record("only"); records];
+        stream.extend((0..200).map(|index| Got::Event(Event::User(vec![index; 4_000].into()))));
+        stream.push(Got::Event(barrier(1)));
+        write(&mut partition, 0, &stream);
+        partition.finish().wait().unwrap();
+        let start = Position::after_records(records as u64);
+        assert_whole(&read_from(&pair, 0, start), &stream[records..]);
+
+        pair.producer.stored("p").unwrap().free_before_checkpoint(1).unwrap();
+        let error = first_error(&mut open_at(&pair, 0, start));
+        assert_eq!(error.kind(), ErrorKind::NoSuchPosition);
+        let kept = read_from(&pair, 0, oldest_in(&error));
+        assert!(kept.len() < 200 && kept == read_from(&pair, 0, Position::OLDEST));
+    }
+}
+
+#[test]
+fn nothing_is_freed_for_a_barrier_that_cannot_be_read() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    crate::store(Store::new(folder.path()).segment_bytes(100_000), &sample(0, 300));
+    let paths = segments(folder.path());
+    // The id and the timestamp of barrier 3.
+    let body = [3u64, 3_000].map(u64::to_le_bytes).concat();
+    for path in &paths {
+        let mut bytes = std::fs::read(path).unwrap();
+        let Some(at) = bytes.windows(body.len()).position(|window| window == body) else { continue };
+        bytes[at..][..body.len()].fill(0);
+        std::fs::write(path, bytes).unwrap();
+    }
+    let stored = node.serve(folder.path()).unwrap().remove(0);
+    assert_eq!(stored.free_before_checkpoint(3).unwrap_err().kind(), ErrorKind::InvalidState);
+    assert_eq!(segments(folder.path()), paths);
+    stored.free_before_checkpoint(2).unwrap();
+    assert!(!paths[0].exists());
 }

@@ -8,6 +8,7 @@ mod files;
 mod fixture;
 mod freeing;
 mod reading;
+mod vanishing;
 
 use std::path::{Path, PathBuf};
 

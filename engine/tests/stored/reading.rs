@@ -215,3 +215,22 @@ fn an_input_checkpoints_a_replay() {
         assert!(seen.starts_with("1 record, Event(Snapshot") && seen.contains("Completed"), "{seen}");
     });
 }
+
+#[test]
+fn a_position_of_another_subpartition_is_refused() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Thread), tempdir().unwrap());
+    let mut partition = pair.producer.partition("p").subpartitions(2).store(folder.path()).open().unwrap();
+    (0..10).for_each(|index| partition.write(index % 2, b"record").unwrap());
+    partition.finish().wait().unwrap();
+    for (own, other) in [(0, 1), (1, 0)] {
+        let mut gate = open_at(&pair, own, Position::START);
+        gate.next().unwrap();
+        let saved = gate.position(0).unwrap();
+        assert_eq!(read_from(&pair, own, saved).last(), Some(&Got::END));
+        let error = first_error(&mut open_at(&pair, other, saved));
+        assert!(
+            error.kind() == ErrorKind::NoSuchPosition && error.to_string().contains("subpartition"),
+            "{error}"
+        );
+    }
+}

@@ -11,10 +11,11 @@ use crate::channel::{EndReason, Ending};
 use crate::{Error, ErrorExt, PublishedPartition, Result, limits, lock};
 
 /// Stands for a name whose partition is gone. Thousands of small strings that outlive all around
-/// them would keep the allocator from reusing or returning the memory in between.
-type Digest = [u8; 16];
+/// them would keep the allocator from reusing or returning the memory in between. The files of a
+/// stored partition are named by it too, so it must never change.
+pub(crate) type NameDigest = [u8; 16];
 
-fn digest(name: &str) -> Digest {
+pub(crate) fn digest(name: &str) -> NameDigest {
     *Sha256::digest(name).first_chunk().expect("SHA-256 has 32 bytes")
 }
 
@@ -25,9 +26,9 @@ struct RegistryState {
     /// The stored partitions that have a writer or a consumer.
     busy: BTreeSet<String>,
     /// The id of the partition that had the name last, and its reason if it failed.
-    outcomes: HashMap<Digest, (u64, Option<Box<str>>)>,
+    outcomes: HashMap<NameDigest, (u64, Option<Box<str>>)>,
     /// Oldest first.
-    ended: VecDeque<(Digest, u64)>,
+    ended: VecDeque<(NameDigest, u64)>,
     /// Partitions that may have a writer or a consumer, named or not.
     all: Vec<Weak<PublishedPartition>>,
     /// A partition that was live when the node stopped.
@@ -37,6 +38,18 @@ struct RegistryState {
 impl RegistryState {
     fn any_live(&self) -> Option<String> {
         self.live.keys().chain(&self.busy).next().cloned()
+    }
+
+    /// Keeps the outcome of partition `id` for those who ask for its name later.
+    fn remember(&mut self, name: NameDigest, id: u64, failure: Option<Box<str>>) {
+        if self.ended.len() == limits::REMEMBERED_PARTITIONS
+            && let Some((name, id)) = self.ended.pop_front()
+            && self.outcomes.get(&name).is_some_and(|(ended, _)| *ended == id)
+        {
+            self.outcomes.remove(&name);
+        }
+        self.outcomes.insert(name, (id, failure));
+        self.ended.push_back((name, id));
     }
 
     fn check_free(&self, name: &str) -> Result<()> {
@@ -93,6 +106,14 @@ impl Registry {
         Ok(())
     }
 
+    /// Gives `reason` to those who ask for a stored partition that cannot be served, unless its name is taken.
+    pub(crate) fn refuse(&self, name: NameDigest, id: u64, reason: &str) {
+        let mut state = lock(&self.state);
+        if !state.live.keys().chain(state.stored.keys()).any(|taken| digest(taken) == name) {
+            state.remember(name, id, Some(reason.into()));
+        }
+    }
+
     /// Says whether a stored partition has a writer or a consumer, which a graceful shutdown waits for.
     pub(crate) fn set_busy(&self, entry: &Arc<StoreEntry>, is_busy: bool) {
         let mut state = lock(&self.state);
@@ -137,15 +158,7 @@ impl Registry {
             return;
         }
         state.live.remove(&partition.name);
-        if state.ended.len() == limits::REMEMBERED_PARTITIONS
-            && let Some((name, id)) = state.ended.pop_front()
-            && state.outcomes.get(&name).is_some_and(|(ended, _)| *ended == id)
-        {
-            state.outcomes.remove(&name);
-        }
-        let name = digest(&partition.name);
-        state.outcomes.insert(name, (partition.id, partition.failure_reason().map(Into::into)));
-        state.ended.push_back((name, partition.id));
+        state.remember(digest(&partition.name), partition.id, partition.failure_reason().map(Into::into));
         self.retired.notify_all();
     }
 

@@ -38,10 +38,12 @@ pub enum StoreCommand {
     Leave(Ticket),
     /// Free what comes before the barrier with this id.
     FreeBefore(u64, Sender<Result<()>>),
+    /// Make all that the writer has flushed durable.
+    Sync(Sender<Result<()>>),
     /// Fail the writer, if it is still writing.
     Fail(Error),
-    /// The outcome of making the log durable.
-    Synced(std::io::Result<()>),
+    /// The sync that the store handed out has ended.
+    SyncEnded,
     /// Tell the consumers, and stop. With `delete`, remove the files too.
     Close {
         /// Whether to remove the files.

@@ -65,7 +65,7 @@ impl FileCursor {
     /// At the end of a log that is being written.
     #[inline]
     pub(super) fn at_end(log: &Log, subpartition: usize) -> Self {
-        let last = log.last_segment();
+        let last = log.segments.newest();
         Self::new(subpartition, log.ends[subpartition], last.number, last.len)
     }
 
@@ -76,7 +76,7 @@ impl FileCursor {
     /// Takes one step towards the next chunk, with a few reads at most. A run is passed over unread if
     /// `skips` says so of the mark at its end.
     pub(super) fn advance(&mut self, log: &mut Log, skips: impl Fn(&Mark) -> bool) -> Result<Found> {
-        let oldest = log.segments()[0].number;
+        let oldest = log.segments.oldest().number;
         if self.segment < oldest {
             *self = Self::at_segment(log, oldest, self.subpartition)?;
             return Ok(Found::Freed);
@@ -102,7 +102,7 @@ impl FileCursor {
                 None => {}
             }
             self.next_batch += batch.len;
-        } else if self.segment < log.last_segment().number {
+        } else if self.segment < log.segments.newest().number {
             let next = Self::at_segment(log, self.segment + 1, self.subpartition)?;
             if next.mark != self.mark {
                 return Err(log.damaged(

@@ -3,12 +3,12 @@
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::files::DiskFiles;
+use super::disk::DiskFiles;
 use super::log::Log;
 use super::pump::{Pump, WriterSide};
 use super::thread::RunningStore;
 use crate::proto::control::Input;
-use crate::{NodeState, Result, lock};
+use crate::{Error, ErrorExt, ErrorKind, NodeState, Result, limits, lock};
 
 pub(crate) struct StoreList {
     node: Arc<NodeState>,
@@ -34,19 +34,32 @@ impl StoreList {
         Ok(store)
     }
 
-    /// Serves every log in `folder`, in the order of their names, or none.
-    pub(crate) fn serve(&self, folder: &Path) -> Result<Vec<Arc<RunningStore>>> {
+    /// Serves each log in `folder` that can be served, and gives the cause for each other. There is at
+    /// least one outcome, and those that are served are in the order of their names.
+    pub(crate) fn serve(&self, folder: &Path) -> Result<Vec<Result<Arc<RunningStore>>>> {
         let open = |(files, segments)| Log::open(Box::new(files), segments, true);
-        let mut logs = DiskFiles::open_all(folder)?.into_iter().map(open).collect::<Result<Vec<_>>>()?;
-        logs.sort_by(|one, other| one.header.name.cmp(&other.header.name));
-        let mut started = Vec::new();
-        match logs.into_iter().try_for_each(|log| self.start(log, None).map(|store| started.push(store))) {
-            Ok(()) => Ok(started),
-            Err(error) => {
-                started.iter().for_each(|store| _ = store.close(false));
-                Err(error)
+        let found = DiskFiles::open_all(folder)?.into_iter();
+        let mut logs = Vec::from_iter(found.map(|(digest, found)| (digest, found.and_then(open))));
+        if logs.is_empty() {
+            let message = format!("cannot serve {}: no partition is stored there", folder.display());
+            return Err(Error::new(ErrorKind::PartitionNotFound, message));
+        }
+        logs.sort_by_cached_key(|(_, log)| log.as_ref().ok().map(|log| log.header.name.clone()));
+        let (digests, outcomes): (Vec<_>, Vec<_>) =
+            logs.into_iter().map(|(digest, log)| (digest, log.and_then(|log| self.start(log, None)))).unzip();
+        // If nothing is served the caller gets an error, and consumers may wait for its next attempt.
+        let serves_any = outcomes.iter().any(Result::is_ok);
+        for (digest, outcome) in digests.into_iter().zip(&outcomes).filter(|_| serves_any) {
+            match outcome {
+                Ok(store) => (self.post)(Input::Published(store.entry().name.clone())),
+                Err(error) => self.node.registry.refuse(
+                    digest,
+                    self.node.new_id(),
+                    limits::cut_reason(&error.to_string()),
+                ),
             }
         }
+        Ok(outcomes)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<Arc<RunningStore>> {

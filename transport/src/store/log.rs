@@ -1,16 +1,17 @@
-//! A partition's log: its segments, appending to them within the quota, reading and freeing them.
+//! A partition's log: appending batches to its segments within the quota, and reading them.
 
-use std::collections::VecDeque;
 use std::fmt::Display;
 use std::io::{self, IoSlice};
 use std::ops::Range;
 
 use foldhash::HashMap;
 
-use super::files::{Segment, SegmentFiles, SyncJob};
+use super::files::{Segment, SegmentFiles};
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, IndexEntry, Location, LogHeader};
 use super::format::{SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
 use super::mark::Mark;
+use super::segments::Segments;
+use crate::record::tag;
 use crate::{Error, ErrorExt, ErrorKind, Result, limits};
 
 const LARGEST_DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
@@ -31,10 +32,7 @@ pub struct DiskLimits {
 /// The segments of one partition.
 pub struct Log {
     pub(super) header: LogHeader,
-    files: Box<dyn SegmentFiles>,
-    /// Oldest first, and never empty.
-    segments: VecDeque<Segment>,
-    disk_bytes: u64,
+    pub(super) segments: Segments,
     limits: DiskLimits,
     /// Where each subpartition ends in the files.
     pub(super) ends: Box<[Mark]>,
@@ -55,10 +53,8 @@ impl Log {
     ) -> Self {
         Self {
             ends: vec![Mark::default(); header.subpartitions].into(),
-            disk_bytes: segments.iter().map(|segment| segment.len).sum(),
-            segments: segments.into(),
+            segments: Segments::new(files, segments, limits.keep_bytes),
             header,
-            files,
             limits,
             cache: Vec::new(),
             cached_segment: 0,
@@ -73,7 +69,7 @@ impl Log {
         match log.start_segment(0) {
             Ok(()) => Ok(log),
             Err(error) => {
-                let _ = log.files.remove(0).and_then(|()| log.files.remove_rest());
+                let _ = log.segments.delete();
                 Err(error)
             }
         }
@@ -81,22 +77,29 @@ impl Log {
 
     /// Opens a log that is written no more, given its segments, of which there is at least one.
     pub fn open(mut files: Box<dyn SegmentFiles>, segments: Vec<Segment>, checks_sums: bool) -> Result<Self> {
-        let Segment { number, len } = segments[0];
-        let mut bytes = vec![0; len.min((SEGMENT_HEADER_BYTES + limits::NAME_BYTES) as u64) as usize];
-        files.read(number, 0, &mut bytes).map_err(|error| unreadable(&files.name_of(number), &error))?;
-        let header = LogHeader::decode(number, &bytes, checks_sums);
-        let header = header.map_err(|fault| damaged(&files.name_of(number), fault))?;
+        let header = read_header(&mut *files, segments[0], checks_sums)?;
         let mut log = Self::new(header, files, segments, DiskLimits::default());
         // Damage is left to the consumers that come to it, so that all before it can still be read.
         let _ = log.find_ends();
         Ok(log)
     }
 
+    /// Checks that the log would still open if the segment at `index` were its oldest.
+    pub(super) fn check_header(&mut self, index: usize) -> Result<()> {
+        let segment = self.segments.list()[index];
+        read_header(&mut *self.segments.files, segment, self.header.checks_sums).map(drop)
+    }
+
     fn find_ends(&mut self) -> Result<()> {
-        let Segment { number, len } = self.last_segment();
-        for subpartition in 0..self.ends.len() {
-            self.ends[subpartition] = self.segment_mark(number, subpartition)?;
-        }
+        // After a crash the newest segments may have no marks.
+        let marked = (0..self.segments.list().len()).rev().find_map(|index| {
+            let segment = self.segments.list()[index];
+            let marks =
+                (0..self.ends.len()).map(|subpartition| self.segment_mark(segment.number, subpartition));
+            Some((segment, marks.collect::<Result<_>>().ok()?))
+        });
+        let Some((Segment { number, len }, marks)) = marked else { return Ok(()) };
+        self.ends = marks;
         let mut offset = self.header.batches_offset();
         while offset < len {
             let batch = self.batch(number, offset)?;
@@ -110,16 +113,11 @@ impl Log {
         Ok(())
     }
 
-    pub(super) fn disk_bytes(&self) -> u64 {
-        self.disk_bytes
-    }
-
-    pub(super) fn segments(&self) -> &VecDeque<Segment> {
-        &self.segments
-    }
-
-    pub(super) fn last_segment(&self) -> Segment {
-        *self.segments.back().expect("a log has a segment")
+    /// Whether every subpartition has its end, and no segment is missing.
+    pub(super) fn is_complete(&self) -> bool {
+        let later_segments = self.segments.newest().number - self.segments.oldest().number;
+        later_segments < self.segments.list().len() as u64
+            && self.ends.iter().all(|end| end.ending == Some(tag::END))
     }
 
     /// The size past which a new segment starts.
@@ -132,84 +130,54 @@ impl Log {
         bytes.min(tidegate_shm::max_file_bytes() as u64 / 2)
     }
 
-    /// Starts a new segment if the last is full, and says where the next batch will lie.
-    pub(super) fn next_batch(&mut self) -> Result<Location> {
-        let last = self.last_segment();
-        if last.len >= self.segment_bytes() && last.len > self.header.batches_offset() {
+    /// Starts a new segment if the last is full, and says where a batch of up to `most_bytes` will lie.
+    /// `None` if it must wait for a sync.
+    pub(super) fn next_batch(&mut self, most_bytes: u64) -> Result<Option<Location>> {
+        self.segments.check()?;
+        let (last, front_bytes) = (self.segments.newest(), self.header.batches_offset());
+        if last.len >= self.segment_bytes() && last.len > front_bytes {
+            if self.segments.is_behind() || self.awaits_room(front_bytes) {
+                return Ok(None);
+            }
             self.start_segment(last.number + 1)?;
         }
-        while self.segments.len() > 1
-            && self.limits.keep_bytes.is_some_and(|bytes| self.disk_bytes - self.segments[0].len >= bytes)
-        {
-            self.free_oldest()?;
-        }
-        Ok(Location { segment: self.last_segment().number, offset: self.last_segment().len })
+        let Segment { number, len } = self.segments.newest();
+        Ok((!self.awaits_room(most_bytes)).then_some(Location { segment: number, offset: len }))
+    }
+
+    /// The quota, if `bytes` more would exceed it.
+    fn exceeded_quota(&self, bytes: u64) -> Option<u64> {
+        self.limits.max_bytes.filter(|quota| self.segments.disk_bytes() + bytes > *quota)
+    }
+
+    fn awaits_room(&self, bytes: u64) -> bool {
+        self.exceeded_quota(bytes).is_some() && self.segments.is_freeing()
     }
 
     fn start_segment(&mut self, number: u64) -> Result<()> {
         let bytes = self.header.encode_segment(number, &self.ends);
-        let len = self.write(Segment { number, len: 0 }, &mut [IoSlice::new(&bytes)])?;
-        self.segments.push_back(Segment { number, len });
-        Ok(())
+        self.write(Segment { number, len: 0 }, &mut [IoSlice::new(&bytes)])
     }
 
     /// Writes the batch that [`Log::next_batch`] has placed.
     pub(super) fn append(&mut self, parts: &mut [IoSlice<'_>], index: &[IndexEntry]) -> Result<()> {
-        let len = self.write(self.last_segment(), parts)?;
-        self.segments.back_mut().into_iter().for_each(|segment| segment.len += len);
+        self.write(self.segments.newest(), parts)?;
         index.iter().for_each(|entry| self.ends[entry.subpartition as usize] = entry.end);
         Ok(())
     }
 
-    fn write(&mut self, segment: Segment, parts: &mut [IoSlice<'_>]) -> Result<u64> {
-        let len = parts.iter().map(|part| part.len() as u64).sum();
-        if let Some(quota) = self.limits.max_bytes.filter(|quota| self.disk_bytes + len > *quota) {
+    fn write(&mut self, segment: Segment, parts: &mut [IoSlice<'_>]) -> Result<()> {
+        if let Some(quota) = self.exceeded_quota(parts.iter().map(|part| part.len() as u64).sum()) {
             let (name, advice) = (&self.header.name, "raise max_bytes, or free what is no longer needed");
             let message =
                 format!("partition \"{name}\" has reached its disk quota of {quota} bytes; {advice}");
             return Err(Error::new(ErrorKind::Limit, message));
         }
-        let outcome = self.files.append(segment.number, segment.len, parts);
-        outcome.map_err(|error| {
-            Error::os(format_args!("write {}", self.files.name_of(segment.number)), &error)
-        })?;
-        self.disk_bytes += len;
-        Ok(len)
+        self.segments.append(segment, parts)
     }
 
-    /// No more will be appended.
-    pub(super) fn finish(&mut self) -> SyncJob {
-        self.files.finish(self.segments.iter().map(|segment| segment.number).collect())
-    }
-
-    fn remove(&mut self, number: u64) -> Result<()> {
-        let outcome = self.files.remove(number);
-        outcome.map_err(|error| Error::os(format_args!("remove {}", self.files.name_of(number)), &error))
-    }
-
-    fn free_oldest(&mut self) -> Result<()> {
-        self.remove(self.segments[0].number)?;
-        self.disk_bytes -= self.segments.pop_front().map_or(0, |segment| segment.len);
-        Ok(())
-    }
-
-    /// Frees the segments that end before barrier `id` in every subpartition.
-    pub(super) fn free_before(&mut self, id: u64) -> Result<()> {
-        while let Some(&Segment { number, .. }) = self.segments.get(1) {
-            for subpartition in 0..self.ends.len() {
-                if self.segment_mark(number, subpartition)?.barrier >= Some(id) {
-                    return Ok(());
-                }
-            }
-            self.free_oldest()?;
-        }
-        Ok(())
-    }
-
-    /// The newest segment goes first, so that a crash cannot leave what looks like a finished partition.
-    pub(super) fn delete(&mut self) -> Result<()> {
-        (0..self.segments.len()).rev().try_for_each(|index| self.remove(self.segments[index].number))?;
-        self.files.remove_rest().map_err(|error| Error::os("remove a stored partition's lock file", &error))
+    fn name_of(&self, number: u64) -> String {
+        self.segments.files.name_of(number)
     }
 
     pub(super) fn damaged(
@@ -217,30 +185,29 @@ impl Log {
         Location { segment: number, offset }: Location,
         fault: impl Display,
     ) -> Error {
-        damaged(&self.files.name_of(number), format_args!("{fault}, near byte {offset}"))
+        damaged(&self.name_of(number), format_args!("{fault}, near byte {offset}"))
     }
 
     /// The error for a subpartition that has no more in the files, and no ending.
     pub(super) fn unfinished(&self) -> Error {
-        let last = self.files.name_of(self.last_segment().number);
+        let last = self.name_of(self.segments.newest().number);
         let causes = "its writer stopped first, or the file was shortened, or later ones are missing";
         Error::new(ErrorKind::InvalidState, format!("{last} ends before the partition does: {causes}"))
     }
 
     /// The size of segment `number`, which must not be before the oldest.
     pub(super) fn segment_len(&self, number: u64) -> Result<u64> {
-        let index = self.segments.binary_search_by_key(&number, |segment| segment.number);
-        let missing =
-            |_| Error::new(ErrorKind::InvalidState, format!("{} is missing", self.files.name_of(number)));
-        index.map(|index| self.segments[index].len).map_err(missing)
+        let index = self.segments.list().binary_search_by_key(&number, |segment| segment.number);
+        let missing = |_| Error::new(ErrorKind::InvalidState, format!("{} is missing", self.name_of(number)));
+        index.map(|index| self.segments.list()[index].len).map_err(missing)
     }
 
     /// Checks that segment `number` has the bytes of `range`, and returns its size.
     fn check_range(&self, number: u64, range: Range<u64>) -> Result<u64> {
         match self.segment_len(number)? {
             len if range.end <= len => Ok(len),
-            _ if number == self.last_segment().number => Err(self.unfinished()),
-            _ => Err(damaged(&self.files.name_of(number), SHORTENED)),
+            _ if number == self.segments.newest().number => Err(self.unfinished()),
+            _ => Err(damaged(&self.name_of(number), SHORTENED)),
         }
     }
 
@@ -251,9 +218,10 @@ impl Log {
         bytes: &mut [u8],
     ) -> Result<()> {
         self.check_range(number, offset..offset + bytes.len() as u64)?;
-        self.files
+        self.segments
+            .files
             .read(number, offset, bytes)
-            .map_err(|error| unreadable(&self.files.name_of(number), &error))
+            .map_err(|error| unreadable(&self.name_of(number), &error))
     }
 
     /// The `len` bytes at `at`. If they must be read, those up to `ahead` are read with them for later calls.
@@ -330,6 +298,13 @@ impl Log {
         }
         Ok(None)
     }
+}
+
+fn read_header(files: &mut dyn SegmentFiles, segment: Segment, checks_sums: bool) -> Result<LogHeader> {
+    let Segment { number, len } = segment;
+    let mut bytes = vec![0; len.min((SEGMENT_HEADER_BYTES + limits::NAME_BYTES) as u64) as usize];
+    files.read(number, 0, &mut bytes).map_err(|error| unreadable(&files.name_of(number), &error))?;
+    LogHeader::decode(number, &bytes, checks_sums).map_err(|fault| damaged(&files.name_of(number), fault))
 }
 
 /// Where entry `index` of the batch at `at` lies.

@@ -1,22 +1,23 @@
-//! A store's work, as turns that never wait: from the writer's rings into the log, and from the log into
+//! A store's work, as turns that wait for nobody: from the writer's rings into the log, and from the log into
 //! the consumers' rings. It reads no clock and starts no thread, so the simulation runs it too.
 
 use std::sync::Arc;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
 use tidegate_shm::Doorbell;
 
 use super::consumers::{AnswerSender, Consumers};
-use super::files::SyncJob;
 use super::format::CHUNK_BYTES;
+use super::freeing;
 use super::intake::{Intake, Taken};
 use super::log::Log;
 use super::replay::Sources;
+use super::segments::{Goal, SyncJob};
 use super::staging::{MIN_STAGING_BYTES, Staging};
 use crate::node::budget::{Charge, Use};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::message::Refusal;
-use crate::record::tag;
 use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
 use crate::{Escaped, TaskEventHandler};
 
@@ -36,6 +37,8 @@ struct Writing {
     staging: Staging,
     /// When the staged batch is due, if it holds anything.
     due: Option<Instant>,
+    /// The batch cannot be written until a sync has ended.
+    awaits_sync: bool,
     _charges: [Charge; 2],
 }
 
@@ -56,7 +59,8 @@ pub struct Pump {
     /// Until all is in the files. After a failure it stays, for the consumers.
     writing: Option<Writing>,
     failure: Option<Error>,
-    sync_job: Option<SyncJob>,
+    /// The callers that wait for the disk.
+    waiting: Vec<(Goal, Sender<Result<()>>)>,
     consumers: Consumers,
     is_complete: bool,
     is_stopped: bool,
@@ -81,19 +85,19 @@ impl Pump {
     ) -> Result<Self> {
         let is_new = writer.is_some();
         let Admission { entry, charge, writing } = Self::register(node, &log, writer).inspect_err(|_| {
-            is_new.then(|| log.delete());
+            is_new.then(|| log.segments.delete());
         })?;
         let (intake, writing) = writing.unzip();
         let mut pump = Self {
             node: node.clone(),
             consumers: Consumers::new(node.clone(), entry.subpartitions, answer),
-            is_complete: is_complete(&log),
+            is_complete: log.is_complete(),
             entry,
             log,
             intake,
             writing,
             failure: None,
-            sync_job: None,
+            waiting: Vec::new(),
             is_stopped: false,
             _charge: charge,
         };
@@ -129,7 +133,7 @@ impl Pump {
             let floating =
                 node.budget.charge(Use::PartitionFloating, |free| (copies * more_bytes).min(free / 2));
             let staging = Staging::new(count, MIN_STAGING_BYTES + floating.bytes() / copies);
-            let writing = Writing { staging, due: None, _charges: [minimum, floating] };
+            let writing = Writing { staging, due: None, awaits_sync: false, _charges: [minimum, floating] };
             Intake::new(partition, header.alignment).map(|intake| (intake, writing))
         };
         let writing = partition.map(write).transpose()?;
@@ -149,12 +153,12 @@ impl Pump {
 
     /// When a turn is due even if no doorbell rings.
     pub fn deadline(&self) -> Option<Instant> {
-        self.writing.as_ref()?.due
+        self.writing.as_ref().filter(|writing| !writing.awaits_sync)?.due
     }
 
-    /// Work for another thread, whose outcome is wanted as a [`StoreCommand::Synced`].
+    /// A sync for another thread to force. That then posts [`StoreCommand::SyncEnded`].
     pub fn take_sync_job(&mut self) -> Option<SyncJob> {
-        self.sync_job.take()
+        self.log.segments.take_sync_job()
     }
 
     /// The doorbell that the writer's flushes ring.
@@ -180,6 +184,7 @@ impl Pump {
             return false;
         }
         worked |= self.take_in(Some(now)) != Taken::All;
+        worked |= self.advance_disk();
         let (consumers, mut sources) = self.split(true);
         worked |= consumers.retry_full(&mut sources) | consumers.has_runnable();
         consumers.run(&mut sources, CONSUMERS_PER_TURN);
@@ -216,7 +221,8 @@ impl Pump {
         })
     }
 
-    /// Stages what the writer has flushed, and writes the batch if it is full or due. Without a time it is due.
+    /// Stages what the writer has flushed, and writes the batch if it is full or due. Without a time it is due,
+    /// and the call blocks while the disk is behind.
     fn take_in(&mut self, now: Option<Instant>) -> Taken {
         let taken = self.stage();
         let (Some(intake), Some(writing)) = (&self.intake, &mut self.writing) else { return taken };
@@ -226,18 +232,48 @@ impl Pump {
             if is_due || is_last || taken == Taken::Full {
                 // Those that keep up get the end of the batch from memory too.
                 self.pass_on_staged();
-                if let Err(error) = self.write_batch() {
-                    self.fail(error);
-                    return Taken::Some;
+                match self.write_batch(now.is_none()) {
+                    Ok(true) => {}
+                    // What the rings still hold is no work until the sync has ended.
+                    Ok(false) => return if taken == Taken::Full { Taken::All } else { taken },
+                    Err(error) => {
+                        self.fail(error);
+                        return Taken::Some;
+                    }
                 }
             }
         }
         if !is_last {
             return taken;
         }
-        (self.writing, self.is_complete) = (None, is_complete(&self.log));
-        self.sync_job = Some(self.log.finish());
+        (self.writing, self.is_complete) = (None, self.log.is_complete());
+        self.log.segments.finish();
         Taken::Some
+    }
+
+    /// Moves the syncing and the freeing on, and answers those who wait for either. False if nothing changed.
+    fn advance_disk(&mut self) -> bool {
+        let has_changed = self.log.segments.advance();
+        let outcome = self.log.segments.check();
+        let mut finished = None;
+        match &outcome {
+            Err(error) if self.intake.is_some() => self.fail(error.clone()),
+            Ok(()) if self.log.segments.is_settled() => finished = self.intake.take(),
+            _ => {}
+        }
+        if finished.is_some() || !self.waiting.is_empty() {
+            // Whoever is answered may look at the report next.
+            self.report();
+        }
+        if let Some(intake) = finished {
+            self.log.segments.files.stop_writing();
+            intake.conclude(Ok(()));
+        }
+        let is_over = |(goal, _): &mut (Goal, _)| outcome.is_err() || self.log.segments.has_reached(*goal);
+        for (_, reply) in self.waiting.extract_if(.., is_over) {
+            let _ = reply.send(outcome.clone());
+        }
+        has_changed
     }
 
     #[inline]
@@ -246,16 +282,25 @@ impl Pump {
         consumers.run(&mut sources, usize::MAX);
     }
 
-    fn write_batch(&mut self) -> Result<()> {
-        let Some(writing) = &mut self.writing else { return Ok(()) };
-        writing.due = None;
-        writing.staging.write_to(&mut self.log)
+    /// False if the batch must wait for a sync, and the call may not block.
+    fn write_batch(&mut self, may_block: bool) -> Result<bool> {
+        let Some(writing) = &mut self.writing else { return Ok(true) };
+        while !writing.staging.write_to(&mut self.log)? {
+            if !may_block {
+                writing.awaits_sync = true;
+                return Ok(false);
+            }
+            self.log.segments.await_sync();
+        }
+        (writing.due, writing.awaits_sync) = (None, false);
+        Ok(true)
     }
 
     /// Fails the writer. Consumers get what is staged, and then `error`.
     #[cold]
     fn fail(&mut self, error: Error) {
         log!(WARN, "partition \"{}\" is stored no further: {error}", Escaped(&self.entry.name));
+        self.log.segments.files.stop_writing();
         self.intake.take().into_iter().for_each(|intake| intake.conclude(Err(error.clone())));
         self.writing.iter_mut().for_each(|writing| writing.due = None);
         self.failure.get_or_insert(error);
@@ -279,9 +324,13 @@ impl Pump {
             }
             StoreCommand::Leave(ticket) => self.consumers.remove(ticket.serial),
             StoreCommand::FreeBefore(id, reply) => {
-                let outcome = self.free_before(id);
-                self.report();
-                let _ = reply.send(outcome);
+                let goal = self.free_before(id);
+                self.answer_at(goal, reply);
+            }
+            StoreCommand::Sync(reply) => {
+                self.write_out();
+                let goal = self.failure.clone().map_or_else(|| Ok(self.log.segments.sync()), Err);
+                self.answer_at(goal, reply);
             }
             StoreCommand::Fail(error) => {
                 self.write_out();
@@ -289,23 +338,13 @@ impl Pump {
                     self.fail(error);
                 }
             }
-            StoreCommand::Synced(outcome) => {
-                let explain =
-                    |error| Error::os(format_args!("make partition \"{}\" durable", self.entry.name), &error);
-                let outcome = outcome.map_err(explain);
-                // A writer that hears of the end may look at the report next.
-                let intake = self.intake.take();
-                self.report();
-                if let Some(intake) = intake {
-                    intake.conclude(outcome);
-                }
-            }
+            StoreCommand::SyncEnded => {}
             StoreCommand::Close { delete, reply } => {
                 if !delete {
                     self.write_out();
                 }
                 self.stop(Some(&Error::new(ErrorKind::Cancelled, "the stored partition was closed")));
-                let _ = reply.send(if delete { self.log.delete() } else { Ok(()) });
+                let _ = reply.send(if delete { self.log.segments.delete() } else { Ok(()) });
             }
             StoreCommand::Stop => {
                 self.write_out();
@@ -314,17 +353,23 @@ impl Pump {
         }
     }
 
-    fn free_before(&mut self, id: u64) -> Result<()> {
-        let has_barrier = |log: &Log| log.ends.iter().any(|end| end.barrier >= Some(id));
-        if !has_barrier(&self.log) {
+    fn answer_at(&mut self, goal: Result<Goal>, reply: Sender<Result<()>>) {
+        match goal {
+            Ok(goal) => self.waiting.push((goal, reply)),
+            Err(error) => {
+                self.report();
+                let _ = reply.send(Err(error));
+            }
+        }
+    }
+
+    fn free_before(&mut self, id: u64) -> Result<Goal> {
+        if !freeing::has_barrier(&self.log, id) {
             self.write_out();
         }
-        if !has_barrier(&self.log) {
-            let message =
-                format!("partition \"{}\" has not come to the barrier of checkpoint {id}", self.entry.name);
-            return Err(Error::new(ErrorKind::NoSuchPosition, message));
-        }
-        self.log.free_before(id)
+        self.log.segments.check()?;
+        let oldest_needed = freeing::oldest_needed(&mut self.log, id)?;
+        Ok(self.log.segments.free_below(oldest_needed))
     }
 
     /// Leaves the registry, and fails the writer and the consumers with `cause`. Without one the node is
@@ -353,8 +398,8 @@ impl Pump {
         let report = StoreReport {
             file_read_bytes: served.from_files,
             memory_read_bytes: served.from_memory,
-            disk_bytes: self.log.disk_bytes(),
-            files: self.log.segments().len(),
+            disk_bytes: self.log.segments.disk_bytes(),
+            files: self.log.segments.list().len(),
             consumers: self.consumers.len(),
             is_writing: self.intake.is_some(),
             is_complete: self.is_complete,
@@ -374,8 +419,4 @@ fn copies(compression: Compression) -> usize {
 
 fn writing_bytes(subpartitions: usize, compression: Compression) -> usize {
     copies(compression) * MIN_STAGING_BYTES + subpartitions * WRITING_ACCOUNT_BYTES
-}
-
-fn is_complete(log: &Log) -> bool {
-    log.ends.iter().all(|end| end.ending == Some(tag::END))
 }

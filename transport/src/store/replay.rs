@@ -163,11 +163,11 @@ impl Replay {
                 let Mark { records, events, ending, .. } = self.at;
                 match seek::compare(&self.at, goal) {
                     Ordering::Equal => {
-                        return Ok(Pause::AtStart(ExactPosition {
-                            log: sources.log.header.id,
-                            records,
-                            events,
-                        }));
+                        let log = match goal {
+                            PositionKind::Exact(exact) => exact.log,
+                            _ => seek::position_id(&sources.log.header, subpartition),
+                        };
+                        return Ok(Pause::AtStart(ExactPosition { log, records, events }));
                     }
                     Ordering::Less if ending.is_none() => {}
                     _ => return Err(seek::missed(goal, &self.at)),
@@ -234,10 +234,14 @@ impl Replay {
             Found::End => return Err(log.unfinished()),
             Found::Nothing | Found::Freed if self.file.mark.offset <= at.offset => return Ok(None),
             Found::Nothing => {}
-            Found::Freed => match goal {
-                Some(goal) => seek::check_kept(&self.file.mark, goal)?,
-                None => return Err(seek::gone(PositionKind::AfterRecords(at.records), &self.file.mark)),
-            },
+            Found::Freed => {
+                let (oldest, id) =
+                    (&self.file.mark, seek::position_id(&log.header, self.request.subpartition));
+                match goal {
+                    Some(goal) => seek::check_kept(oldest, goal, id)?,
+                    None => return Err(seek::gone(PositionKind::AfterRecords(at.records), oldest, id)),
+                }
+            }
         }
         self.at = self.file.mark;
         Ok(None)

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::cursor::FileCursor;
+use super::format::LogHeader;
 use super::log::Log;
 use super::mark::Mark;
 use crate::channel::{ExactPosition, PositionKind};
@@ -32,40 +33,56 @@ pub(super) fn may_skip_to(mark: &Mark, goal: PositionKind) -> bool {
     goal != PositionKind::Oldest && compare(mark, goal).is_lt()
 }
 
+/// Stands for one subpartition of one log in the positions that consumers are given.
+pub(super) fn position_id(log: &LogHeader, subpartition: usize) -> u64 {
+    log.id.wrapping_add(subpartition as u64 + 1)
+}
+
 /// A cursor at the start of the last segment that begins before `goal`, or else of the oldest.
 pub(super) fn start_for(log: &mut Log, subpartition: usize, goal: PositionKind) -> Result<FileCursor> {
-    if matches!(goal, PositionKind::Exact(exact) if exact.log != log.header.id) {
-        return Err(no_such_position(
-            goal,
-            "it belongs to another partition, or an earlier one of this name",
-        ));
+    let id = position_id(&log.header, subpartition);
+    // The positions that were saved with version 0.1.0 hold the log's own id.
+    if matches!(goal, PositionKind::Exact(exact) if exact.log != id && exact.log != log.header.id) {
+        let cause = "it belongs to another partition or subpartition, or an earlier one of this name";
+        return Err(no_such_position(goal, cause));
     }
-    let mut later = 1..if goal.is_beginning() { 1 } else { log.segments().len() };
+    let mut later = 1..if goal.is_beginning() { 1 } else { log.segments.list().len() };
     while !later.is_empty() {
         let middle = later.start.midpoint(later.end);
         // A damaged segment does not keep a consumer from those before it.
-        match log.segment_mark(log.segments()[middle].number, subpartition) {
+        match log.segment_mark(log.segments.list()[middle].number, subpartition) {
             Ok(mark) if may_skip_to(&mark, goal) => later.start = middle + 1,
             _ => later.end = middle,
         }
     }
-    let cursor = FileCursor::at_segment(log, log.segments()[later.start - 1].number, subpartition)?;
-    check_kept(&cursor.mark, goal).map(|()| cursor)
+    let cursor = FileCursor::at_segment(log, log.segments.list()[later.start - 1].number, subpartition)?;
+    check_kept(&cursor.mark, goal, id).map(|()| cursor)
 }
 
-/// Checks that `goal` is not before `oldest`, the mark at which the kept segments begin.
-pub(super) fn check_kept(oldest: &Mark, goal: PositionKind) -> Result<()> {
-    match compare(oldest, goal) {
+/// Whether all that follows `goal` is kept, when the kept segments begin at `oldest`.
+fn is_kept(oldest: &Mark, goal: PositionKind) -> bool {
+    match (compare(oldest, goal), goal) {
+        (Ordering::Greater, _) => false,
         // The barrier itself has been freed, and with it whatever followed it in its segment.
-        Ordering::Equal if matches!(goal, PositionKind::AfterBarrier(_)) => Err(gone(goal, oldest)),
-        Ordering::Greater => Err(gone(goal, oldest)),
-        _ => Ok(()),
+        (Ordering::Equal, PositionKind::AfterBarrier(_)) => false,
+        // A mark does not say which of the freed events came after the last freed record.
+        (Ordering::Equal, PositionKind::AfterRecords(_)) => oldest.events == 0,
+        _ => true,
     }
 }
 
-pub(super) fn gone(goal: PositionKind, oldest: &Mark) -> Error {
-    let oldest = PositionKind::AfterRecords(oldest.records.saturating_add((oldest.remaining > 0).into()));
-    no_such_position(goal, &format!("it is gone, and the oldest one kept is {}", oldest.position()))
+/// `id` is the subpartition's [`position_id`].
+pub(super) fn check_kept(oldest: &Mark, goal: PositionKind, id: u64) -> Result<()> {
+    if is_kept(oldest, goal) { Ok(()) } else { Err(gone(goal, oldest, id)) }
+}
+
+/// The error for a position that has been freed. It names the first one that can still be opened.
+pub(super) fn gone(goal: PositionKind, oldest: &Mark, id: u64) -> Error {
+    let Mark { records, events, remaining, .. } = *oldest;
+    let first = Some(PositionKind::AfterRecords(records.saturating_add((remaining > 0).into())))
+        .filter(|counted| is_kept(oldest, *counted))
+        .unwrap_or(PositionKind::Exact(ExactPosition { log: id, records, events }));
+    no_such_position(goal, &format!("it is gone, and the oldest one kept is {}", first.position()))
 }
 
 /// The error for a search that has come to `mark`, which is past `goal` or at the subpartition's ending.

@@ -145,11 +145,12 @@ impl Staging {
         }
     }
 
-    /// Appends what is gathered to `log` as one batch. After an error it is all still here.
-    pub(super) fn write_to(&mut self, log: &mut Log) -> Result<()> {
-        let at = log.next_batch()?;
-        self.touched.sort_unstable();
+    /// Appends what is gathered to `log` as one batch. False if that must wait for a sync. Then, and after
+    /// an error, it is all still here.
+    pub(super) fn write_to(&mut self, log: &mut Log) -> Result<bool> {
         let mut len = BATCH_HEADER_BYTES + self.touched.len() * ENTRY_BYTES;
+        let Some(at) = log.next_batch((len + self.bytes.len()) as u64)? else { return Ok(false) };
+        self.touched.sort_unstable();
         let (mut index, mut parts, mut packed) =
             (Vec::with_capacity(self.touched.len()), Vec::new(), Vec::new());
         for place in 0..self.touched.len() {
@@ -174,7 +175,7 @@ impl Staging {
         self.bytes.clear();
         self.chunks.clear();
         self.batch += 1;
-        Ok(())
+        Ok(true)
     }
 
     /// Gives each chunk of a run its header, adds it to `parts`, and returns the run's length.

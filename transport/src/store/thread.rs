@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::task::Wake;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -12,10 +12,11 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tidegate_shm::{Doorbell, Origin};
 
-use super::files::DiskFiles;
+use super::disk::DiskFiles;
 use super::format::LogHeader;
 use super::log::{DiskLimits, Log};
 use super::pump::Pump;
+use super::segments::SyncJob;
 use crate::node::state::random;
 use crate::node::stored::{StoreCommand, StoreEntry};
 use crate::node::thread::{is_own, spawn};
@@ -103,9 +104,14 @@ impl RunningStore {
         }
     }
 
-    /// Frees the segments that end before the barrier of checkpoint `id`.
+    /// Makes the barrier of checkpoint `id` durable, and then frees the segments that end before it.
     pub fn free_before(&self, id: u64) -> Result<()> {
         self.ask(|reply| StoreCommand::FreeBefore(id, reply))
+    }
+
+    /// Makes all that the writer has flushed durable.
+    pub fn sync(&self) -> Result<()> {
+        self.ask(StoreCommand::Sync)
     }
 
     /// Stops serving it, and with `delete` removes its files.
@@ -150,15 +156,24 @@ impl RunningStore {
         let _ = syncing.map(JoinHandle::join);
     }
 
+    /// Runs `job` on a thread of its own, or here if the host allows no more threads.
+    fn start_sync(&self, job: SyncJob) -> Option<JoinHandle<()>> {
+        let (entry, shared) = (self.entry.clone(), job.clone());
+        let sync = move || {
+            LazyLock::force(&shared);
+            entry.post(StoreCommand::SyncEnded);
+        };
+        spawn("tidegate-sync".into(), sync).inspect_err(|_| _ = LazyLock::force(&job)).ok()
+    }
+
     /// Takes turns until there is no work, and then sleeps. False once the store has stopped.
     fn work_and_sleep(&self, syncing: &mut Option<JoinHandle<()>>) -> bool {
         let mut guard = lock(&self.pump);
         let Some(pump) = guard.as_mut() else { return false };
         if let Some(job) = pump.take_sync_job() {
-            let entry = self.entry.clone();
-            let sync = move || _ = entry.post(StoreCommand::Synced(job()));
-            let thread = spawn("tidegate-sync".into(), sync);
-            *syncing = thread.map_err(|error| self.entry.post(StoreCommand::Synced(Err(error)))).ok();
+            // The sync before this one has ended, so its thread is about to.
+            let _ = syncing.take().map(JoinHandle::join);
+            *syncing = self.start_sync(job);
         }
         if pump.turn(Instant::now()) || pump.is_stopped() {
             return !pump.is_stopped();

@@ -9,7 +9,8 @@ use tidegate_transport::{Compression, ErrorKind, Position};
 
 use super::Choices;
 use crate::parts::SMALL;
-use crate::stored::rig::{MemoryFiles, NAME, Rig, Segments};
+use crate::stored::disk::{MemoryFiles, Segments};
+use crate::stored::rig::{NAME, Rig};
 use crate::stored::script::Script;
 
 const BUDGET_BYTES: usize = 64 << 20;

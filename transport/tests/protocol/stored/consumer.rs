@@ -15,7 +15,7 @@ pub struct Consumer {
     subpartition: usize,
     start: Position,
     /// The index of the next item, once the channel is open.
-    next: Option<usize>,
+    pub next: Option<usize>,
     parts: Vec<u8>,
     pub outcome: Option<Result<(), String>>,
 }
@@ -44,7 +44,13 @@ impl Consumer {
         match self.start.to_string().as_str() {
             "start" => assert_eq!(first, 0),
             "oldest" => {}
-            text if text.starts_with("record:") => assert_eq!(at.records(), self.start.records()),
+            text if text.starts_with("record:") => {
+                assert_eq!(at.records(), self.start.records());
+                assert!(
+                    matches!(items[..first].last(), None | Some(Item::Record(_))),
+                    "an event is left out"
+                );
+            }
             text if text.starts_with("barrier:") => {
                 assert_eq!(items[first - 1], Item::barrier(text[8..].parse().unwrap()))
             }

@@ -1,7 +1,10 @@
 //! A seeded simulation of a stored partition. A seed chooses the records, the limits and the faults, and
-//! then each step: who runs, where consumers start, when they stall or leave, and what is freed.
+//! then each step: who runs, where consumers start, when they stall or leave, what is freed, and when
+//! the power is cut.
 
 mod consumer;
+pub mod disk;
+mod power;
 pub mod rig;
 pub mod script;
 
@@ -15,7 +18,8 @@ use tidegate_transport::{Compression, ErrorKind, Position};
 
 use crate::seeds::{self, one_in};
 use consumer::Consumer;
-use rig::{MemoryFiles, NAME, Rig, Segments};
+use disk::{MemoryFiles, Segments};
+use rig::{NAME, Rig};
 use script::Script;
 
 /// How often each outcome came about, so that a run that no longer reaches one fails.
@@ -23,6 +27,9 @@ type Seen = BTreeMap<&'static str, usize>;
 
 /// What may end a consumer early in one run, by the words of its error.
 type Excuses = Vec<&'static str>;
+
+/// What a consumer is told of files that are not as their writer would have left them.
+const DAMAGE: [&str; 3] = ["its writer stopped first", "is damaged", "is missing"];
 
 fn draw_start(rng: &mut Rng, script: &Script, subpartition: usize, saved: &[(usize, Position)]) -> Position {
     let records =
@@ -37,17 +44,27 @@ fn draw_start(rng: &mut Rng, script: &Script, subpartition: usize, saved: &[(usi
     }
 }
 
-/// Reads every consumer to its end, and checks how each ended.
-fn drain(rig: &mut Rig, mut consumers: Vec<Consumer>, script: &Script, excuses: &Excuses, seen: &mut Seen) {
+/// Reads every consumer to its end, and checks how each ended. Returns how far each has come.
+fn drain(
+    rig: &mut Rig,
+    mut consumers: Vec<Consumer>,
+    script: &Script,
+    excuses: &Excuses,
+    seen: &mut Seen,
+) -> Vec<Option<usize>> {
+    let mut reached = Vec::new();
     while !consumers.is_empty() {
         let mut moved =
             consumers.iter_mut().filter_map(|each| each.read(script, 1000).then_some(())).count() > 0;
         // A gate lets go of a channel that has ended, as this does.
-        for outcome in consumers.extract_if(.., |each| each.outcome.is_some()).flat_map(|each| each.outcome) {
+        for ended in consumers.extract_if(.., |each| each.outcome.is_some()) {
+            reached.push(ended.next);
             let excuse = |error: String| {
                 excuses.iter().find(|words| error.contains(**words)).unwrap_or_else(|| panic!("{error}"))
             };
-            *seen.entry(outcome.err().map_or("finished", |error| excuse(error))).or_default() += 1;
+            *seen
+                .entry(ended.outcome.unwrap().err().map_or("finished", |error| excuse(error)))
+                .or_default() += 1;
             moved = true;
         }
         assert!(rig.settle() || moved, "a consumer waits for ever");
@@ -56,6 +73,7 @@ fn drain(rig: &mut Rig, mut consumers: Vec<Consumer>, script: &Script, excuses: 
     let report = rig.pump.entry().report();
     *seen.entry("bytes from files").or_default() += report.file_read_bytes as usize;
     *seen.entry("bytes from memory").or_default() += report.memory_read_bytes as usize;
+    reached
 }
 
 /// Writes a script beside consumers. Returns what the disk then holds, and the positions that were saved.
@@ -95,10 +113,14 @@ fn write(
         compression,
         checks_sums: true,
     };
-    let (files, frees) = (MemoryFiles::default(), one_in(rng, 4));
+    let (files, frees) = (MemoryFiles::default(), one_in(rng, 3));
     let (mut rig, mut writer, partition) = Rig::writing(budget_bytes, header, pool, &files, limits);
     let room_bytes = one_in(rng, 6).then(|| seeds::size(rng, 21));
-    files.0.lock().unwrap().room_bytes = room_bytes;
+    let (disk, good_syncs) = (|| files.0.lock().unwrap(), one_in(rng, 8).then(|| seeds::size(rng, 5)));
+    disk().room_bytes = room_bytes;
+    disk().good_syncs = good_syncs;
+    disk().power = Some(rng.fork());
+    excuses.extend(good_syncs.map(|_| "Input/output error"));
     excuses.extend((frees || limits.keep_bytes.is_some()).then_some("the oldest one kept is"));
     excuses.extend(
         limits.max_bytes.map(|_| "disk quota").into_iter().chain(room_bytes.map(|_| "No space left")),
@@ -106,10 +128,12 @@ fn write(
     excuses.extend((budget_bytes < 64 << 20).then_some("memory_budget_bytes"));
 
     let (mut consumers, mut saved) = (Vec::<Consumer>::new(), Vec::new());
+    // The answer to a sync that is under way, and how many items it covers.
+    let mut syncing = None;
     let laziness = [1, 1, 4, 30].map(|odds| rng.usize(1..=odds));
     while !script.is_written() && partition.check_running().is_ok() {
         let (subpartition, chosen) = (rng.usize(..subpartitions), rng.usize(..consumers.len().max(1)));
-        match rng.usize(..16) {
+        match rng.usize(..18) {
             0..=3 if !script.step(&mut writer, alignment) => {
                 // The writer waits for the store alone, whatever the consumers do.
                 rig.settle();
@@ -135,27 +159,57 @@ fn write(
             14 if !consumers.is_empty() && one_in(rng, 8) => {
                 saved.extend(consumers.swap_remove(chosen).position())
             }
-            15 if frees && one_in(rng, 8) => {
-                rig.pump
-                    .entry()
-                    .post(StoreCommand::FreeBefore(rng.u64(..=script.barriers), mpsc::channel().0));
+            15 if frees && one_in(rng, 4) => {
+                let id = rng.u64(1..=script.barriers.max(1));
+                disk().promises.checkpoints.insert(id);
+                rig.pump.entry().post(StoreCommand::FreeBefore(id, mpsc::channel().0));
+            }
+            16 if one_in(rng, laziness[3]) => _ = rig.step_disk(),
+            17 if syncing.is_none() && one_in(rng, 8) => {
+                (0..subpartitions).for_each(|each| writer.flush(each));
+                let (reply, answer) = mpsc::channel();
+                rig.pump.entry().post(StoreCommand::Sync(reply));
+                syncing = Some((answer, script.written_items.clone()));
             }
             _ => {}
         }
+        if let Some(Ok(outcome)) = syncing.as_ref().map(|(answer, _)| answer.try_recv())
+            && let (Some((_, items)), Ok(())) = (syncing.take(), outcome)
+        {
+            disk().promises.durable_items = items;
+            disk().pass_moment();
+        }
     }
     drain(&mut rig, consumers, &script, excuses, seen);
+    assert!(syncing.is_none_or(|(answer, _)| answer.try_recv().is_ok()), "a sync is never answered");
     match partition.check_running() {
-        Ok(()) => assert!(partition.subpartitions.iter().all(|status| status.ending.is_finished())),
+        Ok(()) => {
+            assert!(partition.subpartitions.iter().all(|status| status.ending.is_finished()));
+            disk().promises.durable_items = script.items.iter().map(Vec::len).collect();
+        }
         Err(error) => {
             assert!(matches!(error.kind(), ErrorKind::Limit | ErrorKind::Os), "{error}");
             excuses.push("its writer stopped first");
         }
     }
-    let segments = files.0.lock().unwrap().segments.clone();
+    let segments = disk().segments.clone();
     assert!(segments.values().map(Vec::len).sum::<usize>() as u64 <= limits.max_bytes.unwrap_or(u64::MAX));
+    if let (Some(keep_bytes), Some(kept_bytes), false) = (limits.keep_bytes, disk().least_kept_bytes, frees) {
+        assert!(kept_bytes as u64 >= keep_bytes, "only {kept_bytes} bytes were durable");
+    }
+    let earlier = disk().wreck.take();
+    let last = disk().cut_power(rng);
+    for wreck in earlier.into_iter().chain([last]) {
+        power::check(rng, wreck, &script, limits.keep_bytes.is_some(), seen);
+    }
 
     let node = rig.node.clone();
     assert_eq!(rig.pump.entry().report().consumers, 0);
+    let (reply, answer) = mpsc::channel();
+    rig.pump.entry().post(StoreCommand::Close { delete: true, reply });
+    rig.step_store();
+    answer.try_recv().unwrap().unwrap();
+    assert!(disk().cut_power(rng).segments.is_empty(), "a deleted segment is back");
     drop(rig);
     assert_eq!(node.report().used_bytes, 0);
     (script, segments, saved)
@@ -181,7 +235,7 @@ fn run(mut rng: Rng, seen: &mut Seen) {
     let is_damaged = rng.bool();
     if is_damaged {
         damage(rng, &mut segments);
-        excuses.extend(["its writer stopped first", "is damaged", "is missing"]);
+        excuses.extend(DAMAGE);
     }
     let mut rig = match Rig::serving(budget_bytes, segments, true) {
         Ok(rig) => rig,
@@ -207,6 +261,10 @@ fn every_consumer_gets_exactly_the_rest_from_its_start_or_the_cause() {
             "No space left",
             "its writer stopped first",
             "is damaged",
+            "Input/output error",
+            "a restart after a power cut",
+            "a synced log after a power cut",
+            "a finished log after a power cut",
             "bytes from files",
             "bytes from memory",
         ];

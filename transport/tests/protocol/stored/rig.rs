@@ -1,77 +1,23 @@
 //! A real store and its node's state machine, on files in memory and a virtual clock.
 
-use std::collections::BTreeMap;
-use std::io::{self, IoSlice};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, PoolConfig, Writer};
 use tidegate_transport::proto::control::{Control, Input};
 use tidegate_transport::store::{
-    DiskLimits, Log, LogHeader, Pump, Segment, SegmentFiles, StoreCommand, SyncJob, WriterSide,
+    DiskLimits, Log, LogHeader, Pump, Segment, StoreCommand, SyncJob, WriterSide,
 };
 use tidegate_transport::{Address, ChannelReader, ChannelSpec, Config, NodeState, Position, PublishOptions};
 use tidegate_transport::{PublishedPartition, Result, RetryPolicy};
 
+use super::disk::{MemoryFiles, Segments};
+
 pub const NAME: &str = "stored";
-
-pub type Segments = BTreeMap<u64, Vec<u8>>;
-
-#[derive(Default)]
-pub struct Disk {
-    pub segments: Segments,
-    /// It takes this many more bytes, and then writes fail. What it holds then is what a kill would leave.
-    pub room_bytes: Option<usize>,
-}
-
-#[derive(Clone, Default)]
-pub struct MemoryFiles(pub Arc<Mutex<Disk>>);
-
-impl SegmentFiles for MemoryFiles {
-    fn name_of(&self, number: u64) -> String {
-        format!("segment {number}")
-    }
-
-    fn append(&mut self, number: u64, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()> {
-        let Disk { segments, room_bytes } = &mut *self.0.lock().unwrap();
-        let segment = segments.entry(number).or_default();
-        assert_eq!(segment.len() as u64, offset);
-        for part in parts {
-            let len = part.len().min(room_bytes.unwrap_or(usize::MAX));
-            segment.extend_from_slice(&part[..len]);
-            *room_bytes = room_bytes.map(|room| room - len);
-            if len < part.len() {
-                return Err(io::Error::from_raw_os_error(libc::ENOSPC));
-            }
-        }
-        Ok(())
-    }
-
-    fn read(&mut self, number: u64, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let disk = self.0.lock().unwrap();
-        let segment = disk.segments.get(&number).ok_or(io::ErrorKind::NotFound)?;
-        let range = offset as usize..offset as usize + bytes.len();
-        bytes.copy_from_slice(segment.get(range).ok_or(io::ErrorKind::UnexpectedEof)?);
-        Ok(())
-    }
-
-    fn remove(&mut self, number: u64) -> io::Result<()> {
-        self.0.lock().unwrap().segments.remove(&number);
-        Ok(())
-    }
-
-    fn remove_rest(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-
-    fn finish(&mut self, _: Vec<u64>) -> SyncJob {
-        Box::new(|| Ok(()))
-    }
-}
 
 #[derive(Default)]
 struct Flag(AtomicBool);
@@ -91,6 +37,7 @@ pub struct Rig {
     inputs: Receiver<Input>,
     /// The store takes a turn only if it was rung, so a lost wake-up leaves a consumer short.
     is_awake: Arc<Flag>,
+    syncing: Option<SyncJob>,
 }
 
 impl Rig {
@@ -99,7 +46,7 @@ impl Rig {
         let answers = post.clone();
         let pump = Pump::new(&node, log, writer, Box::new(move |input| _ = answers.send(input)))?;
         let (control, is_awake) = (Control::new(node.clone()), Arc::new(Flag(true.into())));
-        Ok(Self { node, pump, now: Instant::now(), control, post, inputs, is_awake })
+        Ok(Self { node, pump, now: Instant::now(), control, post, inputs, is_awake, syncing: None })
     }
 
     fn node(budget_bytes: usize) -> Arc<NodeState> {
@@ -125,7 +72,8 @@ impl Rig {
     pub fn serving(budget_bytes: usize, segments: Segments, checks_sums: bool) -> Result<Self> {
         let list =
             segments.iter().map(|(&number, bytes)| Segment { number, len: bytes.len() as u64 }).collect();
-        let files = MemoryFiles(Arc::new(Mutex::new(Disk { segments, room_bytes: None })));
+        let files = MemoryFiles::default();
+        files.0.lock().unwrap().segments = segments;
         Self::new(Self::node(budget_bytes), Log::open(Box::new(files), list, checks_sums)?, None)
     }
 
@@ -156,9 +104,7 @@ impl Rig {
         if !(self.is_awake.0.load(Relaxed) || is_due) {
             return false;
         }
-        if let Some(job) = self.pump.take_sync_job() {
-            self.pump.entry().post(StoreCommand::Synced(job()));
-        }
+        self.syncing = self.pump.take_sync_job().or(self.syncing.take());
         self.is_awake.0.store(false, Relaxed);
         let waker = Waker::from(self.is_awake.clone());
         let worked = self.pump.turn(self.now) || {
@@ -170,8 +116,18 @@ impl Rig {
         true
     }
 
-    /// Runs the state machine and the store until both rest. False if they did nothing.
+    /// Runs the sync that the store has handed out. False if there is none.
+    pub fn step_disk(&mut self) -> bool {
+        let Some(job) = self.syncing.take() else { return false };
+        LazyLock::force(&job);
+        self.pump.entry().post(StoreCommand::SyncEnded);
+        true
+    }
+
+    /// Runs the state machine, the store and the disk until all rest. False if they did nothing. The disk
+    /// moves only when the others cannot, so the store runs as far ahead of it as it may.
     pub fn settle(&mut self) -> bool {
-        std::iter::from_fn(|| (self.step_control() | self.step_store()).then_some(())).count() > 0
+        let step = || (self.step_control() | self.step_store() || self.step_disk()).then_some(());
+        std::iter::from_fn(step).count() > 0
     }
 }

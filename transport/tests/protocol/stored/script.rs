@@ -36,14 +36,20 @@ pub struct Script {
     /// For each subpartition, up to and including its end.
     pub items: Vec<Vec<Item>>,
     pub barriers: u64,
+    /// For each subpartition, how many of its items have been written whole.
+    pub written_items: Vec<usize>,
     writes: VecDeque<Write>,
 }
 
 impl Script {
     /// About `count` records and events, the records of up to `size_bits` bits.
     pub fn new(rng: &mut Rng, subpartitions: usize, alignment: usize, count: usize, size_bits: u32) -> Self {
-        let mut script =
-            Self { items: vec![Vec::new(); subpartitions], barriers: 0, writes: VecDeque::new() };
+        let mut script = Self {
+            items: vec![Vec::new(); subpartitions],
+            barriers: 0,
+            written_items: vec![0; subpartitions],
+            writes: VecDeque::new(),
+        };
         for _ in 0..count {
             let (subpartition, bits) = (rng.usize(..subpartitions), rng.u32(..=size_bits));
             let mut payload = vec![rng.u8(..); rng.usize(..1 << bits)];
@@ -116,7 +122,10 @@ impl Script {
             }
         };
         if is_done == Ok(true) {
-            self.writes.pop_front();
+            let Write { subpartition, item, .. } = self.writes.pop_front().unwrap();
+            let written = &mut self.written_items[subpartition];
+            // Neither an abandoned record nor the event that abandons it is an item.
+            *written += usize::from(self.items[subpartition].get(*written) == Some(&item));
         }
         is_done.is_ok()
     }

@@ -1,0 +1,142 @@
+//! Stored partitions on a disk that takes writes and then fails to keep them.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use nix::libc;
+use tempfile::tempdir;
+use tidegate::{Barrier, ErrorKind, Event, Node, Partition, Result, Store};
+
+use crate::common::Via;
+use crate::support::assert_error;
+use crate::support::process::{become_user, can_run_as_root, isolated, role, run};
+use crate::support::seccomp::forbid;
+use crate::support::stream::Stream;
+
+fn open(node: &Node, store: Store) -> Result<Partition> {
+    node.partition("p").store(store.segment_bytes(200_000)).open()
+}
+
+/// Writes about a megabyte and a barrier, twice.
+fn write(partition: &mut Partition) -> Result<()> {
+    (1..=2).try_for_each(|id| {
+        Stream::new(1, 20_000).write(partition, 0, 100)?;
+        partition.emit(&Event::Barrier(Barrier::new(id, 0)))
+    })
+}
+
+fn first_segment(folder: &Path) -> Option<PathBuf> {
+    let mut paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    paths.find(|path| path.to_str().unwrap().ends_with("-0000000000.segment"))
+}
+
+/// From now on, on this thread and those that it starts.
+fn fail_every_sync() {
+    [libc::SYS_fsync, libc::SYS_fdatasync].into_iter().for_each(|syscall| forbid(syscall, libc::EIO));
+}
+
+#[test]
+fn a_writer_frees_nothing_and_does_not_finish_while_no_sync_succeeds() {
+    isolated(&[], [Via::Thread], |_| {
+        fail_every_sync();
+        for keep_bytes in [u64::MAX, 300_000] {
+            let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+            let mut partition = open(&node, Store::new(folder.path()).keep_bytes(keep_bytes)).unwrap();
+            let written = write(&mut partition);
+            let freed = node.stored("p").unwrap().free_before_checkpoint(2);
+            assert!(first_segment(folder.path()).is_some());
+            let synced = node.stored("p").unwrap().sync();
+            for outcome in [freed, synced, written.and_then(|()| partition.finish().wait())] {
+                assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+            }
+        }
+    });
+}
+
+#[test]
+fn a_folder_is_synced_when_it_is_freed_deleted_or_replaced() {
+    isolated(&[], [Via::Thread], |_| {
+        let [served, replaced] = [(); 2].map(|()| {
+            let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+            let mut partition = open(&node, Store::new(folder.path())).unwrap();
+            write(&mut partition).and_then(|()| partition.finish().wait()).unwrap();
+            folder
+        });
+        fail_every_sync();
+        let node = Node::builder().start().unwrap();
+        let replacing = open(&node, Store::new(replaced.path()).replace(true)).map(drop);
+        assert_error(&replacing.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+
+        // Nothing in the files says whether their writer lived to sync them.
+        let stored = node.serve(served.path()).unwrap().remove(0);
+        let freed = stored.free_before_checkpoint(2);
+        assert!(first_segment(served.path()).is_some());
+        for outcome in [freed, stored.delete()] {
+            assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+        }
+    });
+}
+
+#[test]
+fn the_name_of_a_folder_that_was_there_already_is_synced_even_if_its_parent_cannot_be_read() {
+    isolated(&[], [Via::Thread], |_| {
+        if nix::unistd::geteuid().is_root() {
+            become_user(60_301);
+        }
+        let parent = tempdir().unwrap();
+        let store = |name| {
+            let (node, folder) = (Node::builder().start().unwrap(), parent.path().join(name));
+            fs::create_dir(&folder).unwrap();
+            open(&node, Store::new(folder)).unwrap().finish().wait()
+        };
+        fs::set_permissions(&parent, Permissions::from_mode(0o300)).unwrap();
+        let synced = store("one");
+        forbid(libc::SYS_syncfs, libc::EIO);
+        let unsynced = store("other");
+        fs::set_permissions(&parent, Permissions::from_mode(0o700)).unwrap();
+        synced.unwrap();
+        assert_error(&unsynced.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+    });
+}
+
+/// The kernel reports a failed write-back to the descriptors that were open when it failed, and to
+/// later ones only until one has been told.
+#[test]
+fn a_failed_write_back_is_reported_though_another_descriptor_saw_it_first() {
+    const OWN_MOUNTS: &[&str] = &["unshare", "-m"];
+    let needs = "test -w /dev/loop-control && command -v mkfs.ext4";
+    if role().is_none() && !can_run_as_root(&[OWN_MOUNTS, &["sh", "-c", needs]].concat()) {
+        return;
+    }
+    isolated(OWN_MOUNTS, [Via::Thread], |_| {
+        let folders = [(); 2].map(|()| tempdir().unwrap());
+        let [backing, disk] = folders.each_ref().map(|folder| folder.path().to_str().unwrap());
+        run(&format!("mount -t tmpfs -o size=16m tmpfs {backing}"));
+        run(&format!("mkfs.ext4 -q -b 4096 -N 64 -E nodiscard,lazy_journal_init=0 {backing}/image 32m"));
+        // Only the blocks of file data are left without room behind them.
+        run(&format!("fallocate -l 6m {backing}/image"));
+        run(&format!("mount -o loop {backing}/image {disk}"));
+        fs::write(format!("{disk}/spacer"), vec![1; 4 << 20]).unwrap();
+        run(&format!("sync -f {disk}"));
+        fs::write(format!("{backing}/filler"), vec![1; 16 << 20]).unwrap_err();
+
+        let node = Node::builder().start().unwrap();
+        let mut partition = open(&node, Store::new(disk)).unwrap();
+        let written = write(&mut partition);
+        // This writes everything out.
+        node.stored("p").unwrap().free_before_checkpoint(3).unwrap_err();
+        let mut paths = Vec::from_iter(fs::read_dir(disk).unwrap().map(|entry| entry.unwrap().path()));
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "segment"));
+        paths.sort();
+        paths.pop();
+        paths.iter().for_each(|path| _ = File::open(path).unwrap().sync_all());
+        fs::remove_file(format!("{backing}/filler")).unwrap();
+
+        let outcome = written.and_then(|()| partition.finish().wait());
+        drop(node);
+        // The loop device lets go of its file a moment later.
+        run(&format!("umount -l {disk} {backing}"));
+        assert_error(&outcome.unwrap_err(), ErrorKind::Os, &[disk]);
+    });
+}

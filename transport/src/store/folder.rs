@@ -1,0 +1,124 @@
+//! A folder of logs: the names of their files, whether a name still leads to its file, and syncing names.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, File, Metadata, OpenOptions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use nix::unistd::{AccessFlags, access, syncfs};
+
+use crate::node::registry::NameDigest;
+
+/// Where the files of one log lie. Their names start with the digest of the partition's name.
+#[derive(Clone)]
+pub(super) struct LogPaths {
+    /// Absolute, so that a change of the working directory does not move the log.
+    pub(super) folder: PathBuf,
+    pub(super) digest: NameDigest,
+}
+
+impl LogPaths {
+    pub(super) fn lock(&self) -> PathBuf {
+        self.folder.join(format!("{:032x}.lock", u128::from_be_bytes(self.digest)))
+    }
+
+    pub(super) fn segment(&self, number: u64) -> PathBuf {
+        self.folder.join(segment_name(self.digest, number))
+    }
+}
+
+fn segment_name(digest: NameDigest, number: u64) -> String {
+    format!("{:032x}-{number:010}.segment", u128::from_be_bytes(digest))
+}
+
+fn parse_segment_name(name: &str) -> Option<(NameDigest, u64)> {
+    let (stem, number) = name.strip_suffix(".segment")?.split_once('-')?;
+    let (digest, number) = (u128::from_str_radix(stem, 16).ok()?.to_be_bytes(), number.parse().ok()?);
+    (name == segment_name(digest, number)).then_some((digest, number))
+}
+
+/// The numbers of each log's segments, in order.
+pub(super) fn list(folder: &Path) -> io::Result<BTreeMap<NameDigest, Vec<u64>>> {
+    let mut logs = BTreeMap::<_, Vec<_>>::new();
+    for entry in fs::read_dir(folder)? {
+        if let Some((digest, number)) = entry?.file_name().to_str().and_then(parse_segment_name) {
+            logs.entry(digest).or_default().push(number);
+        }
+    }
+    logs.values_mut().for_each(|numbers| numbers.sort_unstable());
+    Ok(logs)
+}
+
+/// Without the flag, opening a named pipe that someone put in a file's place would never return.
+pub(super) fn options() -> OpenOptions {
+    let mut options = OpenOptions::new();
+    options.mode(0o600).custom_flags(libc::O_NONBLOCK);
+    options
+}
+
+/// Tells a file from one that has taken its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct FileId {
+    device: u64,
+    inode: u64,
+    /// A new file may get the inode of one that was removed. Not every file system keeps this time.
+    created: Option<SystemTime>,
+}
+
+impl FileId {
+    pub(super) fn of(metadata: &Metadata) -> Self {
+        Self { device: metadata.dev(), inode: metadata.ino(), created: metadata.created().ok() }
+    }
+
+    /// The file's size, if `path` still leads to it.
+    pub(super) fn len_at(self, path: &Path) -> io::Result<Option<u64>> {
+        let metadata = unless_gone(fs::metadata(path))?;
+        Ok(metadata.filter(|metadata| Self::of(metadata) == self).map(|metadata| metadata.len()))
+    }
+
+    /// Removes the file, and never another that has taken its name.
+    pub(super) fn remove_at(self, path: &Path) -> io::Result<()> {
+        if self.len_at(path)?.is_some() {
+            unless_gone(fs::remove_file(path))?;
+        }
+        Ok(())
+    }
+}
+
+/// Turns the error that says that a file does not exist into `None`.
+pub(super) fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// Makes the creations and removals in `folder` durable. A folder that is gone has none.
+pub(super) fn sync_names(folder: &Path) -> io::Result<()> {
+    unless_gone(options().read(true).open(folder))?.map_or(Ok(()), |folder| folder.sync_all())
+}
+
+/// Makes the name of `folder` durable, and those of the folders above it on its file system. Whoever
+/// created them may not have done so.
+pub(super) fn sync_path(folder: &Path) -> io::Result<()> {
+    let (real_path, device) = (folder.canonicalize()?, folder.metadata()?.dev());
+    // The path as it was given may lead through symbolic links, whose names count too.
+    for parent in BTreeSet::from_iter(real_path.ancestors().skip(1).chain(folder.ancestors().skip(1))) {
+        if parent.metadata()?.dev() != device {
+            continue;
+        }
+        match sync_names(parent) {
+            // A folder that cannot be read cannot be synced alone. If it cannot be written either, no
+            // name in it is this user's doing.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                if access(parent, AccessFlags::W_OK).is_ok() {
+                    return Ok(syncfs(File::open(folder)?)?);
+                }
+            }
+            outcome => outcome?,
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Finding the segments that a checkpoint replaces.
+
+use super::cursor::Found;
+use super::log::Log;
+use super::seek;
+use crate::channel::PositionKind;
+use crate::{Error, ErrorExt, ErrorKind, Result};
+
+/// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it.
+pub(super) fn has_barrier(log: &Log, id: u64) -> bool {
+    log.ends.iter().any(|end| end.barrier >= Some(id))
+        && log.ends.iter().all(|end| end.barrier >= Some(id) || end.ending.is_some())
+}
+
+/// The number of the oldest segment that a restart from barrier `id` needs.
+pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
+    if !has_barrier(log, id) {
+        let message =
+            format!("partition \"{}\" has not come to the barrier of checkpoint {id}", log.header.name);
+        return Err(Error::new(ErrorKind::NoSuchPosition, message));
+    }
+    let mut index = 0;
+    while index + 1 < log.segments.list().len() && starts_before(log, index + 1, id)? {
+        index += 1;
+    }
+    // A crash of the writer's host may have left the index of a barrier, and not the barrier.
+    if index > 0 && !log.segments.is_written() {
+        log.check_header(index)?;
+        (0..log.ends.len()).try_for_each(|subpartition| read_barrier(log, subpartition, id))?;
+    }
+    Ok(log.segments.list()[index].number)
+}
+
+/// Whether the segment at `index` starts before barrier `id` in every subpartition.
+fn starts_before(log: &mut Log, index: usize, id: u64) -> Result<bool> {
+    let number = log.segments.list()[index].number;
+    for subpartition in 0..log.ends.len() {
+        if log.segment_mark(number, subpartition)?.barrier >= Some(id) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Goes to barrier `id` as a consumer would, and so fails where that would.
+fn read_barrier(log: &mut Log, subpartition: usize, id: u64) -> Result<()> {
+    let goal = PositionKind::AfterBarrier(id);
+    let mut cursor = seek::start_for(log, subpartition, goal)?;
+    while seek::may_skip_to(&cursor.mark, goal) && cursor.mark.ending.is_none() {
+        match cursor.advance(log, |end| seek::may_skip_to(end, goal))? {
+            Found::Chunk(stored) => cursor.lend(log, &stored, |start, chunk| {
+                let mut end = *start;
+                end.pass(chunk.head, chunk.body);
+                Ok(end)
+            })?,
+            Found::End => return Err(log.unfinished()),
+            Found::Nothing | Found::Freed => {}
+        }
+    }
+    Ok(())
+}

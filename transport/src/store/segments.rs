@@ -1,0 +1,256 @@
+//! Which segments a log has, how much of them is durable, and when the oldest may go.
+//!
+//! One sync runs at a time, beside the appends. A segment is removed only between two syncs, and only
+//! once what replaces it is durable. Each removal is synced before the next, so that a power cut cannot
+//! leave a gap.
+
+use std::collections::VecDeque;
+use std::io::IoSlice;
+use std::sync::{Arc, LazyLock};
+
+use super::files::{self, Segment, SegmentFiles, SyncWork};
+use super::format::Location;
+use crate::{Error, ErrorExt, Result};
+
+/// The most segments that may await their sync. Each holds a descriptor.
+pub const UNSYNCED_SEGMENTS: u64 = 16;
+
+/// A sync. The first thread that forces it does the work, and any other waits for the outcome.
+pub type SyncJob = Arc<LazyLock<Result<()>, SyncWork>>;
+
+/// What a caller waits for.
+#[derive(Clone, Copy)]
+pub(super) enum Goal {
+    FreedBelow(u64),
+    Synced(u64),
+}
+
+/// All that is wanted of the disk, or has been reached.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Goals {
+    /// The segments before this one are replaced by a checkpoint.
+    free_below: u64,
+    /// How often all that was written has been asked to be durable.
+    syncs: u64,
+    /// The log has all that it will ever have.
+    is_finished: bool,
+}
+
+/// How far a log is durable.
+#[derive(Clone, Copy)]
+struct Progress {
+    /// Everything before this.
+    end: Location,
+    /// These were set before a sync began that covered the whole log and found every segment in place.
+    goals: Goals,
+}
+
+pub(super) struct Segments {
+    pub(super) files: Box<dyn SegmentFiles>,
+    /// Oldest first, and never empty once the log is open.
+    list: VecDeque<Segment>,
+    disk_bytes: u64,
+    keep_bytes: Option<u64>,
+    /// The segments are appended here, and not only served.
+    is_written: bool,
+    goals: Goals,
+    durable: Progress,
+    /// The sync that is under way, and how far the log is durable once it has succeeded.
+    running: Option<(SyncJob, Progress)>,
+    /// That same sync, until a thread has been found for it.
+    unassigned: Option<SyncJob>,
+    /// It is final: the kernel forgets bytes that it has failed to write, and a second sync would succeed.
+    failure: Option<Error>,
+}
+
+impl Segments {
+    /// None of `list` counts as durable, as its writer may have died before it synced them.
+    pub(super) fn new(files: Box<dyn SegmentFiles>, list: Vec<Segment>, keep_bytes: Option<u64>) -> Self {
+        Self {
+            files,
+            disk_bytes: list.iter().map(|segment| segment.len).sum(),
+            is_written: list.is_empty(),
+            list: list.into(),
+            keep_bytes,
+            goals: Goals::default(),
+            durable: Progress { end: Location { segment: 0, offset: 0 }, goals: Goals::default() },
+            running: None,
+            unassigned: None,
+            failure: None,
+        }
+    }
+
+    pub(super) fn list(&self) -> &VecDeque<Segment> {
+        &self.list
+    }
+
+    pub(super) fn oldest(&self) -> Segment {
+        self.list[0]
+    }
+
+    #[inline]
+    pub(super) fn newest(&self) -> Segment {
+        *self.list.back().expect("a log has a segment")
+    }
+
+    pub(super) fn disk_bytes(&self) -> u64 {
+        self.disk_bytes
+    }
+
+    pub(super) fn is_written(&self) -> bool {
+        self.is_written
+    }
+
+    /// Writes `parts` at the end of `segment`, which is the newest or, with no length, the next.
+    pub(super) fn append(&mut self, segment: Segment, parts: &mut [IoSlice<'_>]) -> Result<()> {
+        let (Segment { number, len }, added) =
+            (segment, parts.iter().map(|part| part.len() as u64).sum::<u64>());
+        if let Err(error) = self.files.append(number, len, parts) {
+            if len == 0 {
+                // Nothing else knows of this file, so nothing else would remove it.
+                let _ = self.files.remove(number);
+            }
+            return Err(Error::os(format_args!("write {}", self.files.name_of(number)), &error));
+        }
+        self.list.pop_back_if(|newest| newest.number == number);
+        self.list.push_back(Segment { number, len: len + added });
+        self.disk_bytes += added;
+        Ok(())
+    }
+
+    /// Whether a new segment must wait until the disk has caught up.
+    pub(super) fn is_behind(&self) -> bool {
+        self.newest().number + 1 - self.durable.end.segment >= UNSYNCED_SEGMENTS || self.has_surplus(2, 0)
+    }
+
+    /// Whether the oldest segment is to go, now or after a sync.
+    pub(super) fn is_freeing(&self) -> bool {
+        self.oldest().number < self.goals.free_below || self.has_surplus(1, 0)
+    }
+
+    fn may_free_oldest(&self) -> bool {
+        self.oldest().number < self.durable.goals.free_below
+            || self.durable.end.segment > self.oldest().number && self.has_surplus(1, self.unsynced_bytes())
+    }
+
+    /// Whether `keep_bytes` would remain without the `count` oldest segments and `less_bytes` more.
+    fn has_surplus(&self, count: usize, less_bytes: u64) -> bool {
+        self.keep_bytes.is_some_and(|keep_bytes| {
+            let oldest_bytes: u64 = self.list.iter().take(count).map(|segment| segment.len).sum();
+            self.list.len() > count && self.disk_bytes - oldest_bytes - less_bytes >= keep_bytes
+        })
+    }
+
+    /// The index of the first segment that may hold bytes that are not durable.
+    fn first_unsynced(&self) -> usize {
+        self.list.partition_point(|segment| segment.number < self.durable.end.segment)
+    }
+
+    fn unsynced_bytes(&self) -> u64 {
+        self.list.range(self.first_unsynced()..).map(|segment| segment.len).sum::<u64>()
+            - self.durable.end.offset
+    }
+
+    /// Frees the segments before `number`, once all that is written now is durable.
+    pub(super) fn free_below(&mut self, number: u64) -> Goal {
+        if number > self.oldest().number {
+            self.goals.free_below = self.goals.free_below.max(number);
+        }
+        Goal::FreedBelow(number)
+    }
+
+    /// Makes all that is written now durable. That is so once [`Segments::has_reached`] the returned goal.
+    pub(super) fn sync(&mut self) -> Goal {
+        self.goals.syncs += 1;
+        Goal::Synced(self.goals.syncs)
+    }
+
+    pub(super) fn has_reached(&self, goal: Goal) -> bool {
+        match goal {
+            Goal::FreedBelow(number) => self.oldest().number >= number,
+            Goal::Synced(syncs) => self.durable.goals.syncs >= syncs,
+        }
+    }
+
+    /// No more will be appended, and all is to be made durable.
+    pub(super) fn finish(&mut self) {
+        self.goals.is_finished = true;
+    }
+
+    /// Whether the log is finished and durable, and all that was to be freed is gone.
+    pub(super) fn is_settled(&self) -> bool {
+        self.durable.goals.is_finished && self.running.is_none() && self.failure.is_none()
+    }
+
+    /// Fails once a sync or a removal has failed.
+    pub(super) fn check(&self) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)
+    }
+
+    /// A sync that wants a thread.
+    pub(super) fn take_sync_job(&mut self) -> Option<SyncJob> {
+        self.unassigned.take()
+    }
+
+    /// Blocks until a sync has ended, if one is needed.
+    pub(super) fn await_sync(&mut self) {
+        if let Some((job, _)) = &self.running {
+            LazyLock::force(job);
+        }
+        self.advance();
+    }
+
+    /// Takes the outcome of a sync that has ended, frees a segment if one may go, and starts the next sync
+    /// if one is needed. It waits for no sync. False if nothing has changed.
+    pub(super) fn advance(&mut self) -> bool {
+        self.failure.is_none()
+            && self.try_advance().map_err(|error| self.failure = Some(error)).unwrap_or(true)
+    }
+
+    fn try_advance(&mut self) -> Result<bool> {
+        let was_running = self.running.is_some();
+        if let Some((job, reached)) = &self.running {
+            let Some(outcome) = LazyLock::get(job) else { return Ok(false) };
+            outcome.clone()?;
+            (self.durable, self.running) = (*reached, None);
+        }
+        let frees = self.may_free_oldest();
+        if frees {
+            files::remove(&mut *self.files, self.list[0].number)?;
+            self.disk_bytes -= self.list.pop_front().map_or(0, |segment| segment.len);
+        }
+        let holds_full_segment = self.is_written && self.durable.end.segment < self.newest().number;
+        let wants_bytes = holds_full_segment || self.goals != self.durable.goals || self.is_freeing();
+        // While more may go, only names are synced. With the new bytes too, freeing would lag behind writing.
+        if wants_bytes && !self.may_free_oldest() {
+            self.sync_bytes();
+        } else if frees {
+            let work = self.files.sync(&[], &[]);
+            self.start(work, self.durable);
+        }
+        Ok(was_running || self.running.is_some())
+    }
+
+    fn sync_bytes(&mut self) {
+        let (first_unsynced, Segment { number, len }) = (self.first_unsynced(), self.newest());
+        let (synced, unsynced) = self.list.make_contiguous().split_at(first_unsynced);
+        // Checking the synced ones at every sync would take time that grows with the square of the log.
+        let checked = if self.goals == self.durable.goals { &[] } else { synced };
+        let work = self.files.sync(unsynced, checked);
+        self.start(work, Progress { end: Location { segment: number, offset: len }, goals: self.goals });
+    }
+
+    fn start(&mut self, work: SyncWork, reached: Progress) {
+        let job = Arc::new(LazyLock::new(work));
+        (self.unassigned, self.running) = (Some(job.clone()), Some((job, reached)));
+    }
+
+    /// Removes every file. The log is of no use afterwards.
+    pub(super) fn delete(&mut self) -> Result<()> {
+        if let Some((job, _)) = self.running.take() {
+            LazyLock::force(&job);
+        }
+        files::remove_all(&mut *self.files, self.list.make_contiguous())?;
+        self.files.remove_rest().map_err(|error| Error::os("remove a stored partition's lock file", &error))
+    }
+}
