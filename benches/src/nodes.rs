@@ -86,7 +86,7 @@ impl Nodes {
         pinned: bool,
         builder: impl Fn() -> NodeBuilder + Sync,
     ) -> Result<Self> {
-        let builder = || builder().secret(SECRET);
+        let builder = || builder().secret(SECRET).encrypt(false);
         let namespace = options.far_namespace.as_ref().map(File::open).transpose()?;
         let far_place = Arc::new(Place::new(pinned.then_some(0), namespace)?);
         let far = far_place.run(|| Ok(builder().listen(format!("{}:0", options.far_host)).start()?))?;

@@ -199,19 +199,22 @@ impl NodeBuilder {
         self
     }
 
-    /// A secret that every peer must prove it knows, and is proved to. It is never sent. By
-    /// itself it does not encrypt.
+    /// A secret that every peer must prove it knows, and is proved to. It is never sent. With it every
+    /// TCP connection runs inside TLS 1.3, unless [`encrypt`](Self::encrypt) turns that off. The proof
+    /// is bound to the session, so a relay in the middle fails.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
         self.config.secret = Some(secret.into());
         self
     }
 
-    /// Encrypts every TCP connection with TLS 1.3, with the [`secret`](Self::secret) as the only
-    /// credential. Its proof is bound to the session, so a relay in the middle fails. Peers must
-    /// ask for the same: the node never falls back to plain TCP.
-    #[cfg(feature = "tls")]
+    /// Whether a [`secret`](Self::secret) means TLS, as it does by default. With `false` peers still
+    /// prove the secret, but someone on the path can read and change the records. Both nodes must make
+    /// the same choice: neither falls back. A node with certificates encrypts whatever this says.
+    ///
+    /// A build without the default feature `tls` refuses `true`, and needs `false` to listen or dial
+    /// beyond loopback with a secret.
     pub fn encrypt(mut self, encrypt: bool) -> Self {
-        self.config.encrypt = encrypt;
+        self.config.encrypt = Some(encrypt);
         self
     }
 

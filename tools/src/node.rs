@@ -44,12 +44,15 @@ pub struct Args {
     /// The node's name in top and stat [default: the command line]
     #[arg(long, global = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
-    /// A file that holds the shared secret
+    /// A file that holds the shared secret, which also turns TLS on
     #[arg(long, global = true, value_name = "FILE")]
     secret_file: Option<PathBuf>,
-    /// Use TLS, with the shared secret as the only credential
+    /// Insist on TLS, which a secret means anyway
     #[arg(long, global = true)]
     encrypt: bool,
+    /// With a secret: authenticate, and leave the records in the clear
+    #[arg(long, global = true)]
+    no_encrypt: bool,
     /// Use mutual TLS, with this PEM certificate chain
     #[arg(long, global = true, value_name = "FILE")]
     tls_cert: Option<PathBuf>,
@@ -85,7 +88,7 @@ pub struct Settings {
     name: String,
     pub congestion_control: Option<String>,
     secret: Option<Vec<u8>>,
-    encrypt: bool,
+    no_encrypt: bool,
     /// The chain, the key and the authorities.
     pem: Option<(Vec<u8>, Vec<u8>, Vec<u8>)>,
     connections: usize,
@@ -97,6 +100,11 @@ pub struct Settings {
 
 impl Args {
     pub fn load(self) -> Result<Settings> {
+        // clap does not see a conflict between options on both sides of the subcommand.
+        ensure!(
+            !(self.no_encrypt && (self.encrypt || self.tls_cert.is_some())),
+            usage("--no-encrypt goes with neither --encrypt nor --tls-cert")
+        );
         let read =
             |path: PathBuf| read_secret(&path).with_context(|| format!("cannot use --secret-file {path:?}"));
         let pem = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
@@ -114,7 +122,7 @@ impl Args {
         Ok(Settings {
             name: self.name.unwrap_or_else(crate::process::own_command_line),
             congestion_control: self.congestion_control,
-            encrypt: self.encrypt,
+            no_encrypt: self.no_encrypt,
             pem,
             connections: self.connections,
             secret: self.secret_file.map(read).transpose()?,
@@ -144,7 +152,10 @@ fn read_secret(path: &Path) -> Result<Vec<u8>> {
 impl Settings {
     pub fn builder(&self) -> Result<NodeBuilder> {
         let mut builder = Node::builder().insecure(self.insecure).max_record_bytes(self.max_record_bytes);
-        builder = builder.name(&self.name).encrypt(self.encrypt).connections(self.connections);
+        builder = builder.name(&self.name).connections(self.connections);
+        if self.no_encrypt {
+            builder = builder.encrypt(false);
+        }
         if let Some(name) = &self.congestion_control {
             builder = builder.congestion_control(name);
         }

@@ -77,9 +77,10 @@ def _secret() -> Iterator[list[str]]:
 
 
 @contextlib.contextmanager
-def _tidegate_server(namespace: str) -> Iterator[list[str]]:
+def _tidegate_server(namespace: str, encrypted: bool) -> Iterator[list[str]]:
     """Serves on the far side of the link, and yields the flags that reach it."""
-    with _secret() as shared:
+    with _secret() as secret:
+        shared = secret if encrypted else [*secret, "--no-encrypt"]
         serve = [install.TIDEGATE, "perf", "serve", "--listen", LINK_ADDRESS, *shared]
         with started([*network.entering(namespace), *serve], stderr=subprocess.PIPE) as server:
             if "listening on" not in (line := next_line(server.stderr, 0)):
@@ -98,7 +99,7 @@ def tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
         with contextlib.ExitStack() as stack:
             flags = _tidegate_flags(side, conditions)
             if conditions.far_namespace:
-                flags += stack.enter_context(_tidegate_server(conditions.far_namespace))
+                flags += stack.enter_context(_tidegate_server(conditions.far_namespace, "--encrypt" in flags))
             else:
                 flags += ["--transport", case.transport, "--pin"]
                 flags += stack.enter_context(_secret()) if "--encrypt" in flags else []

@@ -26,12 +26,14 @@ fn hello_of_version_9() -> Vec<u8> {
 #[test]
 fn a_wrong_or_missing_secret_is_refused_for_channels_and_for_inspection() {
     each(APART, |via| {
-        let pair = Pair::with(via, |node| node.secret("right"));
+        // Under TLS a missing secret shows sooner, as a peer without TLS.
+        let with = |secret| via.builder().secret(secret).encrypt(false);
+        let pair = Pair::with(via, |node| node.secret("right").encrypt(false));
         let open = via.listening().start().unwrap();
         for (stranger, address, cause) in [
-            (via.builder().secret("wrong"), &pair.address, "the shared secret is wrong"),
+            (with("wrong"), &pair.address, "the shared secret is wrong"),
             (via.builder(), &pair.address, "needs a shared secret"),
-            (via.builder().secret("right"), &open.addresses()[0], "has no shared secret"),
+            (with("right"), &open.addresses()[0], "has no shared secret"),
         ] {
             let stranger = stranger.start().unwrap();
             assert_error(&first_error(&mut gate(&stranger, address, "p", 1)), ErrorKind::Denied, &[cause]);
@@ -73,6 +75,19 @@ fn a_listener_turns_strangers_away_with_the_cause_and_its_channels_run_on() {
         assert_eq!(got.read(&mut gate).unwrap(), sent.count);
         finish.wait().unwrap();
         assert!(!log.lines_with("").concat().contains(char::is_control));
+    });
+}
+
+#[cfg(feature = "tls")]
+#[test]
+fn a_listener_with_tls_tells_its_version_to_a_node_of_another_that_has_none() {
+    isolated(&[], [Via::Poll], |via| {
+        let (log, node) = (Log::capture(), via.listening().secret("s").start().unwrap());
+        let mut stranger = TcpStream::connect(socket_of(&node.addresses()[0])).unwrap();
+        stranger.write_all(&hello_of_version_9()).unwrap();
+        assert_eq!(read_until_closed(&mut stranger), [&hello()[..12], &[0; HELLO_BYTES - 12]].concat());
+        drop(stranger);
+        until(|| !log.lines_with("protocol version 9, and this node version").is_empty());
     });
 }
 

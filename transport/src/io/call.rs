@@ -1,5 +1,6 @@
 //! Opening a socket to a node, and the dialer's side of the handshake up to the welcome.
 
+use std::fmt::Display;
 use std::future::Future;
 use std::io;
 use std::net::SocketAddr;
@@ -98,6 +99,9 @@ pub(super) async fn call_first(
 }
 
 async fn open_tcp(node: &NodeState, peer: &str, target: SocketAddr) -> Result<TcpStream> {
+    if let Some(why) = node.config.missing_tls().filter(|_| !leads_to_loopback(target)) {
+        return Err(denied(peer, why));
+    }
     let socket =
         if target.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }.map_err(lost(peer))?;
     tune(&socket2::SockRef::from(&socket), &node.config)?;
@@ -111,16 +115,27 @@ async fn open_tcp(node: &NodeState, peer: &str, target: SocketAddr) -> Result<Tc
     Ok(stream)
 }
 
+/// Whether a connection to `target` stays on loopback, as one to the wildcard address does too.
+fn leads_to_loopback(target: SocketAddr) -> bool {
+    let ip = target.ip().to_canonical();
+    ip.is_loopback() || ip.is_unspecified()
+}
+
+fn denied(peer: &str, why: impl Display) -> Error {
+    Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"))
+}
+
 /// Connects, checks the listener's user, and also returns its process.
 pub(super) async fn open_unix(node: &NodeState, address: &Address) -> Result<(UnixStream, LocalPeer)> {
     let (peer, path) = (address.to_string(), address.socket_path().unwrap_or_default());
-    let denied = |why| Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"));
     let stream = UnixStream::connect(path).await.map_err(|error| match error.kind() {
-        io::ErrorKind::PermissionDenied => denied(format!("{error}; check the socket file's owner and mode")),
+        io::ErrorKind::PermissionDenied => {
+            denied(&peer, format!("{error}; check the socket file's owner and mode"))
+        }
         _ => lost(&peer)(error),
     })?;
     let mut process = LocalPeer::of(&stream, &node.config).map_err(lost(&peer))?;
-    process.refusal.take().map_or(Ok((stream, process)), |why| Err(denied(why)))
+    process.refusal.take().map_or(Ok((stream, process)), |why| Err(denied(&peer, why)))
 }
 
 /// The handshake up to the welcome.

@@ -48,10 +48,12 @@ pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
                 let ip = resolved.ip();
                 log!(WARN, "{host} stands for {ip} here, so no other host can reach {address}; {advice}");
             }
-        } else if !node.config.authenticates() && !node.config.insecure {
+        } else if node.config.is_private() {
             let advice =
                 "beyond loopback it needs a shared `secret` or certificates, or `insecure` to do without";
             return Err(Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {advice}")));
+        } else if let Some(why) = node.config.missing_tls() {
+            return Err(Error::new(ErrorKind::Listen, format!("cannot listen on {address}: {why}")));
         }
         let socket =
             Socket::new(Domain::for_address(resolved), Type::STREAM.nonblocking(), None).map_err(refused)?;

@@ -8,7 +8,9 @@ use tokio::net::TcpStream;
 use super::greeting::{AsyncSocket, cannot_set_up, lost};
 use super::mailbox::PeerSocket;
 use crate::proto::Stream;
-use crate::proto::handshake::{BINDING_BYTES, Hello, MAGIC, TLS_HANDSHAKE, uses_tls};
+use crate::proto::handshake::{
+    BINDING_BYTES, HELLO_BYTES, Hello, MAGIC, TLS_HANDSHAKE, bare_hello, check_version, uses_tls,
+};
 use crate::{NodeState, Result};
 
 /// How long, and for how many bytes, a refused client is heard out.
@@ -57,9 +59,14 @@ impl Secured {
         peer: &str,
         on_tls: impl FnOnce(),
     ) -> Result<Self> {
-        let mut first = [0];
-        socket.peek(&mut first).await.map_err(lost(peer))?;
-        let begins_tls = first == [TLS_HANDSHAKE];
+        let mut first = [0; HELLO_BYTES];
+        let len = socket.peek(&mut first).await.map_err(lost(peer))?;
+        // Also a node that uses TLS tells its version in the clear, which is the first thing to put right.
+        if let Err(error) = check_version(&first[..len], peer) {
+            close_gently(socket, &bare_hello(), node).await;
+            return Err(error);
+        }
+        let begins_tls = first[0] == TLS_HANDSHAKE;
         begins_tls.then(on_tls);
         #[cfg(feature = "tls")]
         if let Some(credentials) = &node.credentials {

@@ -35,13 +35,7 @@ pub(super) async fn connect(
         Credentials::Secret(_) => std::net::Ipv4Addr::UNSPECIFIED.into(),
     };
     let stream = TlsConnector::from(credentials.current().dialer).connect(name, socket).await;
-    let stream = stream.map_err(|error| match lost(peer)(error) {
-        // That is how a node of a release without TLS answers.
-        error if error.kind() == ErrorKind::Unreachable => {
-            error.reworded(ErrorKind::Unreachable, "that was in the TLS handshake, so it may not use TLS")
-        }
-        error => error,
-    })?;
+    let stream = stream.map_err(lost(peer))?;
     let binding = stream.get_ref().1.export_keying_material([0; BINDING_BYTES], EXPORTER_LABEL, None);
     session(credentials, stream.into(), binding, peer)
 }

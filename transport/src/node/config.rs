@@ -52,8 +52,8 @@ pub struct Config {
     pub max_window_bytes: Option<usize>,
     pub secret: Option<Vec<u8>>,
     pub insecure: bool,
-    #[cfg(feature = "tls")]
-    pub encrypt: bool,
+    /// `None` unless the user has chosen.
+    pub encrypt: Option<bool>,
     #[cfg(feature = "tls")]
     pub certificates: Option<crate::Certificates>,
     pub allowed_users: Vec<u32>,
@@ -79,8 +79,7 @@ impl Default for Config {
             max_window_bytes: None,
             secret: None,
             insecure: false,
-            #[cfg(feature = "tls")]
-            encrypt: false,
+            encrypt: None,
             #[cfg(feature = "tls")]
             certificates: None,
             allowed_users: Vec::new(),
@@ -101,13 +100,34 @@ impl Default for Config {
 }
 
 impl Config {
-    /// Whether a TCP peer must prove who it is.
-    pub(crate) fn authenticates(&self) -> bool {
+    fn has_certificates(&self) -> bool {
         #[cfg(feature = "tls")]
-        if self.certificates.is_some() {
-            return true;
-        }
-        self.secret.is_some()
+        return self.certificates.is_some();
+        #[cfg(not(feature = "tls"))]
+        false
+    }
+
+    /// Whether a TCP peer must prove who it is.
+    fn authenticates(&self) -> bool {
+        self.secret.is_some() || self.has_certificates()
+    }
+
+    /// Whether TCP connections are to run inside TLS. A build without the feature cannot comply.
+    pub(crate) fn wants_tls(&self) -> bool {
+        self.has_certificates() || (self.secret.is_some() && self.encrypt != Some(false))
+    }
+
+    /// Whether the node listens only on loopback, and lets in only those users there that `shm://` would.
+    pub(crate) fn is_private(&self) -> bool {
+        !self.authenticates() && !self.insecure
+    }
+
+    /// Why no connection may leave loopback: it would be in the clear, and the user has not asked for that.
+    pub(crate) fn missing_tls(&self) -> Option<&'static str> {
+        (self.wants_tls() && !cfg!(feature = "tls")).then_some(
+            "beyond loopback a secret means TLS, which this build lacks; turn on the cargo feature `tls`, or \
+             set encrypt(false) to send records in the clear",
+        )
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -119,13 +139,11 @@ impl Config {
             );
             return Err(Error::new(crate::ErrorKind::Budget, message));
         }
-        #[cfg(feature = "tls")]
-        if self.encrypt && !self.authenticates() {
-            return Err(Error::invalid(
-                "encrypt needs a shared secret or certificates, or anybody could be the peer",
-            ));
-        }
-        let fault = if self.secret.as_ref().is_some_and(Vec::is_empty) {
+        let fault = if self.encrypt == Some(true) && !cfg!(feature = "tls") {
+            "encrypt needs the cargo feature `tls`"
+        } else if self.encrypt == Some(true) && !self.authenticates() {
+            "encrypt needs a shared secret or certificates, or anybody could be the peer"
+        } else if self.secret.as_ref().is_some_and(Vec::is_empty) {
             "the secret is empty"
         } else if self.max_window_bytes.is_some_and(|bytes| bytes < limits::MIN_CREDIT_BYTES as usize) {
             "max_window_bytes must be 6 KiB or more, which every channel has"

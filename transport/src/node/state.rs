@@ -80,7 +80,8 @@ impl NodeState {
         Ok(Arc::new(Self {
             incarnation,
             #[cfg(feature = "tls")]
-            credentials: (config.encrypt || config.certificates.is_some())
+            credentials: config
+                .wants_tls()
                 .then(|| super::tls::Credentials::new(config.certificates.clone()))
                 .transpose()?,
             budget: Budget::new(config.budget_bytes),

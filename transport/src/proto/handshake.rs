@@ -79,8 +79,12 @@ fn denied(message: String) -> Error {
     Error::new(ErrorKind::Denied, message)
 }
 
+/// The advice when only one of two nodes uses TLS.
+pub(crate) const AGREE_ON_TLS: &str =
+    "give both nodes the same secret or certificates, and turn encryption off on both or on neither";
+
 pub(crate) fn uses_tls(peer: &str) -> Error {
-    denied(format!("{peer} uses TLS, and this node does not; turn TLS on for both nodes"))
+    denied(format!("{peer} uses TLS, and this node does not; {AGREE_ON_TLS}"))
 }
 
 /// Checks the first bytes from `peer`, however few have come.
@@ -95,13 +99,29 @@ pub fn check_magic(bytes: &[u8], peer: &str) -> Result<()> {
     Err(Error::new(ErrorKind::Protocol, format!("{peer} is not a Tidegate node: it began with \"{start}\"")))
 }
 
+/// Fails if `bytes` begin a hello of another version. Any other bytes pass.
+pub(crate) fn check_version(bytes: &[u8], peer: &str) -> Result<()> {
+    match bytes.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).copied().map(u16::from_le_bytes) {
+        Some(version) if version != WIRE_VERSION => Err(denied(format!(
+            "{peer} speaks protocol version {version}, and this node version {WIRE_VERSION}; upgrade the older one"
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// A hello that tells the version and nothing else.
+pub(crate) fn bare_hello() -> [u8; HELLO_BYTES] {
+    let mut bytes = [0; HELLO_BYTES];
+    bytes[..8].copy_from_slice(MAGIC);
+    bytes[8..10].copy_from_slice(&WIRE_VERSION.to_le_bytes());
+    bytes[10..12].copy_from_slice(&WIRE_VERSION.to_le_bytes());
+    bytes
+}
+
 impl Hello {
     /// Its bytes.
     pub fn encode(&self) -> [u8; HELLO_BYTES] {
-        let mut bytes = [0; HELLO_BYTES];
-        bytes[..8].copy_from_slice(MAGIC);
-        bytes[8..10].copy_from_slice(&WIRE_VERSION.to_le_bytes());
-        bytes[10..12].copy_from_slice(&WIRE_VERSION.to_le_bytes());
+        let mut bytes = bare_hello();
         (bytes[12], bytes[13], bytes[14]) = (self.purpose as u8, self.has_secret.into(), self.connections);
         bytes[20..24].copy_from_slice(&(self.liveness_timeout.as_millis() as u32).to_le_bytes());
         bytes[24..40].copy_from_slice(&self.incarnation.to_le_bytes());
@@ -113,13 +133,7 @@ impl Hello {
     /// Reads `peer`'s hello.
     pub fn decode(bytes: &[u8; HELLO_BYTES], peer: &str) -> Result<Self> {
         check_magic(bytes, peer)?;
-        let version = u16::from_le_bytes(field(bytes, 8));
-        if version != WIRE_VERSION {
-            return Err(denied(format!(
-                "{peer} speaks protocol version {version}, and this node version {WIRE_VERSION}; \
-                 upgrade the older one"
-            )));
-        }
+        check_version(bytes, peer)?;
         let purpose = [Purpose::Channels, Purpose::Upgrade, Purpose::Inspect]
             .into_iter()
             .find(|p| *p as u8 == bytes[12]);

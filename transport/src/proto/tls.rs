@@ -5,6 +5,7 @@ use std::io::{self, IoSlice, Read, Write};
 use rustls::{AlertDescription, CertificateError};
 
 use super::Stream;
+use super::handshake::AGREE_ON_TLS;
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// A TLS session whose handshake is over.
@@ -71,7 +72,9 @@ pub(crate) fn explain_io(error: &io::Error, peer: &str) -> Option<Error> {
     let error = error.get_ref()?.downcast_ref::<Tls>()?;
     let why = match error {
         Tls::InvalidMessage(rustls::InvalidMessage::InvalidContentType) => {
-            "it does not use TLS, and this node does; turn TLS on for both nodes".into()
+            format!(
+                "it does not use TLS, and this node does; {AGREE_ON_TLS}; if it runs an older version, upgrade it"
+            )
         }
         Tls::NoApplicationProtocol | Tls::AlertReceived(Alert::NoApplicationProtocol) => {
             "one side uses certificates and the other does not; give both nodes certificates".into()

@@ -48,7 +48,8 @@ fn read_forever(mut gate: Gate) -> Result<()> {
 }
 
 pub fn measure(options: &RunOptions, driver: Driver, perf_control: Option<PathBuf>) -> Result<Value> {
-    let builder = || Node::builder().secret(SECRET).driver(driver).connections(CONNECTIONS_EACH);
+    let builder =
+        || Node::builder().secret(SECRET).encrypt(false).driver(driver).connections(CONNECTIONS_EACH);
     let nodes = Nodes::start(options, true, builder)?;
     let partition = nodes
         .far(|node| Ok(node.partition("p").subpartitions(CHANNELS).flush(Flush::EveryRecord).open()?))?;

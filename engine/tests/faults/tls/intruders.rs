@@ -104,8 +104,7 @@ fn pass<const N: usize>(from: &mut impl Read, to: &mut impl Write) -> [u8; N] {
 #[test]
 fn a_relay_that_ends_tls_on_both_sides_cannot_pass_the_proof_on() {
     let _deadline = deadline();
-    let [producer, consumer] =
-        [(); 2].map(|()| Via::Uring.listening().secret("s").encrypt(true).start().unwrap());
+    let [producer, consumer] = [(); 2].map(|()| Via::Uring.listening().secret("s").start().unwrap());
     let relay = TcpListener::bind("127.0.0.1:0").unwrap();
     let address = format!("tcp://{}", relay.local_addr().unwrap()).parse().unwrap();
     std::thread::scope(|scope| {

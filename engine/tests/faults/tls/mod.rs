@@ -22,7 +22,7 @@ fn on_every_driver(test: impl Fn(&Pair) + Sync) {
     each(Via::TCP.into_iter().flat_map(|via| [(via, true), (via, false)]), |(via, with_certificates)| {
         test(&Pair::with(via, |node| match with_certificates {
             true => node.certificates(certificates.clone()),
-            false => node.secret("the secret").encrypt(true),
+            false => node.secret("the secret"),
         }));
     });
 }
@@ -47,6 +47,23 @@ fn records_and_snapshots_pass_a_proxy_that_can_read_neither() {
             assert_eq!(bytes[..2], [22, 3], "the first bytes are not those of TLS");
             assert!(!bytes.windows(8).any(|part| part == b"in plain" || part == b"TIDEGATE"));
         }
+    });
+}
+
+#[test]
+fn a_secret_leaves_records_in_the_clear_only_if_asked_to() {
+    each([false, true], |encrypt| {
+        let pair = Pair::with(Via::Poll, |node| node.secret("the secret").encrypt(encrypt));
+        let tap = Tap::new(&pair.address);
+        let mut partition = pair.producer.partition("p").open().unwrap();
+        partition.write(0, b"in plain").unwrap();
+        let _finish = partition.finish();
+        assert_eq!(
+            drain(&mut gate(&pair.consumer, &tap.address, "p", 1)),
+            [[Got::record("in plain"), Got::END]]
+        );
+        assert_eq!(tap.seen().concat().windows(8).any(|part| part == b"in plain"), !encrypt);
+        assert_eq!(pair.producer.metrics().encrypted, encrypt);
     });
 }
 
@@ -94,12 +111,14 @@ fn each_refusal_names_its_cause_for_channels_and_for_inspection() {
     let (ours, theirs) = (Authority::new("ours"), Authority::new("theirs"));
     let with = |pem: Pem| Node::builder().certificates(pem.load());
     let good = || with(ours.issue(HOST));
-    let secret = |secret| Node::builder().secret(secret).encrypt(true);
-    let cases: [(NodeBuilder, NodeBuilder, &str); 13] = [
+    let secret = |secret| Node::builder().secret(secret);
+    let cases: [(NodeBuilder, NodeBuilder, &str); 15] = [
         (good(), Node::builder(), "uses TLS, and this node does not"),
-        (secret("a"), Node::builder().secret("a"), "uses TLS, and this node does not"),
+        (good().encrypt(false), Node::builder(), "uses TLS, and this node does not"),
+        (secret("a"), secret("a").encrypt(false), "uses TLS, and this node does not"),
+        (secret("a").insecure(true), Node::builder(), "the same secret"),
         (Node::builder(), good(), "it does not use TLS"),
-        (Node::builder().secret("a"), secret("a"), "it does not use TLS"),
+        (secret("a").encrypt(false), secret("a"), "it does not use TLS"),
         (with(ours.issue_until(HOST, 2001)), good(), "its certificate has expired"),
         (good(), with(ours.issue_until(HOST, 2001)), "this node's certificate has expired"),
         (with(ours.issue("elsewhere")), good(), "its certificate has the wrong name"),
