@@ -1,18 +1,25 @@
 //! What a node shows and trusts in a TLS handshake: certificates, or a throwaway key.
 
+mod authorities;
+mod provider;
+
 use std::fmt;
 use std::sync::{Arc, Mutex};
 
+use aws_lc_rs::encoding::AsDer;
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
-use rustls::server::{AlwaysResolvesServerRawPublicKeys, WebPkiClientVerifier};
+use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
-use rustls::{ClientConfig, ConfigBuilder, ConfigSide, RootCertStore, ServerConfig};
-use rustls::{DigitallySignedStruct, SignatureScheme, WantsVerifier, WantsVersions};
+use rustls::{
+    ClientConfig, ConfigBuilder, DigitallySignedStruct, ServerConfig, SignatureScheme, WantsVerifier,
+};
 
 use crate::{Error, ErrorExt, Result, lock};
+use authorities::Authorities;
 
 /// The protocol names that both ends offer. They differ, so that a mix of the two ways is refused by name.
 const WITH_CERTIFICATES: &[u8] = b"tidegate";
@@ -27,6 +34,9 @@ pub struct Certificates(Arc<Mutex<TlsConfigs>>);
 impl Certificates {
     /// Reads PEM: this node's certificate followed by any intermediate ones, its unencrypted private
     /// key, and one or more authorities. The certificate must be valid for servers and for clients.
+    ///
+    /// An authority counts only while it is valid. A self-signed certificate in that list that is not an
+    /// authority's, such as one with `CA:FALSE`, vouches for itself alone.
     pub fn from_pem(chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<Self> {
         TlsConfigs::with_certificates(chain, key, authorities).map(|configs| Self(Arc::new(configs.into())))
     }
@@ -44,7 +54,7 @@ impl fmt::Debug for Certificates {
     }
 }
 
-/// How a node with TLS shakes hands.
+/// The source of the rustls settings for each new connection.
 pub(crate) enum Credentials {
     Certificates(Certificates),
     /// TLS only encrypts. The proof of the secret, which is bound to the session, says who the peer is.
@@ -55,7 +65,7 @@ impl Credentials {
     pub(crate) fn new(certificates: Option<Certificates>) -> Result<Self> {
         match certificates {
             Some(certificates) => Ok(Self::Certificates(certificates)),
-            None => TlsConfigs::with_throwaway_key().map(Self::Secret).map_err(unusable("a new TLS key")),
+            None => TlsConfigs::with_throwaway_key().map(Self::Secret),
         }
     }
 
@@ -77,17 +87,17 @@ impl TlsConfigs {
     fn with_certificates(chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<Self> {
         let chain = read_pem::<CertificateDer>(chain, "the TLS certificate", "certificate")?;
         let key = read_pem::<PrivateKeyDer>(key, "the TLS key", "unencrypted private key")?.remove(0);
-        let mut roots = RootCertStore::empty();
-        for authority in read_pem(authorities, "the TLS authorities", "certificate")? {
-            roots.add(authority).map_err(unusable("the TLS authorities"))?;
-        }
-        let roots = Arc::new(roots);
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.clone(), provider()).build();
-        let listener = only_tls_1_3(ServerConfig::builder_with_provider(provider()))
-            .with_client_cert_verifier(verifier.map_err(unusable("the TLS authorities"))?)
+        let authorities = read_pem(authorities, "the TLS authorities", "certificate")?;
+        let provider = provider::current();
+        let authorities = Authorities::new(authorities, provider.signature_verification_algorithms);
+        let authorities = Arc::new(authorities.map_err(unusable("the TLS authorities"))?);
+        let (dialer, listener) = builders(&provider)?;
+        let listener = listener
+            .with_client_cert_verifier(authorities.clone())
             .with_single_cert(chain.clone(), key.clone_key());
-        let dialer = only_tls_1_3(ClientConfig::builder_with_provider(provider()))
-            .with_root_certificates(roots)
+        let dialer = dialer
+            .dangerous()
+            .with_custom_certificate_verifier(authorities)
             .with_client_auth_cert(chain, key);
         match (dialer, listener) {
             (Ok(dialer), Ok(listener)) => Ok(Self::new(dialer, listener, WITH_CERTIFICATES)),
@@ -98,20 +108,24 @@ impl TlsConfigs {
         }
     }
 
-    /// TLS needs the listener to sign with some key. It shows a bare one, as in RFC 7250.
-    fn with_throwaway_key() -> Result<Self, rustls::Error> {
-        let key = aws_lc_rs::signature::Ed25519KeyPair::generate_pkcs8(&aws_lc_rs::rand::SystemRandom::new())
-            .map_err(|_| rustls::Error::FailedToGetRandomBytes)?;
-        let key = PrivateKeyDer::Pkcs8(key.as_ref().to_vec().into());
-        let key = provider().key_provider.load_private_key(key)?;
-        let public = key.public_key().ok_or(rustls::InconsistentKeys::Unknown)?.to_vec();
-        let shown = Arc::new(CertifiedKey::new(vec![public.into()], key));
-        let listener = only_tls_1_3(ServerConfig::builder_with_provider(provider()))
+    /// TLS needs the listener to sign with some key. It shows a bare one, as in RFC 7250, and on P-256, which
+    /// every provider has.
+    fn with_throwaway_key() -> Result<Self> {
+        let provider = provider::current();
+        let (dialer, listener) = builders(&provider)?;
+        let (public, private) = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_ASN1_SIGNING)
+            .and_then(|pair| Ok((pair.public_key().as_der()?, pair.to_pkcs8v1()?)))
+            .map_err(unusable("a new TLS key"))?;
+        let key =
+            provider.key_provider.load_private_key(PrivateKeyDer::Pkcs8(private.as_ref().to_vec().into()));
+        let shown =
+            CertifiedKey::new(vec![public.as_ref().to_vec().into()], key.map_err(unusable("a new TLS key"))?);
+        let listener = listener
             .with_no_client_auth()
-            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(shown)));
-        let dialer = only_tls_1_3(ClientConfig::builder_with_provider(provider()))
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(shown.into())));
+        let dialer = dialer
             .dangerous()
-            .with_custom_certificate_verifier(Arc::new(AnyKey(provider().signature_verification_algorithms)))
+            .with_custom_certificate_verifier(Arc::new(AnyKey(provider.signature_verification_algorithms)))
             .with_no_client_auth();
         Ok(Self::new(dialer, listener, WITH_SECRET))
     }
@@ -125,13 +139,16 @@ impl TlsConfigs {
     }
 }
 
-/// The process's default provider is the host program's to choose, so it is neither set nor used.
-fn provider() -> Arc<CryptoProvider> {
-    Arc::new(rustls::crypto::aws_lc_rs::default_provider())
-}
+type Builder<Side> = ConfigBuilder<Side, WantsVerifier>;
 
-fn only_tls_1_3<S: ConfigSide>(builder: ConfigBuilder<S, WantsVersions>) -> ConfigBuilder<S, WantsVerifier> {
-    builder.with_protocol_versions(&[&rustls::version::TLS13]).expect("the provider has TLS 1.3")
+/// The beginnings of the dialer's and the listener's settings, for TLS 1.3 alone.
+fn builders(provider: &Arc<CryptoProvider>) -> Result<(Builder<ClientConfig>, Builder<ServerConfig>)> {
+    let versions = [&rustls::version::TLS13];
+    let dialer = ClientConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
+    let listener = ServerConfig::builder_with_provider(provider.clone()).with_protocol_versions(&versions);
+    dialer
+        .and_then(|dialer| Ok((dialer, listener?)))
+        .map_err(unusable("the rustls provider that this program installed for TLS 1.3"))
 }
 
 fn unusable<E: fmt::Display>(what: &str) -> impl Fn(E) -> Error {

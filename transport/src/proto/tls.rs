@@ -81,16 +81,21 @@ pub(crate) fn explain_io(error: &io::Error, peer: &str) -> Option<Error> {
         }
         Tls::NoCertificatesPresented => "it showed no certificate".into(),
         Tls::InvalidCertificate(Fault::Expired | Fault::ExpiredContext { .. }) => {
-            format!("its certificate has expired ({error})")
+            format!("its certificate has expired, or that of its authority has ({error})")
         }
+        Tls::InvalidCertificate(Fault::NotValidYet | Fault::NotValidYetContext { .. }) => {
+            format!("its certificate is not valid yet, or that of its authority is not ({error})")
+        }
+        Tls::InvalidCertificate(Fault::InvalidPurpose) => "its certificate is not for both server and client use".into(),
         Tls::InvalidCertificate(Fault::NotValidForName | Fault::NotValidForNameContext { .. }) => {
             format!("its certificate has the wrong name ({error})")
         }
         Tls::InvalidCertificate(Fault::UnknownIssuer | Fault::BadSignature) => {
-            "its certificate is not signed by an authority that this node trusts".into()
+            "its certificate is not signed by an authority that this node trusts; a listed certificate that may not \
+             sign others vouches for itself alone".into()
         }
         Tls::AlertReceived(Alert::CertificateExpired) => {
-            "it says that this node's certificate has expired, or is not valid yet".into()
+            "it says that this node's certificate has expired or is not valid yet, or that of its authority".into()
         }
         Tls::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => {
             "this node's certificate is not signed by an authority that it trusts".into()

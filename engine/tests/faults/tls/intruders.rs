@@ -1,11 +1,12 @@
 //! Peers that speak good TLS, and are not who they seem.
+#![expect(deprecated, reason = "the tests have rustls on ring, as many programs still do")]
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::aws_lc_rs::default_provider;
+use rustls::crypto::ring::default_provider;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
@@ -111,7 +112,7 @@ fn a_relay_that_ends_tls_on_both_sides_cannot_pass_the_proof_on() {
         scope.spawn(|| {
             let key =
                 PrivateKeyDer::from_pem_slice(Authority::new("any").issue(HOST).key.as_bytes()).unwrap();
-            let key = rustls::crypto::aws_lc_rs::sign::any_supported_type(&key).unwrap();
+            let key = rustls::crypto::ring::sign::any_supported_type(&key).unwrap();
             let shown = CertifiedKey::new(vec![key.public_key().unwrap().to_vec().into()], key);
             let resolver = Arc::new(AlwaysResolvesServerRawPublicKeys::new(shown.into()));
             let config = ServerConfig::builder_with_provider(default_provider().into())

@@ -2,6 +2,8 @@
 
 mod authority;
 mod intruders;
+mod providers;
+mod vouching;
 
 use std::thread::scope;
 
@@ -122,10 +124,14 @@ fn each_refusal_names_its_cause_for_channels_and_for_inspection() {
         (with(ours.issue_until(HOST, 2001)), good(), "its certificate has expired"),
         (good(), with(ours.issue_until(HOST, 2001)), "this node's certificate has expired"),
         (with(ours.issue("elsewhere")), good(), "its certificate has the wrong name"),
-        (with(theirs.issue(HOST).trusting(&ours)), good(), "its certificate is not signed by an authority"),
+        (
+            with(theirs.issue(HOST).trusting(&[&ours])),
+            good(),
+            "its certificate is not signed by an authority",
+        ),
         (
             good(),
-            with(theirs.issue(HOST).trusting(&ours)),
+            with(theirs.issue(HOST).trusting(&[&ours])),
             "this node's certificate is not signed by an authority",
         ),
         (good(), secret("a"), "one side uses certificates"),
