@@ -161,8 +161,9 @@ pub struct NodeBuilder {
 impl NodeBuilder {
     /// Serves partitions at `address`, besides any given before.
     ///
-    /// A loopback port without a [`secret`](Self::secret) is open to every user of the host. Any
-    /// other port needs a secret or certificates, or [`insecure`](Self::insecure).
+    /// Without a [`secret`](Self::secret) or certificates, a loopback port admits only this user and
+    /// those of [`allow_user`](Self::allow_user), and any other port is refused.
+    /// [`insecure`](Self::insecure) lifts both limits.
     pub fn listen(mut self, address: impl ToAddress) -> Self {
         match address.to_address() {
             Ok(address) => self.config.listen.push(address),
@@ -238,13 +239,15 @@ impl NodeBuilder {
         self
     }
 
-    /// Allows listening beyond loopback without a secret or certificates.
+    /// Lets a node without a secret or certificates listen beyond loopback, and talk over TCP to any
+    /// user of this host. On loopback each end checks the other's user, so both nodes need it.
     pub fn insecure(mut self, insecure: bool) -> Self {
         self.config.insecure = insecure;
         self
     }
 
-    /// Shares memory with processes of this user too. Both nodes must allow the other's user.
+    /// Admits processes of this user too, to shared memory and to a loopback port without credentials.
+    /// Both nodes must allow the other's user.
     ///
     /// A user namespace shows all users that it does not map as 65534. Inside one, allowing that
     /// id lets them all in, and so takes effect only together with a [`secret`](Self::secret).

@@ -27,7 +27,7 @@ const FLAGS: [(&str, &str); 13] = [
     ("`secret`", "secret (--secret-file)"),
     ("`insecure`", "--insecure"),
     ("see spill_dir", "set TMPDIR"),
-    ("allow that with allow_user on both nodes", "run both as one user"),
+    ("allow_user", "--allow-user"),
     ("memory_budget_bytes", "--memory-budget"),
     ("max_record_bytes", "--max-record"),
     ("max_window_bytes", "--pool"),

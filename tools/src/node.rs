@@ -62,9 +62,12 @@ pub struct Args {
     /// The authorities that peers' certificates must come from, in PEM
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
-    /// Listen beyond loopback without a secret or certificates
+    /// Without a secret or certificates: listen beyond loopback, and admit every user of this host
     #[arg(long, global = true)]
     insecure: bool,
+    /// Admit this user of this host too; can be repeated
+    #[arg(long, global = true, value_name = "UID")]
+    allow_user: Vec<u32>,
     /// The TCP driver [default: auto]
     #[arg(long, global = true)]
     driver: Option<DriverChoice>,
@@ -92,7 +95,8 @@ pub struct Settings {
     /// The chain, the key and the authorities.
     pem: Option<(Vec<u8>, Vec<u8>, Vec<u8>)>,
     connections: usize,
-    insecure: bool,
+    pub insecure: bool,
+    pub allowed_users: Vec<u32>,
     pub driver: Option<DriverChoice>,
     budget_bytes: Option<usize>,
     pub max_record_bytes: usize,
@@ -127,6 +131,7 @@ impl Args {
             connections: self.connections,
             secret: self.secret_file.map(read).transpose()?,
             insecure: self.insecure,
+            allowed_users: self.allow_user,
             driver: self.driver,
             budget_bytes: self.memory_budget,
             max_record_bytes: self.max_record,
@@ -153,6 +158,7 @@ impl Settings {
     pub fn builder(&self) -> Result<NodeBuilder> {
         let mut builder = Node::builder().insecure(self.insecure).max_record_bytes(self.max_record_bytes);
         builder = builder.name(&self.name).connections(self.connections);
+        builder = self.allowed_users.iter().copied().fold(builder, NodeBuilder::allow_user);
         if self.no_encrypt {
             builder = builder.encrypt(false);
         }

@@ -31,7 +31,7 @@ pub use channel::{
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use channel::{ExactPosition, Position, PositionKind, ReadCounts};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
-pub use io::CallerDriver;
+pub use io::{CallerDriver, Stranger, loopback_stranger};
 pub use node::budget::{Budget, Charge};
 pub use node::config::{Compression, Config, Driver};
 pub use node::gate::Request;

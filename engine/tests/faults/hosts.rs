@@ -53,7 +53,10 @@ fn a_peer_in_another_pid_namespace_shares_memory_and_its_death_is_noticed() {
 
 #[test]
 fn another_user_gets_shared_memory_only_if_both_sides_allow_it() {
-    let allowing = |allows: bool, uid| if allows { Node::builder().allow_user(uid) } else { Node::builder() };
+    let allowing = |allows: bool, uid| {
+        let node = Node::builder().insecure(true);
+        if allows { node.allow_user(uid) } else { node }
+    };
     if let Some(role) = role() {
         become_user(NOBODY);
         let node = allowing(role[0] == "true", 0).listen(unique_shm()).listen("127.0.0.1:0").start().unwrap();

@@ -1,9 +1,12 @@
-//! Telling users apart, where namespaces disguise them. Only root can start processes of other users.
+//! Telling users apart, also where namespaces disguise them.
+//! Only root can start processes of other users.
 
+use nix::libc;
 use tidegate::{ErrorKind, Node, NodeBuilder, Transport};
 
 use crate::common::{Via, gate, unique_shm};
 use crate::support::process::{Process, become_user, can_run_as_root, isolated, listen, role, role_as, say};
+use crate::support::seccomp::forbid_flags;
 use crate::support::stream::Stream;
 use crate::support::{assert_error, deadline, each, exchange, report};
 
@@ -12,6 +15,7 @@ const ALICE: u32 = 12_345;
 const BOB: u32 = 23_456;
 /// Root appears as `NOBODY` in there, and so does every other user, as none of them is mapped.
 const AS_NOBODY: &[&str] = &["unshare", "--user", "--map-user=65534"];
+const DENIED: &str = "Err(Denied) Err(Denied)";
 
 /// Offers an empty partition, and says how reading and inspecting each address that it is told ends.
 fn serve_and_visit(node: NodeBuilder) {
@@ -24,6 +28,72 @@ fn serve_and_visit(node: NodeBuilder) {
         let inspected = node.inspect(&address).map(drop);
         say(format_args!("{:?} {:?}", read.map_err(|e| e.kind()), inspected.map_err(|e| e.kind())));
     }
+}
+
+#[test]
+fn a_loopback_port_without_credentials_admits_another_user_only_if_both_ends_say_so() {
+    let with = |setting: &str, other_user| match setting {
+        "allow" => Node::builder().allow_user(other_user),
+        "insecure" => Node::builder().insecure(true),
+        "secret" => Node::builder().secret("s"),
+        _ => Node::builder().allow_user(BOB),
+    };
+    if let Some(role) = role() {
+        become_user(ALICE);
+        return serve_and_visit(with(&role[0], 0));
+    }
+    if !can_run_as_root(&["env"]) {
+        return;
+    }
+    let cases = [
+        ("neither", "neither", None),
+        ("neither", "insecure", None),
+        ("insecure", "neither", None),
+        ("neither", "allow", None),
+        ("allow", "neither", None),
+        ("allow", "allow", Some(Transport::Shm)),
+        ("allow", "insecure", Some(Transport::Tcp)),
+        ("insecure", "insecure", Some(Transport::Tcp)),
+        ("secret", "secret", Some(Transport::Tcp)),
+    ];
+    each(cases, |(listener, dialer, transport)| {
+        let (mut peer, node) = (Process::spawn(listener), with(dialer, ALICE).start().unwrap());
+        let [_, port] = [peer.hear(), peer.hear()];
+        let forms =
+            [(port.clone(), transport), (format!("tcp://{port}"), transport.and(Some(Transport::Tcp)))];
+        for (subpartition, (address, transport)) in forms.into_iter().enumerate() {
+            let mut gate = node.gate().channel(&address, "p", subpartition).open().unwrap();
+            for outcome in [Stream::new(0, 100).read(&mut gate).map(drop), node.inspect(&address).map(drop)] {
+                match transport {
+                    Some(_) => outcome.unwrap(),
+                    None => assert_error(
+                        &outcome.unwrap_err(),
+                        ErrorKind::Denied,
+                        &["another user", "allow_user"],
+                    ),
+                }
+            }
+            assert_eq!(gate.metrics().channels[0].transport, transport);
+        }
+    });
+}
+
+#[test]
+fn users_are_told_apart_on_loopback_where_netlink_is_forbidden() {
+    if let Some(role) = role() {
+        forbid_flags(libc::SYS_socket, 0, -1, libc::AF_NETLINK, libc::EAFNOSUPPORT);
+        become_user(role[0].parse().unwrap());
+        return serve_and_visit(Node::builder());
+    }
+    if !can_run_as_root(&["env"]) {
+        return;
+    }
+    each([(ALICE, "Ok(Tcp) Ok(())"), (BOB, DENIED)], |(user, expected)| {
+        let [mut listener, mut dialer] = [ALICE, user].map(|user| Process::spawn(user.to_string()));
+        let [_, port, ..] = [listener.hear(), listener.hear(), dialer.hear(), dialer.hear()];
+        dialer.tell(format_args!("tcp://{port}"));
+        assert_eq!(dialer.hear(), expected);
+    });
 }
 
 #[test]
@@ -50,7 +120,8 @@ fn an_unmapped_user_is_not_taken_for_the_nodes_own() {
         let addresses = [&mut outside, &mut inside].map(|process| [process.hear(), process.hear()]);
         let expected = match settings {
             "allowed secret" => ["Ok(Shm) Ok(())", "Ok(Shm) Ok(())"],
-            _ => ["Err(Denied) Err(Denied)", "Ok(Tcp) Ok(())"],
+            "secret" => [DENIED, "Ok(Tcp) Ok(())"],
+            _ => [DENIED, DENIED],
         };
         for (dialer, addresses) in [&mut inside, &mut outside].into_iter().zip(addresses) {
             addresses.iter().for_each(|address| dialer.tell(address));
@@ -70,6 +141,7 @@ fn processes_that_truly_run_as_the_overflow_user_share_memory() {
     isolated(AS_NOBODY, [Via::Shm], |via| {
         let (mut peer, node) = (Process::spawn("peer"), via.builder().start().unwrap());
         let outcome = node.inspect(peer.hear());
+        assert_eq!(node.inspect(peer.hear()).unwrap().pid, peer.pid(), "on its loopback port");
         let (socket, _other) = std::os::unix::net::UnixStream::pair().unwrap();
         if nix::sys::socket::getsockopt(&socket, nix::sys::socket::sockopt::PeerPidfd).is_err() {
             assert_error(&outcome.unwrap_err(), ErrorKind::Denied, &["unmapped", "allow_user(65534)"]);

@@ -22,7 +22,7 @@ pub struct StatArgs {
     /// Print Prometheus text
     #[arg(long)]
     prometheus: bool,
-    /// Serve /metrics for Prometheus here, until a signal
+    /// Serve /metrics for Prometheus here, until a signal. Other hosts need --insecure, and other users that or --allow-user
     #[arg(long, value_name = "HOST:PORT")]
     serve: Option<String>,
 }
@@ -42,7 +42,7 @@ pub fn run(args: &StatArgs, settings: &node::Settings) -> Result<()> {
     let observer = settings.observer()?;
     if let Some(listen) = &args.serve {
         let args = args.clone();
-        return exporter::serve(listen, move || args.prometheus_text(&observer));
+        return exporter::serve(listen, settings, move || args.prometheus_text(&observer));
     }
     if args.prometheus {
         return crate::stdio::print(&args.prometheus_text(&observer)?);

@@ -1,5 +1,6 @@
 //! Runs the `tidegate` command as its users do.
 
+mod exposure;
 mod formats;
 mod host;
 mod observe;

@@ -4,6 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::VecDeque;
 use std::future::Future;
 use std::io;
+use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
@@ -14,7 +15,7 @@ use tokio::time::Instant;
 
 use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, send};
 use super::listen::Listener;
-use super::local_peer::LocalPeer;
+use super::local_peer::{LocalPeer, loopback_stranger};
 use super::mailbox::{Established, PeerSocket};
 use super::net_socket::Secured;
 use super::tasks::{Task, TaskContext};
@@ -128,7 +129,7 @@ async fn accept_one(
         Listener::Tcp { ref socket, upgrades } => {
             let (stream, from) = socket.accept().await?;
             handshakes.make_room().await;
-            handshakes.start(context, |answer| answer.tcp(stream, from.to_string(), upgrades));
+            handshakes.start(context, |answer| answer.tcp(stream, from, upgrades));
         }
         Listener::Unix { ref socket, needs_token, .. } => {
             let (stream, _) = socket.accept().await?;
@@ -203,16 +204,23 @@ impl Answer {
         Ok(Some(hello))
     }
 
-    async fn tcp(self, socket: TcpStream, name: String, upgrades: bool) -> Result<()> {
-        let context = &*self.context;
+    async fn tcp(self, socket: TcpStream, from: SocketAddr, upgrades: bool) -> Result<()> {
+        let (context, name) = (&*self.context, from.to_string());
+        let (config, near) = (&context.node.config, socket.local_addr().map_err(lost(&name))?);
         let mut secured = Secured::accept(&context.node, socket, &name, || self.on_hello()).await?;
+        let stranger = config.is_private().then(|| loopback_stranger(near, from, &config.allowed_users));
+        let stranger = stranger.transpose().map_err(lost(&name))?.flatten();
         let stream = &mut secured.stream;
         let token = Token(context, if upgrades { u128::from_le_bytes(random()?) | 1 } else { 0 });
-        let offer = |_: &Hello| {
+        let admit = |_: &Hello| {
+            if stranger.is_some() {
+                return Status::WrongUser;
+            }
             context.tokens.borrow_mut().extend((token.1 != 0).then_some(token.1));
             Status::Accepted
         };
-        let Some(hello) = self.greet(stream, secured.binding, &name, token.1, offer).await? else {
+        let greeted = self.greet(stream, secured.binding, &name, token.1, admit).await;
+        let Some(hello) = explain(greeted, stranger.map(|why| why.with_loopback_advice()))? else {
             return Ok(());
         };
         let wanted = stream.read_u8().await.map_err(lost(&name))?;
@@ -248,11 +256,7 @@ impl Answer {
             }
         };
         let greeted = self.greet(&mut stream, None, &process.name(None), 0, admit).await;
-        let explained = greeted.map_err(|error| match &process.refusal {
-            Some(why) => error.reworded(error.kind(), why),
-            None => error,
-        });
-        let Some(hello) = explained? else { return Ok(()) };
+        let Some(hello) = explain(greeted, process.refusal.clone())? else { return Ok(()) };
         let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
         let peer = Peer { name: process.name(Some(hello.incarnation)), transport: Transport::Shm };
         context
@@ -265,4 +269,12 @@ impl Answer {
             })
             .await
     }
+}
+
+/// Adds why the peer's user is not let in, if it is not, to the error of a handshake that was refused.
+fn explain<T>(greeted: Result<T>, refusal: Option<String>) -> Result<T> {
+    greeted.map_err(|error| match refusal {
+        Some(why) if error.kind() == ErrorKind::Denied => error.reworded(error.kind(), &why),
+        _ => error,
+    })
 }

@@ -13,7 +13,7 @@ use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
 use super::greeting::{AsyncSocket, Greeting, lost, send, tune};
-use super::local_peer::LocalPeer;
+use super::local_peer::{LocalPeer, loopback_stranger};
 use super::net_socket::Secured;
 use crate::proto::handshake::{Hello, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome};
 use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
@@ -65,15 +65,28 @@ pub(super) async fn call_first(
     let peer = &address.to_string();
     let attempt = |&target| async move {
         let opening = async {
-            let mut secured = Secured::connect(node, open_tcp(node, peer, target).await?, host, peer).await?;
+            let socket = open_tcp(node, peer, target).await?;
+            let ends = (socket.local_addr().map_err(lost(peer))?, socket.peer_addr().map_err(lost(peer))?);
+            let mut secured = Secured::connect(node, socket, host, peer).await?;
             let greeting = Greeting { node, binding: secured.binding };
             let hellos = exchange_hellos(&greeting, &mut secured.stream, peer, purpose, 0).await?;
-            Ok((secured, greeting, hellos))
+            Ok((secured, ends, greeting, hellos))
         };
-        let (mut secured, greeting, (hello, transcript)) = within_deadline(node, address, opening).await?;
+        let (mut secured, (near, far), greeting, (hello, transcript)) =
+            within_deadline(node, address, opening).await?;
+        // The listener's socket has an owner only once it is accepted, which its hello shows.
+        let stranger = (node.config.is_private() && leads_to_loopback(target))
+            .then(|| loopback_stranger(near, far, &node.config.allowed_users));
+        let stranger = stranger.transpose().map_err(lost(peer))?.flatten();
         // The deadline starts anew. Behind a crowd, a dialer has used most of it in the listener's queue.
         let proving = exchange_proofs(&greeting, &mut secured.stream, peer, &transcript);
-        let mut welcome = within_deadline(node, address, proving).await?;
+        let mut welcome = match (within_deadline(node, address, proving).await, stranger) {
+            // A listener that has just died has no owner either, and is worth another try. That is why even
+            // a stranger is sent the proof, which without a secret tells it nothing.
+            (Err(error), _) if error.kind() == ErrorKind::Unreachable => return Err(error),
+            (_, Some(stranger)) => return Err(denied(peer, stranger.with_loopback_advice())),
+            (welcome, None) => welcome?,
+        };
         if purpose != Purpose::Upgrade {
             welcome.token = 0;
         }

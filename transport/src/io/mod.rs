@@ -20,9 +20,11 @@ mod net_socket;
 mod poll;
 mod relay;
 mod slabs;
+mod sock_diag;
 mod socket_file;
 mod tasks;
 mod tcp;
+mod tcp_owner;
 #[cfg(feature = "tls")]
 mod tls;
 mod unix;
@@ -30,4 +32,5 @@ mod unix;
 mod uring;
 mod watch;
 
+pub use local_peer::{Stranger, loopback_stranger};
 pub use poll::CallerDriver;

@@ -229,7 +229,7 @@ impl Status {
             Self::Accepted => return Ok(()),
             Self::WrongSecret => "the shared secret is wrong; give both nodes the same one",
             Self::WrongUser => {
-                "it runs as another user; allow that with allow_user on both nodes, or use tcp://"
+                "it runs as another user; allow that with allow_user on both nodes, or use tcp:// with a secret"
             }
             Self::WrongToken => "that socket takes no channels; use an address that the node listens on",
             Self::NotObservable => "it is not observable",
