@@ -67,6 +67,21 @@ fn blames_the_end_of_a_chain() {
 }
 
 #[test]
+fn a_gate_keeps_its_own_rate_when_another_of_its_name_closes() {
+    let (node, mut model, now) = (start_node(), Model::default(), Instant::now());
+    let [first, _second] = ["a", "b"].map(|p| node.gate().name("g").unknown_channel(p, 0).open().unwrap());
+    let mut before = node.metrics();
+    drop(first);
+    let mut after = node.metrics();
+    (before.gates[1].channels[0].records, after.gates[0].channels[0].records) = (1000, 1005);
+    for (taken, metrics) in [(now, before), (now + Duration::from_secs(1), after)] {
+        let outcome = FetchOutcome::Snapshot(Snapshot::new("shm://", taken, metrics).into());
+        model.update(Report { address: "node".into(), outcome });
+    }
+    assert_eq!(model.watched().next().unwrap().groups[0].flow.rates.unwrap().records, 5.0);
+}
+
+#[test]
 fn a_thousand_channels_fold_with_the_worst_on_top() {
     let node = start_node();
     let _wide = node.partition("wi\x1bde").subpartitions(1000).open().unwrap();
