@@ -145,7 +145,9 @@ impl InputBuilder {
         }
         self.check_settings()?;
         let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
-        let layout = Layout { consumers: self.consumers, subpartitions };
+        let partitions =
+            channels.iter().map(|channel| crc32fast::hash(channel.partition.as_bytes())).collect();
+        let layout = Layout { consumers: self.consumers, subpartitions, partitions };
         let Some(restored) = &self.restored else { return Ok(InputState::fresh(layout)) };
         let mut state = restored.fit(layout, outputs)?;
         if self.settings.first_barrier_id.is_none() {

@@ -3,13 +3,14 @@
 //! ```text
 //! state    | "TGINPUT\0" | version: u32 | checkpoint: u64 | watermark: i64 | consumers: u32 |
 //!          | channels: u32 | channel... | outputs, from version 2 |
-//!          | id: u64 and key groups: u32, from version 3 | CRC-32 of all before: u32 |
+//!          | origin, from version 3 | CRC-32 of all before: u32 |
 //! channel  | subpartition: u32 | watermark: i64 | flags: u8 | entries: u64 | entry... |
 //! entry    | kind: u8 | by kind: a run, a watermark: i64, a length: u32 and a payload, or nothing |
 //! run      | alignment: u8 | records: u32 | record... |
 //! record   | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
 //! outputs  | redistributed: u8 | count: u32 | output... |
 //! output   | subpartitions: u32 | entries: u64 | unsent... |
+//! origin   | id: u64 | key groups: u32 | partitions: u32 | CRC-32 of a name: u32... |
 //! unsent   | kind 0, a length: u64 and a block of records, or another entry and its subpartition: u32 |
 //! ```
 //!
@@ -78,6 +79,8 @@ impl InputState {
         self.outputs.iter().for_each(|output| put_output(&mut out, output));
         out.put_u64_le(self.id.map_or(0, NonZeroU64::get));
         out.put_u32_le(self.key_groups.unwrap_or(0) as u32);
+        out.put_u32_le(self.layout.partitions.len() as u32);
+        self.layout.partitions.iter().for_each(|&name| out.put_u32_le(name));
         out.put_u32_le(crc32fast::hash(&out));
         out
     }
@@ -174,7 +177,8 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
         channels.push(ChannelProgress { time, data_ended: flags & FLAG_DATA_ENDED != 0 });
         in_flight.push((0..body.try_get_u64_le()?).map(|_| get_entry(&mut body)).collect::<Result<_, _>>()?);
     }
-    let (layout, progress) = (Layout { consumers, subpartitions }, SavedProgress { watermark, channels });
+    let (layout, progress) =
+        (Layout { consumers, subpartitions, partitions: Vec::new() }, SavedProgress { watermark, channels });
     let mut state = InputState::new(checkpoint_id, layout, progress, in_flight);
     if version >= 2 {
         state.redistributed = match body.try_get_u8()? {
@@ -188,6 +192,8 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
     if version >= 3 {
         state.id = NonZeroU64::new(body.try_get_u64_le()?);
         state.key_groups = Some(body.try_get_u32_le()? as usize).filter(|&groups| groups > 0);
+        let names = (0..body.try_get_u32_le()?).map(|_| body.try_get_u32_le());
+        state.layout.partitions = names.collect::<Result<_, _>>()?;
     }
     if !body.is_empty() {
         return Err(Fault::Malformed("bytes follow its last entry"));

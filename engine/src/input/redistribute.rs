@@ -196,7 +196,11 @@ impl Share {
     fn into_state(mut self, checkpoint_id: u64, watermark: i64, consumers: usize) -> InputState {
         self.channels.iter_mut().for_each(ChannelShare::close_run);
         self.outputs.iter_mut().for_each(OutputShare::close_block);
-        let layout = Layout { consumers: Some(consumers), subpartitions: vec![0; self.channels.len()] };
+        let layout = Layout {
+            consumers: Some(consumers),
+            subpartitions: vec![0; self.channels.len()],
+            partitions: Vec::new(),
+        };
         let mut state = InputState::at(watermark, layout);
         (state.checkpoint_id, state.redistributed) = (checkpoint_id, true);
         state.in_flight = self.channels.into_iter().map(|share| share.entries).collect();

@@ -42,6 +42,9 @@ pub(super) struct Layout {
     pub consumers: Option<usize>,
     /// For each channel.
     pub subpartitions: Vec<usize>,
+    /// The CRC-32 of each partition's name, for the channels that the input was opened with. It is empty
+    /// if they are unknown.
+    pub partitions: Vec<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -226,6 +229,7 @@ impl InputState {
         }
         let Some(difference) = state.layout.difference(&layout).or_else(|| self.output_difference(outputs))
         else {
+            state.layout = layout;
             return Ok(state);
         };
         if self.in_flight.iter().all(Vec::is_empty) && self.outputs.is_empty() {
@@ -278,15 +282,29 @@ impl InputState {
 }
 
 impl Layout {
+    /// Restarted producers may take new names, so only the same names in another order are a difference.
+    fn first_moved_partition(&self, now: &Self) -> Option<usize> {
+        let (mut then, mut now) =
+            (self.partitions.clone(), now.partitions.get(..self.partitions.len())?.to_vec());
+        let channel = then.iter().zip(&now).position(|(then, now)| then != now)?;
+        then.sort_unstable();
+        now.sort_unstable();
+        (then == now).then_some(channel)
+    }
+
     fn difference(&self, now: &Self) -> Option<String> {
         if self.consumers != now.consumers {
             let [then, now] =
                 [self, now].map(|layout| layout.consumers.map_or("unset".into(), |n| n.to_string()));
             return Some(format!("was taken with `consumers` {then}, which is now {now}"));
         }
+        let moved = self.first_moved_partition(now);
         let (then, now) = (&self.subpartitions, &now.subpartitions);
         if then.len() != now.len() {
             return Some(format!("was taken with {} channels, and this gate has {}", then.len(), now.len()));
+        }
+        if let Some(channel) = moved {
+            return Some(format!("read the same partitions in another order, from channel {channel} on"));
         }
         let channel = then.iter().zip(now).position(|(then, now)| then != now)?;
         Some(format!(

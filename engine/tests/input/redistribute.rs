@@ -55,9 +55,8 @@ fn each_record_and_user_event_reaches_its_new_owner_in_order_at_the_least_waterm
 
         // Its next checkpoint is an ordinary one.
         (0..3).for_each(|channel| rig.emit(channel, barrier(8)));
-        let next = rig.expect_checkpoint(8).state().to_bytes();
-        // The flag is followed by the number of outputs, the id, the key groups and the checksum.
-        assert_eq!(next[next.len() - 21], 0);
+        // The flag follows a header of 36 bytes, and three empty channels of 21.
+        assert_eq!(rig.expect_checkpoint(8).state().to_bytes()[36 + 3 * 21], 0);
     }
 }
 

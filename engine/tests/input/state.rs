@@ -10,8 +10,6 @@ use crate::stage::StageRig;
 const VERSION_1: &[u8] = include_bytes!("data/state-v1.bin");
 const VERSION_2: &[u8] = include_bytes!("data/state-v2.bin");
 const VERSION_3: &[u8] = include_bytes!("data/state-v3.bin");
-/// What ends a state of version 3: its id, its key groups and its checksum.
-const TAIL_BYTES: usize = 16;
 
 /// Takes the checkpoint that the fixture holds.
 fn take_checkpoint(pair: &Pair) -> InputState {
@@ -41,11 +39,13 @@ fn refusal(bytes: &[u8]) -> String {
 fn every_state_is_written_as_version_3_which_only_adds_to_the_others() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let written = |bytes| InputState::from_bytes(bytes).unwrap().to_bytes();
-    let content = |bytes: &[u8]| bytes[..bytes.len() - TAIL_BYTES].to_vec();
-    let taken = take_checkpoint(&pair).to_bytes();
-    assert!(taken[8] == 3 && taken[12..].starts_with(&VERSION_1[12..VERSION_1.len() - 4]));
-    assert_eq!(content(&written(VERSION_1)), content(&taken));
-    assert_eq!(content(&written(VERSION_2)), content(VERSION_3));
+    for (new, old) in [
+        (take_checkpoint(&pair).to_bytes(), VERSION_1),
+        (written(VERSION_1), VERSION_1),
+        (written(VERSION_2), VERSION_2),
+    ] {
+        assert!(new[8] == 3 && new[12..].starts_with(&old[12..old.len() - 4]));
+    }
     assert_eq!(written(VERSION_3), VERSION_3);
 }
 
@@ -181,4 +181,32 @@ fn an_aligned_checkpoint_restores_at_any_scale_with_its_watermark() {
         rig.emit(channel, Event::Watermark(watermark));
     }
     assert_eq!(rig.event(), InputEvent::Watermark(20));
+}
+
+#[test]
+fn records_in_flight_are_not_restored_to_channels_that_have_changed_places() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let input = |names: [&str; 2]| {
+        let gate =
+            names.iter().fold(pair.consumer.gate(), |gate, name| gate.channel(&pair.address, *name, 0));
+        unaligned(Input::builder(gate.open().unwrap()))
+    };
+    let mut sides = ["build", "probe"].map(|name| pair.producer.partition(name).open().unwrap());
+    sides[0].write(0, "in flight").unwrap();
+    sides.iter_mut().for_each(|side| side.emit(&barrier(1)).unwrap());
+    let mut join = input(["build", "probe"]).open().unwrap();
+    join.hold_records(true);
+    let state = loop {
+        if let Some(InputItem::Event(InputEvent::Completed(done))) = join.next().unwrap() {
+            break crate::rig::stored(done.state());
+        }
+    };
+    for names in [["build", "probe"], ["build-2", "probe-2"]] {
+        input(names).restore(state.clone()).open().unwrap();
+    }
+    let error = input(["probe", "build"]).restore(state).open().unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::InvalidState && error.to_string().contains("another order"),
+        "{error}"
+    );
 }
