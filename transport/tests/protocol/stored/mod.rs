@@ -7,6 +7,7 @@ pub mod disk;
 mod power;
 pub mod rig;
 pub mod script;
+mod slow_disk;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;
