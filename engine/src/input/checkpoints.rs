@@ -84,7 +84,7 @@ impl InputReader {
                     let mut state = capture.expect("a snapshot comes before a completion").state;
                     let known = (0..self.channels.len()).filter_map(|channel| self.gate.key_groups(channel));
                     state.key_groups = known.map(|groups| groups.groups()).min();
-                    InputEvent::Completed(Checkpoint { alignment, unaligned, state })
+                    InputEvent::Completed(Checkpoint { alignment, unaligned, state: state.into() })
                 }
                 Decision::Aborted { id, reason, alignment } => InputEvent::Aborted { id, reason, alignment },
             };

@@ -78,7 +78,8 @@ impl InputEvent {
 pub struct Checkpoint {
     pub(super) alignment: Duration,
     pub(super) unaligned: bool,
-    pub(super) state: InputState,
+    /// Boxed, as every step of an input is as large as its largest event.
+    pub(super) state: Box<InputState>,
 }
 
 impl Checkpoint {
@@ -105,7 +106,7 @@ impl Checkpoint {
 
     /// The state, to move to a thread that stores it.
     pub fn into_state(self) -> InputState {
-        self.state
+        *self.state
     }
 
     /// Adds what the barrier overtook in each output of a stage.
