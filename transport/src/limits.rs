@@ -40,8 +40,6 @@ pub const SNAPSHOT_BYTES: usize = 256 << 20;
 pub const REMEMBERED_PARTITIONS: usize = 4096;
 /// Consumers of one stored partition at once.
 pub const STORED_CONSUMERS: usize = 65_536;
-/// Turns in which a store that closes writes out its writer's rings: enough for the longest ring.
-pub(crate) const STORE_CLOSING_TURNS: usize = 8192;
 /// The smallest memory budget.
 pub const MIN_BUDGET_BYTES: usize = 512 << 10;
 /// What a TCP channel may always have on its way to its gate, and starts with.

@@ -11,7 +11,7 @@ use crate::{Error, ErrorExt, Result};
 /// The slots of a ring that are part of the minimum.
 const MIN_SLOTS: usize = 128;
 /// The most that readers of format 1 accept.
-const MAX_SLOTS: usize = 4096;
+pub(crate) const MAX_SLOTS: usize = 4096;
 const RESERVED_SLOTS: usize = 16;
 /// A ring has a slot for this much of its backlog. Each event takes one, and so does the data before it.
 const BACKLOG_BYTES_PER_SLOT: usize = 1024;

@@ -9,11 +9,15 @@ use super::format::CHUNK_BYTES;
 use super::mark::{ChunkHead, ChunkRest, Mark};
 use super::staging::Staging;
 use crate::channel::{ChunkReader, EndReason};
+use crate::node::sizing::MAX_SLOTS;
 use crate::proto::Fault;
 use crate::{Error, ErrorExt, Peer, PublishedPartition, Result, Transport};
 
 /// The most chunks that are taken from one ring before the next has its turn.
 const TURN_CHUNKS: usize = 8;
+/// After so many rounds, all that the rings held before them is staged. Each slot is one chunk, and the
+/// factor leaves room for a round that had begun and for a slot that is read in parts.
+pub(super) const DRAINING_ROUNDS: usize = 2 * MAX_SLOTS / TURN_CHUNKS;
 
 struct IntakeRing {
     reader: ChunkReader,
@@ -25,9 +29,9 @@ struct IntakeRing {
 pub(super) enum Taken {
     /// Every ring is empty, and has asked for a signal.
     All,
-    /// Rings have more.
+    /// Each ring has had a whole turn, and some have more.
     Some,
-    /// The batch is full.
+    /// The batch is full. The next call goes on with the same turn.
     Full,
 }
 
@@ -39,6 +43,10 @@ pub(super) struct Intake {
     queue: VecDeque<u32>,
     /// The current chunk of the first ring in the queue, and the mark before it, if it is not all staged.
     unfinished: Option<(ChunkHead, Mark)>,
+    /// The chunks that this ring has given in its turn.
+    turn_chunks: usize,
+    /// The turns that are left of the current round.
+    round_turns: usize,
     open_subpartitions: usize,
 }
 
@@ -56,7 +64,17 @@ impl Intake {
             IntakeRing { reader: lease.read(()).into(), is_queued: true }
         };
         let (rings, queue) = ((0..count).map(ring).collect(), (0..count as u32).collect());
-        Ok(Self { partition, alignment, ready, rings, queue, unfinished: None, open_subpartitions: count })
+        Ok(Self {
+            partition,
+            alignment,
+            ready,
+            rings,
+            queue,
+            unfinished: None,
+            turn_chunks: 0,
+            round_turns: 0,
+            open_subpartitions: count,
+        })
     }
 
     /// Rung when a ring that was empty is flushed.
@@ -81,7 +99,10 @@ impl Intake {
                 self.queue.push_back(subpartition as u32);
             }
         });
-        for _ in 0..self.queue.len() {
+        if self.round_turns == 0 {
+            self.round_turns = self.queue.len();
+        }
+        while self.round_turns > 0 {
             let subpartition = self.queue[0] as usize;
             let before = staging.end(subpartition).offset;
             let taken = self
@@ -98,6 +119,7 @@ impl Intake {
                     self.queue.pop_front();
                 }
             }
+            (self.round_turns, self.turn_chunks) = (self.round_turns - 1, 0);
         }
         Ok(if self.queue.is_empty() { Taken::All } else { Taken::Some })
     }
@@ -105,7 +127,7 @@ impl Intake {
     #[inline]
     fn take_from(&mut self, subpartition: usize, staging: &mut Staging) -> Result<Taken, Fault> {
         let reader = &mut self.rings[subpartition].reader;
-        for _ in 0..TURN_CHUNKS {
+        for chunks in self.turn_chunks..TURN_CHUNKS {
             // The last event is not released, or the writer would take it for durable.
             if staging.end(subpartition).ending.is_some() {
                 return Ok(Taken::All);
@@ -132,7 +154,7 @@ impl Intake {
                 let rest = chunk.after(&start, staging.end(subpartition))?;
                 let front = rest.front(staging.end(subpartition), CHUNK_BYTES, u64::MAX)?;
                 if !staging.push(subpartition, front, &rest.body[..front.len]) {
-                    self.unfinished = Some((head, start));
+                    (self.unfinished, self.turn_chunks) = (Some((head, start)), chunks);
                     return Ok(Taken::Full);
                 }
             }

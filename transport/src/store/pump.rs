@@ -10,7 +10,7 @@ use tidegate_shm::Doorbell;
 use super::consumers::{AnswerSender, Consumers};
 use super::format::CHUNK_BYTES;
 use super::freeing;
-use super::intake::{Intake, Taken};
+use super::intake::{DRAINING_ROUNDS, Intake, Taken};
 use super::log::Log;
 use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
@@ -309,9 +309,12 @@ impl Pump {
 
     /// Writes out what the writer has flushed. A writer that goes on meanwhile cannot hold this up for long.
     fn write_out(&mut self) {
-        for _ in 0..crate::limits::STORE_CLOSING_TURNS {
-            if self.take_in(None) == Taken::All {
-                break;
+        let mut rounds = 0;
+        while rounds < DRAINING_ROUNDS {
+            match self.take_in(None) {
+                Taken::All => break,
+                Taken::Some => rounds += 1,
+                Taken::Full => {}
             }
         }
     }

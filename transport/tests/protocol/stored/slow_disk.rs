@@ -1,9 +1,9 @@
-//! What a store does while its syncs have not ended.
+//! What a store does while its writer is faster than its disk.
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
 
-use tidegate_shm::{EventRoom, RawEvent, Target, Writer};
+use tidegate_shm::{EventRoom, PoolConfig, RawEvent, Target, Writer};
 use tidegate_transport::store::{BATCH_TIME, DiskLimits, LogHeader, StoreCommand, UNSYNCED_SEGMENTS};
 use tidegate_transport::{Compression, ErrorKind, PublishedPartition, Result};
 
@@ -30,7 +30,15 @@ impl SlowStore {
         let header =
             LogHeader { id: 1, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true };
         let (files, limits) = (MemoryFiles::default(), DiskLimits { segment_bytes: Some(0), ..limits });
-        let (rig, writer, partition) = Rig::writing(64 << 20, header, SMALL, &files, limits);
+        let pool = PoolConfig {
+            slots: 32,
+            buffer_bytes: 64 << 10,
+            buffers: 16,
+            max_claim_bytes: 64 << 10,
+            backlog_bytes: 1 << 20,
+            ..SMALL
+        };
+        let (rig, writer, partition) = Rig::writing(64 << 20, header, pool, &files, limits);
         Self { rig, writer, partition, files }
     }
 
@@ -41,13 +49,21 @@ impl SlowStore {
         }
     }
 
+    /// False if there is no room.
+    fn write(&mut self, subpartition: usize, payload: &[u8]) -> bool {
+        let record = framed(payload, None, SMALL.alignment);
+        let Ok(mut claim) = self.writer.claim(Target::Subpartition(subpartition), record.len()) else {
+            return false;
+        };
+        claim.bytes().copy_from_slice(&record);
+        claim.commit();
+        self.writer.flush(subpartition);
+        true
+    }
+
     fn write_records(&mut self, count: usize) {
-        let record = framed(&[7; RECORD_BYTES], None, SMALL.alignment);
         for _ in 0..count {
-            let mut claim = self.writer.claim(Target::Subpartition(1), record.len()).unwrap();
-            claim.bytes().copy_from_slice(&record);
-            claim.commit();
-            self.writer.flush(1);
+            assert!(self.write(1, &[7; RECORD_BYTES]));
             self.run();
         }
     }
@@ -107,4 +123,16 @@ fn a_writer_at_its_quota_waits_for_the_segments_that_are_about_to_be_freed() {
     store.rig.settle();
     store.partition.check_running().unwrap();
     assert_eq!(store.segments(), [2, 3]);
+}
+
+#[test]
+fn a_subpartition_that_fills_every_batch_does_not_keep_another_out_of_the_files() {
+    let mut store = SlowStore::new(DiskLimits::default());
+    assert!(store.write(1, b"the other one"));
+    for _ in 0..10 {
+        while store.write(0, &[7; 60_000]) {}
+        store.rig.step_store();
+    }
+    let bytes = Vec::from_iter(store.files.0.lock().unwrap().segments.values().flatten().copied());
+    assert!(bytes.windows(13).any(|window| window == b"the other one"));
 }
