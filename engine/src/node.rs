@@ -57,11 +57,26 @@ impl Node {
         PartitionBuilder::new(self.0.clone(), name.into())
     }
 
-    /// Serves every partition that is [stored](PartitionBuilder::store) in `folder`, and returns them in the
-    /// order of their names. Their writers must have ended or died. The folder may be read-only, and
-    /// several nodes may serve it. If one partition cannot be served, none is.
+    /// Serves the partitions that are [stored](PartitionBuilder::store) in `folder`, and returns them in the
+    /// order of their names. The folder may be read-only, and several nodes may serve it.
+    ///
+    /// A partition that cannot be served is left out: one that is still being written, or whose header is
+    /// damaged, or whose name this node has already. The cause is logged, consumers that ask for it are told,
+    /// and [`serve_each`](Self::serve_each) returns it. The call fails if no partition can be served.
     pub fn serve(&self, folder: impl AsRef<Path>) -> Result<Vec<StoredPartition>> {
-        Ok(self.0.runtime.serve(folder.as_ref())?.into_iter().map(StoredPartition).collect())
+        let outcomes = self.serve_each(folder)?;
+        if outcomes.iter().all(Result::is_err) {
+            return outcomes.into_iter().collect();
+        }
+        let log = |error: &Error| tidegate_transport::log!(WARN, "a stored partition is not served: {error}");
+        Ok(outcomes.into_iter().filter_map(|outcome| outcome.inspect_err(log).ok()).collect())
+    }
+
+    /// Like [`serve`](Self::serve), with an outcome for each partition in `folder`. An error names the
+    /// partition, or its file if the name cannot be read.
+    pub fn serve_each(&self, folder: impl AsRef<Path>) -> Result<Vec<Result<StoredPartition>>> {
+        let outcomes = self.0.runtime.serve(folder.as_ref())?;
+        Ok(outcomes.into_iter().map(|outcome| outcome.map(StoredPartition)).collect())
     }
 
     /// The stored partition that this node writes or serves under `name`.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use tidegate::{Address, Node, Store};
 
-use crate::{node, progress, signals, units};
+use crate::{failure, node, progress, signals, units};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -45,14 +45,19 @@ pub struct ServeArgs {
 pub fn serve(args: &ServeArgs, settings: &node::Settings) -> Result<()> {
     signals::hold_ending()?;
     let node = settings.builder()?.listen(&args.listen).start()?;
-    let partitions = node.serve(&args.folder)?;
-    ensure!(!partitions.is_empty(), "{:?} holds no stored partition", args.folder);
-    for partition in partitions.iter().filter(|partition| !partition.metrics().complete) {
-        progress::message(format_args!(
-            "tidegate: partition {:?} was not finished, so its receivers get its records and then an error",
-            partition.name()
-        ));
+    let outcomes = node.serve_each(&args.folder)?;
+    let serves_any = outcomes.iter().any(Result::is_ok);
+    for outcome in outcomes {
+        match outcome {
+            Ok(partition) if partition.metrics().complete => {}
+            Ok(partition) => progress::message(format_args!(
+                "tidegate: partition {:?} was not finished, so its receivers get its records and then an error",
+                partition.name()
+            )),
+            Err(error) => progress::message(format_args!("tidegate: {}", failure::describe(&error.into()))),
+        }
     }
+    ensure!(serves_any, "no partition in {:?} can be served", args.folder);
     node::announce_if_needed(&node, &args.listen);
     serve_until_signal(&node)
 }

@@ -132,19 +132,9 @@ impl NodeRuntime {
     }
 
     /// Serves the partitions that are stored in `folder`, each of which succeeds or fails alone.
-    pub fn serve_each(&self, folder: &Path) -> Result<Vec<Result<Arc<RunningStore>>>> {
+    pub fn serve(&self, folder: &Path) -> Result<Vec<Result<Arc<RunningStore>>>> {
         self.check_origin()?;
         self.stores.serve(folder)
-    }
-
-    /// Like [`NodeRuntime::serve_each`], but it only logs the failures, unless there is nothing else.
-    pub fn serve(&self, folder: &Path) -> Result<Vec<Arc<RunningStore>>> {
-        let outcomes = self.serve_each(folder)?;
-        if outcomes.iter().all(Result::is_err) {
-            return outcomes.into_iter().collect();
-        }
-        let log = |error: &Error| log!(WARN, "a stored partition is not served: {error}");
-        Ok(outcomes.into_iter().filter_map(|outcome| outcome.inspect_err(log).ok()).collect())
     }
 
     /// The stored partition of this name.

@@ -167,3 +167,13 @@ fn a_sync_puts_what_was_flushed_into_the_files_and_leaves_the_writer_open() {
     assert!(stored.sync().unwrap_err().to_string().contains("was removed"));
     assert!(partition.finish().wait().is_err());
 }
+
+#[test]
+fn the_outcome_of_each_partition_names_it() {
+    let (_deadline, folder) = (deadline(), tempdir().unwrap());
+    let (writer, node) = (Node::builder().start().unwrap(), Node::builder().start().unwrap());
+    let _live = writer.partition("live").store(folder.path()).open().unwrap();
+    store(folder.path(), &sample(0, 10));
+    let [Err(live), Ok(whole)] = &node.serve_each(folder.path()).unwrap()[..] else { panic!("one of each") };
+    assert!(live.to_string().contains("\"live\"") && whole.name() == "p", "{live}");
+}

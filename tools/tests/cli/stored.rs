@@ -118,3 +118,21 @@ fn what_cannot_be_served_is_named() {
     run(&format!("recv {address} --skip 1")).fails(1, "not stored");
     assert_eq!(run(&format!("recv {address}")).text(), "a\nb\n");
 }
+
+#[test]
+fn a_dead_writer_and_a_live_one_are_named_and_the_rest_of_the_folder_is_served() {
+    let (folder, writer) = (tempdir().unwrap(), Node::builder().start().unwrap());
+    let send = format!("send --store {}", folder.path().display());
+    start(&format!("{send} --partition dead")).fed("lost\n").end().ok();
+    folder.path().read_dir().unwrap().for_each(|entry| std::fs::write(entry.unwrap().path(), "").unwrap());
+    start(&send).fed("kept\n").end().ok();
+    let _live = writer.partition("live").store(folder.path()).open().unwrap();
+
+    let server = start(&format!("serve {} --listen :0", folder.path().display()));
+    let notes = [(); 2].map(|()| server.message("tidegate: ")).join("\n");
+    assert!(notes.contains("\"live\"") && notes.contains(".segment is damaged"), "{notes}");
+    let address = server.address();
+    assert_eq!(run(&format!("recv {address}")).text(), "kept\n");
+    run(&format!("recv {address} --partition dead")).fails(1, "inside its header");
+    run(&format!("recv {address} --partition live")).fails(1, "still being written");
+}
