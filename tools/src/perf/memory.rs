@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 /// One process's memory.
 #[derive(Serialize, Deserialize)]
 pub struct Memory {
-    /// The peak resident set, less the shared pages in it.
+    /// The peak resident set, less its shared memory and its pages of files.
     private_bytes: u64,
+    /// The resident pages of files: the program and its libraries, which all the processes share.
+    program_bytes: u64,
     /// By inode, the length of each mapped memfd.
     mapped_bytes: BTreeMap<u64, u64>,
     /// By inode, the pages allocated to each memfd that is still open, touched or not.
@@ -43,8 +45,10 @@ impl Memory {
                 Some((metadata.ino(), metadata.blocks() * 512))
             })
             .collect();
+        let program_bytes = field("RssFile:")?;
         Ok(Self {
-            private_bytes: field("VmHWM:")?.saturating_sub(field("RssShmem:")?),
+            private_bytes: field("VmHWM:")?.saturating_sub(field("RssShmem:")? + program_bytes),
+            program_bytes,
             mapped_bytes,
             allocated_bytes,
         })
@@ -67,8 +71,9 @@ pub fn total_bytes<'a>(processes: impl Iterator<Item = &'a Memory> + Clone) -> u
     let mut shared: BTreeMap<&u64, &u64> = BTreeMap::new();
     shared.extend(processes.clone().flat_map(|memory| &memory.mapped_bytes));
     shared.extend(processes.clone().flat_map(|memory| &memory.allocated_bytes));
+    let program = processes.clone().map(|memory| memory.program_bytes).max().unwrap_or(0);
     let private: u64 = processes.map(|memory| memory.private_bytes).sum();
-    private + shared.into_values().sum::<u64>()
+    private + program + shared.into_values().sum::<u64>()
 }
 
 #[cfg(test)]
@@ -81,9 +86,18 @@ mod tests {
         assert_eq!(memfd(line), Some((77, 0x5000)));
         let memory = |allocated: &[(u64, u64)]| Memory {
             private_bytes: 1,
+            program_bytes: 0,
             mapped_bytes: [(77, 1000), (78, 500)].into(),
             allocated_bytes: allocated.iter().copied().collect(),
         };
         assert_eq!(total_bytes([memory(&[(78, 20)]), memory(&[])].iter()), 1022);
+    }
+
+    #[test]
+    fn the_program_counts_once() {
+        let memory = Memory::of_this_process().unwrap();
+        let memory = Memory { mapped_bytes: [].into(), allocated_bytes: [].into(), ..memory };
+        let (one, two) = (total_bytes([&memory].into_iter()), total_bytes([&memory; 2].into_iter()));
+        assert!(0 < one && one < two && two < 2 * one, "one process has {one} bytes, and two have {two}");
     }
 }
