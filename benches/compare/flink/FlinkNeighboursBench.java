@@ -14,12 +14,13 @@ import org.apache.flink.runtime.io.network.partition.consumer.SingleInputGate;
 import org.apache.flink.runtime.shuffle.ShuffleDescriptor;
 
 /**
- * One remote channel of Flink that never pauses, and idle or stalled gates that come and go beside it.
+ * One remote channel of Flink that never pauses, and idle, stalled or stopped gates that come and go beside it.
  *
  * <p>The consuming JVM takes the command of the producing one as its arguments, so that the two can be
- * in different network namespaces. It prints "ready", and answers each line "WARMUP SECONDS IDLE STALLED"
- * with one JSON object. The system properties are size, segment and buffers, as for FlinkExchangeBench,
- * and host, the JVM's own address.
+ * in different network namespaces. It prints "ready", and answers each line
+ * "WARMUP SECONDS IDLE STALLED STOPPED" with one JSON object. The system properties are size, segment and
+ * buffers, as for FlinkExchangeBench; host, the JVM's own address; and settle, the seconds for which a gate
+ * reads before it stops.
  */
 public final class FlinkNeighboursBench {
     /** What the consuming JVM asks of the producing one. It answers the first three with a new partition. */
@@ -105,12 +106,32 @@ public final class FlinkNeighboursBench {
         return gate;
     }
 
-    private String measure(double warmupSeconds, double seconds, int idle, int stalled) throws Exception {
+    /** Reads at full speed for a while. The reader is left holding its buffer. */
+    private static MutableRecordReader<Words> readAndStop(SingleInputGate gate) throws Exception {
+        MutableRecordReader<Words> reader = Exchange.reader(gate);
+        long end = System.nanoTime() + (long) (Double.parseDouble(System.getProperty("settle")) * 1e9);
+        Words record = new Words();
+        for (long expected = 0; System.nanoTime() - end < 0; expected++) {
+            if (!reader.next(record) || record.sequence != expected) {
+                throw new IOException("a record was lost or repeated");
+            }
+        }
+        return reader;
+    }
+
+    private String measure(double warmupSeconds, double seconds, int idle, int stalled, int stopped) throws Exception {
         List<SingleInputGate> gates = new ArrayList<>();
         for (int i = 0; i < idle + stalled; i++) gates.add(unreadGate(i < idle ? Request.IDLE : Request.STALLED));
-        // Stalled gates take the link until their buffers are full.
-        for (int before = -1, queued; (queued = queuedBuffers(gates)) < stalled || queued != before; before = queued) {
-            if (stalled > 0) Thread.sleep(100);
+        List<MutableRecordReader<Words>> readers = new ArrayList<>();
+        for (int i = 0; i < stopped; i++) {
+            SingleInputGate gate = Exchange.gate(node, ask(Request.STALLED), 1);
+            gates.add(gate);
+            readers.add(readAndStop(gate));
+        }
+        // Gates that do not read take the link until their buffers are full.
+        int unread = stalled + stopped;
+        for (int before = -1, queued; (queued = queuedBuffers(gates)) < unread || queued != before; before = queued) {
+            if (unread > 0) Thread.sleep(100);
         }
         Thread.sleep((long) (warmupSeconds * 1e3));
         long first = received.get(), start = System.nanoTime();
@@ -118,6 +139,7 @@ public final class FlinkNeighboursBench {
         long records = received.get() - first;
         double elapsed = (System.nanoTime() - start) / 1e9;
         ask(Request.CLOSE_NEIGHBOURS);
+        readers.forEach(MutableRecordReader::clearBuffers);
         for (SingleInputGate gate : gates) gate.close();
         tell(Request.CLOSE_NEIGHBOURS);
         return "{\"seconds\":" + elapsed + ",\"records\":" + records + ",\"records_per_second\":" + records / elapsed
@@ -141,7 +163,7 @@ public final class FlinkNeighboursBench {
         for (String line; (line = requests.readLine()) != null; ) {
             String[] words = line.split(" ");
             System.out.println(measure(Double.parseDouble(words[0]), Double.parseDouble(words[1]),
-                    Integer.parseInt(words[2]), Integer.parseInt(words[3])));
+                    Integer.parseInt(words[2]), Integer.parseInt(words[3]), Integer.parseInt(words[4])));
         }
     }
 

@@ -107,7 +107,7 @@ def main() -> int | str:
     if not options.no_build:
         install.install(with_tidegate, {plan.section_of(case.name) for case, _ in chosen})
     ours = (
-        [install.TIDEGATE, install.NEIGHBOURS, install.NETWORK, install.ORDINARY, install.STORED]
+        [install.TIDEGATE, install.INSTRUCTIONS, install.NEIGHBOURS, install.NETWORK, install.ORDINARY, install.STORED]
         if with_tidegate
         else []
     )

@@ -19,6 +19,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "tidegate-spin": {"color": "#56b4e9", "marker": "o", "linewidth": 2.6, "zorder": 5},
     "flink": {"color": "#d55e00", "marker": "s"},
     "aeron": {"color": "#009e73", "marker": "^"},
+    "ucx": {"color": "#000000", "marker": "*"},
     "iceoryx2": {"color": "#cc79a7", "marker": "D"},
     "rtrb": {"color": "#e69f00", "marker": "v"},
     "ring": {"color": "#555555", "marker": "x", "linestyle": "--"},

@@ -76,9 +76,11 @@ def _take_turns(
 
 def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
     is_in_bytes = plan.section_of(case.name) in ("neighbours", "network", "stored", "command")
-    key, unit, text = {"latency": ("p50_ns", 1e3, "p50, µs"), "capacity": ("records", 1, "records")}.get(
-        case.test, (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s")
-    )
+    key, unit, text = {
+        "latency": ("p50_ns", 1e3, "p50, µs"),
+        "capacity": ("records", 1, "records"),
+        "instructions": ("instructions", 1, "instructions"),
+    }.get(case.test, (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s"))
     spreads = {name: results.spread(case.name, name, key) for name in names}
     figures = ", ".join(f"{name} {units.number(spread.median / unit)}" for name, spread in spreads.items() if spread)
     also = " and far" * (case.name in results.far().cases)
@@ -93,6 +95,8 @@ def _publish(results: Results, out: Path, chosen: plan.Chosen) -> None:
     charts.draw(results)
     shown = [target for target in targets.ALL if not chosen or target.ours[0] in {case.name for case, _ in chosen}]
     print(tables.of_targets(results, shown))
+    if any(target.ratio(results.far()) is not None for target in shown):
+        print(f"\nWith the CPUs far apart, {tables.of_far_targets(results, shown)}")
     _say(f"The tables are in {out / PAGE}.")
 
 
@@ -100,8 +104,8 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
     """`chosen` pairs each case with the names of its sides. Returns the exit status."""
     network.prepare()
     results = Results(options.out / "performance")
-    times = {"seconds": options.seconds, "warmup_seconds": options.warmup, "flink_warmup_seconds": options.flink_warmup}
-    method = host.describe() | times | {"runs": options.runs}
+    warmups = {"warmup_seconds": options.warmup, "flink_warmup_seconds": options.flink_warmup}
+    facts = host.describe()
     start, failed = time.monotonic(), False
     sides_left = sum(len(names) for _, names in chosen)
     repeat_seconds = REPEAT_SECONDS_PER_SIDE * sides_left if options.repeat_seconds is None else options.repeat_seconds
@@ -111,7 +115,9 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
         # Most groups need no repeats, so one that does may take more than an even share.
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
         first, patience_seconds = group[0][0], options.patience * len(group)
-        if first.test == "capacity" or first.round_trip_ms or first.transport in ("link", "flows"):
+        times = {"seconds": max(options.seconds, first.least_seconds), **warmups}
+        method = facts | times | {"runs": options.runs}
+        if first.test in ("capacity", "instructions") or first.round_trip_ms or first.transport in ("link", "flows"):
             # The link or a count decides these, and not the placement.
             share_seconds = patience_seconds = 0
         turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds, patience_seconds)

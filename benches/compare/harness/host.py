@@ -39,6 +39,7 @@ def describe() -> dict[str, str]:
                 " ".join(_output("java", "--version").split()[:2]),
                 "Flink " + _find(r"flink-dist-(.*)\.jar", install.flink_class_path()),
                 "Aeron " + _output(install.NATIVE, "--version").split()[-1],
+                "UCX " + install.UCX_VERSION,
                 "iceoryx2 " + crate("iceoryx2"),
                 "rtrb " + crate("rtrb"),
             ]

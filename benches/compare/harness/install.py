@@ -14,6 +14,8 @@ VENV = HERE / "target/venv"
 PYTHON = VENV / "bin/python"
 NATIVE = HERE / "target/release/tidegate-compare"
 RELAY = HERE / "target/release/relay"
+UCX_PERFTEST = HERE / "target/ucx/bin/ucx_perftest"
+INSTRUCTIONS = REPOSITORY / "target/release/instructions"
 NEIGHBOURS = REPOSITORY / "target/release/neighbours"
 NETWORK = REPOSITORY / "target/release/network"
 ORDINARY = REPOSITORY / "target/release/ordinary"
@@ -25,7 +27,8 @@ ADAPTERS = REPOSITORY / "adapters"
 TIDEGATE = REPOSITORY / "target/release/tidegate"
 FLINK_CLASSES = HERE / "target/flink-classes"
 
-DEBIAN_PACKAGES = ["g++", "make", "pkg-config", "libclang-dev", "libbsd-dev", "uuid-dev", "iproute2"]
+DEBIAN_PACKAGES = ["g++", "make", "pkg-config", "libclang-dev", "libbsd-dev", "uuid-dev", "iproute2", "valgrind"]
+UCX_VERSION = "1.22.0"
 
 
 def flink_class_path() -> str:
@@ -64,6 +67,13 @@ def _python_packages() -> None:
     _run(PYTHON, "-m", "pip", "install", "-q", "-r", HERE / "requirements.txt")
 
 
+def _ucx() -> None:
+    """Without micromamba, UCX's side fails and says so, and the others are still measured."""
+    if not UCX_PERFTEST.exists() and shutil.which("micromamba"):
+        channel = ["--override-channels", "-c", "conda-forge"]
+        _run("micromamba", "create", "-q", "-y", "-p", UCX_PERFTEST.parents[1], *channel, f"ucx={UCX_VERSION}")
+
+
 def _cargo_build(directory: Path, *arguments: str, **environment: str) -> None:
     # Flags from the environment would replace the peers' target-cpu, or give Tidegate one.
     inherited = {name: value for name, value in os.environ.items() if not name.endswith("RUSTFLAGS")}
@@ -94,6 +104,8 @@ def install(with_tidegate: bool, sections: set[str]) -> None:
     _cargo_build(HERE, "--locked", PATH=f"{VENV / 'bin'}:{os.environ['PATH']}")
     ours = ["-p", "tidegate-tools", "-p", "tidegate-benches"] if with_tidegate else []
     _cargo_build(REPOSITORY, "-p", "tidegate-placement", *ours)
+    if "latency" in sections:
+        _ucx()
     if "c" in sections:
         _c_program()
     if "python" in sections:

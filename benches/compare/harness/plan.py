@@ -9,13 +9,15 @@ CHANNELS = (1, 10, 100, 1000, 10000)
 MOST_FLINK_CHANNELS = 1000
 DRIVER_SIZES = (64, 32768)
 LOAD_PERCENTS = (10, 50, 90)
+# In a shorter run, one pause of the machine decides the p99.
+PACED_SECONDS = 5
 
 THROUGHPUT_SIDES = {
     "shm": ("tidegate", "flink", "aeron", "iceoryx2", "rtrb", "ring"),
     "tcp": ("tidegate", "flink", "socket"),
 }
 LATENCY_SIDES = {
-    "shm": ("tidegate-spin", "tidegate", "flink", "aeron", "iceoryx2", "rtrb", "ring"),
+    "shm": ("tidegate-spin", "tidegate", "flink", "aeron", "ucx", "iceoryx2", "rtrb", "ring"),
     "tcp": ("tidegate-spin", "tidegate", "flink", "socket-polled", "socket"),
 }
 PACED_SIDES = (*(f"tidegate-load-{percent}" for percent in LOAD_PERCENTS), "tidegate-sparse")
@@ -28,18 +30,21 @@ DRIVER_CASES = {
     "drivers/64-peers": "64 peers into one gate, 64 B",
     "drivers/256-connections": "256 connections, a flush after each 64 B",
 }
-ORDINARY_SIDES = ("tidegate-blocking", "tidegate-async", "tidegate-stream", "socket")
+ORDINARY_SIDES = ("tidegate-blocking", "tidegate-reserve", "tidegate-async", "tidegate-stream", "socket")
 KEYED_SIDES = ("tidegate-blocking", "socket")
 ORDINARY_WORK = {"8": "8 B", "64": "64 B", "1024": "1 KiB", "keyed": "Keyed, 16 to 264 B"}
 
 # A side's name ends with what is beside its healthy channel.
 GATE_NEIGHBOURS = ("", "-idle-100", "-stalled-10", "-stalled-200")
-STOPPED_NEIGHBOURS = ("-stopped-1", "-stopped-10")
+# For each round trip, the numbers of stopped gates.
+STOPPED_GATES = {0: (1, 10), 1: (1, 10), 20: (1, 10, 30)}
 ROUND_TRIPS_MS = (0, 1, 20)
 LONG_ROUND_TRIP_MS = 80
 LARGE_BUDGET_MIB = 1024
 # For each number of siblings, how many are stalled: none, half and all.
 STALLED_SIBLINGS = {3: (0, 2, 3), 1999: (0, 1000, 1999)}
+BROADCAST_CONSUMERS = 1000
+ADDED_CHANNELS = 2000
 STORED_SIZES = (64, 1024)
 STORED_SUBPARTITIONS = (1, 1000)
 
@@ -59,6 +64,8 @@ class Case:
     round_trip_ms: int = 0
     # Producer processes, each with channels of its own to the one gate.
     peers: int = 1
+    # A run lasts at least this long, whatever the command line says.
+    least_seconds: float = 0
 
 
 # Cases to run, each with the names of the sides to run.
@@ -76,13 +83,16 @@ def gates_case(round_trip_ms: int) -> str:
     return f"neighbours/gates-{round_trip_ms}ms" if round_trip_ms else "neighbours/gates-loopback"
 
 
+def _beside_gates(round_trip_ms: int) -> tuple[str, ...]:
+    neighbours = [*GATE_NEIGHBOURS, *(f"-stopped-{count}" for count in STOPPED_GATES[round_trip_ms])]
+    return tuple(system + beside for system in ("tidegate", "flink") for beside in neighbours)
+
+
 def _neighbour_cases() -> Iterator[Case]:
-    beside_gates = (
-        *(f"tidegate{beside}" for beside in GATE_NEIGHBOURS + STOPPED_NEIGHBOURS),
-        *(f"flink{beside}" for beside in GATE_NEIGHBOURS),
-    )
     for ms in (*ROUND_TRIPS_MS, LONG_ROUND_TRIP_MS):
-        sides = beside_gates if ms in ROUND_TRIPS_MS else ("tidegate", f"tidegate-budget-{LARGE_BUDGET_MIB}", "flink")
+        sides = (
+            _beside_gates(ms) if ms in ROUND_TRIPS_MS else ("tidegate", f"tidegate-budget-{LARGE_BUDGET_MIB}", "flink")
+        )
         yield Case(gates_case(ms), "throughput", "tcp", (*sides, "socket"), 32768, round_trip_ms=ms)
     for transport in TRANSPORTS:
         for siblings, counts in STALLED_SIBLINGS.items():
@@ -92,11 +102,18 @@ def _neighbour_cases() -> Iterator[Case]:
     yield Case("neighbours/round-trip", "latency", "link", ("tidegate", "tidegate-own-socket"))
 
 
+def _ordinary_case(transport: str, work: str) -> Case:
+    name = f"ordinary/{transport}-{work}"
+    # The side "tidegate" is `tidegate perf`, as in `sizes`.
+    perf = ("tidegate",) if name == "ordinary/shm-64" else ()
+    return Case(name, "throughput", transport, KEYED_SIDES if work == "keyed" else (*ORDINARY_SIDES, *perf))
+
+
 CASES = [
     *(Case(f"sizes/{t}-{size}", "throughput", t, THROUGHPUT_SIDES[t], size) for t in TRANSPORTS for size in SIZES),
     *(case for t in TRANSPORTS for case in _channel_cases(t)),
     *(Case(f"latency/{t}", "latency", t, LATENCY_SIDES[t]) for t in TRANSPORTS),
-    *(Case(f"paced/{t}", "latency", t, PACED_SIDES) for t in TRANSPORTS),
+    *(Case(f"paced/{t}", "latency", t, PACED_SIDES, least_seconds=PACED_SECONDS) for t in TRANSPORTS),
     *(Case(f"processes/{t}", "throughput", t, PROCESS_SIDES) for t in TRANSPORTS),
     Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
     Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),
@@ -107,12 +124,11 @@ CASES = [
     Case("network/tls", "throughput", "tcp", ("tidegate-tls", "flink-tls", "rustls"), 32768),
     *(Case(f"network/{data}", "lines", "link", ("tidegate", "tidegate-lz4")) for data in ("logs", "noise")),
     Case("network/flows", "throughput", "flows", ("tidegate", "tidegate-4-connections", "socket"), 32768, 4),
-    *(
-        Case(f"ordinary/{t}-{work}", "throughput", t, KEYED_SIDES if work == "keyed" else ORDINARY_SIDES)
-        for t in TRANSPORTS
-        for work in ORDINARY_WORK
-    ),
+    *(_ordinary_case(t, work) for t in TRANSPORTS for work in ORDINARY_WORK),
     *_neighbour_cases(),
+    Case("costs/instructions", "instructions", "shm", ("tidegate",)),
+    Case("costs/broadcast", "broadcast", "shm", tuple(f"tidegate-consumers-{n}" for n in (1, BROADCAST_CONSUMERS))),
+    Case("costs/added-channels", "added", "shm", tuple(f"tidegate-idle-{n}" for n in (0, ADDED_CHANNELS))),
     *(
         Case(f"stored/{size}x{count}", "shuffle", "shm", ("tidegate", "flink"), size, count)
         for size in STORED_SIZES

@@ -84,6 +84,9 @@ class Results:
     def side(self, case_name: str, side: str) -> dict[str, Any]:
         return self.cases.get(case_name, {}).get("sides", {}).get(side, {})
 
+    def was_placed(self, case_name: str, placement: str) -> bool:
+        return case_name in self.cases and self.cases[case_name]["method"]["placement"] == placement
+
     def placement(self, case_name: str) -> str | None:
         """Where the CPUs were, and how many runs that left if they are fewer than were wanted."""
         case = self.cases.get(case_name)

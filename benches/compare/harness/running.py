@@ -61,16 +61,21 @@ def started(command: Command, **options: Any) -> Iterator[subprocess.Popen[str]]
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_once(command: Command, warmup_seconds: float, seconds: float) -> Report:
-    command = [*command, "--warmup", warmup_seconds, "--seconds", seconds]
+def output_of(command: Command, seconds: float = 0) -> str:
+    """What a program prints that should end after about `seconds`."""
     with started(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         try:
-            output, errors = process.communicate(timeout=warmup_seconds + seconds + GRACE_SECONDS)
+            output, errors = process.communicate(timeout=seconds + GRACE_SECONDS)
         except subprocess.TimeoutExpired:
             raise SideFailed("the run did not end") from None
     if process.returncode != 0:
         raise SideFailed(f"exit status {process.returncode}: {errors.strip()}")
-    return json.loads(output)
+    return output
+
+
+def run_once(command: Command, warmup_seconds: float, seconds: float) -> Report:
+    command = [*command, "--warmup", warmup_seconds, "--seconds", seconds]
+    return json.loads(output_of(command, warmup_seconds + seconds))
 
 
 def next_line(stream: IO[str] | None, seconds: float) -> str:

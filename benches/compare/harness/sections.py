@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 
-from . import install, plan, settings, sides
+from . import install, plan, settings, sides, ucx
 from .results import Report
 from .running import GRACE_SECONDS, Conditions, Run, SideFailed, java, run_once, started, warm_jvm
 
@@ -88,7 +88,9 @@ def _opener(side: str, case: plan.Case) -> Opener:
         case "c", "tidegate":
             return _c if side == "tidegate-c" else sides.ordinary
         case "ordinary", _:
-            return sides.ordinary
+            return sides.tidegate if side == "tidegate" else sides.ordinary
+        case "costs", _:
+            return sides.instructions if case.test == "instructions" else sides.tidegate_beside
         case "neighbours", "tidegate":
             return sides.tidegate_beside
         case "neighbours", "flink":
@@ -99,6 +101,8 @@ def _opener(side: str, case: plan.Case) -> Opener:
             )
         case _, "flink":
             return sides.flink
+        case _, "ucx":
+            return ucx.round_trip
     return sides.native
 
 

@@ -4,6 +4,7 @@ That function is told the placement of the CPUs, and returns the run's report.
 """
 
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -15,14 +16,12 @@ from pathlib import Path
 
 from . import install, network, placement, plan, settings
 from .results import Report
-from .running import Command, Conditions, Run, SideFailed, java, next_line, run_once, started, warm_jvm
+from .running import Command, Conditions, Run, SideFailed, java, next_line, output_of, run_once, started, warm_jvm
 
 LINK_ADDRESS = f"tcp://{network.FAR_HOST}:7400"
 # The warm-up and length of a short run that only chooses a setting or a rate.
 TRIAL_SECONDS = (0.05, 0.1)
 SPARSE_PER_SECOND = 100
-# A sparse stream gives so few samples that its runs are this many times longer.
-SPARSE_STRETCH = 3
 # The time in which a neighbour fills up, or reaches its full speed.
 SETTLE_SECONDS, SETTLE_ROUND_TRIPS = 0.05, 12
 
@@ -93,7 +92,7 @@ def tidegate(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     command = [install.TIDEGATE, "perf", case.test, "--json", "--size", case.size, "--channels", case.channels]
     command += ["--peers", case.peers] if case.peers > 1 else []
-    seconds = conditions.seconds * (SPARSE_STRETCH if side == "tidegate-sparse" else 1)
+    seconds = conditions.seconds
 
     def run(_placement: str) -> Report:
         with contextlib.ExitStack() as stack:
@@ -154,18 +153,23 @@ def _neighbours_of(side: str) -> dict[str, int]:
     return {kind: int(count) for kind, count in re.findall(r"-([a-z]+)-(\d+)", side)}
 
 
+def _settle_seconds(case: plan.Case) -> float:
+    return max(SETTLE_SECONDS, SETTLE_ROUND_TRIPS * case.round_trip_ms / 1e3)
+
+
 @contextlib.contextmanager
 def flink_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     """A producing and a consuming JVM, which all of Flink's sides of the case share."""
     if "flink" not in conditions.shared:
         jvm, properties = settings.flink_beside_neighbours(conditions.case)
+        properties["settle"] = _settle_seconds(conditions.case)
         namespace = conditions.far_namespace
         hosts = (network.NEAR_HOST, network.FAR_HOST) if namespace else ("127.0.0.1",) * 2
         near, far = (java("FlinkNeighboursBench", jvm, properties | {"host": host}) for host in hosts)
         command = [*near, *(network.entering(namespace) if namespace else []), *far]
-        conditions.shared["flink"] = conditions.stack.enter_context(warm_jvm(command, conditions, 0, 0))
-    beside = _neighbours_of(side)
-    yield lambda _placement: conditions.shared["flink"](beside.get("idle", 0), beside.get("stalled", 0))
+        conditions.shared["flink"] = conditions.stack.enter_context(warm_jvm(command, conditions, 0, 0, 0))
+    counts = [_neighbours_of(side).get(kind, 0) for kind in ("idle", "stalled", "stopped")]
+    yield lambda _placement: conditions.shared["flink"](*counts)
 
 
 def _far_end_flags(conditions: Conditions) -> list[str]:
@@ -183,14 +187,21 @@ def tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
         command = ["round-trip", *(["--socket"] if side == "tidegate-own-socket" else [])]
     elif case.test == "capacity":
         command = ["capacity", *(["--watermark-every", 10] if side == "tidegate-watermarks" else [])]
+    elif case.test in ("broadcast", "added"):
+        command = [case.test]
     else:
         command = ["siblings", "--siblings", case.channels - 1] if case.channels > 1 else ["gates"]
     for kind, count in _neighbours_of(side).items():
         command += ["--budget-mib" if kind == "budget" else f"--{kind}", count]
-    command += ["--settle", max(SETTLE_SECONDS, SETTLE_ROUND_TRIPS * case.round_trip_ms / 1e3)]
+    command += ["--settle", _settle_seconds(case)]
     command += ["--shm"] if case.transport == "shm" else []
     command += _far_end_flags(conditions)
     yield lambda _placement: run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
+
+
+@contextlib.contextmanager
+def instructions(side: str, conditions: Conditions) -> Iterator[Run]:
+    yield lambda _placement: json.loads(output_of([install.INSTRUCTIONS]))
 
 
 @contextlib.contextmanager

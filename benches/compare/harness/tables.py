@@ -38,7 +38,7 @@ PERCENTILE_HEADER = [f"{name}, µs" for name, _ in units.PERCENTILES.values()]
 
 def _ratio(results: Results, target: targets.Target) -> str:
     ratio = target.ratio(results)
-    return NONE if ratio is None else f"{units.number(ratio)}x"
+    return NONE if ratio is None else units.number(ratio) + target.suffix
 
 
 def _verdict(results: Results, target: targets.Target) -> str:
@@ -55,6 +55,9 @@ def _median(results: Results, figure: targets.Figure | None) -> str:
         "p99_ns": (1e3, "µs"),
         "p999_ns": (1e3, "µs"),
         "seconds": (1, "s"),
+        targets.record_ns: (1, "ns"),
+        "instructions": (1, "instructions"),
+        "before_answer": (1, "instructions"),
     }
     kinds |= {BYTE_RATE: (MILLION, "MB/s"), "records": (1, "records"), "syscalls_per_mib": (1, "calls")}
     if not figure or not spread or figure[2] not in kinds:
@@ -71,7 +74,7 @@ def of_targets(results: Results, chosen: list[targets.Target]) -> str:
             _median(results, target.ours),
             _median(results, target.theirs),
             _ratio(results, target),
-            f"{'≥' if target.at_least else '≤'} {units.number(target.bound)}x",
+            f"{'≥' if target.at_least else '≤'} {units.number(target.bound_for(results))}{target.suffix}",
             _verdict(results, target),
             results.placement(target.ours[0]) or NONE,
         ]
@@ -82,9 +85,9 @@ def of_targets(results: Results, chosen: list[targets.Target]) -> str:
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
 
-def _far_targets(results: Results) -> str:
+def of_far_targets(results: Results, chosen: list[targets.Target]) -> str:
     far = results.far()
-    return of_targets(far, [target for target in targets.ALL if target.ratio(far) is not None])
+    return of_targets(far, [target for target in chosen if target.ratio(far) is not None])
 
 
 def _sizes(results: Results) -> str:
@@ -243,10 +246,11 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "ordinary": _ordinary,
     "neighbour-targets": lambda results: of_targets(results, targets.NEIGHBOURS),
     "neighbours": _neighbours,
+    "cost-targets": lambda results: of_targets(results, targets.COSTS),
     "stored-targets": lambda results: of_targets(results, targets.STORED),
     "language-targets": lambda results: of_targets(results, targets.LANGUAGES),
     "command-targets": lambda results: of_targets(results, targets.COMMAND),
-    "far-targets": _far_targets,
+    "far-targets": lambda results: of_far_targets(results, targets.ALL),
     "far-sizes": lambda results: _sizes(results.far()),
     "far-latency": lambda results: _latency(results.far()),
     "hardware": _hardware,

@@ -1,10 +1,11 @@
-"""The targets, each a ratio of two medians from one case."""
+"""The targets, each a ratio of two medians from one case, or a count."""
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import network, plan, units
+from .placement import FAR
 from .results import Key, Report, Results
 
 # A case, a side, and what to take from its reports.
@@ -21,6 +22,10 @@ def registered_share(run: Report) -> float:
     return run["fixed_read_bytes"] / run["received_bytes"]
 
 
+def record_ns(run: Report) -> float:
+    return 1e9 / run[RATE]
+
+
 def link_share(run: Report) -> float:
     return run["bytes_per_second"] / network.LINK_BYTES_PER_SECOND
 
@@ -35,6 +40,13 @@ class Target:
     theirs: Figure | None
     bound: float
     at_least: bool
+    # Takes the place of `bound` for runs with the CPUs far apart.
+    far_bound: float | None = None
+    # What follows the ratio and the bound in a table.
+    suffix: str = "x"
+
+    def bound_for(self, results: Results) -> float:
+        return self.far_bound if self.far_bound and results.was_placed(self.ours[0], FAR) else self.bound
 
     def ratio(self, results: Results) -> float | None:
         ours = results.spread(*self.ours)
@@ -47,7 +59,8 @@ class Target:
         ratio = self.ratio(results)
         if ratio is None:
             return "not measured"
-        return "met" if (ratio >= self.bound if self.at_least else ratio <= self.bound) else "short"
+        bound = self.bound_for(results)
+        return "met" if (ratio >= bound if self.at_least else ratio <= bound) else "short"
 
 
 def _versus(title: str, case: str, key: str, bounds: dict[str, float], side: str = "tidegate") -> Iterator[Target]:
@@ -100,6 +113,8 @@ def _neighbours() -> Iterator[Target]:
         for side in ("tidegate-idle-100", "tidegate-stalled-10"):
             yield _beside_gates(ms, side, "socket", 0.7) if ms else _beside_gates(ms, side, "tidegate", 0.8)
         yield _beside_gates(ms, "tidegate-stalled-200", "tidegate", 0.25)
+    for ms, count, bound in ((1, 10, 0.7), (20, 10, 0.7), (20, 30, 0.5)):
+        yield _beside_gates(ms, f"tidegate-stopped-{count}", "socket", bound)
     for transport in plan.TRANSPORTS:
         for siblings, counts in plan.STALLED_SIBLINGS.items():
             case = f"neighbours/siblings-{transport}-{siblings}"
@@ -144,17 +159,30 @@ def _ordinary(transport: str) -> Iterator[Target]:
         yield from _versus(title, f"ordinary/{transport}-64", RATE, {"tidegate-blocking": bound}, side)
 
 
+def _instructions(title: str, key: str, bound: int) -> Target:
+    return Target(title, "A count", ("costs/instructions", "tidegate", key), None, bound, at_least=False, suffix="")
+
+
+def _cost(title: str, against: str, case: str, bound: float) -> Target:
+    """A record's cost on the second side of a case, over that on the first."""
+    few, many = ((case, side, record_ns) for side in next(c.sides for c in plan.CASES if c.name == case))
+    return Target(title, against, many, few, bound, at_least=False)
+
+
 MAIN = [
     *_size("shm", 8, flink=15, aeron=3),
     *_size("shm", 64, flink=12, aeron=2, ring=0.6),
-    *_size("shm", 1024, flink=1.25, aeron=2, ring=0.8),
+    *_size("shm", 1024, flink=1.25),
+    *(replace(target, far_bound=1.3) for target in _size("shm", 1024, aeron=2)),
+    *_size("shm", 1024, ring=0.8),
     *_size("shm", 32768, flink=4, aeron=2, ring=0.9),
     *_channels("shm", 8, flink=10),
     *_channels("shm", 64, flink=10),
     *_versus("shm round trip, spinning, p50", "latency/shm", "p50_ns", {"aeron": 1}, "tidegate-spin"),
     *_versus("shm round trip, spinning, p99", "latency/shm", "p99_ns", {"aeron": 1}, "tidegate-spin"),
     *_versus("shm round trip, spinning, p99.9", "latency/shm", "p999_ns", {"aeron": 1.5}, "tidegate-spin"),
-    *_versus("shm round trip, default wait, p50", "latency/shm", "p50_ns", {"flink": 0.05, "aeron": 1.1}),
+    *_versus("shm round trip, default wait, p50", "latency/shm", "p50_ns", {"flink": 0.05, "aeron": 1}),
+    *_versus("shm round trip, default wait, p99", "latency/shm", "p99_ns", {"aeron": 1}),
     *_size("tcp", 8, flink=6),
     *_size("tcp", 64, flink=4),
     *_size("tcp", 1024, flink=2.5, socket=0.95),
@@ -176,7 +204,23 @@ NETWORK = [
     _against_itself("LZ4, noise", "Itself, uncompressed", "network/noise", "tidegate-lz4", 0.95),
     _against_itself("4 connections", "Itself, on one", "network/flows", "tidegate-4-connections", 3),
 ]
-ORDINARY = [target for transport in plan.TRANSPORTS for target in _ordinary(transport)]
+ORDINARY = [
+    *(target for transport in plan.TRANSPORTS for target in _ordinary(transport)),
+    Target(
+        "shm, 64 B, `reserve` and `next`",
+        "`tidegate perf`",
+        ("ordinary/shm-64", "tidegate-reserve", RATE),
+        ("ordinary/shm-64", "tidegate", RATE),
+        0.7,
+        at_least=True,
+    ),
+]
+COSTS = [
+    _instructions("Instructions to read, write, flush and find the gate empty", "instructions", 500),
+    _instructions("Of those, before the answer", "before_answer", 300),
+    _cost(f"A broadcast to {plan.BROADCAST_CONSUMERS:,} consumers", "To one", "costs/broadcast", 10),
+    _cost(f"A read beside {plan.ADDED_CHANNELS:,} added idle channels", "Beside none", "costs/added-channels", 2),
+]
 STORED = [
     *(
         _ratio(
@@ -211,7 +255,7 @@ COMMAND = [
     _ratio(f"1 GB through `send` and `recv`, {form}", "`cat` into `cat`", f"command/{form}", "cat", bound, "seconds")
     for form, bound in (("lines", 1.2), ("raw", 0.8))
 ]
-ALL = MAIN + GROWTH + NEIGHBOURS + DRIVERS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
+ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
 
 
 def as_json(results: Results) -> list[dict[str, object]]:
@@ -219,7 +263,7 @@ def as_json(results: Results) -> list[dict[str, object]]:
         {
             "case": target.title,
             "against": target.against,
-            "at_least" if target.at_least else "at_most": target.bound,
+            "at_least" if target.at_least else "at_most": target.bound_for(results),
             "ratio": target.ratio(results),
             "placement": results.placement(target.ours[0]),
             "verdict": target.verdict(results),

@@ -66,6 +66,24 @@ class Report(unittest.TestCase):
         self.assertIn("0 of 1 targets", far)
         self.assertIn("| 2x | ≥ 6x | **short** | far |", far)
 
+    def test_a_target_may_have_another_bound_with_the_cpus_far_apart(self) -> None:
+        runs = {"tidegate": [{targets.RATE: 3.0}], "aeron": [{targets.RATE: 2.0}]}
+        for placement, verdict in ((NEAR, "short"), (FAR, "met")):
+            Results(self.directory).store("sizes/shm-1024", METHOD, {placement: runs}, {})
+            self.assertEqual(self.judged("shm, 1 KiB")["Aeron"], (1.5, verdict))
+        Results(self.directory).store("sizes/shm-1024", METHOD, {NEAR: runs, FAR: runs}, {})
+        self.assertIn("| 1.5x | ≥ 1.3x | met | far |", tables.TABLES["far-targets"](Results(self.directory)))
+
+    def test_a_cost_grows_as_the_rate_falls(self) -> None:
+        rates: dict[str, list[float]] = {"tidegate-consumers-1": [1e8], "tidegate-consumers-1000": [5e6]}
+        self.store("costs/broadcast", targets.RATE, None, **rates)
+        self.assertEqual(self.judged("A broadcast to 1,000 consumers"), {"To one": (20, "short")})
+        self.assertIn("| 200 ns | 10 ns | 20x | ≤ 10x |", tables.TABLES["cost-targets"](Results(self.directory)))
+
+    def test_a_count_is_judged_as_it_is(self) -> None:
+        self.store("costs/instructions", "before_answer", tidegate=[301])
+        self.assertIn("| 301 | ≤ 300 | **short** |", tables.TABLES["cost-targets"](Results(self.directory)))
+
     def test_a_percentile_needs_enough_samples(self) -> None:
         self.store("latency/shm", "p99_ns", aeron=[7])
         self.store("latency/tcp", "p999_ns", socket=[7])

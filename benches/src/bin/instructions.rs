@@ -89,6 +89,7 @@ fn main() -> Result<()> {
     if std::env::args().any(|argument| argument == HOPS_ARGUMENT) {
         return make_hops();
     }
-    println!("{}", json!({ "instructions": count("hop")?, "before_answer": count("answer")? }));
+    let (hop, answer) = (count("hop")?, count("answer")?);
+    println!("{}", json!({ "records": COUNTED_HOPS, "instructions": hop, "before_answer": answer }));
     Ok(())
 }

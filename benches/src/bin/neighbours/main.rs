@@ -1,8 +1,9 @@
 //! Measures one healthy channel beside stalled, idle or busy ones, and prints a JSON object.
 //!
-//! `benches/compare/run neighbours` starts this program once per run. The neighbours always open
-//! first, on the same two nodes, and every setting that has no option here is the default.
+//! `benches/compare/run neighbours costs` starts this program once per run. The neighbours are there
+//! before the run starts, on the same two nodes, and every setting that has no option here is the default.
 
+mod costs;
 mod round_trip;
 mod stream;
 
@@ -67,6 +68,17 @@ enum Case {
         /// Make it on a plain socket of its own, instead of on two more channels.
         #[arg(long)]
         socket: bool,
+    },
+    /// The rate at which a writer that never waits broadcasts 64 B records.
+    Broadcast {
+        #[arg(long)]
+        consumers: usize,
+    },
+    /// The rate at which one thread writes, flushes and reads single 64 B records.
+    Added {
+        /// Channels that were added to the running gate, and whose producer writes nothing.
+        #[arg(long)]
+        idle: usize,
     },
 }
 
@@ -156,6 +168,8 @@ fn main() -> Result<()> {
         Case::Siblings { siblings: count, stalled } => siblings(&nodes, &options, count, stalled),
         Case::Capacity { watermark_every } => capacity(&nodes, &options, watermark_every),
         Case::RoundTrip { socket } => round_trip::measure(&nodes, &options.run, socket),
+        Case::Broadcast { consumers } => costs::broadcast(&nodes, &options.run, consumers),
+        Case::Added { idle } => costs::beside_added(&nodes, &options.run, idle),
     }?;
     println!("{report}");
     // The writers never end, and shutting the nodes down would fail them.

@@ -1,8 +1,8 @@
 //! Measures what a program in the README's style gets, and prints a JSON object.
 //!
 //! Unlike `tidegate perf`, it learns its record size at run time, builds each record in a buffer of
-//! its own, and is compiled with the default flags. The work is the same: word `i` of record `s`
-//! holds `s + i`, and the reader checks every word. `benches/compare/run ordinary` starts it.
+//! its own unless it uses `reserve`, and is compiled with the default flags. The work is the same: word
+//! `i` of record `s` holds `s + i`, and the reader checks every word. `benches/compare/run ordinary` starts it.
 
 mod socket;
 mod tidegate_side;
@@ -19,6 +19,8 @@ use tidegate_benches::seconds;
 enum Side {
     /// `write` and `next`.
     Blocking,
+    /// `reserve` and `next`: each record is built in place.
+    Reserve,
     /// `write_async` and `next_async`.
     Async,
     /// `write_async` and `into_stream`.
@@ -50,6 +52,8 @@ struct Options {
 fn main() -> Result<()> {
     let options = Options::parse();
     ensure!(options.size_bytes > 0 && options.size_bytes % 8 == 0, "--size must be a multiple of 8");
+    let may_be_keyed = matches!(options.side, Side::Blocking | Side::Socket);
+    ensure!(may_be_keyed || !options.keyed, "--keyed goes with `blocking` and `socket`");
     let (records, seconds) = match options.side {
         Side::Socket => socket::measure(&options),
         Side::Lifecycle => tidegate_side::lifecycle(&options),

@@ -32,12 +32,19 @@ fn write(mut partition: Partition, source: &mut Source<'_>, options: &Options) -
                 partition.write_keyed(number, Record::new(record).with_timestamp(number))?;
             }
         }
-        (_, keyed) => block_on(async {
-            ensure!(!keyed, "--keyed goes with the blocking calls");
+        (Side::Reserve, _) => {
+            let size_bytes = options.size_bytes;
+            while let Some(number) = source.next_number() {
+                let mut claim = partition.reserve(0, size_bytes)?;
+                work::fill(&mut claim, number);
+                claim.commit();
+            }
+        }
+        _ => block_on(async {
             while let Some((_, record)) = source.next() {
                 partition.write_async(0, record).await?;
             }
-            Ok(())
+            anyhow::Ok(())
         })?,
     }
     Ok(partition.finish().wait()?)

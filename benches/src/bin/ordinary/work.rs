@@ -23,6 +23,14 @@ pub fn pin(rank: usize) -> Result<()> {
     Ok(sched_setaffinity(Pid::from_raw(0), &cpus)?)
 }
 
+/// Writes every word of the record with this number.
+#[inline]
+pub fn fill(record: &mut [u8], number: u64) {
+    for (word, value) in record.as_chunks_mut().0.iter_mut().zip(number..) {
+        *word = value.to_le_bytes();
+    }
+}
+
 /// Makes records until the reader has measured enough.
 pub struct Source<'a> {
     buffer: Vec<u8>,
@@ -32,19 +40,23 @@ pub struct Source<'a> {
 }
 
 impl Source<'_> {
-    /// The next record and its number, which is also its key and its timestamp.
+    /// The number of the next record, for a writer that fills it elsewhere.
     #[inline]
-    pub fn next(&mut self) -> Option<(i64, &[u8])> {
-        let number = self.count;
-        let mixed_bytes = 16 + 8 * (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize;
-        let record = if self.keyed { &mut self.buffer[..mixed_bytes] } else { &mut self.buffer[..] };
+    pub fn next_number(&mut self) -> Option<u64> {
         if self.stop.load(Relaxed) {
             return None;
         }
-        for (word, value) in record.as_chunks_mut().0.iter_mut().zip(number..) {
-            *word = value.to_le_bytes();
-        }
         self.count += 1;
+        Some(self.count - 1)
+    }
+
+    /// The next record and its number, which is also its key and its timestamp.
+    #[inline]
+    pub fn next(&mut self) -> Option<(i64, &[u8])> {
+        let number = self.next_number()?;
+        let mixed_bytes = 16 + 8 * (number.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize;
+        let record = if self.keyed { &mut self.buffer[..mixed_bytes] } else { &mut self.buffer[..] };
+        fill(record, number);
         Some((number.cast_signed(), record))
     }
 }
