@@ -37,6 +37,7 @@ pub use ring::{DATA, Gauge};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use writer::claim::{Claim, DetachedClaim};
+pub use writer::clearing::Clear;
 pub use writer::events::RawEvent;
 pub use writer::held_slots::{RingState, SLOT_BYTES};
 pub use writer::shared::{FlushMode, ReadLease, SharedWriter, Totals};

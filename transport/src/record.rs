@@ -5,7 +5,7 @@
 //! ^ a multiple of the alignment ^ and so is this                                      ^ and this
 //! ```
 //!
-//! Integers are little-endian. Padding has no defined value.
+//! Integers are little-endian. Writers make the padding zero, and readers ignore it.
 
 /// Set in a record's length when a timestamp follows the payload.
 pub const HAS_TIMESTAMP: u32 = 1 << 31;

@@ -21,7 +21,7 @@ impl SavedRun {
 }
 
 impl PartialEq for SavedRun {
-    /// It compares the records, because the padding between them has no defined value.
+    /// It compares the records, because the padding between them is not always zero in a stored state.
     fn eq(&self, other: &Self) -> bool {
         self.alignment == other.alignment && self.iter().eq(other.iter())
     }

@@ -6,9 +6,11 @@ use std::panic::RefUnwindSafe;
 
 use tidegate_transport::record::stride;
 
+use super::record::start_frame;
+
 /// Room for one record, in the pool. Fill it, then [`commit`](Claim::commit). Dropping it aborts.
 ///
-/// It starts out holding whatever was in the pool before.
+/// It starts out holding zeros or earlier bytes of the same subpartition, never those of another.
 ///
 /// ```
 /// # let node = tidegate::Node::builder().start()?;
@@ -30,16 +32,10 @@ impl<'p> RefUnwindSafe for Claim<'p> {}
 impl<'p> Claim<'p> {
     /// Frames `len` bytes of payload in `frame`, which is their stride long.
     #[inline(always)]
-    pub(super) fn new(frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
-        let mut claim = Self { frame, alignment };
-        claim.set_len(len);
-        claim
-    }
-
-    #[inline(always)]
-    fn set_len(&mut self, len: usize) {
-        self.frame.bytes()[..4].copy_from_slice(&(len as u32).to_le_bytes());
-        self.frame.show(self.alignment..self.alignment + len);
+    pub(super) fn new(mut frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
+        start_frame(frame.bytes(), (len as u32).to_le_bytes(), alignment);
+        frame.show(alignment..alignment + len);
+        Self { frame, alignment }
     }
 
     /// Shortens the record to `len` bytes. A larger `len` changes nothing.
@@ -47,7 +43,10 @@ impl<'p> Claim<'p> {
     pub fn truncate(&mut self, len: usize) {
         if len < self.len() {
             self.frame.shorten(stride(len, self.alignment));
-            self.set_len(len);
+            let (frame, end) = (self.frame.bytes(), self.alignment + len);
+            frame[..4].copy_from_slice(&(len as u32).to_le_bytes());
+            frame[end..].fill(0);
+            self.frame.show(self.alignment..end);
         }
     }
 

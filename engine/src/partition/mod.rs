@@ -347,14 +347,19 @@ impl Partition {
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
         let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
-        if len < writer.hot_path_below_bytes && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT)) {
+        if Some(len) < writer.hot_reserve_below_bytes
+            && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT))
+        {
             let frame =
                 self.waiter.writer.pool.claim_open(target, stride(len, DEFAULT_ALIGNMENT)).expect("it fits");
             return Ok(Claim::new(frame, DEFAULT_ALIGNMENT, len));
         }
         std::hint::cold_path();
         let alignment = writer.alignment;
-        if len > writer.max_reserve_bytes || !writer.pool.fits(target, stride(len, alignment)) {
+        if writer.hot_reserve_below_bytes.is_none()
+            || len > writer.max_reserve_bytes
+            || !writer.pool.fits(target, stride(len, alignment))
+        {
             let waiter = &mut self.waiter;
             outlined(move || prepare(waiter))?;
         }

@@ -82,7 +82,7 @@ impl<'a> Record<'a> {
         frame: &mut [u8],
         mut copy: impl FnMut(&mut [u8], &[u8]),
     ) {
-        frame[..4].copy_from_slice(&self.header(len));
+        start_frame(frame, self.header(len), alignment);
         let mut rest = &mut frame[alignment..];
         let mut put =
             |bytes: &[u8]| copy(rest.split_off_mut(..bytes.len()).expect("the frame has room"), bytes);
@@ -114,7 +114,7 @@ impl<'a> Record<'a> {
                 Some(index) if index < self.more.len() => self.more[index],
                 Some(index) => match &trailer {
                     Some(trailer) if index == self.more.len() => trailer,
-                    _ => return,
+                    _ => return part.fill(0),
                 },
             };
             let len = part.len().min(piece.len() - at.offset);
@@ -135,6 +135,16 @@ impl<'a, T: AsRef<[u8]> + ?Sized> From<&'a T> for Record<'a> {
     fn from(bytes: &'a T) -> Self {
         Self::new(bytes.as_ref())
     }
+}
+
+/// Writes a frame's header and clears its padding, which would otherwise hold what was in the pool before.
+/// The payload goes in afterwards, as its last bytes are cleared too.
+#[inline(always)]
+pub(super) fn start_frame(frame: &mut [u8], header: [u8; 4], alignment: usize) {
+    let last = frame.len() - alignment;
+    frame[last..][..alignment].fill(0);
+    frame[4..alignment].fill(0);
+    frame[..4].copy_from_slice(&header);
 }
 
 /// Like `copy_from_slice`, but inline for small sizes. When the size is known only at run time, a call
@@ -170,7 +180,7 @@ mod tests {
         let mut parts = Vec::from_iter(bytes.chunks(15));
         let mut whole = Vec::new();
         Record::vectored(&parts).with_timestamp(5).append_to(&mut whole, 8);
-        let (mut framed, mut at) = (vec![0; whole.len()], FramePosition::default());
+        let (mut framed, mut at) = (vec![0xff; whole.len()], FramePosition::default());
         for buffer in framed.chunks_mut(64) {
             parts.iter_mut().take(at.piece.saturating_sub(3)).for_each(|part| *part = &[]);
             let record = Record { first: &[], more: &parts, len: bytes.len(), timestamp: Some(5) };

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
+use tidegate_shm::{Clear, Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
 use tidegate_transport::store::RunningStore;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
@@ -33,7 +33,9 @@ pub(crate) struct PartitionWriter {
     pub(super) alignment: usize,
     max_record_bytes: usize,
     /// The hot path takes records below this size. It is 0 unless the alignment is the default.
-    pub(super) hot_path_below_bytes: usize,
+    hot_path_below_bytes: usize,
+    /// The same for `reserve`, once the pool clears its claims. `None` until the first one.
+    pub(super) hot_reserve_below_bytes: Option<usize>,
     copier: Copier,
     pub(super) max_reserve_bytes: usize,
     pub(super) published: Arc<PublishedPartition>,
@@ -72,6 +74,7 @@ impl PartitionWriter {
             } else {
                 0
             },
+            hot_reserve_below_bytes: None,
             copier: Copier::default(),
             max_reserve_bytes,
             told_of_end: vec![false; published.subpartitions.len()].into(),
@@ -255,6 +258,10 @@ impl PartitionWriter {
         }
         let target = Target::Subpartition(subpartition);
         self.begin(target)?;
+        if self.hot_reserve_below_bytes.replace(self.hot_path_below_bytes).is_none() {
+            // A file outlives the files before it, so it may not get its own earlier records either.
+            self.pool.clear_claims(if self.store.is_some() { Clear::All } else { Clear::Others });
+        }
         let outcome = self.pool.prepare(target, stride(len, self.alignment));
         self.conclude(target, Need::Record, outcome)
     }

@@ -16,6 +16,7 @@ mod dialed_peers;
 mod forks;
 mod guest;
 mod hosts;
+mod leaks;
 mod limits;
 mod liveness;
 mod memory;

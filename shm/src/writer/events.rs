@@ -34,6 +34,9 @@ impl Writer {
         if !event.body.is_empty() {
             let taken = self.take_event_block(target, event)?;
             let (offset, len) = (self.pool.range(taken).start, event.body.len());
+            if taken.is_floating() {
+                self.clear_block(taken, self.pool.range(taken), self.owner(target));
+            }
             self.claim_single(target, self.address(offset), len).bytes().copy_from_slice(event.body);
             (slot.value, slot.len, block) =
                 (event.value >> 32 << 32 | offset as u64, len as u32, Some(taken));

@@ -11,6 +11,7 @@
 //! | --- | --- |
 //! | `detach.rs` | Keeps the block of an abandoned claim out of use. |
 //! | `claim.rs` | Claims and commits bytes of an open slice: the hot path. |
+//! | `clearing.rs` | Clears a block that held another subpartition's bytes. |
 //! | `blocks.rs` | Chooses the block for a new slice. |
 //! | `opening.rs` | Opens a slice. |
 //! | `events.rs` | Writes events. |
@@ -18,6 +19,7 @@
 
 mod blocks;
 pub(crate) mod claim;
+pub(crate) mod clearing;
 mod detach;
 pub(crate) mod events;
 pub(crate) mod held_slots;
@@ -123,6 +125,8 @@ pub struct Writer {
     /// The open broadcast slice, and its committed bytes.
     broadcast: Range<usize>,
     broadcast_used: usize,
+    /// See [`Writer::clear_claims`].
+    clearing: Option<clearing::Clearing>,
     /// See [`Writer::wake_after_commits`].
     after_commit: Option<Waker>,
     origin: Origin,
@@ -172,6 +176,7 @@ impl Writer {
             overdrawn: None,
             broadcast: 0..0,
             broadcast_used: 0,
+            clearing: None,
             after_commit: None,
             origin: Origin::here(),
             config,
@@ -361,6 +366,14 @@ impl Writer {
     /// Whether `subpartition` is being written to, so that a sweep must leave its slice and tail alone.
     fn is_recipient(&self, subpartition: usize) -> bool {
         self.recipients.binary_search(&subpartition).is_ok()
+    }
+
+    /// What is left of the block that `subpartition` is filling.
+    fn tail_bytes(&self, subpartition: usize) -> usize {
+        let state = &self.states[subpartition];
+        let is_open = state.open.is_some() && !state.is_broadcast;
+        let open_bytes = if is_open { self.open_cursor(subpartition).len() } else { 0 };
+        self.tails[subpartition].as_ref().map_or(0, |(_, tail)| tail.len() - open_bytes)
     }
 
     fn is_keepable(&self, block: Block) -> bool {

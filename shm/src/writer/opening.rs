@@ -82,6 +82,7 @@ impl Writer {
                 {
                     self.tails[owner] = Some((self.pool.share(block), range.clone()));
                 }
+                self.clear_block(block, range.clone(), owner);
                 (block, range)
             }
         };

@@ -39,14 +39,6 @@ impl Writer {
         Ok(())
     }
 
-    /// What is left of the block that `subpartition` is filling.
-    fn tail_bytes(&self, subpartition: usize) -> usize {
-        let state = &self.states[subpartition];
-        let is_open = state.open.is_some() && !state.is_broadcast;
-        let open_bytes = if is_open { self.open_cursor(subpartition).len() } else { 0 };
-        self.tails[subpartition].as_ref().map_or(0, |(_, tail)| tail.len() - open_bytes)
-    }
-
     /// Whether a record of `subpartition`'s average size fits within its share. If not, a release
     /// by its own reader will change that.
     fn has_buffer(&mut self, subpartition: usize) -> bool {
