@@ -25,11 +25,11 @@ mod runtime;
 pub mod store;
 
 pub use address::{Address, ToAddress};
+pub use channel::{Acknowledgement, ExactPosition, Position, PositionKind, ReadCounts};
 pub use channel::{
     ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader, ChunkInfo, ChunkReader,
 };
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
-pub use channel::{ExactPosition, Position, PositionKind, ReadCounts};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::{CallerDriver, Stranger, loopback_stranger};
 pub use node::budget::{Budget, Charge};

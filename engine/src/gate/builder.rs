@@ -37,6 +37,7 @@ pub struct GateBuilder {
     name: Option<String>,
     sources: Vec<ChannelSpec>,
     wait: Wait,
+    defers_acknowledgements: bool,
     retry: RetrySettings,
     error: Option<Error>,
 }
@@ -50,7 +51,15 @@ impl GateBuilder {
             producer_state: None,
             reconnect: false,
         };
-        Self { node, name: None, sources: Vec::new(), wait: Wait::Default, retry, error: None }
+        Self {
+            node,
+            name: None,
+            sources: Vec::new(),
+            wait: Wait::Default,
+            defers_acknowledgements: false,
+            retry,
+            error: None,
+        }
     }
 
     /// Its name in the metrics.
@@ -104,6 +113,14 @@ impl GateBuilder {
         self
     }
 
+    /// Tells a producer that its channel was read to the end only at [`Gate::acknowledge`], and not when
+    /// the end is read. So its wait on `finish` succeeds only once the records are safe, as in a file that
+    /// is synced. Dropping the gate before that cancels the channel. A union defers if a member does.
+    pub fn defer_acknowledgements(mut self, defer: bool) -> Self {
+        self.defers_acknowledgements = defer;
+        self
+    }
+
     /// How its blocking reads wait.
     pub fn wait(mut self, wait: Wait) -> Self {
         self.wait = wait;
@@ -136,7 +153,7 @@ impl GateBuilder {
     /// Reserves the channels' memory and requests them. It does not wait: a channel that cannot
     /// be opened is reported by a read.
     pub fn open(self) -> Result<Gate> {
-        let Self { node, name, sources, wait, retry, error } = self;
+        let Self { node, name, sources, wait, defers_acknowledgements, retry, error } = self;
         error.map_or(Ok(()), Err)?;
         super::check_channel_count(sources.len())?;
         name.as_deref().map_or(Ok(()), check_name)?;
@@ -157,6 +174,9 @@ impl GateBuilder {
         Ok(Gate::new(GateParts {
             signals: Signals::new(ready, node.runtime.handle().clone(), channels.len()),
             open_channels: channels.len(),
+            acknowledging_channels: 0,
+            defers_acknowledgements,
+            unacknowledged: Vec::new(),
             channels,
             statuses,
             names: [name].into(),

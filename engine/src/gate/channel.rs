@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use tidegate_shm::DATA;
 use tidegate_transport::record::{barrier_flags, tag};
-use tidegate_transport::{ChannelReader, ChunkInfo, Error, ErrorExt, Position, Result, limits};
+use tidegate_transport::{
+    Acknowledgement, ChannelReader, ChunkInfo, Error, ErrorExt, Position, Result, limits,
+};
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{Records, Run};
@@ -23,6 +25,10 @@ pub(super) enum Turn {
     },
     /// The channel's end. Its producer is not told until [`Channel::acknowledge_end`].
     End,
+    /// The acknowledgement of its end has left the process.
+    Acknowledged {
+        reports_end: bool,
+    },
     /// A [`Returned::EarlierError`].
     EarlierError(Box<Error>),
     /// It made progress but has nothing to report yet, as after one part of a large record.
@@ -58,6 +64,10 @@ pub(super) struct Channel {
     pub(super) signal_set: Option<SetId>,
     /// The reader, between the channel's end and the acknowledgement of it.
     finished: Option<Box<ChannelReader>>,
+    /// An acknowledgement that has yet to leave the process, and whether the end is reported then.
+    leaving: Option<(Acknowledgement, bool)>,
+    /// The records of its stream that come before the first that it has delivered.
+    records_before: u64,
     /// Its position when it lost its reader.
     last_position: Option<Box<Position>>,
 }
@@ -77,6 +87,8 @@ impl Channel {
             limit_bytes: None,
             signal_set: None,
             finished: None,
+            leaving: None,
+            records_before: 0,
             last_position: None,
         }
     }
@@ -90,7 +102,12 @@ impl Channel {
     /// Whether its end or its error is still to be reported.
     #[inline]
     pub(super) fn is_open(&self) -> bool {
-        self.reader.is_some() || !self.returned.is_empty()
+        self.reader.is_some() || !self.returned.is_empty() || self.is_acknowledging()
+    }
+
+    #[inline]
+    pub(super) fn is_acknowledging(&self) -> bool {
+        self.leaving.is_some()
     }
 
     pub(super) fn limit_bytes(&self) -> Option<usize> {
@@ -130,6 +147,17 @@ impl Channel {
             }
         }
         reader.position_less(records, events)
+    }
+
+    /// Where a stored partition with the channel's stream has the record after those that were taken.
+    pub(super) fn next_in_stream(&mut self) -> Position {
+        let taken = self.records_taken();
+        // A replacement that has never opened knows only where it was to start.
+        let known = self.position().filter(|&position| position != Position::START || taken == 0);
+        if let Some(records) = known.and_then(|position| position.records()) {
+            self.records_before = records.wrapping_sub(taken);
+        }
+        known.unwrap_or(Position::after_records(self.records_before.wrapping_add(taken)))
     }
 
     fn take_reader(&mut self) -> Option<ChannelReader> {
@@ -176,12 +204,15 @@ impl Channel {
     /// Frees all that the channel holds. Before its end is acknowledged, that cancels it.
     pub(super) fn close(&mut self) {
         let _reader = self.take_reader();
-        (self.run, self.assembly, self.finished) = (None, None, None);
+        (self.run, self.assembly, self.finished, self.leaving) = (None, None, None, None);
         self.returned = VecDeque::new();
     }
 
-    pub(super) fn acknowledge_end(&mut self) {
-        self.finished.take().into_iter().for_each(|reader| reader.acknowledge());
+    /// True if the acknowledgement has yet to leave the process.
+    pub(super) fn acknowledge_end(&mut self, reports_end: bool) -> bool {
+        let acknowledgement = self.finished.take().and_then(|reader| reader.acknowledge());
+        self.leaving = acknowledgement.map(|acknowledgement| (acknowledgement, reports_end));
+        self.is_acknowledging()
     }
 
     /// An error ends the channel, and the caller must close it.
@@ -197,6 +228,11 @@ impl Channel {
                 let follows_end_of_data = announcement.flags & barrier_flags::AFTER_END_OF_DATA != 0;
                 return Ok(Turn::Announced { barrier, follows_end_of_data });
             }
+        } else if let Some((_, reports_end)) = self
+            .leaving
+            .take_if(|(leaving, reports_end)| leaving.has_left() && !(self.paused && *reports_end))
+        {
+            return Ok(Turn::Acknowledged { reports_end });
         }
         if self.paused {
             return Ok(Turn::Empty);
@@ -300,7 +336,7 @@ impl Channel {
             )),
         };
         if tag::is_last(chunk.tag) {
-            self.take_reader().into_iter().for_each(ChannelReader::acknowledge);
+            self.take_reader().and_then(ChannelReader::acknowledge);
         } else {
             reader.release();
         }

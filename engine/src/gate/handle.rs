@@ -19,7 +19,8 @@ use crate::probe::GateProbe;
 #[non_exhaustive]
 pub enum Resume {
     /// After this many records of the channel. It must be the failed channel's
-    /// [`resume_position`](GateHandle::resume_position).
+    /// [`resume_position`](GateHandle::resume_position). An ordinary partition must begin with the next
+    /// record. A stored one holds the whole stream, and is read from the next record on.
     At(u64),
     /// Anywhere. The caller accepts that records may be missing or repeated.
     AcceptGap,
@@ -102,9 +103,10 @@ impl GateHandle {
         subpartition: usize,
         resume: Resume,
     ) -> Result<()> {
-        let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
+        let mut source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
         let mut table = self.table()?;
-        let &ChannelStatus::Ended { how: Ending::Failed { position }, .. } = table.status(channel)? else {
+        let &ChannelStatus::Ended { how: Ending::Failed { position, next }, .. } = table.status(channel)?
+        else {
             return Err(Error::invalid("only a channel that has failed can be replaced").on_channel(channel));
         };
         if let Resume::At(start) = resume
@@ -117,6 +119,9 @@ impl GateHandle {
             );
             return Err(Error::new(ErrorKind::InvalidState, message).on_channel(channel));
         }
+        if resume != Resume::AcceptGap {
+            (source.start, source.resumes) = (next, true);
+        }
         table.open_channel(channel, source, &self.probe).map_err(|error| error.on_channel(channel))
     }
 
@@ -124,7 +129,7 @@ impl GateHandle {
     /// not failed, or if its producer broke the protocol, so that the count cannot be trusted.
     pub fn resume_position(&self, channel: usize) -> Option<u64> {
         match self.table().ok()?.channels.get(channel)? {
-            ChannelStatus::Ended { how: Ending::Failed { position }, .. } => *position,
+            ChannelStatus::Ended { how: Ending::Failed { position, .. }, .. } => *position,
             _ => None,
         }
     }

@@ -56,11 +56,6 @@ impl Gate {
         self.close(channel, Ending::Closed);
     }
 
-    /// Tells the producer that everything up to the channel's end has been read.
-    pub(crate) fn acknowledge_end(&mut self, channel: usize) {
-        self.channels[channel].acknowledge_end();
-    }
-
     /// Takes back what the layer has read of `channel` and not used. It is read again first.
     pub(crate) fn give_back(&mut self, channel: usize, items: impl IntoIterator<Item = Returned>) {
         let state = &mut self.channels[channel];

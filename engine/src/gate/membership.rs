@@ -53,22 +53,54 @@ impl Gate {
     pub(super) fn fail(&mut self, channel: usize, error: Error) -> Error {
         let position = Some(self.channels[channel].records_taken());
         let position = position.filter(|_| error.kind() != ErrorKind::Protocol);
-        self.close(channel, Ending::Failed { position });
+        let next = self.channels[channel].next_in_stream();
+        self.close(channel, Ending::Failed { position, next });
         error.on_channel(channel)
     }
 
     /// Frees all that `channel` holds. If its producer has not finished, that cancels it.
     pub(super) fn close(&mut self, channel: usize, how: Ending) {
         self.open_channels -= usize::from(self.channels[channel].is_open());
+        self.acknowledging_channels -= usize::from(self.channels[channel].is_acknowledging());
         self.channels[channel].close();
+        self.stop_listening(channel);
         self.retire(channel, how);
     }
 
-    /// Stops listening for a channel that has ended, and tells the handles.
+    /// Tells the producer that everything up to the channel's end has been read. True if that news has
+    /// yet to leave the process. The channel then stays open until it has, and with `reports_end` it
+    /// reports its end then.
+    #[cold]
+    pub(crate) fn acknowledge_end(&mut self, channel: usize, reports_end: bool) -> bool {
+        let state = &mut self.channels[channel];
+        let was_open = state.is_open();
+        if self.defers_acknowledgements {
+            self.unacknowledged.push(channel);
+            return false;
+        }
+        let is_leaving = state.acknowledge_end(reports_end);
+        self.open_channels += usize::from(is_leaving && !was_open);
+        self.acknowledging_channels += usize::from(is_leaving);
+        if !is_leaving {
+            self.stop_listening(channel);
+        }
+        is_leaving
+    }
+
+    /// Whether all that is left to wait for is that acknowledgements leave the process.
+    #[inline]
+    pub(crate) fn only_acknowledges(&self) -> bool {
+        self.acknowledging_channels > 0 && self.acknowledging_channels == self.open_channels
+    }
+
+    pub(super) fn stop_listening(&mut self, channel: usize) {
+        self.channels[channel].signal_set.take().into_iter().for_each(|set| self.signals.remove_channel(set));
+    }
+
+    /// Tells the handles that a channel has ended.
     #[cold]
     pub(super) fn retire(&mut self, channel: usize, how: Ending) {
         let state = &mut self.channels[channel];
-        state.signal_set.take().into_iter().for_each(|set| self.signals.remove_channel(set));
         let mut table = lock(&self.table.shared);
         table.channels[channel].end(how);
         state.probe.end();

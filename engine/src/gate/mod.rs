@@ -106,6 +106,11 @@ pub struct Gate {
     /// The channel of the run that was reported last.
     lent: Option<usize>,
     open_channels: usize,
+    /// Those of them that only wait for their acknowledgement to leave.
+    acknowledging_channels: usize,
+    defers_acknowledgements: bool,
+    /// The channels whose ends wait for [`Gate::acknowledge`].
+    unacknowledged: Vec<usize>,
     keep_open: bool,
     wait: Wait,
     pace: Pace,
@@ -140,6 +145,9 @@ impl Gate {
             woken: None,
             lent: None,
             open_channels,
+            acknowledging_channels: parts.acknowledging_channels,
+            defers_acknowledgements: parts.defers_acknowledgements,
+            unacknowledged: parts.unacknowledged,
             keep_open,
             wait,
             pace: Pace::default(),
@@ -240,6 +248,19 @@ impl Gate {
     pub fn limit_in_flight(&mut self, channel: usize, bytes: Option<usize>) -> Result<()> {
         self.check_channel(channel)?;
         self.set_limit(channel, bytes);
+        Ok(())
+    }
+
+    /// Tells the producers of the ends that were read so far, if the gate
+    /// [defers that](GateBuilder::defer_acknowledgements). It does not wait. Before the process exits, read
+    /// on until `None` or shut the node down.
+    pub fn acknowledge(&mut self) -> Result<()> {
+        self.check_origin()?;
+        let defers = std::mem::take(&mut self.defers_acknowledgements);
+        for channel in std::mem::take(&mut self.unacknowledged) {
+            self.acknowledge_end(channel, false);
+        }
+        self.defers_acknowledgements = defers;
         Ok(())
     }
 

@@ -128,10 +128,18 @@ impl Gate {
                 }
                 Ok(Turn::Event(event)) => Step::Event { channel, event },
                 Ok(Turn::End) => {
-                    if !self.layered {
-                        state.acknowledge_end();
-                    }
                     self.retire(channel, Ending::Closed);
+                    if !self.layered && self.acknowledge_end(channel, true) {
+                        continue;
+                    }
+                    Step::Event { channel, event: Event::End }
+                }
+                Ok(Turn::Acknowledged { reports_end }) => {
+                    self.acknowledging_channels -= 1;
+                    self.stop_listening(channel);
+                    if !reports_end {
+                        continue;
+                    }
                     Step::Event { channel, event: Event::End }
                 }
                 Ok(Turn::Announced { barrier, follows_end_of_data }) => {

@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate_transport::{Address, ChannelHandle, ChannelSpec, Error, ErrorExt, Result, lock};
+use tidegate_transport::{Address, ChannelHandle, ChannelSpec, Error, ErrorExt, Position, Result, lock};
 
 use super::opener::{NewChannel, Opener};
 use super::signals::Interrupt;
@@ -25,7 +25,8 @@ pub(super) enum Ending {
     /// Finished or cancelled, so it cannot be replaced.
     Closed,
     /// A failed channel can be replaced. `position` is the number of records that it delivered, if that is known.
-    Failed { position: Option<u64> },
+    /// `next` is where a stored partition has the record after those.
+    Failed { position: Option<u64>, next: Position },
 }
 
 impl ChannelStatus {

@@ -19,6 +19,9 @@ pub(super) struct GateParts {
     pub(super) channels: VecDeque<Channel>,
     pub(super) statuses: VecDeque<ChannelStatus>,
     pub(super) open_channels: usize,
+    pub(super) acknowledging_channels: usize,
+    pub(super) defers_acknowledgements: bool,
+    pub(super) unacknowledged: Vec<usize>,
     /// The names of the gates that were opened, in order.
     pub(super) names: VecDeque<String>,
     pub(super) probes: VecDeque<Arc<ChannelProbe>>,
@@ -36,19 +39,47 @@ impl GateParts {
         gate.admit_all();
         let (list, probe) = gate.probe.into_inner().unlist();
         let (names, probes) = probe.into_parts();
-        let Gate { channels, open_channels, signals, table, keep_open, wait, .. } = gate;
+        let Gate {
+            channels,
+            open_channels,
+            acknowledging_channels,
+            defers_acknowledgements,
+            unacknowledged,
+            signals,
+            table,
+            keep_open,
+            wait,
+            ..
+        } = gate;
         let (channels, signals) = (channels.into_inner(), signals.into_inner());
         let statuses = table.into_inner().into_channels();
-        Self { channels, statuses, open_channels, names, probes, list, signals, opener, keep_open, wait }
+        Self {
+            channels,
+            statuses,
+            open_channels,
+            acknowledging_channels,
+            defers_acknowledgements,
+            unacknowledged,
+            names,
+            probes,
+            list,
+            signals,
+            opener,
+            keep_open,
+            wait,
+        }
     }
 
     /// It takes time in proportion to the smaller side.
-    fn join(self, right: Self) -> io::Result<Self> {
+    fn join(mut self, right: Self) -> io::Result<Self> {
+        self.unacknowledged.extend(right.unacknowledged.iter().map(|channel| channel + self.channels.len()));
         Ok(Self {
             signals: Signals::union(self.signals, self.channels.len(), right.signals)?,
             channels: concat(self.channels, right.channels),
             statuses: concat(self.statuses, right.statuses),
             open_channels: self.open_channels + right.open_channels,
+            acknowledging_channels: self.acknowledging_channels + right.acknowledging_channels,
+            defers_acknowledgements: self.defers_acknowledgements || right.defers_acknowledgements,
             names: concat(self.names, right.names),
             probes: concat(self.probes, right.probes),
             keep_open: self.keep_open || right.keep_open,

@@ -198,6 +198,11 @@ impl Input {
         self.0.is_aligning(channel)
     }
 
+    /// As [`Gate::acknowledge`], for the channels that the application has read to their end.
+    pub fn acknowledge(&mut self) -> Result<()> {
+        self.0.gate.acknowledge()
+    }
+
     /// As [`Gate::handle`].
     pub fn handle(&self) -> GateHandle {
         self.0.gate.handle()

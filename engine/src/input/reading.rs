@@ -81,6 +81,13 @@ impl InputReader {
         self.take_back();
         loop {
             self.admit_channels();
+            // The application may exit at the last `Finished`, so that waits for the acknowledgements.
+            if self.gate.only_acknowledges() && self.replay.is_empty() {
+                let step = if will_wait { self.gate.advance() } else { self.gate.advance_now() };
+                if step.is_pending() && self.gate.only_acknowledges() {
+                    return Poll::Pending;
+                }
+            }
             if let Some(event) = self.events.pop_front() {
                 return Poll::Ready(Ok(Some(InputStep::Event(event))));
             }
@@ -257,7 +264,7 @@ impl InputReader {
             self.aligner.overtaking().forget(channel);
         }
         if event == Event::End {
-            self.gate.acknowledge_end(channel);
+            self.gate.acknowledge_end(channel, false);
         }
         self.progress.reach(channel, event, &mut self.events);
     }

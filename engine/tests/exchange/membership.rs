@@ -158,3 +158,57 @@ fn channels_that_end_in_a_running_gate_give_their_memory_back() {
         }
     });
 }
+
+/// Writes the numbers as records, with a user event after each.
+fn store_numbers(node: &tidegate::Node, name: &str, folder: &std::path::Path) {
+    let mut partition = node.partition(name).store(folder).open().unwrap();
+    for number in 0..6 {
+        partition.write(0, &[number]).unwrap();
+        partition.emit(&Event::User(vec![number].into())).unwrap();
+    }
+    partition.finish().wait().unwrap();
+}
+
+fn numbers_from(first: u8) -> Vec<Got> {
+    let numbered = |number| [Got::record([number]), Got::Event(Event::User(vec![number].into()))];
+    (first..6).flat_map(numbered).chain([Got::END]).collect()
+}
+
+#[test]
+fn a_stored_replacement_goes_on_at_the_record_where_the_channel_stopped() {
+    on_every_transport(|pair| {
+        let folder = tempfile::tempdir().unwrap();
+        store_numbers(&pair.producer, "all", folder.path());
+        for (name, is_stored, first) in [("ordinary", false, 0), ("stored", true, 2)] {
+            let partition = pair.producer.partition(name);
+            let mut partition =
+                if is_stored { partition.store(folder.path()) } else { partition }.open().unwrap();
+            let gate = pair.consumer.gate().channel(&pair.address, name, 0);
+            let mut gate = gate.starting_at(tidegate::Position::after_records(first)).open().unwrap();
+            (0..3).for_each(|number| partition.write(0, &[number]).unwrap());
+            while gate.metrics().channels[0].records < 3 - first {
+                gate.next().unwrap();
+            }
+            drop(partition.fail("gone"));
+            assert_eq!(first_error(&mut gate).reason(), Some("gone"));
+            gate.handle().replace_channel(0, &pair.address, "all", 0, Resume::At(3 - first)).unwrap();
+            assert_eq!(drain(&mut gate)[0], numbers_from(2)[1..], "{name}");
+        }
+    });
+}
+
+#[test]
+fn a_replacement_on_the_same_stored_partition_repeats_no_event() {
+    on_every_transport(|pair| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        let mut gate = pair.gate("p", 1);
+        partition.write(0, "record").unwrap();
+        partition.emit(&Event::Watermark(1)).unwrap();
+        while !matches!(gate.next().unwrap(), Some(Item::Event { .. })) {}
+        drop(partition.fail("gone"));
+        assert_eq!(first_error(&mut gate).reason(), Some("gone"));
+        gate.handle().replace_channel(0, &pair.address, "p", 0, Resume::At(1)).unwrap();
+        assert_eq!(drain(&mut gate), [[Got::Failed("gone".into())]]);
+    });
+}

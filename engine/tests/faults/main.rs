@@ -6,6 +6,7 @@
 mod common;
 mod support;
 
+mod acknowledgements;
 mod addresses;
 mod compression;
 mod connections;

@@ -27,6 +27,7 @@ fn open() -> Message {
         gate: 1,
         entry: 0,
         start: tidegate_transport::PositionKind::Start,
+        resumes: false,
     }
 }
 
@@ -81,6 +82,7 @@ fn frames_that_break_the_protocol_fail_the_subpartition_with_the_cause() {
                 gate: 0,
                 entry: 0,
                 start: tidegate_transport::PositionKind::Start,
+                resumes: false,
             });
         }),
     ];

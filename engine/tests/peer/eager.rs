@@ -30,6 +30,7 @@ fn ask(peer: &mut Remote, channel: u64, partition: &str, subpartition: u32) -> M
         gate: 0,
         entry: 0,
         start: tidegate_transport::PositionKind::Start,
+        resumes: false,
     });
     peer.hear()
 }

@@ -10,6 +10,7 @@ use tidegate_shm::{ReadySet, Signal};
 use super::chunks::{ChannelGauges, ChunkReader};
 use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
+use super::receipt::Receipt;
 use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Routing, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
@@ -26,12 +27,15 @@ pub struct ChannelSpec {
     pub subpartition: usize,
     /// Where it starts.
     pub start: Position,
+    /// It goes on from a failed channel. An ordinary partition is then taken to begin at `start`, and a
+    /// stored one need not be the log that `start` names.
+    pub resumes: bool,
 }
 
 impl ChannelSpec {
     /// A channel that is read from its start.
     pub fn new(address: Option<Address>, partition: impl Into<String>, subpartition: usize) -> Self {
-        Self { address, partition: partition.into(), subpartition, start: Position::START }
+        Self { address, partition: partition.into(), subpartition, start: Position::START, resumes: false }
     }
 }
 
@@ -65,6 +69,8 @@ pub enum ChannelCommand {
     TaskEvent(Vec<u8>),
     /// The gate is done with it, and with every record that it kept.
     Close,
+    /// The same, for a remote channel that the gate has read to its end.
+    Acknowledge(Receipt),
 }
 
 /// Carries a [`ChannelCommand`] to the control thread.
@@ -125,6 +131,7 @@ pub struct ChannelHandle {
     pub subpartition: usize,
     /// Where it was asked to start.
     pub(crate) start: PositionKind,
+    pub(crate) resumes: bool,
     pub(crate) id: ChannelId,
     pub(crate) gate: Arc<GateShared>,
     pub(crate) signal: Signal,
@@ -145,6 +152,7 @@ impl ChannelHandle {
             partition: spec.partition.clone(),
             subpartition: spec.subpartition,
             start: spec.start.0,
+            resumes: spec.resumes,
             id,
             gate,
             signal,
@@ -199,7 +207,7 @@ impl ChannelHandle {
         exchange.meter.as_ref().map_or(exchange.idle_gauges, |meter| meter())
     }
 
-    fn command(&self, command: ChannelCommand) {
+    pub(super) fn command(&self, command: ChannelCommand) {
         (self.gate.commands)(self.id, command);
     }
 

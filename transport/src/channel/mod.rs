@@ -10,6 +10,7 @@ mod ending;
 mod handle;
 mod position;
 mod reader;
+mod receipt;
 pub(crate) mod remote;
 
 use std::sync::atomic;
@@ -23,3 +24,4 @@ pub use handle::{
 };
 pub use position::{ExactPosition, Position, PositionKind};
 pub use reader::ChannelReader;
+pub use receipt::{Acknowledgement, Receipt};

@@ -7,8 +7,9 @@ use tidegate_shm::{Corrupt, Reader};
 
 use super::chunks::{ChunkInfo, ChunkReader, ReadCounts};
 use super::ending::EndReason;
-use super::handle::{ChannelHandle, CloseGuard};
+use super::handle::{ChannelCommand, ChannelHandle, CloseGuard};
 use super::position::{ExactPosition, Position, PositionKind};
+use super::receipt::{Acknowledgement, Receipt};
 use super::remote::Announcement;
 use crate::record::{barrier_id, tag};
 use crate::{Error, ErrorExt, ErrorKind, Result};
@@ -203,10 +204,16 @@ impl ChannelReader {
         self.chunks.iter().for_each(|chunks| chunks.set_window(bytes));
     }
 
-    /// Closes the channel at its last event, which the producer's wait is told of.
-    pub fn acknowledge(mut self) {
+    /// Closes the channel at its last event, which the producer's wait is told of. A local producer
+    /// knows at once. For a remote one, the result says when the news is out of this process.
+    pub fn acknowledge(mut self) -> Option<Acknowledgement> {
         self.handle.ending.set(EndReason::Finished);
         self.release();
+        (!self.is_local()).then(|| {
+            let (receipt, acknowledgement) = Receipt::new(self.handle.signal.clone());
+            self.handle.command(ChannelCommand::Acknowledge(receipt));
+            acknowledgement
+        })
     }
 }
 

@@ -167,6 +167,9 @@ impl TcpConnection {
             // nothing wrong, the peer misses the heartbeats and closes.
             Err(_) => self.write_closed = true,
         }
+        if self.stream.as_ref().is_none_or(|stream| !stream.has_unsent()) {
+            self.protocol.on_socket_has_all();
+        }
         if self.pacer.is_below_socket_limit() {
             self.protocol.hold_back();
         }

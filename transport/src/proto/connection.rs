@@ -14,7 +14,7 @@ use super::message::Message;
 use super::pacer::MOST_BYTES;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
-use crate::channel::ChannelId;
+use crate::channel::{ChannelId, Receipt};
 use crate::{Error, ErrorExt, Result, limits};
 
 /// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
@@ -23,8 +23,8 @@ use crate::{Error, ErrorExt, Result, limits};
 pub enum ConnectionCommand {
     /// Get ready for a channel's frames, before it is asked for.
     Receive { channel: ChannelId, entry: usize, inbound: Box<Inbound> },
-    /// Drop its frames from now on.
-    StopReceiving(ChannelId),
+    /// Drop its frames from now on, and tell its producer. The `receipt` is held until that is written.
+    Close { channel: ChannelId, finished: bool, receipt: Option<Receipt> },
     /// Send `opened`, and then the channel. It is one command, so that the first credit finds the channel.
     Serve { channel: ChannelId, entry: usize, outbound: Box<Outbound>, opened: Message },
     /// Send no more of it.
@@ -146,7 +146,11 @@ impl Connection {
     pub fn apply(&mut self, command: ConnectionCommand) {
         match command {
             ConnectionCommand::Receive { channel, inbound, .. } => self.add_inbound(channel, *inbound),
-            ConnectionCommand::StopReceiving(channel) => _ = self.inbound.remove(&channel),
+            ConnectionCommand::Close { channel, finished, receipt } => {
+                self.inbound.remove(&channel);
+                self.send_message(&Message::Close { channel, finished });
+                receipt.into_iter().for_each(|receipt| self.send_queue.push_receipt(receipt));
+            }
             ConnectionCommand::Serve { channel, outbound, opened, .. } => {
                 self.send_message(&opened);
                 self.add_outbound(channel, *outbound);
@@ -254,6 +258,11 @@ impl Connection {
     /// The first `len` of those bytes are written. The records among them stay where they are.
     pub fn on_written(&mut self, len: usize) {
         self.send_queue.on_written(len);
+    }
+
+    /// The socket has taken all that was written, through any stream in between.
+    pub fn on_socket_has_all(&mut self) {
+        self.send_queue.drop_written_receipts();
     }
 
     /// Nothing reads the next `len` written bytes any more, so their buffers go back to their writers.

@@ -11,7 +11,8 @@ use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Message {
-    /// Asks for a subpartition from `start` on. On shared memory, data is signalled at `entry` of `gate`.
+    /// Asks for a subpartition from `start` on, where `resumes` is as in a `ChannelSpec`. On shared memory,
+    /// data is signalled at `entry` of `gate`.
     Open {
         channel: ChannelId,
         partition: String,
@@ -19,6 +20,7 @@ pub enum Message {
         gate: u64,
         entry: u32,
         start: PositionKind,
+        resumes: bool,
     },
     /// The partition is not there yet. The request waits for it.
     Parked { channel: ChannelId },

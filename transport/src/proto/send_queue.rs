@@ -10,8 +10,8 @@ use std::ops::{Deref, Range};
 
 use super::compression::Packer;
 use super::frame::{HEADER_BYTES, Header, Kind};
-use crate::channel::ChannelId;
 use crate::channel::chunks::HeldChunk;
+use crate::channel::{ChannelId, Receipt};
 
 const MAX_SLICES: usize = 256;
 
@@ -69,6 +69,8 @@ pub(super) struct SendQueue {
     bodies: VecDeque<(usize, Body)>,
     /// Bodies that are written and not reusable yet, each with the stream's length at its end.
     lent: VecDeque<(u64, Body)>,
+    /// Each is dropped once the stream is written up to its length.
+    receipts: VecDeque<(u64, Receipt)>,
     /// The stream's length, up to what is queued, written and reusable.
     queued_bytes: u64,
     written_bytes: u64,
@@ -104,6 +106,15 @@ impl SendQueue {
     pub(super) fn push(&mut self, kind: Kind, channel: ChannelId, body: &[u8]) {
         self.push_header(kind, channel, 0, body.len());
         self.own.extend_from_slice(body);
+    }
+
+    /// Holds `receipt` until all that is queued now is written.
+    pub(super) fn push_receipt(&mut self, receipt: Receipt) {
+        self.receipts.push_back((self.queued_bytes, receipt));
+    }
+
+    pub(super) fn drop_written_receipts(&mut self) {
+        while self.receipts.pop_front_if(|(end, _)| *end <= self.written_bytes).is_some() {}
     }
 
     /// Adds a data frame, padded so that its body starts at a multiple of `alignment` in the stream.

@@ -123,6 +123,7 @@ fn every_control_message() {
                 gate: 3,
                 entry: 4,
                 start: tidegate_transport::PositionKind::Start,
+                resumes: false,
             },
         ),
         ("parked", Message::Parked { channel }),

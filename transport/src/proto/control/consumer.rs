@@ -23,7 +23,7 @@ use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, 
 use super::connections::{Medium, Route, THIS_NODE, UseCounts};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, PositionKind};
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, PositionKind, Receipt};
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
@@ -41,6 +41,7 @@ enum Stage {
 struct RequestState {
     request: Request,
     start: PositionKind,
+    resumes: bool,
     stage: Stage,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
@@ -94,6 +95,7 @@ impl Consumer {
     pub(super) fn on_request(&mut self, request: Request) {
         let state = RequestState {
             start: request.handle.start,
+            resumes: request.handle.resumes,
             request,
             stage: Stage::Unanswered,
             connection: None,
@@ -130,7 +132,7 @@ impl Consumer {
                 handle.unhandled_events.fetch_sub(std::mem::take(&mut state.sent_events), Relaxed);
                 (state.start, state.stage, state.memory) =
                     (PositionKind::Exact(place), Stage::Unanswered, None);
-                (state.failed_attempts, state.timer_count) = (0, 0);
+                (state.failed_attempts, state.timer_count, state.resumes) = (0, 0, false);
                 self.on_command(out, now, channel, ChannelCommand::Locate);
             }
             ChannelCommand::Locate => {
@@ -145,6 +147,7 @@ impl Consumer {
                 }
                 _ => state.held_events.push(payload),
             },
+            ChannelCommand::Acknowledge(receipt) => self.close(out, channel, Some(receipt)),
             ChannelCommand::Close => {
                 // If it waits only for a name to be looked up again, the node that had the name is
                 // still asked, so that its writer learns of the cancel.
@@ -154,7 +157,7 @@ impl Consumer {
                 {
                     self.ask(out, channel, id);
                 }
-                self.close(out, channel);
+                self.close(out, channel, None);
             }
         }
     }
@@ -229,8 +232,11 @@ impl Consumer {
         state.connection = Some(id);
         asked.channels.insert(channel);
         let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
-        let entry = handle.index() as u32;
-        out.send(id, Message::Open { channel, partition, subpartition, gate, entry, start: state.start });
+        let (entry, resumes) = (handle.index() as u32, state.resumes);
+        out.send(
+            id,
+            Message::Open { channel, partition, subpartition, gate, entry, start: state.start, resumes },
+        );
     }
 
     /// The request, if it was sent on connection `id`. An answer can cross a close, so a miss is no fault.
@@ -288,6 +294,7 @@ impl Consumer {
             return Err("it opened a channel twice");
         }
         let is_as_asked = match state.start {
+            _ if state.resumes => true,
             PositionKind::Exact(_) => start.map(PositionKind::Exact) == Some(state.start),
             asked => start.is_some() || asked.is_beginning(),
         };
@@ -361,21 +368,22 @@ impl Consumer {
         // A local writer is told now, and not only when the gate looks.
         state.memory.iter().for_each(|(memory, ring)| memory.cancel(*ring));
         if state.stage != Stage::Open {
-            self.close(out, channel);
+            self.close(out, channel, None);
         }
     }
 
     /// Forgets a channel, and tells its producer.
-    fn close(&mut self, out: &mut Connections, channel: ChannelId) {
+    fn close(&mut self, out: &mut Connections, channel: ChannelId, receipt: Option<Receipt>) {
         let Some(state) = self.requests.remove(&channel) else { return };
         let handle = &state.request.handle;
         state.timer.inspect(|&at| _ = self.timers.remove(&(at, channel)));
         handle.address().inspect(|address| _ = self.dialer.stop_waiting(out, channel, address));
         let Some(id) = state.connection else { return };
-        if state.entry.is_some() {
-            out.command(id, ConnectionCommand::StopReceiving(channel));
+        let finished = handle.ending.is_finished();
+        match state.entry {
+            Some(_) => out.command(id, ConnectionCommand::Close { channel, finished, receipt }),
+            None => out.send(id, Message::Close { channel, finished }),
         }
-        out.send(id, Message::Close { channel, finished: handle.ending.is_finished() });
         let asked = self.asked.entry(id).or_default();
         asked.channels.remove(&channel);
         if asked.gates.remove(handle.gate.id) {

@@ -163,13 +163,13 @@ impl Control {
                 producer.on_gate(id, gate, mapped)?
             }
             (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
-            (Message::Open { channel, partition, subpartition, gate, entry, start }, _) => {
+            (Message::Open { channel, partition, subpartition, gate, entry, start, resumes }, _) => {
                 producer.on_open(
                     out,
                     id,
                     channel,
                     partition,
-                    OpenRequest { subpartition, gate, entry, start },
+                    OpenRequest { subpartition, gate, entry, start, resumes },
                 )?;
             }
             (Message::TaskEvent { channel, payload }, _) => {

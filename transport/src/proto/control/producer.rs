@@ -19,7 +19,7 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
 use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChannel, ServedRing};
-use crate::channel::{ChannelId, EndReason};
+use crate::channel::{ChannelId, EndReason, PositionKind};
 use crate::node::registry::Lookup;
 use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
 use crate::proto::message::{Message, Opening, Refusal};
@@ -110,7 +110,7 @@ impl Producer {
     ) -> bool {
         let outcome = match self.node.registry.find(&name) {
             Lookup::Stored(store) => self.seek(id, channel, store, request),
-            Lookup::Live(_) if !request.start.is_beginning() => {
+            Lookup::Live(_) if !request.start.is_beginning() && !request.resumes => {
                 Err(Refusal::Position("it is not stored, so it can be read only from its start".into()))
             }
             Lookup::Live(partition) => {
@@ -150,7 +150,13 @@ impl Producer {
         store: Arc<StoreEntry>,
         request: OpenRequest,
     ) -> Result<(), Refusal> {
-        let (subpartition, start) = (request.subpartition as usize, request.start);
+        let subpartition = request.subpartition as usize;
+        let start = match request.start {
+            PositionKind::Exact(at) if request.resumes && at.log != store.log => {
+                PositionKind::AfterRecords(at.records)
+            }
+            start => start,
+        };
         if subpartition >= store.subpartitions {
             return Err(Refusal::NoSuchSubpartition(store.subpartitions as u32));
         }

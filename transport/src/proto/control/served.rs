@@ -16,6 +16,7 @@ pub(super) struct OpenRequest {
     pub(super) gate: u64,
     pub(super) entry: u32,
     pub(super) start: PositionKind,
+    pub(super) resumes: bool,
 }
 
 pub(super) enum ServedChannel {

@@ -119,7 +119,11 @@ impl Bench<'_> {
             14 => self.write(),
             _ => match self.choices.below(8) {
                 0 => self.stream.extend_from_slice(self.choices.bytes(255)),
-                1 => self.connection.apply(ConnectionCommand::StopReceiving(channel as u64)),
+                1 => self.connection.apply(ConnectionCommand::Close {
+                    channel: channel as u64,
+                    finished: false,
+                    receipt: None,
+                }),
                 2 => self.connection.remove_outbound(SERVED),
                 3 | 4 => self.receivers[channel].set_window(Some(self.choices.number(64))),
                 _ => return self.connection.tick(self.now),
