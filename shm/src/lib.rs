@@ -18,6 +18,7 @@ mod reader;
 mod ring;
 mod signal;
 mod sync;
+mod word;
 mod writer;
 
 pub use buffer::budget::PoolBudget;
@@ -40,7 +41,8 @@ pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;
 pub use writer::events::RawEvent;
 pub use writer::held_slots::{RingState, SLOT_BYTES};
-pub use writer::shared::{FlushMode, ReadLease, SharedWriter, Totals};
+pub use writer::shared::{ReadLease, SharedWriter, Totals};
+pub use writer::timer::FlushMode;
 pub use writer::{Stall, Target, Writer};
 
 /// A peer put a value into shared memory that cannot be right.

@@ -137,6 +137,10 @@ mod model {
             Ok(())
         }
 
+        pub(crate) fn capacity(&self) -> usize {
+            self.capacity
+        }
+
         pub(crate) fn is_empty(&self) -> bool {
             self.pushed.load(std::sync::atomic::Ordering::Relaxed) <= self.items.lock().unwrap().0
         }

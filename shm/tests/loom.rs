@@ -56,6 +56,10 @@ impl Producer {
     }
 
     fn with_buffers(subpartitions: usize, buffers: usize, mode: FlushMode) -> Self {
+        Self::with_backlog(subpartitions, buffers, 1, mode)
+    }
+
+    fn with_backlog(subpartitions: usize, buffers: usize, backlog_bytes: usize, mode: FlushMode) -> Self {
         let config = PoolConfig {
             subpartitions,
             slots: 4,
@@ -63,7 +67,7 @@ impl Producer {
             buffer_bytes: 2 * RECORD_BYTES,
             buffers,
             max_claim_bytes: 64,
-            backlog_bytes: 1,
+            backlog_bytes,
             overdraft_bytes: 0,
             alignment: 4,
             huge_pages: false,
@@ -82,7 +86,11 @@ impl Producer {
     }
 
     fn try_write(&mut self, subpartition: usize, value: u8) -> Result<(), Stall> {
-        let mut claim = self.writer.claim(Target::Subpartition(subpartition), RECORD_BYTES)?;
+        self.try_write_to(Target::Subpartition(subpartition), value)
+    }
+
+    fn try_write_to(&mut self, target: Target, value: u8) -> Result<(), Stall> {
+        let mut claim = self.writer.claim(target, RECORD_BYTES)?;
         self.shadow.write(claim.bytes(), value);
         claim.commit();
         Ok(())
@@ -150,7 +158,6 @@ fn signal(set: &Arc<ReadySet>, entry: usize) -> Signal {
 fn collect(set: &ReadySet) -> Vec<usize> {
     let mut entries = Vec::new();
     set.collect(|entry| entries.push(entry));
-    set.collect_shared(|entry| entries.push(entry));
     entries
 }
 
@@ -233,7 +240,7 @@ mod ring {
             let mut producer = Producer::new(1, FlushMode::Manual);
             let (shared, ready) = (producer.shared(), ready_set(1));
             producer.try_write(0, 1).unwrap();
-            let flushing = spawn(move || producer.writer.flush(0));
+            let flushing = spawn(move || producer.writer.flush());
             let reader = shared.lend(0, signal(&ready, 0)).unwrap().read(());
             let waits = reader.want_signal();
             flushing.join().unwrap();
@@ -328,7 +335,7 @@ mod timer {
             let commit =
                 |producer: &mut Producer| producer.writer.claim(Target::Subpartition(0), 4).unwrap().commit();
             commit(&mut producer);
-            producer.writer.flush(0);
+            producer.writer.flush();
             let timer = spawn(move || shared.flush_armed());
             (0..3).for_each(|_| commit(&mut producer));
             timer.join().unwrap();
@@ -387,6 +394,24 @@ mod timer {
     #[test]
     fn the_timer_publishes_a_slot_that_another_thread_sealed() {
         three_ways(|producer| producer.writer.seal_all());
+    }
+
+    /// The timer must not add the second slice's commits to the first one's slot.
+    #[test]
+    fn the_timer_keeps_two_broadcast_slices_apart() {
+        model(3, || {
+            let mut producer =
+                Producer::with_backlog(1, 2, usize::MAX, FlushMode::Timer(Waker::noop().clone()));
+            let (shared, mut consumer) = (producer.shared(), producer.consumer(0));
+            producer.try_write_to(Target::All, 1).unwrap();
+            let timer = spawn(move || (shared.flush_armed(), consumer.look(), consumer).2);
+            producer.writer.seal_all();
+            [2, 3].into_iter().for_each(|value| producer.try_write_to(Target::All, value).unwrap());
+            let mut consumer = timer.join().unwrap();
+            producer.shared().flush_armed();
+            consumer.look();
+            assert_eq!(consumer.seen, [1, 2, 3]);
+        });
     }
 
     #[test]
@@ -464,19 +489,22 @@ mod ready {
         });
     }
 
-    #[test]
-    fn a_signal_that_races_the_nesting_is_found_in_one_set_or_the_other() {
-        model(4, || {
-            let (parent, child) = (ready_set(1), ready_set(1));
-            let (nested, entry) = (child.clone(), signal(&parent, 0));
-            let nesting = spawn(move || {
-                nested.nest(entry.clone());
-                entry.raise();
-                collect(entry.set()) == [0] && collect(&nested) == [0]
-            });
-            signal(&child, 0).raise();
-            assert!(nesting.join().unwrap() || collect(&parent) == [0]);
+    /// A thread signals entry 1 of a set, while that becomes entries 5 and on of the collector's.
+    fn forwarding_loses_no_signal(attached: bool) {
+        model(3, move || {
+            let (old, new) = (ready_set(1), ready_set(1));
+            let old = if attached { Arc::new(old.as_attached()) } else { old };
+            let (theirs, to) = (signal(&old, 1), signal(&new, 5));
+            let threads = [spawn(move || theirs.raise()), spawn(move || old.forward(&to).unwrap())];
+            sleep_until(new.doorbell(), || collect(&new).contains(&6));
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
         });
+    }
+
+    #[test]
+    fn a_signal_that_races_the_forwarding_reaches_the_new_set() {
+        forwarding_loses_no_signal(false);
+        forwarding_loses_no_signal(true);
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 /// Subpartitions in a partition.
 pub const SUBPARTITIONS: usize = 10_000;
 /// Channels in a gate or a union.
-pub const GATE_CHANNELS: usize = tidegate_shm::ReadySet::MAX_CAPACITY;
+pub const GATE_CHANNELS: usize = tidegate_shm::ReadySet::ENTRIES;
 /// Channels that one peer may have open or parked.
 pub const CONNECTION_CHANNELS: usize = 65_535;
 /// Requests of all peers that wait for a partition to appear.

@@ -172,7 +172,6 @@ impl Signals {
                 set.numbers.get(entry).into_iter().for_each(|number| found(number.wrapping_add(self.offset)))
             };
             set.ready.collect(&mut found);
-            set.ready.collect_shared(&mut found);
         }
     }
 

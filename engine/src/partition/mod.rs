@@ -235,9 +235,8 @@ impl Partition {
     /// Makes every record so far visible to its consumer. It never waits.
     #[inline]
     pub fn flush(&mut self) {
-        let subpartitions = self.subpartitions();
         if let Ok(writer) = self.waiter.own_writer() {
-            (0..subpartitions).for_each(|subpartition| writer.pool.flush(subpartition));
+            writer.pool.flush();
             writer.drive();
         }
     }

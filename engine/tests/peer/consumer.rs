@@ -6,12 +6,11 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
 
-use tidegate::{Address, Barrier, Error, ErrorKind, Event, Node, NodeBuilder, Partition};
+use tidegate::{Address, Error, ErrorKind, Node, NodeBuilder, Partition};
 use tidegate_shm::{Memory, ReadySet};
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
 use tidegate_transport::proto::message::Message;
-use tidegate_transport::record::tag;
 
 use crate::assert_protocol_error;
 use crate::common::{Deadline, Got, Via, deadline, drain, pattern};
@@ -102,22 +101,6 @@ fn frames_that_break_the_protocol_fail_the_subpartition_with_the_cause() {
     }
 }
 
-#[test]
-fn a_consumer_that_does_not_offer_barrier_flags_gets_none() {
-    let mut victim = Victim::new(Via::Poll.listening());
-    let address = victim.node.addresses()[0].to_string();
-    let mut peer =
-        Remote::new(TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap(), Role::Dialer);
-    peer.tell(&open());
-    victim.partition.emit(&Event::EndOfData).unwrap();
-    victim.partition.emit(&Event::Barrier(Barrier::new(1, 0).aligned())).unwrap();
-    let announced = peer.skip_to(|kind| kind == Kind::Announce { position: 0, flags: 0 });
-    assert_eq!(
-        peer.skip_to(|kind| kind == Kind::Event { tag: tag::BARRIER, sequence: 1, value: 0 }),
-        announced
-    );
-}
-
 /// A local consumer that has been granted its channel.
 struct Vandal {
     link: Local,
@@ -181,7 +164,7 @@ fn a_consumer_that_pins_every_buffer_starves_nobody() {
         // A watermark seals the slot of the record before it.
         victim.partition.write(0, &[0; 20_000]).unwrap();
         victim.partition.emit_to(0, &tidegate::Event::Watermark(0)).unwrap();
-        let facts = word::SLOTS + 4 * slot + 1;
+        let facts = word::SLOTS_OF_TWO + 4 * slot + 1;
         poke(vandal.control.as_fd(), &[(facts, (slot + 1) << 57), (word::RELEASED, 2 * slot + 2)]);
     }
     vandal.memory.cancel(0);

@@ -152,10 +152,13 @@ pub mod word {
     pub const SUBPARTITIONS: u64 = 2;
     pub const SLOT_COUNT: u64 = 3;
     pub const CURSOR: u64 = 32;
-    pub const RELEASED: u64 = 64;
-    pub const STATE: u64 = 66;
-    pub const PINS: u64 = 68;
-    pub const SLOTS: u64 = 80;
+    /// In the first of two rings.
+    pub const RELEASED: u64 = 112;
+    pub const STATE: u64 = 114;
+    pub const PINS: u64 = 116;
+    pub const SLOTS_OF_TWO: u64 = 128;
+    /// In the only ring.
+    pub const SLOTS: u64 = 96;
 }
 
 pub fn poke(control: BorrowedFd<'_>, words: &[(u64, u64)]) {

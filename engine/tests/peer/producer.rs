@@ -294,7 +294,7 @@ fn nonsense_in_the_cursor_or_a_slot_fails_the_channel_with_the_cause() {
 fn a_region_that_cannot_be_right_is_refused() {
     let faults = [
         ("no Tidegate header", (0, 0)),
-        ("another format version", (word::VERSION, 2)),
+        ("another format version", (word::VERSION, 1)),
         ("does not fit its region", (word::SUBPARTITIONS, 2)),
         ("does not fit its region", (word::SLOT_COUNT, 4096)),
         ("no such ring", (word::SUBPARTITIONS, 0)),

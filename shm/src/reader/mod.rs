@@ -171,7 +171,6 @@ impl Reader {
     /// Starts to fetch what the next read will touch.
     #[inline]
     pub fn warm(&self) {
-        self.ring.prefetch_flush();
         self.ring.prefetch_slot(self.at.slot);
         prefetch(self.shared.memory.payload.as_ptr().wrapping_add(self.next_offset));
     }
@@ -190,7 +189,7 @@ impl Reader {
 
     /// Asks for a signal at the next flush. False if there was one since the last refresh.
     pub fn want_signal(&self) -> bool {
-        self.ring.want();
+        self.ring.want(crate::ring::SIGNAL);
         self.ring.flushed() == self.flushed
     }
 

@@ -9,7 +9,7 @@
 //!                5    floating buffers that one reader may pin
 //!                6    record alignment
 //!                16   the writer's doorbell epoch
-//!                32   one ring per subpartition (`ring/mod.rs`)
+//!                32   each ring's flushed word, then each one's wanted word, then the rest of each (`ring/mod.rs`)
 //! payload   buffers, which only slots name (`buffer/pool.rs`); readers cannot write it
 //! ```
 
@@ -22,6 +22,7 @@ use crate::buffer::pool;
 use crate::buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region, Words};
 use crate::header::{check_header, write_header};
 use crate::ring::{CANCELLED, Ring};
+use crate::word::Word;
 use crate::{Corrupt, Doorbell, PoolConfig};
 
 const MAGIC: &[u8; 8] = b"TGRINGS\0";
@@ -29,10 +30,24 @@ const FIELDS: usize = 2;
 const EPOCH: usize = 16;
 const RINGS: usize = 32;
 const MAX_SLOTS: u64 = 4096;
+/// Processors fetch cache lines in pairs, which are this many words.
+const LINE_PAIR: usize = 16;
+
+/// The distance between the flushed words of two rings, and the size of all of them. A few rings have a
+/// pair of cache lines each, so that their readers do not disturb each other. Many lie side by side, as the
+/// timer and their reader go through all of them.
+fn flushed_layout(subpartitions: usize) -> (usize, usize) {
+    let stride = if subpartitions <= 64 { LINE_PAIR } else { 1 };
+    (stride, (subpartitions * stride).next_multiple_of(LINE_PAIR))
+}
+
+fn control_words(subpartitions: usize, slots: usize) -> usize {
+    RINGS + 2 * flushed_layout(subpartitions).1 + subpartitions * Ring::word_count(slots)
+}
 
 impl PoolConfig {
     fn control_words(&self) -> usize {
-        RINGS + self.subpartitions * Ring::word_count(self.slots)
+        control_words(self.subpartitions, self.slots)
     }
 
     /// The size of the payload region, in whole pages.
@@ -49,7 +64,7 @@ impl PoolConfig {
 
 /// A writer's regions, as mapped in this process.
 pub struct Memory {
-    control: Words,
+    control: Arc<Words>,
     pub(crate) payload: Region,
     pub(crate) doorbell: Arc<Doorbell>,
     pub(crate) buffer_bytes: usize,
@@ -73,24 +88,26 @@ impl Memory {
         for (word, field) in control[FIELDS..].iter().zip(fields) {
             word.store(field as u64, Relaxed);
         }
-        let doorbell = Doorbell::new(control.part(EPOCH, 1))?;
+        let control = Arc::new(control);
+        let doorbell = Doorbell::new(Word::new(&control, EPOCH))?;
         Ok((Self::checked(control, payload, doorbell)?, [control_fd, payload_fd]))
     }
 
     /// Maps the regions of a writer in another process.
     pub fn attach([control, payload, doorbell]: [OwnedFd; 3]) -> io::Result<Self> {
-        let control = Words::attach(&control)?;
+        let control = Arc::new(Words::attach(&control)?);
         check_header(&control, MAGIC, RINGS)?;
-        let doorbell = Doorbell::attach(control.part(EPOCH, 1), doorbell)?;
+        let doorbell = Doorbell::attach(Word::new(&control, EPOCH), doorbell)?;
         Ok(Self::checked(control, Region::attach(&payload, false)?, doorbell)?)
     }
 
-    fn checked(control: Words, payload: Region, doorbell: Doorbell) -> Result<Self, Corrupt> {
+    fn checked(control: Arc<Words>, payload: Region, doorbell: Doorbell) -> Result<Self, Corrupt> {
         let [subpartitions, slots, buffer_bytes, pin_buffers, alignment] =
             std::array::from_fn(|field| control[FIELDS + field].load(Relaxed));
         let is_valid = slots.is_power_of_two()
             && slots <= MAX_SLOTS
-            && subpartitions <= ((control.len() - RINGS) / Ring::word_count(slots as usize)) as u64
+            && subpartitions <= u32::MAX.into()
+            && control_words(subpartitions as usize, slots as usize) <= control.len()
             && (1..=u64::from(u32::MAX)).contains(&buffer_bytes)
             && alignment.is_power_of_two()
             && (4..=64).contains(&alignment);
@@ -110,9 +127,12 @@ impl Memory {
     }
 
     pub(crate) fn ring(&self, subpartition: usize) -> Option<Ring> {
-        let count = Ring::word_count(self.slots);
+        let (count, (stride, flushed_words)) =
+            (Ring::word_count(self.slots), flushed_layout(self.subpartitions));
+        let word = |start| Word::new(&self.control, start + subpartition * stride);
+        let rest = || self.control.part(RINGS + 2 * flushed_words + subpartition * count, count);
         (subpartition < self.subpartitions)
-            .then(|| Ring::new(self.control.part(RINGS + subpartition * count, count)))
+            .then(|| Ring::new(word(RINGS), word(RINGS + flushed_words), rest()))
     }
 
     /// The alignment that the writer declared.

@@ -2,21 +2,25 @@
 //!
 //! ```text
 //!           content           written by
-//! word 0    flushed cursor    writer, timer   how far the reader may read
-//!      1    sealed bytes      writer          for gauges only
-//!      16   wanted            both            1: the reader waits for a signal
-//!      32   released slots    reader          a count that never wraps
-//!      33   released bytes    reader          for gauges only
-//!      34   state             reader          1 cancelled, 2 detached; bits 8 to 14: the pin
+//! flushed   cursor            writer, timer   how far the reader may read
+//! wanted    1: a signal       both            what the reader wants at a flush; a signal is given once
+//!           2: a wake-up
+//!
+//! word 0    sealed bytes      writer          for gauges only
+//!      16   released slots    reader          a count that never wraps
+//!      17   released bytes    reader          for gauges only
+//!      18   state             reader          1 cancelled, 2 detached; bits 8 to 14: the pin
 //!                                             on the first slot that it did not release
-//!      35   window            reader          0: none, else the backlog limit in bytes, plus 1
-//!      36   pins              reader          bit p: pin p + 1 is held
-//!      48   slots, two words each
+//!      19   window            reader          0: none, else the backlog limit in bytes, plus 1
+//!      20   pins              reader          bit p: pin p + 1 is held
+//!      32   slots, two words each
 //!
 //! cursor    | 63  slot  44 | 43  count  26 | 25  length  0 |
 //! slot      | 63              aux  32 | 31        offset  0 |   or a 64-bit value, at length 0
 //!           | 63 pin 57 | 56 keepable | 55 tag 52 | 51 count 32 | 31 length 0 |
 //! ```
+//!
+//! The first two words lie apart from the rest, with those of the other rings (`memory.rs`).
 //!
 //! The slots before the cursor's are sealed. The cursor's own slot is open: it names a buffer,
 //! and the cursor says how much of that is committed. `count` is a number of records. For data, `aux`
@@ -29,18 +33,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::buffer::region::Words;
 use crate::sync::{AtomicU64, fence};
+use crate::word::Word;
 
 // Each side's words have a pair of cache lines to themselves: processors fetch lines in pairs.
-const FLUSHED: usize = 0;
-const SEALED_BYTES: usize = 1;
-const WANTED: usize = 16;
-const RELEASED: usize = 32;
-const RELEASED_BYTES: usize = 33;
-const STATE: usize = 34;
-const WINDOW: usize = 35;
-const PINS: usize = 36;
-const SLOTS: usize = 48;
-const _: () = assert!(WANTED * 8 == 128 && RELEASED * 8 == 256 && SLOTS * 8 == 384);
+const SEALED_BYTES: usize = 0;
+const RELEASED: usize = 16;
+const RELEASED_BYTES: usize = 17;
+const STATE: usize = 18;
+const WINDOW: usize = 19;
+const PINS: usize = 20;
+const SLOTS: usize = 32;
+const _: () = assert!(RELEASED * 8 == 128 && SLOTS * 8 == 256);
+
+/// The reader wants its entry signalled at the next flush.
+pub(crate) const SIGNAL: u64 = 1;
+/// The reader polls the ring, and wants to be woken at any flush that finds it asleep.
+pub(crate) const WAKE_UP: u64 = 2;
 
 /// The reader has cancelled, but may still be reading the slots that it has not released.
 pub(crate) const CANCELLED: u64 = 1;
@@ -83,6 +91,18 @@ impl Cursor {
         (self.0 ^ other.0) >> Self::SLOT_SHIFT == 0
     }
 
+    /// This count and length, of a cursor in slot 0, in the slot of `other`.
+    #[inline]
+    pub(crate) fn in_slot_of(self, other: Self) -> Self {
+        Self(other.0 >> Self::SLOT_SHIFT << Self::SLOT_SHIFT | self.0)
+    }
+
+    /// Its slot, with a count and a length that no slice has.
+    #[inline]
+    pub(crate) fn following(self) -> Self {
+        Self(self.0 | ((1 << Self::SLOT_SHIFT) - 1))
+    }
+
     /// How many slots this cursor is ahead of `slot`.
     #[inline]
     pub(crate) fn slots_after(self, slot: u64) -> u64 {
@@ -104,6 +124,8 @@ const PIN_SHIFT: u32 = 57;
 
 #[derive(Clone)]
 pub(crate) struct Ring {
+    pub(crate) flushed: Word,
+    wanted: Word,
     words: Words,
     slots: u64,
 }
@@ -113,10 +135,10 @@ impl Ring {
         SLOTS + 2 * slots
     }
 
-    pub(crate) fn new(words: Words) -> Self {
+    pub(crate) fn new(flushed: Word, wanted: Word, words: Words) -> Self {
         let slots = (words.len() - SLOTS) as u64 / 2;
         assert!(slots.is_power_of_two());
-        Self { words, slots }
+        Self { flushed, wanted, words, slots }
     }
 
     #[inline]
@@ -133,14 +155,6 @@ impl Ring {
     #[inline]
     fn slot_words(&self, slot: u64) -> &[AtomicU64] {
         &self.words[SLOTS + 2 * (slot & (self.slots - 1)) as usize..][..2]
-    }
-
-    /// Starts to fetch the words that a flush and its reader both touch.
-    #[inline]
-    pub(crate) fn prefetch_flush(&self) {
-        [FLUSHED, WANTED]
-            .into_iter()
-            .for_each(|word| crate::prefetch(self.words.as_ptr().wrapping_add(word).cast()));
     }
 
     #[inline]
@@ -165,22 +179,23 @@ impl Ring {
     #[inline]
     pub(crate) fn store_flushed(&self, cursor: Cursor) {
         // Release: `flushed`.
-        self.words[FLUSHED].store(cursor.0, Release);
+        self.flushed.store(cursor.0, Release);
     }
 
     /// The timer's flush. False if the writer has flushed since `old` was read.
     pub(crate) fn replace_flushed(&self, old: Cursor, new: Cursor) -> bool {
         // Release: `flushed`.
-        self.words[FLUSHED].compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
+        self.flushed.compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
     }
 
-    /// After a flush: whether the reader asked for a signal. It gets one for each request.
-    #[inline]
-    pub(crate) fn take_wanted(&self) -> bool {
-        // Partner: the fence in `want`.
+    /// After a flush: what the reader wants. A request for a signal is answered only once.
+    #[inline(always)]
+    pub(crate) fn take_wanted(&self) -> u64 {
+        // Partners: the fences in `want` and `Doorbell::prepare`.
         fence(SeqCst);
-        // Acquire: the store in `want`.
-        self.words[WANTED].load(Relaxed) != 0 && self.words[WANTED].swap(0, Acquire) != 0
+        // Acquire, both: the swap in `want`.
+        let wanted = self.wanted.load(Acquire);
+        if wanted & SIGNAL == 0 { wanted } else { self.wanted.fetch_and(!SIGNAL, Acquire) }
     }
 
     pub(crate) fn released(&self) -> u64 {
@@ -212,7 +227,7 @@ impl Ring {
     #[inline]
     pub(crate) fn flushed(&self) -> Cursor {
         // Acquire: `store_flushed` and `replace_flushed`.
-        Cursor(self.words[FLUSHED].load(Acquire))
+        Cursor(self.flushed.load(Acquire))
     }
 
     #[inline]
@@ -228,11 +243,11 @@ impl Ring {
         }
     }
 
-    /// Asks for a signal at the next flush. Look at the cursor again afterwards.
-    pub(crate) fn want(&self) {
-        // Release: the swap in `take_wanted`, whose caller then finds the signal. A swap, so
+    /// Asks for a [`SIGNAL`], a [`WAKE_UP`], both or neither. Look at the cursor again afterwards.
+    pub(crate) fn want(&self, wanted: u64) {
+        // Release: `take_wanted`, whose caller then finds the signal. A swap, so
         // that it cannot be ordered before a `take_wanted` that missed it.
-        self.words[WANTED].swap(1, Release);
+        self.wanted.swap(wanted, Release);
         // Partner: the fence in `take_wanted`.
         fence(SeqCst);
     }

@@ -10,22 +10,22 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::task::Waker;
 use std::time::Duration;
 
-use crate::buffer::region::Words;
 use crate::sync::{Mutex, WakeFd, fence};
+use crate::word::Word;
 
 /// Wakes one sleeper, in any process, with a syscall only when it really sleeps.
 pub struct Doorbell {
-    epoch: Words,
+    epoch: Word,
     wake_fd: WakeFd,
     task: Mutex<Option<Waker>>,
 }
 
 impl Doorbell {
-    pub(crate) fn new(epoch: Words) -> io::Result<Self> {
+    pub(crate) fn new(epoch: Word) -> io::Result<Self> {
         Ok(Self { epoch, wake_fd: WakeFd::new()?, task: Mutex::new(None) })
     }
 
-    pub(crate) fn attach(epoch: Words, fd: OwnedFd) -> io::Result<Self> {
+    pub(crate) fn attach(epoch: Word, fd: OwnedFd) -> io::Result<Self> {
         Ok(Self { epoch, wake_fd: WakeFd::adopt(fd)?, task: Mutex::new(None) })
     }
 
@@ -39,18 +39,18 @@ impl Doorbell {
     pub fn prepare(&self, task: Option<&Waker>) {
         let stale = self.swap_task(task.cloned());
         drop(stale);
-        let epoch = self.epoch[0].load(Relaxed);
+        let epoch = self.epoch.load(Relaxed);
         // Release: `ring` acquires it, and so finds the task.
-        self.epoch[0].store((epoch | 1).wrapping_add(2), Release);
+        self.epoch.store((epoch | 1).wrapping_add(2), Release);
         // Partner: the fence in `ring`.
         fence(SeqCst);
     }
 
     /// Withdraws a [`Doorbell::prepare`], which spares ringers their syscall.
     pub fn cancel(&self) {
-        let epoch = self.epoch[0].load(Relaxed);
+        let epoch = self.epoch.load(Relaxed);
         if epoch & 1 == 1 {
-            self.epoch[0].store(epoch.wrapping_add(1), Relaxed);
+            self.epoch.store(epoch.wrapping_add(1), Relaxed);
         }
     }
 
@@ -69,16 +69,27 @@ impl Doorbell {
     pub fn ring(&self) {
         // Partner: the fence in `prepare`.
         fence(SeqCst);
+        self.ring_after_fence();
+    }
+
+    /// [`Doorbell::ring`] for a caller that has run the fence.
+    #[inline(always)]
+    pub(crate) fn ring_after_fence(&self) {
         // Acquire: the store in `prepare`.
-        let epoch = self.epoch[0].load(Acquire);
+        let epoch = self.epoch.load(Acquire);
         if epoch & 1 == 1 {
-            if !self.wake_task() {
-                self.wake_fd.raise();
-            }
-            // Only after the wake-up: a ringer that is stopped or killed half-way must not make
-            // the others believe that the owner is awake. A newer sleep makes this fail.
-            let _ = self.epoch[0].compare_exchange(epoch, epoch.wrapping_add(1), Relaxed, Relaxed);
+            self.wake(epoch);
         }
+    }
+
+    #[cold]
+    fn wake(&self, epoch: u64) {
+        if !self.wake_task() {
+            self.wake_fd.raise();
+        }
+        // Only after the wake-up: a ringer that is stopped or killed half-way must not make
+        // the others believe that the owner is awake. A newer sleep makes this fail.
+        let _ = self.epoch.compare_exchange(epoch, epoch.wrapping_add(1), Relaxed, Relaxed);
     }
 
     /// Wakes the owner without looking at the shared word, which a faulty peer may have overwritten.

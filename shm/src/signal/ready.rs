@@ -1,97 +1,92 @@
 //! The set of channels that have something for their reader.
 //!
-//! Threads of the owner's process push to a lock-free queue. Other processes set bits in a
-//! shared two-level bitmap, which a process that dies half-way cannot wedge.
+//! Threads of the owner's process push to a lock-free queue. Other processes set bits in a shared
+//! two-level bitmap, which a process that dies half-way cannot wedge. So do threads that find the queue full.
 //!
 //! ```text
 //! word 0    magic "TGREADY\0"
 //!      1    format version
-//!      2    capacity
 //!      16   doorbell epoch
-//!      32   summary: bit w says that bitmap word w may be set   (capacity / 4096 words)
-//!      48   bitmap: bit i says that entry i is ready            (capacity / 64 words)
+//!      32   summary: bit g says that bitmap words 16 g to 16 g + 15 may be set
+//!      48   bitmap: bit i says that entry i is ready                              (1,024 words)
 //! ```
+//!
+//! When two readers become one, one's set is *forwarded* to the other's. Entries are numbered in a circle,
+//! so that forwarding adds one offset to all of them.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::buffer::region::Words;
 use crate::header::{check_header, write_header};
-use crate::sync::{AtomicBool, OnceLock, Queue};
+use crate::sync::{OnceLock, Queue, fence};
+use crate::word::Word;
 use crate::{Corrupt, Doorbell};
 
 const MAGIC: &[u8; 8] = b"TGREADY\0";
-const CAPACITY: usize = 2;
 const EPOCH: usize = 16;
 const SUMMARY: usize = 32;
 const BITMAP: usize = 48;
-const _: () = assert!((BITMAP - SUMMARY) * 64 * 64 == ReadySet::MAX_CAPACITY);
+const GROUP_WORDS: usize = if cfg!(loom) { 1 } else { 16 };
+const WORDS: usize = BITMAP + 64 * GROUP_WORDS;
 
-/// The entries that are ready. Any thread or process adds them, and one thread collects them. An entry
-/// is in the set at most once.
+/// The entries that are ready. Any thread or process adds them, and one thread collects them.
 pub struct ReadySet {
-    words: Words,
-    capacity: usize,
-    doorbell: Arc<Doorbell>,
+    summary: Word,
     /// `None` in a process that has attached the set, and so only signals it.
-    owner: Option<Collector>,
-}
-
-struct Collector {
-    fd: OwnedFd,
-    queue: Queue<u32>,
-    queued: Box<[AtomicBool]>,
-    parent: OnceLock<Signal>,
+    owner: Option<(Queue<u16>, OwnedFd)>,
+    words: Arc<Words>,
+    doorbell: Arc<Doorbell>,
+    /// What entry 0 has become, once the set is forwarded.
+    forwarded: OnceLock<Signal>,
+    /// The longest chain of sets that is forwarded to this one. Relaxed: one thread forwards at a time.
+    height: std::sync::atomic::AtomicU32,
+    id: u64,
 }
 
 impl ReadySet {
-    /// The most entries that a set can have.
-    pub const MAX_CAPACITY: usize = 65_536;
+    /// The number of entries.
+    pub const ENTRIES: usize = 64 * 64 * GROUP_WORDS;
 
-    /// Creates a set of the entries `0..capacity`.
-    pub fn new(capacity: usize) -> io::Result<Self> {
-        assert!(capacity <= Self::MAX_CAPACITY);
-        let (words, fd) = Words::create(BITMAP + capacity.div_ceil(64))?;
+    /// Creates a set whose queue has room for a signal from each of `channels`.
+    pub fn new(channels: usize) -> io::Result<Self> {
+        let (words, fd) = Words::create(WORDS)?;
         write_header(&words, MAGIC);
-        words[CAPACITY].store(capacity as u64, Relaxed);
-        let owner = Collector {
-            fd,
-            queue: Queue::new(capacity.max(1)),
-            queued: (0..capacity).map(|_| AtomicBool::new(false)).collect(),
-            parent: OnceLock::new(),
-        };
-        let doorbell = Arc::new(Doorbell::new(words.part(EPOCH, 1))?);
-        Ok(Self { words, capacity, doorbell, owner: Some(owner) })
-    }
-
-    /// The descriptors that [`ReadySet::attach`] needs. `None` for an attached set.
-    pub fn descriptors(&self) -> Option<[BorrowedFd<'_>; 2]> {
-        Some([self.owner.as_ref()?.fd.as_fd(), self.doorbell.fd()])
+        let words = Arc::new(words);
+        let doorbell = Doorbell::new(Word::new(&words, EPOCH))?;
+        Ok(Self::over(words, doorbell.into(), Some((Queue::new(channels + 1), fd))))
     }
 
     /// Maps another process's set, to signal it.
     pub fn attach([region, doorbell]: [OwnedFd; 2]) -> io::Result<Self> {
-        let words = Words::attach(&region)?;
-        check_header(&words, MAGIC, BITMAP)?;
-        let capacity = words[CAPACITY].load(Relaxed);
-        if capacity > Self::MAX_CAPACITY.min((words.len() - BITMAP) * 64) as u64 {
-            return Err(Corrupt("a ready set is larger than its region").into());
-        }
-        let doorbell = Arc::new(Doorbell::attach(words.part(EPOCH, 1), doorbell)?);
-        Ok(Self { words, capacity: capacity as usize, doorbell, owner: None })
+        let words = Arc::new(Words::attach(&region)?);
+        check_header(&words, MAGIC, WORDS)?;
+        let doorbell = Doorbell::attach(Word::new(&words, EPOCH), doorbell)?;
+        Ok(Self::over(words, doorbell.into(), None))
     }
 
     /// The set as another process sees it, for models, which cannot pass descriptors.
     #[cfg(loom)]
     pub fn as_attached(&self) -> Self {
-        Self {
-            words: self.words.clone(),
-            capacity: self.capacity,
-            doorbell: self.doorbell.clone(),
-            owner: None,
-        }
+        Self::over(self.words.clone(), self.doorbell.clone(), None)
+    }
+
+    fn over(words: Arc<Words>, doorbell: Arc<Doorbell>, owner: Option<(Queue<u16>, OwnedFd)>) -> Self {
+        static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+        let (summary, id) = (Word::new(&words, SUMMARY), IDS.fetch_add(1, Relaxed));
+        Self { summary, owner, words, doorbell, forwarded: OnceLock::new(), height: 0.into(), id }
+    }
+
+    /// A number that no other set of this process has had.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// The descriptors that [`ReadySet::attach`] needs. `None` for an attached set.
+    pub fn descriptors(&self) -> Option<[BorrowedFd<'_>; 2]> {
+        Some([self.owner.as_ref()?.1.as_fd(), self.doorbell.fd()])
     }
 
     /// The collector's doorbell.
@@ -99,58 +94,73 @@ impl ReadySet {
         &self.doorbell
     }
 
-    /// Passes on every later signal from this process to `parent`. A set has one parent for life.
-    pub fn nest(&self, parent: Signal) {
-        let nested = self.owner.as_ref().is_some_and(|owner| owner.parent.set(parent).is_ok());
-        assert!(nested, "only an owned set without a parent can be nested");
+    /// Forward the lower of two sets, so that a signal passes few of them.
+    pub fn height(&self) -> u32 {
+        self.height.load(Relaxed)
     }
 
-    fn insert(&self, entry: u32) {
-        let Some(owner) = &self.owner else {
-            let word = entry as usize / 64;
-            // Release, both: the swaps in `collect_shared`.
+    /// What entry 0 has become, if the set is forwarded.
+    pub fn forwarded(&self) -> Option<&Signal> {
+        self.forwarded.get()
+    }
+
+    /// Makes entry 0 stand for `to`, and the others for those after it. That covers the signals that wait
+    /// here, and all that this process raises later. Each process that has attached the set must do the same.
+    pub fn forward(&self, to: &Signal) -> Result<(), Corrupt> {
+        let is_sound =
+            !std::ptr::eq(self, &*to.set) && to.set.forwarded().is_none() && self.height() < u64::BITS;
+        if !is_sound || self.forwarded.set(to.clone()).is_err() {
+            return Err(Corrupt("a ready set is forwarded twice, or in a circle"));
+        }
+        to.set.height.fetch_max(self.height() + 1, Relaxed);
+        // Partner: the fence in `Signal::insert`, and the one before `Signal::wake`. Whoever misses the
+        // forwarding has left a signal or a flush that is seen from here on.
+        fence(SeqCst);
+        let pass_on = |entry| to.plus(entry).raise();
+        self.collect_queue(pass_on);
+        // The bits stay, as other processes may have to pass on theirs. Acquire: the `fetch_or` in `insert`.
+        for (word, bitmap) in self.words[BITMAP..WORDS].iter().enumerate() {
+            bits(bitmap.load(Acquire)).for_each(|bit| pass_on(word * 64 + bit));
+        }
+        to.set.doorbell.ring();
+        Ok(())
+    }
+
+    fn insert(&self, entry: u16) {
+        if self.owner.as_ref().is_none_or(|(queue, _)| queue.push(entry).is_err()) {
+            let word = usize::from(entry) / 64;
+            // Release, both: the swaps in `collect`.
             self.words[BITMAP + word].fetch_or(1 << (entry % 64), Release);
-            self.words[SUMMARY + word / 64].fetch_or(1 << (word % 64), Release);
-            return;
-        };
-        // AcqRel: the swap in `collect`. If the entry is queued already, that swap comes after this one.
-        if !owner.queued[entry as usize].swap(true, AcqRel) {
-            let pushed = owner.queue.push(entry).is_ok();
-            assert!(pushed, "the queue has room for every entry");
-        }
-        // Partner: the fence that the collector runs between `nest` and its next `collect`.
-        crate::sync::fence(std::sync::atomic::Ordering::SeqCst);
-        if let Some(parent) = owner.parent.get() {
-            parent.set.insert(parent.entry);
+            self.summary.fetch_or(1 << (word / GROUP_WORDS), Release);
         }
     }
 
-    /// Takes the entries that threads of this process signalled, each at most once.
-    #[inline]
+    /// Whether [`ReadySet::collect`] may find something. It is cheap enough to spin on.
+    #[inline(always)]
+    pub fn has_signals(&self) -> bool {
+        self.summary.load(Relaxed) != 0 || self.owner.as_ref().is_some_and(|(queue, _)| !queue.is_empty())
+    }
+
+    /// Takes the entries that were signalled. One may come twice, and a faulty peer can signal any.
     pub fn collect(&self, mut found: impl FnMut(usize)) {
-        // Popping from an empty queue runs a fence, which a spinning reader must not pay for.
-        let Some(owner) = self.owner.as_ref().filter(|owner| !owner.queue.is_empty()) else { return };
-        for entry in std::iter::from_fn(|| owner.queue.pop()).take(self.capacity) {
-            // AcqRel: the swap in `insert`.
-            owner.queued[entry as usize].swap(false, AcqRel);
-            found(entry as usize);
+        self.collect_queue(&mut found);
+        if self.summary.load(Relaxed) == 0 {
+            return;
+        }
+        // Acquire, both: the `fetch_or`s in `insert`.
+        for first in bits(self.summary.swap(0, Acquire)).map(|group| group * GROUP_WORDS) {
+            for (word, bitmap) in (first..).zip(&self.words[BITMAP + first..][..GROUP_WORDS]) {
+                if bitmap.load(Relaxed) != 0 {
+                    bits(bitmap.swap(0, Acquire)).for_each(|bit| found(word * 64 + bit));
+                }
+            }
         }
     }
 
-    /// Takes the entries that other processes signalled.
-    #[inline]
-    pub fn collect_shared(&self, mut found: impl FnMut(usize)) {
-        for group in 0..self.capacity.div_ceil(64 * 64) {
-            let summary = &self.words[SUMMARY + group];
-            if summary.load(Relaxed) == 0 {
-                continue;
-            }
-            // Acquire, both: the `fetch_or`s in `insert`.
-            for word in bits(summary.swap(0, Acquire)).map(|bit| group * 64 + bit) {
-                let Some(bitmap) = self.words.get(BITMAP + word) else { break };
-                let entries = bits(bitmap.swap(0, Acquire)).map(|bit| word * 64 + bit);
-                entries.filter(|&entry| entry < self.capacity).for_each(&mut found);
-            }
+    fn collect_queue(&self, found: impl FnMut(usize)) {
+        // Popping from an empty queue runs a fence, which a spinning reader must not pay for.
+        if let Some((queue, _)) = self.owner.as_ref().filter(|(queue, _)| !queue.is_empty()) {
+            std::iter::from_fn(|| queue.pop()).take(queue.capacity()).map(usize::from).for_each(found);
         }
     }
 }
@@ -167,13 +177,13 @@ fn bits(mut word: u64) -> impl Iterator<Item = usize> {
 #[derive(Clone)]
 pub struct Signal {
     set: Arc<ReadySet>,
-    entry: u32,
+    entry: u16,
 }
 
 impl Signal {
-    /// `None` if the set has no such entry.
+    /// `None` if there is no such entry.
     pub fn new(set: &Arc<ReadySet>, entry: usize) -> Option<Self> {
-        (entry < set.capacity).then(|| Self { set: set.clone(), entry: entry as u32 })
+        (entry < ReadySet::ENTRIES).then(|| Self { set: set.clone(), entry: entry as u16 })
     }
 
     /// The set that this signal is part of.
@@ -183,18 +193,50 @@ impl Signal {
 
     /// Its place in the set.
     pub fn entry(&self) -> usize {
-        self.entry as usize
+        self.entry.into()
+    }
+
+    /// The entry that is `entries` further round the circle.
+    #[must_use]
+    pub fn plus(&self, entries: usize) -> Self {
+        Self { set: self.set.clone(), entry: (self.entry().wrapping_add(entries) % ReadySet::ENTRIES) as u16 }
+    }
+
+    /// The same signal, in the set that is collected now.
+    #[must_use]
+    pub fn resolved(&self) -> Self {
+        self.set.forwarded().map_or_else(|| self.clone(), |to| to.plus(self.entry()).resolved())
     }
 
     /// Marks the entry ready, and wakes the collector if it sleeps.
     pub fn raise(&self) {
-        self.set.insert(self.entry);
-        self.set.doorbell.ring();
+        self.insert().ring_after_fence();
     }
 
     /// Like [`Signal::raise`], but it wakes the collector even if a faulty peer has overwritten the doorbell.
     pub fn raise_always(&self) {
-        self.set.insert(self.entry);
-        self.set.doorbell.ring_always();
+        self.insert().ring_always();
+    }
+
+    /// Only wakes the collector, which then looks for itself. The caller has run a fence.
+    #[inline]
+    pub(crate) fn wake(&self) {
+        let mut set = &self.set;
+        while let Some(to) = set.forwarded() {
+            set = &to.set;
+        }
+        set.doorbell.ring_after_fence();
+    }
+
+    /// Returns the doorbell of the set that is collected.
+    fn insert(&self) -> &Doorbell {
+        let (mut set, mut entry) = (&self.set, self.entry());
+        loop {
+            set.insert(entry as u16);
+            // Partners: the fences in `ReadySet::forward` and `Doorbell::prepare`.
+            fence(SeqCst);
+            let Some(to) = set.forwarded() else { return &set.doorbell };
+            (set, entry) = (&to.set, (entry + to.entry()) % ReadySet::ENTRIES);
+        }
     }
 }

@@ -5,8 +5,9 @@ use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::cursors::WriteCursor;
 use super::detach::BlockHold;
-use super::shared::{ARMED, WriteCursor};
+use super::timer::ARMED;
 use super::{Target, Writer};
 use crate::cpu::{light_fence, prefetch_for_write};
 use crate::ring::Cursor;
@@ -22,13 +23,11 @@ pub struct Claim<'w> {
     len: usize,
     /// The part of the claim that [`Claim::bytes`] returns.
     shown: *mut [u8],
-    /// The one cursor that the commit advances. Null for a broadcast, and for a single-use slice.
+    /// The one cursor that the commit advances. Null in a slice that was opened for this claim alone.
     write_cursor: *const WriteCursor,
     /// That cursor's value before the commit.
     cursor: u64,
     target: Target,
-    /// The slice was opened for this claim alone.
-    seal: bool,
 }
 
 // SAFETY: the pointers are into memory that the writer keeps alive, and that moves between
@@ -69,14 +68,14 @@ impl WriteCursor {
         }
     }
 
-    /// Commits up to `cursor`. False if the subpartition must then be armed.
+    /// Commits up to `cursor`. False unless both the flusher and the timer know of the cursor.
     #[inline(always)]
     fn commit(&self, cursor: u64) -> bool {
-        // Release: the timer's load in `SharedWriter::catch_up`.
+        // Release: the timer's load in `Cursors::committed`.
         self.cursor.store(cursor, Release);
-        // Partner: the heavy fence in `SharedWriter::flush_armed`.
+        // Partner: the heavy fence in `Timer::pass`.
         light_fence();
-        self.armed.load(Relaxed) == ARMED
+        self.armed.load(Relaxed) & self.is_dirty.load(Relaxed) == ARMED
     }
 }
 
@@ -84,16 +83,14 @@ impl Writer {
     /// If `len` bytes fit the target's open slice: the `start`, `write_cursor` and `cursor` of their claim.
     #[inline(always)]
     fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const WriteCursor, u64)> {
-        let (write_cursor, (base, cursor, limit)) = match target {
-            Target::Subpartition(subpartition) => self
-                .cursors
-                .get(subpartition)
-                .map(|write_cursor| (&raw const *write_cursor, write_cursor.open_slice(self)))?,
-            Target::All => (std::ptr::null(), self.broadcast_slice()),
+        let write_cursor = match target {
+            Target::Subpartition(subpartition) => self.cursors.subpartitions.get(subpartition)?,
+            Target::All => &self.cursors.broadcast,
         };
+        let (base, cursor, limit) = write_cursor.open_slice(self);
         let used = Cursor(cursor).len();
         (len >= MIN_RECORD_BYTES && len <= u32::MAX as usize && used + len <= limit)
-            .then(|| (base.wrapping_add(used), write_cursor, cursor))
+            .then(|| (base.wrapping_add(used), &raw const *write_cursor, cursor))
     }
 
     /// Whether [`Writer::claim_open`] would succeed.
@@ -115,7 +112,6 @@ impl Writer {
             write_cursor,
             cursor,
             target,
-            seal: false,
         })
     }
 
@@ -130,18 +126,6 @@ impl Writer {
             write_cursor: std::ptr::null(),
             cursor: 0,
             target,
-            seal: true,
-        }
-    }
-
-    fn commit_to_all(&mut self, by: u64) {
-        self.broadcast_used += Cursor(by).len();
-        for place in 0..self.recipients.len() {
-            let index = self.recipients[place];
-            let write_cursor = &self.cursors[index];
-            if !write_cursor.commit(write_cursor.open_slice(self).1 + by) {
-                self.arm(index);
-            }
         }
     }
 }
@@ -205,21 +189,19 @@ impl Claim<'_> {
     fn commit_by(self, records: u64) {
         let by = records + self.len as u64;
         // SAFETY: the pointer is null, or to one of the cursors that the borrowed writer keeps alive.
-        match (unsafe { self.write_cursor.as_ref() }, self.target) {
-            (Some(write_cursor), Target::Subpartition(index)) => {
-                if !write_cursor.commit(self.cursor + by) {
-                    self.writer.arm(index);
-                }
-            }
-            _ if self.seal => self.writer.seal_with(self.target, by, 0),
-            _ => self.writer.commit_to_all(by),
+        let Some(write_cursor) = (unsafe { self.write_cursor.as_ref() }) else {
+            return self.writer.seal_with(self.target, by, 0);
+        };
+        if !write_cursor.commit(self.cursor + by) {
+            std::hint::cold_path();
+            self.writer.flusher.on_commit(self.writer.cursors.index(self.target));
         }
     }
 
     /// Commits a claim from [`Writer::claim_part`], whole, as part of a record with
     /// `remaining` bytes still to come.
     pub fn commit_part(self, remaining: u32) {
-        assert!(self.seal);
+        assert!(self.write_cursor.is_null());
         let records = if remaining == 0 { Cursor::ONE_RECORD } else { 0 };
         self.writer.seal_with(self.target, records + self.len as u64, remaining);
     }

@@ -20,32 +20,33 @@
 mod blocks;
 pub(crate) mod claim;
 pub(crate) mod clearing;
+mod cursors;
 mod detach;
 pub(crate) mod events;
+mod flusher;
 pub(crate) mod held_slots;
 mod opening;
 mod room;
 pub(crate) mod shared;
+pub(crate) mod timer;
 
 use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use crate::buffer::budget::Unlimited;
 use crate::buffer::pool::{Block, MANY_SUBPARTITIONS, Pool};
 use crate::ring::{Cursor, DATA, Slot};
+use crate::writer::cursors::Cursors;
+use crate::writer::flusher::Flusher;
 use crate::writer::held_slots::HeldSlots;
-use crate::writer::shared::WriteCursor;
-use crate::{FlushMode, Origin, PoolBudget, PoolConfig, RingState, SharedWriter};
+use crate::{FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter};
 
 /// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
-/// A caller that flushes after at most this many records is likely to do so again. So the writer flushes
-/// that many of the next commits itself, and does not wake the timer for them.
-const EAGER_COMMITS: u8 = 2;
 /// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
 /// How far ahead of a claim the writer prefetches.
@@ -90,18 +91,15 @@ struct WriterSubpartition {
     in_sweep: bool,
     /// Its last event has been written.
     ended: bool,
-    /// The cursor that the writer last copied to the ring.
-    flushed: Cursor,
-    /// The cursor at the last call to [`Writer::flush`].
-    caller_flushed: Cursor,
     /// The bytes that [`Writer::room`] promised, less those sealed since. They may exceed the backlog limit.
     promised_bytes: usize,
 }
 
 /// The one writer of a pool and its subpartitions.
 pub struct Writer {
-    cursors: Arc<[WriteCursor]>,
+    cursors: Cursors,
     prefetch_bytes: usize,
+    flusher: Flusher,
     shared: Arc<SharedWriter>,
     config: PoolConfig,
     pool: Pool,
@@ -122,14 +120,8 @@ pub struct Writer {
     detached: Option<(Block, detach::BlockHold)>,
     /// The owner that took an overdraft block last. No other owner's tail lies in such a block.
     overdrawn: Option<usize>,
-    /// The open broadcast slice, and its committed bytes.
-    broadcast: Range<usize>,
-    broadcast_used: usize,
     /// See [`Writer::clear_claims`].
     clearing: Option<clearing::Clearing>,
-    /// See [`Writer::wake_after_commits`].
-    after_commit: Option<Waker>,
-    origin: Origin,
 }
 
 impl Writer {
@@ -155,14 +147,13 @@ impl Writer {
             is_broadcast: false,
             in_sweep: false,
             ended: false,
-            flushed: Cursor::default(),
-            caller_flushed: Cursor::default(),
             promised_bytes: 0,
         };
         let has_many = config.subpartitions > MANY_SUBPARTITIONS;
         Ok(Self {
             cursors: shared.cursors.clone(),
             prefetch_bytes: if has_many { SHORT_PREFETCH_BYTES } else { PREFETCH_BYTES },
+            flusher: Flusher::new(shared.clone()),
             shared,
             pool: Pool::new(&config, budget, Box::new(move |range| regions.commit_payload(range))),
             states: (0..config.subpartitions).map(state).collect(),
@@ -174,11 +165,7 @@ impl Writer {
             standby: None,
             detached: None,
             overdrawn: None,
-            broadcast: 0..0,
-            broadcast_used: 0,
             clearing: None,
-            after_commit: None,
-            origin: Origin::here(),
             config,
         })
     }
@@ -186,7 +173,7 @@ impl Writer {
     /// Calls `waker` on this thread after each commit that readers can see at once. With
     /// [`FlushMode::EveryCommit`], that is all of them.
     pub fn wake_after_commits(&mut self, waker: Waker) {
-        self.after_commit = Some(waker);
+        self.flusher.after_commit = Some(waker);
     }
 
     /// The part that other threads share.
@@ -199,44 +186,15 @@ impl Writer {
         &self.recipients
     }
 
-    /// Makes everything committed on `subpartition` visible to its reader.
+    /// Makes everything committed visible to its readers.
     #[inline]
-    pub fn flush(&mut self, subpartition: usize) {
-        let cursor = self.publish_cursor(subpartition);
-        let before = std::mem::replace(&mut self.states[subpartition].caller_flushed, cursor);
-        let commits = if cursor.is_in_slot_of(before) {
-            cursor.count().wrapping_sub(before.count())
-        } else {
-            cursor.count()
-        };
-        let eager_commits = if commits <= EAGER_COMMITS.into() { EAGER_COMMITS } else { 0 };
-        self.cursors[subpartition].eager_commits.store(eager_commits, Relaxed);
-    }
-
-    /// Makes sure that a commit gets flushed, when the timer may not be watching its subpartition.
-    #[cold]
-    #[inline(never)]
-    fn arm(&mut self, subpartition: usize) {
-        if self.shared.arm(subpartition) {
-            self.publish_cursor(subpartition);
-            self.after_commit.iter().for_each(Waker::wake_by_ref);
-        }
-    }
-
-    /// Copies the cursor to the ring, unless the writer has done so already.
-    #[inline]
-    fn publish_cursor(&mut self, subpartition: usize) -> Cursor {
-        let cursor = self.open_cursor(subpartition);
-        if std::mem::replace(&mut self.states[subpartition].flushed, cursor) != cursor {
-            self.shared.flush(subpartition, cursor);
-        }
-        cursor
+    pub fn flush(&mut self) {
+        self.flusher.flush();
     }
 
     #[inline]
     fn open_cursor(&self, subpartition: usize) -> Cursor {
-        // Relaxed: only this thread stores the cursor.
-        Cursor(self.cursors[subpartition].cursor.load(Relaxed))
+        self.cursors.committed(subpartition).unwrap_or_default()
     }
 
     /// `subpartition`'s state, and whether its reader has released every sealed slot.
@@ -275,13 +233,6 @@ impl Writer {
         }
     }
 
-    #[inline(always)]
-    fn broadcast_slice(&self) -> (*mut u8, u64, usize) {
-        // A forked child has no room in it.
-        let limit = if self.origin.is_inherited() { 0 } else { self.broadcast.len() };
-        (self.address(self.broadcast.start), self.broadcast_used as u64, limit)
-    }
-
     /// Adds `by`, the bytes and records of a commit, to the cursor of a single-use slice, and seals it.
     #[cold]
     fn seal_with(&mut self, target: Target, by: u64, remaining: u32) {
@@ -291,7 +242,7 @@ impl Writer {
                 (0..self.recipients.len()).for_each(|index| self.seal(self.recipients[index], by, remaining))
             }
         }
-        self.after_commit.iter().for_each(Waker::wake_by_ref);
+        self.flusher.after_commit.iter().for_each(Waker::wake_by_ref);
     }
 
     #[inline(always)]
@@ -306,7 +257,7 @@ impl Writer {
 
     /// The index of `target` among the tails and the pool's owners.
     fn owner(&self, target: Target) -> usize {
-        if let Target::Subpartition(subpartition) = target { subpartition } else { self.states.len() }
+        self.cursors.index(target)
     }
 
     /// Whether `subpartition` has a free slot, and `leave_slots` more.
@@ -337,7 +288,6 @@ impl Writer {
             // Its claim may have been dropped, and the next one may need its block.
             (0..self.recipients.len()).for_each(|index| self.seal(self.recipients[index], 0, 0));
         }
-        self.broadcast = 0..0;
         self.recipients.clear();
         for subpartition in subpartitions.clone() {
             self.seal(subpartition, 0, 0);
@@ -395,13 +345,11 @@ impl Writer {
     fn seal(&mut self, subpartition: usize, by: u64, remaining: u32) {
         let Some((block, offset)) = self.states[subpartition].open.take() else { return };
         self.prepared = None;
-        self.cursors[subpartition].limit.store(0, Relaxed);
-        let cursor = Cursor(self.cursors[subpartition].cursor.load(Relaxed) + by);
+        let cursor = Cursor(self.open_cursor(subpartition).0 + by);
         let WriterSubpartition { is_broadcast, ref mut promised_bytes, .. } = self.states[subpartition];
         *promised_bytes = promised_bytes.saturating_sub(cursor.len());
-        if is_broadcast {
-            self.broadcast = 0..0;
-        }
+        let target = if is_broadcast { Target::All } else { Target::Subpartition(subpartition) };
+        self.cursors.open(target, std::ptr::null_mut(), 0);
         // No later slice of the block may cover what this one committed.
         if let Some((tail_block, tail)) =
             &mut self.tails[if is_broadcast { self.states.len() } else { subpartition }]
@@ -410,6 +358,7 @@ impl Writer {
             tail.start = tail.start.max(offset + cursor.len());
         }
         if cursor.len() == 0 {
+            self.cursors.move_to(subpartition, self.states[subpartition].held_slots.next_slot());
             return self.pool.release(block);
         }
         let slot = Slot {
@@ -427,17 +376,14 @@ impl Writer {
         let (state, shared_ring) = (&mut self.states[subpartition], &self.shared.rings[subpartition]);
         shared_ring.ring.store_slot(state.held_slots.next_slot(), slot);
         state.held_slots.push(block, if slot.tag == DATA { slot.len } else { 0 });
-        let cursor = Cursor::at_slot(state.held_slots.next_slot());
-        // Release: the timer's load in `SharedWriter::catch_up`.
-        self.cursors[subpartition].cursor.store(cursor.0, Release);
+        let cursor = self.cursors.move_to(subpartition, state.held_slots.next_slot());
         if slot.tag == DATA {
             shared_ring.sealed.add(slot);
             shared_ring.ring.store_sealed_bytes(shared_ring.sealed.load().bytes);
         }
-        state.flushed = cursor;
         if !std::mem::replace(&mut state.in_sweep, true) {
             self.sweep.push_back(subpartition);
         }
-        self.shared.flush(subpartition, cursor);
+        self.flusher.flush_to(subpartition, cursor);
     }
 }

@@ -20,13 +20,10 @@ impl Writer {
             return Err(Stall::NoRun);
         }
         let slice = self.open(target, len, len)?;
-        match target {
-            _ if self.single_use => self.prepared = Some((target, slice)),
-            Target::Subpartition(subpartition) => {
-                self.cursors[subpartition].base.store(self.address(slice.start), Relaxed);
-                self.cursors[subpartition].limit.store(slice.len(), Relaxed);
-            }
-            Target::All => (self.broadcast, self.broadcast_used) = (slice, 0),
+        if self.single_use {
+            self.prepared = Some((target, slice));
+        } else {
+            self.cursors.open(target, self.address(slice.start), slice.len());
         }
         Ok(())
     }
@@ -106,6 +103,9 @@ impl Writer {
             state.open = Some((self.pool.share(block), slice.start));
             state.is_broadcast = target == Target::All;
             self.shared.rings[subpartition].ring.store_slot(state.held_slots.next_slot(), slot);
+        }
+        if target == Target::All {
+            self.cursors.start_broadcast(&self.recipients);
         }
         self.pool.release(block);
         self.shared.used_bytes.store(self.pool.used_bytes() as u64, Relaxed);

@@ -1,68 +1,22 @@
-//! The part of a writer that other threads share: its cursors, who reads each subpartition, and the
-//! flush timer's half of the arming handshake.
-//!
-//! A commit is a release store to a private cursor. A flush copies that cursor into the ring, so
-//! a reader that polls the ring never takes a cache line from a busy writer. After each commit the
-//! writer checks that the subpartition is *armed*, that is, known to the timer. To disarm a subpartition the timer
-//! clears the flag, runs the heavy fence and looks at the cursor again: either it sees the commit,
-//! or the writer sees the cleared flag.
-//!
-//! A writer whose caller flushes every record or two needs no timer. The timer disarms its
-//! subpartition, and from then on the writer flushes each commit itself instead of arming it again.
+//! The part of a writer that other threads share: its rings, who reads each, and what each has carried.
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::task::Waker;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use nix::errno::Errno;
 
-use crate::cpu::{has_membarrier, heavy_fence};
+use super::cursors::Cursors;
+use super::timer::{ARMED, DISARMED, FlushMode, Timer};
 use crate::fork::ChildAction;
 use crate::reader::Guard;
-use crate::ring::{Cursor, Ring, Slot};
-use crate::sync::{AtomicBool, AtomicU8, AtomicU64, Mutex, OnceLock, Queue, fence};
+use crate::ring::{Ring, SIGNAL, Slot, WAKE_UP};
+use crate::sync::{AtomicBool, OnceLock};
 use crate::{Doorbell, Gauge, Memory, PoolBudget, PoolConfig, Reader, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.
 type Counter = std::sync::atomic::AtomicU64;
-
-const DISARMED: u8 = 0;
-pub(crate) const ARMED: u8 = 1;
-/// Armed, on a host without `membarrier`. Each commit then takes the slow path, and runs a fence there.
-const ARMED_FENCED: u8 = 2;
-
-/// Passes in which a subpartition saw no commit before the timer disarms it.
-const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
-
-/// How many subpartitions ahead in its list the timer prefetches.
-const PREFETCH_SUBPARTITIONS: usize = 8;
-
-/// When commits become visible without a call to flush.
-#[derive(Clone)]
-pub enum FlushMode {
-    /// At the next [`SharedWriter::flush_armed`]. The waker is told when there is something to flush.
-    Timer(Waker),
-    /// At once.
-    EveryCommit,
-    /// When their buffer is full.
-    Manual,
-}
-
-/// The state of one subpartition that a commit reads and writes, packed into half a cache line.
-#[repr(C, align(32))]
-pub(crate) struct WriteCursor {
-    pub(crate) cursor: AtomicU64,
-    /// The start of the open slice. Only the writer uses it.
-    pub(crate) base: std::sync::atomic::AtomicPtr<u8>,
-    /// The open slice's capacity, or 0. Only the writer uses it.
-    pub(crate) limit: std::sync::atomic::AtomicUsize,
-    pub(crate) armed: AtomicU8,
-    /// How many more commits the writer will flush itself before it arms the subpartition. Relaxed: to
-    /// the timer it is a hint, as disarming is safe at any time.
-    pub(crate) eager_commits: std::sync::atomic::AtomicU8,
-}
 
 /// One subpartition's ring, and what other threads may know of it.
 pub(crate) struct SharedRing {
@@ -74,6 +28,19 @@ pub(crate) struct SharedRing {
     pub(crate) sealed: SharedTotals,
     /// The highest figures that [`SharedWriter::totals`] has returned.
     reported: SharedTotals,
+}
+
+impl SharedRing {
+    /// After a flush: signals or wakes the reader, if it wants that.
+    #[inline(always)]
+    pub(super) fn notify(&self) {
+        let wanted = self.ring.take_wanted();
+        match self.signal.get() {
+            Some(signal) if wanted & SIGNAL != 0 => signal.raise(),
+            Some(signal) if wanted & WAKE_UP != 0 => signal.wake(),
+            _ => {}
+        }
+    }
 }
 
 /// What a subpartition has carried so far.
@@ -112,18 +79,10 @@ impl SharedTotals {
     }
 }
 
-/// The timer's entry for a subpartition that it flushes.
-struct ArmedSubpartition {
-    subpartition: u32,
-    /// The cursor at the timer's last pass.
-    seen: Cursor,
-    idle_passes: u8,
-}
-
 /// Hands a writer's subpartitions to readers, and flushes for a writer that has gone silent.
 pub struct SharedWriter {
     pub(crate) memory: Arc<Memory>,
-    pub(crate) cursors: Arc<[WriteCursor]>,
+    pub(super) cursors: Cursors,
     /// Leaves a forked child no room in any open slice. So its writes leave the hot path, which has no
     /// check of its own, and are refused.
     _close_slices: ChildAction,
@@ -135,11 +94,7 @@ pub struct SharedWriter {
     budget: Arc<dyn PoolBudget>,
     config: PoolConfig,
     regions: [OwnedFd; 2],
-    mode: FlushMode,
-    newly_armed: Queue<u32>,
-    /// Some subpartition is armed, so the timer must keep visiting this writer.
-    scheduled: AtomicBool,
-    watched: Mutex<Vec<ArmedSubpartition>>,
+    pub(super) timer: Timer,
 }
 
 impl SharedWriter {
@@ -160,30 +115,19 @@ impl SharedWriter {
             })
             .collect();
         let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { DISARMED };
-        let write_cursor = |_| WriteCursor {
-            cursor: AtomicU64::new(0),
-            base: Default::default(),
-            limit: Default::default(),
-            armed: AtomicU8::new(armed),
-            eager_commits: 0.into(),
-        };
-        let cursors: Arc<[_]> = (0..rings.len()).map(write_cursor).collect();
+        let cursors = Cursors::new(rings.len(), armed);
         let inherited = cursors.clone();
-        let close_slices = move || inherited.iter().for_each(|cursor| cursor.limit.store(0, Relaxed));
         Ok(Self {
             memory: Arc::new(memory),
             cursors,
-            _close_slices: ChildAction::new(close_slices),
-            newly_armed: Queue::new(rings.len()),
+            _close_slices: ChildAction::new(move || inherited.close_all()),
+            timer: Timer::new(mode, rings.len()),
             rings,
             used_bytes: Counter::new(0),
             finished: false.into(),
             budget,
             config: *config,
             regions,
-            mode,
-            scheduled: AtomicBool::new(false),
-            watched: Mutex::new(Vec::new()),
         })
     }
 
@@ -219,7 +163,7 @@ impl SharedWriter {
         // The writer adds to the totals after it has reset the cursor. So, read in this order, a slice
         // that is being sealed may be missed, but is never counted twice.
         let Totals { bytes, records, buffers } = sealed.load();
-        let open = Cursor(self.cursors[subpartition].cursor.load(Relaxed));
+        let open = self.cursors.committed(subpartition).unwrap_or_default();
         let rising = |highest: &Counter, now: u64| highest.fetch_max(now, Relaxed).max(now);
         Totals {
             bytes: rising(&reported.bytes, bytes + open.len() as u64),
@@ -271,123 +215,32 @@ impl SharedWriter {
         !returned.load(Relaxed) && ring.state() == 0 && ring.flushed().slots_after(ring.released()) > 0
     }
 
-    /// Copies the writer's `cursor` to the ring, and signals the reader if it asked for that.
-    pub(crate) fn flush(&self, subpartition: usize, cursor: Cursor) {
-        self.rings[subpartition].ring.store_flushed(cursor);
-        self.notify(subpartition);
-    }
-
-    fn notify(&self, subpartition: usize) {
-        let shared_ring = &self.rings[subpartition];
-        if shared_ring.ring.take_wanted()
-            && let Some(signal) = shared_ring.signal.get()
-        {
-            signal.raise();
-        }
-    }
-
-    /// Whether a commit to a subpartition that is not plainly [`ARMED`] must be flushed at once.
-    /// If not, the timer will see to it.
-    #[inline]
-    pub(crate) fn arm(&self, index: usize) -> bool {
-        let write_cursor = &self.cursors[index];
-        let FlushMode::Timer(timer) = &self.mode else { return true };
-        if let Some(left) = write_cursor.eager_commits.load(Relaxed).checked_sub(1) {
-            write_cursor.eager_commits.store(left, Relaxed);
-            return true;
-        }
-        // Partner: the heavy fence in `flush_armed`, where that has no `membarrier` behind it.
-        fence(SeqCst);
-        // Relaxed: the queue publishes the flag to the timer. A swap, so that it follows the
-        // timer's own swap in the flag's history.
-        let armed = if has_membarrier() { ARMED } else { ARMED_FENCED };
-        if write_cursor.armed.load(Relaxed) == DISARMED && write_cursor.armed.swap(armed, Acquire) == DISARMED
-        {
-            let pushed = self.newly_armed.push(index as u32).is_ok();
-            assert!(pushed, "a subpartition is armed only once");
-            // AcqRel: the swaps in `flush_armed`.
-            if !self.scheduled.swap(true, AcqRel) {
-                timer.wake_by_ref();
-            }
-        }
-        false
-    }
-
-    /// Whether [`SharedWriter::flush_armed`] has work. Relaxed: the waker orders a change to true.
+    /// Whether [`SharedWriter::flush_armed`] has work.
     pub fn is_scheduled(&self) -> bool {
-        self.scheduled.load(Relaxed)
+        self.timer.is_scheduled()
     }
 
-    /// One pass of the timer: flushes every armed subpartition, and disarms those that have gone quiet.
+    /// One pass of the timer.
     pub fn flush_armed(&self) {
-        let mut watched = self.watched.lock().unwrap_or_else(|poison| poison.into_inner());
-        self.adopt_armed(&mut watched);
-        let mut disarming = false;
-        for index in 0..watched.len() {
-            if let Some(ahead) = watched.get(index + PREFETCH_SUBPARTITIONS) {
-                self.rings[ahead.subpartition as usize].ring.prefetch_flush();
-                crate::prefetch((&raw const self.cursors[ahead.subpartition as usize]).cast());
-            }
-            let watch = &mut watched[index];
-            let cursor = self.catch_up(watch.subpartition as usize);
-            let flushes_itself = self.cursors[watch.subpartition as usize].eager_commits.load(Relaxed) > 0;
-            let is_idle = cursor == watch.seen || flushes_itself;
-            watch.idle_passes = if is_idle { watch.idle_passes.saturating_add(1) } else { 0 };
-            watch.seen = cursor;
-            if watch.idle_passes >= IDLE_PASSES {
-                // Release: the swap in `arm`, whose push must find this subpartition out of the queue.
-                self.cursors[watch.subpartition as usize].armed.swap(DISARMED, Release);
-                disarming = true;
-            }
-        }
-        if disarming && heavy_fence() {
-            for watch in watched.extract_if(.., |watch| watch.idle_passes >= IDLE_PASSES) {
-                self.catch_up(watch.subpartition as usize);
-            }
-        } else if disarming {
-            // The fence was refused, so the subpartitions stay armed, and the next pass tries again. One
-            // that its writer has armed meanwhile is in the queue, and must not be watched twice.
-            watched.retain(|watch| {
-                watch.idle_passes < IDLE_PASSES
-                    || self.cursors[watch.subpartition as usize].armed.swap(ARMED, Relaxed) == DISARMED
-            });
-        }
-        if watched.is_empty() {
-            // AcqRel, both: the swap in `arm`. A subpartition armed before it is in the queue by now.
-            self.scheduled.swap(false, AcqRel);
-            self.adopt_armed(&mut watched);
-            if !watched.is_empty() {
-                self.scheduled.swap(true, AcqRel);
-            }
-        }
+        self.timer.pass(&self.cursors, |subpartition| self.catch_up(subpartition));
     }
 
-    fn adopt_armed(&self, watched: &mut Vec<ArmedSubpartition>) {
-        while let Some(subpartition) = self.newly_armed.pop() {
-            watched.push(ArmedSubpartition { subpartition, seen: Cursor::default(), idle_passes: 0 });
-        }
-    }
-
-    /// Flushes what is committed on `subpartition`, and returns that cursor.
-    fn catch_up(&self, subpartition: usize) -> Cursor {
-        let ring = &self.rings[subpartition].ring;
-        let mut cursor = Cursor::default();
+    /// Flushes what is committed on `subpartition`, from a thread that is not the writer's.
+    #[inline]
+    fn catch_up(&self, subpartition: usize) {
+        let shared_ring = &self.rings[subpartition];
         // The writer's own flush can win the race. Its second win covers every commit made before
         // this call, so two tries are enough, and a reader that overwrites the word cannot stall the timer.
         for _ in 0..2 {
             // In this order the cursor is never behind the flush that it replaces.
-            let flushed = ring.flushed();
-            // Acquire: the writer's commit.
-            cursor = Cursor(self.cursors[subpartition].cursor.load(Acquire));
-            if cursor == flushed {
-                break;
-            }
-            if ring.replace_flushed(flushed, cursor) {
-                self.notify(subpartition);
-                break;
+            let flushed = shared_ring.ring.flushed();
+            let Some(cursor) = self.cursors.committed(subpartition).filter(|&it| it != flushed) else {
+                return;
+            };
+            if shared_ring.ring.replace_flushed(flushed, cursor) {
+                return shared_ring.notify();
             }
         }
-        cursor
     }
 }
 
@@ -451,9 +304,9 @@ mod tests {
         let commit = |writer: &mut Writer| writer.claim(Target::Subpartition(0), 4).unwrap().commit();
         for round in 0..100 {
             (0..=round % 2).for_each(|_| commit(&mut writer));
-            writer.flush(0);
+            writer.flush();
             shared.flush_armed();
-            assert!(round < IDLE_PASSES || !shared.is_scheduled());
+            assert!(round < 2 || !shared.is_scheduled());
         }
         // The first record, before which the writer had seen no flush.
         assert_eq!(wakes.0.load(Relaxed), 1);

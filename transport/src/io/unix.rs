@@ -47,7 +47,7 @@ impl QueuedEnclosure {
             Self::Gate(ready) => {
                 let ready = match ready.upgrade().or_else(|| stand_in.clone()) {
                     Some(ready) => ready,
-                    None => stand_in.insert(Arc::new(ReadySet::new(ReadySet::MAX_CAPACITY)?)).clone(),
+                    None => stand_in.insert(Arc::new(ReadySet::new(0)?)).clone(),
                 };
                 send(socket, bytes, ready.descriptors().as_ref().map_or(&[], |descriptors| descriptors))
             }

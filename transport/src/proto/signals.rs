@@ -21,6 +21,7 @@ pub struct IoSignals {
 struct FreeEntries {
     returned: Vec<usize>,
     first_unused: usize,
+    capacity: usize,
 }
 
 /// An entry that is taken until this is dropped. A late signal on a reused entry only makes the
@@ -36,14 +37,16 @@ impl IoSignals {
 
     /// A set of `capacity` entries.
     pub fn new(capacity: usize) -> io::Result<Arc<Self>> {
-        let free = Mutex::new(FreeEntries { returned: Vec::new(), first_unused: Self::COMMANDS + 1 });
+        let free =
+            Mutex::new(FreeEntries { returned: Vec::new(), first_unused: Self::COMMANDS + 1, capacity });
         Ok(Arc::new(Self { ready: Arc::new(ReadySet::new(capacity)?), pins: Arc::default(), free }))
     }
 
     /// `None` if all are taken.
     pub(super) fn take(self: &Arc<Self>) -> Option<SignalEntry> {
         let mut free = lock(&self.free);
-        let signal = Signal::new(&self.ready, free.returned.pop().unwrap_or(free.first_unused))?;
+        let entry = free.returned.pop().or(Some(free.first_unused).filter(|&entry| entry < free.capacity))?;
+        let signal = Signal::new(&self.ready, entry)?;
         free.first_unused = free.first_unused.max(signal.entry() + 1);
         Some(SignalEntry { signal, owner: self.clone() })
     }

@@ -128,7 +128,7 @@ impl Replay {
         let pool = pools.get(pool);
         if self.ending.is_none() {
             let outcome = self.read(sources, &mut Sink::Ring(pool, ring), served);
-            pool.writer.flush(ring);
+            pool.writer.flush();
             match outcome {
                 Ok(pause) if self.ending.is_none() => return pause,
                 Ok(_) => {}

@@ -163,7 +163,7 @@ fn a_ready_set() {
     let bytes = recorded("ready", &contents(descriptors[0]));
     assert!(ReadySet::attach([sealed_region(&bytes).into(), doorbell()]).is_ok());
     let mut found = Vec::new();
-    set.collect_shared(|entry| found.push(entry));
+    set.collect(|entry| found.push(entry));
     assert_eq!(found, [69]);
 }
 

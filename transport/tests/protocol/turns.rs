@@ -19,7 +19,7 @@ fn write(writer: &mut Writer, subpartition: usize, count: usize) {
         claim.bytes().copy_from_slice(&record);
         claim.commit();
     }
-    writer.flush(subpartition);
+    writer.flush();
 }
 
 /// Three channels with all the credit that they need. The first two have large buffers waiting.

@@ -18,8 +18,10 @@ use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, sig
 
 /// Word numbers in the control region, and in a ring.
 const RINGS: usize = 32;
-const SLOTS: usize = 48;
-const READER_WORDS: [usize; 6] = [16, 32, 33, 34, 35, 36];
+const SLOTS: usize = 32;
+const READER_WORDS: [usize; 5] = [16, 17, 18, 19, 20];
+/// The flushed and the wanted word of a ring, each with its padding.
+const HEAD_WORDS: usize = 32;
 
 pub fn run(input: &[u8]) -> usize {
     let mut choices = Choices::new(input);
@@ -43,17 +45,16 @@ fn poke(region: &File, word: usize, value: u64) {
 }
 
 fn forged_ready_set(choices: &mut Choices<'_>) -> usize {
-    let capacity = choices.number(17);
-    let region = forged_region(choices, b"TGREADY\0", &[capacity], 48 + capacity.div_ceil(64) as usize);
+    let region = forged_region(choices, b"TGREADY\0", &[], 48 + ReadySet::ENTRIES / 64);
     let Ok(set) = ReadySet::attach([region.into(), doorbell()]).map(Arc::new) else { return 0 };
     Signal::new(&set, choices.number(17) as usize).inspect(Signal::raise);
 
-    let own = ready_set(capacity.min(ReadySet::MAX_CAPACITY as u64) as usize);
+    let own = ready_set(1);
     let region = File::from(own.descriptors().unwrap()[0].try_clone_to_owned().unwrap());
     let words = region.metadata().unwrap().len() as usize / 8;
     while choices.are_left() {
         poke(&region, choices.below(words), choices.number(64));
-        own.collect_shared(|entry| assert!((entry as u64) < capacity));
+        own.collect(|entry| assert!(entry < ReadySet::ENTRIES));
     }
     1
 }
@@ -62,7 +63,8 @@ fn forged_ready_set(choices: &mut Choices<'_>) -> usize {
 fn forged_partition(choices: &mut Choices<'_>) -> usize {
     let (slots, alignment) = (1 << choices.below(5), choices.alignment() as u64);
     let header = [1, slots, 1 + choices.number(12), choices.number(8), alignment];
-    let control = forged_region(choices, b"TGRINGS\0", &header, RINGS + SLOTS + 2 * slots as usize);
+    let control =
+        forged_region(choices, b"TGRINGS\0", &header, RINGS + HEAD_WORDS + SLOTS + 2 * slots as usize);
     let payload = sealed_region(&vec![0; 8192 - choices.number(13) as usize]);
     let regions = [control.try_clone().unwrap(), payload].map(OwnedFd::from);
     let [control_fd, payload_fd] = regions;
@@ -73,7 +75,7 @@ fn forged_partition(choices: &mut Choices<'_>) -> usize {
         let [offset, len] = [(); 2].map(|()| choices.number(6) * alignment);
         match choices.below(8) {
             0..=2 => {
-                let at = RINGS + SLOTS + 2 * (slot % slots) as usize;
+                let at = RINGS + HEAD_WORDS + SLOTS + 2 * (slot % slots) as usize;
                 let tag = if choices.one_in(4) { choices.below(16) as u64 } else { 0 };
                 poke(&control, at, choices.nearly(offset));
                 poke(&control, at + 1, choices.nearly(1 << 56 | tag << 52 | 1 << 32 | (len + alignment)));
@@ -157,11 +159,12 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
                 }
             }
             _ => {
-                let ring_words = SLOTS + 2 * SMALL.slots;
-                let word = match choices.below(4) {
-                    0 => choices.below(RINGS + 2 * ring_words),
-                    1 => RINGS + subpartition * ring_words + SLOTS + choices.below(2 * SMALL.slots),
-                    _ => RINGS + READER_WORDS[choices.below(READER_WORDS.len())],
+                let (first_ring, ring_words) = (RINGS + 2 * HEAD_WORDS, SLOTS + 2 * SMALL.slots);
+                let word = match choices.below(5) {
+                    0 => choices.below(first_ring + 2 * ring_words),
+                    2 => RINGS + HEAD_WORDS,
+                    1 => first_ring + subpartition * ring_words + SLOTS + choices.below(2 * SMALL.slots),
+                    _ => first_ring + READER_WORDS[choices.below(READER_WORDS.len())],
                 };
                 let bits = if choices.one_in(2) { 64 } else { 4 };
                 poke(&control, word, choices.number(bits));

@@ -288,7 +288,6 @@ impl World<'_> {
         for (first, ready) in &self.gates {
             let mut found = |entry: usize| self.consumers[first + entry].due = true;
             ready.collect(&mut found);
-            ready.collect_shared(&mut found);
         }
         let consumer = &mut self.consumers[channel];
         if !consumer.due || consumer.reader.is_none() {

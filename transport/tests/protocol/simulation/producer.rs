@@ -226,7 +226,7 @@ impl Producer {
             }),
             choice => {
                 match choice {
-                    3 | 4 => self.writer.flush(subpartition),
+                    3 | 4 => self.writer.flush(),
                     5 => _ = self.writer.room(subpartition),
                     6 => drop(self.writer.claim(target, self.config.alignment << rng.u32(..10))),
                     _ => {}

@@ -140,9 +140,9 @@ fn write(
                 rig.settle();
                 assert!(script.step(&mut writer, alignment) || partition.check_running().is_err());
             }
-            4 => writer.flush(subpartition),
+            4 => writer.flush(),
             5 => {
-                writer.flush(subpartition);
+                writer.flush();
                 if !rig.pump.pass_on() {
                     rig.pump.entry().post(StoreCommand::Leave(consumer::NOBODY));
                 }
@@ -167,7 +167,7 @@ fn write(
             }
             16 if one_in(rng, laziness[3]) => _ = rig.step_disk(),
             17 if syncing.is_none() && one_in(rng, 8) => {
-                (0..subpartitions).for_each(|each| writer.flush(each));
+                writer.flush();
                 let (reply, answer) = mpsc::channel();
                 rig.pump.entry().post(StoreCommand::Sync(reply));
                 syncing = Some((answer, script.written_items.clone()));
