@@ -9,8 +9,8 @@ mod senders;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
-use tidegate::{Gate, Item};
+use anyhow::{Context, Result, ensure};
+use tidegate::{Event, Gate, Item};
 
 use crate::failure::Exit;
 use crate::format::{Format, Framing};
@@ -43,6 +43,10 @@ fn print(mut gate: Gate, senders: &mut Senders<'_>, mut printer: Printer) -> Res
                     records.put_back();
                 }
             }
+            Poll::Ready(Ok(Some(Item::Event { event: Event::End, .. }))) => {
+                printer.flush()?;
+                gate.acknowledge()?;
+            }
             Poll::Ready(Ok(Some(Item::Event { channel, event }))) => {
                 Framing::of(&event).map_or(Ok(()), |framing| senders.on_framing(channel, framing))?;
             }
@@ -53,7 +57,7 @@ fn print(mut gate: Gate, senders: &mut Senders<'_>, mut printer: Printer) -> Res
     }
     printer.flush()?;
     await_end(&mut gate);
-    Ok(())
+    Ok(gate.acknowledge()?)
 }
 
 /// Reads on while only events come, and leaves any records unread.
@@ -82,12 +86,16 @@ pub fn run(args: &RecvArgs, settings: &node::Settings) -> Result<()> {
     for address in &args.addresses {
         gate = gate.channel(address, &args.partition, args.subpartition).starting_at(args.start());
     }
-    let gate = gate.reconnect(args.reconnect).open()?;
+    // A sender succeeds only once its records are printed or on the disk.
+    let gate = gate.reconnect(args.reconnect).defer_acknowledgements(true).open()?;
     let _looking = lookout.start(node.clone(), gate.handle(), args.addresses.clone())?;
 
     let mut senders = Senders::new(args, &node, lookout);
     let outcome = match recording {
-        Some(partition) => recorder::record(gate, &mut senders, partition),
+        Some(partition) => {
+            let stored = node.stored(&args.partition).context("the recording has stopped")?;
+            recorder::record(gate, &mut senders, partition, &stored)
+        }
         None => print(gate, &mut senders, printer),
     };
     // The lookout may still hold the node, so dropping it would not send the last acknowledgements.

@@ -1,7 +1,9 @@
 //! `recv --store`: copies what arrives into a stored partition, with its timestamps and events.
 
+use std::task::Poll;
+
 use anyhow::{Result, ensure};
-use tidegate::{Event, Gate, Input, InputEvent, InputItem, Item, Partition, Record};
+use tidegate::{Event, Gate, Input, InputEvent, InputItem, Item, Partition, Record, StoredPartition};
 
 use super::senders::Senders;
 use crate::format::Framing;
@@ -15,44 +17,65 @@ enum Source {
 }
 
 impl Source {
-    /// An event that has no place in the recording comes as [`Event::End`].
-    fn next(&mut self) -> tidegate::Result<Option<Item<'_>>> {
+    /// `Pending` stands for an event that has no place in the recording.
+    fn next(&mut self) -> tidegate::Result<Poll<Option<Item<'_>>>> {
         let input = match self {
-            Self::One(gate) => return gate.next(),
+            Self::One(gate) => return gate.next().map(Poll::Ready),
             Self::Merged(input) => input,
         };
-        Ok(input.next()?.map(|item| match item {
-            InputItem::Records(records) => Item::Records(records),
-            InputItem::Event(InputEvent::User { channel, payload }) => {
-                Item::Event { channel, event: Event::User(payload) }
+        let (channel, event) = match input.next()? {
+            None => return Ok(Poll::Ready(None)),
+            Some(InputItem::Records(records)) => return Ok(Poll::Ready(Some(Item::Records(records)))),
+            Some(InputItem::Event(InputEvent::User { channel, payload })) => {
+                (channel, Some(Event::User(payload)))
             }
-            InputItem::Event(event) => {
-                Item::Event { channel: 0, event: event.downstream().unwrap_or(Event::End) }
-            }
-        }))
+            Some(InputItem::Event(InputEvent::Finished { channel })) => (channel, Some(Event::End)),
+            Some(InputItem::Event(event)) => (0, event.downstream()),
+        };
+        Ok(event.map_or(Poll::Pending, |event| Poll::Ready(Some(Item::Event { channel, event }))))
+    }
+
+    fn acknowledge(&mut self) -> tidegate::Result<()> {
+        match self {
+            Self::One(gate) => gate.acknowledge(),
+            Self::Merged(input) => input.acknowledge(),
+        }
     }
 }
 
 /// Records until the senders end. If one fails, so does the recording, after all that arrived.
-pub fn record(gate: Gate, senders: &mut Senders<'_>, mut partition: Partition) -> Result<()> {
+pub fn record(
+    gate: Gate,
+    senders: &mut Senders<'_>,
+    mut partition: Partition,
+    stored: &StoredPartition,
+) -> Result<()> {
+    let open_senders = gate.channels();
     let mut source = match gate.channels() {
         1 => Source::One(gate.into()),
         _ => Source::Merged(Input::builder(gate).open()?.into()),
     };
-    let outcome = copy(&mut source, senders, &mut partition);
+    let outcome = copy(&mut source, open_senders, senders, &mut partition, stored);
     let failure = outcome.as_ref().err().map(crate::failure::describe).or(senders.failure.clone());
-    let stored = match failure {
+    let durable = match failure {
         Some(reason) => partition.fail(reason).wait(),
         None => partition.finish().wait(),
     };
-    outcome.and(stored.map_err(Into::into))
+    outcome?;
+    Ok(durable.and_then(|()| source.acknowledge())?)
 }
 
-fn copy(source: &mut Source, senders: &mut Senders<'_>, partition: &mut Partition) -> Result<()> {
+fn copy(
+    source: &mut Source,
+    mut open_senders: usize,
+    senders: &mut Senders<'_>,
+    partition: &mut Partition,
+    stored: &StoredPartition,
+) -> Result<()> {
     let (progress, mut recorded_framing) = (Progress::start("stored", false, None), None);
     while senders.wanted > 0 {
         match source.next() {
-            Ok(Some(Item::Records(records))) => {
+            Ok(Poll::Ready(Some(Item::Records(records)))) => {
                 let framing = senders.framing(records.channel())?;
                 match recorded_framing.replace(framing) {
                     None => framing.event().map_or(Ok(()), |event| partition.emit(&event))?,
@@ -71,13 +94,21 @@ fn copy(source: &mut Source, senders: &mut Senders<'_>, partition: &mut Partitio
                     records.put_back();
                 }
             }
-            Ok(Some(Item::Event { channel, event })) => match Framing::of(&event) {
+            Ok(Poll::Ready(Some(Item::Event { event: Event::End, .. }))) => {
+                // The last sender's end is acknowledged with the recording's. The others need not wait for it.
+                open_senders -= 1;
+                if open_senders > 0 {
+                    partition.flush();
+                    stored.sync()?;
+                    source.acknowledge()?;
+                }
+            }
+            Ok(Poll::Ready(Some(Item::Event { channel, event }))) => match Framing::of(&event) {
                 Some(framing) => senders.on_framing(channel, framing)?,
-                None if event == Event::End => {}
                 None => partition.emit(&event)?,
             },
-            Ok(Some(_)) => {}
-            Ok(None) => break,
+            Ok(Poll::Ready(None)) => break,
+            Ok(_) => {}
             Err(error) => senders.on_error(error)?,
         }
     }

@@ -1,5 +1,6 @@
 //! Runs the `tidegate` command as its users do.
 
+mod delivery;
 mod exposure;
 mod formats;
 mod host;
