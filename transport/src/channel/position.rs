@@ -41,6 +41,18 @@ pub struct ExactPosition {
     pub events: u64,
 }
 
+impl ExactPosition {
+    /// What `log` is for one subpartition of the log with the id `log_id`.
+    pub(crate) fn log_of(log_id: u64, subpartition: usize) -> u64 {
+        log_id.wrapping_add(subpartition as u64 + 1)
+    }
+
+    /// Whether it lies in that subpartition. The positions that version 0.1.0 saved hold the log's own id.
+    pub(crate) fn is_in(&self, log_id: u64, subpartition: usize) -> bool {
+        [Self::log_of(log_id, subpartition), log_id].contains(&self.log)
+    }
+}
+
 impl Position {
     /// The channel's start. It is gone once anything of the channel has been freed.
     pub const START: Self = Self(PositionKind::Start);

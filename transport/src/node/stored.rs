@@ -74,8 +74,8 @@ pub struct StoreEntry {
     pub name: String,
     /// How many subpartitions it has.
     pub subpartitions: usize,
-    /// The number of its log, as exact positions have it.
-    pub log: u64,
+    /// The id of its log.
+    pub(crate) log: u64,
     pub(crate) on_task_event: Option<TaskEventHandler>,
     /// `None` once the store has stopped.
     commands: Mutex<Option<VecDeque<StoreCommand>>>,

@@ -35,14 +35,13 @@ pub(super) fn may_skip_to(mark: &Mark, goal: PositionKind) -> bool {
 
 /// Stands for one subpartition of one log in the positions that consumers are given.
 pub(super) fn position_id(log: &LogHeader, subpartition: usize) -> u64 {
-    log.id.wrapping_add(subpartition as u64 + 1)
+    ExactPosition::log_of(log.id, subpartition)
 }
 
 /// A cursor at the start of the last segment that begins before `goal`, or else of the oldest.
 pub(super) fn start_for(log: &mut Log, subpartition: usize, goal: PositionKind) -> Result<FileCursor> {
     let id = position_id(&log.header, subpartition);
-    // The positions that were saved with version 0.1.0 hold the log's own id.
-    if matches!(goal, PositionKind::Exact(exact) if exact.log != id && exact.log != log.header.id) {
+    if matches!(goal, PositionKind::Exact(exact) if !exact.is_in(log.header.id, subpartition)) {
         let cause = "it belongs to another partition or subpartition, or an earlier one of this name";
         return Err(no_such_position(goal, cause));
     }

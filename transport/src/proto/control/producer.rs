@@ -152,7 +152,7 @@ impl Producer {
     ) -> Result<(), Refusal> {
         let subpartition = request.subpartition as usize;
         let start = match request.start {
-            PositionKind::Exact(at) if request.resumes && at.log != store.log => {
+            PositionKind::Exact(at) if request.resumes && !at.is_in(store.log, subpartition) => {
                 PositionKind::AfterRecords(at.records)
             }
             start => start,
