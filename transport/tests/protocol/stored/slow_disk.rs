@@ -57,7 +57,7 @@ impl SlowStore {
         };
         claim.bytes().copy_from_slice(&record);
         claim.commit();
-        self.writer.flush(subpartition);
+        self.writer.flush();
         true
     }
 
