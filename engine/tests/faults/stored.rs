@@ -7,9 +7,9 @@ use std::path::Path;
 
 use nix::sys::resource::{Resource, setrlimit};
 use tempfile::tempdir;
-use tidegate::{Address, ErrorKind, Item, Node, Store};
+use tidegate::{Address, Barrier, Compression, ErrorKind, Event, Item, Node, Store};
 
-use crate::common::{Pair, Via, gate};
+use crate::common::{Pair, Via, drain, gate};
 use crate::support::process::{Process, Usage, become_user, can_run, isolated, role, run, say};
 use crate::support::stream::Stream;
 use crate::support::tap::Tap;
@@ -205,5 +205,40 @@ fn ten_thousand_subpartitions_and_ten_times_the_budget_need_few_files_and_no_mor
             assert_eq!(counts, [rounds; 1_000]);
         }
         until(|| stored.metrics().consumers == 0);
+    });
+}
+
+#[test]
+fn the_bytes_of_one_subpartition_reach_neither_later_files_nor_the_consumer_of_another() {
+    const MARKER: [u8; 8] = [b'S'; 8];
+    let has_marker = |bytes: &[u8]| bytes.windows(MARKER.len()).any(|window| window == MARKER);
+    each([Compression::None, Compression::Lz4], |compression| {
+        let (pair, folder) = (Pair::new(Via::Poll), tempdir().unwrap());
+        let builder = pair.producer.partition("p").subpartitions(2).alignment(16).compression(compression);
+        let mut partition = builder.store(Store::new(folder.path()).segment_bytes(4_000)).open().unwrap();
+        // Four consumers at once get a pool with rings to spare, which the later ones take.
+        let mut marked = Vec::from_iter((0..4).map(|_| pair.gate("p", 1)));
+        (0..4_000).for_each(|_| partition.write(0, &MARKER.repeat(128)).unwrap());
+        partition.emit_to(0, &Event::User(MARKER.repeat(512).into())).unwrap();
+        partition.flush();
+        for gate in &mut marked {
+            while !matches!(gate.next().unwrap(), Some(Item::Event { .. })) {}
+        }
+        for id in 1..=2 {
+            (0..50_000u32).for_each(|index| partition.write(1, &[(index.pow(2) % 61) as u8]).unwrap());
+            partition.emit(&Event::Barrier(Barrier::new(id, 0))).unwrap();
+        }
+        partition.finish().wait().unwrap();
+
+        // A node that is connected already would not go through the tap.
+        let (tap, node) = (Tap::new(&pair.address), Via::Poll.builder().start().unwrap());
+        let channel = node.gate().channel(&tap.address, "p", 1);
+        assert_eq!(drain(&mut channel.open().unwrap())[0].len(), 100_003);
+        assert!(tap.carried_bytes(0) > 10_000);
+        assert!(!has_marker(&tap.seen().concat()));
+        pair.producer.stored("p").unwrap().free_before_checkpoint(2).unwrap();
+        for entry in folder.path().read_dir().unwrap() {
+            assert!(!has_marker(&std::fs::read(entry.unwrap().path()).unwrap()));
+        }
     });
 }
