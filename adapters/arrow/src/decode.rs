@@ -15,17 +15,28 @@ use arrow::ipc::{Message, root_as_message};
 use crate::views;
 
 const CONTINUATION_MARKER: [u8; 4] = [0xff; 4];
+const END_OF_STREAM: [u8; 8] = [0xff, 0xff, 0xff, 0xff, 0, 0, 0, 0];
 
 /// Decodes one channel's records.
 #[derive(Default)]
 pub struct Decoder {
-    stream: Option<IpcStream>,
+    /// The last schema. Most records repeat it, and comparing its bytes costs less than parsing them.
+    last_schema: Option<Arc<ParsedSchema>>,
+    /// The stream of the last record that had no end-of-stream marker. Version 0.1.0 stored such records, and
+    /// left out a schema or a dictionary that an earlier one had.
+    open_stream: Option<IpcStream>,
 }
 
-/// The current schema, and the dictionaries that have arrived since.
-struct IpcStream {
+struct ParsedSchema {
+    /// A copy, so that it holds no buffer of the pool.
+    message: Vec<u8>,
     schema: SchemaRef,
     binary_schema: SchemaRef,
+}
+
+/// A schema, and the dictionaries that have arrived since.
+struct IpcStream {
+    parsed: Arc<ParsedSchema>,
     dictionaries: HashMap<i64, ArrayRef>,
 }
 
@@ -38,36 +49,58 @@ impl Decoder {
     }
 
     fn decode_messages(&mut self, record: &Buffer) -> Result<RecordBatch, ArrowError> {
-        let mut offset = 0;
-        loop {
-            let (message, body) = next_message(record, &mut offset)?;
-            if let Some(schema) = message.header_as_schema() {
-                let schema = Arc::new(fb_to_schema(schema));
-                self.stream = Some(IpcStream {
-                    binary_schema: views::strings_as_binary(&schema),
-                    schema,
-                    dictionaries: HashMap::new(),
-                });
-                continue;
+        let mut stream;
+        let mut offset = match self.schema_of(record)? {
+            Some(parsed) => {
+                stream = IpcStream { parsed, dictionaries: HashMap::new() };
+                stream.parsed.message.len()
             }
-            let Some(stream) = &mut self.stream else {
-                return Err(malformed("the first message is not a schema"));
-            };
+            None => {
+                stream = self.open_stream.take().ok_or_else(|| {
+                    malformed("the record has no schema; read what version 0.1.0 stored from its start")
+                })?;
+                0
+            }
+        };
+        let batch = stream.next_batch(record, &mut offset)?;
+        match &record[offset..] {
+            [] => self.open_stream = Some(stream),
+            rest if rest == END_OF_STREAM => {}
+            _ => return Err(malformed("the record goes on after its batch")),
+        }
+        Ok(batch)
+    }
+
+    /// The schema that `record` begins with, if any.
+    fn schema_of(&mut self, record: &Buffer) -> Result<Option<Arc<ParsedSchema>>, ArrowError> {
+        if !self.last_schema.as_ref().is_some_and(|last| record.starts_with(&last.message)) {
+            let mut end = 0;
+            let Some(schema) = next_message(record, &mut end)?.0.header_as_schema() else { return Ok(None) };
+            let schema = Arc::new(fb_to_schema(schema));
+            let (message, binary_schema) = (record[..end].to_vec(), views::strings_as_binary(&schema));
+            self.last_schema = Some(Arc::new(ParsedSchema { message, schema, binary_schema }));
+        }
+        Ok(self.last_schema.clone())
+    }
+}
+
+impl IpcStream {
+    /// Reads the dictionaries at `offset` and the batch after them, and moves `offset` past that.
+    fn next_batch(&mut self, record: &Buffer, offset: &mut usize) -> Result<RecordBatch, ArrowError> {
+        let ParsedSchema { schema, binary_schema, .. } = &*self.parsed;
+        loop {
+            let (message, body) = next_message(record, offset)?;
             let version = message.version();
             if let Some(dictionary) = message.header_as_dictionary_batch() {
-                let known = &mut stream.dictionaries;
-                read_dictionary(&body, dictionary, &stream.schema, known, &version)?;
+                read_dictionary(&body, dictionary, schema, &mut self.dictionaries, &version)?;
                 continue;
             }
             let Some(batch) = message.header_as_record_batch() else {
-                return Err(malformed("a message is no schema, dictionary or batch"));
+                return Err(malformed("a message after the schema is no dictionary or batch"));
             };
-            if offset != record.len() {
-                return Err(malformed("the record goes on after its batch"));
-            }
-            let schema = Arc::clone(&stream.binary_schema);
-            let batch = read_record_batch(&body, batch, schema, &stream.dictionaries, None, &version)?;
-            return views::restore_strings(&batch, &stream.schema);
+            let binary_schema = Arc::clone(binary_schema);
+            let batch = read_record_batch(&body, batch, binary_schema, &self.dictionaries, None, &version)?;
+            return views::restore_strings(&batch, schema);
         }
     }
 }

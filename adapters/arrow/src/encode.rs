@@ -1,57 +1,38 @@
-//! Turns batches into records, each as a list of buffers to write end to end.
+//! Turns a batch into a record, which is a whole IPC stream.
 //!
 //! ```text
-//! record = [schema message] dictionary message* batch message
+//! record = schema message, dictionary message*, batch message, end-of-stream marker
 //! ```
 //!
-//! A schema message starts a new IPC stream. A dictionary is sent again only when it changes.
+//! No record relies on an earlier one. A writer cannot know where its reader will start, or whether a relay will
+//! merge its records with another writer's. Nor can it tell that a dictionary is unchanged from its address, as
+//! the owner may have refilled the memory.
 
 use arrow::array::RecordBatch;
 use arrow::buffer::Buffer;
-use arrow::datatypes::{Schema, SchemaRef};
 use arrow::error::ArrowError;
 use arrow::ipc::root_as_message;
-use arrow::ipc::writer::{DictionaryTracker, IpcDataGenerator, IpcWriteOptions, StreamEncoder};
+use arrow::ipc::writer::StreamEncoder;
 
-use crate::trim::Trimmer;
+use crate::trim;
 
-/// The schema and the dictionaries that one subpartition's reader already has.
-pub struct Encoder {
-    schema: SchemaRef,
-    stream: StreamEncoder,
-    trimmer: Trimmer,
-}
+/// A batch as one record. It shares the batch's memory.
+pub struct EncodedBatch(Vec<Buffer>);
 
-impl Encoder {
-    /// Encodes `batch` as the next one after `previous`, or as the start of a new stream.
-    ///
-    /// The buffers share the batch's memory. The returned encoder assumes that the reader gets
-    /// them, so it must be dropped if they are not written.
-    pub fn encode(previous: Option<Self>, batch: &RecordBatch) -> Result<(Self, Vec<Buffer>), ArrowError> {
-        let mut encoder = match previous {
-            Some(encoder) if encoder.schema == *batch.schema_ref() => encoder,
-            _ => Self::new(batch.schema())?,
-        };
-        let buffers = encoder.stream.encode(&encoder.trimmer.batch(batch)?)?;
-        Ok((encoder, buffers))
+impl EncodedBatch {
+    /// Fails for a type that Arrow's IPC format cannot hold.
+    pub fn new(batch: &RecordBatch) -> Result<Self, ArrowError> {
+        let mut stream = StreamEncoder::try_new(batch.schema_ref())?;
+        let mut buffers = stream.encode(&trim::batch(batch)?)?;
+        buffers.extend(stream.finish()?);
+        // Arrow writes a schema of any depth, but reads only about 60 levels. The schema follows its length.
+        root_as_message(&buffers[1])
+            .map_err(|fault| ArrowError::IpcError(format!("no reader would accept its schema: {fault}")))?;
+        Ok(Self(buffers))
     }
 
-    fn new(schema: SchemaRef) -> Result<Self, ArrowError> {
-        let stream = StreamEncoder::try_new(&schema)?;
-        check_readable(&schema)?;
-        Ok(Self { schema, stream, trimmer: Trimmer::default() })
+    /// The record's bytes, for [`Record::vectored`](tidegate::Record::vectored).
+    pub fn parts(&self) -> Vec<&[u8]> {
+        self.0.iter().map(Buffer::as_slice).collect()
     }
-}
-
-/// Arrow writes a schema of any depth, but reads only about 60 levels.
-fn check_readable(schema: &Schema) -> Result<(), ArrowError> {
-    let (mut dictionaries, options) = (DictionaryTracker::new(false), IpcWriteOptions::default());
-    let message = IpcDataGenerator::default().schema_to_bytes_with_dictionary_tracker(
-        schema,
-        &mut dictionaries,
-        &options,
-    );
-    root_as_message(&message.ipc_message)
-        .map(drop)
-        .map_err(|fault| ArrowError::IpcError(format!("no reader would accept its schema: {fault}")))
 }

@@ -1,6 +1,6 @@
 //! Arrow record batches over Tidegate channels.
 //!
-//! A batch travels as one record, in Arrow's IPC stream encoding. The writer copies each of its
+//! A batch travels as one record, which is a whole Arrow IPC stream. The writer copies each of its
 //! buffers once, into the partition's pool. The reader builds arrays that point at those bytes.
 //!
 //! ```
@@ -35,7 +35,7 @@ mod views;
 mod writer;
 
 pub use decode::Decoder;
-pub use encode::Encoder;
+pub use encode::EncodedBatch;
 pub use reader::{BatchReader, Received};
 pub use writer::BatchWriter;
 

@@ -2,7 +2,7 @@
 //!
 //! That writer has two faults with slices. It sends the wrong rows of a union or a run-end array
 //! that it has to slice itself, such as the child of a sliced list. And it sends all the strings,
-//! children or dictionary values of the array that a slice came from. After [`Trimmer::batch`] it
+//! children or dictionary values of the array that a slice came from. After [`batch`] it
 //! has nothing left to slice. Values are shared with the original, unless they are compacted.
 
 use std::ops::Range;
@@ -14,7 +14,7 @@ use arrow::array::{
     UnionArray, make_array,
 };
 use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::datatypes::{ByteViewType, DataType, Int16Type, Int32Type, Int64Type, RunEndIndexType};
+use arrow::datatypes::{ByteViewType, DataType, Field, Int16Type, Int32Type, Int64Type, RunEndIndexType};
 use arrow::error::Result;
 use arrow_select::dictionary::garbage_collect_any_dictionary;
 
@@ -23,35 +23,47 @@ use crate::views::assemble;
 /// A dictionary up to this size always travels whole.
 const SMALL_DICTIONARY_BYTES: usize = 4 << 10;
 
-/// Trims the batches of one schema that go to one reader.
-#[derive(Default)]
-pub(crate) struct Trimmer {
-    /// One for each dictionary in the schema, in the order of the walk.
-    dictionaries: Vec<DictionaryUse>,
-    next_dictionary: usize,
+/// A batch with the same schema and rows.
+pub(crate) fn batch(batch: &RecordBatch) -> Result<RecordBatch> {
+    let columns = batch.columns().iter().zip(batch.schema_ref().fields());
+    let columns = columns
+        .map(|(column, field)| Trimmer { keeps_dictionaries: has_ordered_dictionary(field) }.array(column));
+    assemble(batch.schema(), columns.collect::<Result<_>>()?, batch.num_rows())
 }
 
-/// The values that one dictionary had in the last batch, and what they have cost so far.
-struct DictionaryUse {
-    original: ArrayData,
-    /// The size of the subsets that were sent in place of the whole.
-    subset_bytes: usize,
-    /// All the values, once they have been sent.
-    whole: Option<ArrayRef>,
+/// Only a field says that its dictionary is ordered. The array does not.
+fn has_ordered_dictionary(field: &Field) -> bool {
+    let data_type = match field.data_type() {
+        DataType::Dictionary(..) if field.dict_is_ordered() == Some(true) => return true,
+        DataType::Dictionary(_, values) => values,
+        other => other,
+    };
+    match data_type {
+        DataType::List(child)
+        | DataType::LargeList(child)
+        | DataType::ListView(child)
+        | DataType::LargeListView(child)
+        | DataType::FixedSizeList(child, _)
+        | DataType::Map(child, _)
+        | DataType::RunEndEncoded(_, child) => has_ordered_dictionary(child),
+        DataType::Struct(children) => children.iter().any(|child| has_ordered_dictionary(child)),
+        DataType::Union(children, _) => children.iter().any(|(_, child)| has_ordered_dictionary(child)),
+        _ => false,
+    }
+}
+
+/// Trims one column.
+struct Trimmer {
+    /// Rows of an ordered dictionary compare by their codes, also across batches, so no value may be left out.
+    keeps_dictionaries: bool,
 }
 
 impl Trimmer {
-    /// A batch with the same schema and rows.
-    pub(crate) fn batch(&mut self, batch: &RecordBatch) -> Result<RecordBatch> {
-        self.next_dictionary = 0;
-        assemble(batch.schema(), self.arrays(batch.columns())?, batch.num_rows())
-    }
-
-    fn arrays(&mut self, arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
+    fn arrays(&self, arrays: &[ArrayRef]) -> Result<Vec<ArrayRef>> {
         arrays.iter().map(|array| self.array(array)).collect()
     }
 
-    fn array(&mut self, array: &ArrayRef) -> Result<ArrayRef> {
+    fn array(&self, array: &ArrayRef) -> Result<ArrayRef> {
         Ok(match array.data_type() {
             DataType::Utf8View => compact_views(array.as_string_view()).unwrap_or_else(|| Arc::clone(array)),
             DataType::BinaryView => {
@@ -91,11 +103,11 @@ impl Trimmer {
         })
     }
 
-    fn part(&mut self, array: &dyn Array, rows: Range<usize>) -> Result<ArrayRef> {
+    fn part(&self, array: &dyn Array, rows: Range<usize>) -> Result<ArrayRef> {
         self.array(&array.slice(rows.start, rows.len()))
     }
 
-    fn list<O: OffsetSizeTrait>(&mut self, list: &GenericListArray<O>) -> Result<ArrayRef> {
+    fn list<O: OffsetSizeTrait>(&self, list: &GenericListArray<O>) -> Result<ArrayRef> {
         let (field, offsets, values, nulls) = list.clone().into_parts();
         let (offsets, values) = self.list_parts(offsets, &values)?;
         Ok(Arc::new(GenericListArray::try_new(field, offsets, values, nulls)?))
@@ -103,7 +115,7 @@ impl Trimmer {
 
     /// Offsets that start at zero, and just the values that they span.
     fn list_parts<O: OffsetSizeTrait>(
-        &mut self,
+        &self,
         offsets: OffsetBuffer<O>,
         values: &dyn Array,
     ) -> Result<(OffsetBuffer<O>, ArrayRef)> {
@@ -112,7 +124,7 @@ impl Trimmer {
         Ok((offsets, self.part(values, used)?))
     }
 
-    fn list_view<O: OffsetSizeTrait>(&mut self, list: &GenericListViewArray<O>) -> Result<ArrayRef> {
+    fn list_view<O: OffsetSizeTrait>(&self, list: &GenericListViewArray<O>) -> Result<ArrayRef> {
         let (field, mut offsets, sizes, values, nulls) = list.clone().into_parts();
         let rows =
             offsets.iter().zip(&sizes).map(|(&start, &size)| start.as_usize()..(start + size).as_usize());
@@ -123,7 +135,7 @@ impl Trimmer {
         Ok(Arc::new(GenericListViewArray::try_new(field, offsets, sizes, self.part(&values, used)?, nulls)?))
     }
 
-    fn union(&mut self, union: &UnionArray) -> Result<ArrayRef> {
+    fn union(&self, union: &UnionArray) -> Result<ArrayRef> {
         let (fields, type_ids, offsets, children) = union.clone().into_parts();
         // A sparse union has no offsets, and its children were sliced with it.
         let Some(offsets) = offsets else {
@@ -143,7 +155,7 @@ impl Trimmer {
         Ok(Arc::new(UnionArray::try_new(fields, type_ids, Some(offsets), children)?))
     }
 
-    fn runs<R: RunEndIndexType>(&mut self, runs: &RunArray<R>) -> Result<ArrayRef> {
+    fn runs<R: RunEndIndexType>(&self, runs: &RunArray<R>) -> Result<ArrayRef> {
         let ends = PrimitiveArray::<R>::from_iter_values(runs.run_ends().sliced_values());
         let children = vec![ends.into_data(), self.array(&runs.values_slice())?.to_data()];
         // `RunArray::try_new` would replace the type's field names.
@@ -151,35 +163,16 @@ impl Trimmer {
         Ok(make_array(data.build()?))
     }
 
-    /// A whole dictionary travels once, but a subset travels with every batch. Not knowing how many
-    /// batches will share it, this sends subsets until they have cost as much as the whole, and then
-    /// the whole. That is at most about twice what the better choice would have cost.
-    fn dictionary(&mut self, array: &ArrayRef) -> Result<ArrayRef> {
+    fn dictionary(&self, array: &ArrayRef) -> Result<ArrayRef> {
         let dictionary = array.as_any_dictionary();
-        let (values, index) = (dictionary.values(), self.next_dictionary);
-        self.next_dictionary += 1;
-        let original = values.to_data();
-        let is_nested = !original.child_data().is_empty();
-        let unsent = |original| DictionaryUse { original, subset_bytes: 0, whole: None };
-        match self.dictionaries.get_mut(index) {
-            None => self.dictionaries.push(unsent(original)),
-            Some(last) if last.original.ptr_eq(&original) => {}
-            Some(last) => *last = unsent(original),
-        }
-        let state = &mut self.dictionaries[index];
-        let whole_bytes = values.get_buffer_memory_size();
+        let values = dictionary.values();
         // Nested values stay whole, as a subset of them could still hold all of their children.
-        if state.whole.is_none() && !is_nested && whole_bytes > SMALL_DICTIONARY_BYTES {
-            let subset = garbage_collect_any_dictionary(dictionary)?;
-            let subset = subset.as_any_dictionary();
-            let subset_values = Self::default().array(subset.values())?;
-            state.subset_bytes += subset_values.get_buffer_memory_size();
-            if subset_values.len() < values.len() && state.subset_bytes < whole_bytes {
-                return Ok(subset.with_values(subset_values));
-            }
-        }
-        let whole = state.whole.take().map_or_else(|| Self::default().array(values), Ok)?;
-        Ok(dictionary.with_values(Arc::clone(state.whole.insert(whole))))
+        let stays_whole = self.keeps_dictionaries
+            || values.get_buffer_memory_size() <= SMALL_DICTIONARY_BYTES
+            || !values.to_data().child_data().is_empty();
+        let array = if stays_whole { Arc::clone(array) } else { garbage_collect_any_dictionary(dictionary)? };
+        let dictionary = array.as_any_dictionary();
+        Ok(dictionary.with_values(self.array(dictionary.values())?))
     }
 }
 

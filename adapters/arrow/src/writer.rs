@@ -1,13 +1,10 @@
 //! The producer's side.
 
-use std::collections::HashMap;
-
 use arrow::array::RecordBatch;
-use arrow::buffer::Buffer;
 use tidegate::{Finish, Partition, Record};
 
 use crate::Error;
-use crate::encode::Encoder;
+use crate::encode::EncodedBatch;
 
 /// Writes record batches to a partition, one record each.
 ///
@@ -15,31 +12,24 @@ use crate::encode::Encoder;
 /// arrives whole, at the price of a copy.
 pub struct BatchWriter {
     partition: Partition,
-    /// An encoder is out of this map while its record is being written. So after a write that
-    /// failed or was dropped, the next one sends its schema and dictionaries afresh.
-    encoders: HashMap<usize, Encoder>,
 }
 
 impl BatchWriter {
     /// Takes a partition that was opened with [`ALIGNMENT_BYTES`](crate::ALIGNMENT_BYTES).
     pub fn new(partition: Partition) -> Self {
-        Self { partition, encoders: HashMap::new() }
+        Self { partition }
     }
 
     /// Writes `batch`, waiting under backpressure.
     pub fn write(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(), Error> {
-        let (encoder, buffers) = self.encode(subpartition, batch)?;
-        self.partition.write(subpartition, Record::vectored(&slices(&buffers)))?;
-        self.encoders.insert(subpartition, encoder);
-        Ok(())
+        let record = EncodedBatch::new(batch).map_err(Error::Encode)?;
+        Ok(self.partition.write(subpartition, Record::vectored(&record.parts()))?)
     }
 
     /// Writes `batch`. If the future is dropped before it is ready, the batch never arrives.
     pub async fn write_async(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(), Error> {
-        let (encoder, buffers) = self.encode(subpartition, batch)?;
-        self.partition.write_async(subpartition, Record::vectored(&slices(&buffers))).await?;
-        self.encoders.insert(subpartition, encoder);
-        Ok(())
+        let record = EncodedBatch::new(batch).map_err(Error::Encode)?;
+        Ok(self.partition.write_async(subpartition, Record::vectored(&record.parts())).await?)
     }
 
     /// The partition, for its events, flushes and metrics.
@@ -51,12 +41,4 @@ impl BatchWriter {
     pub fn finish(self) -> Finish {
         self.partition.finish()
     }
-
-    fn encode(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(Encoder, Vec<Buffer>), Error> {
-        Encoder::encode(self.encoders.remove(&subpartition), batch).map_err(Error::Encode)
-    }
-}
-
-fn slices(buffers: &[Buffer]) -> Vec<&[u8]> {
-    buffers.iter().map(Buffer::as_slice).collect()
 }

@@ -4,7 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 
 use datafusion::arrow::array::{Array, AsArray, RecordBatch};
-use datafusion::arrow::datatypes::DataType;
+use datafusion::arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use futures::FutureExt;
@@ -144,12 +144,13 @@ fn encoded_bytes(batch: &RecordBatch) -> usize {
 
 /// Cuts a batch into about `pieces` runs of rows, so that each is read in place from a small pool.
 ///
-/// A batch with nested columns stays whole: a slice of a list view, or of a dictionary of nested
-/// values, can carry all of a child's bytes.
+/// A batch stays whole if each piece could carry all of a column's values: with an ordered dictionary, or with a
+/// nested type, which may have such a dictionary or a list view in it.
 fn split(batch: &RecordBatch, pieces: usize) -> impl Iterator<Item = RecordBatch> {
-    let is_nested = |column: &Arc<dyn Array>| column.data_type().is_nested();
+    let stays_whole =
+        |field: &FieldRef| field.data_type().is_nested() || field.dict_is_ordered() == Some(true);
     let rows = batch.num_rows();
-    let piece_rows = match batch.columns().iter().any(is_nested) {
+    let piece_rows = match batch.schema_ref().fields().iter().any(stays_whole) {
         true => rows,
         false => rows.div_ceil(pieces.max(1)),
     };

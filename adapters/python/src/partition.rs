@@ -47,7 +47,7 @@ impl Partition {
         };
         let partition = py.detach(|| builder.flush(flush.unwrap_or_default()).open()).or_raise(py)?;
         let key_groups = partition.key_groups();
-        Ok(Self { slot: Slot::new("partition", Box::new(Writer::new(partition))), key_groups, node })
+        Ok(Self { slot: Slot::new("partition", Box::new(Writer { partition })), key_groups, node })
     }
 
     /// The number of subpartitions.

@@ -10,22 +10,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{Context, Poll, Waker};
 
-use arrow_array::RecordBatch;
-use arrow_schema::ArrowError;
 use pyo3::prelude::*;
 use tidegate::{Destination, Event, Record, Sending};
+use tidegate_arrow::EncodedBatch;
 
 use crate::arrow::ArrowBatch;
 use crate::buffer::Payload;
 use crate::error::OrRaise;
 use crate::partition::Partition;
 use crate::wait::copying;
-use crate::writer::{To, Writer, cannot_encode, record};
+use crate::writer::{To, Writer, encode, record};
 
 enum Content {
     Record(Payload, Option<i64>),
     Event(Event),
-    Batch(RecordBatch),
+    Batch(EncodedBatch),
 }
 
 struct Job {
@@ -36,7 +35,7 @@ struct Job {
 }
 
 /// The result of the write. `None` if there was no room, or if it was cancelled.
-type Outcome = Result<Option<tidegate::Result<()>>, ArrowError>;
+type Outcome = Option<tidegate::Result<()>>;
 type Attempt = Pin<Box<dyn Future<Output = (Box<Writer>, Outcome)> + Send>>;
 
 impl Job {
@@ -44,29 +43,24 @@ impl Job {
         match &self.content {
             Content::Record(payload, _) => payload.as_slice().len(),
             Content::Event(_) => 0,
-            Content::Batch(batch) => batch.get_array_memory_size(),
+            Content::Batch(batch) => batch.parts().iter().map(|part| part.len()).sum(),
         }
     }
 
     async fn attempt(&self, writer: &mut Writer) -> Outcome {
+        let parts;
         let element = match &self.content {
             Content::Record(payload, timestamp) => record(payload.as_slice(), *timestamp).into(),
             Content::Event(event) => tidegate::Element::from(event),
             Content::Batch(batch) => {
-                // It is encoded for each attempt, because another task may have sent a batch in between.
-                let encoded = writer.encode(self.to, batch)?;
-                let sent =
-                    self.drive(writer.partition.send(self.to, Record::vectored(&encoded.parts()))).await;
-                if let Some(Ok(())) = sent {
-                    writer.note_written(self.to, encoded);
-                }
-                return Ok(sent);
+                parts = batch.parts();
+                Record::vectored(&parts).into()
             }
         };
-        Ok(self.drive(writer.partition.send(self.to, element)).await)
+        self.drive(writer.partition.send(self.to, element)).await
     }
 
-    async fn drive(&self, mut sending: Sending<'_>) -> Option<tidegate::Result<()>> {
+    async fn drive(&self, mut sending: Sending<'_>) -> Outcome {
         poll_fn(|cx| {
             if self.cancelled.load(Relaxed) {
                 return Poll::Ready(None);
@@ -116,8 +110,8 @@ impl PendingWrite {
     }
 
     #[staticmethod]
-    fn batch(partition: Py<Partition>, to: To, batch: &ArrowBatch) -> Self {
-        Self::new(partition, to.0, Content::Batch(batch.0.clone()))
+    fn batch(py: Python<'_>, partition: Py<Partition>, to: To, batch: &ArrowBatch) -> PyResult<Self> {
+        Ok(Self::new(partition, to.0, Content::Batch(encode(py, &batch.0)?)))
     }
 
     /// Whether it is written. If not, the partition's wake-up descriptor says when to poll again.
@@ -145,7 +139,7 @@ impl PendingWrite {
             return Ok(false);
         };
         let mut guard = slot.put_back(writer);
-        let Some(written) = outcome.map_err(|error| cannot_encode(py, &error))? else {
+        let Some(written) = outcome else {
             guard.park();
             return Ok(false);
         };

@@ -1,15 +1,11 @@
-//! A partition with the state of its Arrow streams, and its blocking writes.
-
-use std::collections::HashMap;
+//! A partition's blocking writes.
 
 use arrow_array::RecordBatch;
-use arrow_buffer::Buffer;
-use arrow_schema::ArrowError;
 use pyo3::exceptions::{PyOverflowError, PyTypeError};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyMemoryView};
 use tidegate::{Destination, Element, ErrorKind, Record};
-use tidegate_arrow::Encoder;
+use tidegate_arrow::EncodedBatch;
 
 use crate::buffer::{Payload, fill_claim};
 use crate::error::{exception, invalid};
@@ -50,34 +46,16 @@ pub(crate) fn record(bytes: &[u8], timestamp: Option<i64>) -> Record<'_> {
     timestamp.into_iter().fold(Record::new(bytes), Record::with_timestamp)
 }
 
-pub(crate) fn cannot_encode(py: Python<'_>, error: &ArrowError) -> PyErr {
-    exception(py, "Codec", format_args!("cannot encode the batch: {error}"), None)
-}
-
-/// A batch as the parts of a record.
-pub(crate) struct EncodedBatch {
-    encoder: Encoder,
-    buffers: Vec<Buffer>,
-}
-
-impl EncodedBatch {
-    pub(crate) fn parts(&self) -> Vec<&[u8]> {
-        self.buffers.iter().map(Buffer::as_slice).collect()
-    }
+pub(crate) fn encode(py: Python<'_>, batch: &RecordBatch) -> PyResult<EncodedBatch> {
+    EncodedBatch::new(batch)
+        .map_err(|cause| exception(py, "Codec", tidegate_arrow::Error::Encode(cause), None))
 }
 
 pub(crate) struct Writer {
     pub(crate) partition: tidegate::Partition,
-    /// What each subpartition's reader has been told of schemas and dictionaries. An encoder is out of
-    /// the map while its record is being written, so after a failure the next batch repeats them.
-    encoders: HashMap<usize, Encoder>,
 }
 
 impl Writer {
-    pub(crate) fn new(partition: tidegate::Partition) -> Self {
-        Self { partition, encoders: HashMap::new() }
-    }
-
     /// Writes `element`, which has `bytes`.
     #[inline]
     pub(crate) fn send(
@@ -135,33 +113,10 @@ impl Writer {
         batch: &RecordBatch,
         waiting: &mut Waiting,
     ) -> PyResult<()> {
-        let encoded = self.encode(to, batch).map_err(|error| cannot_encode(py, &error))?;
+        let encoded = encode(py, batch)?;
         let parts = encoded.parts();
         let bytes = parts.iter().map(|part| part.len()).sum();
-        self.send(py, to, Record::vectored(&parts).into(), bytes, waiting)?;
-        self.note_written(to, encoded);
-        Ok(())
-    }
-
-    /// A batch for more than one known subpartition starts a new stream, which any reader can decode.
-    pub(crate) fn encode(
-        &mut self,
-        to: Destination,
-        batch: &RecordBatch,
-    ) -> Result<EncodedBatch, ArrowError> {
-        let previous = if let Destination::Subpartition(subpartition) = to {
-            self.encoders.remove(&subpartition)
-        } else {
-            self.encoders.clear();
-            None
-        };
-        Encoder::encode(previous, batch).map(|(encoder, buffers)| EncodedBatch { encoder, buffers })
-    }
-
-    pub(crate) fn note_written(&mut self, to: Destination, encoded: EncodedBatch) {
-        if let Destination::Subpartition(subpartition) = to {
-            self.encoders.insert(subpartition, encoded.encoder);
-        }
+        self.send(py, to, Record::vectored(&parts).into(), bytes, waiting)
     }
 }
 

@@ -7,20 +7,50 @@ use arrow::buffer::{NullBuffer, OffsetBuffer};
 use arrow::datatypes::*;
 use fastrand::Rng;
 
+/// `TIDEGATE_SEEDS=N` tries the first N seeds.
+pub fn seeds() -> std::ops::Range<u64> {
+    0..std::env::var("TIDEGATE_SEEDS").map_or(150, |count| count.parse().unwrap())
+}
+
+/// Batches of one column, whose type `shape` chooses. Their dictionaries are reused, replaced and taken up again.
+pub fn stream(shape: u64, data: &mut Rng) -> Vec<RecordBatch> {
+    let mut batches = Vec::new();
+    for rows in [9, 4, 0] {
+        let mut generator = Generator { shape: Rng::with_seed(shape), data };
+        // Left to chance, few columns would be a large dictionary.
+        let column = if shape.is_multiple_of(5) {
+            generator.dictionary(0, rows, None)
+        } else {
+            generator.array(3, rows)
+        };
+        let schema = Schema::new([generator.field("column", &column)]);
+        let batch = RecordBatch::try_new(Arc::new(schema), vec![column]).unwrap();
+        let start = data.usize(..=rows);
+        batches.extend([batch.slice(start, data.usize(..=rows - start)), batch]);
+    }
+    batches.push(batches[1].clone());
+    batches
+}
+
 /// Makes arrays. The same `shape` gives the same type, and `data` chooses the contents.
-pub struct Generator<'a> {
-    pub shape: Rng,
-    pub data: &'a mut Rng,
+struct Generator<'a> {
+    shape: Rng,
+    data: &'a mut Rng,
 }
 
 impl Generator<'_> {
     /// `rows` rows with up to `depth` levels of nesting, often cut from a longer array.
-    pub fn array(&mut self, depth: usize, rows: usize) -> ArrayRef {
+    fn array(&mut self, depth: usize, rows: usize) -> ArrayRef {
         let [before, after] = [(); 2].map(|()| self.data.usize(..6).saturating_sub(2));
         let all = before + rows + after;
         let array =
             if depth == 0 || self.shape.u8(..6) == 0 { self.flat(all) } else { self.nested(depth - 1, all) };
         array.slice(before, rows)
+    }
+
+    /// A field for `array`. Half of the dictionaries are ordered.
+    fn field(&mut self, name: &str, array: &ArrayRef) -> FieldRef {
+        Arc::new(Field::clone(&field(name, array)).with_dict_is_ordered(self.shape.bool()))
     }
 
     fn flat(&mut self, rows: usize) -> ArrayRef {
@@ -53,7 +83,7 @@ impl Generator<'_> {
             4 => {
                 let size = self.shape.usize(..3);
                 let values = self.array(depth, rows * size);
-                let field = field("item", &values);
+                let field = self.field("item", &values);
                 Arc::new(
                     FixedSizeListArray::try_new_with_length(field, size as i32, values, nulls, rows).unwrap(),
                 )
@@ -61,7 +91,7 @@ impl Generator<'_> {
             5 => {
                 let columns = Vec::from_iter((0..self.shape.u8(..3)).map(|_| self.array(depth, rows)));
                 let fields =
-                    columns.iter().zip(["a", "b"]).map(|(column, name)| field(name, column)).collect();
+                    columns.iter().zip(["a", "b"]).map(|(column, name)| self.field(name, column)).collect();
                 Arc::new(StructArray::try_new_with_length(fields, columns, nulls, rows).unwrap())
             }
             6 => self.map(depth, rows, nulls),
@@ -81,7 +111,7 @@ impl Generator<'_> {
     fn list<O: OffsetSizeTrait>(&mut self, depth: usize, rows: usize, nulls: Option<NullBuffer>) -> ArrayRef {
         let (offsets, children) = self.offsets::<O>(rows);
         let values = self.array(depth, children);
-        Arc::new(GenericListArray::new(field("item", &values), offsets, values, nulls))
+        Arc::new(GenericListArray::new(self.field("item", &values), offsets, values, nulls))
     }
 
     fn list_view<O: OffsetSizeTrait>(
@@ -93,7 +123,7 @@ impl Generator<'_> {
         let values = self.array(depth, rows + 4);
         let offsets = (0..rows).map(|_| O::usize_as(self.data.usize(..=rows + 2))).collect();
         let sizes = (0..rows).map(|_| O::usize_as(self.data.usize(..=2))).collect();
-        Arc::new(GenericListViewArray::new(field("item", &values), offsets, sizes, values, nulls))
+        Arc::new(GenericListViewArray::new(self.field("item", &values), offsets, sizes, values, nulls))
     }
 
     fn map(&mut self, depth: usize, rows: usize, nulls: Option<NullBuffer>) -> ArrayRef {
@@ -101,7 +131,7 @@ impl Generator<'_> {
         let keys: ArrayRef = Arc::new(Int32Array::from_iter_values(0..children as i32));
         let values = self.array(depth, children);
         let key_field = Arc::new(Field::new("key", DataType::Int32, false));
-        let entries = StructArray::from(vec![(key_field, keys), (field("value", &values), values)]);
+        let entries = StructArray::from(vec![(key_field, keys), (self.field("value", &values), values)]);
         let field = Arc::new(Field::new("entries", entries.data_type().clone(), false));
         Arc::new(MapArray::new(field, offsets, entries, nulls, self.shape.bool()))
     }
@@ -117,7 +147,8 @@ impl Generator<'_> {
         let offsets = (mode == UnionMode::Dense).then(|| offsets.collect());
         let children = lengths.map(|len| self.array(depth, if offsets.is_some() { len } else { rows }));
         let fields =
-            UnionFields::try_new(TYPE_IDS, [field("a", &children[0]), field("b", &children[1])]).unwrap();
+            UnionFields::try_new(TYPE_IDS, [self.field("a", &children[0]), self.field("b", &children[1])])
+                .unwrap();
         let type_ids = choices.iter().map(|&choice| TYPE_IDS[choice]).collect();
         Arc::new(UnionArray::try_new(fields, type_ids, offsets, children.into()).unwrap())
     }
@@ -135,7 +166,7 @@ impl Generator<'_> {
         let mut values = self.array(depth, count);
         // IPC has no dictionary whose values are directly a dictionary.
         if let DataType::Dictionary(..) = values.data_type() {
-            values = Arc::new(StructArray::from(vec![(field("inner", &values), values)]));
+            values = Arc::new(StructArray::from(vec![(self.field("inner", &values), values)]));
         }
         let keys = Int16Array::new((0..rows).map(|_| self.data.i16(0..count as i16)).collect(), nulls);
         Arc::new(DictionaryArray::new(keys, values))

@@ -2,6 +2,7 @@
 
 mod generate;
 mod slices;
+mod stored;
 
 use std::sync::{Arc, mpsc};
 use std::task::{Context, Waker};
@@ -9,9 +10,8 @@ use std::time::Duration;
 
 use arrow::array::*;
 use arrow::datatypes::*;
-use arrow::ipc::writer::StreamEncoder;
 use tidegate::{ErrorKind, Event, Item, Node, Transport};
-use tidegate_arrow::{ALIGNMENT_BYTES, BatchReader, BatchWriter, Error, Received};
+use tidegate_arrow::{ALIGNMENT_BYTES, BatchReader, BatchWriter, EncodedBatch, Error, Received};
 
 const POOL_BYTES: usize = 1 << 20;
 
@@ -26,8 +26,7 @@ struct Link {
 /// Runs `test` on a link over each transport, under a deadline.
 fn on_each_transport(test: fn(Link)) {
     for transport in [Transport::Shm, Transport::Tcp] {
-        let (done, finished) = mpsc::channel();
-        std::thread::spawn(move || {
+        with_deadline(&format!("over {transport}"), move || {
             let producer = Node::builder().listen("127.0.0.1:0").start().unwrap();
             let consumer = Node::builder().start().unwrap();
             let partition = producer.partition("batches").subpartitions(2);
@@ -43,11 +42,17 @@ fn on_each_transport(test: fn(Link)) {
                 transport,
                 _nodes: [producer, consumer],
             });
-            done.send(()).unwrap();
         });
-        let finished = finished.recv_timeout(Duration::from_secs(120));
-        finished.unwrap_or_else(|error| panic!("over {transport}: {error}"));
     }
+}
+
+fn with_deadline(case: &str, test: impl FnOnce() + Send + 'static) {
+    let (done, finished) = mpsc::channel();
+    std::thread::spawn(move || {
+        test();
+        done.send(()).unwrap();
+    });
+    finished.recv_timeout(Duration::from_secs(120)).unwrap_or_else(|error| panic!("{case}: {error}"));
 }
 
 fn batches(reader: BatchReader) -> Vec<RecordBatch> {
@@ -224,10 +229,10 @@ fn events_keep_their_place_and_each_channel_has_its_own_dictionaries() {
 }
 
 #[test]
-fn a_dropped_write_takes_no_dictionary_with_it() {
+fn a_dropped_write_never_arrives_and_the_next_one_does() {
     on_each_transport(|link| {
         let mut writer = link.writer;
-        // Nobody reads yet, so some write must wait. Each has a new dictionary.
+        // Nobody reads yet, so some write must wait.
         let batch = |number: usize| words(&[&number.to_string().repeat(20_000)]);
         let waits = |writer: &mut BatchWriter, number| {
             let batch = batch(number);
@@ -244,8 +249,7 @@ fn a_dropped_write_takes_no_dictionary_with_it() {
 }
 
 fn encoded(batch: &RecordBatch) -> Vec<u8> {
-    let pieces = StreamEncoder::try_new(&batch.schema()).unwrap().encode(batch).unwrap();
-    pieces.iter().flat_map(|piece| piece.iter().copied()).collect()
+    EncodedBatch::new(batch).unwrap().parts().concat()
 }
 
 /// Checks that `record` fails its own channel with `complaint`, and no other channel.
@@ -280,7 +284,7 @@ fn a_record_that_is_no_batch_fails_its_channel_alone() {
     on_each_transport(|link| refuse(link, b"", "ends before"));
     on_each_transport(|link| {
         let record = encoded(&every_layout(9));
-        refuse(link, &record[..record.len() - 1], "ends before");
+        refuse(link, &record[..record.len() / 2], "ends before");
     });
     on_each_transport(|link| refuse(link, &encoded(&words(&["ebb"])).repeat(2), "goes on"));
 }

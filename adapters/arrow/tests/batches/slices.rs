@@ -9,7 +9,7 @@ use arrow::util::display::{ArrayFormatter, FormatOptions};
 use fastrand::Rng;
 use tidegate_arrow::{Error, Received};
 
-use crate::generate::{Generator, field};
+use crate::generate::{field, seeds, stream};
 use crate::{Link, on_each_transport, single};
 
 /// The rows as text. Unlike `==`, this reads through the typed arrays, as a user does.
@@ -17,6 +17,58 @@ fn rows(batch: &RecordBatch) -> Vec<String> {
     let formatter =
         ArrayFormatter::try_new(batch.column(0), &FormatOptions::new().with_null("null")).unwrap();
     (0..batch.num_rows()).map(|row| formatter.value(row).to_string()).collect()
+}
+
+/// The codes that the rows of `array` have in each ordered dictionary, and all the values of those dictionaries.
+fn ordered_codes(field: &Field, array: &ArrayRef, found: &mut Vec<String>) {
+    let mut rows_of = |field: &Field, rows: &mut dyn Iterator<Item = Option<ArrayRef>>| {
+        rows.flatten().for_each(|row| ordered_codes(field, &row, found));
+    };
+    match field.data_type() {
+        DataType::Dictionary(..) if field.dict_is_ordered() == Some(true) => {
+            let dictionary = array.as_any_dictionary();
+            let (codes, values) = (dictionary.keys().slice(0, array.len()), dictionary.values().clone());
+            found.extend(rows(&single(codes)).into_iter().chain(rows(&single(values))));
+        }
+        DataType::List(item) => rows_of(item, &mut array.as_list::<i32>().iter()),
+        DataType::LargeList(item) => rows_of(item, &mut array.as_list::<i64>().iter()),
+        DataType::ListView(item) => rows_of(item, &mut array.as_list_view::<i32>().iter()),
+        DataType::LargeListView(item) => rows_of(item, &mut array.as_list_view::<i64>().iter()),
+        DataType::FixedSizeList(item, _) => rows_of(item, &mut array.as_fixed_size_list().iter()),
+        DataType::Map(entries, _) => {
+            rows_of(entries, &mut array.as_map().iter().map(|row| row.map(|row| Arc::new(row) as _)));
+        }
+        DataType::Struct(fields) => {
+            fields
+                .iter()
+                .zip(array.as_struct().columns())
+                .for_each(|(field, column)| ordered_codes(field, column, found));
+        }
+        DataType::Union(fields, _) => {
+            let union = array.as_union();
+            for row in 0..union.len() {
+                let (_, field) = fields.iter().find(|(id, _)| *id == union.type_id(row)).unwrap();
+                ordered_codes(field, &union.value(row), found);
+            }
+        }
+        _ => {}
+    }
+}
+
+pub fn assert_same(received: &RecordBatch, sent: &RecordBatch, case: &str) {
+    assert_eq!(received.schema(), sent.schema(), "{case}");
+    // That comparison ignores whether a dictionary is ordered.
+    let ordered = |batch: &RecordBatch| {
+        Vec::from_iter(batch.schema().flattened_fields().iter().map(|field| field.dict_is_ordered()))
+    };
+    assert_eq!(ordered(received), ordered(sent), "{case}");
+    assert_eq!(rows(received), rows(sent), "{case}");
+    let [received, sent] = [received, sent].map(|batch| {
+        let mut found = Vec::new();
+        ordered_codes(batch.schema_ref().field(0), batch.column(0), &mut found);
+        found
+    });
+    assert!(received == sent, "{case}: an ordered dictionary has changed");
 }
 
 /// Checks that `sent` arrives on `channel`, and returns how many bytes that took.
@@ -32,8 +84,7 @@ fn send(link: &mut Link, channel: usize, sent: &RecordBatch, case: &str) -> u64 
         link.reader.next()
     });
     let Some(Ok(Received::Batch { batch, .. })) = received else { panic!("{case}: {received:?}") };
-    assert_eq!(batch.schema(), sent.schema(), "{case}");
-    assert_eq!(rows(&batch), rows(sent), "{case}");
+    assert_same(&batch, sent, &case);
     link.reader.gate_mut().metrics().channels[channel].bytes - before
 }
 
@@ -65,19 +116,12 @@ fn a_slice_of_a_list_of_unions_brings_its_own_rows() {
     });
 }
 
-/// `TIDEGATE_SEEDS=N` tries the first N seeds.
 #[test]
 fn any_type_arrives_as_it_was_sent() {
     on_each_transport(|mut link| {
-        for seed in 0..std::env::var("TIDEGATE_SEEDS").map_or(150, |count| count.parse().unwrap()) {
-            let mut data = Rng::with_seed(!seed);
-            // Batches of one type share a stream, and so its dictionaries.
-            for rows in [9, 4, 0] {
-                let batch = single(Generator { shape: Rng::with_seed(seed), data: &mut data }.array(3, rows));
-                let start = data.usize(..=rows);
-                for batch in [batch.slice(start, data.usize(..=rows - start)), batch] {
-                    send(&mut link, 0, &batch, &format!("seed {seed}"));
-                }
+        for seed in seeds() {
+            for batch in stream(seed, &mut Rng::with_seed(!seed)) {
+                send(&mut link, 0, &batch, &format!("seed {seed}"));
             }
         }
     });
@@ -104,14 +148,13 @@ fn a_slice_leaves_the_other_rows_bytes_behind() {
 }
 
 #[test]
-fn a_dictionary_that_many_batches_share_stops_travelling() {
+fn batches_that_share_a_large_dictionary_bring_only_their_own_values() {
     on_each_transport(|mut link| {
         let batch = single(dictionary_of(Arc::new(StringArray::from_iter_values(long_texts()))));
-        let mut send_all = || -> u64 {
-            (0..16).map(|part| send(&mut link, 0, &batch.slice(part * 1_000, 1_000), "a sixteenth")).sum()
-        };
-        let [first, second, third] = [(); 3].map(|()| send_all());
-        assert!(first + second < 2_500_000 && third < 100_000, "{first}, {second} and {third} bytes");
+        for part in (0..16).cycle().take(32) {
+            let bytes = send(&mut link, 0, &batch.slice(part * 1_000, 1_000), "a sixteenth");
+            assert!(bytes < 100_000, "{bytes} bytes");
+        }
     });
 }
 
