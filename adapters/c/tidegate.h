@@ -226,7 +226,7 @@ enum tidegate_code tidegate_gate_read(struct tidegate_gate *gate,
                                       const struct tidegate_item **item);
 
 // Keeps record `index` of the last item, in place. Once the channel's kept records hold their allowance
-// of buffers it is a copy, so keeping never stalls a channel.
+// of buffers it is a copy, so keeping never stalls a channel. A forked child gets its own copy.
 enum tidegate_code tidegate_gate_keep(const struct tidegate_gate *gate,
                                       size_t index,
                                       struct tidegate_kept **kept);
@@ -289,13 +289,15 @@ void tidegate_input_free(struct tidegate_input *input);
 //   caller_driven, io_threads, connections, zero_copy_send, congestion_control,
 //   liveness_timeout, handshake_timeout,
 // and for mutual TLS the paths of three PEM files: chain_file, key_file and authorities_file.
+// A secret means TLS on TCP, unless encrypt is false.
 enum tidegate_code tidegate_node_start(tidegate_options options, struct tidegate_node **node);
 
 // Where the node's listener `index` listens, with the real port in place of port 0.
 // NULL if there is no such listener. The string lasts until the node is freed.
 const char *tidegate_node_address(const struct tidegate_node *node, size_t index);
 
-// Serves every partition that is stored in `folder`, until the node shuts down.
+// Serves the partitions that are stored in `folder`, until the node shuts down. One that is still being
+// written or has no header is left out, and its consumers are told why. It fails if none can be served.
 enum tidegate_code tidegate_node_serve(const struct tidegate_node *node, tidegate_text folder);
 
 // Fails whatever is still open on the node, which ends the waits of other threads.

@@ -89,7 +89,7 @@ pub extern "C" fn tidegate_gate_read(
 }
 
 /// Keeps record `index` of the last item, in place. Once the channel's kept records hold their allowance
-/// of buffers it is a copy, so keeping never stalls a channel.
+/// of buffers it is a copy, so keeping never stalls a channel. A forked child gets its own copy.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_gate_keep(
     gate: Option<&Gate>,

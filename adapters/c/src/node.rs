@@ -77,6 +77,7 @@ fn start(options: &Options) -> Outcome<Node> {
 ///   caller_driven, io_threads, connections, zero_copy_send, congestion_control,
 ///   liveness_timeout, handshake_timeout,
 /// and for mutual TLS the paths of three PEM files: chain_file, key_file and authorities_file.
+/// A secret means TLS on TCP, unless encrypt is false.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_start(
     options: Options,
@@ -92,7 +93,8 @@ pub extern "C" fn tidegate_node_address(node: Option<&Node>, index: usize) -> *c
     node.and_then(|node| node.addresses.get(index)).map_or(std::ptr::null(), |address| address.as_ptr())
 }
 
-/// Serves every partition that is stored in `folder`, until the node shuts down.
+/// Serves the partitions that are stored in `folder`, until the node shuts down. One that is still being
+/// written or has no header is left out, and its consumers are told why. It fails if none can be served.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_serve(node: Option<&Node>, folder: Text) -> Code {
     guard(|| {

@@ -140,7 +140,8 @@ impl<S: Source> Reader<S> {
         let record =
             record.ok_or_else(|| invalid(format_args!("the last item has no record {index}")))?.bytes();
         let record = record.get()?;
-        Ok(Kept(self.lender.with_loan(|records| records.keep(record)).unwrap_or_default()))
+        let kept = self.lender.with_loan(|records| records.keep(record)).unwrap_or_default();
+        Ok(Kept(tidegate_fork::copied_on_fork(kept)))
     }
 }
 

@@ -1,4 +1,4 @@
-// What the test programs share. Each takes the address to listen on as its first argument.
+// What the test programs share. Most take the address to listen on as their first argument.
 #define _POSIX_C_SOURCE 200809L
 #include <poll.h>
 #include <stdio.h>

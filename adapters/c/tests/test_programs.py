@@ -7,9 +7,13 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["writes", "event_loop", "checkpoints", "stored", "misuse"])
+@pytest.mark.parametrize("name", ["writes", "event_loop", "checkpoints", "stored", "misuse", "forks"])
 def test_program(build, new_address, tmp_path, name):
     subprocess.run([build(HERE / f"{name}.c"), new_address()], cwd=tmp_path, check=True, timeout=60)
+
+
+def test_a_secret_means_tls_unless_that_is_turned_off(build):
+    subprocess.run([build(HERE / "secrets.c")], check=True, timeout=60)
 
 
 @pytest.mark.parametrize("how", [{}, {"static": True}, {"compiler": "c++ -std=c++11 -x c++"}], ids=str)
