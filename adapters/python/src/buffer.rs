@@ -1,7 +1,7 @@
 //! The buffer protocol, both ways.
 #![allow(unsafe_code)]
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_int};
 use std::mem::MaybeUninit;
 use std::ptr::{NonNull, slice_from_raw_parts};
 use std::sync::{Arc, OnceLock};
@@ -10,10 +10,12 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use tidegate::{Bytes, Claim, DetachedClaim};
+use tidegate_fork::copied_on_fork;
 
+use crate::pointers;
 use crate::wait::LARGE_BYTES;
 
-/// The bytes of any object with the buffer protocol, in C order.
+/// The bytes of any object with the buffer protocol, in C order. One that holds pointers is refused.
 pub(crate) struct Payload {
     bytes: *const [u8],
     _owner: Owner,
@@ -26,6 +28,25 @@ enum Owner {
 
 /// Keeps its exporter from moving or freeing the bytes. It is boxed because it may point into itself.
 struct Export(Box<ffi::Py_buffer>);
+
+impl Export {
+    fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
+        let mut view = Box::new(MaybeUninit::uninit());
+        // SAFETY: the GIL is held, and the call fills `view` unless it fails.
+        unsafe {
+            if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), flags) != 0 {
+                return Err(PyErr::fetch(object.py()));
+            }
+            Ok(Self(view.assume_init()))
+        }
+    }
+
+    fn format(&self) -> &[u8] {
+        // SAFETY: the format is null, which means bytes, or a C string that lasts as long as the export.
+        NonNull::new(self.0.format)
+            .map_or(b"B", |format| unsafe { CStr::from_ptr(format.as_ptr()) }.to_bytes())
+    }
+}
 
 impl Drop for Export {
     fn drop(&mut self) {
@@ -51,15 +72,17 @@ impl Payload {
     }
 
     fn exported_by(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut view = Box::new(MaybeUninit::uninit());
-        // SAFETY: the GIL is held, and the call fills `view` unless it fails. The format is not asked
-        // for, because NumPy has none for its dates.
-        let export = unsafe {
-            if ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_INDIRECT) != 0 {
-                return Err(PyErr::fetch(object.py()));
+        let (export, holds_pointers) = match Export::new(object, ffi::PyBUF_FULL_RO) {
+            Ok(export) => {
+                let holds_pointers = pointers::in_format(export.format());
+                (export, holds_pointers)
             }
-            Export(view.assume_init())
+            // NumPy exports some types only to a caller that does not ask for the format.
+            Err(_) => (Export::new(object, ffi::PyBUF_INDIRECT)?, pointers::in_dtype(object)?),
         };
+        if holds_pointers {
+            return Err(pointers::refusal(object));
+        }
         // SAFETY: the buffer is filled.
         if export.0.len == 0 || unsafe { ffi::PyBuffer_IsContiguous(&*export.0, b'C' as _) } == 0 {
             return Self::new(&PyMemoryView::from(object)?.call_method0("tobytes")?);
@@ -111,7 +134,7 @@ enum Backing {
     },
     /// The claim is with [`fill_claim`], which detaches it into the cell if this object outlives the fill.
     Claimed {
-        _cell: Arc<OnceLock<DetachedClaim>>,
+        _cell: Arc<OnceLock<Bytes>>,
     },
 }
 
@@ -164,6 +187,15 @@ pub(crate) fn fill_claim<'py>(
     if Arc::strong_count(&cell) == 1 {
         return filled.map(|()| claim.commit()).map(|()| None);
     }
-    let detached = cell.get_or_init(|| claim.detach().expect("it was checked above"));
+    let detached = Detached(claim.detach().expect("it was checked above"));
+    let detached = cell.get_or_init(|| copied_on_fork(Bytes::from_owner(detached)));
     filled.and_then(|()| copy_to_bytes(fill.py(), detached)).map(Some)
+}
+
+struct Detached(DetachedClaim);
+
+impl AsRef<[u8]> for Detached {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
 }

@@ -2,27 +2,26 @@
 
 use std::collections::HashMap;
 use std::os::fd::RawFd;
-use std::sync::OnceLock;
 use std::task::Poll;
 
-use arrow_array::{RecordBatch, RecordBatchIterator};
+use arrow_array::RecordBatch;
 use arrow_buffer::Buffer;
-use arrow_schema::{ArrowError, Schema, SchemaRef};
-use pyo3::exceptions::PyKeyboardInterrupt;
+use arrow_schema::{Schema, SchemaRef};
 use pyo3::prelude::*;
-use pyo3::types::PyCapsule;
 use tidegate::{Address, Event, GateHandle, Item, Wait};
 use tidegate_arrow::Decoder;
+use tidegate_fork::copied_on_fork;
 
 use crate::arrow::ArrowBatch;
 use crate::buffer::{copy_to_bytes, view_of};
 use crate::error::{OrRaise, exception, invalid};
+use crate::event;
 use crate::node::{Node, to_json};
 use crate::reading::{Caller, Object, check_limit, poll_slot, ready, take_first, take_run};
 use crate::settings::{Seconds, Settings, apply};
 use crate::slot::Slot;
+use crate::stream::{ArrowStream, Scans};
 use crate::wait::copying;
-use crate::{capsule, event};
 
 /// A gate with the state of its Arrow streams.
 pub(crate) struct Reader {
@@ -50,7 +49,7 @@ impl Reader {
     fn view<'py>(&mut self, py: Python<'py>, mut caller: Caller) -> Read<Object<'py>> {
         caller.read(py, &mut self.gate, |item| match item {
             Item::Records(records) => {
-                take_first(records, |records, record| view_of(py, records.keep(record)))
+                take_first(records, |records, record| view_of(py, copied_on_fork(records.keep(record))))
             }
             _ => Ok(None),
         })
@@ -71,14 +70,20 @@ impl Reader {
         })
     }
 
+    /// The schema of the next batch, which stays here to be read. It is empty at the end.
+    pub(crate) fn peek_schema(&mut self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<SchemaRef> {
+        self.peeked = ready(self.batch(py, Caller::thread(timeout))?);
+        Ok(self.peeked.as_ref().map_or_else(|| Schema::empty().into(), RecordBatch::schema))
+    }
+
     fn batch(&mut self, py: Python<'_>, mut caller: Caller) -> Read<RecordBatch> {
         if let Some(batch) = self.peeked.take() {
             return Ok(Poll::Ready(Some(batch)));
         }
         let read = caller.read(py, &mut self.gate, |item| match item {
-            Item::Records(records) => {
-                take_first(records, |records, record| Ok((records.channel(), records.keep(record))))
-            }
+            Item::Records(records) => take_first(records, |records, record| {
+                Ok((records.channel(), copied_on_fork(records.keep(record))))
+            }),
             Item::Event { channel, event: Event::End } => {
                 self.decoders.remove(&channel);
                 Ok(None)
@@ -103,6 +108,7 @@ impl Reader {
 pub(crate) struct Gate {
     pub(crate) slot: Slot<Reader>,
     handle: GateHandle,
+    pub(crate) scans: Scans,
     pub(crate) node: Py<Node>,
 }
 
@@ -133,7 +139,12 @@ impl Gate {
             builder = builder.backoff(initial.0, max.0);
         }
         let gate = builder.open().or_raise(py)?;
-        Ok(Self { handle: gate.handle(), slot: Slot::new("gate", Reader::new(gate)), node })
+        Ok(Self {
+            handle: gate.handle(),
+            slot: Slot::new("gate", Reader::new(gate)),
+            scans: Scans::default(),
+            node,
+        })
     }
 
     /// The next record, or None once every channel has ended. Events are skipped.
@@ -172,14 +183,20 @@ impl Gate {
 
     /// Like `read`, but the record is an Arrow batch, whose arrays point into it.
     #[pyo3(signature = (timeout=None))]
-    fn read_arrow(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<Option<ArrowBatch>> {
+    pub(crate) fn read_arrow(
+        &self,
+        py: Python<'_>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<Option<ArrowBatch>> {
         Ok(ready(self.slot.lock(py)?.batch(py, Caller::thread(timeout))?).map(ArrowBatch))
     }
 
     /// The gate's batches as one stream, for pyarrow, Polars or DuckDB. `timeout` is for each batch.
+    ///
+    /// It can be scanned once. A second scan raises, because the first has taken the batches.
     #[pyo3(signature = (timeout=None))]
     fn arrow(this: Py<Self>, timeout: Option<Seconds>) -> ArrowStream {
-        ArrowStream { gate: this, timeout, schema: OnceLock::new() }
+        ArrowStream::new(this, timeout)
     }
 
     fn __iter__(this: Py<Self>) -> Py<Self> {
@@ -256,68 +273,5 @@ impl Gate {
 
     fn _wakeup_fd(&self, py: Python<'_>) -> PyResult<RawFd> {
         self.slot.wakeup_fd(py)
-    }
-}
-
-/// A gate's batches, for anything that takes `__arrow_c_stream__`. They must all have the same columns.
-#[pyclass(frozen, module = "tidegate")]
-pub(crate) struct ArrowStream {
-    gate: Py<Gate>,
-    timeout: Option<Seconds>,
-    schema: OnceLock<SchemaRef>,
-}
-
-impl ArrowStream {
-    /// Waits for the first batch, and leaves it with the gate: DuckDB exports one stream for the schema,
-    /// and another for the data.
-    fn schema(&self, py: Python<'_>) -> PyResult<SchemaRef> {
-        if let Some(schema) = self.schema.get() {
-            return Ok(schema.clone());
-        }
-        let mut reader = self.gate.get().slot.lock(py)?;
-        reader.peeked = ready(reader.batch(py, Caller::thread(self.timeout))?);
-        let schema = reader.peeked.as_ref().map_or_else(|| Schema::empty().into(), RecordBatch::schema);
-        Ok(self.schema.get_or_init(|| schema).clone())
-    }
-
-    /// The stream's consumer calls it on any thread, with or without the GIL.
-    fn next_batch(&self, schema: &SchemaRef) -> Result<Option<RecordBatch>, String> {
-        let read = Python::try_attach(|py| {
-            let read = py.check_signals().and_then(|()| self.gate.get().read_arrow(py, self.timeout));
-            read.map_err(|error| {
-                // Only a message can cross the C interface, so the interrupt is raised again beyond it.
-                if error.is_instance_of::<PyKeyboardInterrupt>(py) {
-                    _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
-                    return "KeyboardInterrupt".into();
-                }
-                error.to_string()
-            })
-        });
-        match read.ok_or("the interpreter is exiting")?? {
-            Some(ArrowBatch(batch)) if batch.schema_ref().fields() != schema.fields() => {
-                Err(format!("the columns changed from [{schema}] to [{}]", batch.schema_ref()))
-            }
-            batch => Ok(batch.map(|batch| batch.0)),
-        }
-    }
-}
-
-#[pymethods]
-impl ArrowStream {
-    /// Waits for the first batch, which has the schema. A requested one is ignored.
-    #[pyo3(signature = (requested_schema=None))]
-    fn __arrow_c_stream__<'py>(
-        this: Bound<'py, Self>,
-        requested_schema: Option<Object<'py>>,
-    ) -> PyResult<Bound<'py, PyCapsule>> {
-        drop(requested_schema);
-        let (py, schema) = (this.py(), this.get().schema(this.py())?);
-        let (stream, expected) = (this.unbind(), schema.clone());
-        let batches = std::iter::from_fn(move || {
-            // The message becomes a C string.
-            let failed = |message: String| ArrowError::ExternalError(message.replace('\0', "\\0").into());
-            stream.get().next_batch(&expected).map_err(failed).transpose()
-        });
-        capsule::export_stream(py, RecordBatchIterator::new(batches, schema))
     }
 }

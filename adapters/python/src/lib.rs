@@ -15,10 +15,12 @@ mod input;
 mod node;
 mod partition;
 mod pending;
+mod pointers;
 mod reading;
 mod settings;
 mod slot;
 mod stored;
+mod stream;
 mod wait;
 mod writer;
 
@@ -31,7 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<arrow::ArrowBatch>()?;
     module.add_class::<arrow::ArrowSource>()?;
     module.add_class::<finish::Finish>()?;
-    module.add_class::<gate::ArrowStream>()?;
+    module.add_class::<stream::ArrowStream>()?;
     module.add_class::<gate::Gate>()?;
     module.add_class::<input::Input>()?;
     module.add_class::<node::Certificates>()?;

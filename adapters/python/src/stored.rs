@@ -46,6 +46,11 @@ impl StoredPartition {
         self.stored.subpartitions()
     }
 
+    /// Blocks until all that the writer had flushed is durable.
+    fn sync(&self, py: Python<'_>) -> PyResult<()> {
+        py.detach(|| self.stored.sync()).or_raise(py)
+    }
+
     /// Frees the files that end before the barrier of checkpoint `id`. Call it once that is complete.
     fn free_before_checkpoint(&self, py: Python<'_>, id: u64) -> PyResult<()> {
         py.detach(|| self.stored.free_before_checkpoint(id)).or_raise(py)

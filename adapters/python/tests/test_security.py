@@ -24,11 +24,19 @@ def exchange(serving, dialing):
 
 
 def test_a_secret_encrypts_and_keeps_others_out():
-    settings = {"secret": "a secret of some length", "encrypt": True}
+    settings = {"secret": "a secret of some length"}
     assert exchange(settings, settings) == [b"private"]
     for other in ({**settings, "secret": "another secret, as long"}, {**settings, "encrypt": False}):
         with pytest.raises(tidegate.DeniedError):
             exchange(settings, other)
+
+
+@pytest.mark.parametrize(
+    ("settings", "encrypted"), [({}, True), ({"encrypt": True}, True), ({"encrypt": False}, False)]
+)
+def test_a_secret_means_tls_unless_that_is_turned_off(settings, encrypted):
+    with tidegate.Node(secret="a secret of some length", **settings) as node:
+        assert node.metrics()["encrypted"] is encrypted
 
 
 def test_certificates_admit_their_own_authority_and_can_be_rotated(tmp_path):

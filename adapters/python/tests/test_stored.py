@@ -36,6 +36,14 @@ def test_only_replace_writes_over_it(node, folder):
         node.stored("log")
 
 
+def test_sync_puts_flushed_records_in_the_files_while_the_writer_stays_open(node, tmp_path):
+    out = node.partition("log", store=tmp_path)
+    out.write(0, b"on the disk")
+    out.flush()
+    node.stored("log").sync()
+    assert any(b"on the disk" in file.read_bytes() for file in tmp_path.glob("*.segment"))
+
+
 def test_the_quota_is_an_error(node, tmp_path):
     with (
         pytest.raises(tidegate.LimitError),

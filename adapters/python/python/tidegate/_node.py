@@ -43,11 +43,11 @@ class Node(_native.Node):
 
     listen: Where to serve partitions: "HOST:PORT", "tcp://HOST:PORT", "shm://NAME" or "shm:///PATH".
     name: Its name in the metrics, and so in `tidegate top`.
-    secret: What every peer must prove it knows. By itself it does not encrypt.
-    encrypt: TLS on TCP, with the secret as the only credential.
+    secret: What every peer must prove it knows. It also turns on TLS on TCP.
+    encrypt: With False, a secret only authenticates, and records cross TCP in the clear.
     certificates: Mutual TLS on TCP.
-    insecure: Allows listening beyond loopback with neither a secret nor certificates.
-    allow_users: The ids of other users whose processes may share memory with this one.
+    insecure: With neither a secret nor certificates, admits other hosts, and other users on loopback.
+    allow_users: The ids of other users whose processes may use its shared memory and its loopback ports.
     memory_budget_bytes: The ceiling on the node's buffers, 256 MiB by default.
 
     The other keywords tune it, as the methods of the same names on the Rust `NodeBuilder` do.
@@ -59,7 +59,7 @@ class Node(_native.Node):
         listen: str | Sequence[str] = (),
         name: str | None = None,
         secret: str | bytes | None = None,
-        encrypt: bool = False,
+        encrypt: bool | None = None,
         certificates: Certificates | None = None,
         insecure: bool = False,
         serve_dialed_peers: bool = False,
@@ -120,7 +120,10 @@ class Node(_native.Node):
         return Partition(self, name, settings)
 
     def serve(self, folder: str | PathLike[str]) -> list[StoredPartition]:
-        """Serves every partition that is stored in `folder`. Their writers must have ended or died."""
+        """Serves the partitions that are stored in `folder`, and fails if none can be served.
+
+        One that is still being written or has no header is left out, and its consumers are told why.
+        """
         return [self.stored(name) for name in self._serve(folder)]
 
     def stored(self, name: str) -> StoredPartition:
