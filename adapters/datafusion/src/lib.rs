@@ -9,6 +9,7 @@
 //! | File | Side | Job |
 //! | --- | --- | --- |
 //! | `resolver.rs` | consumer | Asks for the outputs, and routes the worker's notices to them. |
+//! | `grpc.rs` | consumer | Keeps a gRPC channel to each worker. |
 //! | `protocol.rs`, `failure.rs` | both | The gRPC call, its messages, and errors as data. |
 //! | `service.rs` | producer | Executes the task, and stops what nobody reads. |
 //! | `output.rs` | producer | Writes one output to a partition of its own. |
@@ -21,6 +22,7 @@
 mod address;
 mod backlog;
 mod failure;
+mod grpc;
 mod input;
 mod output;
 mod pools;

@@ -8,7 +8,7 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::execution::TaskContext;
 use datafusion::physical_plan::metrics::ExecutionPlanMetricsSet;
-use datafusion_distributed::grpc::{BoxCloneSyncChannel, DefaultChannelResolver, create_worker_client};
+use datafusion_distributed::grpc::{BoxCloneSyncChannel, create_worker_client};
 use datafusion_distributed::{
     ChannelResolver, CoordinatorToWorkerMsg, ExecuteTaskRequest, GetWorkerInfoRequest, GetWorkerInfoResponse,
     SetPlanRequest, WorkerChannel, WorkerToCoordinatorMsg,
@@ -20,11 +20,13 @@ use tidegate::Node;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::metadata::MetadataMap;
+use tonic::transport::Endpoint;
 use tonic::{Code, Request, Status, Streaming};
 use tonic_prost::ProstCodec;
 use url::Url;
 
 use crate::failure::external;
+use crate::grpc::GrpcChannels;
 use crate::input::{Input, Source};
 use crate::protocol::{CALL_PATH, Command, Execute, Notice, Order, State};
 
@@ -35,14 +37,35 @@ use crate::protocol::{CALL_PATH, Command, Execute, Notice, Order, State};
 #[derive(Clone)]
 pub struct TidegateResolver {
     node: Node,
-    grpc: DefaultChannelResolver,
+    grpc: GrpcChannels,
     tcp_only: bool,
 }
 
 impl TidegateResolver {
     /// Reads through `node`, which need not listen.
     pub fn new(node: &Node) -> Self {
-        Self { node: node.clone(), grpc: DefaultChannelResolver::default(), tcp_only: false }
+        Self {
+            node: node.clone(),
+            grpc: GrpcChannels::new(|endpoint| Ok(endpoint.connect_lazy())),
+            tcp_only: false,
+        }
+    }
+
+    /// Has `open` make the gRPC channel to each worker, from an endpoint that has the worker's URL.
+    ///
+    /// A worker's gRPC port runs any plan and returns its rows, and the node's credentials do not cover it. So it
+    /// must ask for a client certificate, which this call supplies:
+    /// `.grpc_channels(move |endpoint| Ok(endpoint.tls_config(tls.clone())?.connect_lazy()))`.
+    #[must_use]
+    pub fn grpc_channels(
+        mut self,
+        open: impl Fn(Endpoint) -> Result<tonic::transport::Channel, tonic::transport::Error>
+        + Send
+        + Sync
+        + 'static,
+    ) -> Self {
+        self.grpc = GrpcChannels::new(open);
+        self
     }
 
     /// Reads over TCP even from a worker on this host.
@@ -56,7 +79,7 @@ impl TidegateResolver {
 #[async_trait]
 impl ChannelResolver for TidegateResolver {
     async fn get_worker_client_for_url(&self, url: &Url) -> Result<Box<dyn WorkerChannel>> {
-        let grpc = self.grpc.get_channel(url).await?;
+        let grpc = self.grpc.get(url)?;
         Ok(Box::new(Channel {
             control: create_worker_client(grpc.clone()),
             grpc,
@@ -91,7 +114,8 @@ impl WorkerChannel for Channel {
         tokio::spawn(route_notices(call, Vec::new()));
         let query_over = stream::once(async move { drop(lease) }).filter_map(async |()| None);
         let messages = messages.chain(query_over).boxed();
-        self.control.coordinator_channel(headers, plan, messages, metrics, context).await
+        let called = self.control.coordinator_channel(headers, plan, messages, metrics, context).await;
+        called.map_err(|error| error.context(format!("sending a plan to the worker at {}", self.source.url)))
     }
 
     async fn execute_task(

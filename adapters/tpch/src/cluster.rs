@@ -12,6 +12,7 @@ use url::Url;
 
 use crate::data::{Data, session_config};
 pub use crate::layout::{PARTITIONS, WORKERS};
+use crate::secret::Secret;
 use crate::transport::{Endpoint, Transport};
 
 /// Running workers. Dropping it kills them.
@@ -19,6 +20,7 @@ pub struct Cluster {
     workers: Vec<Process>,
     urls: Vec<Url>,
     endpoint: Endpoint,
+    secret: Secret,
 }
 
 struct Process(Child);
@@ -42,9 +44,10 @@ impl Cluster {
     /// Starts `program`, the `tidegate-tpch` command, as each worker. With `resident`, each holds
     /// its share of that data's `lineitem` in memory.
     pub fn start(program: &Path, transport: Transport, resident: Option<&Data>) -> Result<Self> {
+        let secret = Secret::new();
         let spawn = |worker| {
             let mut command = Command::new(program);
-            command.args(["worker", "--transport", &transport.to_string()]);
+            command.args(["worker", "--transport", &transport.to_string()]).envs([secret.variable()]);
             command.args(resident.iter().flat_map(|data| data.lineitem_files(worker)));
             let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
             child.map(Process).context("cannot start a worker")
@@ -55,7 +58,12 @@ impl Cluster {
             BufReader::new(child.stdout.as_mut().expect("it is piped")).read_line(&mut line)?;
             Url::parse(line.trim()).context("a worker ended before it served")
         });
-        Ok(Self { urls: urls.collect::<Result<_>>()?, workers, endpoint: Endpoint::start(transport)? })
+        Ok(Self {
+            urls: urls.collect::<Result<_>>()?,
+            workers,
+            endpoint: Endpoint::start(transport)?,
+            secret,
+        })
     }
 
     /// A session that spreads its queries on `data` over the workers.
@@ -74,7 +82,8 @@ impl Cluster {
         let session = SessionStateBuilder::new()
             .with_config(session_config())
             .with_default_features()
-            .with_distributed_worker_resolver(Urls(self.urls.clone()));
+            .with_distributed_worker_resolver(Urls(self.urls.clone()))
+            .with_distributed_passthrough_headers(self.secret.headers()?)?;
         Ok(self.endpoint.configure(session)?)
     }
 

@@ -5,6 +5,7 @@ pub mod cluster;
 pub mod data;
 mod layout;
 pub mod queries;
+mod secret;
 pub mod shuffle;
 pub mod transport;
 pub mod usage;

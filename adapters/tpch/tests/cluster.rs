@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use datafusion::arrow::util::pretty::pretty_format_batches;
+use datafusion_distributed::DistributedExt;
 use futures::{StreamExt, TryStreamExt};
 use tidegate_tpch::cluster::Cluster;
 use tidegate_tpch::data::Data;
@@ -83,6 +84,16 @@ async fn killing_a_worker_mid_query_gives_an_error() {
         let error = rest.unwrap().unwrap_err().to_string();
         assert!(error.contains("reading from the worker at"), "{error}");
     }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_worker_refuses_a_session_without_the_clusters_secret() {
+    let cluster = Cluster::start(Path::new(PROGRAM), Transport::Flight, None).unwrap();
+    let mut context = cluster.context(&DATA).await.unwrap();
+    context.set_distributed_passthrough_headers(Default::default()).unwrap();
+    let query = context.sql("select l_partkey, count(*) from lineitem group by 1").await.unwrap();
+    let error = timeout(DEADLINE, query.collect()).await.unwrap().unwrap_err().to_string();
+    assert!(error.contains("lacks the cluster's secret"), "{error}");
 }
 
 #[tokio::test]

@@ -24,8 +24,8 @@ use datafusion_distributed::{
 use futures::stream::BoxStream;
 use tidegate::{Address, Node, NodeBuilder};
 use tidegate_datafusion::{TidegateResolver, TidegateService};
-use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic::transport::{ClientTlsConfig, Server, ServerTlsConfig};
 use url::Url;
 
 pub const BATCH_ROWS: i64 = 8192;
@@ -61,7 +61,15 @@ pub async fn on_each_transport(test: impl AsyncFn(Setup)) {
     }
 }
 
+/// TLS on the worker's gRPC port, and on the coordinator's channel to it.
+#[derive(Default)]
+pub struct GrpcTls {
+    pub server: Option<ServerTlsConfig>,
+    pub client: Option<ClientTlsConfig>,
+}
+
 pub struct Rig {
+    pub url: Url,
     /// The worker's DataFusion memory pool.
     pub memory: Arc<dyn MemoryPool>,
     /// The worker's and the coordinator's.
@@ -74,10 +82,15 @@ pub struct Rig {
 
 impl Rig {
     pub fn start(setup: Setup, outputs: Vec<Batches>) -> Self {
-        Self::with_nodes(setup, [Node::builder(), Node::builder()], outputs)
+        Self::with_nodes(setup, [Node::builder(), Node::builder()], GrpcTls::default(), outputs)
     }
 
-    pub fn with_nodes(setup: Setup, [worker, coordinator]: [NodeBuilder; 2], outputs: Vec<Batches>) -> Self {
+    pub fn with_nodes(
+        setup: Setup,
+        [worker, coordinator]: [NodeBuilder; 2],
+        tls: GrpcTls,
+        outputs: Vec<Batches>,
+    ) -> Self {
         let nodes = [worker.listen("127.0.0.1:0"), coordinator];
         let nodes = nodes.map(|node| node.memory_budget_bytes(setup.budget_bytes).start().unwrap());
         let memory: Arc<dyn MemoryPool> = Arc::new(GreedyMemoryPool::new(setup.memory_bytes));
@@ -91,7 +104,8 @@ impl Rig {
         let worker = worker.with_runtime_env(runtime.build_arc().unwrap());
 
         let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
-        let url = format!("http://{}", incoming.local_addr().unwrap());
+        let scheme = if tls.client.is_some() { "https" } else { "http" };
+        let url: Url = format!("{scheme}://{}", incoming.local_addr().unwrap()).parse().unwrap();
         // The worker announces a wildcard, as one that listens on every interface does.
         let mut wildcard: Address =
             nodes[0].addresses()[0].to_string().replace("127.0.0.1", "0.0.0.0").parse().unwrap();
@@ -99,16 +113,22 @@ impl Rig {
             wildcard = wildcard.tcp_only();
         }
         let service = TidegateService::new(&nodes[0], &worker).unwrap().advertise(&wildcard);
-        let server = Server::builder()
+        let server = (tls.server.into_iter())
+            .fold(Server::builder(), |server, tls| server.tls_config(tls).unwrap())
             .add_service(worker.into_worker_server())
             .add_optional_service(setup.serves_tidegate.then_some(service))
             .serve_with_incoming(incoming.with_nodelay(Some(true)));
-        let resolver = TidegateResolver::new(&nodes[1]).tcp_only(setup.tcp_only);
+        let mut resolver = TidegateResolver::new(&nodes[1]).tcp_only(setup.tcp_only);
+        if let Some(tls) = tls.client {
+            resolver =
+                resolver.grpc_channels(move |endpoint| Ok(endpoint.tls_config(tls.clone())?.connect_lazy()));
+        }
         let session = SessionStateBuilder::new()
-            .with_distributed_worker_resolver(OneWorker(url.parse().unwrap()))
+            .with_distributed_worker_resolver(OneWorker(url.clone()))
             .with_distributed_channel_resolver(resolver)
             .with_distributed_planner();
         Self {
+            url,
             memory,
             nodes,
             outputs: Arc::new(NetworkCoalesceExec::try_new(leaf, 1, 1).unwrap()),
