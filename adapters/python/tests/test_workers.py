@@ -44,3 +44,22 @@ writing.result()
 overwritten.set()
 worker.join()""")
     assert child.communicate() == ("[1]\n[1]\n", "")
+
+
+def test_a_worker_that_exits_after_the_end_without_closing_its_node_has_received_everything(spawn):
+    child = spawn(f"""{PRELUDE}
+def consume(address, name):
+    global node, gate  # A worker leaves by `os._exit`, so these are never dropped.
+    node = tidegate.Node()
+    gate = node.gate([(address, name, 0)])
+    assert len(list(gate)) == 100
+
+with tidegate.Node(listen="tcp://127.0.0.1:0") as producer:
+    for name in map(str, range(30)):
+        worker = fork.Process(target=consume, args=(producer.addresses[0], name), daemon=True)
+        worker.start()
+        with producer.partition(name) as out:
+            out.write_many(0, [bytes(100)] * 100)
+        worker.join()
+        assert worker.exitcode == 0""")
+    assert (child.communicate()[1], child.returncode) == ("", 0)
