@@ -38,8 +38,17 @@ impl Reader {
         Self { gate, decoders: HashMap::new(), peeked: None }
     }
 
+    /// Fails while a batch waits here, which anything that goes straight to the gate would pass over.
+    #[inline]
+    pub(crate) fn check_nothing_peeked(&self, py: Python<'_>) -> PyResult<()> {
+        const PEEKED: &str =
+            "a batch was read for a stream's schema; scan the stream or call read_arrow first";
+        if self.peeked.is_some() { Err(invalid(py, PEEKED)) } else { Ok(()) }
+    }
+
     #[inline]
     fn bytes<'py>(&mut self, py: Python<'py>, mut caller: Caller) -> Read<Object<'py>> {
+        self.check_nothing_peeked(py)?;
         caller.read(py, &mut self.gate, |item| match item {
             Item::Records(records) => take_first(records, |_, record| copy_to_bytes(py, record)),
             _ => Ok(None),
@@ -47,6 +56,7 @@ impl Reader {
     }
 
     fn view<'py>(&mut self, py: Python<'py>, mut caller: Caller) -> Read<Object<'py>> {
+        self.check_nothing_peeked(py)?;
         caller.read(py, &mut self.gate, |item| match item {
             Item::Records(records) => {
                 take_first(records, |records, record| view_of(py, copied_on_fork(records.keep(record))))
@@ -63,6 +73,7 @@ impl Reader {
         events: bool,
     ) -> Read<Object<'py>> {
         check_limit(py, max_records)?;
+        self.check_nothing_peeked(py)?;
         caller.read(py, &mut self.gate, |item| match item {
             Item::Records(records) => take_run(py, records, max_records),
             Item::Event { channel, event } if events => event::to_python(py, &event, Some(channel)),
@@ -214,12 +225,7 @@ impl Gate {
     /// A channel that starts at this position gives exactly what has not been read yet.
     fn position(&self, py: Python<'_>, channel: usize) -> PyResult<Option<String>> {
         let reader = self.slot.lock(py)?;
-        if reader.peeked.is_some() {
-            return Err(invalid(
-                py,
-                "a batch was read for the stream's schema, and the position lies beyond it",
-            ));
-        }
+        reader.check_nothing_peeked(py)?;
         Ok(reader.gate.position(channel).map(|position| position.to_string()))
     }
 

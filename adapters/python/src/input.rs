@@ -73,6 +73,7 @@ impl Input {
     #[new]
     fn new(py: Python<'_>, gate: &Gate, settings: Settings<'_>) -> PyResult<Self> {
         let configure = configure(py, &settings)?;
+        gate.slot.lock(py)?.check_nothing_peeked(py)?;
         let taken = gate.slot.take(py, "belongs to an Input")?.gate;
         match configure(tidegate::Input::builder(taken)).try_open() {
             Ok(input) => Ok(Self {

@@ -181,3 +181,15 @@ def test_a_new_stream_takes_over_the_batches_that_are_left(link):
     assert pa.table(gate.arrow())["n"].to_pylist() == [1, 2]
     with pytest.raises(Exception, match="scanned only once"):
         earlier.read_next_batch()
+
+
+@pytest.mark.parametrize("use", [tidegate.Gate.read, tidegate.Gate.read_view, tidegate.Gate.read_many, tidegate.Input])
+def test_no_other_read_passes_over_the_batch_that_gave_a_streams_schema(node, use):
+    out, gate = node.partition("p"), node.gate([(None, "p", 0)])
+    for number in range(2):
+        out.write_arrow(0, pa.table({"n": [number]}))
+    out.finish()
+    reader = pa.RecordBatchReader.from_stream(gate.arrow())
+    with pytest.raises(tidegate.InvalidArgumentError, match="read_arrow"):
+        use(gate)
+    assert reader.read_all()["n"].to_pylist() == [0, 1]
