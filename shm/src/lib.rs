@@ -14,6 +14,7 @@ mod buffer;
 mod cpu;
 mod fork;
 mod header;
+mod lender;
 mod reader;
 mod ring;
 mod signal;
@@ -21,9 +22,9 @@ mod sync;
 mod word;
 mod writer;
 
-pub use buffer::budget::PoolBudget;
 pub use buffer::config::{PoolConfig, UNIT_BYTES};
 pub use buffer::copier::Copier;
+pub use buffer::loan::{PoolLoan, PoolTerms};
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
 pub use buffer::region::{check_file_bytes, max_file_bytes};
 pub use buffer::slab::{Slab, SlabPool, View};
@@ -32,18 +33,18 @@ pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
 pub use fork::{CloseOnFork, Origin, ProcessBound};
 pub use header::FORMAT_VERSION;
+pub use lender::{Lender, Loan};
 pub use reader::{Chunk, Pin, Reader};
 pub use ring::memory::Memory;
 pub use ring::{DATA, Gauge};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
+pub use writer::backlog::{RingState, SLOT_BYTES};
 pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;
-pub use writer::events::RawEvent;
-pub use writer::held_slots::{RingState, SLOT_BYTES};
 pub use writer::shared::{ReadLease, SharedWriter, Totals};
 pub use writer::timer::FlushMode;
-pub use writer::{Stall, Target, Writer};
+pub use writer::{RawEvent, Stall, Target, Writer};
 
 /// A peer put a value into shared memory that cannot be right.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

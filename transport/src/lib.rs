@@ -32,7 +32,6 @@ pub use channel::{
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::{CallerDriver, Stranger, loopback_stranger};
-pub use node::budget::{Budget, Charge};
 pub use node::config::{Compression, Config, Driver};
 pub use node::gate::Request;
 pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};

@@ -107,7 +107,7 @@ impl NodeRuntime {
             .as_ref()
             .map(|_| Pump::reserve(state, name, request.subpartitions, options.compression, true))
             .transpose()?;
-        let writer = request.open(&state.budget, &state.pools, name, state.config.huge_pages, mode)?;
+        let writer = request.open(state, name, state.config.huge_pages, mode)?;
         drop(held);
         let (partition, store) = match store {
             None => (state.publish(name, writer.shared(), options)?, None),

@@ -24,7 +24,9 @@ fn both_ends_count_the_same_records_and_their_waits() {
         assert!(full.buffers > 1 && full.backpressured >= Duration::from_millis(5));
         assert!(pair.via.transport() == Transport::Tcp || full.queued_bytes == full.bytes);
         assert!((1..=snapshot.partitions[0].pool_bytes).contains(&snapshot.partitions[0].pool_used_bytes));
-        assert!((snapshot.partitions[0].pool_bytes..=snapshot.budget_bytes).contains(&snapshot.used_bytes));
+        assert!(
+            (snapshot.partitions[0].pool_used_bytes..=snapshot.budget_bytes).contains(&snapshot.used_bytes)
+        );
 
         let finish = partition.finish();
         drain(&mut gate);

@@ -1,10 +1,10 @@
 //! Events that travel from a consumer back to its producers.
 
-use std::sync::mpsc;
+use std::sync::{Arc, Mutex, mpsc};
 
-use tidegate::ErrorKind;
+use tidegate::{Address, ErrorKind, Event};
 
-use crate::common::{Got, drain, on_every_transport};
+use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
 
 #[test]
 fn they_are_bounded_held_for_an_unknown_channel_and_need_no_credit() {
@@ -40,4 +40,37 @@ fn they_are_bounded_held_for_an_unknown_channel_and_need_no_credit() {
         assert!(drain(&mut gate).iter().all(|channel| channel.last() == Some(&Got::END)));
         finish.wait().unwrap();
     });
+}
+
+#[test]
+fn all_that_many_channels_may_send_arrive_behind_a_busy_handler() {
+    const CHANNELS: usize = 160;
+    let _deadline = deadline();
+    for via in [Via::Shm, Via::Uring] {
+        let (pair, busy) = (Pair::new(via), Arc::new(Mutex::new(())));
+        let ((heard, events), lock) = (mpsc::channel(), busy.clone());
+        let handler = move |subpartition, payload: &[u8]| {
+            drop(lock.lock().unwrap());
+            heard.send((subpartition, payload[0])).unwrap();
+        };
+        let partition = pair.producer.partition("p").subpartitions(CHANNELS).on_task_event(handler);
+        let (mut partition, mut gate) = (partition.open().unwrap(), pair.gate("p", CHANNELS));
+        partition.emit(&Event::Idle).unwrap();
+        (0..CHANNELS).for_each(|_| _ = gate.next().unwrap());
+
+        let blocked = busy.lock().unwrap();
+        (0..64).for_each(|number| gate.handle().broadcast_task_event([number; 16 << 10]).unwrap());
+        // The node answers in order, so it has taken up every event when this channel has opened.
+        let _own = pair.consumer.partition("own").open().unwrap().finish();
+        drain(&mut pair.consumer.gate().channel(Address::this_node(), "own", 0).open().unwrap());
+        drop(blocked);
+
+        for expected in (0..64).flat_map(|number| (0..CHANNELS).map(move |channel| (channel, number))) {
+            assert!(gate.try_next().map(Result::unwrap).is_pending());
+            assert_eq!(events.recv().unwrap(), expected, "{via:?}");
+        }
+        let finish = partition.finish();
+        drain(&mut gate);
+        finish.wait().unwrap();
+    }
 }

@@ -43,7 +43,7 @@ fn too_small_a_budget_refuses_to_open_and_says_what_is_missing() {
     each(Via::ALL, |via| {
         let pair = Pair::with(via, |node| node.memory_budget_bytes(512 << 10));
         let error = pair.producer.partition("p").subpartitions(64).open().unwrap_err();
-        assert_error(&error, ErrorKind::Budget, &["\"p\"", "needs ", "only 327680 ", "memory_budget_bytes"]);
+        assert_error(&error, ErrorKind::Budget, &["\"p\"", "needs ", "only 491520 ", "memory_budget_bytes"]);
         let gate = (0..65).fold(pair.consumer.gate(), |gate, index| gate.unknown_channel("p", index));
         let words = ["needs 532480 bytes", "only 524288 ", "memory_budget_bytes"];
         assert_error(&gate.open().unwrap_err(), ErrorKind::Budget, &words);

@@ -163,8 +163,6 @@ fn gates_and_writers_dropped_at_random_leave_the_pool_full() {
     each(Via::ALL, |via| {
         let pair = without_timers(via);
         exchange(&pair.producer, &pair.consumer, &pair.address);
-        // What stays charged to a node that has received over TCP: its slabs and its credit.
-        let standing_bytes = if Via::TCP.contains(&via) { 48 << 20 } else { 0 };
         for round in 0..scaled(25, 500) {
             let (mut rng, name) = (Rng::with_seed(round), round.to_string());
             let mut partition =
@@ -195,7 +193,9 @@ fn gates_and_writers_dropped_at_random_leave_the_pool_full() {
                 assert_eq!(pair.producer.metrics().partitions[0].pool_used_bytes, 0, "in round {round}");
             }
         }
-        until(|| pair.producer.metrics().used_bytes + pair.consumer.metrics().used_bytes == standing_bytes);
+        // A node that has received over TCP keeps the slabs that it has used, which are of 1 MiB.
+        let is_slabs = |bytes: u64| bytes <= 32 << 20 && bytes.is_multiple_of(1 << 20);
+        until(|| pair.producer.metrics().used_bytes == 0 && is_slabs(pair.consumer.metrics().used_bytes));
     });
 }
 

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 mod counting;
+mod large;
 mod union;
 mod unread;
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{ReadySet, Signal};
 use tidegate_transport::proto::frame::{Header, Kind};
-use tidegate_transport::proto::{Connection, CreditPool, Inbound, MIN_CREDIT_BYTES, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, MIN_CREDIT_BYTES, RecvBuffer};
 use tidegate_transport::record::tag;
 
 use crate::counting::heap_bytes;
@@ -20,7 +20,8 @@ fn unread(len: usize, limit: u64, kind: impl Fn(u32) -> Kind) -> [isize; 3] {
     let (ready, timeout, now) =
         (Arc::new(ReadySet::new(1).unwrap()), Duration::from_secs(10), Instant::now());
     let signal = || Signal::new(&ready, 0).unwrap();
-    let (inbound, mut gate) = Inbound::new(signal(), signal(), CreditPool::new(0).share(), Arc::default());
+    let (inbound, mut gate) =
+        Inbound::new(signal(), signal(), GateCredit::new(&tidegate_shm::Lender::new(0), None));
     let (mut connection, mut buffer) =
         (Connection::new("peer".into(), timeout, timeout), RecvBuffer::default());
     connection.add_inbound(1, inbound);
@@ -30,7 +31,7 @@ fn unread(len: usize, limit: u64, kind: impl Fn(u32) -> Kind) -> [isize; 3] {
         for part in [&header[..], &vec![sequence as u8; len]] {
             buffer.space(None).0[..part.len()].copy_from_slice(part);
             buffer.filled(part.len());
-            connection.receive(&mut buffer, None, now, |_, _| {}).unwrap();
+            connection.receive(&mut buffer, now, |_, _| Ok(())).unwrap();
         }
     }
     let (credit_bytes, unread_bytes) = (gate.queue().queued_bytes() as isize, heap_bytes() - before_bytes);

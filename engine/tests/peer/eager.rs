@@ -80,7 +80,7 @@ fn a_node_that_always_has_more_to_send_still_reads() {
 }
 
 #[test]
-fn messages_that_pile_up_in_front_of_a_busy_handler_end_their_connection() {
+fn messages_that_pile_up_in_front_of_a_busy_handler_end_their_connection_at_once() {
     let (_deadline, node) = (deadline(), patient(Via::Poll.listening()).start().unwrap());
     let (release, released) = mpsc::channel::<()>();
     let released = Mutex::new(released);
@@ -90,6 +90,9 @@ fn messages_that_pile_up_in_front_of_a_busy_handler_end_their_connection() {
     // The surplus is more than the sockets hold, so the node has read past its limit by the end.
     for _ in 0..(MESSAGE_BACKLOG_BYTES + (64 << 20)) / EVENT_BYTES {
         peer.tell(&Message::TaskEvent { channel: 0, payload: vec![0; EVENT_BYTES] });
+    }
+    while node.metrics().connections > 0 {
+        std::thread::yield_now();
     }
     drop(release);
     assert_protocol_error(&partition.finish().wait().unwrap_err(), "faster than they can be handled");

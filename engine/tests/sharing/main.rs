@@ -1,6 +1,7 @@
 //! How subpartitions share a pool, and partitions a budget. No test here needs a clock: each counts
 //! what a writer may queue.
 
+mod broadcast;
 mod budget;
 #[path = "../common/mod.rs"]
 mod common;

@@ -9,23 +9,24 @@ use super::bitmap::Bitmap;
 pub(super) struct BlockUse {
     pub(super) references: u32,
     pub(super) units: u32,
-    /// The subpartition that the block was taken for. For a broadcast it is the number of subpartitions.
+    /// The subpartition that the block was taken for, or one of the owners that follow those.
     pub(super) owner: u32,
 }
 
 pub(super) struct Arena {
     offset: usize,
     pub(super) unit_bytes: usize,
-    /// Indexed by a block's first unit.
-    pub(super) uses: Box<[BlockUse]>,
+    pub(super) units: usize,
+    /// Indexed by a block's first unit. It grows as units are used, since most never are.
+    pub(super) uses: Vec<BlockUse>,
     taken: Bitmap,
     pub(super) taken_units: usize,
 }
 
 impl Arena {
     pub(super) fn new(offset: usize, unit_bytes: usize, units: usize) -> Self {
-        let uses = vec![BlockUse::default(); units].into();
-        Self { offset, unit_bytes, uses, taken: Bitmap::new(units), taken_units: 0 }
+        let uses = Vec::with_capacity(units);
+        Self { offset, unit_bytes, units, uses, taken: Bitmap::new(units), taken_units: 0 }
     }
 
     pub(super) fn units_for(&self, len: usize) -> usize {
@@ -39,10 +40,11 @@ impl Arena {
 
     /// The first run of at least `least` free units in `among`, cut to `most`.
     pub(super) fn find(&self, among: Range<usize>, least: usize, most: usize) -> Option<Range<usize>> {
-        self.taken.clear_run(among.start..among.end.min(self.uses.len()), least, most)
+        self.taken.clear_run(among.start..among.end.min(self.units), least, most)
     }
 
     pub(super) fn take(&mut self, units: Range<usize>, owner: usize) {
+        self.uses.resize(self.uses.len().max(units.end), BlockUse::default());
         self.uses[units.start] = BlockUse { references: 1, units: units.len() as u32, owner: owner as u32 };
         self.taken_units += units.len();
         self.taken.fill(units, true);

@@ -3,6 +3,8 @@
 /// The smallest floating buffer. It holds 4 KiB of payload with its headers, and as an odd number of
 /// cache lines it keeps the buffers of many subpartitions out of each other's cache sets.
 pub const UNIT_BYTES: usize = 4096 + 5 * 64;
+/// The largest, unless a record needs more or a pool is too large for its rings.
+pub(super) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
 
 /// The dimensions of a writer's memory.
 #[derive(Clone, Copy, Debug)]
@@ -15,7 +17,7 @@ pub struct PoolConfig {
     pub reserved_slots: usize,
     /// The size of a floating buffer, a multiple of 64. Buffers are smaller while the budget is short.
     pub buffer_bytes: usize,
-    /// The most floating buffers.
+    /// The floating buffers that the region has room for.
     pub buffers: usize,
     /// The largest claim that is sure to succeed once readers catch up.
     pub max_claim_bytes: usize,
@@ -58,11 +60,8 @@ impl PoolConfig {
         (unit_bytes, self.buffers * self.buffer_bytes.div_ceil(unit_bytes))
     }
 
-    /// The size of a buffer while the pool may have only `limit_bytes`.
-    pub(crate) fn buffer_bytes_within(&self, limit_bytes: usize) -> usize {
-        if limit_bytes >= self.buffers * self.buffer_bytes {
-            return self.buffer_bytes;
-        }
-        self.buffer_bytes.min(Self::buffer_bytes_for(limit_bytes, self.subpartitions))
+    /// Whether there are so many that what the writer knows of each does not stay in its cache.
+    pub(crate) fn has_many_subpartitions(&self) -> bool {
+        self.subpartitions > 256
     }
 }

@@ -2,9 +2,9 @@
 
 mod arena;
 mod bitmap;
-pub(crate) mod budget;
 pub(crate) mod config;
 pub(crate) mod copier;
+pub(crate) mod loan;
 pub(crate) mod pool;
 pub(crate) mod region;
 mod shares;

@@ -1,4 +1,4 @@
-//! The allocator of a writer's payload region. It hands out offsets, and touches no payload itself.
+//! The layout of a writer's payload region. The pool hands out offsets, and touches no payload itself.
 //!
 //! ```text
 //! | floating | an exclusive buffer per subpartition, and one for broadcasts | spare | overdrafts | events | last event |
@@ -14,7 +14,8 @@
 //!
 //! A reader can *pin* a buffer, to keep records past their release. Only floating buffers can be pinned,
 //! so every subpartition can go on whatever readers pin. A block's *owner* is the subpartition that it
-//! was taken for, and broadcasts count as one more owner.
+//! was taken for, and broadcasts count as one more owner. A block that all subpartitions depend on is
+//! *stranded* once a closed one holds it: the writer no longer waits for that reader, so the pool grows instead.
 //!
 //! A block's pages are committed before it is first handed out. The floating part grows from its
 //! start when it runs short of free buffers, and as far as the budget allows. It never shrinks: the seal
@@ -28,26 +29,20 @@ use nix::errno::Errno;
 
 use super::arena::Arena;
 use super::bitmap::Bitmap;
+use super::config::{LARGEST_BUFFER_BYTES, UNIT_BYTES};
+use super::loan::PoolNeed;
 use super::region::PAGE_BYTES;
-use super::shares::{Shares, Supply};
-use crate::{PoolBudget, PoolConfig};
+use super::shares::Shares;
+use crate::{PoolConfig, PoolLoan};
 
 /// The size of a subpartition's exclusive buffer: an odd number of cache lines, so that
 /// neighbouring ones fall into different cache sets.
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
-/// The event units before this one are for barriers and cancel markers, so other events cannot fragment them.
-const FIRST_ORDINARY_UNIT: usize = EVENT_UNITS / 2;
-/// The search for a barrier of several units starts here. Barriers of one unit fill the units before it.
-const FIRST_LARGE_UNIT: usize = 16;
 const LAST_EVENT_BYTES: usize = 4096;
-const LARGEST_EARNED_BACKLOG_BYTES: usize = 512 << 10;
-
-/// With more subpartitions than this, the floating part grows to [`SLACK_FACTOR`] times what is taken before
-/// it reuses buffers. A writer that goes round them all is a third slower on buffers that were just read.
-pub(crate) const MANY_SUBPARTITIONS: usize = 256;
-const SLACK_FACTOR: usize = 3;
+/// A channel that is to stay busy has this many buffers, so that its writer and its reader work in parallel.
+const BUSY_BUFFERS: usize = 4;
 
 const FLOATING: usize = 0;
 const EXCLUSIVE: usize = 1;
@@ -125,25 +120,31 @@ pub(crate) type Commit = Box<dyn Fn(Range<usize>) -> Result<(), Errno> + Send + 
 pub(crate) struct Pool {
     config: PoolConfig,
     arenas: [Arena; 6],
+    /// For each subpartition, then for broadcasts, then for stranded blocks.
     shares: Shares,
-    budget: Arc<dyn PoolBudget>,
-    /// The floating units that the budget is charged for. They are the first ones of the arena.
+    loan: Arc<PoolLoan>,
+    need: PoolNeed,
+    /// The floating units that have been used. They are the first ones of the arena.
     grown_units: usize,
     /// The floating units that the budget allowed when it was last asked. At least `grown_units`.
     limit_units: usize,
     /// The size of a floating buffer under that limit.
     buffer_bytes: usize,
-    /// Where the next search for a floating buffer starts, so that the oldest is reused first.
+    /// Whether the budget allowed pins then.
+    allows_pins: bool,
+    /// Where the next search for a floating buffer starts.
     next_unit: usize,
+    /// The stranded blocks that are not floating.
+    stranded_reserves: usize,
     /// A bit for each page of the region.
     committed: Bitmap,
     commit: Commit,
-    /// Why pages could not be committed, until the writer takes it.
+    /// Why pages could not be committed, since [`Pool::expect`].
     pub(crate) commit_error: Option<Errno>,
 }
 
 impl Pool {
-    pub(crate) fn new(config: &PoolConfig, budget: Arc<dyn PoolBudget>, commit: Commit) -> Self {
+    pub(crate) fn new(config: &PoolConfig, loan: Arc<PoolLoan>, commit: Commit) -> Self {
         assert!(config.buffer_bytes.is_multiple_of(64) && config.max_claim_bytes > 0);
         let mut end = 0;
         let arenas = arenas(config).map(|(unit_bytes, units)| {
@@ -153,12 +154,15 @@ impl Pool {
         let mut pool = Self {
             config: *config,
             arenas,
-            shares: Shares::new(config.subpartitions),
-            budget,
+            shares: Shares::new(config.subpartitions + 2),
+            loan,
+            need: PoolNeed::default(),
             grown_units: 0,
             limit_units: 0,
-            buffer_bytes: config.buffer_bytes_within(0),
+            buffer_bytes: 0,
+            allows_pins: true,
             next_unit: 0,
+            stranded_reserves: 0,
             committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
             commit,
             commit_error: None,
@@ -168,33 +172,43 @@ impl Pool {
     }
 
     /// Asks the budget how large the floating part may be now.
-    pub(crate) fn follow_budget(&mut self) {
-        let floating = &self.arenas[FLOATING];
-        let allowed_units = self.budget.limit_bytes(self.shares.consumed_bytes) / floating.unit_bytes;
-        let limit_units = allowed_units.clamp(self.grown_units, floating.uses.len());
-        if std::mem::replace(&mut self.limit_units, limit_units) != limit_units {
-            self.buffer_bytes = self.config.buffer_bytes_within(self.limit_bytes());
+    fn follow_budget(&mut self) {
+        self.need.stranded_bytes = self.shares.held_bytes(self.stranded());
+        let (floating, limit_bytes) = (&self.arenas[FLOATING], self.loan.limit_bytes(self.need));
+        self.limit_units = (limit_bytes / floating.unit_bytes).clamp(self.grown_units, floating.units);
+        self.buffer_bytes = self.loan.buffer_bytes(&self.config, limit_bytes);
+        self.allows_pins = self.loan.allows_pins();
+    }
+
+    /// Gets ready for a claim of `len` bytes. A pool that has all that it wants leaves the budget alone.
+    pub(crate) fn expect(&mut self, len: usize) {
+        self.commit_error = None;
+        if self.grows_for(len) {
+            // For each subpartition: one record that is written, one that is read, and one that is kept.
+            self.need.large_bytes = self.need.large_bytes.max(3 * len * self.config.subpartitions);
         }
+        let more_bytes = self.need.large_bytes + self.shares.held_bytes(self.stranded());
+        if self.limit_bytes() < self.loan.terms.wanted_bytes + more_bytes || !self.allows_pins {
+            self.follow_budget();
+        }
+    }
+
+    fn grows_for(&self, len: usize) -> bool {
+        len > LARGEST_BUFFER_BYTES && len <= self.loan.terms.large_record_bytes
+    }
+
+    /// No floating block is larger.
+    pub(crate) fn largest_block_bytes(&self) -> usize {
+        self.loan.terms.wanted_bytes.max(self.loan.terms.large_record_bytes)
+    }
+
+    /// The owner of stranded blocks.
+    fn stranded(&self) -> usize {
+        self.config.subpartitions + 1
     }
 
     fn limit_bytes(&self) -> usize {
         self.limit_units * self.arenas[FLOATING].unit_bytes
-    }
-
-    /// The sealed bytes at which a subpartition has no more room, under the present limit.
-    pub(crate) fn backlog_bytes(&self) -> usize {
-        if self.limit_units == self.arenas[FLOATING].uses.len() {
-            return self.config.backlog_bytes;
-        }
-        let all_but_one_buffer = self.limit_bytes().saturating_sub(2 * self.buffer_bytes);
-        self.config.backlog_bytes.min(all_but_one_buffer.max(4 * self.buffer_bytes))
-    }
-
-    /// A higher backlog limit for an `owner` whose reader consumes more than its siblings' do. An even
-    /// share among thousands of subpartitions is too little to keep one channel busy.
-    pub(crate) fn earned_backlog_bytes(&self, owner: usize) -> usize {
-        let earned_bytes = self.shares.earned_bytes(owner, self.free_bytes());
-        (earned_bytes / 2).min(self.limit_bytes() / 4).min(LARGEST_EARNED_BACKLOG_BYTES)
     }
 
     fn free_bytes(&self) -> usize {
@@ -202,30 +216,57 @@ impl Pool {
         (self.limit_units - floating.taken_units) * floating.unit_bytes
     }
 
-    pub(crate) fn allows_pins(&self) -> bool {
-        self.budget.allows_pins()
+    /// The size of `owner`'s buffers. Sealing a broadcast takes a step for each subpartition, so its
+    /// buffers are as large as those of a pool with one.
+    pub(crate) fn buffer_bytes(&self, owner: usize) -> usize {
+        if owner < self.config.subpartitions || self.buffer_bytes < UNIT_BYTES {
+            return self.buffer_bytes;
+        }
+        self.buffer_bytes.max(PoolConfig::buffer_bytes_for(self.limit_bytes(), 1))
     }
 
-    /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so
-    /// much is free. See [`Shares::grant`].
+    /// Whether a subpartition with `backlog_bytes` may take `owner`'s claim of `len` bytes. An even share
+    /// among thousands is too little for a broadcast, or for a reader that consumes more than its siblings.
+    pub(crate) fn admits(&self, backlog_bytes: usize, owner: usize, len: usize) -> bool {
+        let shown_bytes =
+            || self.shares.shown_bytes(owner, self.free_bytes()).min(self.limit_bytes() / 2) / 2;
+        backlog_bytes < self.config.backlog_bytes
+            || (backlog_bytes <= len && self.grows_for(len))
+            || (backlog_bytes < BUSY_BUFFERS * LARGEST_BUFFER_BYTES
+                && (backlog_bytes < shown_bytes()
+                    || (self.buffer_bytes(owner) > self.buffer_bytes
+                        && backlog_bytes < BUSY_BUFFERS * self.buffer_bytes(owner))))
+    }
+
+    pub(crate) fn is_keepable(&self, block: Block) -> bool {
+        block.is_floating() && self.allows_pins
+    }
+
+    /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so much is
+    /// free. `no_other_way` says that the claim is too large for the exclusive buffer, and that the owner
+    /// has no backlog to wait for.
     pub(crate) fn grant(&self, owner: usize, len: usize, no_other_way: bool) -> Option<usize> {
-        let free_bytes = self.free_bytes();
-        let supply = Supply { limit_bytes: self.limit_bytes(), free_bytes, buffer_bytes: self.buffer_bytes };
-        self.shares.grant(owner, len, supply, no_other_way).filter(|_| len.max(1) <= free_bytes)
-    }
-
-    /// Whether `units` should be new ones, even if others are free.
-    fn wants_slack(&self, units: usize) -> bool {
-        self.config.subpartitions > MANY_SUBPARTITIONS
-            && self.grown_units + units
-                <= self.limit_units.min(SLACK_FACTOR * self.arenas[FLOATING].taken_units)
+        let (free_bytes, buffer_bytes) = (self.free_bytes(), self.buffer_bytes(owner));
+        if self.config.subpartitions == 1 || len.max(1) > free_bytes {
+            return (len.max(1) <= free_bytes).then_some(buffer_bytes);
+        }
+        let limit_bytes = self.limit_bytes() - self.shares.held_bytes(self.stranded());
+        let needed_bytes = self.shares.held_bytes(owner) + len.max(1);
+        if needed_bytes <= self.shares.allowance(owner, 0, free_bytes, limit_bytes) {
+            return Some(buffer_bytes);
+        }
+        let shown_bytes = self.shares.shown_bytes(owner, free_bytes);
+        if needed_bytes <= self.shares.allowance(owner, shown_bytes, free_bytes, limit_bytes) {
+            return Some(buffer_bytes.min(shown_bytes / BUSY_BUFFERS));
+        }
+        (no_other_way && free_bytes > limit_bytes / 8).then_some(len)
     }
 
     /// Takes `len` floating bytes without growing the pool.
     pub(crate) fn reuse_floating(&mut self, owner: usize, len: usize) -> Option<Block> {
         let floating = &self.arenas[FLOATING];
         let units = floating.units_for(len);
-        if floating.taken_units + units > self.grown_units || self.wants_slack(units) {
+        if floating.taken_units + units > self.grown_units {
             return None;
         }
         let from = |start| floating.find(start..self.grown_units, units, units);
@@ -234,14 +275,25 @@ impl Pool {
 
     /// Takes `wanted_len` floating bytes, or else as few as `len`, growing the pool if need be.
     pub(crate) fn take_floating(&mut self, owner: usize, len: usize, wanted_len: usize) -> Option<Block> {
+        if self.grown_units < self.limit_units {
+            self.follow_budget();
+        }
+        self.take_within(self.limit_units, owner, len, wanted_len)
+    }
+
+    /// Takes `len` floating bytes past the pool's limit, if a block that guarantees progress is stranded.
+    pub(crate) fn take_replacement(&mut self, owner: usize, len: usize) -> Option<Block> {
+        (self.stranded_reserves > 0)
+            .then(|| self.take_within(self.arenas[FLOATING].units, owner, len, len))?
+    }
+
+    fn take_within(&mut self, end: usize, owner: usize, len: usize, wanted_len: usize) -> Option<Block> {
         let floating = &self.arenas[FLOATING];
         let (least, most) = (floating.units_for(len), floating.units_for(len.max(wanted_len)));
-        let first = if self.wants_slack(most) { self.grown_units } else { 0 };
-        let find = |least| floating.find(first..self.limit_units, least, most);
-        let mut units = find(most).or_else(|| find(least))?;
+        let mut units = floating.find(0..end, most, most).or_else(|| floating.find(0..end, least, most))?;
         if units.end > self.grown_units {
-            if self.budget.grow(units.end * floating.unit_bytes) {
-                self.grown_units = units.end;
+            if self.loan.cover(units.end * floating.unit_bytes) {
+                (self.grown_units, self.limit_units) = (units.end, self.limit_units.max(units.end));
             } else {
                 units = floating.find(0..self.grown_units, least, most)?;
             }
@@ -249,12 +301,18 @@ impl Pool {
         self.take(FLOATING, units, owner)
     }
 
-    pub(crate) fn is_exclusive_free(&self, owner: usize) -> bool {
-        self.arenas[EXCLUSIVE].uses[owner].references == 0
+    pub(crate) fn holds_floating(&self, owner: usize) -> bool {
+        self.shares.held_bytes(owner) > 0
     }
 
-    pub(crate) fn take_exclusive(&mut self, owner: usize) -> Option<Block> {
-        self.is_exclusive_free(owner).then(|| self.take(EXCLUSIVE, owner..owner + 1, owner))?
+    pub(crate) fn is_exclusive_free(&self, owner: usize) -> bool {
+        self.arenas[EXCLUSIVE].find(owner..owner + 1, 1, 1).is_some()
+    }
+
+    /// Takes `owner`'s exclusive buffer, if `len` bytes fit.
+    pub(crate) fn take_exclusive(&mut self, owner: usize, len: usize) -> Option<Block> {
+        (len <= EXCLUSIVE_BYTES && self.is_exclusive_free(owner))
+            .then(|| self.take(EXCLUSIVE, owner..owner + 1, owner))?
     }
 
     /// Takes the spare. Only its first `len` bytes are committed, and may be touched.
@@ -267,28 +325,26 @@ impl Pool {
 
     /// Whether [`Pool::take_overdraft`] will succeed.
     pub(crate) fn has_overdraft(&mut self) -> bool {
-        let overdrafts = &self.arenas[OVERDRAFTS];
-        overdrafts
-            .find(0..2, 1, 1)
-            .map(|units| overdrafts.bytes(units))
-            .and_then(|bytes| self.commit(bytes))
-            .is_some()
+        let free = self.arenas[OVERDRAFTS].find(0..2, 1, 1);
+        free.and_then(|units| self.commit(self.arenas[OVERDRAFTS].bytes(units))).is_some()
     }
 
     pub(crate) fn take_overdraft(&mut self, owner: usize) -> Option<Block> {
         self.take(OVERDRAFTS, self.arenas[OVERDRAFTS].find(0..2, 1, 1)?, owner)
     }
 
+    /// The first half of the events' units is for barriers and cancel markers, so that other events cannot
+    /// fragment it. Barriers of one unit fill it from the start, and larger ones leave them an eighth.
     pub(crate) fn take_event(&mut self, len: usize, room: EventRoom) -> Option<Block> {
         let arena = if room == EventRoom::Last { LAST_EVENT } else { EVENTS };
         let count = self.arenas[arena].units_for(len);
-        let find = |among| self.arenas[arena].find(among, count, count);
+        let from = |start| self.arenas[arena].find(start..EVENT_UNITS, count, count);
         let units = match room {
-            EventRoom::Ordinary => find(FIRST_ORDINARY_UNIT..EVENT_UNITS),
+            EventRoom::Ordinary => from(EVENT_UNITS / 2),
             EventRoom::Reserved | EventRoom::AfterData if count > 1 => {
-                find(FIRST_LARGE_UNIT..EVENT_UNITS).or_else(|| find(0..EVENT_UNITS))
+                from(EVENT_UNITS / 8).or_else(|| from(0))
             }
-            _ => find(0..EVENT_UNITS),
+            _ => from(0),
         };
         self.take(arena, units?, 0)
     }
@@ -297,8 +353,9 @@ impl Pool {
         let bytes = self.arenas[arena].bytes(units.clone());
         self.commit(bytes.clone())?;
         if arena == FLOATING {
-            *self.shares.held_bytes(owner) += bytes.len();
-            self.next_unit = units.end;
+            self.shares.add(owner, bytes.len());
+            // The oldest buffer is reused first, but not those for which the pool grew past its size.
+            self.next_unit = if bytes.end < self.loan.terms.wanted_bytes { units.end } else { 0 };
         }
         self.arenas[arena].take(units.clone(), owner);
         Some(Block::new(arena, units.start))
@@ -315,12 +372,23 @@ impl Pool {
         Some(())
     }
 
-    /// Counts a floating block against another owner's share.
+    /// Counts a block against another owner's share.
     pub(crate) fn transfer(&mut self, block: Block, owner: usize) {
-        let len = self.range(block).len();
-        let before = std::mem::replace(&mut self.arenas[FLOATING].uses[block.unit()].owner, owner as u32);
-        *self.shares.held_bytes(before as usize) -= len;
-        *self.shares.held_bytes(owner) += len;
+        let before =
+            std::mem::replace(&mut self.arenas[block.arena()].uses[block.unit()].owner, owner as u32);
+        if block.is_floating() {
+            self.shares.remove(before as usize, self.range(block).len());
+            self.shares.add(owner, self.range(block).len());
+        }
+    }
+
+    /// A closed subpartition holds `block`. That strands it, unless it is part of that one's own share.
+    pub(crate) fn strand(&mut self, block: Block) {
+        let owner = self.arenas[block.arena()].uses[block.unit()].owner as usize;
+        if owner == self.config.subpartitions || (block.arena() > EXCLUSIVE && owner != self.stranded()) {
+            self.stranded_reserves += usize::from(!block.is_floating());
+            self.transfer(block, self.stranded());
+        }
     }
 
     pub(crate) fn range(&self, block: Block) -> Range<usize> {
@@ -337,13 +405,20 @@ impl Pool {
         let arena = &mut self.arenas[block.arena()];
         let Some(used) = arena.release(block.unit()) else { return };
         let (owner, bytes) = (used.owner as usize, used.units as usize * arena.unit_bytes);
-        if block.is_floating() {
-            *self.shares.held_bytes(owner) -= bytes;
+        if !block.is_floating() {
+            self.stranded_reserves -= usize::from(owner == self.stranded());
+        } else {
+            self.shares.remove(owner, bytes);
+            if self.config.has_many_subpartitions() {
+                // A subpartition takes back its blocks just before it needs one, so it gets its own again.
+                self.next_unit = block.unit();
+            }
         }
         if block.arena() < EVENTS {
             // The spare can be far larger than its record, so it counts as one small buffer.
             let bytes = if block.is_spare() { EXCLUSIVE_BYTES } else { bytes };
             self.shares.consume(owner, bytes, self.limit_bytes());
+            self.need.consumed_bytes = self.need.consumed_bytes.saturating_add(bytes);
         }
     }
 
@@ -351,24 +426,29 @@ impl Pool {
         self.arenas.iter().map(|arena| arena.taken_units * arena.unit_bytes).sum()
     }
 
-    /// Tells the budget that nothing more will be taken.
+    /// Gives the budget back the pages that were never committed, as nothing more will be taken.
     pub(crate) fn finish(&self) {
-        let first = self.arenas[EXCLUSIVE].bytes(0..0).start.div_ceil(PAGE_BYTES);
-        let (mut pages, mut untouched) = (first..size_bytes(&self.config) / PAGE_BYTES, 0);
+        if self.config.huge_pages {
+            return self.loan.finish(self.loan.terms.paid_bytes, 0);
+        }
+        let floating_end = self.arenas[EXCLUSIVE].bytes(0..0).start;
+        let mut pages = floating_end.div_ceil(PAGE_BYTES)..size_bytes(&self.config) / PAGE_BYTES;
+        let mut untouched = 0;
         while let Some(run) = self.committed.clear_run(pages.clone(), 1, pages.len()) {
             (untouched, pages.start) = (untouched + run.len(), run.end);
         }
-        self.budget.finish(untouched * PAGE_BYTES);
+        let grown_bytes = self.arenas[FLOATING].bytes(0..self.grown_units).len();
+        self.loan.finish(grown_bytes, untouched * PAGE_BYTES);
     }
 }
 
 #[cfg(all(test, not(loom)))]
 mod tests {
     use super::*;
-    use crate::buffer::budget::Unlimited;
 
     fn pool(buffers: usize, commit: Commit) -> Pool {
-        Pool::new(&PoolConfig { buffers, ..PoolConfig::SMALL }, Arc::new(Unlimited), commit)
+        let config = PoolConfig { buffers, ..PoolConfig::SMALL };
+        Pool::new(&config, Arc::new(PoolLoan::for_all_of(&config)), commit)
     }
 
     #[test]
@@ -383,36 +463,12 @@ mod tests {
     }
 
     #[test]
-    fn only_a_pool_of_many_subpartitions_grows_beyond_what_is_taken_and_only_threefold() {
-        for (subpartitions, expected_units) in [(MANY_SUBPARTITIONS, 11), (MANY_SUBPARTITIONS + 1, 30)] {
-            let config = PoolConfig { subpartitions, buffers: 100, ..PoolConfig::SMALL };
-            let mut pool = Pool::new(&config, Arc::new(Unlimited), Box::new(|_| Ok(())));
-            for taken in 0..200 {
-                let block = pool.reuse_floating(0, 1).or_else(|| pool.take_floating(0, 1, 1)).unwrap();
-                if taken >= 10 {
-                    pool.release(block);
-                }
-            }
-            assert_eq!(pool.grown_units, expected_units);
-        }
-    }
-
-    #[test]
-    fn each_subpartition_has_its_own_minimum() {
-        let mut pool = pool(0, Box::new(|_| Ok(())));
-        assert!(pool.take_exclusive(0).is_some());
-        assert!(pool.take_exclusive(0).is_none());
-        assert!(pool.take_exclusive(1).is_some());
-        assert!(pool.take_spare(1, 8192).is_some());
-    }
-
-    #[test]
     fn no_block_is_handed_out_whose_pages_could_not_be_committed() {
         let mut pool = pool(9, Box::new(|bytes| if bytes.end <= 8192 { Ok(()) } else { Err(Errno::ENOSPC) }));
         let block = pool.take_floating(0, 8192, 0).unwrap();
         let refused = [
             pool.take_floating(0, 1, 1),
-            pool.take_exclusive(0),
+            pool.take_exclusive(0, 1),
             pool.take_spare(0, 1),
             pool.take_event(1, EventRoom::Last),
         ];

@@ -12,64 +12,110 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use crossbeam_queue::ArrayQueue;
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use crossbeam_queue::{ArrayQueue, SegQueue};
+use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
 
-struct Mapping {
+use crate::{Lender, Loan};
+
+/// Bounds the mapping under a very large budget.
+const MOST_SLABS: usize = 4096;
+
+/// What a pool and its slabs share. The counters are relaxed: they guard no memory.
+struct SlabMapping {
     map: MmapRaw,
+    slab_bytes: usize,
+    /// The slabs with a lower index keep their pages, which the kernel may have registered.
+    lasting_slabs: usize,
+    /// Covers every slab that is in use or free.
+    loan: Loan,
     freed: ArrayQueue<usize>,
-    /// The whole slabs that are being filled. Relaxed: it guards no memory.
+    /// Slabs that have given back their pages and their part of the loan.
+    returned: SegQueue<usize>,
+    free_slabs: AtomicUsize,
+    /// The whole slabs that are being filled.
     filling: AtomicUsize,
 }
 
-/// Equal slabs in one mapping. The kernel commits their pages when they are first used.
+impl SlabMapping {
+    /// What only views and parts keep in use.
+    fn pinned_bytes(&self) -> usize {
+        let unpinned = self.free_slabs.load(Relaxed) + self.filling.load(Relaxed);
+        self.loan.bytes().saturating_sub(unpinned * self.slab_bytes)
+    }
+
+    fn free(&self, index: usize) {
+        self.free_slabs.fetch_add(1, Relaxed);
+        self.freed.push(index).expect("a slab was freed twice");
+    }
+}
+
+/// Equal slabs in one mapping. Each is borrowed from the budget when it is first needed.
 pub struct SlabPool {
-    mapping: Arc<Mapping>,
+    mapping: Arc<SlabMapping>,
     free: BinaryHeap<Reverse<usize>>,
-    slabs: usize,
-    slab_bytes: usize,
+    /// The slabs from this index on have never been used.
+    unused: usize,
     most_whole_slabs: usize,
     /// The slab that parts are cut from, and how much of it is handed out.
     divided: (Weak<SlabMemory>, usize),
 }
 
 impl SlabPool {
-    /// Maps `slabs` slabs of `slab_bytes`, a multiple of 64.
-    pub fn new(slabs: usize, slab_bytes: usize, huge_pages: bool) -> io::Result<Self> {
-        let mut pool = Self::with_room_for(slabs, slab_bytes, huge_pages)?;
-        pool.grow(slabs);
-        Ok(pool)
-    }
-
-    /// A pool with no slabs yet, that can [`grow`](Self::grow) to `slabs` of them.
-    pub fn with_room_for(slabs: usize, slab_bytes: usize, huge_pages: bool) -> io::Result<Self> {
+    /// A pool of slabs of `slab_bytes`, a multiple of 64. The first `lasting_slabs` stay once
+    /// they have been used. The others go back to `lender` when a quarter as many are free.
+    pub fn new(
+        lender: &Arc<Lender>,
+        slab_bytes: usize,
+        lasting_slabs: usize,
+        huge_pages: bool,
+    ) -> io::Result<Self> {
         assert!(slab_bytes.is_multiple_of(64));
-        let map = MmapRaw::from(MmapOptions::new().len(slabs * slab_bytes).map_anon()?);
+        // SAFETY: it only reads a setting of the system.
+        let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let slabs = (lender.total_bytes() / slab_bytes).min(MOST_SLABS).max(lasting_slabs);
+        let map = MmapRaw::from(MmapOptions::new().len(slabs * slab_bytes).no_reserve_swap().map_anon()?);
         // A hint: the host may have transparent huge pages off.
         let _ = map.advise(if huge_pages { Advice::HugePage } else { Advice::NoHugePage });
-        let mapping = Arc::new(Mapping { map, freed: ArrayQueue::new(slabs), filling: 0.into() });
-        let (free, most_whole_slabs) = (BinaryHeap::with_capacity(slabs), slabs.div_ceil(2));
-        Ok(Self { mapping, free, slabs: 0, slab_bytes, most_whole_slabs, divided: Default::default() })
+        let mapping = Arc::new(SlabMapping {
+            map,
+            slab_bytes,
+            // A slab that shares a page with another cannot give it back.
+            lasting_slabs: if slab_bytes.is_multiple_of(page_bytes) { lasting_slabs } else { slabs },
+            loan: lender.loan(),
+            freed: ArrayQueue::new(slabs),
+            returned: SegQueue::new(),
+            free_slabs: 0.into(),
+            filling: 0.into(),
+        });
+        let (free, most_whole_slabs) = (BinaryHeap::with_capacity(slabs), lasting_slabs.div_ceil(2));
+        Ok(Self { mapping, free, unused: 0, most_whole_slabs, divided: Default::default() })
     }
 
-    /// Adds `more` slabs, for which it must have room.
-    pub fn grow(&mut self, more: usize) {
-        assert!(more <= self.mapping.freed.capacity() - self.slabs);
-        self.free.extend((self.slabs..self.slabs + more).map(Reverse));
-        self.slabs += more;
+    /// Borrows one more slab, if the budget has it.
+    fn grow(&mut self) -> bool {
+        let SlabMapping { loan, returned, freed, slab_bytes, .. } = &*self.mapping;
+        let grown = (self.unused < freed.capacity() || !returned.is_empty()) && loan.grow(*slab_bytes);
+        if grown {
+            let index = returned.pop().unwrap_or(self.unused);
+            self.unused = self.unused.max(index + 1);
+            self.mapping.free(index);
+        }
+        grown
+    }
+
+    /// Borrows the first `count` slabs for good, and returns how many of them last.
+    pub fn make_lasting(&mut self, count: usize) -> usize {
+        let count = count.min(self.mapping.lasting_slabs);
+        while self.unused < count && self.grow() {}
+        count.min(self.unused)
     }
 
     /// The size of one slab.
     pub fn slab_bytes(&self) -> usize {
-        self.slab_bytes
+        self.mapping.slab_bytes
     }
 
-    /// The number of slabs.
-    pub fn slabs(&self) -> usize {
-        self.slabs
-    }
-
-    /// Sets how many owners may each have a whole slab: half as many as there are slabs, by default.
+    /// Sets how many owners may each have a whole slab: half as many as there are lasting ones, by default.
     pub fn set_most_whole_slabs(&mut self, count: usize) {
         self.most_whole_slabs = count;
     }
@@ -79,19 +125,19 @@ impl SlabPool {
         held.is_whole || self.mapping.filling.load(Relaxed) < self.most_whole_slabs
     }
 
-    /// The number of slabs that are neither free nor being filled whole: views or parts keep them in use.
-    pub fn pinned_slabs(&self) -> usize {
-        (self.slabs - self.free_slabs()).saturating_sub(self.mapping.filling.load(Relaxed))
+    /// The slabs that are neither free nor being filled whole: views or parts keep them in use.
+    pub fn pinned_bytes(&self) -> usize {
+        self.mapping.pinned_bytes()
     }
 
-    /// The number of slabs that nothing holds.
-    pub fn free_slabs(&self) -> usize {
-        self.free.len() + self.mapping.freed.len()
+    /// Whether a slab is free, or else could be borrowed.
+    pub fn has_free_slab(&mut self) -> bool {
+        !self.free.is_empty() || !self.mapping.freed.is_empty() || self.grow()
     }
 
     /// The address of a slab, for registering it with the kernel.
     pub fn address(&self, index: usize) -> *mut u8 {
-        self.mapping.map.as_mut_ptr().wrapping_add(index * self.slab_bytes)
+        self.mapping.map.as_mut_ptr().wrapping_add(index * self.slab_bytes())
     }
 
     /// Takes the free slab with the lowest index. Those are registered with the kernel, and likely cached.
@@ -104,9 +150,9 @@ impl SlabPool {
     /// Takes at least `len` bytes, which must fit a slab. Successive parts share a slab while it has room.
     pub fn take_part(&mut self, len: usize) -> Option<Slab> {
         let len = len.next_multiple_of(64);
-        assert!(len <= self.slab_bytes);
+        assert!(len <= self.slab_bytes());
         let (memory, start) = match self.divided.0.upgrade() {
-            Some(memory) if self.divided.1 + len <= self.slab_bytes => (memory, self.divided.1),
+            Some(memory) if self.divided.1 + len <= self.slab_bytes() => (memory, self.divided.1),
             _ => (Arc::new(self.take_memory()?), 0),
         };
         self.divided = (Arc::downgrade(&memory), start + len);
@@ -114,10 +160,16 @@ impl SlabPool {
     }
 
     fn take_memory(&mut self) -> Option<SlabMemory> {
+        self.has_free_slab().then_some(())?;
         self.free.extend(std::iter::from_fn(|| self.mapping.freed.pop()).map(Reverse));
         let Reverse(index) = self.free.pop()?;
+        self.mapping.free_slabs.fetch_sub(1, Relaxed);
         let start = NonNull::new(self.address(index)).expect("a mapping is not at address 0");
-        Some(SlabMemory { start, len: self.slab_bytes, backing: Backing::Pool(self.mapping.clone(), index) })
+        Some(SlabMemory {
+            start,
+            len: self.slab_bytes(),
+            backing: Backing::Pool(self.mapping.clone(), index),
+        })
     }
 }
 
@@ -129,7 +181,7 @@ struct SlabMemory {
 }
 
 enum Backing {
-    Pool(Arc<Mapping>, usize),
+    Pool(Arc<SlabMapping>, usize),
     /// The vector only keeps the allocation alive. All access goes through `start`.
     Heap(#[allow(dead_code)] Vec<u8>),
 }
@@ -143,13 +195,24 @@ impl SlabMemory {
     fn index(&self) -> Option<usize> {
         if let Backing::Pool(_, index) = self.backing { Some(index) } else { None }
     }
+
+    fn mapping(&self) -> Option<&SlabMapping> {
+        if let Backing::Pool(mapping, _) = &self.backing { Some(mapping) } else { None }
+    }
 }
 
 impl Drop for SlabMemory {
     fn drop(&mut self) {
-        if let Backing::Pool(mapping, index) = &self.backing {
-            mapping.freed.push(*index).expect("a slab was freed twice");
+        let Backing::Pool(ref mapping, index) = self.backing else { return };
+        if index < mapping.lasting_slabs || mapping.free_slabs.load(Relaxed) < mapping.lasting_slabs / 4 {
+            return mapping.free(index);
         }
+        // SAFETY: this was the last reference to these whole pages, which read as zeros from now on.
+        let _ = unsafe {
+            mapping.map.unchecked_advise_range(UncheckedAdvice::DontNeed, index * self.len, self.len)
+        };
+        mapping.loan.shrink(self.len);
+        mapping.returned.push(index);
     }
 }
 
@@ -188,6 +251,11 @@ impl Slab {
     /// Its index in its pool.
     pub fn index(&self) -> Option<usize> {
         self.memory.index()
+    }
+
+    /// If it is of a pool: the size of a slab, and [`SlabPool::pinned_bytes`].
+    pub fn pool_bytes(&self) -> Option<(usize, usize)> {
+        self.memory.mapping().map(|mapping| (mapping.slab_bytes, mapping.pinned_bytes()))
     }
 
     /// Whether it came from [`SlabPool::take_part`].
@@ -244,7 +312,7 @@ impl Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
-        if let (true, Backing::Pool(mapping, _)) = (self.is_whole, &self.memory.backing) {
+        if let (true, Some(mapping)) = (self.is_whole, self.memory.mapping()) {
             mapping.filling.fetch_sub(1, Relaxed);
         }
     }
@@ -261,6 +329,14 @@ impl View {
     /// The index of the slab in its pool, if it has one.
     pub fn slab_index(&self) -> Option<usize> {
         self.memory.index()
+    }
+
+    /// Whether a channel whose kept records pin `slabs` others may pin this one too. Keeping shows no need,
+    /// so the slabs are lent on trust, to a channel that counts as two takers: it keeps while it reads on.
+    pub fn may_pin(&self, slabs: usize) -> bool {
+        self.memory.mapping().is_none_or(|SlabMapping { loan, slab_bytes, .. }| {
+            (slabs + 1) * slab_bytes <= loan.lender().allowance(slabs * slab_bytes, 0, 2)
+        })
     }
 }
 

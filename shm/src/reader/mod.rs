@@ -368,10 +368,11 @@ impl Reader {
             let shared = &self.shared;
             let buffers = chunk.size_bytes().div_ceil(shared.memory.buffer_bytes);
             // Acquire: the drop of a `Pinned`, whose bit in the ring is then clear.
-            let number = shared.pins.load(Acquire).trailing_ones() as u8 + 1;
-            let pinned_buffers = shared.pinned_buffers.load(Relaxed);
-            // The first pin may exceed the allowance. Otherwise a large record could never be kept in place.
-            if number > 64 || (pinned_buffers > 0 && pinned_buffers + buffers > shared.memory.pin_buffers) {
+            let pins = shared.pins.load(Acquire);
+            let number = pins.trailing_ones() as u8 + 1;
+            let is_allowed = shared.pinned_buffers.load(Relaxed) + buffers <= shared.memory.pin_buffers;
+            // Two pins may exceed the allowance, so that a large record is kept in place beside the one before.
+            if number > 64 || (pins.count_ones() >= 2 && !is_allowed) {
                 return None;
             }
             shared.pins.fetch_or(1 << (number - 1), Relaxed);

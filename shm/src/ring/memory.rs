@@ -75,15 +75,12 @@ pub struct Memory {
 }
 
 impl Memory {
-    /// `limit_bytes` is the floating memory that the budget allows at the start.
-    pub(crate) fn create(config: &PoolConfig, limit_bytes: usize) -> io::Result<(Self, [OwnedFd; 2])> {
+    /// A reader may pin `pin_buffers` of the floating buffers.
+    pub(crate) fn create(config: &PoolConfig, pin_buffers: usize) -> io::Result<(Self, [OwnedFd; 2])> {
         assert!(config.payload_bytes() <= u32::MAX as usize, "offsets have 32 bits");
         let (control, control_fd) = Words::create(config.control_words())?;
         let (payload, payload_fd) = Region::create_payload(config.payload_bytes(), config.huge_pages)?;
         write_header(&control, MAGIC);
-        // Half of the floating buffers, shared out evenly.
-        let buffers = config.buffers.min(limit_bytes / config.buffer_bytes_within(limit_bytes));
-        let pin_buffers = (buffers / 2 / config.subpartitions).max(1);
         let fields = [config.subpartitions, config.slots, config.buffer_bytes, pin_buffers, config.alignment];
         for (word, field) in control[FIELDS..].iter().zip(fields) {
             word.store(field as u64, Relaxed);

@@ -5,10 +5,11 @@ use std::ops::Range;
 use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::allocator::BlockHold;
 use super::cursors::WriteCursor;
-use super::detach::BlockHold;
 use super::timer::ARMED;
 use super::{Target, Writer};
+use crate::buffer::pool::Block;
 use crate::cpu::{light_fence, prefetch_for_write};
 use crate::ring::Cursor;
 
@@ -84,8 +85,8 @@ impl Writer {
     #[inline(always)]
     fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const WriteCursor, u64)> {
         let write_cursor = match target {
-            Target::Subpartition(subpartition) => self.cursors.subpartitions.get(subpartition)?,
-            Target::All => &self.cursors.broadcast,
+            Target::Subpartition(subpartition) => self.slices.cursors.subpartitions.get(subpartition)?,
+            Target::All => &self.slices.cursors.broadcast,
         };
         let (base, cursor, limit) = write_cursor.open_slice(self);
         let used = Cursor(cursor).len();
@@ -163,13 +164,22 @@ impl Claim<'_> {
 
     /// Whether [`Claim::detach`] would succeed.
     pub fn can_detach(&self) -> bool {
-        self.writer.detachable_block(self.target).is_some()
+        self.detachable_block().is_some()
+    }
+
+    fn detachable_block(&self) -> Option<(usize, Block)> {
+        let Target::Subpartition(subpartition) = self.target else { return None };
+        let (block, _) = self.writer.slices.fillings[subpartition].open?;
+        self.writer.allocator.can_detach(block).then_some((subpartition, block))
     }
 
     /// Aborts the claim, and keeps its bytes out of use if [`Claim::can_detach`].
     pub fn detach(self) -> Option<DetachedClaim> {
-        let (subpartition, block) = self.writer.detachable_block(self.target)?;
-        Some(DetachedClaim { bytes: self.shown, _hold: self.writer.detach_block(subpartition, block) })
+        let (subpartition, block) = self.detachable_block()?;
+        let Writer { slices, allocator, .. } = self.writer;
+        let hold = allocator.detach(block);
+        slices.close(allocator, subpartition);
+        Some(DetachedClaim { bytes: self.shown, _hold: hold })
     }
 
     /// Commits the claim as one record.
@@ -190,11 +200,11 @@ impl Claim<'_> {
         let by = records + self.len as u64;
         // SAFETY: the pointer is null, or to one of the cursors that the borrowed writer keeps alive.
         let Some(write_cursor) = (unsafe { self.write_cursor.as_ref() }) else {
-            return self.writer.seal_with(self.target, by, 0);
+            return self.writer.seal_with(by, 0);
         };
         if !write_cursor.commit(self.cursor + by) {
             std::hint::cold_path();
-            self.writer.flusher.on_commit(self.writer.cursors.index(self.target));
+            self.writer.slices.flusher.on_commit(self.writer.slices.cursors.index(self.target));
         }
     }
 
@@ -203,6 +213,6 @@ impl Claim<'_> {
     pub fn commit_part(self, remaining: u32) {
         assert!(self.write_cursor.is_null());
         let records = if remaining == 0 { Cursor::ONE_RECORD } else { 0 };
-        self.writer.seal_with(self.target, records + self.len as u64, remaining);
+        self.writer.seal_with(records + self.len as u64, remaining);
     }
 }

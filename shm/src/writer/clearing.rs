@@ -1,9 +1,9 @@
-//! Clears buffers that pass from one subpartition to another, so that a claim which its caller does not
-//! fill holds nothing of another consumer. A writer that fills every claim itself never turns this on.
+//! Finds the buffers that pass from one subpartition to another. Those are cleared, so that a claim which
+//! its caller does not fill holds nothing of another consumer. A writer that fills every claim itself never
+//! turns this on.
 
 use std::ops::Range;
 
-use super::{Target, Writer};
 use crate::buffer::pool::Block;
 
 /// Whose earlier bytes a claim may not hold.
@@ -17,40 +17,26 @@ pub enum Clear {
 
 pub(super) struct Clearing {
     rule: Clear,
+    unit_bytes: usize,
     /// For each floating unit: the one owner whose bytes it holds, plus 1, or 0 if that is not known.
-    owners: Box<[u32]>,
+    owners: Vec<u32>,
 }
 
-impl Writer {
-    /// From now on, claims hold none of the bytes that `rule` names.
-    pub fn clear_claims(&mut self, rule: Clear) {
-        if rule == Clear::Others && self.states.len() == 1 {
-            return;
-        }
-        self.clearing = Some(Clearing { rule, owners: vec![0; self.config.floating_units().1].into() });
-        for subpartition in 0..self.states.len() {
-            let end = self.tails[subpartition].as_ref().map_or(0, |(_, tail)| tail.end);
-            self.zero(end - self.tail_bytes(subpartition)..end);
-        }
+impl Clearing {
+    pub(super) fn new(rule: Clear, unit_bytes: usize) -> Self {
+        Self { rule, unit_bytes, owners: Vec::new() }
     }
 
-    /// Clears what `owner` may not find in `range`, the usable part of the `block` that it has just taken.
-    pub(super) fn clear_block(&mut self, block: Block, range: Range<usize>, owner: usize) {
-        let Some(Clearing { rule, owners }) = &mut self.clearing else { return };
+    /// `owner` has taken `range` of `block`. True if that must be cleared.
+    pub(super) fn on_taken(&mut self, block: Block, range: &Range<usize>, owner: usize) -> bool {
         let mut is_own = block.is_exclusive();
         if block.is_floating() {
             // The floating units are the first bytes of the region.
-            let unit_bytes = self.config.floating_units().0;
-            let owners = &mut owners[range.start / unit_bytes..range.end / unit_bytes];
-            is_own = owners.iter().all(|&last| last == owner as u32 + 1);
-            owners.fill(owner as u32 + 1);
+            let units = range.start / self.unit_bytes..range.end / self.unit_bytes;
+            self.owners.resize(self.owners.len().max(units.end), 0);
+            is_own = self.owners[units.clone()].iter().all(|&last| last == owner as u32 + 1);
+            self.owners[units].fill(owner as u32 + 1);
         }
-        if !is_own || *rule == Clear::All {
-            self.zero(range);
-        }
-    }
-
-    fn zero(&mut self, range: Range<usize>) {
-        self.claim_single(Target::All, self.address(range.start), range.len()).bytes().fill(0);
+        !is_own || self.rule == Clear::All
     }
 }

@@ -1,58 +1,36 @@
-//! The writer's state, and how it seals, flushes and ends what it has written.
-//!
-//! A *block* is memory taken from the pool, and a *slice* is the part of a block that one slot of a ring
-//! names. The writer commits records to a subpartition's open slice, and *seals* the slice when nothing
-//! more will be added. An event, or a switch between one subpartition and all, seals the slice but keeps
-//! its block: the next slice starts in the unused rest of the block, its *tail*.
-//!
-//! Each of these files adds one job to [`Writer`], and uses only this file and those above it:
-//!
-//! | File | Job |
-//! | --- | --- |
-//! | `detach.rs` | Keeps the block of an abandoned claim out of use. |
-//! | `claim.rs` | Claims and commits bytes of an open slice: the hot path. |
-//! | `clearing.rs` | Clears a block that held another subpartition's bytes. |
-//! | `blocks.rs` | Chooses the block for a new slice. |
-//! | `opening.rs` | Opens a slice. |
-//! | `events.rs` | Writes events. |
-//! | `room.rs` | Says whether a subpartition has room, and holds its overdraft ready. |
+//! The one writer of a pool. Its [`Slices`] are what it is filling, and its [`Allocator`] finds the memory
+//! for them. This file decides whether a claim or an event may go ahead, and `claim.rs` is the hot path.
 
-mod blocks;
+mod allocator;
+pub(crate) mod backlog;
 pub(crate) mod claim;
 pub(crate) mod clearing;
 mod cursors;
-mod detach;
-pub(crate) mod events;
 mod flusher;
-pub(crate) mod held_slots;
-mod opening;
-mod room;
 pub(crate) mod shared;
+mod slices;
 pub(crate) mod timer;
 
-use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
-use crate::buffer::budget::Unlimited;
-use crate::buffer::pool::{Block, MANY_SUBPARTITIONS, Pool};
-use crate::ring::{Cursor, DATA, Slot};
-use crate::writer::cursors::Cursors;
-use crate::writer::flusher::Flusher;
-use crate::writer::held_slots::HeldSlots;
-use crate::{FlushMode, PoolBudget, PoolConfig, RingState, SharedWriter};
+use crate::buffer::pool::Block;
+use crate::ring::{Cursor, Slot};
+use crate::{Claim, Clear, EventRoom, FlushMode, PoolConfig, PoolLoan, RingState, SharedWriter, UNIT_BYTES};
+use allocator::Allocator;
+use clearing::Clearing;
+use slices::Slices;
 
 /// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
 /// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
-/// How far ahead of a claim the writer prefetches.
+/// How far ahead of a claim the writer prefetches. With many subpartitions it is a quarter of that, since
+/// so much for each of them would leave the cache before it is written.
 const PREFETCH_BYTES: usize = 512;
-/// The same with many subpartitions. So much for each of them would leave the cache before it is written.
-const SHORT_PREFETCH_BYTES: usize = 128;
 
 /// Where a claim or an event goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,49 +57,27 @@ pub enum Stall {
     NoMemory(i32),
 }
 
-type Tail = (Block, Range<usize>);
-
-struct WriterSubpartition {
-    held_slots: HeldSlots,
-    /// The open slice's block and offset.
-    open: Option<(Block, usize)>,
-    /// Whether the open slice is a broadcast.
-    is_broadcast: bool,
-    /// It is in [`Writer::sweep`].
-    in_sweep: bool,
-    /// Its last event has been written.
-    ended: bool,
-    /// The bytes that [`Writer::room`] promised, less those sealed since. They may exceed the backlog limit.
-    promised_bytes: usize,
+/// A slot that is not data. It stays in order with the data, and needs no buffer.
+#[derive(Clone, Copy, Debug)]
+pub struct RawEvent<'a> {
+    /// The kind of event, from 1 to 15.
+    pub tag: u8,
+    /// For an event with a body, only the upper 32 bits of this arrive.
+    pub value: u64,
+    /// At most 32 KiB, or 4 KiB for [`EventRoom::Last`].
+    pub body: &'a [u8],
+    /// How much of the reserve it may use.
+    pub room: EventRoom,
 }
 
 /// The one writer of a pool and its subpartitions.
 pub struct Writer {
-    cursors: Cursors,
+    slices: Slices,
     prefetch_bytes: usize,
-    flusher: Flusher,
-    shared: Arc<SharedWriter>,
-    config: PoolConfig,
-    pool: Pool,
-    states: Box<[WriterSubpartition]>,
-    /// The unused end of each subpartition's current block, then that of the broadcasts.
-    tails: Box<[Option<Tail>]>,
-    /// The subpartitions whose readers hold blocks. A *sweep* visits them in turn for released ones.
-    sweep: VecDeque<usize>,
-    /// The subpartitions that the last claim or event went to. They all have the open broadcast slice.
-    recipients: Vec<usize>,
-    /// The recipients' slice is an oversized block or the spare. Those serve one claim, and leave no tail.
-    single_use: bool,
-    /// The single-use slice that [`Writer::prepare`] opened, until it is claimed or anything is sealed.
-    prepared: Option<(Target, Range<usize>)>,
-    /// A floating block that is kept for the next overdraft while readers hold both overdraft blocks.
-    standby: Option<Block>,
-    /// The block of the last claim that was detached, until it returns to the pool.
-    detached: Option<(Block, detach::BlockHold)>,
-    /// The owner that took an overdraft block last. No other owner's tail lies in such a block.
-    overdrawn: Option<usize>,
+    allocator: Allocator,
     /// See [`Writer::clear_claims`].
-    clearing: Option<clearing::Clearing>,
+    clearing: Option<Clearing>,
+    config: PoolConfig,
 }
 
 impl Writer {
@@ -130,41 +86,20 @@ impl Writer {
 
     /// Creates the regions of `config`, for a pool that may use all of them.
     pub fn create(config: PoolConfig, mode: FlushMode) -> io::Result<Self> {
-        Self::with_budget(config, mode, Arc::new(Unlimited))
+        Self::with_loan(config, mode, PoolLoan::for_all_of(&config))
     }
 
-    /// Creates the regions of `config`, for a pool that grows into them as far as `budget` allows.
-    pub fn with_budget(config: PoolConfig, mode: FlushMode, budget: Arc<dyn PoolBudget>) -> io::Result<Self> {
+    /// Creates the regions of `config`, for a pool that grows into them as far as `loan` does.
+    pub fn with_loan(config: PoolConfig, mode: FlushMode, loan: PoolLoan) -> io::Result<Self> {
         assert!(
             config.buffer_bytes / 4 <= Cursor::MAX_COUNT && config.max_claim_bytes <= Self::MAX_CLAIM_BYTES
         );
         assert!(config.reserved_slots >= 2 && config.reserved_slots < config.slots);
-        let shared = Arc::new(SharedWriter::create(&config, mode, budget.clone())?);
-        let regions = shared.clone();
-        let state = |_| WriterSubpartition {
-            held_slots: HeldSlots::new(config.slots),
-            open: None,
-            is_broadcast: false,
-            in_sweep: false,
-            ended: false,
-            promised_bytes: 0,
-        };
-        let has_many = config.subpartitions > MANY_SUBPARTITIONS;
+        let shared = Arc::new(SharedWriter::create(&config, mode, loan)?);
         Ok(Self {
-            cursors: shared.cursors.clone(),
-            prefetch_bytes: if has_many { SHORT_PREFETCH_BYTES } else { PREFETCH_BYTES },
-            flusher: Flusher::new(shared.clone()),
-            shared,
-            pool: Pool::new(&config, budget, Box::new(move |range| regions.commit_payload(range))),
-            states: (0..config.subpartitions).map(state).collect(),
-            tails: vec![None; config.subpartitions + 1].into(),
-            sweep: VecDeque::with_capacity(config.subpartitions),
-            recipients: Vec::with_capacity(config.subpartitions),
-            single_use: false,
-            prepared: None,
-            standby: None,
-            detached: None,
-            overdrawn: None,
+            slices: Slices::new(shared.clone()),
+            prefetch_bytes: PREFETCH_BYTES / if config.has_many_subpartitions() { 4 } else { 1 },
+            allocator: Allocator::new(config, shared),
             clearing: None,
             config,
         })
@@ -173,217 +108,325 @@ impl Writer {
     /// Calls `waker` on this thread after each commit that readers can see at once. With
     /// [`FlushMode::EveryCommit`], that is all of them.
     pub fn wake_after_commits(&mut self, waker: Waker) {
-        self.flusher.after_commit = Some(waker);
+        self.slices.flusher.after_commit = Some(waker);
+    }
+
+    /// From now on, claims hold none of the bytes that `rule` names.
+    pub fn clear_claims(&mut self, rule: Clear) {
+        if rule == Clear::All || self.config.subpartitions > 1 {
+            self.clearing = Some(Clearing::new(rule, self.config.floating_units().0));
+            (0..self.config.subpartitions)
+                .for_each(|subpartition| self.zero(self.slices.unfilled(subpartition)));
+        }
     }
 
     /// The part that other threads share.
     pub fn shared(&self) -> &Arc<SharedWriter> {
-        &self.shared
+        &self.slices.shared
     }
 
     /// The subpartitions that the last event went to, in order.
     pub fn recipients(&self) -> &[usize] {
-        &self.recipients
+        &self.slices.recipients
+    }
+
+    /// The subpartition whose reader holds the most data, or with `events` the most bodies of events.
+    pub fn largest_holder(&self, events: bool) -> Option<usize> {
+        self.allocator.largest_holder(events)
     }
 
     /// Makes everything committed visible to its readers.
     #[inline]
     pub fn flush(&mut self) {
-        self.flusher.flush();
-    }
-
-    #[inline]
-    fn open_cursor(&self, subpartition: usize) -> Cursor {
-        self.cursors.committed(subpartition).unwrap_or_default()
+        self.slices.flusher.flush();
     }
 
     /// `subpartition`'s state, and whether its reader has released every sealed slot.
     pub fn progress(&mut self, subpartition: usize) -> (RingState, bool) {
-        self.reclaim(subpartition);
-        self.shared.used_bytes.store(self.pool.used_bytes() as u64, Relaxed);
-        let held_slots = &self.states[subpartition].held_slots;
-        (held_slots.state, held_slots.all_released(&self.shared.rings[subpartition]))
+        self.allocator.reclaim(subpartition);
+        self.close_abandoned();
+        self.report_use();
+        let backlog = &self.allocator.backlogs[subpartition];
+        (backlog.state, backlog.all_released(&self.shared().rings[subpartition]))
     }
 
     /// Seals every slice, and lets go of the blocks that were being filled.
     pub fn seal_all(&mut self) {
-        (0..self.states.len()).for_each(|subpartition| self.seal(subpartition, 0, 0));
-        (0..self.tails.len()).for_each(|owner| self.drop_tail(owner));
-        self.drop_standby();
+        let Self { slices, allocator, config, .. } = self;
+        (0..config.subpartitions).for_each(|subpartition| slices.close(allocator, subpartition));
+        slices.drop_tail(allocator, config.subpartitions);
+        allocator.drop_standby();
     }
 
     /// Closes `subpartition` to all further claims and events, and lets go of the block that it was filling.
     pub fn end(&mut self, subpartition: usize) {
-        self.seal(subpartition, 0, 0);
-        self.drop_tail(subpartition);
-        self.states[subpartition].ended = true;
+        self.allocator.backlogs[subpartition].ended = true;
+        self.close(subpartition);
     }
 
     /// Whether [`Writer::end`] was called for `subpartition`.
     pub fn has_ended(&self, subpartition: usize) -> bool {
-        self.states[subpartition].ended
+        self.allocator.backlogs[subpartition].ended
     }
 
     /// Ends every subpartition, and gives the budget back what was never used.
     pub fn finish(&mut self) {
         self.seal_all();
-        self.states.iter_mut().for_each(|state| state.ended = true);
-        if !self.shared.finished.swap(true, Relaxed) {
-            self.pool.finish();
+        self.allocator.backlogs.iter_mut().for_each(|backlog| backlog.ended = true);
+        if !self.shared().finished.swap(true, Relaxed) {
+            self.allocator.pool.finish();
+        }
+    }
+
+    /// Makes room for `len` adjacent bytes, in a new slice if the open one is too small.
+    pub fn prepare(&mut self, target: Target, len: usize) -> Result<(), Stall> {
+        if self.fits(target, len) {
+            return Ok(());
+        }
+        let guaranteed_bytes = self.config.max_claim_bytes.max(self.config.overdraft_bytes);
+        if len > guaranteed_bytes.max(self.allocator.pool.largest_block_bytes().min(Self::MAX_CLAIM_BYTES)) {
+            return Err(Stall::NoRun);
+        }
+        let slice = self.attempt(len, |writer| writer.open(target, len, len))?;
+        if self.slices.single_use {
+            self.slices.prepared = Some((target, slice));
+        } else {
+            self.slices.cursors.open(target, self.address(slice.start), slice.len());
+        }
+        Ok(())
+    }
+
+    /// Claims the bytes that [`Writer::prepare`] has just made room for.
+    #[inline(always)]
+    pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
+        match self
+            .slices
+            .prepared
+            .take()
+            .filter(|(prepared, slice)| *prepared == target && len <= slice.len())
+        {
+            Some((_, slice)) => self.claim_single(target, self.address(slice.start), len),
+            None => self.claim_open(target, len).expect("the room was prepared"),
+        }
+    }
+
+    /// Prepares and claims `len` adjacent bytes.
+    pub fn claim(&mut self, target: Target, len: usize) -> Result<Claim<'_>, Stall> {
+        self.prepare(target, len).map(|()| self.claim_prepared(target, len))
+    }
+
+    /// Claims as much of `len` bytes as one buffer gives, for a record that spans buffers.
+    pub fn claim_part(&mut self, target: Target, len: usize) -> Result<Claim<'_>, Stall> {
+        let slice = self.attempt(0, |writer| writer.open(target, len.min(MIN_PART_BYTES), len))?;
+        Ok(self.claim_single(target, self.address(slice.start), slice.len().min(len)))
+    }
+
+    /// Sends `event` to the whole target, or to none of it.
+    pub fn write_event(&mut self, target: Target, event: RawEvent<'_>) -> Result<(), Stall> {
+        assert!((1..16).contains(&event.tag));
+        let (owner, len) = (self.slices.cursors.index(target), event.body.len());
+        let block = self.attempt(0, |writer| writer.find_room_for_event(owner, len, event.room))?;
+        let mut slot = Slot { value: event.value, tag: event.tag, ..Slot::default() };
+        if let Some(block) = block {
+            let range = self.allocator.pool.range(block);
+            if block.is_floating() {
+                self.clear(block, range.clone(), owner);
+            }
+            self.claim_single(target, self.address(range.start), len).bytes().copy_from_slice(event.body);
+            (slot.value, slot.len) = (event.value >> 32 << 32 | range.start as u64, len as u32);
+        }
+        let Self { slices, allocator, .. } = self;
+        for index in 0..slices.recipients.len() {
+            let block = block.map(|block| allocator.pool.share(block));
+            slices.publish(allocator, slices.recipients[index], slot, block);
+        }
+        block.into_iter().for_each(|block| allocator.pool.release(block));
+        Ok(())
+    }
+
+    /// Succeeds if `subpartition` is under its backlog limit, and promises that it takes a whole overdraft.
+    pub fn room(&mut self, subpartition: usize) -> Result<(), Stall> {
+        let PoolConfig { overdraft_bytes, buffer_bytes, reserved_slots, slots, .. } = self.config;
+        // Leave slots for the overdraft's buffers, and for an event after each of them.
+        let burst_slots = overdraft_bytes.div_ceil(buffer_bytes) * 2 + WINDOW_STEPS + 2;
+        self.attempt(0, |writer| {
+            let allocator = &mut writer.allocator;
+            allocator.reclaim(subpartition);
+            if !allocator.backlogs[subpartition].is_open() {
+                Err(Stall::Closed(subpartition))
+            } else if !allocator.has_slot(subpartition, (reserved_slots + burst_slots).min(slots - 1))
+                || !allocator.is_under_limit(subpartition, subpartition, 0)
+                || !writer.has_buffer(subpartition)
+            {
+                Err(Stall::Full(subpartition))
+            } else if writer.slices.unfilled(subpartition).len() < overdraft_bytes {
+                writer.allocator.hold_overdraft(subpartition)
+            } else {
+                Ok(())
+            }
+        })?;
+        self.slices.fillings[subpartition].promised_bytes =
+            self.slices.open_cursor(subpartition).len() + overdraft_bytes.max(1);
+        Ok(())
+    }
+
+    /// Runs `step`, which needs a block of `len` bytes. If it fails and has found readers gone, it runs
+    /// again with the blocks that were being filled for those.
+    fn attempt<T>(&mut self, len: usize, step: impl Fn(&mut Self) -> Result<T, Stall>) -> Result<T, Stall> {
+        loop {
+            self.close_abandoned();
+            self.allocator.pool.expect(len);
+            let outcome = step(self);
+            if outcome.is_ok() || self.allocator.newly_closed.is_empty() {
+                return outcome;
+            }
+        }
+    }
+
+    fn close_abandoned(&mut self) {
+        while let Some(subpartition) = self.allocator.newly_closed.pop() {
+            self.close(subpartition);
+        }
+    }
+
+    fn close(&mut self, subpartition: usize) {
+        self.slices.close(&mut self.allocator, subpartition);
+        self.allocator.write_off(subpartition);
+    }
+
+    /// Opens a slice of at least `min_len` bytes.
+    fn open(&mut self, target: Target, min_len: usize, wanted_len: usize) -> Result<Range<usize>, Stall> {
+        let Self { slices, allocator, config, .. } = self;
+        let owner = slices.cursors.index(target);
+        slices.select_recipients(allocator, owner, |allocator, filling, subpartition| {
+            allocator.has_slot(subpartition, config.reserved_slots)
+                && (allocator.is_under_limit(subpartition, owner, min_len) || filling.promised_bytes > 0)
+        })?;
+        // Without an overdraft, what `room` promised is one claim of any size.
+        let promises = slices.recipients.iter().map(|&it| slices.fillings[it].promised_bytes);
+        let promised_bytes =
+            promises.min().filter(|&bytes| bytes >= min_len || (bytes > 0 && config.overdraft_bytes == 0));
+        // No slice can follow the one in the last slot for data, so it must hold the rest of the overdraft.
+        let is_last = |_: &usize| {
+            slices.recipients.iter().any(|&it| !allocator.has_slot(it, config.reserved_slots + 1))
+        };
+        let min_len =
+            min_len.max(promised_bytes.filter(is_last).unwrap_or(0) & config.alignment.wrapping_neg());
+        let (block, mut slice) = match slices.fillings[owner].tail.clone() {
+            Some((block, tail)) if tail.len() >= min_len => (allocator.pool.share(block), tail),
+            _ => self.take_block(owner, min_len, promised_bytes.is_some())?,
+        };
+        if let Some(step_bytes) = self.window_step_bytes(owner) {
+            let whole = if min_len < wanted_len { min_len.max(MIN_PART_BYTES) } else { min_len };
+            slice.end = slice.end.min(slice.start + step_bytes.max(whole));
+        }
+        self.slices.open(&mut self.allocator, target, block, slice.start);
+        self.allocator.pool.release(block);
+        self.report_use();
+        Ok(slice)
+    }
+
+    /// Gives `owner` a new block. It becomes the tail, unless it is meant for one claim of `len` bytes.
+    fn take_block(
+        &mut self,
+        owner: usize,
+        len: usize,
+        promised: bool,
+    ) -> Result<(Block, Range<usize>), Stall> {
+        let Self { slices, allocator, config, .. } = self;
+        slices.drop_tail(allocator, owner);
+        let block = allocator.take_block(owner, &slices.recipients, len, promised)?;
+        let mut range = allocator.pool.range(block);
+        let usual_bytes = config.buffer_bytes.max(allocator.pool.buffer_bytes(owner));
+        let is_oversized = block.is_floating() && range.len() >= usual_bytes + UNIT_BYTES;
+        if block.is_spare() {
+            range.end = range.start + len;
+        } else if !is_oversized || (promised && len <= config.overdraft_bytes) {
+            slices.set_tail(allocator, owner, block, range.clone());
+        }
+        self.clear(block, range.clone(), owner);
+        Ok((block, range))
+    }
+
+    /// Under a small window, small slices let the reader free its backlog in steps.
+    fn window_step_bytes(&self, owner: usize) -> Option<usize> {
+        let Slices { recipients, fillings, shared, .. } = &self.slices;
+        let window = recipients.iter().filter_map(|&it| shared.rings[it].ring.window()).min()?;
+        let overdrawn = recipients.iter().filter(|&&it| !self.allocator.is_under_limit(it, owner, 0));
+        let promises = overdrawn.map(|&it| fillings[it].promised_bytes);
+        Some(
+            promises
+                .fold(window.min(1 << 30) as usize / WINDOW_STEPS, usize::max)
+                .max(256)
+                .next_multiple_of(64),
+        )
+    }
+
+    /// Selects the recipients of an event, and takes a block if it has a body of `len` bytes.
+    fn find_room_for_event(
+        &mut self,
+        owner: usize,
+        len: usize,
+        room: EventRoom,
+    ) -> Result<Option<Block>, Stall> {
+        let Self { slices, allocator, config, .. } = self;
+        let leave_slots = match room {
+            EventRoom::Ordinary => config.reserved_slots,
+            EventRoom::Reserved => 2,
+            EventRoom::AfterData => 1,
+            EventRoom::Last => 0,
+        };
+        slices.select_recipients(allocator, owner, |allocator, _, it| allocator.has_slot(it, leave_slots))?;
+        if len == 0 {
+            return Ok(None);
+        }
+        let mut block = allocator.take_event_block(owner, &slices.recipients, len, room);
+        if block.is_err() && slices.fillings[owner].tail.as_ref().is_some_and(|(it, _)| it.is_exclusive()) {
+            slices.drop_tail(allocator, owner);
+            block = allocator.take_event_block(owner, &slices.recipients, len, room);
+        }
+        block.map(Some)
+    }
+
+    /// Whether a record of `subpartition`'s average size fits within its share. If not, a release
+    /// by its own reader will change that.
+    fn has_buffer(&mut self, subpartition: usize) -> bool {
+        let Self { slices, allocator, .. } = self;
+        let (sealed, open) =
+            (slices.shared.rings[subpartition].sealed.load(), slices.open_cursor(subpartition));
+        let records = (sealed.records + u64::from(open.count())).max(1);
+        let len = ((sealed.bytes + open.len() as u64) / records).max(1) as usize;
+        slices.unfilled(subpartition).len() >= len || allocator.has_block(subpartition, len) || {
+            // A reader can release only what is sealed.
+            slices.close(allocator, subpartition);
+            allocator.has_block(subpartition, len)
         }
     }
 
     /// Adds `by`, the bytes and records of a commit, to the cursor of a single-use slice, and seals it.
     #[cold]
-    fn seal_with(&mut self, target: Target, by: u64, remaining: u32) {
-        match target {
-            Target::Subpartition(subpartition) => self.seal(subpartition, by, remaining),
-            Target::All => {
-                (0..self.recipients.len()).for_each(|index| self.seal(self.recipients[index], by, remaining))
-            }
+    fn seal_with(&mut self, by: u64, remaining: u32) {
+        self.slices.seal_recipients(&mut self.allocator, by, remaining);
+        self.slices.flusher.after_commit.iter().for_each(Waker::wake_by_ref);
+    }
+
+    /// Clears what `owner` may not find in `range`, the usable part of the `block` that it has just taken.
+    fn clear(&mut self, block: Block, range: Range<usize>, owner: usize) {
+        if self.clearing.as_mut().is_some_and(|clearing| clearing.on_taken(block, &range, owner)) {
+            self.zero(range);
         }
-        self.flusher.after_commit.iter().for_each(Waker::wake_by_ref);
+    }
+
+    fn zero(&mut self, range: Range<usize>) {
+        self.claim_single(Target::All, self.address(range.start), range.len()).bytes().fill(0);
+    }
+
+    fn report_use(&self) {
+        self.shared().used_bytes.store(self.allocator.pool.used_bytes() as u64, Relaxed);
     }
 
     #[inline(always)]
     fn address(&self, offset: usize) -> *mut u8 {
-        self.shared.memory.payload.as_ptr().wrapping_add(offset)
-    }
-
-    fn is_open(&self, subpartition: usize) -> bool {
-        let state = &self.states[subpartition];
-        state.held_slots.state == RingState::Open && !state.ended
-    }
-
-    /// The index of `target` among the tails and the pool's owners.
-    fn owner(&self, target: Target) -> usize {
-        self.cursors.index(target)
-    }
-
-    /// Whether `subpartition` has a free slot, and `leave_slots` more.
-    fn has_slot(&self, subpartition: usize, leave_slots: usize) -> bool {
-        self.states[subpartition].held_slots.len() + leave_slots < self.config.slots
-    }
-
-    /// Whether `subpartition`'s backlog is below both its reader's window and the pool's limit.
-    fn is_under_limit(&self, subpartition: usize) -> bool {
-        let backlog_bytes = self.states[subpartition].held_slots.backlog_bytes;
-        self.shared.rings[subpartition].ring.window().is_none_or(|bytes| (backlog_bytes as u64) < bytes)
-            && (backlog_bytes < self.pool.backlog_bytes()
-                || backlog_bytes < self.pool.earned_backlog_bytes(subpartition))
-    }
-
-    /// Seals the target's slices, and lists its open subpartitions in `recipients`. It fails if one of
-    /// them is not `ready`.
-    fn select_recipients(
-        &mut self,
-        target: Target,
-        ready: impl Fn(&Self, usize) -> bool,
-    ) -> Result<(), Stall> {
-        let subpartitions = match target {
-            Target::Subpartition(subpartition) => subpartition..subpartition + 1,
-            Target::All => 0..self.states.len(),
-        };
-        if std::mem::take(&mut self.single_use) {
-            // Its claim may have been dropped, and the next one may need its block.
-            (0..self.recipients.len()).for_each(|index| self.seal(self.recipients[index], 0, 0));
-        }
-        self.recipients.clear();
-        for subpartition in subpartitions.clone() {
-            self.seal(subpartition, 0, 0);
-            self.reclaim(subpartition);
-            if self.is_open(subpartition) {
-                if !ready(self, subpartition) {
-                    return Err(Stall::Full(subpartition));
-                }
-                self.recipients.push(subpartition);
-            }
-        }
-        if self.recipients.is_empty() { Err(Stall::Closed(subpartitions.start)) } else { Ok(()) }
-    }
-
-    /// Returns what `subpartition`'s reader has released to the pool. If the reader has left, it also
-    /// gives up the open slice and the tail.
-    fn reclaim(&mut self, subpartition: usize) {
-        self.states[subpartition].held_slots.reclaim(&self.shared.rings[subpartition], &mut self.pool);
-        if self.states[subpartition].held_slots.state != RingState::Open && !self.is_recipient(subpartition) {
-            self.seal(subpartition, 0, 0);
-            self.drop_tail(subpartition);
-            self.states[subpartition].held_slots.reclaim(&self.shared.rings[subpartition], &mut self.pool);
-        }
-    }
-
-    /// Whether `subpartition` is being written to, so that a sweep must leave its slice and tail alone.
-    fn is_recipient(&self, subpartition: usize) -> bool {
-        self.recipients.binary_search(&subpartition).is_ok()
-    }
-
-    /// What is left of the block that `subpartition` is filling.
-    fn tail_bytes(&self, subpartition: usize) -> usize {
-        let state = &self.states[subpartition];
-        let is_open = state.open.is_some() && !state.is_broadcast;
-        let open_bytes = if is_open { self.open_cursor(subpartition).len() } else { 0 };
-        self.tails[subpartition].as_ref().map_or(0, |(_, tail)| tail.len() - open_bytes)
-    }
-
-    fn is_keepable(&self, block: Block) -> bool {
-        block.is_floating() && self.pool.allows_pins()
-    }
-
-    fn drop_standby(&mut self) {
-        self.standby.take().into_iter().for_each(|block| self.pool.release(block));
-    }
-
-    fn drop_tail(&mut self, owner: usize) {
-        if let Some((block, _)) = self.tails[owner].take() {
-            self.pool.release(block);
-        }
-    }
-
-    /// Seals `subpartition`'s open slice, if it has one, after adding `by` to its cursor. `remaining` is the
-    /// bytes of a spanning record that will follow in later slices.
-    fn seal(&mut self, subpartition: usize, by: u64, remaining: u32) {
-        let Some((block, offset)) = self.states[subpartition].open.take() else { return };
-        self.prepared = None;
-        let cursor = Cursor(self.open_cursor(subpartition).0 + by);
-        let WriterSubpartition { is_broadcast, ref mut promised_bytes, .. } = self.states[subpartition];
-        *promised_bytes = promised_bytes.saturating_sub(cursor.len());
-        let target = if is_broadcast { Target::All } else { Target::Subpartition(subpartition) };
-        self.cursors.open(target, std::ptr::null_mut(), 0);
-        // No later slice of the block may cover what this one committed.
-        if let Some((tail_block, tail)) =
-            &mut self.tails[if is_broadcast { self.states.len() } else { subpartition }]
-            && *tail_block == block
-        {
-            tail.start = tail.start.max(offset + cursor.len());
-        }
-        if cursor.len() == 0 {
-            self.cursors.move_to(subpartition, self.states[subpartition].held_slots.next_slot());
-            return self.pool.release(block);
-        }
-        let slot = Slot {
-            value: u64::from(remaining) << 32 | offset as u64,
-            len: cursor.len() as u32,
-            count: cursor.count(),
-            tag: DATA,
-            keepable: self.is_keepable(block),
-        };
-        self.publish(subpartition, slot, Some(block));
-    }
-
-    /// Writes the final content of `subpartition`'s next slot, and flushes.
-    fn publish(&mut self, subpartition: usize, slot: Slot, block: Option<Block>) {
-        let (state, shared_ring) = (&mut self.states[subpartition], &self.shared.rings[subpartition]);
-        shared_ring.ring.store_slot(state.held_slots.next_slot(), slot);
-        state.held_slots.push(block, if slot.tag == DATA { slot.len } else { 0 });
-        let cursor = self.cursors.move_to(subpartition, state.held_slots.next_slot());
-        if slot.tag == DATA {
-            shared_ring.sealed.add(slot);
-            shared_ring.ring.store_sealed_bytes(shared_ring.sealed.load().bytes);
-        }
-        if !std::mem::replace(&mut state.in_sweep, true) {
-            self.sweep.push_back(subpartition);
-        }
-        self.flusher.flush_to(subpartition, cursor);
+        self.shared().memory.payload.as_ptr().wrapping_add(offset)
     }
 }

@@ -13,7 +13,7 @@ use crate::fork::ChildAction;
 use crate::reader::Guard;
 use crate::ring::{Ring, SIGNAL, Slot, WAKE_UP};
 use crate::sync::{AtomicBool, OnceLock};
-use crate::{Doorbell, Gauge, Memory, PoolBudget, PoolConfig, Reader, Signal};
+use crate::{Doorbell, Gauge, Memory, PoolConfig, PoolLoan, Reader, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.
 type Counter = std::sync::atomic::AtomicU64;
@@ -91,19 +91,15 @@ pub struct SharedWriter {
     /// The writer has ended. Relaxed: it is only reported.
     pub(crate) finished: std::sync::atomic::AtomicBool,
     /// Held here, so that the memory stays charged until the last reader and pin are gone.
-    budget: Arc<dyn PoolBudget>,
+    pub(super) loan: Arc<PoolLoan>,
     config: PoolConfig,
     regions: [OwnedFd; 2],
     pub(super) timer: Timer,
 }
 
 impl SharedWriter {
-    pub(crate) fn create(
-        config: &PoolConfig,
-        mode: FlushMode,
-        budget: Arc<dyn PoolBudget>,
-    ) -> std::io::Result<Self> {
-        let (memory, regions) = Memory::create(config, budget.limit_bytes(0))?;
+    pub(crate) fn create(config: &PoolConfig, mode: FlushMode, loan: PoolLoan) -> std::io::Result<Self> {
+        let (memory, regions) = Memory::create(config, loan.pin_buffers(config))?;
         let rings: Box<[_]> = (0..)
             .map_while(|subpartition| memory.ring(subpartition))
             .map(|ring| SharedRing {
@@ -125,7 +121,7 @@ impl SharedWriter {
             rings,
             used_bytes: Counter::new(0),
             finished: false.into(),
-            budget,
+            loan: Arc::new(loan),
             config: *config,
             regions,
         })
@@ -185,12 +181,13 @@ impl SharedWriter {
     /// The shared memory that it may use now. Only the pages that it has needed are committed.
     pub fn capacity_bytes(&self) -> usize {
         let (unit_bytes, units) = self.config.floating_units();
-        self.config.size_bytes() - (unit_bytes * units).saturating_sub(self.budget.limit_bytes(0))
+        self.config.size_bytes()
+            - (unit_bytes * units).saturating_sub(self.loan.limit_bytes(Default::default()))
     }
 
     /// The bytes that are charged to the budget for this pool.
     pub fn charged_bytes(&self) -> usize {
-        self.budget.charged_bytes()
+        self.loan.loan.bytes()
     }
 
     /// Whether [`Writer::finish`](crate::Writer::finish) was called.
@@ -274,7 +271,7 @@ impl ReadLease {
 
 impl Drop for ReadLease {
     fn drop(&mut self) {
-        // Release: the load in `HeldSlots::reclaim`.
+        // Release: the load in `Backlog::reclaim`.
         self.shared.rings[self.subpartition].returned.store(self.returns, Release);
         self.shared.doorbell().ring_always();
     }

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
@@ -15,8 +15,6 @@ use crate::lock;
 
 /// Announcements that wait for a gate. A newer barrier makes older ones moot.
 const ANNOUNCEMENTS: usize = 16;
-/// Slabs that one channel's kept records may pin.
-const PINNED_SLABS: usize = 4;
 
 /// A barrier, ahead of its place in the stream.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,8 +33,6 @@ pub struct ReceivedChunk {
     /// `DATA`, or an event's tag.
     pub tag: u8,
     pub alignment: u8,
-    /// For a body in a slab of the pool: the channel's count of such slabs, which wraps.
-    pub(crate) slab_number: u16,
     pub records: u32,
     /// An event's value, or the bytes of a spanning record that are still to come.
     pub value: u64,
@@ -69,12 +65,10 @@ pub struct RemoteQueue {
     pub(crate) copied_bytes: AtomicU64,
     /// Covers the unread chunks, once the I/O thread has let go of the channel.
     pub(crate) last_loan: OnceLock<Box<dyn Send + Sync>>,
-    /// The numbers of the first and the last slab with unread chunks, and where the last such chunk ends.
-    first_slab: AtomicU16,
-    last_slab: AtomicU16,
-    in_slabs_until: AtomicU64,
-    /// The slabs that the channel's kept records may still pin.
-    pin_allowance: Arc<AtomicUsize>,
+    /// The slabs that unread chunks pinned when the I/O thread last looked.
+    pub(crate) pinned_slabs: AtomicUsize,
+    /// Each slab that kept records pin holds a reference.
+    kept_slabs: Arc<()>,
 }
 
 impl RemoteQueue {
@@ -90,37 +84,19 @@ impl RemoteQueue {
             borrowed_bytes: 0.into(),
             copied_bytes: 0.into(),
             last_loan: OnceLock::new(),
-            first_slab: 0.into(),
-            last_slab: 0.into(),
-            in_slabs_until: 0.into(),
-            pin_allowance: Arc::new(PINNED_SLABS.into()),
+            pinned_slabs: 0.into(),
+            kept_slabs: Arc::default(),
         }
     }
 
-    /// Counts the next chunk, which ends at `end`, as one in a slab. Returns its `slab_number`.
-    pub(crate) fn count_in_slab(&self, is_new_slab: bool, end: u64) -> u16 {
-        let number = self.last_slab.load(Relaxed).wrapping_add(is_new_slab.into());
-        if self.unread_slabs() == 0 {
-            self.first_slab.store(number, Relaxed);
-        }
-        self.last_slab.store(number, Relaxed);
-        self.in_slabs_until.store(end, Relaxed);
-        number
-    }
-
-    /// The slabs that unread chunks pin. It counts the last that was read until the next is begun.
+    /// The slabs that unread chunks pin.
     pub fn unread_slabs(&self) -> usize {
-        if self.in_slabs_until.load(Relaxed) <= self.consumed.count() {
-            return 0;
-        }
-        // Another thread may see the two numbers at different times, and the first beyond the last.
-        let first = self.first_slab.load(Relaxed);
-        self.last_slab.load(Relaxed).wrapping_sub(first).cast_signed().max(0) as usize + 1
+        if self.queued_bytes() == 0 { 0 } else { self.pinned_slabs.load(Relaxed) }
     }
 
     /// The slabs that kept records pin.
     pub fn kept_slabs(&self) -> usize {
-        PINNED_SLABS - self.pin_allowance.load(Relaxed)
+        Arc::strong_count(&self.kept_slabs) - 1
     }
 
     pub(crate) fn announce(&self, announcement: Announcement) {
@@ -154,17 +130,10 @@ impl RemoteQueue {
     }
 }
 
-/// One slab that kept records hold, counted against the channel and the node.
+/// One slab that a channel's kept records hold.
 struct SlabPin {
     index: usize,
-    /// The pins that each may still make.
-    allowances: [Arc<AtomicUsize>; 2],
-}
-
-impl Drop for SlabPin {
-    fn drop(&mut self) {
-        self.allowances.iter().for_each(|left| _ = left.fetch_add(1, Relaxed));
-    }
+    _counted: Arc<()>,
 }
 
 struct Kept(View, #[allow(dead_code)] Option<Arc<SlabPin>>);
@@ -181,15 +150,12 @@ pub struct RemoteReader {
     io_thread: Signal,
     current: Option<ReceivedChunk>,
     consumed: u64,
-    allowances: [Arc<AtomicUsize>; 2],
     last_pin: Mutex<std::sync::Weak<SlabPin>>,
 }
 
 impl RemoteReader {
-    /// `node_pins` counts the slabs that kept records may still pin on the whole I/O thread.
-    pub(crate) fn new(queue: Arc<RemoteQueue>, io_thread: Signal, node_pins: Arc<AtomicUsize>) -> Self {
-        let allowances = [queue.pin_allowance.clone(), node_pins];
-        Self { queue, io_thread, current: None, consumed: 0, allowances, last_pin: Mutex::default() }
+    pub(crate) fn new(queue: Arc<RemoteQueue>, io_thread: Signal) -> Self {
+        Self { queue, io_thread, current: None, consumed: 0, last_pin: Mutex::default() }
     }
 
     /// The channel's gauges.
@@ -201,11 +167,6 @@ impl RemoteReader {
     pub fn advance(&mut self) -> Option<&ReceivedChunk> {
         self.release();
         self.current = self.queue.chunks.pop();
-        if let Some(ReceivedChunk { slab_number, body: Some(view), .. }) = &self.current
-            && view.slab_index().is_some()
-        {
-            self.queue.first_slab.store(*slab_number, Relaxed);
-        }
         self.current.as_ref()
     }
 
@@ -242,27 +203,15 @@ impl RemoteReader {
         self.io_thread.raise();
     }
 
-    /// The current chunk's bytes, in place, if the allowances cover its slab.
+    /// The current chunk's bytes, in place, if the budget lends its slab.
     pub fn keep(&self) -> Option<Bytes> {
         let view = self.current.as_ref()?.body.clone()?;
         let Some(index) = view.slab_index() else { return Some(Bytes::from_owner(Kept(view, None))) };
         let mut last_pin = lock(&self.last_pin);
-        let pin = match last_pin.upgrade().filter(|pin| pin.index == index) {
-            Some(pin) => pin,
-            None => {
-                let take = |left: &AtomicUsize| {
-                    left.try_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok()
-                };
-                if !take(&self.allowances[0]) {
-                    return None;
-                }
-                if !take(&self.allowances[1]) {
-                    self.allowances[0].fetch_add(1, Relaxed);
-                    return None;
-                }
-                Arc::new(SlabPin { index, allowances: self.allowances.clone() })
-            }
-        };
+        let pin = last_pin.upgrade().filter(|pin| pin.index == index).or_else(|| {
+            let new = || Arc::new(SlabPin { index, _counted: self.queue.kept_slabs.clone() });
+            view.may_pin(self.queue.kept_slabs()).then(new)
+        })?;
         *last_pin = Arc::downgrade(&pin);
         Some(Bytes::from_owner(Kept(view, Some(pin))))
     }

@@ -3,7 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -22,12 +22,12 @@ use super::unix::UnixConnection;
 use super::{CallerDriver, accept, dial, listen, relay};
 use crate::proto::Connection;
 use crate::proto::control::{Action, ConnectionId, Control, DialId, Input, Medium};
-use crate::{Address, Error, ErrorExt, NodeState, Peer, Result, limits, lock, node};
+use crate::{Address, Error, ErrorExt, NodeState, Result, limits, node};
 
 /// Where a connection is served.
 enum Served {
     Unix(UnixConnection),
-    Tcp { thread: usize, peer: Arc<Peer> },
+    Tcp { thread: usize },
 }
 
 struct ControlThread {
@@ -39,8 +39,6 @@ struct ControlThread {
     /// Started as connections come.
     io_threads: Vec<Option<IoThread>>,
     caller_driver: Arc<OnceLock<CallerDriver>>,
-    /// The size of each TCP connection's messages that wait in the mailbox, if any do.
-    unread_bytes: Arc<Mutex<HashMap<ConnectionId, usize>>>,
 }
 
 /// Binds the listeners, and starts the thread.
@@ -91,7 +89,6 @@ impl ControlThread {
             dials: HashMap::default(),
             connections: HashMap::default(),
             caller_driver,
-            unread_bytes: Arc::default(),
         }
     }
 
@@ -196,7 +193,7 @@ impl ControlThread {
     }
 
     fn tell_io_thread(&self, id: ConnectionId, command: IoCommand) {
-        if let Some(&Served::Tcp { thread, .. }) = self.connections.get(&id)
+        if let Some(&Served::Tcp { thread }) = self.connections.get(&id)
             && let Some(thread) = &self.io_threads[thread]
         {
             thread.command(command);
@@ -219,7 +216,7 @@ impl ControlThread {
                 let connection = TcpConnection::new(socket, stream, connection, Instant::now());
                 let (index, thread) = self.least_loaded_io_thread()?;
                 thread.command(IoCommand::Adopt(id, Box::new(connection)));
-                (Served::Tcp { thread: index, peer: peer.clone() }, Medium::Tcp(thread.signals().clone()))
+                (Served::Tcp { thread: index }, Medium::Tcp(thread.signals().clone()))
             }
         };
         self.connections.insert(id, served);
@@ -230,7 +227,7 @@ impl ControlThread {
     }
 
     fn connections_on(&self, index: usize) -> impl Iterator<Item = ConnectionId> {
-        let is_on = move |served: &Served| matches!(served, Served::Tcp { thread, .. } if *thread == index);
+        let is_on = move |served: &Served| matches!(served, Served::Tcp { thread } if *thread == index);
         self.connections.iter().filter(move |(_, served)| is_on(served)).map(|(id, _)| *id)
     }
 
@@ -241,14 +238,8 @@ impl ControlThread {
         let thread = match self.io_threads[index].take() {
             Some(thread) => thread,
             None => {
-                let (mailbox, unread_bytes) = (self.context.mailbox.clone(), self.unread_bytes.clone());
-                let events = Arc::new(move |mut event| {
-                    if let IoEvent::Message(id, _, len) = &mut event {
-                        *len += size_of::<ControlCommand>();
-                        *lock(&unread_bytes).entry(*id).or_default() += *len;
-                    }
-                    mailbox.post(ControlCommand::Io(index, event));
-                });
+                let mailbox = self.context.mailbox.clone();
+                let events = Arc::new(move |event| mailbox.post(ControlCommand::Io(index, event)));
                 IoThread::start(&self.context.node, index, events, self.caller_driver.clone())?
             }
         };
@@ -257,15 +248,7 @@ impl ControlThread {
 
     fn on_io_event(&mut self, thread: usize, event: IoEvent) {
         match event {
-            IoEvent::Message(id, message, len) => {
-                if self.count_read(id, len) > limits::MESSAGE_BACKLOG_BYTES
-                    && let Some(Served::Tcp { peer, .. }) = self.connections.get(&id)
-                {
-                    let fault = "it sends control messages faster than they can be handled";
-                    self.lose(id, Error::protocol(&peer.name, fault));
-                }
-                self.feed(Input::Message(id, message, None));
-            }
+            IoEvent::Message(id, message, _waiting) => self.feed(Input::Message(id, message, None)),
             IoEvent::Down(id, error) => self.lose(id, error),
             IoEvent::Discard(_) => {}
             IoEvent::Died(error) => {
@@ -280,13 +263,5 @@ impl ControlThread {
 
     fn lose(&mut self, id: ConnectionId, error: Error) {
         self.feed(Input::Disconnected { id, error, peer_is_gone: false });
-    }
-
-    /// A message of `len` has left the mailbox. Returns the bytes of `id`'s that still wait there.
-    fn count_read(&self, id: ConnectionId, len: usize) -> usize {
-        let mut unread = lock(&self.unread_bytes);
-        let left_bytes = unread.remove(&id).unwrap_or_default() - len;
-        unread.extend((left_bytes > 0).then_some((id, left_bytes)));
-        left_bytes
     }
 }

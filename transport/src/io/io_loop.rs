@@ -8,11 +8,10 @@ use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
-use tidegate_shm::Doorbell;
+use tidegate_shm::{Doorbell, SlabPool};
 
 use super::busy_poll::BusyPoll;
-use super::mailbox::IoEvent;
-use super::slabs::RecvSlabs;
+use super::mailbox::{ControlCommand, IoEvent};
 use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
@@ -59,7 +58,8 @@ pub(super) struct IoLoop {
     signalled: Vec<usize>,
     /// Connections that the driver has yet to take up.
     pub(super) adopted: Vec<(ConnectionId, Arc<TcpStream>, ReadBuffers)>,
-    pub(super) slabs: RecvSlabs,
+    /// From the first channel that it receives.
+    pub(super) slabs: Option<SlabPool>,
     registered_bytes: u64,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
@@ -77,7 +77,7 @@ impl IoLoop {
             entries: Vec::new(),
             signalled: Vec::new(),
             adopted: Vec::new(),
-            slabs: RecvSlabs::default(),
+            slabs: None,
             registered_bytes: 0,
             next_tick: None,
             stop_by: None,
@@ -150,7 +150,7 @@ impl IoLoop {
             IoCommand::Connection(id, command) => {
                 match command {
                     ConnectionCommand::Receive { channel, entry, .. } => {
-                        self.slabs.open(&self.node, &self.inbox.signals.pins);
+                        self.slabs = self.slabs.take().or_else(|| super::slabs::open(&self.node));
                         self.assign(entry, EntryUse::Consumed(id, channel));
                     }
                     ConnectionCommand::Serve { channel, entry, .. } => {
@@ -227,7 +227,7 @@ impl IoLoop {
         }
         let receiving =
             self.connections.get(&id).is_some_and(|connection| connection.protocol.is_receiving());
-        buffers.frames.space(self.slabs.pool.as_mut().filter(|_| receiving))
+        buffers.frames.space(self.slabs.as_mut().filter(|_| receiving))
     }
 
     /// Handles the outcome of a read into [`IoLoop::space`].
@@ -251,7 +251,7 @@ impl IoLoop {
 
     /// Hands the `len` bytes of one read to the protocol.
     fn receive(&mut self, id: ConnectionId, buffers: &mut ReadBuffers, len: usize) -> crate::Result<()> {
-        let Some(TcpConnection { protocol, stream, .. }) = self.connections.get_mut(&id) else {
+        let Some(TcpConnection { protocol, stream, unhandled, .. }) = self.connections.get_mut(&id) else {
             return Ok(());
         };
         let (now, counters) = (Instant::now(), &self.node.counters);
@@ -264,7 +264,7 @@ impl IoLoop {
             let (filled_bytes, unwrapped_bytes) = match stream {
                 None => (len, 0),
                 Some(stream) => {
-                    let pool = self.slabs.pool.as_mut().filter(|_| protocol.is_receiving());
+                    let pool = self.slabs.as_mut().filter(|_| protocol.is_receiving());
                     match stream.unwrap(&mut wrapped, buffers.frames.space(pool).0)? {
                         0 => return Ok(()),
                         len => (len, len as u64),
@@ -272,8 +272,13 @@ impl IoLoop {
                 }
             };
             buffers.frames.filled(filled_bytes);
-            let deliver = |message, len| (self.events)(IoEvent::Message(id, message, len));
-            let outcome = protocol.receive(&mut buffers.frames, self.slabs.pool.as_ref(), now, deliver);
+            let deliver = |message, len: usize| {
+                let waiting = unhandled.reserve(len + size_of::<ControlCommand>(), 0);
+                let waiting = waiting.or(Err("it sends control messages faster than they can be handled"))?;
+                (self.events)(IoEvent::Message(id, message, waiting));
+                Ok(())
+            };
+            let outcome = protocol.receive(&mut buffers.frames, now, deliver);
             counters.copied_bytes.fetch_add(protocol.take_copied_bytes() + unwrapped_bytes, Relaxed);
             if outcome.is_err() || stream.is_none() {
                 return outcome;
@@ -301,7 +306,6 @@ impl IoLoop {
         if self.deadline().is_none_or(|deadline| now < deadline) {
             return;
         }
-        self.slabs.follow_budget(&self.node, &self.inbox.signals.pins);
         let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
         let mut failed = Vec::new();
         for (id, connection) in self.connections.iter_mut().filter(|(_, it)| overdue || it.next_tick <= now) {

@@ -101,7 +101,7 @@ impl IoThread {
         caller_driver: Arc<OnceLock<CallerDriver>>,
     ) -> Result<Self> {
         // The budget allows no more channels than this.
-        let capacity = (node.budget.total_bytes() / 4096).min(ReadySet::ENTRIES);
+        let capacity = (node.lender.total_bytes() / 4096).min(ReadySet::ENTRIES);
         let signals = IoSignals::new(capacity).map_err(cannot_start)?;
         let inbox = Arc::new(IoInbox { commands: SegQueue::new(), signals });
         let io_loop = IoLoop::new(node.clone(), inbox.clone(), events.clone());

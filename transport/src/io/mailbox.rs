@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::Doorbell;
+use tidegate_shm::{Doorbell, Loan};
 use tokio::sync::{mpsc, oneshot};
 
 use crate::proto::Stream;
@@ -37,8 +37,8 @@ pub(crate) struct Established {
 
 /// What an I/O thread tells the control thread.
 pub(crate) enum IoEvent {
-    /// A message, and the memory that it takes while it waits.
-    Message(ConnectionId, Message, usize),
+    /// A message, and its part of what its connection may have waiting.
+    Message(ConnectionId, Message, Loan),
     Down(ConnectionId, Error),
     /// Rings of a connection that is down. Dropping one closes it, and a writer that finds its ring
     /// closed asks why. So they are dropped here, after the `Down` that has put the reason on record.

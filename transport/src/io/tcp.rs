@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tidegate_shm::CloseOnFork;
+use tidegate_shm::{CloseOnFork, Lender};
 
 use crate::Result;
 use crate::node::tcp_stats;
@@ -50,6 +50,8 @@ pub(super) struct TcpConnection {
     pub(super) protocol: Box<Connection>,
     pub(super) stream: Option<Box<dyn Stream>>,
     pub(super) lent: LentWrites,
+    /// Bounds its messages that wait for the control thread.
+    pub(super) unhandled: Arc<Lender>,
     /// The socket is full, and the driver waits for it to drain.
     blocked: bool,
     /// The last byte is out, or no more can go. The reading side says when and why it is over.
@@ -72,6 +74,7 @@ impl TcpConnection {
             protocol: Box::new(protocol),
             stream,
             lent: LentWrites::default(),
+            unhandled: Lender::new(crate::limits::MESSAGE_BACKLOG_BYTES),
             blocked: false,
             write_closed: false,
             pacer: Pacer::new(now),

@@ -216,10 +216,11 @@ async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
             sockets.iter_mut().for_each(|socket| socket.complete(io_loop, cx));
             io_loop.tick(Instant::now());
             let busy = sender.send(io_loop)?;
-            if let (true, Some(slabs)) = (registration.wants_to_grow(), &io_loop.slabs.pool)
+            if let (true, Some(slabs)) = (registration.wants_to_grow(), &mut io_loop.slabs)
                 && !sockets.iter().any(|socket| socket.read.is_some() && socket.read_is_fixed)
             {
-                io_loop.set_registered_bytes(registration.grow(slabs)?);
+                let registered_bytes = registration.grow(slabs)?;
+                io_loop.set_registered_bytes(registered_bytes);
             }
             let directly = sockets.len() <= DIRECT_READS && io_loop.is_in_conversation();
             sockets.retain_mut(|socket| socket.renew(io_loop, &mut registration, directly, &mut queued, cx));

@@ -2,9 +2,8 @@
 
 use std::sync::{Arc, Weak};
 
-use tidegate_shm::{ReadySet, Signal};
+use tidegate_shm::{Loan, ReadySet, Signal};
 
-use super::budget::{Charge, Use};
 use super::state::NodeState;
 use crate::channel::{
     ChannelHandle, ChannelReader, ChannelSpec, CloseGuard, CommandSender, GateShared, RetryPolicy,
@@ -19,7 +18,7 @@ pub struct Request {
     pub(crate) handle: Arc<ChannelHandle>,
     pub(crate) close_guard: Weak<CloseGuard>,
     /// Given back if the channel turns out to be local.
-    pub(crate) minimum: Option<Charge>,
+    pub(crate) minimum: Option<Loan>,
 }
 
 impl Drop for Request {
@@ -45,7 +44,7 @@ impl NodeState {
         };
         let total_bytes = channels.iter().map(|spec| minimum_bytes(&spec.address)).sum();
         let what = format!("a gate of {} channels", channels.len());
-        let mut charge = self.budget.reserve(Use::GateMinimum, total_bytes, &what)?;
+        let charge = self.reserve(total_bytes, 0, &what)?;
         let ready =
             Arc::new(ReadySet::new(channels.len()).map_err(|error| Error::os("open a gate", &error))?);
         let gate = Arc::new(GateShared { id: self.new_id(), retry_policy, ready, commands });

@@ -6,7 +6,6 @@ pub(crate) mod config;
 pub(crate) mod flusher;
 pub(crate) mod gate;
 pub(crate) mod partition;
-pub(crate) mod pool_share;
 pub(crate) mod registry;
 pub(crate) mod sizing;
 pub(crate) mod state;

@@ -1,16 +1,14 @@
 //! How large a partition's pool is, and how it is cut into buffers.
 
-use std::sync::Arc;
+use tidegate_shm::{
+    FlushMode, PoolConfig, PoolLoan, PoolTerms, SLOT_BYTES, UNIT_BYTES, Writer, max_file_bytes,
+};
 
-use tidegate_shm::{FlushMode, PoolConfig, SLOT_BYTES, UNIT_BYTES, Writer, max_file_bytes};
-
-use super::budget::{Budget, Use};
-use super::pool_share::{PoolCharges, PoolPlan, PoolShare, Pools, ShareRule};
-use crate::{Error, ErrorExt, Result};
+use crate::{Error, ErrorExt, NodeState, Result};
 
 /// The slots of a ring that are part of the minimum.
 const MIN_SLOTS: usize = 128;
-/// The most that readers of format 1 accept.
+/// The most that readers accept.
 pub(crate) const MAX_SLOTS: usize = 4096;
 const RESERVED_SLOTS: usize = 16;
 /// A ring has a slot for this much of its backlog. Each event takes one, and so does the data before it.
@@ -19,10 +17,9 @@ const BACKLOG_BYTES_PER_SLOT: usize = 1024;
 const ACCOUNT_BYTES: usize = 1536;
 const PAGE_BYTES: usize = 4096;
 const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// About what one busy channel needs in flight.
-const BASE_POOL_BYTES: usize = 4 << 20;
+/// The default size of a pool: this much for each subpartition, but at least what one busy channel needs.
 const POOL_BYTES_PER_SUBPARTITION: usize = 24 << 10;
-const LARGEST_DEFAULT_POOL_BYTES: usize = 64 << 20;
+const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
 
 /// What a partition asks of the budget. `tidegate::PartitionBuilder` documents each field.
 #[derive(Clone, Copy, Debug)]
@@ -36,81 +33,64 @@ pub struct PoolRequest {
 }
 
 impl PoolRequest {
-    /// Reserves the minimum, and creates a pool that is charged for floating memory as it grows. What
-    /// `pool_bytes` asks for is reserved at once, as far as it is free. So is the default size, while
-    /// the node has lent less than a quarter of its floating memory.
+    /// Reserves the minimum, and creates a pool that borrows floating memory as it grows. What `pool_bytes`
+    /// asks for is borrowed at once, as far as it is lent on trust.
     pub(crate) fn open(
         &self,
-        budget: &Arc<Budget>,
-        pools: &Arc<Pools>,
+        node: &NodeState,
         name: &str,
         huge_pages: bool,
         mode: FlushMode,
     ) -> Result<Writer> {
+        let (lender, count) = (&node.lender, self.subpartitions);
         // With an overdraft, the minimum also covers one small floating buffer for each subpartition.
-        let base_bytes = if self.overdraft_bytes > 0 { (self.subpartitions + 1) * UNIT_BYTES } else { 0 };
+        let base_bytes = if self.overdraft_bytes > 0 { (count + 1) * UNIT_BYTES } else { 0 };
         let smallest = self.layout(0, 0);
-        let minimum_bytes =
-            smallest.size_bytes() + self.subpartitions * ACCOUNT_BYTES + base_bytes + PAGE_BYTES;
-        let what = format!("partition \"{name}\" with {} subpartitions", self.subpartitions);
-        let minimum = budget.reserve(Use::PartitionMinimum, minimum_bytes, &what)?;
+        let minimum_bytes = smallest.size_bytes() + count * ACCOUNT_BYTES + base_bytes + PAGE_BYTES;
+        let what = format!("partition \"{name}\" with {count} subpartitions");
+        let loan = node.reserve_for_partition(minimum_bytes, &what)?;
 
-        let rule = ShareRule { eighths: self.eighths(), ceiling_bytes: budget.floating_ceiling_bytes() };
-        let mut plan = PoolPlan { config: smallest, base_bytes, ring_bytes: 0, reserved_bytes: 0 };
-        let floating = budget.charge(Use::PartitionFloating, |free_bytes| {
-            plan = self.plan(rule, free_bytes, base_bytes, huge_pages);
-            plan.ring_bytes + plan.reserved_bytes
-        });
-        let share = PoolShare::new(budget, pools, rule, plan, PoolCharges { minimum, floating });
-        let writer = Writer::with_budget(plan.config, mode, Arc::new(share))
-            .map_err(|error| Error::os(format_args!("open partition \"{name}\""), &error))?;
-        pools.add(writer.shared());
-        Ok(writer)
-    }
-
-    /// Lays the pool out while `free_bytes` of the node's floating memory are free. A region cannot be
-    /// enlarged later, so it is sized for what the partition could have on an empty node.
-    fn plan(&self, rule: ShareRule, free_bytes: usize, base_bytes: usize, huge_pages: bool) -> PoolPlan {
-        let (wanted_bytes, now_bytes, most_bytes) = match self.pool_bytes {
-            Some(bytes) => (bytes, free_bytes, rule.ceiling_bytes),
-            None => (
-                self.default_pool_bytes(),
-                rule.allowed_bytes(free_bytes, 0),
-                rule.allowed_bytes(rule.ceiling_bytes, usize::MAX),
-            ),
-        };
-        let fixed_bytes = self.layout(0, 0).payload_bytes() + base_bytes;
+        let default_bytes = (count * POOL_BYTES_PER_SUBPARTITION)
+            .clamp(*DEFAULT_POOL_BYTES.start(), *DEFAULT_POOL_BYTES.end());
+        let takers = self
+            .pool_bytes
+            .map_or(default_bytes / DEFAULT_POOL_BYTES.start() * 3 / 2, |bytes| lender.takers_for(bytes));
         // The region is rounded up to whole pages, and must then still be within `ulimit -f`.
-        let wanted_bytes = wanted_bytes.min(max_file_bytes().saturating_sub(fixed_bytes + PAGE_BYTES));
-        let slots = self.slots(wanted_bytes.min(now_bytes));
-        let ring_bytes = (slots - MIN_SLOTS) * SLOT_BYTES * self.subpartitions;
-        let within = |bytes: usize| wanted_bytes.min(bytes.saturating_sub(ring_bytes));
+        let fixed_bytes = smallest.payload_bytes() + base_bytes;
+        let region_bytes = max_file_bytes().saturating_sub(fixed_bytes + PAGE_BYTES);
+        // A region cannot be enlarged later, so it is laid out for what the pool could have on an empty node.
+        let most_bytes = lender.allowance(lender.used_bytes(), usize::MAX, takers).min(region_bytes);
+        let wanted_bytes = self.pool_bytes.unwrap_or(default_bytes).min(most_bytes);
+        let now_bytes = wanted_bytes.min(lender.allowance(0, 0, takers));
+        let slots =
+            Some(self.slots(now_bytes)).filter(|slots| loan.grow((slots - MIN_SLOTS) * SLOT_BYTES * count));
+
+        let is_paid = self.pool_bytes.is_some() || (huge_pages && now_bytes >= *DEFAULT_POOL_BYTES.start());
+        let paid_bytes = if is_paid && loan.grow(now_bytes) { now_bytes } else { 0 };
         // Huge pages are committed at once, so the region is rounded down to stay within the charge.
-        let huge_pages = huge_pages && within(now_bytes) >= BASE_POOL_BYTES;
-        let floating_bytes = match huge_pages {
-            true => within(now_bytes) - (fixed_bytes + within(now_bytes)) % HUGE_PAGE_BYTES,
-            false => within(most_bytes),
+        let huge_pages = huge_pages && paid_bytes >= *DEFAULT_POOL_BYTES.start();
+        let floating_bytes =
+            if huge_pages { paid_bytes - (fixed_bytes + paid_bytes) % HUGE_PAGE_BYTES } else { wanted_bytes };
+        let mut config = PoolConfig {
+            slots: slots.unwrap_or(MIN_SLOTS),
+            huge_pages,
+            ..self.layout(floating_bytes, base_bytes)
         };
-        let is_reserved = huge_pages || self.pool_bytes.is_some() || free_bytes > rule.ceiling_bytes / 4 * 3;
-        PoolPlan {
-            config: PoolConfig { slots, huge_pages, ..self.layout(floating_bytes, base_bytes) },
+        let size_bytes = config.buffers * config.buffer_bytes;
+        let large_bytes = (lender.total_bytes() / 8 + PAGE_BYTES).min(Writer::MAX_CLAIM_BYTES);
+        if !huge_pages {
+            // Room to grow for large records and stranded buffers. It costs only address space.
+            config.buffers += (3 * large_bytes).min(region_bytes - floating_bytes) / config.buffer_bytes;
+        }
+        let terms = PoolTerms {
+            wanted_bytes: size_bytes,
             base_bytes,
-            ring_bytes,
-            reserved_bytes: if is_reserved { within(now_bytes) } else { 0 },
-        }
-    }
-
-    fn default_pool_bytes(&self) -> usize {
-        (self.subpartitions * POOL_BYTES_PER_SUBPARTITION).clamp(BASE_POOL_BYTES, LARGEST_DEFAULT_POOL_BYTES)
-    }
-
-    /// The eighths of the free floating memory that it may take. A small partition leaves most to others.
-    fn eighths(&self) -> usize {
-        match (self.pool_bytes, self.subpartitions) {
-            (None, ..=256) => 1,
-            (None, 257..=4096) => 4,
-            _ => 7,
-        }
+            paid_bytes: base_bytes + paid_bytes,
+            takers,
+            large_record_bytes: if self.pool_bytes.is_none() && !huge_pages { large_bytes } else { 0 },
+        };
+        Writer::with_loan(config, mode, PoolLoan::new(loan, terms))
+            .map_err(|error| Error::os(format_args!("open partition \"{name}\""), &error))
     }
 
     fn slots(&self, floating_bytes: usize) -> usize {
@@ -148,10 +128,12 @@ impl PoolRequest {
 #[cfg(test)]
 mod tests {
     use std::os::unix::fs::MetadataExt;
+    use std::sync::Arc;
 
-    use tidegate_shm::Target;
+    use tidegate_shm::{Lender, Target};
 
     use super::*;
+    use crate::Config;
 
     const DEFAULT: PoolRequest = PoolRequest {
         subpartitions: 1,
@@ -161,8 +143,9 @@ mod tests {
         overdraft_bytes: 0,
     };
 
-    fn open(request: PoolRequest, budget: &Arc<Budget>, huge_pages: bool) -> Writer {
-        request.open(budget, &Arc::default(), "p", huge_pages, FlushMode::Manual).unwrap()
+    fn open(request: PoolRequest, budget_bytes: usize, huge_pages: bool) -> (Writer, Arc<Lender>) {
+        let node = NodeState::new(Config { budget_bytes, ..Config::default() }, 0, |_| Vec::new()).unwrap();
+        (request.open(&node, "p", huge_pages, FlushMode::Manual).unwrap(), node.lender.clone())
     }
 
     /// What the kernel has allocated for the writer's regions.
@@ -178,9 +161,9 @@ mod tests {
     fn a_partition_never_commits_more_than_it_was_charged() {
         for subpartitions in [1, 2, 7, 64, 1000] {
             for (overdraft_bytes, huge_pages) in [(0, false), (0, true), (100_000, false)] {
-                let budget = Budget::new(if subpartitions > 64 { 32 << 20 } else { 256 << 20 });
+                let budget_bytes = if subpartitions > 64 { 32 << 20 } else { 256 << 20 };
                 let request = PoolRequest { subpartitions, overdraft_bytes, ..DEFAULT };
-                let mut writer = open(request, &budget, huge_pages);
+                let (mut writer, budget) = open(request, budget_bytes, huge_pages);
                 for (subpartition, len) in (0..subpartitions).zip([60_000, 4000].into_iter().cycle()) {
                     let _ = writer.room(subpartition);
                     while writer
@@ -200,8 +183,8 @@ mod tests {
 
     #[test]
     fn one_record_commits_one_buffer_and_the_rest_returns_at_the_end() {
-        let budget = Budget::new(256 << 20);
-        let mut writer = open(PoolRequest { pool_bytes: Some(32 << 20), ..DEFAULT }, &budget, false);
+        let (mut writer, budget) =
+            open(PoolRequest { pool_bytes: Some(32 << 20), ..DEFAULT }, 256 << 20, false);
         writer.claim(Target::Subpartition(0), 64).unwrap().commit();
         assert!(writer.shared().capacity_bytes().min(budget.used_bytes()) > 31 << 20);
         assert!(committed_bytes(&writer) < 256 << 10);
@@ -214,9 +197,8 @@ mod tests {
         for (subpartitions, overdraft_bytes, most_bytes) in
             [(1, 0, 157_184), (10_000, 0, 81_428_480), (1, 1000, 172_432), (100, 196_608, 1_804_160)]
         {
-            let budget = Budget::new(256 << 20);
             let request = PoolRequest { subpartitions, overdraft_bytes, pool_bytes: Some(0), ..DEFAULT };
-            let _writer = open(request, &budget, false);
+            let (_writer, budget) = open(request, 256 << 20, false);
             assert!(budget.used_bytes() <= most_bytes, "{request:?}: {}", budget.used_bytes());
         }
     }

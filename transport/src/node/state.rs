@@ -4,14 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tidegate_shm::Lender;
+
 use crate::channel::{EndReason, Ending};
-use crate::node::pool_share::Pools;
 use crate::node::registry::Registry;
 use crate::node::stored::StoreEntry;
 use crate::node::tcp_stats::TcpStats;
-use crate::{
-    Budget, Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits, lock,
-};
+use crate::{Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits, lock};
 
 /// One node's settings, budget, partitions and counters. It owns no thread and no socket.
 pub struct NodeState {
@@ -20,8 +19,8 @@ pub struct NodeState {
     /// Set if the node uses TLS.
     #[cfg(feature = "tls")]
     pub(crate) credentials: Option<super::tls::Credentials>,
-    pub(crate) budget: Arc<Budget>,
-    pub(crate) pools: Arc<Pools>,
+    /// Its memory budget.
+    pub lender: Arc<Lender>,
     pub(crate) registry: Registry,
     pub(crate) counters: Counters,
     pub(crate) tcp_stats: Mutex<TcpStats>,
@@ -84,8 +83,7 @@ impl NodeState {
                 .wants_tls()
                 .then(|| super::tls::Credentials::new(config.certificates.clone()))
                 .transpose()?,
-            budget: Budget::new(config.budget_bytes),
-            pools: Arc::default(),
+            lender: Lender::new(config.budget_bytes),
             registry: Registry::default(),
             counters: Counters::default(),
             tcp_stats: Mutex::default(),
@@ -153,8 +151,8 @@ impl NodeState {
     pub fn report(&self) -> NodeReport {
         let (driver, counters, tcp) = (self.driver.get(), &self.counters, lock(&self.tcp_stats));
         NodeReport {
-            budget_bytes: self.budget.total_bytes() as u64,
-            used_bytes: self.budget.used_bytes() as u64,
+            budget_bytes: self.lender.total_bytes() as u64,
+            used_bytes: self.lender.used_bytes() as u64,
             driver: driver.map(|(driver, _)| *driver),
             driver_note: driver.and_then(|(_, note)| note.clone()),
             registered_bytes: counters.registered_bytes.load(Relaxed),

@@ -5,10 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use tidegate_shm::SlabPool;
 
 use super::frame::{Header, Kind};
-use super::inbound::{FrameBody, SlabPressure};
+use super::inbound::FrameBody;
 use super::liveness::Liveness;
 use super::message::Message;
 use super::pacer::MOST_BYTES;
@@ -280,12 +279,10 @@ impl Connection {
     pub fn receive(
         &mut self,
         recv_buffer: &mut RecvBuffer,
-        pool: Option<&SlabPool>,
         now: Instant,
-        mut deliver: impl FnMut(Message, usize),
+        mut deliver: impl FnMut(Message, usize) -> Result<(), Fault>,
     ) -> Result<()> {
         self.liveness.on_heard(now);
-        let pressure = pool.map(SlabPressure::of).unwrap_or_default();
         let outcome = loop {
             let admit = |header: &Header| match self.inbound.get(&header.channel) {
                 Some(inbound) => inbound.admit(header.kind, header.len as usize),
@@ -300,7 +297,7 @@ impl Connection {
             let handled = match header.kind {
                 Kind::Heartbeat => Ok(()),
                 Kind::Goodbye => break Err(Error::peer_lost(&self.peer, String::from_utf8_lossy(bytes))),
-                Kind::Message => Message::decode(bytes).map(|message| deliver(message, bytes.len())),
+                Kind::Message => Message::decode(bytes).and_then(|message| deliver(message, bytes.len())),
                 Kind::Credit { limit, scarce, window } => {
                     let outbound = self.outbound.get_mut(&header.channel);
                     if outbound.is_some_and(|outbound| outbound.on_credit(limit, scarce, window)) {
@@ -309,7 +306,7 @@ impl Connection {
                     Ok(())
                 }
                 _ => {
-                    let body = FrameBody { slab: recv_buffer.slab(), range: body, moved_bytes, pressure };
+                    let body = FrameBody { slab: recv_buffer.slab(), range: body, moved_bytes };
                     self.on_channel_frame(&header, body, now)
                 }
             };

@@ -32,7 +32,7 @@ pub enum Message {
     Close { channel: ChannelId, finished: bool },
     /// A task event for the producer.
     TaskEvent { channel: ChannelId, payload: Vec<u8> },
-    /// One task event was handled.
+    /// One task event was handled, or dropped because its channel has ended.
     TaskEventHandled { channel: ChannelId },
     /// Comes with the two descriptors of a gate's ready set.
     Gate { id: u64 },

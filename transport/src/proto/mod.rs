@@ -30,7 +30,7 @@ pub(crate) mod tls;
 pub use crate::channel::remote::{Announcement, ReceivedChunk, RemoteQueue, RemoteReader};
 pub use compression::PackingGovernor;
 pub use connection::{Connection, ConnectionCommand};
-pub use credit::{CreditPool, CreditShare, MIN_CREDIT_BYTES};
+pub use credit::{GateCredit, MIN_CREDIT_BYTES};
 pub use inbound::Inbound;
 pub use outbound::Outbound;
 pub use pacer::Pacer;

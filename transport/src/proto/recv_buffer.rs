@@ -1,7 +1,7 @@
 //! Where a connection's bytes land: one large read after another, into slabs.
 //!
 //! A frame must lie whole in one slab. Reads stop a margin short of the slab's end and then
-//! finish the frame in progress, so frames up to the margin are never copied. A byte's offset in
+//! finish the frame in progress, so frames of a usual size are never copied. A byte's offset in
 //! its slab equals its offset in the stream, modulo 64, so the sender's padding aligns it here.
 //!
 //! A read that waits holds its memory, and only a few connections can each hold a slab. The others
@@ -12,17 +12,15 @@ use std::ops::Range;
 use tidegate_shm::{Slab, SlabPool};
 
 use super::Fault;
+use super::credit::USUAL_FRAME_BYTES;
 use super::frame::{HEADER_BYTES, Header};
 
 /// The buffer of a connection that receives no channel, or finds no free slab.
 const PRIVATE_BYTES: usize = 32 << 10;
-/// Covers a frame with the largest buffer of a pool.
-const MARGIN_BYTES: usize = 130 << 10;
 /// While frames are small, a part is this large, so that one read takes many of them.
 const BATCH_BYTES: usize = 64 << 10;
-/// Frames up to this size cost less to copy than a second read does.
-const TINY_FRAME_BYTES: usize = 256;
-/// What a connection without a slab reads at once while its frames are tiny.
+/// What a connection without a slab reads at once while that takes four frames. Such tiny ones cost less to
+/// copy than a second read does.
 const TINY_READ_BYTES: usize = 1024;
 
 /// A connection's receive buffer. It stays with the driver, which may lend it to the kernel.
@@ -58,7 +56,7 @@ impl RecvBuffer {
         }
         let end = match pool.filter(|pool| phase + needed <= pool.slab_bytes()) {
             Some(pool) if !pool.has_whole_slab_for(&self.slab) => self.place_among_many(pool),
-            pool => self.place_alone(pool.filter(|pool| pool.free_slabs() > 0)),
+            pool => self.place_alone(pool.and_then(|pool| pool.has_free_slab().then_some(pool))),
         };
         let (len, index) = (end.min(self.slab.capacity()) - self.slab.filled().len(), self.slab.index());
         (&mut self.slab.unfilled()[..len], index)
@@ -77,7 +75,7 @@ impl RecvBuffer {
 
     /// The same for a connection that holds a part of a slab only while it reads a frame's body.
     fn place_among_many(&mut self, pool: &mut SlabPool) -> usize {
-        let is_tiny = self.recent_bytes <= TINY_FRAME_BYTES;
+        let is_tiny = self.recent_bytes <= TINY_READ_BYTES / 4;
         if self.header.is_none() {
             if self.slab.is_part() || self.has_run_out() {
                 self.move_to(None);
@@ -137,7 +135,7 @@ impl RecvBuffer {
     }
 
     fn soft_end(&self) -> usize {
-        self.slab.capacity() - MARGIN_BYTES.min(self.slab.capacity() / 4)
+        self.slab.capacity() - (USUAL_FRAME_BYTES as usize).min(self.slab.capacity() / 4)
     }
 
     /// The next whole frame, the place of its body in [`RecvBuffer::slab`], and the bytes of it that

@@ -2,7 +2,6 @@
 //! or its gate tells the thread to look at it.
 
 use std::io;
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex};
 
 use tidegate_shm::{ReadySet, Signal};
@@ -13,8 +12,6 @@ use crate::lock;
 pub struct IoSignals {
     /// The set.
     pub ready: Arc<ReadySet>,
-    /// The receive slabs that kept records may still pin.
-    pub pins: Arc<AtomicUsize>,
     free: Mutex<FreeEntries>,
 }
 
@@ -39,7 +36,7 @@ impl IoSignals {
     pub fn new(capacity: usize) -> io::Result<Arc<Self>> {
         let free =
             Mutex::new(FreeEntries { returned: Vec::new(), first_unused: Self::COMMANDS + 1, capacity });
-        Ok(Arc::new(Self { ready: Arc::new(ReadySet::new(capacity)?), pins: Arc::default(), free }))
+        Ok(Arc::new(Self { ready: Arc::new(ReadySet::new(capacity)?), free }))
     }
 
     /// `None` if all are taken.

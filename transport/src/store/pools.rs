@@ -86,7 +86,7 @@ impl ServingPool {
             max_claim_bytes: EXCLUSIVE_BYTES,
             overdraft_bytes: 0,
         };
-        let writer = request.open(&node.budget, &node.pools, &log.name, false, FlushMode::Manual)?;
+        let writer = request.open(node, &log.name, false, FlushMode::Manual)?;
         let options = PublishOptions { compression: log.compression, ..Default::default() };
         let published = node.unnamed_partition(&log.name, writer.shared(), options);
         Ok(Self { writer, published, used_rings: 0, consumers: 0, nobody: None })

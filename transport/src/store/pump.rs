@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::Doorbell;
+use tidegate_shm::{Doorbell, Loan};
 
 use super::consumers::{AnswerSender, Consumers};
 use super::format::CHUNK_BYTES;
@@ -15,7 +15,6 @@ use super::log::Log;
 use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
 use super::staging::{MIN_STAGING_BYTES, Staging};
-use crate::node::budget::{Charge, Use};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::message::Refusal;
 use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
@@ -39,13 +38,13 @@ struct Writing {
     due: Option<Instant>,
     /// The batch cannot be written until a sync has ended.
     awaits_sync: bool,
-    _charges: [Charge; 2],
+    _charges: [Loan; 2],
 }
 
 /// What a new pump gets from its node.
 struct Admission {
     entry: Arc<StoreEntry>,
-    charge: Charge,
+    charge: Loan,
     writing: Option<(Intake, Writing)>,
 }
 
@@ -64,7 +63,7 @@ pub struct Pump {
     consumers: Consumers,
     is_complete: bool,
     is_stopped: bool,
-    _charge: Charge,
+    _charge: Loan,
 }
 
 /// A log's writer.
@@ -112,16 +111,16 @@ impl Pump {
         subpartitions: usize,
         compression: Compression,
         is_written: bool,
-    ) -> Result<Charge> {
+    ) -> Result<Loan> {
         let serving_bytes = copies(compression) * CHUNK_BYTES + subpartitions * SERVING_ACCOUNT_BYTES;
         let bytes = serving_bytes + if is_written { writing_bytes(subpartitions, compression) } else { 0 };
-        node.budget.reserve(Use::PartitionMinimum, bytes, &format!("the store of partition \"{name}\""))
+        node.reserve_for_partition(bytes, &format!("the store of partition \"{name}\""))
     }
 
     fn register(node: &NodeState, log: &Log, writer: Option<WriterSide>) -> Result<Admission> {
         let (header, count) = (&log.header, log.header.subpartitions);
         let copies = copies(header.compression);
-        let mut charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
+        let charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
         let (partition, on_task_event) =
             writer.map(|writer| (writer.partition, writer.on_task_event)).unzip();
         let entry = StoreEntry::new(&header.name, count, header.id, on_task_event.flatten())?;
@@ -130,8 +129,9 @@ impl Pump {
             let wanted_bytes =
                 (count * BATCH_BYTES_PER_SUBPARTITION).clamp(*BATCH_BYTES.start(), *BATCH_BYTES.end());
             let more_bytes = wanted_bytes.min(log.segment_bytes() as usize).saturating_sub(MIN_STAGING_BYTES);
-            let floating =
-                node.budget.charge(Use::PartitionFloating, |free| (copies * more_bytes).min(free / 2));
+            let (floating, more_bytes) = (node.lender.loan(), copies * more_bytes);
+            let allowed_bytes = node.lender.allowance(0, more_bytes, node.lender.takers_for(more_bytes));
+            floating.grow(more_bytes.min(allowed_bytes));
             let staging = Staging::new(count, MIN_STAGING_BYTES + floating.bytes() / copies);
             let writing = Writing { staging, due: None, awaits_sync: false, _charges: [minimum, floating] };
             Intake::new(partition, header.alignment).map(|intake| (intake, writing))

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use tidegate_transport::proto::frame::{Header, Kind};
-use tidegate_transport::proto::{Connection, CreditPool, Inbound, MIN_CREDIT_BYTES, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, MIN_CREDIT_BYTES, RecvBuffer};
 
 use crate::parts::{ready_set, signal};
 
@@ -14,8 +14,11 @@ const BLOCK: [u8; 21] = [0x1f, 7, 1, 0, 255, 255, 255, 227, 0xc0, 7, 7, 7, 7, 7,
 fn receive(declared: u32, block: &[u8]) -> Result<(Vec<u8>, u64), String> {
     let (ready, timeout) = (ready_set(1), Duration::from_secs(10));
     let mut connection = Connection::new("peer".into(), timeout, timeout);
-    let (inbound, mut gate) =
-        Inbound::new(signal(&ready, 0), signal(&ready, 0), CreditPool::new(0).share(), Default::default());
+    let (inbound, mut gate) = Inbound::new(
+        signal(&ready, 0),
+        signal(&ready, 0),
+        GateCredit::new(&tidegate_shm::Lender::new(0), None),
+    );
     connection.add_inbound(5, inbound);
     let kind = Kind::Data { alignment: 8, sequence: 0, records: 1, remaining: 0, backlog: 0, packed: true };
     let header = Header { kind, channel: 5, pad: 0, len: 4 + block.len() as u32 }.encode();
@@ -24,7 +27,7 @@ fn receive(declared: u32, block: &[u8]) -> Result<(Vec<u8>, u64), String> {
     let mut buffer = RecvBuffer::default();
     buffer.space(None).0[..frame.len()].copy_from_slice(&frame);
     buffer.filled(frame.len());
-    let outcome = connection.receive(&mut buffer, None, Instant::now(), |_, _| {});
+    let outcome = connection.receive(&mut buffer, Instant::now(), |_, _| Ok(()));
     let queued_bytes = gate.queue().queued_bytes();
     let delivered = gate.advance().map(|chunk| chunk.bytes().to_vec());
     assert_eq!(outcome.is_ok(), delivered.is_some());

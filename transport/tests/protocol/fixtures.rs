@@ -16,7 +16,7 @@ use tidegate_shm::{
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
 use tidegate_transport::proto::message::{Message, Opening, Refusal};
-use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer};
 use tidegate_transport::record::{self, tag};
 
 use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, signal, transmit};
@@ -240,15 +240,18 @@ fn a_channel_on_the_wire() {
     sender.add_outbound(5, Outbound::new(reader.into(), Arc::default()));
     let stream = recorded("stream", &transmit(&mut sender, usize::MAX).unwrap());
 
-    let (inbound, mut gate) =
-        Inbound::new(signal(&ready, 0), signal(&ready, 0), CreditPool::new(0).share(), Arc::default());
+    let (inbound, mut gate) = Inbound::new(
+        signal(&ready, 0),
+        signal(&ready, 0),
+        GateCredit::new(&tidegate_shm::Lender::new(0), None),
+    );
     receiver.add_inbound(5, inbound);
     // A sender starts on this much credit without being told.
     assert_eq!(gate.queue().credit_bytes(), 6144);
     let mut recv_buffer = RecvBuffer::default();
     recv_buffer.space(None).0[..stream.len()].copy_from_slice(&stream);
     recv_buffer.filled(stream.len());
-    receiver.receive(&mut recv_buffer, None, std::time::Instant::now(), |_, _| {}).unwrap();
+    receiver.receive(&mut recv_buffer, std::time::Instant::now(), |_, _| Ok(())).unwrap();
     // Each frame costs its body and 64 bytes.
     assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
     assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));

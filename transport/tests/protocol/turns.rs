@@ -44,7 +44,7 @@ fn saturated() -> (Connection, Writer) {
         let credit = Header { kind, channel: channel as u64, pad: 0, len: 0 }.encode();
         buffer.space(None).0[..HEADER_BYTES].copy_from_slice(&credit);
         buffer.filled(HEADER_BYTES);
-        connection.receive(&mut buffer, None, std::time::Instant::now(), |_, _| {}).unwrap();
+        connection.receive(&mut buffer, std::time::Instant::now(), |_, _| Ok(())).unwrap();
     }
     (0..QUIET).for_each(|channel| write(&mut writer, channel, 10_000));
     (0..8).for_each(|_| drop(next_batch(&mut connection)));

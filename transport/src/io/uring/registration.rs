@@ -48,7 +48,7 @@ pub(super) struct Registration {
     count: usize,
     /// The highest index that a read has gone to.
     highest_index: usize,
-    /// The locked-memory limit allows no more.
+    /// The locked-memory limit allows no more, or no more slabs keep their pages.
     is_at_limit: bool,
 }
 
@@ -64,10 +64,10 @@ impl Registration {
     }
 
     /// Registers anew, and returns the bytes. No fixed read may be in flight, as some kernels would wait for it.
-    pub(super) fn grow(&mut self, slabs: &SlabPool) -> io::Result<usize> {
+    pub(super) fn grow(&mut self, slabs: &mut SlabPool) -> io::Result<usize> {
         self.clear()?;
         let step = STEP_BYTES / slabs.slab_bytes();
-        let wanted = (self.highest_index + 1).next_multiple_of(step).min(slabs.slabs());
+        let wanted = slabs.make_lasting((self.highest_index + 1).next_multiple_of(step));
         let limit =
             getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(bytes, _)| bytes) as usize / slabs.slab_bytes();
         // All of a user's processes share the limit, so half stays. Only one that is exempt gets beyond it.
@@ -80,7 +80,7 @@ impl Registration {
                 break;
             }
         }
-        self.is_at_limit = self.count < wanted;
+        self.is_at_limit = self.count < wanted || self.count <= self.highest_index;
         if self.count < wanted.min(step) {
             log!(INFO, "the locked-memory limit allows {} of {wanted} registered buffers", self.count);
         }

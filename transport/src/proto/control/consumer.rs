@@ -78,7 +78,7 @@ pub(super) struct Consumer {
     asked: BTreeMap<ConnectionId, Asked>,
     timers: BTreeSet<(Instant, ChannelId)>,
     dialer: Dialer,
-    pub(super) receiving: Receiving,
+    receiving: Receiving,
 }
 
 impl Consumer {
@@ -212,7 +212,7 @@ impl Consumer {
                         format!("an I/O thread carries at most {most} channels, and one per 4 KiB of budget");
                     return self.cut(out, channel, &Error::new(ErrorKind::Limit, limit));
                 };
-                let (inbound, remote) = self.receiving.open(&handle, entry.signal.clone(), signals);
+                let (inbound, remote) = self.receiving.open(&handle, entry.signal.clone());
                 let inbound = Box::new(inbound);
                 out.command(id, ConnectionCommand::Receive { channel, entry: entry.signal.entry(), inbound });
                 (state.entry, state.remote) = (Some(entry), Some(remote));

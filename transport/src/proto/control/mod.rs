@@ -8,6 +8,7 @@
 mod connections;
 mod consumer;
 mod dialer;
+mod event_window;
 mod producer;
 mod receiving;
 mod served;
@@ -72,6 +73,7 @@ pub enum Input {
 pub struct Control {
     node: Arc<NodeState>,
     connections: Connections,
+    windows: event_window::EventWindows,
     consumer: Consumer,
     producer: Producer,
 }
@@ -80,7 +82,7 @@ impl Control {
     /// A node with no channels, and no connection but the one to itself.
     pub fn new(node: Arc<NodeState>) -> Self {
         let (consumer, producer) = (Consumer::new(&node), Producer::new(node.clone()));
-        Self { node, connections: Connections::new(), consumer, producer }
+        Self { node, connections: Connections::new(), windows: Default::default(), consumer, producer }
     }
 
     /// Takes one input, which happened at `now`.
@@ -103,6 +105,7 @@ impl Control {
                 self.node.registry.stop(&cause);
                 self.consumer.stop(out, &cause);
                 self.producer.stop(out, &cause);
+                self.windows.stop();
                 out.loopback.clear();
                 out.up.clear();
             }
@@ -123,12 +126,7 @@ impl Control {
 
     /// The next thing to do.
     pub fn next_action(&mut self) -> Option<Action> {
-        self.connections.actions.pop_front()
-    }
-
-    /// The floating credit that the node's TCP channels hold.
-    pub fn lent_credit_bytes(&self) -> usize {
-        self.consumer.receiving.lent_credit_bytes()
+        self.windows.next(&mut self.connections.actions)
     }
 
     fn deliver_loopback(&mut self, now: Instant) {
@@ -157,7 +155,7 @@ impl Control {
         message: Message,
         attachment: Option<Attachment>,
     ) -> Result<(), Fault> {
-        let Self { connections: out, consumer, producer, .. } = self;
+        let Self { connections: out, windows, consumer, producer, .. } = self;
         match (message, attachment) {
             (Message::Gate { id: gate }, Some(Attachment::Gate(mapped))) => {
                 producer.on_gate(id, gate, mapped)?
@@ -173,7 +171,8 @@ impl Control {
                 )?;
             }
             (Message::TaskEvent { channel, payload }, _) => {
-                producer.on_task_event(out, id, channel, &payload)
+                producer.on_task_event(out, id, channel, &payload);
+                out.send(id, Message::TaskEventHandled { channel });
             }
             (Message::Close { channel, finished }, _) => producer.on_close(out, id, channel, finished)?,
 
@@ -188,7 +187,10 @@ impl Control {
             (Message::Refused { channel, refusal }, _) => {
                 consumer.on_refused(out, id, peer, channel, refusal)
             }
-            (Message::TaskEventHandled { channel }, _) => consumer.on_task_event_handled(id, channel)?,
+            (Message::TaskEventHandled { channel }, _) => {
+                consumer.on_task_event_handled(id, channel)?;
+                windows.on_handled(id);
+            }
 
             (Message::Gate { .. } | Message::Memory { .. }, _) => return Err("descriptors are missing"),
         }

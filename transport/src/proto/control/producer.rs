@@ -272,12 +272,12 @@ impl Producer {
     ) {
         let Some(ServedChannel::Served { ring, .. }) = self.client(id).channels.get(&channel) else { return };
         if catch_unwind(AssertUnwindSafe(|| ring.on_task_event(payload))).is_ok() {
-            return out.send(id, Message::TaskEventHandled { channel });
+            return;
         }
         let error = Error::panicked("the on_task_event callback");
         if let Some((guard, _)) = &ring.replay {
             guard.store.post(StoreCommand::Fail(error));
-            return out.send(id, Message::TaskEventHandled { channel });
+            return;
         }
         let failed = ring.partition.clone();
         failed.ending.set(EndReason::Broken(error));

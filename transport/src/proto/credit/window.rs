@@ -1,7 +1,7 @@
-//! The credit that a channel has shown that it needs: twice what its gate consumes in a round trip.
+//! The credit that a channel has shown that it needs: up to twice what its gate consumes in a round trip.
 //!
 //! As with TCP's receive window, a channel that is held back by its window consumes all of it in
-//! a round trip, so the window doubles until the link, the producer or the gate sets the pace.
+//! a round trip, so the window grows until the link, the producer or the gate sets the pace.
 
 use std::time::{Duration, Instant};
 
@@ -39,23 +39,24 @@ impl Window {
         self.bytes
     }
 
-    /// Counts what the gate has consumed in all. True if a period has ended: 100 times a second at most.
-    pub(crate) fn on_consumed(&mut self, consumed: u64, now: Instant) -> bool {
+    /// Counts what the gate has consumed in all.
+    pub(crate) fn on_consumed(&mut self, consumed: u64, now: Instant) {
         let (start, before) = *self.period.get_or_insert((now, consumed));
         let round_trip = self.round_trip.unwrap_or_default();
         let (length, elapsed) = (round_trip.max(SCHEDULING_TIME), now.saturating_duration_since(start));
-        let ended = elapsed >= length;
-        if ended {
+        if elapsed >= length {
             // One slow period may be a pause at either end, so it takes off only a quarter.
             self.bytes -= self.bytes / 4;
             self.period = Some((now, consumed));
         }
         if consumed > before {
-            let doubled = 2.0 * (consumed - before) as f64 * length.div_duration_f64(elapsed.max(length));
-            let in_round_trip = doubled * round_trip.div_duration_f64(length);
-            self.bytes = self.bytes.max((doubled as u64).min(in_round_trip as u64 + SCHEDULING_BYTES));
+            let in_period = (consumed - before) as f64 * length.div_duration_f64(elapsed.max(length));
+            let in_round_trip = (in_period * round_trip.div_duration_f64(length)) as u64;
+            // A gate that stops keeps its whole window, so a large one has only half of a period to spare.
+            let spare_bytes = (in_period as u64).min(SCHEDULING_BYTES.max(in_period as u64 / 2));
+            self.bytes =
+                self.bytes.max((in_period as u64 + spare_bytes).min(2 * in_round_trip + SCHEDULING_BYTES));
         }
-        ended
     }
 
     /// A credit frame goes out that raises `old_limit`.

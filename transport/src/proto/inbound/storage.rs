@@ -1,61 +1,76 @@
-//! Where a frame waits for its gate: in the slab that it was read into, or in a copy.
-//!
-//! One unread frame pins a whole slab. So the more slabs are pinned, the more a channel must have
-//! shown before its frames stay in place. A copy is covered by the channel's credit.
+//! Where a frame waits for its gate: in the slab that it was read into, or in a copy that its credit covers.
 
-use tidegate_shm::{Slab, SlabPool, View};
+use std::collections::VecDeque;
+use std::ops::Range;
 
-/// Copies up to this size share pages, as an allocation of their own would cost more than their credit.
-const PACKED_BYTES: usize = 512;
+use tidegate_shm::{Lender, Slab, View};
+
+/// Copies up to an eighth of this share pages, as an allocation of their own would cost more than their credit.
 const LARGEST_PAGE_BYTES: usize = 4096;
 
-/// How many of an I/O thread's slabs are pinned by frames, and how many there are.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct SlabPressure {
-    pinned_slabs: usize,
-    slabs: usize,
-    slab_bytes: usize,
-}
-
-impl SlabPressure {
-    pub(crate) fn of(pool: &SlabPool) -> Self {
-        Self { pinned_slabs: pool.pinned_slabs(), slabs: pool.slabs(), slab_bytes: pool.slab_bytes() }
-    }
-}
-
-/// What a channel has shown, and what it holds.
-pub(super) struct Standing {
-    pub(super) has_read: bool,
-    /// The part of its window that it has earned.
-    pub(super) earned_bytes: u64,
-    pub(super) pinned_slabs: usize,
+/// A channel's frames in one slab.
+struct SlabFrames {
+    index: usize,
+    /// Where they start and end in the channel's credit.
+    span: Range<u64>,
+    /// The size of their bodies.
+    bytes: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Storage {
-    /// The slab of the last frame that stayed in one.
-    pub(super) last_slab: Option<usize>,
+    /// The slabs that unread frames pin, oldest first.
+    slabs: VecDeque<SlabFrames>,
+    /// The sum of their bytes.
+    bytes: u64,
     /// The page that small copies go to.
     page: Option<Slab>,
 }
 
 impl Storage {
-    /// Whether a data frame of `len` bytes may stay in `slab`.
+    /// Whether a data frame of `len` bytes may stay in `slab`. One unread frame pins a whole slab, so slabs
+    /// are lent. `shown_bytes` is the window that the channel has shown a need for, if its gate has read.
     pub(super) fn may_stay(
         &self,
         slab: &Slab,
         len: usize,
-        pressure: SlabPressure,
-        standing: &Standing,
+        shown_bytes: Option<u64>,
+        lender: &Lender,
     ) -> bool {
-        let Some(index) = slab.index() else { return len >= slab.capacity() / 4 * 3 };
-        let pins_it_already = standing.pinned_slabs > 0 && self.last_slab == Some(index);
-        let quarters = if standing.has_read { 3 } else { 1 };
-        // The last quarter is for large windows, of which the credit pool allows only a few.
-        let eighths = standing.earned_bytes as usize / (pressure.slab_bytes / 8).max(1);
-        pins_it_already
-            || pressure.pinned_slabs * 4 < pressure.slabs * quarters
-            || (eighths > 0 && standing.pinned_slabs < eighths / 8 + 2)
+        if self.slabs.back().is_some_and(|last| slab.index() == Some(last.index)) {
+            return true;
+        }
+        let Some((slab_bytes, pinned_bytes)) = slab.pool_bytes() else {
+            return len >= slab.capacity() / 4 * 3;
+        };
+        // A channel whose window fills a fair part of a slab is a taker of its own. Its frames start and end
+        // anywhere in a slab. The others share slabs, and together count as three takers.
+        let (held_bytes, window_bytes) = (self.slabs.len() * slab_bytes, shown_bytes.unwrap_or(0) as usize);
+        let own_bytes = || lender.allowance(held_bytes, usize::MAX, 1).min(window_bytes + 2 * slab_bytes);
+        pinned_bytes < lender.allowance(pinned_bytes, shown_bytes.map_or(0, |_| usize::MAX), 3)
+            || (window_bytes >= slab_bytes / 8 && held_bytes + slab_bytes <= own_bytes())
+    }
+
+    /// Counts a body of `len` bytes that stays in slab `index`, and takes `span` of the credit.
+    pub(super) fn pin(&mut self, index: usize, len: usize, span: Range<u64>) {
+        self.bytes += len as u64;
+        match self.slabs.back_mut().filter(|last| last.index == index) {
+            Some(last) => (last.span.end, last.bytes) = (span.end, last.bytes + len as u64),
+            None => self.slabs.push_back(SlabFrames { index, span, bytes: len as u64 }),
+        }
+    }
+
+    /// The gate has consumed up to `consumed`. Returns the bytes that are sure to lie unread in slabs.
+    pub(super) fn on_consumed(&mut self, consumed: u64) -> u64 {
+        while let Some(read) = self.slabs.pop_front_if(|first| first.span.end <= consumed) {
+            self.bytes -= read.bytes;
+        }
+        let read_bytes = |first: &SlabFrames| consumed.saturating_sub(first.span.start).min(first.bytes);
+        self.bytes - self.slabs.front().map_or(0, read_bytes)
+    }
+
+    pub(super) fn pinned_slabs(&self) -> usize {
+        self.slabs.len()
     }
 
     /// Copies `bytes` to a multiple of `alignment`.
@@ -65,7 +80,7 @@ impl Storage {
         }
         // Pages grow with the queue, so that the unused end of the last one is small beside it.
         let page_bytes = (queued_bytes as usize / 8).min(LARGEST_PAGE_BYTES);
-        let is_packed = bytes.len() <= PACKED_BYTES.min(page_bytes / 2);
+        let is_packed = bytes.len() <= (LARGEST_PAGE_BYTES / 8).min(page_bytes / 2);
         let mut page = Slab::on_heap(if is_packed { page_bytes } else { bytes.len() });
         let view = append(&mut page, bytes, alignment).expect("a new page has room");
         if is_packed {

@@ -4,11 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{DATA, EventRoom, FlushMode, SlabPool, Target, Writer};
+use tidegate_shm::{DATA, EventRoom, FlushMode, Lender, SlabPool, Target, Writer};
 use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
 use tidegate_transport::proto::message::Message;
 use tidegate_transport::proto::{
-    Connection, ConnectionCommand, CreditPool, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
+    Connection, ConnectionCommand, GateCredit, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
 use tidegate_transport::record::tag;
 use tidegate_transport::{ErrorKind, Result};
@@ -37,13 +37,13 @@ struct Bench<'a> {
 
 pub fn run(input: &[u8]) -> usize {
     let mut choices = Choices::new(input);
-    let credit_bytes = choices.number(22);
-    let credit = CreditPool::new(credit_bytes as usize);
+    let budget_bytes = choices.number(26);
+    let lender = Lender::new(budget_bytes as usize);
     let (ready, timeout) = (ready_set(1), Duration::from_secs(10));
     let mut connection = Connection::new("peer".into(), timeout, timeout);
     let receivers = [0, 1].map(|channel| {
         let (inbound, receiver) =
-            Inbound::new(signal(&ready, 0), signal(&ready, 0), credit.share(), Arc::new(1.into()));
+            Inbound::new(signal(&ready, 0), signal(&ready, 0), GateCredit::new(&lender, None));
         connection.add_inbound(channel, inbound);
         receiver
     });
@@ -53,7 +53,8 @@ pub fn run(input: &[u8]) -> usize {
         connection.add_outbound(SERVED, Outbound::new(reader.into(), Arc::default()));
         writer
     });
-    let mut slabs = choices.one_in(2).then(|| SlabPool::new(2 + choices.below(7), 32 << 10, false).unwrap());
+    let mut slabs =
+        choices.one_in(2).then(|| SlabPool::new(&lender, 32 << 10, 2 + choices.below(7), false).unwrap());
     slabs.iter_mut().for_each(|slabs| slabs.set_most_whole_slabs(choices.below(2)));
     let mut bench = Bench {
         choices,
@@ -76,14 +77,12 @@ pub fn run(input: &[u8]) -> usize {
             break;
         }
         let queued_bytes: u64 = bench.receivers.iter().map(|receiver| receiver.queue().queued_bytes()).sum();
-        assert!(queued_bytes <= credit_bytes + 2 * (MIN_CREDIT_BYTES + EVENT_OVERDRAFT_BYTES));
+        assert!(queued_bytes <= lender.used_bytes() as u64 + 2 * (MIN_CREDIT_BYTES + EVENT_OVERDRAFT_BYTES));
     }
     let accepted = bench.check_deliveries();
     assert!(frames(&bench.sent).all(|frame| frame.is_ok()), "the connection sent a malformed frame");
-    let slabs = bench.slabs.take();
     drop(bench);
-    assert_eq!(credit.lent_bytes(), 0);
-    assert!(slabs.is_none_or(|slabs| slabs.free_slabs() == slabs.slabs()));
+    assert_eq!(lender.used_bytes(), 0);
     accepted
 }
 
@@ -196,7 +195,7 @@ impl Bench<'_> {
         space[..len].copy_from_slice(&unread[..len]);
         self.recv_buffer.filled(len);
         self.read_bytes += len;
-        self.connection.receive(&mut self.recv_buffer, self.slabs.as_ref(), self.now, |_, _| {})
+        self.connection.receive(&mut self.recv_buffer, self.now, |_, _| Ok(()))
     }
 
     fn write(&mut self) {

@@ -4,12 +4,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{FlushMode, PoolConfig, ReadySet, SlabPool, Target, Writer};
-use tidegate_transport::proto::{Connection, CreditPool, Inbound, Outbound, RecvBuffer, RemoteReader};
+use tidegate_shm::{FlushMode, Lender, PoolConfig, ReadySet, SlabPool, Target, Writer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer, RemoteReader};
 
 use crate::parts::{SMALL, framed, ready_set, signal, transmit};
 
-pub const POOL_BYTES: u64 = 16 << 20;
 pub const SLABS: usize = 32;
 const RECORD_BYTES: usize = 32 << 10;
 const MOST_CHANNELS: usize = 256;
@@ -41,7 +40,7 @@ impl End {
             while !rest.is_empty() {
                 let len = std::io::Read::read(&mut rest, self.buffer.space(slabs.as_deref_mut()).0).unwrap();
                 self.buffer.filled(len);
-                self.connection.receive(&mut self.buffer, slabs.as_deref(), now, |_, _| {}).unwrap();
+                self.connection.receive(&mut self.buffer, now, |_, _| Ok(())).unwrap();
             }
         }
     }
@@ -94,7 +93,8 @@ pub struct Producer {
 pub struct Link {
     pub round_trip: Duration,
     pub bytes_per_second: f64,
-    pub pool: Arc<CreditPool>,
+    pub lender: Arc<Lender>,
+    pub max_window_bytes: Option<usize>,
     pub slabs: SlabPool,
     pub producers: Vec<Producer>,
     pub gates: Vec<Gate>,
@@ -107,11 +107,17 @@ pub struct Link {
 impl Link {
     /// The receiving node has the memory of the default budget.
     pub fn new(round_trip_ms: u64, megabytes_per_second: u32) -> Self {
+        Self::with_budget(round_trip_ms, megabytes_per_second, 256 << 20)
+    }
+
+    pub fn with_budget(round_trip_ms: u64, megabytes_per_second: u32, budget_bytes: usize) -> Self {
+        let lender = Lender::new(budget_bytes);
         Self {
             round_trip: Duration::from_millis(round_trip_ms),
             bytes_per_second: f64::from(megabytes_per_second) * 1e6,
-            pool: CreditPool::new(POOL_BYTES as usize),
-            slabs: SlabPool::new(SLABS, 1 << 20, false).unwrap(),
+            slabs: SlabPool::new(&lender, 1 << 20, SLABS, false).unwrap(),
+            lender,
+            max_window_bytes: None,
             producers: Vec::new(),
             gates: Vec::new(),
             sender: End::new(),
@@ -142,7 +148,8 @@ impl Link {
             let served = Outbound::new(ring.read(()).into(), Arc::default());
             self.sender.connection.add_outbound(channel as u64, served);
             let (gate, io_thread) = (signal(&ready_set(1), 0), signal(&self.receiver.ready, channel));
-            let (inbound, reader) = Inbound::new(gate, io_thread, self.pool.share(), Arc::default());
+            let (inbound, reader) =
+                Inbound::new(gate, io_thread, GateCredit::new(&self.lender, self.max_window_bytes));
             self.receiver.connection.add_inbound(channel as u64, inbound);
             self.gates.push(Gate { reader, bytes_per_second, busy_until: self.now, read_bytes: 0 });
         }
@@ -150,9 +157,9 @@ impl Link {
         first
     }
 
-    /// The sender behaves as a node that offers none of the optional parts. Call it before [`Link::open`].
-    pub fn use_plain_sender(&mut self) {
-        self.sender.connection = Connection::new("peer".into(), TIMEOUT, TIMEOUT);
+    /// What all gates hold beyond their minimums.
+    pub fn borrowed_bytes(&self) -> u64 {
+        self.gates.iter().map(|gate| gate.reader.queue().borrowed_bytes()).sum()
     }
 
     /// The receiver gives the connection up.

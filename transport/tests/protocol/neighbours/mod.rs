@@ -4,11 +4,10 @@ mod link;
 
 use std::time::Duration;
 
-use tidegate_shm::SlabPool;
-use tidegate_transport::Budget;
-use tidegate_transport::proto::{CreditPool, MIN_CREDIT_BYTES};
+use tidegate_shm::{Lender, SlabPool};
+use tidegate_transport::proto::MIN_CREDIT_BYTES;
 
-use link::{Gate, Link, POOL_BYTES, SLABS};
+use link::{Gate, Link, SLABS};
 
 const FAST: f64 = f64::INFINITY;
 const STALLED: f64 = 0.0;
@@ -50,8 +49,8 @@ fn the_window_follows_a_route_that_grows_longer() {
 #[test]
 fn a_larger_budget_fills_a_longer_link_unless_the_setting_caps_the_window() {
     for (max_window_bytes, shares) in [(None, 0.95..1.05), (Some(1 << 20), 0.06..0.09)] {
-        let mut link = Link::new(80, 150);
-        link.pool = CreditPool::of_budget(Budget::new(1 << 30), max_window_bytes);
+        let mut link = Link::with_budget(80, 150, 1 << 30);
+        link.max_window_bytes = max_window_bytes;
         let gate = link.open(1, FAST);
         link.run(RUN_UP);
         let share = link.share_of(gate);
@@ -71,51 +70,49 @@ fn idle_gates_hold_their_minimum_and_cost_nothing() {
 
 #[test]
 fn a_channel_that_falls_idle_gives_its_window_back_and_can_earn_it_again() {
-    for can_refund in [true, false] {
-        let mut link = Link::new(20, 200);
-        if !can_refund {
-            link.use_plain_sender();
-        }
-        let gate = assert_full_speed(&mut link);
-        link.tick();
-        assert!(link.share_of(gate) > 0.95, "a heartbeat slowed a busy channel");
-        link.producers[0].is_idle = true;
-        for _ in 0..2 {
-            link.run(5);
-            link.tick();
-        }
-        link.run(2);
-        let held = (link.gates[gate].window_bytes(), link.pool.lent_bytes());
-        assert_eq!(held == (MIN_CREDIT_BYTES, 0), can_refund, "{held:?}");
-        link.producers[0].is_idle = false;
-        link.run(RUN_UP);
-        assert!(link.share_of(gate) > 0.95);
-    }
-}
-
-#[test]
-fn unread_frames_keep_their_credit_when_the_connection_is_lost() {
     let mut link = Link::new(20, 200);
     let gate = assert_full_speed(&mut link);
-    link.gates[gate].bytes_per_second = STALLED;
-    link.run(1);
-    link.lose_connection();
-    let queue = link.gates[gate].reader.queue().clone();
-    assert!(queue.queued_bytes() > 1 << 20);
-    assert_eq!(link.pool.lent_bytes() as u64, queue.queued_bytes() - MIN_CREDIT_BYTES);
-    assert_eq!(link.pool.lent_bytes() as u64, queue.borrowed_bytes());
-    drop((queue, link.gates.remove(gate)));
-    assert_eq!(link.pool.lent_bytes(), 0);
+    link.tick();
+    assert!(link.share_of(gate) > 0.95, "a heartbeat slowed a busy channel");
+    link.producers[0].is_idle = true;
+    for _ in 0..2 {
+        link.run(5);
+        link.tick();
+    }
+    link.run(2);
+    assert_eq!((link.gates[gate].window_bytes(), link.borrowed_bytes()), (MIN_CREDIT_BYTES, 0));
+    link.producers[0].is_idle = false;
+    link.run(RUN_UP);
+    assert!(link.share_of(gate) > 0.95);
 }
 
 #[test]
-fn gates_that_never_read_hold_a_quarter_of_the_credit_at_most() {
+fn unread_frames_stay_charged_when_the_connection_is_lost_and_their_slabs_return_after_them() {
+    let mut link = Link::new(20, 200);
+    for _ in 0..10 {
+        let gate = link.open(1, FAST);
+        link.run(RUN_UP / 2);
+        link.gates[gate].bytes_per_second = STALLED;
+    }
+    link.run(2);
+    link.lose_connection();
+    let queued_bytes: u64 = link.gates.iter().map(|gate| gate.reader.queue().queued_bytes()).sum();
+    assert_eq!(link.borrowed_bytes(), queued_bytes - 10 * MIN_CREDIT_BYTES);
+    // A byte in a slab is charged once, not as credit too.
+    assert!((queued_bytes..queued_bytes * 5 / 4).contains(&(link.lender.used_bytes() as u64)));
+    assert!(link.lender.used_bytes() > (SLABS * 5 / 4) << 20);
+    link.gates.clear();
+    assert!(link.lender.used_bytes() <= (SLABS * 5 / 4) << 20);
+}
+
+#[test]
+fn gates_that_never_read_hold_one_frame_each() {
     for (count, round_trip_ms, megabytes_per_second) in [(10, 1, 2000), (10, 20, 200), (200, 20, 180)] {
         let mut link = Link::new(round_trip_ms, megabytes_per_second);
         link.open(count, STALLED);
         link.run(RUN_UP);
         assert!(link.gates.iter().all(|gate| gate.reader.queue().queued_bytes() > 0));
-        assert!(link.pool.lent_bytes() as u64 <= POOL_BYTES / 4);
+        assert!(link.borrowed_bytes() <= count as u64 * (130 << 10));
         assert_full_speed(&mut link);
     }
 }
@@ -125,7 +122,7 @@ fn slow_gates_keep_their_pace_on_little_credit() {
     let mut link = Link::new(20, 200);
     link.open(20, 1e6);
     link.run(4 * RUN_UP);
-    assert!(link.pool.lent_bytes() as u64 <= POOL_BYTES / 3, "{}", link.pool.lent_bytes());
+    assert!(link.borrowed_bytes() <= 6 << 20, "{}", link.borrowed_bytes());
     let healthy = link.open(1, FAST);
     link.run(RUN_UP);
     assert!(link.share_of(healthy) > 0.85);
@@ -142,16 +139,23 @@ fn a_gate_that_slows_down_gives_its_window_back() {
     assert!(link.gates[gate].window_bytes() < 512 << 10, "{}", link.gates[gate].window_bytes());
 }
 
+/// Each gate in turn has the link to itself, and then stops.
 #[test]
-fn gates_that_stop_at_full_speed_leave_the_stated_window() {
-    for (round_trip_ms, megabytes_per_second) in [(1, 1000), (40, 100)] {
+fn gates_that_stop_at_full_speed_leave_a_latecomer_most_of_the_link() {
+    for (round_trip_ms, megabytes_per_second, cases) in
+        [(1, 1880, &[(10, 0.95)][..]), (20, 191, &[(10, 0.95), (30, 0.6)])]
+    {
         let mut link = Link::new(round_trip_ms, megabytes_per_second);
-        for stopped in 0..=10_u64 {
-            let gate = link.open(1, FAST);
-            link.run(RUN_UP);
-            let least_bytes = (POOL_BYTES / (stopped + 2).pow(2)).min(2 << 20);
-            assert!(link.gates[gate].window_bytes() >= least_bytes, "after {stopped} at {round_trip_ms} ms");
-            link.gates[gate].bytes_per_second = STALLED;
+        for &(stopped, least_share) in cases {
+            while link.gates.len() <= stopped {
+                link.gates.iter_mut().for_each(|gate| gate.bytes_per_second = STALLED);
+                link.open(1, FAST);
+                link.run(RUN_UP);
+            }
+            let copied_bytes = link.gates[stopped].reader.queue().copied_bytes();
+            let share = link.share_of(stopped);
+            assert!(share > least_share, "{share} of the link beside {stopped} at {round_trip_ms} ms");
+            assert_eq!(link.gates[stopped].reader.queue().copied_bytes(), copied_bytes);
         }
     }
 }
@@ -159,7 +163,7 @@ fn gates_that_stop_at_full_speed_leave_the_stated_window() {
 /// Each stalled channel's frames arrive in another slab, between those of the healthy one.
 #[test]
 fn stalled_channels_pin_a_bounded_part_of_the_slabs() {
-    for (bytes_per_second, most_slabs) in [(STALLED, SLABS / 4), (1e7, SLABS * 3 / 4)] {
+    for (bytes_per_second, most_slabs) in [(STALLED, 15), (1e7, 26)] {
         let mut link = Link::new(2, 300);
         let healthy = assert_full_speed(&mut link);
         for _ in 0..SLABS + 4 {
@@ -170,12 +174,9 @@ fn stalled_channels_pin_a_bounded_part_of_the_slabs() {
         }
         link.run(2);
         let named: usize = link.gates.iter().map(|gate| gate.reader.queue().unread_slabs()).sum();
-        assert!(
-            (most_slabs - 2..=most_slabs + 2).contains(&link.slabs.pinned_slabs()),
-            "{}",
-            link.slabs.pinned_slabs()
-        );
-        assert!(named >= link.slabs.pinned_slabs(), "a pinned slab has no holder");
+        let pinned_slabs = link.slabs.pinned_bytes() >> 20;
+        assert!((most_slabs - 2..=most_slabs + 2).contains(&pinned_slabs), "{pinned_slabs}");
+        assert!(named >= pinned_slabs, "a pinned slab has no holder");
         assert!(link.share_of(healthy) > 0.95);
         assert_eq!(link.gates[healthy].reader.queue().copied_bytes(), 0);
     }
@@ -186,7 +187,8 @@ fn stalled_channels_pin_a_bounded_part_of_the_slabs() {
 fn more_connections_than_slabs_share_a_few_without_a_copy() {
     for record_bytes in [1000, 32 << 10] {
         let mut links = Vec::from_iter((0..SLABS + 8).map(|_| Link::new(2, 40)));
-        let mut slabs = SlabPool::new(SLABS, 1 << 20, false).unwrap();
+        let lender = Lender::new(256 << 20);
+        let mut slabs = SlabPool::new(&lender, 1 << 20, SLABS, false).unwrap();
         slabs.set_most_whole_slabs(2);
         let mut run_all = |links: &mut [Link], round_trips| {
             for _ in 0..round_trips {
@@ -194,7 +196,7 @@ fn more_connections_than_slabs_share_a_few_without_a_copy() {
                     std::mem::swap(&mut link.slabs, &mut slabs);
                     link.run(1);
                     std::mem::swap(&mut link.slabs, &mut slabs);
-                    assert!(slabs.free_slabs() >= SLABS / 2);
+                    assert!(lender.used_bytes() <= (SLABS / 2) << 20);
                 }
             }
             let totals = |gate: &Gate| (gate.read_bytes, gate.reader.queue().copied_bytes());

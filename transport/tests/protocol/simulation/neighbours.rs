@@ -14,7 +14,7 @@ const BURST_BYTES: usize = 192 << 10;
 enum Habit {
     /// Its gate never reads.
     Stalled,
-    /// Its gate reads one burst, and not the next.
+    /// Its gate reads one burst at full speed, and stops with all the credit that this has earned it.
     Stopped,
     /// Its producer writes nothing.
     Idle,
@@ -23,16 +23,16 @@ enum Habit {
 }
 
 impl World<'_> {
-    /// Beside `n` other channels, a gate of one channel can have `1 / (n + 2)²` of the floating credit,
-    /// and that is 1/16 of the budget.
+    /// Whatever its neighbours hold, a gate of one channel gets its portion of what they leave.
     pub(super) fn check_share_beside_neighbours(&mut self) {
         let running = Vec::from_iter((0..self.nodes.len()).filter(|&node| self.is_running(node)));
         let &[from, to] = &running[..] else { return };
-        // The floating credit must follow the budget that this frees.
+        // Credit must follow the budget that this frees.
         self.ballast.clear();
         self.settle(false);
-        for _ in 0..self.rng.usize(1..6) {
-            let habit = [Habit::Stalled, Habit::Stopped, Habit::Idle, Habit::Hoarding][self.rng.usize(..4)];
+        for _ in 0..self.rng.usize(1..10) {
+            let habits = [Habit::Stalled, Habit::Stopped, Habit::Stopped, Habit::Idle, Habit::Hoarding];
+            let habit = habits[self.rng.usize(..habits.len())];
             let Some(channel) = self.open_channel(from, to) else { return };
             self.consumers[channel].hoards = habit == Habit::Hoarding;
             if matches!(habit, Habit::Stopped | Habit::Hoarding) {
@@ -43,26 +43,23 @@ impl World<'_> {
                 self.burst();
             }
             let borrowed_bytes = self.consumers[channel].handle.gauges().borrowed_bytes;
-            assert!(habit != Habit::Idle || borrowed_bytes == 0, "an idle channel holds floating credit");
+            assert!(habit != Habit::Idle || borrowed_bytes == 0, "an idle channel has borrowed credit");
         }
         let Some(healthy) = self.open_channel(from, to) else { return };
-        let state = |it: &Consumer| (it.handle.gauges().borrowed_bytes, it.counts.bytes);
-        let before = Vec::from_iter(self.consumers[..healthy].iter().map(state));
+        let lender = self.nodes[to].state.lender.clone();
+        let before_bytes = lender.allowance(0, usize::MAX, 1);
         self.burst();
-        // A channel that ends during the burst holds nothing now, but did when the credit was shared out.
-        let has_held =
-            |(it, before): &(&Consumer, (u64, u64))| it.node == to && (before.0 > 0 || state(it) != *before);
-        let others = self.consumers.iter().zip(before).filter(has_held).count() as u64;
-        let due_bytes = self.nodes[to].state.report().budget_bytes / 16 / (others + 2).pow(2);
+        // Its own frames take slabs, and other channels may still be running.
+        let due_bytes = before_bytes.min(lender.allowance(0, usize::MAX, 1)) as u64 / 2;
         let borrowed_bytes = self.consumers[healthy].handle.gauges().borrowed_bytes;
         // A channel gets no more than it has shown a need for.
         let read_bytes = self.consumers[healthy].counts.bytes;
         assert!(read_bytes > 0, "a healthy channel made no progress");
         assert!(
             borrowed_bytes >= due_bytes.min(read_bytes / 2),
-            "a healthy channel has {borrowed_bytes} of the {due_bytes} bytes that are due beside {others} others"
+            "a healthy channel has {borrowed_bytes} of the {due_bytes} bytes that are due"
         );
-        self.seen.crowded += usize::from(others > 0 && due_bytes < read_bytes / 2);
+        self.seen.crowded += usize::from((1..read_bytes / 2).contains(&due_bytes));
     }
 
     /// A new partition, and a new gate that reads it over TCP. `None` if a fault gets in the way.

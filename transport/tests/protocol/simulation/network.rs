@@ -211,8 +211,9 @@ impl TcpEnd {
         self.incoming.read_exact(&mut space[..len]).unwrap();
         self.buffer.filled(len);
         self.heard_at = now;
-        protocol.receive(&mut self.buffer, node.slabs.as_ref(), now, |message, _| {
-            node.post(Input::Message(id, message, None))
+        protocol.receive(&mut self.buffer, now, |message, _| {
+            node.post(Input::Message(id, message, None));
+            Ok(())
         })
     }
 }

@@ -1,7 +1,6 @@
 //! One run of a node: the real state machine, with queues in place of its threads.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -54,10 +53,9 @@ impl Node {
             Config { budget_bytes: limits::MIN_BUDGET_BYTES * (1 + size(rng, 7)), ..Config::default() };
         let state = NodeState::new(config, rng.u128(..), |_| Vec::new()).unwrap();
         let (slabs, slab_bytes) = (rng.usize(1..=8), (32 << 10) << size(rng, 2));
-        let mut pool = (slabs > 1).then(|| SlabPool::new(slabs, slab_bytes, false).unwrap());
+        let mut pool = (slabs > 1).then(|| SlabPool::new(&state.lender, slab_bytes, slabs, false).unwrap());
         pool.iter_mut().for_each(|pool| pool.set_most_whole_slabs(rng.usize(..3)));
         let signals = IoSignals::new(64).unwrap();
-        signals.pins.store(slabs / 2, Relaxed);
         Self {
             host,
             life: Life::NotStarted,
@@ -193,11 +191,7 @@ impl Node {
             self.dials.is_empty() && self.control.deadline().is_none(),
             "a timer or a dial outlived its request"
         );
-        assert_eq!(self.control.lent_credit_bytes(), 0, "credit leaked");
-        if let Some(slabs) = self.slabs {
-            assert_eq!(slabs.free_slabs(), slabs.slabs(), "a slab leaked");
-            assert_eq!(self.signals.pins.load(Relaxed), slabs.slabs() / 2, "a slab's pin leaked");
-        }
+        assert!(self.slabs.is_none_or(|slabs| slabs.pinned_bytes() == 0), "a slab leaked");
         drop(self.control);
         assert_eq!(self.state.report().used_bytes, 0, "a part of the budget leaked");
     }

@@ -7,7 +7,7 @@ use crate::buffer::pool::{Block, Pool};
 use crate::ring::{CANCELLED, DETACHED, PARTING_PIN_SHIFT};
 use crate::writer::shared::SharedRing;
 
-/// The memory that each slot takes: its two words in the ring, and its entry in `HeldSlots`.
+/// The memory that each slot takes: its two words in the ring, and its entry in `Backlog`.
 pub const SLOT_BYTES: usize = 16 + size_of::<(Option<Block>, u32)>();
 
 /// Whether a subpartition still has a reader to write for.
@@ -23,15 +23,19 @@ pub enum RingState {
     Corrupt,
 }
 
-pub(crate) struct HeldSlots {
+pub(crate) struct Backlog {
     pub(crate) state: RingState,
+    /// Its last event has been written.
+    pub(crate) ended: bool,
+    /// The allocator's sweep will visit it.
+    pub(crate) in_sweep: bool,
     /// Sealed slots that the reader has not released, oldest first, with their bytes of data.
     held: VecDeque<(Option<Block>, u32)>,
     /// Blocks of released slots, by the pin that keeps each.
     pinned: Vec<(u8, Block)>,
     released: u64,
     /// The bytes of data in the held slots.
-    pub(crate) backlog_bytes: usize,
+    pub(crate) data_bytes: usize,
     /// The held slots that are events with a body.
     pub(crate) event_bodies: usize,
     /// The reader has detached or is dead, so even its unreleased slots may be reused.
@@ -40,14 +44,16 @@ pub(crate) struct HeldSlots {
     parting_pin: u8,
 }
 
-impl HeldSlots {
+impl Backlog {
     pub(crate) fn new(slots: usize) -> Self {
         Self {
             state: RingState::Open,
+            ended: false,
+            in_sweep: false,
             held: VecDeque::with_capacity(slots),
             pinned: Vec::new(),
             released: 0,
-            backlog_bytes: 0,
+            data_bytes: 0,
             event_bodies: 0,
             reader_gone: false,
             parting_pin: 0,
@@ -59,8 +65,17 @@ impl HeldSlots {
         self.released + self.held.len() as u64
     }
 
-    pub(crate) fn len(&self) -> usize {
+    pub(crate) fn is_open(&self) -> bool {
+        self.state == RingState::Open && !self.ended
+    }
+
+    pub(crate) fn slots(&self) -> usize {
         self.held.len()
+    }
+
+    /// Every block that the reader holds.
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = Block> {
+        self.held.iter().filter_map(|(block, _)| *block).chain(self.pinned.iter().map(|(_, block)| *block))
     }
 
     pub(crate) fn holds_nothing(&self) -> bool {
@@ -74,7 +89,7 @@ impl HeldSlots {
 
     pub(crate) fn push(&mut self, block: Option<Block>, data_bytes: u32) {
         self.held.push_back((block, data_bytes));
-        self.backlog_bytes += data_bytes as usize;
+        self.data_bytes += data_bytes as usize;
         self.event_bodies += usize::from(block.is_some() && data_bytes == 0);
     }
 
@@ -119,7 +134,7 @@ impl HeldSlots {
 
     fn take_back(&mut self, pin: u8, pool: &mut Pool) {
         let (block, data_bytes) = self.held.pop_front().expect("the caller counted the slots");
-        self.backlog_bytes -= data_bytes as usize;
+        self.data_bytes -= data_bytes as usize;
         self.released += 1;
         let Some(block) = block else { return };
         self.event_bodies -= usize::from(data_bytes == 0);
