@@ -19,102 +19,62 @@ pub(crate) fn next_id() -> u64 {
     NEXT.fetch_add(1, Relaxed)
 }
 
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
-
-impl Counter {
-    /// For its one writer.
-    #[inline]
-    pub(crate) fn add(&self, more: u64) {
-        self.0.store(self.get() + more, Relaxed);
-    }
-
-    #[inline]
-    pub(crate) fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
+/// A channel's metrics, and how many of its bytes came over TCP.
+#[derive(Clone, Default)]
+struct ChannelReport {
+    metrics: ChannelMetrics,
+    remote_bytes: u64,
 }
 
-/// Where a channel's description and gauges come from.
-enum ChannelOrigin {
-    Open(Arc<ChannelHandle>),
-    /// Its last values. The handle would keep the gate's descriptors open.
-    Ended(Box<ChannelMetrics>),
-}
-
-impl ChannelOrigin {
-    fn describe(&self) -> ChannelMetrics {
-        let handle = match self {
-            Self::Open(handle) => handle,
-            Self::Ended(metrics) => return (**metrics).clone(),
-        };
+impl ChannelReport {
+    /// Adds what the channel's producer has brought, and describes that producer.
+    fn with(&self, handle: &ChannelHandle) -> Self {
         let ChannelGauges { queued_bytes, credit_bytes, borrowed_bytes, receive_buffers, copied_bytes } =
             handle.gauges();
-        ChannelMetrics {
+        let (read, earlier, transport) = (handle.counts(), &self.metrics, handle.transport());
+        let metrics = ChannelMetrics {
             partition: handle.partition.clone(),
             subpartition: handle.subpartition,
             address: handle.address().map(ToString::to_string),
-            transport: handle.transport(),
+            transport,
             ended: handle.is_closed(),
+            records: earlier.records + read.records,
+            bytes: earlier.bytes + read.bytes,
+            buffers: earlier.buffers + read.buffers,
+            copied_bytes: earlier.copied_bytes + copied_bytes,
             queued_bytes,
             credit_bytes,
             borrowed_bytes,
             receive_buffers,
-            copied_bytes,
             ..ChannelMetrics::default()
-        }
+        };
+        let remote_bytes = if transport == Some(Transport::Tcp) { read.bytes } else { 0 };
+        Self { metrics, remote_bytes: self.remote_bytes + remote_bytes }
     }
 }
 
-/// The counters of one channel. They go on when its producer is replaced.
+/// The metrics of one channel. They go on when its producer is replaced.
 pub(crate) struct ChannelProbe {
-    pub(crate) records: Counter,
-    pub(crate) bytes: Counter,
-    pub(crate) buffers: Counter,
+    /// What its earlier producers have brought, and its present one.
+    producers: Mutex<(ChannelReport, Option<Arc<ChannelHandle>>)>,
+    /// What the gate has copied.
     copied_bytes: AtomicU64,
-    origin: Mutex<ChannelOrigin>,
-    /// The parts of `bytes` that came from earlier producers. They change under the lock of `origin`.
-    earlier_local_bytes: Counter,
-    earlier_remote_bytes: Counter,
     node: NodeHandle,
 }
 
 impl ChannelProbe {
     pub(crate) fn new(handle: Arc<ChannelHandle>, node: NodeHandle) -> Self {
-        let [records, bytes, buffers, earlier_local_bytes, earlier_remote_bytes] = Default::default();
-        Self {
-            records,
-            bytes,
-            buffers,
-            copied_bytes: 0.into(),
-            origin: ChannelOrigin::Open(handle).into(),
-            earlier_local_bytes,
-            earlier_remote_bytes,
-            node,
-        }
+        Self { producers: (ChannelReport::default(), Some(handle)).into(), copied_bytes: 0.into(), node }
     }
 
-    /// Lets go of the channel's handle.
+    /// Lets go of the channel's handle, which would keep the gate's descriptors open.
     pub(crate) fn end(&self) {
-        let mut origin = lock(&self.origin);
-        let last = origin.describe();
-        self.copied_bytes.fetch_add(last.copied_bytes, Relaxed);
-        let last = ChannelMetrics {
-            ended: true,
-            queued_bytes: 0,
-            credit_bytes: 0,
-            borrowed_bytes: 0,
-            receive_buffers: 0,
-            copied_bytes: 0,
-            ..last
-        };
-        *origin = ChannelOrigin::Ended(last.into());
-    }
-
-    #[inline(always)]
-    pub(crate) fn count_buffer(&self, len: usize) {
-        self.buffers.add(1);
-        self.bytes.add(len as u64);
+        let (earlier, present) = &mut *lock(&self.producers);
+        let Some(handle) = present.take() else { return };
+        *earlier = earlier.with(&handle);
+        let last = &mut earlier.metrics;
+        (last.queued_bytes, last.credit_bytes, last.borrowed_bytes, last.receive_buffers) = (0, 0, 0, 0);
+        last.ended = true;
     }
 
     pub(crate) fn count_copy(&self, len: usize) {
@@ -122,32 +82,33 @@ impl ChannelProbe {
         self.node.count_copy(len);
     }
 
-    /// Goes on with a new producer, which may use another transport.
-    fn replace(&self, handle: Arc<ChannelHandle>) {
-        let mut origin = lock(&self.origin);
-        let (local, remote) = (&self.earlier_local_bytes, &self.earlier_remote_bytes);
-        let earlier = if origin.describe().transport == Some(Transport::Tcp) { remote } else { local };
-        earlier.add(self.bytes.get() - local.get() - remote.get());
-        *origin = ChannelOrigin::Open(handle);
+    /// The whole records that the channel has taken from its producers.
+    pub(crate) fn records(&self) -> u64 {
+        self.snapshot(0).metrics.records
     }
 
-    /// Its metrics, and how many of its bytes came over TCP.
-    fn snapshot(&self, index: usize) -> (ChannelMetrics, u64) {
-        let origin = lock(&self.origin);
-        let (bytes, described) = (self.bytes.get(), origin.describe());
-        let remote_bytes = match described.transport {
-            Some(Transport::Tcp) => bytes - self.earlier_local_bytes.get(),
-            _ => self.earlier_remote_bytes.get(),
-        };
-        let metrics = ChannelMetrics {
-            index,
-            records: self.records.get(),
-            bytes,
-            buffers: self.buffers.get(),
-            copied_bytes: described.copied_bytes + self.copied_bytes.load(Relaxed),
-            ..described
-        };
-        (metrics, remote_bytes)
+    fn snapshot(&self, index: usize) -> ChannelReport {
+        let (earlier, present) = &*lock(&self.producers);
+        let mut report = present.as_ref().map_or_else(|| earlier.clone(), |handle| earlier.with(handle));
+        report.metrics.index = index;
+        report.metrics.copied_bytes += self.copied_bytes.load(Relaxed);
+        report
+    }
+}
+
+/// What some channels have read in all.
+#[derive(Clone, Copy, Default)]
+struct GateTotals {
+    bytes: u64,
+    remote_bytes: u64,
+    copied_bytes: u64,
+}
+
+impl GateTotals {
+    fn add(&mut self, report: &ChannelReport) {
+        self.bytes += report.metrics.bytes;
+        self.remote_bytes += report.remote_bytes;
+        self.copied_bytes += report.metrics.copied_bytes;
     }
 }
 
@@ -157,19 +118,24 @@ pub(crate) struct GateProbe {
     index: OnceLock<usize>,
     /// One name, or for a union those of all its members.
     names: VecDeque<String>,
-    channels: Mutex<VecDeque<Arc<ChannelProbe>>>,
-    pub(crate) idle: Stopwatch,
+    /// With the totals of the channels whose numbers were used again.
+    channels: Mutex<(VecDeque<Arc<ChannelProbe>>, GateTotals)>,
+    idle: Arc<Stopwatch>,
     pub(crate) alignment: Stopwatch,
 }
 
 impl GateProbe {
-    pub(crate) fn new(names: VecDeque<String>, channels: VecDeque<Arc<ChannelProbe>>) -> Self {
+    pub(crate) fn new(
+        names: VecDeque<String>,
+        channels: VecDeque<Arc<ChannelProbe>>,
+        idle: Arc<Stopwatch>,
+    ) -> Self {
         Self {
             id: next_id(),
             index: OnceLock::new(),
             names,
-            channels: channels.into(),
-            idle: Stopwatch::default(),
+            channels: (channels, GateTotals::default()).into(),
+            idle,
             alignment: Stopwatch::default(),
         }
     }
@@ -177,8 +143,8 @@ impl GateProbe {
     /// What it was made of, for a union. That is copied only if somebody else still reads it.
     pub(crate) fn into_parts(self: Arc<Self>) -> (VecDeque<String>, VecDeque<Arc<ChannelProbe>>) {
         match Arc::try_unwrap(self) {
-            Ok(probe) => (probe.names, std::mem::take(&mut lock(&probe.channels))),
-            Err(probe) => (probe.names.clone(), lock(&probe.channels).clone()),
+            Ok(probe) => (probe.names, std::mem::take(&mut lock(&probe.channels).0)),
+            Err(probe) => (probe.names.clone(), lock(&probe.channels).0.clone()),
         }
     }
 
@@ -186,36 +152,40 @@ impl GateProbe {
         Vec::from_iter(self.names.iter().map(String::as_str)).join(" + ")
     }
 
-    /// Shows `handle` as `channel`, which is either the next one or one that has ended.
+    /// Shows `handle` as `channel`, which is either the next one or one that has ended. If it `replaces`
+    /// that one, the counts go on.
     pub(crate) fn watch(
         &self,
         channel: usize,
+        replaces: bool,
         handle: &Arc<ChannelHandle>,
-        node: &NodeHandle,
+        node: NodeHandle,
     ) -> Arc<ChannelProbe> {
-        let mut channels = lock(&self.channels);
-        match channels.get(channel) {
-            Some(probe) => probe.replace(handle.clone()),
-            None => channels.push_back(Arc::new(ChannelProbe::new(handle.clone(), node.clone()))),
+        let (channels, forgotten) = &mut *lock(&self.channels);
+        let new = || Arc::new(ChannelProbe::new(handle.clone(), node));
+        match channels.get_mut(channel) {
+            Some(probe) if replaces => lock(&probe.producers).1 = Some(handle.clone()),
+            Some(probe) => forgotten.add(&std::mem::replace(probe, new()).snapshot(channel)),
+            None => channels.push_back(new()),
         }
         channels[channel].clone()
     }
 
     pub(crate) fn snapshot(&self) -> GateMetrics {
-        let probes = lock(&self.channels).clone();
-        let (channels, remote_bytes): (Vec<_>, Vec<_>) =
-            probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index)).unzip();
-        let remote_bytes = remote_bytes.iter().sum();
+        let (probes, mut totals) = lock(&self.channels).clone();
+        let reports = probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index));
+        let channels =
+            Vec::from_iter(reports.inspect(|report| totals.add(report)).map(|report| report.metrics));
         GateMetrics {
             id: self.id,
             index: 0,
             name: self.name(),
             idle: self.idle.elapsed(),
             alignment: self.alignment.elapsed(),
-            local_bytes: channels.iter().map(|channel| channel.bytes).sum::<u64>() - remote_bytes,
-            remote_bytes,
+            local_bytes: totals.bytes - totals.remote_bytes,
+            remote_bytes: totals.remote_bytes,
             borrowed_bytes: channels.iter().map(|channel| channel.borrowed_bytes).sum(),
-            copied_bytes: channels.iter().map(|channel| channel.copied_bytes).sum(),
+            copied_bytes: totals.copied_bytes,
             channels,
         }
     }

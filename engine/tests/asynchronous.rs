@@ -139,10 +139,11 @@ fn dropped_reads_and_writes_lose_and_repeat_nothing() {
                 }
             }
         }
-        let mut finish = partition.finish();
-        while once(&mut finish).map(Result::unwrap).is_pending() {
+        let finish = partition.finish();
+        while got[0].last() != Some(&Got::END) {
             read(&mut got);
         }
+        finish.wait().unwrap();
         assert!(dropped > 0 && !written.is_empty());
         assert!(got == [finished(written)]);
     });

@@ -11,6 +11,7 @@
 //! that it synchronizes with.
 
 mod buffer;
+mod chunk;
 mod cpu;
 mod fork;
 mod header;
@@ -28,15 +29,16 @@ pub use buffer::loan::{PoolLoan, PoolTerms};
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
 pub use buffer::region::{check_file_bytes, max_file_bytes};
 pub use buffer::slab::{Slab, SlabPool, View};
+pub use chunk::{Chunk, DATA};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};
 pub use cpu::{has_membarrier, prefetch};
 pub use fork::{CloseOnFork, Origin, ProcessBound};
 pub use header::FORMAT_VERSION;
 pub use lender::{Lender, Loan};
-pub use reader::{Chunk, Pin, Reader};
+pub use reader::{Extent, Pin, Reader};
+pub use ring::Gauge;
 pub use ring::memory::Memory;
-pub use ring::{DATA, Gauge};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use writer::backlog::{RingState, SLOT_BYTES};

@@ -15,8 +15,8 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::spawn;
 use tidegate_shm::{
-    Chunk, Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet, RingState,
-    SharedWriter, Signal, Stall, Target, Writer,
+    Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet, RingState, SharedWriter,
+    Signal, Stall, Target, Writer,
 };
 
 /// Half a buffer.
@@ -117,26 +117,23 @@ struct Consumer {
 
 impl Consumer {
     /// Reads what is flushed, and releases nothing.
-    fn look(&mut self) -> Option<Chunk> {
-        self.reader.refresh().unwrap();
-        let mut last = None;
-        while let Some(chunk) = self.reader.next_chunk().unwrap() {
-            self.seen.extend(self.shadow.read(self.reader.bytes(&chunk)));
-            last = Some(chunk);
+    fn look(&mut self) {
+        self.reader.scan_event().unwrap();
+        while self.reader.advance_holding().unwrap().is_some() {
+            self.seen.extend(self.shadow.read(self.reader.bytes()));
         }
-        last
     }
 
     fn pin(&mut self) -> Pin {
-        let chunk = self.look().unwrap();
-        self.reader.pin(&chunk).unwrap()
+        self.look();
+        self.reader.pin().unwrap()
     }
 
     /// Reads and releases as a gate does, asleep whenever there is nothing.
     fn read_until(&mut self, records: usize) {
         loop {
             self.look();
-            self.reader.release_read();
+            self.reader.release();
             if self.seen.len() == records {
                 return;
             }
@@ -260,6 +257,27 @@ mod ring {
         });
     }
 
+    /// As a gate does: it sleeps without asking for a signal, and looks at the ring itself.
+    #[test]
+    fn each_flush_wakes_a_reader_that_polls_the_ring() {
+        for starts_with_a_signal in [false, true] {
+            model(2, move || {
+                let mut producer = Producer::new(1, FlushMode::EveryCommit);
+                let mut consumer = producer.consumer(0);
+                let writing = spawn(move || [1, 2].map(|value| producer.try_write(0, value).unwrap()));
+                consumer.reader.set_polled(true);
+                if starts_with_a_signal {
+                    consumer.reader.want_signal();
+                }
+                while consumer.seen != [1, 2] {
+                    sleep_until(consumer.ready.doorbell(), || consumer.reader.has_news());
+                    consumer.look();
+                }
+                writing.join().unwrap();
+            });
+        }
+    }
+
     #[test]
     fn a_release_wakes_a_sleeping_writer() {
         model(3, || {
@@ -269,7 +287,7 @@ mod ring {
             let writing =
                 spawn(move || sleep_until(producer.shared().doorbell(), || producer.try_write(0, 2).is_ok()));
             consumer.look();
-            consumer.reader.release_read();
+            consumer.reader.release();
             writing.join().unwrap();
             assert_eq!(consumer.seen, [1]);
         });
@@ -342,8 +360,7 @@ mod timer {
             let shared = producer.shared();
             shared.is_scheduled().then(|| shared.flush_armed());
             let mut reader = shared.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
-            reader.refresh().unwrap();
-            assert_eq!(reader.next_chunk().unwrap().unwrap().count(), 4);
+            assert_eq!(reader.advance().unwrap().unwrap().records, 4);
         });
     }
 
@@ -365,8 +382,7 @@ mod timer {
             timer.join().unwrap();
             shared.flush_armed();
             let mut reader = shared.lend(0, signal(&ready_set(1), 0)).unwrap().read(());
-            reader.refresh().unwrap();
-            assert_eq!(reader.next_chunk().unwrap().unwrap().count(), 3);
+            assert_eq!(reader.advance().unwrap().unwrap().records, 3);
         });
     }
 
@@ -502,6 +518,20 @@ mod ready {
     }
 
     #[test]
+    fn a_flush_that_races_the_forwarding_wakes_the_reader_that_polls() {
+        model(3, || {
+            let mut producer = Producer::new(1, FlushMode::EveryCommit);
+            let (mut consumer, new) = (producer.consumer(0), ready_set(1));
+            consumer.reader.set_polled(true);
+            let (old, to) = (consumer.ready.clone(), signal(&new, 5));
+            let writing = spawn(move || producer.try_write(0, 1).unwrap());
+            let forwarding = spawn(move || old.forward(&to).unwrap());
+            sleep_until(new.doorbell(), || consumer.reader.has_news());
+            [writing, forwarding].into_iter().for_each(|thread| thread.join().unwrap());
+        });
+    }
+
+    #[test]
     fn a_signal_that_races_the_forwarding_reaches_the_new_set() {
         forwarding_loses_no_signal(false);
         forwarding_loses_no_signal(true);
@@ -574,7 +604,7 @@ mod lending {
             let mut consumer = producer.consumer(0);
             race(producer, RingState::Open, move || {
                 let pin = consumer.pin();
-                consumer.reader.release_read();
+                consumer.reader.release();
                 assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
                 consumer
             });
@@ -631,14 +661,14 @@ mod lending {
             let mut consumer = producer.consumer(0);
             producer.write_sealed(0, 1);
             let first = consumer.pin();
-            consumer.reader.release_read();
+            consumer.reader.release();
             producer.write_sealed(0, 2);
             let shadow = consumer.shadow.clone();
             let keeper = spawn(move || assert_eq!(shadow.read(first.as_ref()), [1]));
             race(producer, RingState::Open, move || {
-                let chunk = consumer.look().unwrap();
-                let second = consumer.reader.pin(&chunk);
-                consumer.reader.release_read();
+                consumer.look();
+                let second = consumer.reader.pin();
+                consumer.reader.release();
                 second.inspect(|pin| assert_eq!(consumer.shadow.read(pin.as_ref()), [2]));
                 keeper.join().unwrap();
                 consumer

@@ -26,9 +26,7 @@ pub mod store;
 
 pub use address::{Address, ToAddress};
 pub use channel::{Acknowledgement, ExactPosition, Position, PositionKind, ReadCounts};
-pub use channel::{
-    ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader, ChunkInfo, ChunkReader,
-};
+pub use channel::{ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader};
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::{CallerDriver, Stranger, loopback_stranger};

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use tidegate_shm::{Doorbell, FlushMode, ProcessBound, Writer};
+use tidegate_shm::{Doorbell, FlushMode, ProcessBound, ReadySet, Writer};
 
 use crate::address::Place;
 use crate::io::mailbox::{ControlCommand, Mailbox};
@@ -155,6 +155,18 @@ impl NodeRuntime {
         state.open_gate(channels, retry_policy, commands, |request| mailbox.input(Input::Request(request)))
     }
 
+    /// Requests one more channel of `gate`, with this `number`.
+    pub fn request_later(
+        &self,
+        gate: &Arc<GateShared>,
+        number: usize,
+        channel: ChannelSpec,
+    ) -> Result<ChannelReader> {
+        self.check_origin()?;
+        let submit = |request| self.handle.mailbox.input(Input::Request(request));
+        Ok(self.handle.state.open_channels(gate, number, vec![channel], submit)?.remove(0))
+    }
+
     /// Connects to the node at `address`, and returns the address at which that one finds this one.
     pub fn connect(&self, address: Address) -> Result<Address> {
         self.check_origin()?;
@@ -222,6 +234,11 @@ impl NodeHandle {
     #[inline]
     pub fn caller_driver(&self) -> Option<&CallerDriver> {
         self.caller_driver.get()
+    }
+
+    /// Has the producers in other processes forward `ready`, as this process has done.
+    pub fn report_forwarded(&self, ready: Arc<ReadySet>) {
+        self.mailbox.input(Input::Forwarded(ready));
     }
 
     /// Passes rings of `doorbell` from other processes on to its task, until the guard is dropped.

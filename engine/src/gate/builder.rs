@@ -8,8 +8,9 @@ use std::time::Duration;
 use tidegate_transport::{ChannelSpec, Error, ErrorExt, Position, Result, ToAddress};
 
 use super::channel::Channel;
+use super::channels::Channels;
 use super::opener::{ChannelSource, Opener, ProducerState, RetrySettings};
-use super::signals::{SetId, Signals};
+use super::signals::Signals;
 use super::table::ChannelStatus;
 use super::union::GateParts;
 use crate::node_inner::{NodeInner, check_name};
@@ -160,23 +161,18 @@ impl GateBuilder {
         let name =
             name.or_else(|| sources.first().map(|source| source.partition.clone())).unwrap_or_default();
 
-        let (opener, ready, readers) = Opener::open(&node, sources, retry)?;
-        let (mut channels, mut statuses, mut probes) = (VecDeque::new(), VecDeque::new(), VecDeque::new());
-        channels.reserve_exact(readers.len());
-        for reader in readers {
+        let (opener, readers) = Opener::open(&node, sources, retry)?;
+        let (mut channels, mut statuses, mut probes) =
+            (Channels::default(), VecDeque::new(), VecDeque::new());
+        for (index, reader) in readers.into_iter().enumerate() {
             let probe = Arc::new(ChannelProbe::new(reader.handle().clone(), node.runtime.handle().clone()));
             statuses.push_back(ChannelStatus::Open(Arc::downgrade(reader.handle())));
-            let mut channel = Channel::new(probe.clone(), opener.budget.clone());
-            channel.attach(reader, Some(SetId::of(&ready)));
-            channels.push_back(channel);
+            channels.put(index, Channel::new(reader, probe.clone(), opener.budget.clone()));
             probes.push_back(probe);
         }
         Ok(Gate::new(GateParts {
-            signals: Signals::new(ready, node.runtime.handle().clone(), channels.len()),
-            open_channels: channels.len(),
-            acknowledging_channels: 0,
-            defers_acknowledgements,
-            unacknowledged: Vec::new(),
+            signals: Signals::new(opener.gate.ready(), node.runtime.handle().clone()),
+            unacknowledged: defers_acknowledgements.then(Vec::new),
             channels,
             statuses,
             names: [name].into(),

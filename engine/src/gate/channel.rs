@@ -3,21 +3,25 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tidegate_shm::DATA;
+use bytes::Bytes;
+use tidegate_shm::{Chunk, Corrupt, DATA, prefetch};
 use tidegate_transport::record::{barrier_flags, tag};
-use tidegate_transport::{
-    Acknowledgement, ChannelReader, ChunkInfo, Error, ErrorExt, Position, Result, limits,
-};
+use tidegate_transport::{Acknowledgement, ChannelReader, Error, ErrorExt, Position, Result, limits};
 
 use super::assembly::{Assembly, AssemblyBudget};
-use super::records::{Records, Run};
-use super::signals::SetId;
+use super::records::{PREFETCH_BYTES, Run};
 use crate::probe::ChannelProbe;
 use crate::{Barrier, Event};
 
+/// What a channel's reader has given.
+pub(super) type Read = Result<Option<Chunk>, Corrupt>;
+
 /// What one turn of a channel gave.
 pub(super) enum Turn {
-    Records,
+    /// Whole records, in place.
+    Records(Chunk),
+    /// What was put back or put together.
+    Run(Run),
     Event(Event),
     Announced {
         barrier: Barrier,
@@ -30,7 +34,7 @@ pub(super) enum Turn {
         reports_end: bool,
     },
     /// A [`Returned::EarlierError`].
-    EarlierError(Box<Error>),
+    EarlierError(Error),
     /// It made progress but has nothing to report yet, as after one part of a large record.
     Busy,
     /// Nothing is there to read.
@@ -50,277 +54,138 @@ pub(crate) enum Returned {
 
 pub(super) struct Channel {
     /// `None` once it has ended.
-    pub(super) reader: Option<ChannelReader>,
-    pub(super) paused: bool,
+    reader: Option<ChannelReader>,
+    /// Its next turn has more to do than to read: it was signalled or paused, something was put back, and so on.
+    needs_attention: bool,
+    /// It is a ring that the gate watches.
+    is_polled: bool,
+    /// Apart from the fields above, which every read uses.
+    state: Box<ChannelState>,
+}
+
+struct ChannelState {
+    paused: bool,
     /// Whether its barriers are reported ahead of its data.
-    pub(super) announces: bool,
-    pub(super) run: Option<Run>,
-    pub(super) probe: Arc<ChannelProbe>,
+    announces: bool,
+    limit_bytes: Option<usize>,
     returned: VecDeque<Returned>,
     assembly: Option<Assembly>,
     budget: Arc<AssemblyBudget>,
-    limit_bytes: Option<usize>,
-    /// The ready set in which its producer signals it. `None` once it has ended.
-    pub(super) signal_set: Option<SetId>,
+    probe: Arc<ChannelProbe>,
     /// The reader, between the channel's end and the acknowledgement of it.
-    finished: Option<Box<ChannelReader>>,
+    finished: Option<ChannelReader>,
     /// An acknowledgement that has yet to leave the process, and whether the end is reported then.
     leaving: Option<(Acknowledgement, bool)>,
     /// The records of its stream that come before the first that it has delivered.
     records_before: u64,
     /// Its position when it lost its reader.
-    last_position: Option<Box<Position>>,
+    last_position: Option<Position>,
 }
 
 impl Channel {
-    /// A channel that has no reader yet.
-    pub(super) fn new(probe: Arc<ChannelProbe>, budget: Arc<AssemblyBudget>) -> Self {
-        Self {
-            reader: None,
+    pub(super) fn new(reader: ChannelReader, probe: Arc<ChannelProbe>, budget: Arc<AssemblyBudget>) -> Self {
+        let state = ChannelState {
             paused: false,
             announces: false,
-            run: None,
-            probe,
+            limit_bytes: None,
             returned: VecDeque::new(),
             assembly: None,
             budget,
-            limit_bytes: None,
-            signal_set: None,
+            probe,
             finished: None,
             leaving: None,
             records_before: 0,
             last_position: None,
-        }
-    }
-
-    /// Starts to read from the channel's first producer, or from a replacement.
-    pub(super) fn attach(&mut self, mut reader: ChannelReader, signal_set: Option<SetId>) {
-        self.limit_bytes.into_iter().for_each(|bytes| reader.set_window(Some(bytes as u64)));
-        (self.reader, self.signal_set) = (Some(reader), signal_set);
-    }
-
-    /// Whether its end or its error is still to be reported.
-    #[inline]
-    pub(super) fn is_open(&self) -> bool {
-        self.reader.is_some() || !self.returned.is_empty() || self.is_acknowledging()
-    }
-
-    #[inline]
-    pub(super) fn is_acknowledging(&self) -> bool {
-        self.leaving.is_some()
-    }
-
-    pub(super) fn limit_bytes(&self) -> Option<usize> {
-        self.limit_bytes
-    }
-
-    pub(super) fn set_limit(&mut self, bytes: Option<usize>) {
-        if std::mem::replace(&mut self.limit_bytes, bytes) != bytes
-            && let Some(reader) = &mut self.reader
-        {
-            reader.set_window(bytes.map(|bytes| bytes as u64));
-        }
-    }
-
-    /// The whole records that it has taken from its producers.
-    pub(super) fn records_taken(&self) -> u64 {
-        self.probe.records.get()
-    }
-
-    /// The position after what the application has taken.
-    pub(super) fn position(&self) -> Option<Position> {
-        let Some(reader) = &self.reader else {
-            // What was given back after the end is not counted any more.
-            return self
-                .last_position
-                .as_deref()
-                .copied()
-                .filter(|_| self.returned.is_empty() && self.run.is_none());
         };
-        let unread = |run: &Run| if run.unread_bytes() > 0 { u64::from(run.unread_records()) } else { 0 };
-        let (mut records, mut events) = (self.run.as_ref().map_or(0, unread), 0);
-        for returned in &self.returned {
-            match returned {
-                Returned::Records(run) => records += unread(run),
-                Returned::Event(event) => events += u64::from(*event != Event::End),
-                Returned::Error(_) | Returned::EarlierError(_) => {}
+        Self { reader: Some(reader), needs_attention: true, is_polled: false, state: state.into() }
+    }
+
+    /// Moves to the next chunk, unless the channel needs attention first.
+    #[inline(always)]
+    pub(super) fn read(&mut self) -> Option<Read> {
+        self.reader.as_mut().filter(|_| !self.needs_attention).map(ChannelReader::read)
+    }
+
+    #[inline(always)]
+    pub(super) fn reader(&self) -> Option<&ChannelReader> {
+        self.reader.as_ref()
+    }
+
+    /// The application is done with the current chunk.
+    #[inline(always)]
+    pub(super) fn release(&mut self) {
+        if let Some(reader) = &mut self.reader {
+            reader.release();
+        }
+    }
+
+    /// The rest of a turn whose `read` gave no whole records, or was not made. An error ends the
+    /// channel, and the caller must close it.
+    pub(super) fn attend(&mut self, read: Option<Read>) -> Result<Turn> {
+        let turn = self.turn(read);
+        let ChannelState { paused, announces, returned, assembly, .. } = &*self.state;
+        let is_plain = !paused && !announces && returned.is_empty() && assembly.is_none();
+        self.needs_attention = !is_plain || self.reader.as_ref().is_none_or(ChannelReader::is_cut);
+        // A paused ring needs watching only if its barriers are to be announced.
+        self.is_polled = (!paused || *announces) && self.reader().and_then(ChannelReader::ring).is_some();
+        self.reader.iter_mut().for_each(|reader| reader.set_polled(self.is_polled));
+        turn
+    }
+
+    fn turn(&mut self, read: Option<Read>) -> Result<Turn> {
+        if read.is_none()
+            && let Some(turn) = self.before_reading()?
+        {
+            return Ok(turn);
+        }
+        let Some(reader) = &mut self.reader else { return Ok(Turn::Empty) };
+        let read = read.unwrap_or_else(|| reader.read());
+        match reader.conclude(read)? {
+            None => Ok(Turn::Empty),
+            Some(chunk) if chunk.tag != DATA => self.on_event(chunk),
+            Some(chunk) if chunk.value == 0 && self.state.assembly.is_none() => Ok(Turn::Records(chunk)),
+            Some(chunk) => {
+                let turn = self.state.on_part(chunk, reader).inspect_err(|_| reader.discount(chunk));
+                reader.release();
+                turn
             }
         }
-        reader.position_less(records, events)
     }
 
-    /// Where a stored partition with the channel's stream has the record after those that were taken.
-    pub(super) fn next_in_stream(&mut self) -> Position {
-        let taken = self.records_taken();
-        // A replacement that has never opened knows only where it was to start.
-        let known = self.position().filter(|&position| position != Position::START || taken == 0);
-        if let Some(records) = known.and_then(|position| position.records()) {
-            self.records_before = records.wrapping_sub(taken);
-        }
-        known.unwrap_or(Position::after_records(self.records_before.wrapping_add(taken)))
-    }
-
-    fn take_reader(&mut self) -> Option<ChannelReader> {
-        self.reader.as_ref()?;
-        self.last_position = self.position().map(Box::new);
-        self.reader.take()
-    }
-
-    /// Puts `items` in front of all that is unread. An error that ends the channel goes last.
-    pub(super) fn give_back(&mut self, items: impl IntoIterator<Item = Returned>) {
-        let (errors, mut queue): (VecDeque<_>, VecDeque<_>) =
-            items.into_iter().partition(|item| matches!(item, Returned::Error(_)));
-        if !queue.is_empty() {
-            // A malformed run stays, and is reported when its turn comes.
-            let _ = self.release_if_read();
-            queue.extend(self.run.take().map(Returned::Records));
-        }
-        queue.extend(self.returned.drain(..).chain(errors));
-        self.returned = queue;
-    }
-
-    /// Lends what is unread of the run that the last turn reported.
-    #[inline(always)]
-    pub(super) fn records(&self, index: usize) -> Records<'_> {
-        self.run.as_ref().expect("a turn reported records").lend(index, self.reader.as_ref(), &self.probe)
-    }
-
-    /// After a run was lent: gives its buffer back, unless some of it was put back.
-    #[inline]
-    pub(super) fn release_if_read(&mut self) -> Result<()> {
-        let Some(run) = &self.run else { return Ok(()) };
-        if run.is_malformed()
-            && let Some(reader) = &self.reader
-        {
-            return Err(reader.protocol_error("a record overruns its buffer"));
-        }
-        if run.unread_bytes() == 0 {
-            self.reader.iter_mut().filter(|_| run.is_in_place()).for_each(ChannelReader::release);
-            self.run = None;
-        }
-        Ok(())
-    }
-
-    /// Frees all that the channel holds. Before its end is acknowledged, that cancels it.
-    pub(super) fn close(&mut self) {
-        let _reader = self.take_reader();
-        (self.run, self.assembly, self.finished, self.leaving) = (None, None, None, None);
-        self.returned = VecDeque::new();
-    }
-
-    /// True if the acknowledgement has yet to leave the process.
-    pub(super) fn acknowledge_end(&mut self, reports_end: bool) -> bool {
-        let acknowledgement = self.finished.take().and_then(|reader| reader.acknowledge());
-        self.leaving = acknowledgement.map(|acknowledgement| (acknowledgement, reports_end));
-        self.is_acknowledging()
-    }
-
-    /// An error ends the channel, and the caller must close it.
-    #[inline(always)]
-    pub(super) fn turn(&mut self) -> Result<Turn> {
+    fn before_reading(&mut self) -> Result<Option<Turn>> {
+        let ChannelState { paused, announces, returned, leaving, .. } = &mut *self.state;
         if let Some(reader) = &mut self.reader {
             reader.apply_update();
-            if self.announces
-                && let Some(announcement) = reader.announcement()?
-            {
+            if *announces && let Some(announcement) = reader.announcement()? {
                 let barrier = Barrier::decode(&announcement.body, announcement.flags)
                     .map_err(|fault| reader.protocol_error(fault))?;
                 let follows_end_of_data = announcement.flags & barrier_flags::AFTER_END_OF_DATA != 0;
-                return Ok(Turn::Announced { barrier, follows_end_of_data });
+                return Ok(Some(Turn::Announced { barrier, follows_end_of_data }));
             }
-        } else if let Some((_, reports_end)) = self
-            .leaving
-            .take_if(|(leaving, reports_end)| leaving.has_left() && !(self.paused && *reports_end))
-        {
-            return Ok(Turn::Acknowledged { reports_end });
         }
-        if self.paused {
-            return Ok(Turn::Empty);
-        }
-        if self.run.is_some() {
-            return Ok(Turn::Records);
-        }
-        if !self.returned.is_empty() {
-            return self.next_returned();
-        }
-        let Some(reader) = &mut self.reader else { return Ok(Turn::Empty) };
-        match reader.advance()? {
-            None => Ok(Turn::Empty),
-            Some(chunk) if chunk.tag == DATA => self.on_data(chunk),
-            Some(chunk) => self.on_event(chunk),
-        }
-    }
-
-    #[cold]
-    fn next_returned(&mut self) -> Result<Turn> {
-        Ok(match self.returned.pop_front() {
-            Some(Returned::Records(run)) => {
-                self.run = Some(run);
-                Turn::Records
-            }
-            Some(Returned::Event(Event::End)) => Turn::End,
-            Some(Returned::Event(event)) => Turn::Event(event),
-            Some(Returned::Error(error)) => return Err(error),
-            Some(Returned::EarlierError(error)) => Turn::EarlierError(error.into()),
-            None => Turn::Empty,
-        })
-    }
-
-    /// The short form of a turn, for a ring whose writer flushes small runs into one buffer. True if
-    /// it has a run now. If not, nothing has changed.
-    #[inline(always)]
-    pub(super) fn short_turn(&mut self) -> bool {
-        if self.paused || self.run.is_some() || self.assembly.is_some() || !self.returned.is_empty() {
-            return false;
-        }
-        let Some(chunk) = self.reader.as_mut().and_then(ChannelReader::advance_in_slot) else { return false };
-        self.start_run(chunk);
-        true
-    }
-
-    #[inline(always)]
-    fn on_data(&mut self, chunk: ChunkInfo) -> Result<Turn> {
-        if chunk.value > 0 || self.assembly.is_some() {
-            return self.on_part(chunk);
-        }
-        self.start_run(chunk);
-        Ok(Turn::Records)
-    }
-
-    #[inline(always)]
-    fn start_run(&mut self, chunk: ChunkInfo) {
-        self.probe.count_buffer(chunk.len);
-        self.probe.records.add(chunk.records.into());
-        self.run = Some(Run::in_place(chunk.len, chunk.records, chunk.alignment));
-    }
-
-    #[inline(never)]
-    fn on_part(&mut self, chunk: ChunkInfo) -> Result<Turn> {
-        let reader = self.reader.as_mut().expect("it has just delivered");
-        let (len, remaining) = (chunk.len, chunk.value as usize);
-        self.probe.count_buffer(len);
-        let mut assembly = match self.assembly.take() {
-            Some(assembly) if assembly.missing_bytes == len + remaining => assembly,
-            Some(_) => return Err(reader.protocol_error("the parts of a record do not add up")),
-            None => Assembly::new(&self.budget, len + remaining)?,
+        let has_left = |(leaving, reports_end): &mut (Acknowledgement, bool)| {
+            leaving.has_left() && !(*paused && *reports_end)
         };
-        assembly.add(reader.bytes())?;
-        self.probe.count_copy(len);
-        reader.release();
-        if remaining > 0 {
-            self.assembly = Some(assembly);
-            return Ok(Turn::Busy);
+        if let Some((_, reports_end)) = leaving.take_if(has_left) {
+            return Ok(Some(Turn::Acknowledged { reports_end }));
         }
-        self.run = Some(Run::owned(assembly.finish()?, 1, chunk.alignment));
-        self.probe.records.add(1);
-        Ok(Turn::Records)
+        if *paused {
+            return Ok(Some(Turn::Empty));
+        }
+        let turn = |returned| match returned {
+            Returned::Records(run) => Ok(Turn::Run(run)),
+            Returned::Event(Event::End) => Ok(Turn::End),
+            Returned::Event(event) => Ok(Turn::Event(event)),
+            Returned::Error(error) => Err(error),
+            Returned::EarlierError(error) => Ok(Turn::EarlierError(error)),
+        };
+        returned.pop_front().map(turn).transpose()
     }
 
-    #[inline(never)]
-    fn on_event(&mut self, chunk: ChunkInfo) -> Result<Turn> {
+    fn on_event(&mut self, chunk: Chunk) -> Result<Turn> {
         let reader = self.reader.as_mut().expect("it has just delivered");
         let body = reader.bytes();
-        let outcome = match (chunk.tag, self.assembly.take()) {
+        let outcome = match (chunk.tag, self.state.assembly.take()) {
             (tag::ABANDON, _) => Ok(Turn::Busy),
             (tag::FAIL, _) => {
                 let reason = String::from_utf8_lossy(&body[..body.len().min(limits::REASON_BYTES)]);
@@ -328,7 +193,7 @@ impl Channel {
             }
             (_, Some(_)) => return Err(reader.protocol_error("an event interrupts a record")),
             (tag::END, None) => {
-                self.finished = self.take_reader().map(Box::new);
+                self.state.finished = self.take_reader();
                 return Ok(Turn::End);
             }
             (tag, None) => Ok(Turn::Event(
@@ -341,5 +206,188 @@ impl Channel {
             reader.release();
         }
         outcome
+    }
+
+    /// Takes back a run that was lent. What is unread of it comes first at the channel's next turn.
+    pub(super) fn take_back(&mut self, run: Run) -> Result<()> {
+        if let Some(reader) = self.reader.as_ref().filter(|_| run.is_malformed()) {
+            return Err(reader.protocol_error("a record overruns its buffer"));
+        }
+        if run.unread_bytes() > 0 {
+            self.state.returned.push_front(Returned::Records(run));
+            self.needs_attention = true;
+        } else if run.is_in_place() {
+            self.release();
+        }
+        Ok(())
+    }
+
+    /// Puts `items` in front of all that is unread. An error that ends the channel goes last.
+    pub(super) fn give_back(&mut self, items: impl IntoIterator<Item = Returned>) {
+        let (errors, mut queue): (VecDeque<_>, VecDeque<_>) =
+            items.into_iter().partition(|item| matches!(item, Returned::Error(_)));
+        queue.extend(self.state.returned.drain(..).chain(errors));
+        (self.state.returned, self.needs_attention) = (queue, true);
+    }
+
+    /// Goes on with the reader of a failed channel's replacement.
+    pub(super) fn replace(&mut self, mut reader: ChannelReader) {
+        self.state.limit_bytes.into_iter().for_each(|bytes| reader.set_window(Some(bytes as u64)));
+        (self.reader, self.needs_attention) = (Some(reader), true);
+    }
+
+    /// Frees all that the channel holds. Before its end is acknowledged, that cancels it.
+    pub(super) fn close(&mut self) {
+        let (_reader, state) = (self.take_reader(), &mut *self.state);
+        (state.assembly, state.finished, state.leaving, state.returned) = Default::default();
+    }
+
+    pub(super) fn acknowledge_end(&mut self, reports_end: bool) {
+        let acknowledgement = self.state.finished.take().and_then(ChannelReader::acknowledge);
+        self.state.leaving = acknowledgement.map(|acknowledgement| (acknowledgement, reports_end));
+    }
+
+    fn take_reader(&mut self) -> Option<ChannelReader> {
+        self.reader.as_ref()?;
+        (self.state.last_position, self.needs_attention, self.is_polled) = (self.position(None), true, false);
+        self.reader.take()
+    }
+
+    /// The position after what the application has taken. `lent` is the channel's run, if it has it.
+    pub(super) fn position(&self, lent: Option<&Run>) -> Option<Position> {
+        let unread = |run: &Run| if run.unread_bytes() > 0 { u64::from(run.unread_records()) } else { 0 };
+        let (mut records, mut events) = (lent.map_or(0, unread), 0);
+        let Some(reader) = &self.reader else {
+            // What was given back after the end is not counted any more.
+            return self.state.last_position.filter(|_| self.state.returned.is_empty() && lent.is_none());
+        };
+        for returned in &self.state.returned {
+            match returned {
+                Returned::Records(run) => records += unread(run),
+                Returned::Event(event) => events += u64::from(*event != Event::End),
+                Returned::Error(_) | Returned::EarlierError(_) => {}
+            }
+        }
+        reader.position_less(records, events)
+    }
+
+    /// Where a stored partition with the channel's stream has the record after the `taken` ones.
+    pub(super) fn next_in_stream(&mut self, taken: u64) -> Position {
+        // A replacement that has never opened knows only where it was to start.
+        let known = self.position(None).filter(|&position| position != Position::START || taken == 0);
+        if let Some(records) = known.and_then(|position| position.records()) {
+            self.state.records_before = records.wrapping_sub(taken);
+        }
+        known.unwrap_or(Position::after_records(self.state.records_before.wrapping_add(taken)))
+    }
+
+    /// Whether its end or its error is still to be reported.
+    pub(super) fn is_open(&self) -> bool {
+        self.reader.is_some() || !self.state.returned.is_empty() || self.is_acknowledging()
+    }
+
+    pub(super) fn is_acknowledging(&self) -> bool {
+        self.state.leaving.is_some()
+    }
+
+    #[inline]
+    pub(super) fn is_paused(&self) -> bool {
+        self.needs_attention && self.state.paused
+    }
+
+    /// True if that is a change.
+    pub(super) fn set_paused(&mut self, paused: bool) -> bool {
+        self.on_change(|state| std::mem::replace(&mut state.paused, paused) != paused)
+    }
+
+    /// True if that is a change.
+    pub(super) fn set_announces(&mut self, announces: bool) -> bool {
+        self.on_change(|state| std::mem::replace(&mut state.announces, announces) != announces)
+    }
+
+    fn on_change(&mut self, change: impl FnOnce(&mut ChannelState) -> bool) -> bool {
+        let has_changed = change(&mut self.state);
+        self.needs_attention |= has_changed;
+        has_changed
+    }
+
+    pub(super) fn limit_bytes(&self) -> Option<usize> {
+        self.state.limit_bytes
+    }
+
+    pub(super) fn set_limit(&mut self, bytes: Option<usize>) {
+        if std::mem::replace(&mut self.state.limit_bytes, bytes) != bytes
+            && let Some(reader) = &mut self.reader
+        {
+            reader.set_window(bytes.map(|bytes| bytes as u64));
+        }
+    }
+
+    pub(super) fn probe(&self) -> &ChannelProbe {
+        &self.state.probe
+    }
+
+    /// The current chunk's bytes, to keep in place. `None` past the channel's allowance.
+    pub(super) fn keep(&self) -> Option<Bytes> {
+        self.reader()?.keep()
+    }
+
+    pub(super) fn on_signal(&mut self) {
+        self.needs_attention = true;
+    }
+
+    #[inline(always)]
+    pub(super) fn is_polled(&self) -> bool {
+        self.is_polled
+    }
+
+    /// Asks for a signal when more comes. False if more has come already.
+    pub(super) fn want_signal(&self) -> bool {
+        self.reader().is_none_or(ChannelReader::want_signal)
+    }
+
+    /// Whether its ring was flushed since the last turn. With `prefetches`, the cache misses on the next
+    /// record overlap with the one that tells of it.
+    #[inline(always)]
+    pub(super) fn has_news(&self, prefetches: bool) -> bool {
+        let Some(ring) = self.reader().and_then(ChannelReader::ring) else { return false };
+        let has_news = ring.has_news();
+        if prefetches {
+            ring.prefetch(128);
+        }
+        has_news
+    }
+
+    /// Starts to fetch this value.
+    #[inline]
+    pub(super) fn prefetch(&self) {
+        [0, size_of::<Self>() - 1]
+            .into_iter()
+            .for_each(|at| prefetch((&raw const *self).cast::<u8>().wrapping_add(at)));
+    }
+
+    /// Starts to fetch what its next turn will read.
+    #[inline]
+    pub(super) fn warm(&self) {
+        self.reader().into_iter().for_each(|reader| reader.warm(PREFETCH_BYTES / 2));
+    }
+}
+
+impl ChannelState {
+    /// Adds the reader's `chunk` to the record that is being put together.
+    fn on_part(&mut self, chunk: Chunk, reader: &ChannelReader) -> Result<Turn> {
+        let missing_bytes = chunk.len + chunk.value as usize;
+        let mut assembly = match self.assembly.take() {
+            Some(assembly) if assembly.missing_bytes == missing_bytes => assembly,
+            Some(_) => return Err(reader.protocol_error("the parts of a record do not add up")),
+            None => Assembly::new(&self.budget, missing_bytes)?,
+        };
+        assembly.add(reader.bytes())?;
+        self.probe.count_copy(chunk.len);
+        if chunk.value > 0 {
+            self.assembly = Some(assembly);
+            return Ok(Turn::Busy);
+        }
+        Ok(Turn::Run(Run::owned(assembly.finish()?, 1, reader.alignment())))
     }
 }

@@ -8,8 +8,7 @@ use tidegate_transport::{
     ChannelHandle, ChannelSpec, Error, ErrorExt, ErrorKind, Result, ToAddress, check_origin, lock,
 };
 
-use super::check_channel_count;
-use super::table::{ChannelStatus, ChannelTable, Ending, SharedTable};
+use super::table::{ChannelStatus, ChannelTable, Failure, SharedTable};
 use crate::GateMetrics;
 use crate::event::check_payload;
 use crate::probe::GateProbe;
@@ -63,6 +62,9 @@ impl GateHandle {
     /// Adds a channel to the running gate, and returns its number. It has the settings that the gate
     /// was opened with, or in a union those of the first member.
     ///
+    /// Numbers count up. Once more than 1,024 added channels have finished or were cancelled, the number of
+    /// the one that ended first is used again.
+    ///
     /// ```
     /// # use tidegate::{Address, Event, Item, Node};
     /// # let node = Node::builder().start()?;
@@ -82,11 +84,7 @@ impl GateHandle {
         subpartition: usize,
     ) -> Result<usize> {
         let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
-        let mut table = self.table()?;
-        let channel = table.channels.len();
-        check_channel_count(channel + 1)?;
-        table.open_channel(channel, source, &self.probe)?;
-        Ok(channel)
+        self.table()?.add_channel(source, &self.probe)
     }
 
     /// Gives a failed channel a new producer. The channel keeps its number, its pause and its limit,
@@ -105,8 +103,7 @@ impl GateHandle {
     ) -> Result<()> {
         let mut source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
         let mut table = self.table()?;
-        let &ChannelStatus::Ended { how: Ending::Failed { position, next }, .. } = table.status(channel)?
-        else {
+        let Some(Failure { records: position, next }) = table.status(channel)?.failure() else {
             return Err(Error::invalid("only a channel that has failed can be replaced").on_channel(channel));
         };
         if let Resume::At(start) = resume
@@ -122,16 +119,13 @@ impl GateHandle {
         if resume != Resume::AcceptGap {
             (source.start, source.resumes) = (next, true);
         }
-        table.open_channel(channel, source, &self.probe).map_err(|error| error.on_channel(channel))
+        table.open_channel(channel, true, source, &self.probe).map_err(|error| error.on_channel(channel))
     }
 
     /// How many records a failed channel has delivered, under all its producers. `None` if it has
     /// not failed, or if its producer broke the protocol, so that the count cannot be trusted.
     pub fn resume_position(&self, channel: usize) -> Option<u64> {
-        match self.table().ok()?.channels.get(channel)? {
-            ChannelStatus::Ended { how: Ending::Failed { position, .. }, .. } => *position,
-            _ => None,
-        }
+        self.table().ok()?.channels.get(channel)?.failure()?.records
     }
 
     /// While set, a gate whose channels have all ended waits for more, and does not give `None`.

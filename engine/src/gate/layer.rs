@@ -8,13 +8,24 @@ use super::channel::Returned;
 use super::records::Run;
 use super::saved_run::{SavedRun, aligned_copy};
 use super::signals::Interrupt;
-use super::table::Ending;
 use super::{Gate, Records};
 
 impl Gate {
-    /// A layer that owns the gate calls [`Gate::admit`] and [`Gate::acknowledge_end`] itself.
+    /// A layer that owns the gate calls [`Gate::admit`], [`Gate::acknowledge_end`] and
+    /// [`Gate::free_numbers`] itself.
     pub(crate) fn set_layered(&mut self, layered: bool) {
-        (self.layered, self.woken) = (layered, None);
+        (self.members.is_layered, self.waiter.woken) = (layered, None);
+    }
+
+    /// Lets handles use the numbers of the added channels that have ended.
+    pub(crate) fn free_numbers(&mut self) {
+        self.members.free_numbers();
+    }
+
+    /// Whether all that is left to wait for is that acknowledgements leave the process.
+    #[inline]
+    pub(crate) fn only_acknowledges(&self) -> bool {
+        self.channels.only_acknowledge()
     }
 
     /// The number of channels that were admitted.
@@ -27,20 +38,20 @@ impl Gate {
     }
 
     pub(crate) fn is_paused(&self, channel: usize) -> bool {
-        self.channels[channel].paused
+        self.channels[channel].is_paused()
     }
 
     pub(crate) fn set_paused(&mut self, channel: usize, paused: bool) {
-        if std::mem::replace(&mut self.channels[channel].paused, paused) && !paused {
-            self.schedule.push(channel);
+        if self.channels.reading(channel).set_paused(paused) {
+            self.scheduler.activate(channel);
         }
     }
 
     /// Whether the channel's barriers are reported ahead of its data, as
     /// [`Step::Announced`](super::Step::Announced).
     pub(crate) fn set_announces(&mut self, channel: usize, announces: bool) {
-        if !std::mem::replace(&mut self.channels[channel].announces, announces) && announces {
-            self.schedule.push(channel);
+        if self.channels.reading(channel).set_announces(announces) {
+            self.scheduler.activate(channel);
         }
     }
 
@@ -49,26 +60,20 @@ impl Gate {
     }
 
     pub(crate) fn set_limit(&mut self, channel: usize, bytes: Option<usize>) {
-        self.channels[channel].set_limit(bytes);
-    }
-
-    pub(crate) fn cancel_channel(&mut self, channel: usize) {
-        self.close(channel, Ending::Closed);
+        self.channels.reading(channel).set_limit(bytes);
     }
 
     /// Takes back what the layer has read of `channel` and not used. It is read again first.
     pub(crate) fn give_back(&mut self, channel: usize, items: impl IntoIterator<Item = Returned>) {
-        let state = &mut self.channels[channel];
-        let was_open = state.is_open();
-        state.give_back(items);
-        self.open_channels += usize::from(!was_open && state.is_open());
-        self.schedule.push(channel);
+        self.end_loan();
+        self.channels.change(channel, |channel| channel.give_back(items));
+        self.scheduler.activate(channel);
     }
 
     /// What is unread of the run that the last step reported.
     #[inline]
     pub(crate) fn unread_bytes(&self) -> usize {
-        self.lent.and_then(|channel| self.channels[channel].run.as_ref()).map_or(0, Run::unread_bytes)
+        self.run.unread_bytes()
     }
 
     /// Consumes the run that the last step reported, and returns a copy of it.
@@ -78,13 +83,13 @@ impl Gate {
         // Counting also finds a malformed run, which fails the channel at the next step.
         let run =
             SavedRun { framed: aligned_copy(framed, alignment), records: records.count() as u32, alignment };
-        self.channels[channel].probe.count_copy(run.framed.len());
+        self.channels[channel].probe().count_copy(run.framed.len());
         run
     }
 
     /// Lends a run that the layer holds as records of `channel`.
     pub(crate) fn lend<'a>(&'a self, channel: usize, run: &'a Run) -> Records<'a> {
-        run.lend(channel, None, &self.channels[channel].probe)
+        run.lend(channel, &self.channels[channel])
     }
 
     /// Starts or stops the alignment time of the gate's metrics.
@@ -94,17 +99,23 @@ impl Gate {
 
     /// A waker that ends every kind of wait on the gate, until [`Gate::clear_wake_ups`].
     pub(crate) fn waker(&mut self) -> Waker {
-        self.woken.get_or_insert_with(|| Interrupt::new(self.signals.doorbell().clone())).clone().into()
+        let waiter = &mut *self.waiter;
+        waiter.woken.get_or_insert_with(|| Interrupt::new(waiter.signals.doorbell().clone())).clone().into()
     }
 
     /// Call it before polling what [`Gate::waker`] was given to.
     #[inline]
     pub(crate) fn clear_wake_ups(&self) {
-        self.woken.iter().for_each(|woken| woken.clear());
+        self.waiter.woken.iter().for_each(|woken| woken.clear());
     }
 
     /// Wakes the task or the event loop that waits for the gate, if there is one.
     pub(crate) fn wake(&self) {
-        self.signals.doorbell().ring();
+        self.waiter.signals.doorbell().ring();
+    }
+
+    /// Wakes the registered task, or makes the readiness descriptor readable, at `deadline`.
+    pub(crate) fn wake_at(&mut self, deadline: Instant) {
+        self.waiter.signals.ring_at(deadline);
     }
 }

@@ -1,6 +1,5 @@
-//! The consumer's API. [`reading`] is its core: the [`schedule`] picks a [`channel`], which gives
-//! a run of [`records`] or an event. When no channel has any, the gate waits on its [`signals`].
-//! A task may yield instead, depending on the stream's [`pace`].
+//! The consumer's API. [`reading`] is its core: the [`scheduler`] picks a [`channel`], which gives a run
+//! of [`records`] or an event. When no channel has any, the [`waiter`] waits for [`signals`].
 //!
 //! Other threads use a [`handle`], which shares a [`table`] of channels with the gate. A channel
 //! that a handle adds is requested by the [`opener`], and taken in by [`membership`].
@@ -8,25 +7,26 @@
 mod assembly;
 mod builder;
 mod channel;
+mod channels;
 mod handle;
 mod layer;
+mod members;
 mod membership;
 mod opener;
 mod pace;
 mod reading;
 mod records;
 mod saved_run;
-mod schedule;
+mod scheduler;
 mod signals;
 mod stream;
 mod table;
 mod union;
+mod waiter;
 
-use std::collections::VecDeque;
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -46,13 +46,13 @@ pub use stream::{GateStream, Message};
 
 use crate::probe::{GateProbe, Listed};
 use crate::wait::deadline_after;
-use crate::{Event, GateMetrics, KeyGroups, Wait};
-use channel::Channel;
-use pace::Pace;
-use schedule::Schedule;
-use signals::{Interrupt, Signals};
-use table::{TableOwner, no_such_channel};
+use crate::{Event, GateMetrics, KeyGroups};
+use channels::Channels;
+use members::Members;
+use scheduler::Scheduler;
+use table::{ChannelTable, no_such_channel};
 use union::GateParts;
+use waiter::GateWaiter;
 
 /// What a gate reads.
 #[derive(Debug)]
@@ -96,32 +96,13 @@ pub enum Item<'a> {
 /// # Ok::<(), tidegate::Error>(())
 /// ```
 pub struct Gate {
-    /// A deque, so that a union can put another gate's channels in front without moving these.
-    channels: ProcessBound<VecDeque<Channel>>,
-    schedule: Schedule,
-    signals: ProcessBound<Signals>,
-    table: ProcessBound<TableOwner>,
-    /// Lets a stage's outputs end the gate's wait when they have room.
-    woken: Option<Arc<Interrupt>>,
-    /// The channel of the run that was reported last.
+    channels: ProcessBound<Channels>,
+    scheduler: Scheduler,
+    /// The run that was reported last, and its channel until the gate has taken it back.
+    run: ProcessBound<Run>,
     lent: Option<usize>,
-    open_channels: usize,
-    /// Those of them that only wait for their acknowledgement to leave.
-    acknowledging_channels: usize,
-    defers_acknowledgements: bool,
-    /// The channels whose ends wait for [`Gate::acknowledge`].
-    unacknowledged: Vec<usize>,
-    keep_open: bool,
-    wait: Wait,
-    pace: Pace,
-    /// The last run came through an I/O thread.
-    remote: bool,
-    /// The last run was a full buffer from an I/O thread.
-    bulk: bool,
-    /// What has come through I/O threads since the last wait.
-    burst_bytes: usize,
-    /// An `Input` owns the gate.
-    layered: bool,
+    waiter: ProcessBound<GateWaiter>,
+    members: ProcessBound<Members>,
     probe: ProcessBound<Listed<GateProbe>>,
 }
 
@@ -134,34 +115,27 @@ fn check_channel_count(count: usize) -> Result<()> {
 
 impl Gate {
     fn new(parts: GateParts) -> Self {
-        let GateParts { channels, signals, open_channels, keep_open, wait, .. } = parts;
-        let changed = Interrupt::new(signals.doorbell().clone());
+        let waiter = GateWaiter::new(parts.signals, parts.wait);
+        let table = ChannelTable::new(parts.statuses, parts.keep_open, parts.opener, waiter.changed.clone());
         Self {
-            table: ProcessBound::new(TableOwner::new(parts.statuses, keep_open, parts.opener, changed)),
-            probe: ProcessBound::new(parts.list.add(GateProbe::new(parts.names, parts.probes))),
-            schedule: Schedule::default(),
-            channels: ProcessBound::new(channels),
-            signals: ProcessBound::new(signals),
-            woken: None,
+            channels: ProcessBound::new(parts.channels),
+            scheduler: Scheduler::new(),
+            run: ProcessBound::new(Run::default()),
             lent: None,
-            open_channels,
-            acknowledging_channels: parts.acknowledging_channels,
-            defers_acknowledgements: parts.defers_acknowledgements,
-            unacknowledged: parts.unacknowledged,
-            keep_open,
-            wait,
-            pace: Pace::default(),
-            remote: false,
-            bulk: false,
-            burst_bytes: 0,
-            layered: false,
+            members: ProcessBound::new(Members::new(table, parts.unacknowledged)),
+            probe: ProcessBound::new(parts.list.add(GateProbe::new(
+                parts.names,
+                parts.probes,
+                waiter.idle.clone(),
+            ))),
+            waiter: ProcessBound::new(waiter),
         }
     }
 
     /// The number of channels, ended ones included.
     pub fn channels(&self) -> usize {
         let may_have_grown = self.has_changes() && self.check_origin().is_ok();
-        if may_have_grown { lock(&self.table.shared).channels.len() } else { self.channels.len() }
+        if may_have_grown { lock(&self.members.table).channels.len() } else { self.channels.len() }
     }
 
     /// Blocks until there is something to read. `None` once every channel has ended.
@@ -214,7 +188,7 @@ impl Gate {
     /// until that is `Pending`, which arms it again. Never read from it.
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
         self.check_origin()?;
-        self.signals.readiness_fd().map_err(|error| Error::os("make a readiness descriptor", &error))
+        self.waiter.signals.readiness_fd().map_err(|error| Error::os("make a readiness descriptor", &error))
     }
 
     /// Stops reading `channel`. Its producer is held back once its buffers are full, and no other
@@ -256,11 +230,10 @@ impl Gate {
     /// on until `None` or shut the node down.
     pub fn acknowledge(&mut self) -> Result<()> {
         self.check_origin()?;
-        let defers = std::mem::take(&mut self.defers_acknowledgements);
-        for channel in std::mem::take(&mut self.unacknowledged) {
-            self.acknowledge_end(channel, false);
+        if let Some(ended) = self.members.unacknowledged.take() {
+            ended.into_iter().for_each(|channel| _ = self.acknowledge_end(channel, false));
+            self.members.unacknowledged = Some(Vec::new());
         }
-        self.defers_acknowledgements = defers;
         Ok(())
     }
 
@@ -270,7 +243,7 @@ impl Gate {
     ///
     /// `None` if there is no such channel, or its partition has turned out not to be stored.
     pub fn position(&self, channel: usize) -> Option<Position> {
-        self.channels.get(channel)?.position()
+        self.channels.get(channel)?.position(Some(&*self.run).filter(|_| self.lent == Some(channel)))
     }
 
     /// How the producer of `channel` spreads its keys. Equal keys meet only if all producers agree on it.
@@ -278,16 +251,16 @@ impl Gate {
     /// `None` while the channel is not open, for a stored partition, and unless the producer has set
     /// [`key_groups`](crate::PartitionBuilder::key_groups).
     pub fn key_groups(&self, channel: usize) -> Option<KeyGroups> {
-        let routing = self.channels.get(channel)?.reader.as_ref()?.handle().routing()?;
+        let routing = self.channels.get(channel)?.reader()?.handle().routing()?;
         KeyGroups::with_groups(routing.subpartitions as usize, routing.key_groups as usize).ok()
     }
 
     /// The gate for other threads: late addresses, new channels, task events and metrics.
     pub fn handle(&self) -> GateHandle {
         GateHandle {
-            table: self.table.shared.clone(),
+            table: self.members.table.clone(),
             probe: self.probe.share(),
-            origin: self.table.origin(),
+            origin: self.members.origin(),
         }
     }
 
@@ -305,7 +278,7 @@ impl Gate {
     /// Checks a channel number that the application gave. It may be one that a handle has just added.
     pub(crate) fn check_channel(&mut self, channel: usize) -> Result<()> {
         self.check_origin()?;
-        if !self.layered && self.has_changes() {
+        if !self.members.is_layered && self.has_changes() {
             self.admit_all();
         }
         let count = self.channels.len();

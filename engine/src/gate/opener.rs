@@ -4,10 +4,9 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tidegate_shm::ReadySet;
 use tidegate_transport::{
-    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, NodeHandle, Result, RetryPolicy,
-    limits,
+    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, GateShared, NodeHandle, Result,
+    RetryPolicy, limits,
 };
 
 use super::assembly::AssemblyBudget;
@@ -27,13 +26,12 @@ pub enum ProducerState {
 #[derive(Clone, Copy)]
 pub struct ChannelSource<'a> {
     handle: &'a ChannelHandle,
-    channel: usize,
 }
 
 impl<'a> ChannelSource<'a> {
     /// Its number in the gate that opened it.
     pub fn channel(&self) -> usize {
-        self.channel
+        self.handle.index()
     }
 
     /// Where its producer should be.
@@ -70,65 +68,51 @@ pub(super) struct RetrySettings {
 }
 
 impl RetrySettings {
-    /// The policy for one ready set. `number_of` gives the channel of each of its entries.
-    fn policy(&self, number_of: impl Fn(usize) -> usize + Send + Sync + 'static) -> RetryPolicy {
+    fn policy(&self) -> RetryPolicy {
         let Self { timeout, initial_backoff, max_backoff, reconnect, .. } = *self;
         let mut policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect };
         if let Some(callback) = self.producer_state.clone() {
-            policy.check = Some(Box::new(move |handle| {
-                match callback(ChannelSource { handle, channel: number_of(handle.index()) }) {
-                    ProducerState::Pending => Ok(()),
-                    ProducerState::Failed(reason) => Err(reason),
-                }
+            policy.check = Some(Box::new(move |handle| match callback(ChannelSource { handle }) {
+                ProducerState::Pending => Ok(()),
+                ProducerState::Failed(reason) => Err(reason),
             }));
         }
         policy
     }
 }
 
-/// A channel that was requested after its gate had opened.
-pub(super) struct NewChannel {
-    pub(super) reader: ChannelReader,
-    /// The ready set in which its producer signals it.
-    pub(super) ready: Arc<ReadySet>,
-    pub(super) node: NodeHandle,
-    pub(super) budget: Arc<AssemblyBudget>,
-}
-
 pub(super) struct Opener {
     /// Weak, as a gate does not keep its node running.
     node: Weak<NodeInner>,
-    retry: RetrySettings,
+    pub(super) gate: Arc<GateShared>,
     pub(super) budget: Arc<AssemblyBudget>,
 }
 
 impl Opener {
-    /// Requests a new gate's channels, which are the entries of one ready set.
+    /// Requests a new gate's channels.
     pub(super) fn open(
         node: &Arc<NodeInner>,
         sources: Vec<ChannelSpec>,
         retry: RetrySettings,
-    ) -> Result<(Self, Arc<ReadySet>, Vec<ChannelReader>)> {
+    ) -> Result<(Self, Vec<ChannelReader>)> {
         if retry.initial_backoff.is_zero() || retry.initial_backoff > retry.max_backoff {
             return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
         }
         sources.iter().try_for_each(check_source)?;
-        let (set, readers) = node.runtime.request(sources, retry.policy(|entry| entry))?;
+        let (gate, readers) = node.runtime.request(sources, retry.policy())?;
         let budget = AssemblyBudget::new(node.rules.clone());
-        Ok((Self { node: Arc::downgrade(node), retry, budget }, set.ready().clone(), readers))
+        Ok((Self { node: Arc::downgrade(node), gate, budget }, readers))
     }
 
     /// Requests channel `number` of the running gate.
-    pub(super) fn open_later(&mut self, number: usize, source: ChannelSpec) -> Result<NewChannel> {
+    pub(super) fn open_later(
+        &self,
+        number: usize,
+        source: ChannelSpec,
+    ) -> Result<(ChannelReader, NodeHandle)> {
         check_source(&source)?;
         let node = self.node.upgrade().ok_or_else(Error::shutdown)?;
-        let (set, mut readers) = node.runtime.request(vec![source], self.retry.policy(move |_| number))?;
-        Ok(NewChannel {
-            reader: readers.remove(0),
-            ready: set.ready().clone(),
-            node: node.runtime.handle().clone(),
-            budget: self.budget.clone(),
-        })
+        Ok((node.runtime.request_later(&self.gate, number, source)?, node.runtime.handle().clone()))
     }
 }
 

@@ -6,18 +6,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
-use tidegate_shm::prefetch;
+use tidegate_shm::{Chunk, prefetch};
 use tidegate_transport::ChannelReader;
 use tidegate_transport::record::{self, Framed, Splitter};
 
+use super::channel::Channel;
 use super::saved_run::aligned_copy;
-use crate::probe::ChannelProbe;
 
 /// How far ahead of the record being read its channel's bytes are fetched.
-const PREFETCH_BYTES: usize = 2048;
+pub(super) const PREFETCH_BYTES: usize = 2048;
 
 /// Framed records, and how many of them are unread. The fields are atomic only so that
 /// [`Records`] can be `Send`: one thread uses them at a time, so Relaxed is enough.
+#[derive(Default)]
 pub(crate) struct Run {
     pub(crate) alignment: usize,
     /// The bytes of a run that was reassembled or copied. `None` if they are the reader's current chunk.
@@ -30,23 +31,26 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    /// The `len` bytes of a reader's chunk.
-    #[inline]
-    pub(super) fn in_place(len: usize, records: u32, alignment: usize) -> Self {
-        Self {
-            alignment,
-            owned: None,
-            kept: OnceLock::new(),
-            unread_bytes: len.into(),
-            unread_records: records.into(),
-            malformed: false.into(),
-        }
-    }
-
     /// `bytes` must start at a multiple of `alignment`.
     pub(crate) fn owned(bytes: Bytes, records: u32, alignment: usize) -> Self {
-        let len = bytes.len();
-        Self { owned: Some(bytes), ..Self::in_place(len, records, alignment) }
+        let (unread_bytes, unread_records) = (bytes.len().into(), records.into());
+        Self { alignment, owned: Some(bytes), unread_bytes, unread_records, ..Self::default() }
+    }
+
+    /// Makes a spent run stand for a reader's current `chunk`.
+    #[inline(always)]
+    pub(super) fn start(&mut self, chunk: Chunk, alignment: usize) {
+        (self.unread_bytes, self.unread_records, self.alignment) =
+            (chunk.len.into(), chunk.records.into(), alignment);
+    }
+
+    /// Whether it was read to its end in place, and holds nothing.
+    #[inline(always)]
+    pub(super) fn is_spent(&mut self) -> bool {
+        *self.unread_bytes.get_mut() == 0
+            && !*self.malformed.get_mut()
+            && self.is_in_place()
+            && self.kept.get_mut().is_none()
     }
 
     /// Whether its bytes are those of the reader's current chunk.
@@ -57,15 +61,15 @@ impl Run {
 
     /// All its bytes, to keep past the next read. `None` if the channel may keep no more in place.
     #[inline]
-    fn kept(&self, reader: Option<&ChannelReader>) -> Option<&Bytes> {
-        self.owned.as_ref().or_else(|| self.kept.get_or_init(|| reader?.keep()).as_ref())
+    fn kept(&self, source: &Channel) -> Option<&Bytes> {
+        self.owned.as_ref().or_else(|| self.kept.get_or_init(|| source.keep()).as_ref())
     }
 
     /// Takes the next record, kept in place, and its timestamp. `None` if it is not possible.
     #[inline]
-    pub(super) fn take_kept(&mut self, reader: Option<&ChannelReader>) -> Option<(Option<i64>, Bytes)> {
+    pub(super) fn take_kept(&mut self, source: &Channel) -> Option<(Option<i64>, Bytes)> {
         let unread_bytes = Some(self.unread_bytes()).filter(|&bytes| bytes > 0)?;
-        let whole = self.kept(reader)?;
+        let whole = self.kept(source)?;
         let start = whole.len() - unread_bytes;
         let rest = &whole[start..];
         if let Some(ahead) = rest.get(PREFETCH_BYTES) {
@@ -97,20 +101,19 @@ impl Run {
 
     /// Lends the unread records, which count as read unless they are put back.
     #[inline(always)]
-    pub(crate) fn lend<'a>(
-        &'a self,
-        channel: usize,
-        reader: Option<&'a ChannelReader>,
-        probe: &'a ChannelProbe,
-    ) -> Records<'a> {
-        let bytes = self.owned.as_deref().or(reader.map(ChannelReader::bytes)).unwrap_or_default();
+    pub(super) fn lend<'a>(&'a self, channel: usize, source: &'a Channel) -> Records<'a> {
+        let bytes =
+            self.owned.as_deref().or_else(|| source.reader().map(ChannelReader::bytes)).unwrap_or_default();
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
-        rest[..rest.len().min(PREFETCH_BYTES)].iter().step_by(64).for_each(|line| prefetch(line));
+        // The caller is about to load the first two lines anyway.
+        if let Some(later) = rest.get(128..rest.len().min(PREFETCH_BYTES)) {
+            later.iter().step_by(64).for_each(|line| prefetch(line));
+        }
         let len = self.unread_records();
         self.unread_bytes.store(0, Relaxed);
         self.unread_records.store(0, Relaxed);
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
-        Records { iter, len, channel, bytes, run: self, reader, probe }
+        Records { iter, len, channel, bytes, run: self, source }
     }
 }
 
@@ -143,8 +146,7 @@ pub struct Records<'a> {
     channel: usize,
     bytes: &'a [u8],
     run: &'a Run,
-    reader: Option<&'a ChannelReader>,
-    probe: &'a ChannelProbe,
+    source: &'a Channel,
 }
 
 impl<'a> Records<'a> {
@@ -199,11 +201,11 @@ impl<'a> Records<'a> {
         }
         if all.start <= part.start
             && part.end <= all.end
-            && let Some(whole) = self.run.kept(self.reader)
+            && let Some(whole) = self.run.kept(self.source)
         {
             return whole.slice_ref(record);
         }
-        self.probe.count_copy(record.len());
+        self.source.probe().count_copy(record.len());
         aligned_copy(record, self.run.alignment)
     }
 

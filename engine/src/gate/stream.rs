@@ -89,8 +89,8 @@ impl Gate {
     #[inline]
     fn next_of_run(&mut self) -> Option<Message> {
         let channel = self.lent.filter(|_| self.check_origin().is_ok())?;
-        let state = self.channels.get_mut(channel).filter(|state| !state.paused)?;
-        let (timestamp, bytes) = state.run.as_mut()?.take_kept(state.reader.as_ref())?;
+        let source = Some(&self.channels[channel]).filter(|source| !source.is_paused())?;
+        let (timestamp, bytes) = self.run.take_kept(source)?;
         Some(Message::Record { channel, bytes, timestamp })
     }
 }

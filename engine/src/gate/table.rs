@@ -4,143 +4,138 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate_transport::{Address, ChannelHandle, ChannelSpec, Error, ErrorExt, Position, Result, lock};
+use tidegate_transport::{
+    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, Position, Result, limits,
+};
 
-use super::opener::{NewChannel, Opener};
+use super::assembly::AssemblyBudget;
+use super::check_channel_count;
+use super::opener::Opener;
 use super::signals::Interrupt;
 use crate::probe::{ChannelProbe, GateProbe};
+
+/// The numbers of this many added channels that have ended are not used again yet. So a gate's memory is
+/// bounded, and a thread that is late with a number does not reach another channel with it.
+const RESTING_NUMBERS: usize = 1024;
 
 #[derive(Clone)]
 pub(super) enum ChannelStatus {
     /// Weak, so that a `GateHandle` never keeps an ended channel's descriptors open.
     Open(Weak<ChannelHandle>),
     Ended {
-        how: Ending,
         address: Option<Address>,
+        /// `None` if it has finished or was cancelled, and so cannot be replaced.
+        failure: Option<Failure>,
     },
 }
 
+/// Where a failed channel has stopped.
 #[derive(Clone, Copy)]
-pub(super) enum Ending {
-    /// Finished or cancelled, so it cannot be replaced.
-    Closed,
-    /// A failed channel can be replaced. `position` is the number of records that it delivered, if that is known.
-    /// `next` is where a stored partition has the record after those.
-    Failed { position: Option<u64>, next: Position },
+pub(super) struct Failure {
+    /// The number of records that it delivered, if that is known.
+    pub(super) records: Option<u64>,
+    /// Where a stored partition has the record after those.
+    pub(super) next: Position,
 }
 
 impl ChannelStatus {
-    pub(super) fn end(&mut self, how: Ending) {
+    pub(super) fn end(&mut self, failure: Option<Failure>) {
         let address = match self {
             Self::Open(handle) => handle.upgrade().and_then(|handle| handle.address().cloned()),
             Self::Ended { address, .. } => address.take(),
         };
-        *self = Self::Ended { how, address };
+        *self = Self::Ended { address, failure };
     }
 
     pub(super) fn open(&self) -> Option<Arc<ChannelHandle>> {
         let Self::Open(handle) = self else { return None };
         handle.upgrade().filter(|handle| !handle.is_closed())
     }
+
+    pub(super) fn failure(&self) -> Option<Failure> {
+        if let Self::Ended { failure, .. } = self { *failure } else { None }
+    }
 }
 
 /// A channel that a handle has opened, and the gate has not admitted yet.
 pub(super) struct Joining {
     pub(super) number: usize,
-    pub(super) channel: NewChannel,
+    /// It goes on from the failed channel of that number.
+    pub(super) replaces: bool,
+    pub(super) reader: ChannelReader,
     pub(super) probe: Arc<ChannelProbe>,
+    pub(super) budget: Arc<AssemblyBudget>,
 }
 
 pub(super) struct ChannelTable {
     pub(super) channels: VecDeque<ChannelStatus>,
     pub(super) joining: VecDeque<Joining>,
+    /// The numbers of added channels that are gone, oldest first.
+    pub(super) free_numbers: VecDeque<usize>,
     pub(super) keep_open: bool,
-    /// `None` once the gate is dropped, or has become part of a union.
-    gate: Option<GateAccess>,
-}
-
-/// What a handle needs to add a channel to the gate.
-struct GateAccess {
-    opener: Opener,
-    changed: Arc<Interrupt>,
+    /// What a handle needs to add a channel: the opener, and the interrupt that tells the gate. That is raised
+    /// and cleared under the table's lock. `None` once the gate is dropped, or has become part of a union.
+    pub(super) gate: Option<(Opener, Arc<Interrupt>)>,
 }
 
 pub(super) type SharedTable = Arc<Mutex<ChannelTable>>;
 
 impl ChannelTable {
-    pub(super) fn status(&self, channel: usize) -> Result<&ChannelStatus> {
-        let count = self.channels.len();
-        self.channels.get(channel).ok_or_else(|| no_such_channel(channel, count))
-    }
-
-    /// Requests `source` as channel `number`, which is either the next one or a failed one.
-    pub(super) fn open_channel(
-        &mut self,
-        number: usize,
-        source: ChannelSpec,
-        probe: &GateProbe,
-    ) -> Result<()> {
-        let Some(GateAccess { opener, .. }) = &mut self.gate else {
-            return Err(Error::invalid("the gate is dropped, or part of a union, which has its own handle"));
-        };
-        let channel = opener.open_later(number, source)?;
-        let status = ChannelStatus::Open(Arc::downgrade(channel.reader.handle()));
-        match self.channels.get_mut(number) {
-            Some(failed) => *failed = status,
-            None => self.channels.push_back(status),
-        }
-        let probe = probe.watch(number, channel.reader.handle(), &channel.node);
-        self.joining.push_back(Joining { number, channel, probe });
-        self.notify_gate();
-        Ok(())
-    }
-
-    /// Makes the gate look at the table at its next read, and ends its wait.
-    pub(super) fn notify_gate(&self) {
-        self.gate.iter().for_each(|gate| gate.changed.raise());
-    }
-}
-
-pub(super) fn no_such_channel(channel: usize, count: usize) -> Error {
-    Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
-}
-
-/// The gate's own reference to its table. After it is dropped no channel can join.
-pub(super) struct TableOwner {
-    pub(super) shared: SharedTable,
-    /// Raised when a handle has changed the table. It is raised and cleared under the table's lock.
-    pub(super) changed: Arc<Interrupt>,
-}
-
-impl TableOwner {
     pub(super) fn new(
         channels: VecDeque<ChannelStatus>,
         keep_open: bool,
         opener: Opener,
         changed: Arc<Interrupt>,
     ) -> Self {
-        let gate = Some(GateAccess { opener, changed: changed.clone() });
-        let table = ChannelTable { channels, joining: VecDeque::new(), keep_open, gate };
-        Self { shared: Arc::new(Mutex::new(table)), changed }
+        let (joining, free_numbers) = Default::default();
+        Self { channels, joining, free_numbers, keep_open, gate: Some((opener, changed)) }
     }
 
-    /// Refuses further channels. Those that a handle has already opened still join the gate.
-    pub(super) fn take_opener(&self) -> Opener {
-        lock(&self.shared).gate.take().expect("a gate joins one union").opener
+    pub(super) fn status(&self, channel: usize) -> Result<&ChannelStatus> {
+        let count = self.channels.len();
+        self.channels.get(channel).ok_or_else(|| no_such_channel(channel, count))
     }
 
-    /// The channels, for a union. They are copied only if a handle still needs them.
-    pub(super) fn into_channels(self) -> VecDeque<ChannelStatus> {
-        let has_handles = Arc::strong_count(&self.shared) > 1;
-        let channels = &mut lock(&self.shared).channels;
-        if has_handles { channels.clone() } else { std::mem::take(channels) }
+    /// Requests `source` as a new channel, and returns its number.
+    pub(super) fn add_channel(&mut self, source: ChannelSpec, probe: &GateProbe) -> Result<usize> {
+        let reuses =
+            self.free_numbers.len() > RESTING_NUMBERS || self.channels.len() == limits::GATE_CHANNELS;
+        let number = self.free_numbers.front().copied().filter(|_| reuses).unwrap_or(self.channels.len());
+        check_channel_count(number + 1)?;
+        self.open_channel(number, false, source, probe)?;
+        self.free_numbers.pop_front_if(|free| *free == number);
+        Ok(number)
+    }
+
+    /// Requests `source` as channel `number`, which is either the next one or one that has ended.
+    pub(super) fn open_channel(
+        &mut self,
+        number: usize,
+        replaces: bool,
+        source: ChannelSpec,
+        probe: &GateProbe,
+    ) -> Result<()> {
+        let Some((opener, _)) = &self.gate else {
+            return Err(Error::invalid("the gate is dropped, or part of a union, which has its own handle"));
+        };
+        let (reader, node) = opener.open_later(number, source)?;
+        let status = ChannelStatus::Open(Arc::downgrade(reader.handle()));
+        match self.channels.get_mut(number) {
+            Some(ended) => *ended = status,
+            None => self.channels.push_back(status),
+        }
+        let probe = probe.watch(number, replaces, reader.handle(), node);
+        self.joining.push_back(Joining { number, replaces, reader, probe, budget: opener.budget.clone() });
+        self.notify_gate();
+        Ok(())
+    }
+
+    /// Makes the gate look at the table at its next read, and ends its wait.
+    pub(super) fn notify_gate(&self) {
+        self.gate.iter().for_each(|(_, changed)| changed.raise());
     }
 }
 
-impl Drop for TableOwner {
-    fn drop(&mut self) {
-        let mut table = lock(&self.shared);
-        table.gate = None;
-        table.joining.drain(..).for_each(|joining| joining.probe.end());
-    }
+pub(super) fn no_such_channel(channel: usize, count: usize) -> Error {
+    Error::invalid(format!("the gate has no channel {channel}: it has {count}, counted from 0"))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use tidegate_transport::{Error, ErrorExt, Result};
 
-use super::channel::Channel;
+use super::channels::Channels;
 use super::opener::Opener;
 use super::signals::Signals;
 use super::table::ChannelStatus;
@@ -16,12 +16,9 @@ use crate::probe::{ChannelProbe, GateProbe, ProbeList};
 
 /// What a gate is made of, whether it is opened or is a union.
 pub(super) struct GateParts {
-    pub(super) channels: VecDeque<Channel>,
+    pub(super) channels: Channels,
     pub(super) statuses: VecDeque<ChannelStatus>,
-    pub(super) open_channels: usize,
-    pub(super) acknowledging_channels: usize,
-    pub(super) defers_acknowledgements: bool,
-    pub(super) unacknowledged: Vec<usize>,
+    pub(super) unacknowledged: Option<Vec<usize>>,
     /// The names of the gates that were opened, in order.
     pub(super) names: VecDeque<String>,
     pub(super) probes: VecDeque<Arc<ChannelProbe>>,
@@ -35,51 +32,29 @@ pub(super) struct GateParts {
 
 impl GateParts {
     fn of(mut gate: Gate) -> Self {
-        let opener = gate.table.take_opener();
+        let opener = gate.members.take_opener();
+        gate.end_loan();
         gate.admit_all();
         let (list, probe) = gate.probe.into_inner().unlist();
         let (names, probes) = probe.into_parts();
-        let Gate {
-            channels,
-            open_channels,
-            acknowledging_channels,
-            defers_acknowledgements,
-            unacknowledged,
-            signals,
-            table,
-            keep_open,
-            wait,
-            ..
-        } = gate;
-        let (channels, signals) = (channels.into_inner(), signals.into_inner());
-        let statuses = table.into_inner().into_channels();
-        Self {
-            channels,
-            statuses,
-            open_channels,
-            acknowledging_channels,
-            defers_acknowledgements,
-            unacknowledged,
-            names,
-            probes,
-            list,
-            signals,
-            opener,
-            keep_open,
-            wait,
-        }
+        let (channels, waiter, mut members) =
+            (gate.channels.into_inner(), gate.waiter.into_inner(), gate.members.into_inner());
+        let (signals, wait) = (waiter.signals, waiter.wait);
+        let (keep_open, unacknowledged) = (members.keep_open, members.unacknowledged.take());
+        let statuses = members.into_statuses();
+        Self { channels, statuses, unacknowledged, names, probes, list, signals, opener, keep_open, wait }
     }
 
     /// It takes time in proportion to the smaller side.
     fn join(mut self, right: Self) -> io::Result<Self> {
-        self.unacknowledged.extend(right.unacknowledged.iter().map(|channel| channel + self.channels.len()));
+        if let Some(ended) = right.unacknowledged {
+            let numbers = ended.into_iter().map(|channel| channel + self.channels.len());
+            self.unacknowledged.get_or_insert_default().extend(numbers);
+        }
         Ok(Self {
             signals: Signals::union(self.signals, self.channels.len(), right.signals)?,
-            channels: concat(self.channels, right.channels),
+            channels: self.channels.join(right.channels),
             statuses: concat(self.statuses, right.statuses),
-            open_channels: self.open_channels + right.open_channels,
-            acknowledging_channels: self.acknowledging_channels + right.acknowledging_channels,
-            defers_acknowledgements: self.defers_acknowledgements || right.defers_acknowledgements,
             names: concat(self.names, right.names),
             probes: concat(self.probes, right.probes),
             keep_open: self.keep_open || right.keep_open,
@@ -90,7 +65,7 @@ impl GateParts {
 }
 
 /// Moves the items of the shorter queue.
-fn concat<T>(mut left: VecDeque<T>, mut right: VecDeque<T>) -> VecDeque<T> {
+pub(super) fn concat<T>(mut left: VecDeque<T>, mut right: VecDeque<T>) -> VecDeque<T> {
     if left.len() >= right.len() {
         left.append(&mut right);
         return left;
@@ -126,9 +101,9 @@ impl Gate {
         let first = members.next().expect("there are several");
         let parts = members.try_fold(first, GateParts::join);
         let union = Self::new(parts.map_err(|error| Error::os("open a union", &error))?);
-        if union.signals.is_watched() {
+        if union.waiter.signals.is_watched() {
             // The event loop's next read arms the descriptor for the new members too.
-            union.signals.doorbell().ring_always();
+            union.waiter.signals.doorbell().ring_always();
         }
         Ok(union)
     }

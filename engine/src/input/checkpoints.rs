@@ -90,6 +90,10 @@ impl InputReader {
             };
             self.events.push_back(event);
         }
+        if self.capture.is_none() {
+            // A state that is being captured may hold records of a channel that has ended since.
+            self.gate.free_numbers();
+        }
         self.gate.set_aligning(self.aligner.is_pending(), now);
         if self.events.len() > events_before {
             self.update_all_flows();

@@ -2,6 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::by_channel::put;
+
 /// Every channel may always have this much in flight, so that a rate can still be measured.
 pub(super) const MIN_LIMIT_BYTES: usize = 2048;
 const MIN_SAMPLE_PERIOD: Duration = Duration::from_millis(1);
@@ -35,8 +37,8 @@ impl Debloater {
         Self { target, period, sampled: now, channels: vec![NEW_CHANNEL; channels] }
     }
 
-    pub fn add_channel(&mut self) {
-        self.channels.push(NEW_CHANNEL);
+    pub fn add_channel(&mut self, channel: usize) {
+        put(&mut self.channels, channel, NEW_CHANNEL);
     }
 
     pub fn limit_bytes(&self, channel: usize) -> usize {

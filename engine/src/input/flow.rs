@@ -2,6 +2,7 @@
 //! happens when one joins or is cancelled.
 
 use super::aligner::Flow;
+use super::by_channel::put;
 use super::item::AbortReason;
 use super::reader::{ChannelControl, InputReader};
 use super::replay::Replayed;
@@ -81,26 +82,27 @@ impl InputReader {
     #[inline]
     pub(super) fn admit_channels(&mut self) {
         while self.gate.has_changes()
-            && let Some(Admitted { channel, subpartition }) = self.gate.admit()
+            && let Some(Admitted { channel, subpartition, replaces }) = self.gate.admit()
         {
-            if channel == self.channels.len() {
-                self.add_channel(subpartition);
-            } else {
+            if replaces {
                 self.replace_channel(channel, subpartition);
+            } else {
+                self.add_channel(channel, subpartition);
             }
         }
     }
 
+    /// `channel` is the next number, or one that was freed.
     #[cold]
-    fn add_channel(&mut self, subpartition: usize) {
-        self.channels.push(ChannelControl::default());
-        self.layout.subpartitions.push(subpartition);
-        self.replay.add_channel();
-        self.aligner.tracker().add_channel();
-        self.progress.add_channel(&mut self.events);
-        self.debloater.iter_mut().for_each(|debloater| debloater.add_channel());
-        self.capture.iter_mut().for_each(|capture| capture.state.add_channel(subpartition));
-        self.set_paused(self.channels.len() - 1, false);
+    fn add_channel(&mut self, channel: usize, subpartition: usize) {
+        put(&mut self.channels, channel, ChannelControl::default());
+        put(&mut self.layout.subpartitions, channel, subpartition);
+        self.replay.add_channel(channel);
+        self.aligner.tracker().add_channel(channel);
+        self.progress.add_channel(channel, &mut self.events);
+        self.debloater.iter_mut().for_each(|debloater| debloater.add_channel(channel));
+        self.capture.iter_mut().for_each(|capture| capture.state.add_channel(channel, subpartition));
+        self.set_paused(channel, false);
     }
 
     #[cold]

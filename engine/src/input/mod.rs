@@ -10,6 +10,7 @@
 
 mod aligner;
 mod builder;
+mod by_channel;
 mod checkpoints;
 mod debloat;
 mod flow;

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::by_channel::put;
 use super::item::InputEvent;
 use super::state::{ChannelProgress, SavedProgress};
 use super::time::NO_TIME;
@@ -68,10 +69,10 @@ impl Progress {
         self.channels_with_data > 0
     }
 
-    pub fn add_channel(&mut self, out: &mut VecDeque<InputEvent>) {
-        self.data_ended.push(false);
+    pub fn add_channel(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+        put(&mut self.data_ended, channel, false);
         self.channels_with_data += 1;
-        self.merge.add_channel(out);
+        self.merge.add_channel(channel, out);
     }
 
     /// Undoes [`Progress::fail`].

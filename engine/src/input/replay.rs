@@ -6,6 +6,7 @@ use std::collections::VecDeque;
 use bytes::Buf;
 use tidegate_transport::Error;
 
+use super::by_channel::put;
 use super::state::InFlight;
 use crate::Event;
 use crate::gate::Run;
@@ -99,7 +100,7 @@ impl Replay {
     pub fn new(in_flight: Vec<Vec<InFlight>>) -> Self {
         let mut replay = Self::default();
         for (channel, entries) in in_flight.into_iter().enumerate() {
-            replay.add_channel();
+            replay.add_channel(channel);
             replay.change(channel, |queue| {
                 queue.size_bytes = entries.iter().map(InFlight::size_bytes).sum();
                 queue.restored = entries.len();
@@ -110,8 +111,8 @@ impl Replay {
         replay
     }
 
-    pub fn add_channel(&mut self) {
-        self.queues.push(ChannelQueue::default());
+    pub fn add_channel(&mut self, channel: usize) {
+        put(&mut self.queues, channel, ChannelQueue::default());
     }
 
     /// What is queued from now on belongs to another checkpoint.

@@ -7,6 +7,7 @@ use std::time::SystemTime;
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
+use super::by_channel::put;
 use super::time::{ChannelTime, NO_TIME};
 use super::unsent::{SavedOutput, Unsent};
 use crate::gate::SavedRun;
@@ -193,11 +194,11 @@ impl InputState {
     }
 
     /// Adds a channel that stands at the merged watermark, with nothing in flight.
-    pub(super) fn add_channel(&mut self, subpartition: usize) {
+    pub(super) fn add_channel(&mut self, channel: usize, subpartition: usize) {
         let time = ChannelTime { watermark: self.progress.watermark, idle: false };
-        self.layout.subpartitions.push(subpartition);
-        self.progress.channels.push(ChannelProgress { time, data_ended: false });
-        self.in_flight.push(Vec::new());
+        put(&mut self.layout.subpartitions, channel, subpartition);
+        put(&mut self.progress.channels, channel, ChannelProgress { time, data_ended: false });
+        put(&mut self.in_flight, channel, Vec::new());
     }
 
     pub(super) fn fresh(layout: Layout) -> Self {
@@ -218,7 +219,8 @@ impl InputState {
     pub(super) fn fit(&self, layout: Layout, outputs: &[usize]) -> Result<Self> {
         let mut state = self.clone();
         if std::mem::take(&mut state.redistributed) {
-            (self.in_flight.len()..layout.subpartitions.len()).for_each(|_| state.add_channel(0));
+            (self.in_flight.len()..layout.subpartitions.len())
+                .for_each(|channel| state.add_channel(channel, 0));
             state
                 .layout
                 .subpartitions

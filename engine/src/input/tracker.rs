@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use super::by_channel::put;
 use super::item::AbortReason;
 use crate::Barrier;
 
@@ -141,10 +142,10 @@ impl Tracker {
     }
 
     /// Every checkpoint that has no outcome yet waits for the new channel too.
-    pub fn add_channel(&mut self) {
-        self.open.push(true);
+    pub fn add_channel(&mut self, channel: usize) {
+        put(&mut self.open, channel, true);
         for pending in &mut self.pending {
-            pending.awaited.push(true);
+            put(&mut pending.awaited, channel, true);
             pending.awaited_count += 1;
         }
     }

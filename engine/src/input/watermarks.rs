@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use super::by_channel::put;
 use super::item::InputEvent;
 use super::time::{ChannelTime, END_OF_TIME, NO_TIME};
 
@@ -85,9 +86,8 @@ impl WatermarkMerge {
     }
 
     /// A new channel is active and stands at the output, so it holds time back from the start.
-    pub fn add_channel(&mut self, out: &mut VecDeque<InputEvent>) {
-        let channel = self.channels.len();
-        self.channels.push(ChannelTime { watermark: END_OF_TIME, idle: false });
+    pub fn add_channel(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+        put(&mut self.channels, channel, ChannelTime { watermark: END_OF_TIME, idle: false });
         self.limits.grow_to(channel + 1);
         self.update(channel, ChannelTime { watermark: self.output, idle: false }, out);
     }

@@ -2,7 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Wake};
+use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use tidegate::{Address, Barrier, Event, Flush, Gate, Item, Node, Partition, Transport};
@@ -143,4 +143,48 @@ fn a_paused_channel_holds_back_its_writer_and_not_its_sibling() {
         union.resume(0).unwrap();
         assert_eq!(drain(&mut union)[0].len(), written + 1);
     });
+}
+
+/// The members' producers hold the members' own ready sets when the union is made.
+#[test]
+fn a_sleeping_union_hears_members_that_were_open_before_it() {
+    on_every_transport(|pair| {
+        let mut partition = pair.producer.partition("p").subpartitions(6).open().unwrap();
+        let member = |subpartition| {
+            let mut gate = pair.consumer.gate().channel(&pair.address, "p", subpartition).open().unwrap();
+            // A channel that has given something is polled, and any other is signalled.
+            while subpartition % 2 == 0 && gate.metrics().channels[0].records == 0 {
+                gate.next().unwrap();
+            }
+            gate
+        };
+        [0, 2, 4].into_iter().for_each(|subpartition| partition.write(subpartition, "early").unwrap());
+        let [a, b, c, d, e, f] = std::array::from_fn(member);
+        let nested = [a, Gate::union([b, c]).unwrap(), Gate::union([d, e, f]).unwrap()];
+        let mut union = Gate::union(nested).unwrap();
+        for channel in (0..6).chain((0..6).rev()) {
+            let woken = Waker::from(Arc::new(Unpark(std::thread::current())));
+            let mut is_written = false;
+            let got = loop {
+                match union.poll_next(&mut Context::from_waker(&woken)) {
+                    Poll::Ready(Ok(Some(Item::Records(records)))) => break records.channel(),
+                    Poll::Pending if !std::mem::replace(&mut is_written, true) => {
+                        partition.write(channel, "late").unwrap();
+                    }
+                    Poll::Pending => {}
+                    other => panic!("unexpected {other:?}"),
+                }
+                std::thread::park();
+            };
+            assert_eq!(got, channel);
+        }
+    });
+}
+
+struct Unpark(std::thread::Thread);
+
+impl Wake for Unpark {
+    fn wake(self: Arc<Self>) {
+        self.0.unpark();
+    }
 }

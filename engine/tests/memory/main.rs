@@ -1,5 +1,6 @@
 //! What the data path does not do: allocate, copy, or hold large records in anonymous memory.
 
+mod added;
 #[path = "../common/mod.rs"]
 mod common;
 mod counting;

@@ -36,8 +36,8 @@ fn unread(len: usize, limit: u64, kind: impl Fn(u32) -> Kind) -> [isize; 3] {
     }
     let (credit_bytes, unread_bytes) = (gate.queue().queued_bytes() as isize, heap_bytes() - before_bytes);
     for sequence in 0.. {
-        let Some(chunk) = gate.advance() else { break };
-        assert_eq!(chunk.bytes(), vec![(sequence % 256) as u8; len]);
+        let Some(_) = gate.advance() else { break };
+        assert_eq!(gate.bytes(), vec![(sequence % 256) as u8; len]);
     }
     connection.on_consumed(1, now);
     [credit_bytes, unread_bytes, heap_bytes() - before_bytes]

@@ -31,6 +31,7 @@ pub(crate) mod memory;
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
+use crate::Chunk;
 use crate::buffer::region::Words;
 use crate::sync::{AtomicU64, fence};
 use crate::word::Word;
@@ -59,9 +60,6 @@ pub(crate) const DETACHED: u64 = 2;
 /// open, so the pin cannot go into the slot itself.
 pub(crate) const PARTING_PIN_SHIFT: u32 = 8;
 
-/// The tag of a slot that holds data. The other fifteen are the caller's, for events.
-pub const DATA: u8 = 0;
-
 /// A position in a subpartition. Committing adds to it, so bytes and records are counted by one store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Cursor(pub(crate) u64);
@@ -71,6 +69,13 @@ impl Cursor {
     pub(crate) const MAX_COUNT: usize = (1 << 18) - 1;
     pub(crate) const ONE_RECORD: u64 = 1 << 26;
     const SLOT_SHIFT: u32 = 44;
+
+    /// The value of a ring's flushed word.
+    #[inline(always)]
+    pub(crate) fn load(flushed: &Word) -> Self {
+        // Acquire: `Ring::store_flushed` and `Ring::replace_flushed`.
+        Self(flushed.load(Acquire))
+    }
 
     pub(crate) fn at_slot(slot: u64) -> Self {
         Self(slot << Self::SLOT_SHIFT)
@@ -118,6 +123,14 @@ pub(crate) struct Slot {
     pub(crate) count: u32,
     pub(crate) tag: u8,
     pub(crate) keepable: bool,
+}
+
+impl Slot {
+    /// What it says as an event. With a body, the lower half of its value is only that body's offset.
+    pub(crate) fn event(self) -> Chunk {
+        let value = if self.len > 0 { self.value >> 32 << 32 } else { self.value };
+        Chunk { tag: self.tag, len: self.len as usize, records: 0, value }
+    }
 }
 
 const PIN_SHIFT: u32 = 57;
@@ -178,13 +191,13 @@ impl Ring {
 
     #[inline]
     pub(crate) fn store_flushed(&self, cursor: Cursor) {
-        // Release: `flushed`.
+        // Release: `Cursor::load`.
         self.flushed.store(cursor.0, Release);
     }
 
     /// The timer's flush. False if the writer has flushed since `old` was read.
     pub(crate) fn replace_flushed(&self, old: Cursor, new: Cursor) -> bool {
-        // Release: `flushed`.
+        // Release: `Cursor::load`.
         self.flushed.compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
     }
 
@@ -226,8 +239,7 @@ impl Ring {
 
     #[inline]
     pub(crate) fn flushed(&self) -> Cursor {
-        // Acquire: `store_flushed` and `replace_flushed`.
-        Cursor(self.flushed.load(Acquire))
+        Cursor::load(&self.flushed)
     }
 
     #[inline]

@@ -12,8 +12,9 @@ use super::allocator::Allocator;
 use super::cursors::Cursors;
 use super::flusher::Flusher;
 use super::{SharedWriter, Stall, Target};
+use crate::DATA;
 use crate::buffer::pool::Block;
-use crate::ring::{Cursor, DATA, Slot};
+use crate::ring::{Cursor, Slot};
 
 /// What is being filled for one subpartition. For broadcasts, only the tail is used.
 #[derive(Clone, Default)]

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use tidegate_shm::{ReadySet, Signal};
 
-use super::chunks::{ChannelGauges, ChunkReader};
+use super::counts::{ChannelGauges, ReadCounts, SharedCounts};
 use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::Receipt;
+use super::source::Source;
 use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Routing, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
@@ -105,7 +106,7 @@ impl Drop for CloseGuard {
 #[derive(Default)]
 pub(super) struct ChannelUpdate {
     /// The channel is open, and this reads it.
-    pub(super) opened: Option<ChunkReader>,
+    pub(super) opened: Option<Source>,
     /// Where that starts, if the partition is stored.
     pub(super) start: Option<ExactPosition>,
     /// No more chunks will arrive.
@@ -139,6 +140,7 @@ pub struct ChannelHandle {
     pub(crate) ending: Ending,
     /// Task events that the producer has not handled yet. Relaxed: it guards no memory.
     pub(crate) unhandled_events: AtomicUsize,
+    pub(super) counts: SharedCounts,
     address: OnceLock<Address>,
     peer: OnceLock<Arc<Peer>>,
     routing: OnceLock<Option<Routing>>,
@@ -158,6 +160,7 @@ impl ChannelHandle {
             signal,
             ending: Ending::default(),
             unhandled_events: 0.into(),
+            counts: SharedCounts::default(),
             address: OnceLock::new(),
             peer: OnceLock::new(),
             routing: OnceLock::new(),
@@ -199,6 +202,11 @@ impl ChannelHandle {
     /// Whether the gate is done with it.
     pub fn is_closed(&self) -> bool {
         self.end_reason().is_some()
+    }
+
+    /// What its gate has read.
+    pub fn counts(&self) -> ReadCounts {
+        self.counts.load()
     }
 
     /// Its gauges, for the metrics.
@@ -246,7 +254,7 @@ impl ChannelHandle {
     /// Hands the gate the reader of its opened channel.
     pub(crate) fn attach(
         &self,
-        chunks: ChunkReader,
+        source: Source,
         start: Option<ExactPosition>,
         routing: Option<Routing>,
         peer: Arc<Peer>,
@@ -254,8 +262,8 @@ impl ChannelHandle {
         let _ = self.routing.set(routing);
         let _ = self.peer.set(peer);
         self.post(|exchange| {
-            exchange.meter = Some(chunks.meter());
-            (exchange.update.opened, exchange.update.start) = (Some(chunks), start);
+            exchange.meter = Some(source.meter());
+            (exchange.update.opened, exchange.update.start) = (Some(source), start);
         });
     }
 
@@ -291,11 +299,6 @@ impl ChannelHandle {
             self.has_update.store(false, Relaxed);
             ChannelUpdate { opened: update.opened.take(), start: update.start, cut: update.cut.clone() }
         })
-    }
-
-    #[inline]
-    pub(super) fn warm(&self) {
-        tidegate_shm::prefetch(self.has_update.as_ptr().cast());
     }
 
     /// Cancels the channel unless it has ended, and lets go of what it held.

@@ -1,21 +1,22 @@
 //! One channel as its reader sees it.
 //!
-//! A [`ChunkReader`] reads chunks from a ring or from a [`remote`] queue, and counts what it has read. A
-//! gate wraps it in a [`ChannelReader`], which waits for the channel to open and records its
-//! [`Ending`]. Other threads reach the channel through its [`ChannelHandle`].
+//! A [`ChannelReader`] waits for the channel to open, reads chunks from a ring or from a [`remote`] queue,
+//! and records its [`Ending`]. Other threads reach the channel through its [`ChannelHandle`].
 
-pub(crate) mod chunks;
+pub(crate) mod announcement;
 mod consumed;
+mod counts;
 mod ending;
 mod handle;
 mod position;
 mod reader;
 mod receipt;
 pub(crate) mod remote;
+mod source;
 
 use std::sync::atomic;
 
-pub use chunks::{ChannelGauges, ChunkInfo, ChunkReader, ReadCounts};
+pub use counts::{ChannelGauges, ReadCounts};
 pub use ending::{EndReason, Ending};
 pub(crate) use handle::CloseGuard;
 pub use handle::{
@@ -25,3 +26,4 @@ pub use handle::{
 pub use position::{ExactPosition, Position, PositionKind};
 pub use reader::ChannelReader;
 pub use receipt::{Acknowledgement, Receipt};
+pub(crate) use source::Source;

@@ -3,46 +3,52 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidegate_shm::{Corrupt, Reader};
+use tidegate_shm::{Chunk, Corrupt, Reader};
 
-use super::chunks::{ChunkInfo, ChunkReader, ReadCounts};
+use super::announcement::{Announcement, BarrierScan};
 use super::ending::EndReason;
 use super::handle::{ChannelCommand, ChannelHandle, CloseGuard};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::{Acknowledgement, Receipt};
-use super::remote::Announcement;
+use super::source::Source;
 use crate::record::{barrier_id, tag};
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The reading end of a channel. Dropping it before the end cancels the channel.
 pub struct ChannelReader {
-    /// `None` until the channel is open.
-    chunks: Option<ChunkReader>,
+    source: Source,
+    handle: Arc<ChannelHandle>,
+    /// Apart from the fields above, which every read uses.
+    life: Box<Lifecycle>,
+}
+
+/// What outlasts a channel's connection.
+struct Lifecycle {
     /// Why no more chunks will arrive. Those that have arrived are still read, and may hold the end.
     cut: Option<Error>,
     window: Option<u64>,
-    /// In a stored partition: where `chunks` starts, or will once the channel is open again.
+    /// In a stored partition: the position at which the channel's counts are zero.
     start: Option<ExactPosition>,
+    scan: BarrierScan,
     /// The id of the last barrier that was announced, and of the last before the channel was reopened.
     announced: Option<u64>,
     announced_earlier: Option<u64>,
-    handle: Arc<ChannelHandle>,
     _close_guard: Arc<CloseGuard>,
 }
 
 impl ChannelReader {
     pub(crate) fn new(close_guard: Arc<CloseGuard>) -> Self {
         let handle = close_guard.0.clone();
-        Self {
-            chunks: None,
+        let life = Lifecycle {
             cut: None,
             window: None,
             start: None,
+            scan: BarrierScan::default(),
             announced: None,
             announced_earlier: None,
-            handle,
             _close_guard: close_guard,
-        }
+        };
+        Self { source: Source::Closed, handle, life: life.into() }
     }
 
     /// The part that any thread may use.
@@ -50,41 +56,176 @@ impl ChannelReader {
         &self.handle
     }
 
-    /// What it has read since it was last opened, with the current chunk.
-    pub fn counts(&self) -> ReadCounts {
-        self.chunks.as_ref().map(ChunkReader::counts).unwrap_or_default()
+    /// Releases the current chunk and moves to the next. Unless that gives a chunk, or gives none and the
+    /// channel [is not cut](Self::is_cut), pass the outcome to [`ChannelReader::conclude`].
+    #[inline(always)]
+    pub fn read(&mut self) -> Result<Option<Chunk>, Corrupt> {
+        let chunk = match &mut self.source {
+            Source::Ring(ring) => ring.advance()?,
+            Source::Remote(remote) => remote.advance(),
+            Source::Closed => None,
+        };
+        Ok(chunk.inspect(|&chunk| self.handle.counts.pass(chunk)))
+    }
+
+    /// What a read means for the channel. An error comes after every chunk that preceded its cause, and
+    /// ends the channel.
+    pub fn conclude(&mut self, read: Result<Option<Chunk>, Corrupt>) -> Result<Option<Chunk>> {
+        let cut = match (read, &self.life.cut) {
+            (Err(Corrupt(fault)), _) => return Err(self.protocol_error(fault)),
+            (Ok(None), Some(cut)) => cut.clone(),
+            (Ok(chunk), _) => return Ok(chunk),
+        };
+        // A stored channel may go on over a new connection. The gate must then drop what it has of a record.
+        let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
+        match self.place() {
+            Some(place) if may_reopen && self.is_open() && self.handle.reopen(place) => {
+                (self.source, self.life.cut) = (Source::Closed, None);
+                (self.life.announced_earlier, self.life.scan) = (self.life.announced, BarrierScan::default());
+                Ok(Some(Chunk { tag: tag::ABANDON, ..Chunk::default() }))
+            }
+            _ => Err(self.broken(cut)),
+        }
+    }
+
+    /// [`ChannelReader::read`] and [`ChannelReader::conclude`].
+    pub fn advance(&mut self) -> Result<Option<Chunk>> {
+        let read = self.read();
+        self.conclude(read)
+    }
+
+    /// The bytes of the current chunk, where they lie. Empty once it is released.
+    #[inline(always)]
+    pub fn bytes(&self) -> &[u8] {
+        match &self.source {
+            Source::Ring(ring) => ring.bytes(),
+            Source::Remote(remote) => remote.bytes(),
+            Source::Closed => &[],
+        }
+    }
+
+    /// The alignment of the current chunk's records.
+    #[inline(always)]
+    pub fn alignment(&self) -> usize {
+        match &self.source {
+            Source::Ring(ring) => ring.alignment(),
+            Source::Remote(remote) => remote.alignment(),
+            Source::Closed => 0,
+        }
+    }
+
+    /// The bytes of the current chunk, to keep in place. `None` past the channel's allowance.
+    pub fn keep(&self) -> Option<Bytes> {
+        match &self.source {
+            Source::Ring(ring) => ring.pin().map(Bytes::from_owner),
+            Source::Remote(remote) => remote.keep(),
+            Source::Closed => None,
+        }
+    }
+
+    /// Gives the current chunk's buffer back.
+    #[inline(always)]
+    pub fn release(&mut self) {
+        match &mut self.source {
+            Source::Ring(ring) => ring.release(),
+            Source::Remote(remote) => remote.release(),
+            Source::Closed => {}
+        }
+    }
+
+    /// The ring, if it reads one. A ring signals only on request, and can be polled instead.
+    #[inline(always)]
+    pub fn ring(&self) -> Option<&Reader> {
+        if let Source::Ring(ring) = &self.source { Some(ring) } else { None }
+    }
+
+    /// See [`Reader::set_polled`].
+    pub fn set_polled(&mut self, is_polled: bool) {
+        if let Source::Ring(ring) = &mut self.source {
+            ring.set_polled(is_polled);
+        }
+    }
+
+    /// Asks for a signal when more comes. False if more has come already.
+    pub fn want_signal(&self) -> bool {
+        self.ring().is_none_or(Reader::want_signal)
+    }
+
+    /// Starts to fetch the cache lines that the channel's next turn will touch.
+    #[inline]
+    pub fn warm(&self, most_bytes: usize) {
+        tidegate_shm::prefetch((&raw const self.handle.counts).cast());
+        self.ring().into_iter().for_each(|ring| ring.warm(most_bytes));
+    }
+
+    /// Learns whether the control thread has opened or cut the channel. It signals the channel when it has.
+    pub fn apply_update(&mut self) {
+        let Some(update) = self.handle.take_update() else { return };
+        self.life.cut = update.cut;
+        if let Some(source) = update.opened {
+            // A channel that is reopened goes on where it was, so its first start stands.
+            (self.source, self.life.start) = (source, self.life.start.or(update.start));
+            self.life.window.into_iter().for_each(|bytes| self.set_window(Some(bytes)));
+        }
+    }
+
+    fn is_open(&self) -> bool {
+        !matches!(self.source, Source::Closed)
+    }
+
+    /// Whether an error waits behind the chunks that have arrived.
+    pub fn is_cut(&self) -> bool {
+        self.life.cut.is_some()
+    }
+
+    /// The next barrier that waits behind unread data.
+    pub fn announcement(&mut self) -> Result<Option<Announcement>> {
+        loop {
+            let next = match &mut self.source {
+                Source::Ring(ring) => self.life.scan.next(ring),
+                Source::Remote(remote) => Ok(remote.announcement()),
+                Source::Closed => Ok(None),
+            };
+            let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
+                return Ok(None);
+            };
+            // A new connection announces the barriers again that were on their way over the old one.
+            let id = barrier_id(&next.body);
+            if id.is_none() || id > self.life.announced_earlier {
+                self.life.announced = id;
+                return Ok(Some(next));
+            }
+        }
+    }
+
+    /// Limits the data in flight.
+    pub fn set_window(&mut self, bytes: Option<u64>) {
+        self.life.window = bytes;
+        match &self.source {
+            Source::Ring(ring) => ring.set_window(bytes),
+            Source::Remote(remote) => remote.set_window(bytes),
+            Source::Closed => {}
+        }
+    }
+
+    /// The records of the current `chunk` will not reach the application, so they do not count as read.
+    pub fn discount(&self, chunk: Chunk) {
+        self.handle.counts.take_back(chunk.records);
     }
 
     /// The position at the end of the current chunk, less so many `records` and `events`. `None` if the
     /// channel has turned out not to be stored.
     pub fn position_less(&self, records: u64, events: u64) -> Option<Position> {
-        let Some(at) = self.place() else {
-            return self.chunks.is_none().then(|| self.handle.start.position());
-        };
+        let Some(at) = self.place() else { return (!self.is_open()).then(|| self.handle.start.position()) };
         let (records, events) = (at.records.saturating_sub(records), at.events.saturating_sub(events));
         Some(PositionKind::Exact(ExactPosition { records, events, ..at }).position())
     }
 
     fn place(&self) -> Option<ExactPosition> {
-        let (start, read) = (self.start?, self.counts());
+        let (start, read) = (self.life.start?, self.handle.counts());
         let (records, events) =
             (start.records.wrapping_add(read.records), start.events.wrapping_add(read.events));
         Some(ExactPosition { records, events, ..start })
-    }
-
-    /// All that had arrived before `cut` is read. A stored channel may go on over a new connection, and then
-    /// the gate must drop what it has of a spanning record.
-    #[cold]
-    fn on_cut(&mut self, cut: Error) -> Result<Option<ChunkInfo>> {
-        let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
-        match self.place() {
-            Some(place) if may_reopen && self.chunks.is_some() && self.handle.reopen(place) => {
-                (self.chunks, self.cut, self.start) = (None, None, Some(place));
-                self.announced_earlier = self.announced;
-                Ok(Some(ChunkInfo { tag: tag::ABANDON, alignment: 0, len: 0, records: 0, value: 0 }))
-            }
-            _ => Err(self.broken(cut)),
-        }
     }
 
     /// Ends the channel, and blames the producer for `fault`.
@@ -99,117 +240,12 @@ impl ChannelReader {
         error
     }
 
-    /// Learns whether the control thread has opened or cut the channel since the last call.
-    #[inline]
-    pub fn apply_update(&mut self) {
-        if let Some(update) = self.handle.take_update() {
-            self.cut = update.cut;
-            if update.opened.is_some() {
-                (self.chunks, self.start) = (update.opened, update.start);
-                self.window.into_iter().for_each(|bytes| self.set_window(Some(bytes)));
-            }
-        }
-    }
-
-    /// Releases the current chunk and moves to the next. An error comes after every chunk that
-    /// preceded its cause, and ends the channel.
-    #[inline(always)]
-    pub fn advance(&mut self) -> Result<Option<ChunkInfo>> {
-        let next = match &mut self.chunks {
-            Some(chunks) => chunks.advance(),
-            None => Ok(None),
-        };
-        match (next, &self.cut) {
-            (Err(Corrupt(fault)), _) => Err(self.protocol_error(fault)),
-            (Ok(None), Some(cut)) => self.on_cut(cut.clone()),
-            (Ok(chunk), _) => Ok(chunk),
-        }
-    }
-
-    /// Moves on only if the next chunk is whole records that follow the last in a ring's open slot.
-    #[inline(always)]
-    pub fn advance_in_slot(&mut self) -> Option<ChunkInfo> {
-        self.chunks.as_mut()?.advance_in_slot()
-    }
-
-    /// The bytes of the current chunk, where they lie. Empty once it is released.
-    #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        self.chunks.as_ref().map_or(&[], ChunkReader::bytes)
-    }
-
-    /// The bytes of the current chunk, to keep in place. `None` past the channel's allowance.
-    pub fn keep(&self) -> Option<Bytes> {
-        self.chunks.as_ref()?.keep()
-    }
-
-    /// Gives the current chunk's buffer back.
-    #[inline]
-    pub fn release(&mut self) {
-        if let Some(chunks) = &mut self.chunks {
-            chunks.release();
-        }
-    }
-
-    /// The next barrier that waits behind unread data.
-    pub fn announcement(&mut self) -> Result<Option<Announcement>> {
-        loop {
-            let next = self.chunks.as_mut().map_or(Ok(None), ChunkReader::announcement);
-            let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
-                return Ok(None);
-            };
-            // A new connection announces the barriers again that were on their way over the old one.
-            let id = barrier_id(&next.body);
-            if id.is_none() || id > self.announced_earlier {
-                self.announced = id;
-                return Ok(Some(next));
-            }
-        }
-    }
-
-    #[inline]
-    fn ring(&self) -> Option<&Reader> {
-        self.chunks.as_ref()?.ring()
-    }
-
-    /// Whether the channel is a ring, which signals only on request and can be polled instead.
-    #[inline]
-    pub fn is_local(&self) -> bool {
-        self.ring().is_some()
-    }
-
-    /// Whether a ring has been flushed since it was last read.
-    #[inline]
-    pub fn has_news(&self) -> bool {
-        self.ring().is_some_and(Reader::has_news)
-    }
-
-    /// Starts to fetch the cache lines that the channel's next turn will touch.
-    #[inline]
-    pub fn warm(&self) {
-        self.handle.warm();
-        if let Some(ring) = self.ring() {
-            ring.warm();
-        }
-    }
-
-    /// Asks for a signal when more comes. False if more has come already.
-    pub fn want_signal(&self) -> bool {
-        self.chunks.as_ref().is_none_or(ChunkReader::want_signal)
-    }
-
-    /// Limits the data in flight.
-    pub fn set_window(&mut self, bytes: Option<u64>) {
-        self.window = bytes;
-        self.chunks.iter().for_each(|chunks| chunks.set_window(bytes));
-    }
-
     /// Closes the channel at its last event, which the producer's wait is told of. A local producer
     /// knows at once. For a remote one, the result says when the news is out of this process.
     pub fn acknowledge(mut self) -> Option<Acknowledgement> {
         self.handle.ending.set(EndReason::Finished);
         self.release();
-        (!self.is_local()).then(|| {
+        self.ring().is_none().then(|| {
             let (receipt, acknowledgement) = Receipt::new(self.handle.signal.clone());
             self.handle.command(ChannelCommand::Acknowledge(receipt));
             acknowledgement

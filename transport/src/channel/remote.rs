@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
-use tidegate_shm::{Signal, View};
+use tidegate_shm::{Chunk, Signal, View};
 
+use super::announcement::Announcement;
 use super::consumed::ConsumedCounter;
 use crate::limits::{self, cost};
 use crate::lock;
@@ -16,43 +17,21 @@ use crate::lock;
 /// Announcements that wait for a gate. A newer barrier makes older ones moot.
 const ANNOUNCEMENTS: usize = 16;
 
-/// A barrier, ahead of its place in the stream.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Announcement {
-    /// The body of its event.
-    pub body: Vec<u8>,
-    /// The channel's bytes of data before it.
-    pub position: u64,
-    /// Its [flags](crate::record::barrier_flags).
-    pub flags: u8,
+/// A chunk with its bytes, packed for a channel's queue.
+struct QueueEntry {
+    tag: u8,
+    alignment: u8,
+    records: u32,
+    value: u64,
+    body: Option<View>,
 }
 
-/// Data or an event, as it arrived.
-#[allow(missing_docs)]
-pub struct ReceivedChunk {
-    /// `DATA`, or an event's tag.
-    pub tag: u8,
-    pub alignment: u8,
-    pub records: u32,
-    /// An event's value, or the bytes of a spanning record that are still to come.
-    pub value: u64,
-    pub body: Option<View>,
-}
-
-// With the queue's own word for it, a chunk must take less memory than a frame's cost in credit.
-const _: () = assert!(size_of::<ReceivedChunk>() + 8 < limits::FRAME_COST_BYTES as usize);
-
-impl ReceivedChunk {
-    /// Its body.
-    #[inline]
-    pub fn bytes(&self) -> &[u8] {
-        self.body.as_ref().map_or(&[], View::as_ref)
-    }
-}
+// With the queue's own word for it, an entry must take less memory than a frame's cost in credit.
+const _: () = assert!(size_of::<QueueEntry>() + 8 < limits::FRAME_COST_BYTES as usize);
 
 /// What the I/O thread and the gate share of one channel.
 pub struct RemoteQueue {
-    pub(crate) chunks: SegQueue<ReceivedChunk>,
+    chunks: SegQueue<QueueEntry>,
     announcements: Mutex<VecDeque<Announcement>>,
     announced: AtomicBool,
     /// The cost of what the gate is done with. The I/O thread marks where credit will be due.
@@ -97,6 +76,10 @@ impl RemoteQueue {
     /// The slabs that kept records pin.
     pub fn kept_slabs(&self) -> usize {
         Arc::strong_count(&self.kept_slabs) - 1
+    }
+
+    pub(crate) fn push(&self, Chunk { tag, records, value, .. }: Chunk, body: Option<View>, alignment: u8) {
+        self.chunks.push(QueueEntry { tag, alignment, records, value, body });
     }
 
     pub(crate) fn announce(&self, announcement: Announcement) {
@@ -148,7 +131,7 @@ impl AsRef<[u8]> for Kept {
 pub struct RemoteReader {
     queue: Arc<RemoteQueue>,
     io_thread: Signal,
-    current: Option<ReceivedChunk>,
+    current: Option<QueueEntry>,
     consumed: u64,
     last_pin: Mutex<std::sync::Weak<SlabPin>>,
 }
@@ -164,23 +147,31 @@ impl RemoteReader {
     }
 
     /// Releases the current chunk, and moves to the next if there is one.
-    pub fn advance(&mut self) -> Option<&ReceivedChunk> {
+    pub fn advance(&mut self) -> Option<Chunk> {
         self.release();
         self.current = self.queue.chunks.pop();
-        self.current.as_ref()
+        let &QueueEntry { tag, records, value, .. } = self.current.as_ref()?;
+        Some(Chunk { tag, len: self.bytes().len(), records, value })
     }
 
-    /// The chunk that [`RemoteReader::advance`] last gave, until it is released.
+    /// The bytes of the current chunk. Empty once it is released.
     #[inline]
-    pub fn current(&self) -> Option<&ReceivedChunk> {
-        self.current.as_ref()
+    pub fn bytes(&self) -> &[u8] {
+        self.current.as_ref().and_then(|entry| entry.body.as_ref()).map_or(&[], View::as_ref)
+    }
+
+    /// The alignment of the current chunk's records.
+    #[inline]
+    pub fn alignment(&self) -> usize {
+        self.current.as_ref().map_or(0, |entry| entry.alignment.into())
     }
 
     /// Gives the current chunk's buffer and credit back.
     pub fn release(&mut self) {
-        let Some(chunk) = self.current.take() else { return };
-        self.consumed += cost(chunk.bytes().len());
-        drop(chunk);
+        let len = self.bytes().len();
+        let Some(entry) = self.current.take() else { return };
+        self.consumed += cost(len);
+        drop(entry);
         if self.queue.consumed.raise_to(self.consumed) {
             self.io_thread.raise();
         }

@@ -35,8 +35,21 @@ impl NodeState {
         channels: Vec<ChannelSpec>,
         retry_policy: RetryPolicy,
         commands: CommandSender,
-        mut submit: impl FnMut(Request),
+        submit: impl FnMut(Request),
     ) -> Result<(Arc<GateShared>, Vec<ChannelReader>)> {
+        let ready = ReadySet::new(channels.len()).map_err(|error| Error::os("open a gate", &error))?;
+        let gate = Arc::new(GateShared { id: self.new_id(), retry_policy, ready: ready.into(), commands });
+        self.open_channels(&gate, 0, channels, submit).map(|readers| (gate, readers))
+    }
+
+    /// Opens `channels` in `gate`, numbered from `first` on.
+    pub(crate) fn open_channels(
+        &self,
+        gate: &Arc<GateShared>,
+        first: usize,
+        channels: Vec<ChannelSpec>,
+        mut submit: impl FnMut(Request),
+    ) -> Result<Vec<ChannelReader>> {
         self.registry.check_running()?;
         let minimum_bytes = |address: &Option<Address>| match address {
             Some(address) if *address == Address::this_node() || address.socket_path().is_some() => 0,
@@ -45,11 +58,8 @@ impl NodeState {
         let total_bytes = channels.iter().map(|spec| minimum_bytes(&spec.address)).sum();
         let what = format!("a gate of {} channels", channels.len());
         let charge = self.reserve(total_bytes, 0, &what)?;
-        let ready =
-            Arc::new(ReadySet::new(channels.len()).map_err(|error| Error::os("open a gate", &error))?);
-        let gate = Arc::new(GateShared { id: self.new_id(), retry_policy, ready, commands });
         let mut readers = Vec::with_capacity(channels.len());
-        for (index, spec) in channels.into_iter().enumerate() {
+        for (index, spec) in (first..).zip(channels) {
             let signal = Signal::new(&gate.ready, index).expect("the set has an entry for each channel");
             let handle = Arc::new(ChannelHandle::new(self.new_id(), gate.clone(), signal, &spec));
             let close_guard = Arc::new(CloseGuard(handle.clone()));
@@ -58,6 +68,6 @@ impl NodeState {
             readers.push(ChannelReader::new(close_guard));
             spec.address.map_or(Ok(()), |address| handle.locate(&address))?;
         }
-        Ok((gate, readers))
+        Ok(readers)
     }
 }

@@ -36,6 +36,8 @@ pub enum Message {
     TaskEventHandled { channel: ChannelId },
     /// Comes with the two descriptors of a gate's ready set.
     Gate { id: u64 },
+    /// That ready set is forwarded to `entry` of the set `to`.
+    GateForwarded { id: u64, to: u64, entry: u32 },
     /// No channel uses that ready set any more.
     GateGone { id: u64 },
     /// Comes with the three descriptors of a partition.

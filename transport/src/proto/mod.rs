@@ -27,7 +27,8 @@ mod stream;
 #[cfg(feature = "tls")]
 pub(crate) mod tls;
 
-pub use crate::channel::remote::{Announcement, ReceivedChunk, RemoteQueue, RemoteReader};
+pub use crate::channel::announcement::Announcement;
+pub use crate::channel::remote::{RemoteQueue, RemoteReader};
 pub use compression::PackingGovernor;
 pub use connection::{Connection, ConnectionCommand};
 pub use credit::{GateCredit, MIN_CREDIT_BYTES};

@@ -4,23 +4,22 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_shm::{Corrupt, DATA};
+use tidegate_shm::{Chunk, Corrupt, DATA, Reader};
 
 use super::MIN_CREDIT_BYTES;
 use super::compression::Packer;
 use super::credit::{EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, cost};
 use super::frame::Kind;
 use super::send_queue::{Body, SendQueue};
-use crate::channel::chunks::HeldChunk;
-use crate::channel::{ChannelId, ChunkInfo, ChunkReader};
+use crate::channel::ChannelId;
+use crate::channel::announcement::BarrierScan;
 use crate::record::{self, tag};
 use crate::{SubpartitionStatus, limits};
 
 /// A chunk that is not all framed yet.
 struct Unframed {
-    chunk: HeldChunk,
     /// Its `records` count only those that are not framed.
-    info: ChunkInfo,
+    chunk: Chunk,
     framed_bytes: usize,
     /// What is left, in this chunk, of a record that goes in parts.
     part_bytes: usize,
@@ -28,7 +27,8 @@ struct Unframed {
 
 /// One channel that a connection serves.
 pub struct Outbound {
-    reader: ChunkReader,
+    reader: Reader,
+    barriers: BarrierScan,
     status: Arc<SubpartitionStatus>,
     current: Option<Unframed>,
     /// Only if the partition asks for compression.
@@ -57,9 +57,10 @@ pub struct Outbound {
 
 impl Outbound {
     /// Serves what `reader` reads, and reports to `status`.
-    pub fn new(reader: ChunkReader, status: Arc<SubpartitionStatus>) -> Self {
+    pub fn new(reader: Reader, status: Arc<SubpartitionStatus>) -> Self {
         Self {
             reader,
+            barriers: BarrierScan::default(),
             status,
             current: None,
             packer: None,
@@ -119,13 +120,13 @@ impl Outbound {
     }
 
     pub(super) fn bytes<'a>(&'a self, body: &'a Body) -> &'a [u8] {
-        &self.reader.held_bytes(&body.chunk)[body.range.clone()]
+        &self.reader.bytes_at(&body.extent)[body.range.clone()]
     }
 
     pub(super) fn on_reusable(&mut self, body: &Body) {
         self.lent_bodies -= 1;
         if body.ends_chunk {
-            self.reader.release_through(&body.chunk);
+            self.reader.release_through(&body.extent);
         }
         self.release_unused();
     }
@@ -134,7 +135,7 @@ impl Outbound {
     fn release_unused(&mut self) {
         match &self.current {
             _ if self.lent_bodies > 0 => {}
-            Some(current) => self.reader.release_before(&current.chunk),
+            Some(_) => self.reader.release_earlier(),
             None => self.reader.release(),
         }
     }
@@ -150,7 +151,7 @@ impl Outbound {
         if self.ended {
             return Ok(false);
         }
-        while let Some(barrier) = self.reader.announcement()? {
+        while let Some(barrier) = self.barriers.next(&mut self.reader)? {
             queue.push(
                 Kind::Announce { position: barrier.position, flags: barrier.flags },
                 channel,
@@ -160,10 +161,10 @@ impl Outbound {
         if self.current.is_none() {
             self.current = self.next_chunk()?;
         }
-        let queued = match self.current.as_ref().map(|current| current.info) {
+        let queued = match self.current.as_ref().map(|current| current.chunk) {
             None => false,
-            Some(info) if info.tag == DATA => self.queue_data(channel, queue, turn_bytes)?,
-            Some(info) => self.queue_event(info, channel, queue),
+            Some(chunk) if chunk.tag == DATA => self.queue_data(channel, queue, turn_bytes)?,
+            Some(chunk) => self.queue_event(chunk, channel, queue),
         };
         if queued {
             self.sequence = self.sequence.wrapping_add(1);
@@ -177,23 +178,21 @@ impl Outbound {
     }
 
     fn next_chunk(&mut self) -> Result<Option<Unframed>, Corrupt> {
-        let Some((info, chunk)) = self.reader.advance_holding()?.zip(self.reader.hold()) else {
-            return Ok(None);
-        };
-        let in_parts = info.tag == DATA && (self.spanning || info.value > 0);
-        self.spanning = in_parts && info.value > 0;
-        Ok(Some(Unframed { chunk, info, framed_bytes: 0, part_bytes: if in_parts { info.len } else { 0 } }))
+        let Some(chunk) = self.reader.advance_holding()? else { return Ok(None) };
+        let in_parts = chunk.tag == DATA && (self.spanning || chunk.value > 0);
+        self.spanning = in_parts && chunk.value > 0;
+        Ok(Some(Unframed { chunk, framed_bytes: 0, part_bytes: if in_parts { chunk.len } else { 0 } }))
     }
 
     fn backlog(&self) -> u32 {
         let unframed_bytes =
-            self.current.as_ref().map_or(0, |current| current.info.len - current.framed_bytes);
+            self.current.as_ref().map_or(0, |current| current.chunk.len - current.framed_bytes);
         (self.reader.unread_bytes() + unframed_bytes as u64).min(u32::MAX.into()) as u32
     }
 
     fn queue_event(
         &mut self,
-        ChunkInfo { tag, value, .. }: ChunkInfo,
+        Chunk { tag, value, .. }: Chunk,
         channel: ChannelId,
         queue: &mut SendQueue,
     ) -> bool {
@@ -205,8 +204,6 @@ impl Outbound {
         {
             return false;
         }
-        // The lower half of the value of an event with a body is that body's place in the pool.
-        let value = if body.is_empty() { value } else { value & !u64::from(u32::MAX) };
         queue.push(Kind::Event { tag, sequence: self.sequence, value }, channel, body);
         self.sent += cost(body.len());
         if self.ended {
@@ -240,8 +237,8 @@ impl Outbound {
         if room == 0 {
             return Ok(false);
         }
-        let alignment = current.info.alignment;
-        let (mut len, mut records) = (rest.len(), current.info.records);
+        let alignment = self.reader.alignment();
+        let (mut len, mut records) = (rest.len(), current.chunk.records);
         if current.part_bytes == 0 && room.min(2 * turn_bytes) < rest.len() {
             (len, records) = (0, 0);
             while len < rest.len().min(turn_bytes) {
@@ -259,13 +256,14 @@ impl Outbound {
         if current.part_bytes > 0 {
             len = current.part_bytes.min(room);
             current.part_bytes -= len;
-            remaining = current.part_bytes as u32 + current.info.value as u32;
+            remaining = current.part_bytes as u32 + current.chunk.value as u32;
             records = u32::from(remaining == 0);
         }
         let range = current.framed_bytes..current.framed_bytes + len;
-        (current.framed_bytes, current.info.records) =
-            (range.end, current.info.records.saturating_sub(records));
-        let body = Body { channel, chunk: current.chunk.clone(), range, ends_chunk: len == rest.len() };
+        (current.framed_bytes, current.chunk.records) =
+            (range.end, current.chunk.records.saturating_sub(records));
+        let extent = self.reader.extent().expect("data has bytes");
+        let body = Body { channel, extent, range, ends_chunk: len == rest.len() };
         if body.ends_chunk {
             self.current = None;
         }

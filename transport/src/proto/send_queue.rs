@@ -8,9 +8,10 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::{Deref, Range};
 
+use tidegate_shm::Extent;
+
 use super::compression::Packer;
 use super::frame::{HEADER_BYTES, Header, Kind};
-use crate::channel::chunks::HeldChunk;
 use crate::channel::{ChannelId, Receipt};
 
 const MAX_SLICES: usize = 256;
@@ -52,7 +53,7 @@ impl<'a> Deref for Slices<'a> {
 /// The body of a data frame: some or all of a chunk.
 pub(super) struct Body {
     pub(super) channel: ChannelId,
-    pub(super) chunk: HeldChunk,
+    pub(super) extent: Extent,
     /// What is not written yet.
     pub(super) range: Range<usize>,
     /// Nothing of the chunk follows it.

@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
+use tidegate_shm::Chunk;
+
 use super::format::{CHUNK_HEADER_BYTES, ChunkStart, Location, StoredHead};
 use super::log::Log;
-use super::mark::{ChunkHead, ChunkRest, Mark};
+use super::mark::{ChunkRest, Mark, span};
 use crate::proto::compression::{unpack, unpacked_len};
 use crate::{Error, Result};
 
@@ -169,15 +171,14 @@ impl FileCursor {
             let unpacked;
             let (head, body) = match stored.packed {
                 true => {
-                    let head = ChunkHead { len: unpacked_len(bytes, alignment)?, ..stored.head };
+                    let head = Chunk { len: unpacked_len(bytes, alignment)?, ..stored.head };
                     header.check_bounds(head)?;
                     unpacked = unpack(bytes, head.len)?;
                     (head, unpacked.as_ref())
                 }
                 false => (stored.head, bytes),
             };
-            if visit(&self.mark, ChunkRest { head, body, alignment })?.offset
-                >= self.mark.offset + head.extent()
+            if visit(&self.mark, ChunkRest { head, body, alignment })?.offset >= self.mark.offset + span(head)
             {
                 self.pass(stored, head, body);
             }
@@ -186,7 +187,7 @@ impl FileCursor {
         outcome.map_err(|fault| self.damaged(log, fault))
     }
 
-    fn pass(&mut self, stored: &StoredHead, head: ChunkHead, body: &[u8]) {
+    fn pass(&mut self, stored: &StoredHead, head: Chunk, body: &[u8]) {
         self.mark.pass(head, body);
         (self.run.start, self.next_chunk) = (self.body_location().offset + stored.head.len as u64, None);
     }

@@ -18,9 +18,9 @@
 //! ```
 
 use bytes::{Buf, BufMut};
-use tidegate_shm::DATA;
+use tidegate_shm::{Chunk, DATA};
 
-use super::mark::{ChunkHead, Mark};
+use super::mark::Mark;
 use crate::proto::Fault;
 use crate::record::tag;
 use crate::{Compression, limits};
@@ -107,7 +107,7 @@ pub(super) struct BatchHeader {
 /// A chunk's header as it is stored. If `packed`, the length in `head` is that of the packed body.
 #[derive(Clone, Copy)]
 pub(super) struct StoredHead {
-    pub(super) head: ChunkHead,
+    pub(super) head: Chunk,
     pub(super) packed: bool,
     bytes: [u8; CHUNK_HEADER_BYTES],
 }
@@ -263,7 +263,7 @@ impl LogHeader {
     pub(super) fn encode_chunk(
         &self,
         at: ChunkStart,
-        head: ChunkHead,
+        head: Chunk,
         packed: bool,
         body: &[u8],
     ) -> [u8; CHUNK_HEADER_BYTES] {
@@ -280,7 +280,7 @@ impl LogHeader {
         let mut fields = &bytes[CHECKSUM_BYTES..];
         let (len, records) = (fields.get_u32_le() as usize, fields.get_u32_le());
         let [tag, packed, ..] = fields.get_u32_le().to_le_bytes();
-        let head = ChunkHead { tag, len, records, value: fields.get_u64_le() };
+        let head = Chunk { tag, len, records, value: fields.get_u64_le() };
         match packed {
             0 => self.check_bounds(head)?,
             _ if tag == DATA && len <= CHUNK_BYTES => {}
@@ -290,10 +290,7 @@ impl LogHeader {
     }
 
     /// Checks that a ring can take a chunk like `head`.
-    pub(super) fn check_bounds(
-        &self,
-        ChunkHead { tag, len, records, value }: ChunkHead,
-    ) -> Result<(), Fault> {
+    pub(super) fn check_bounds(&self, Chunk { tag, len, records, value }: Chunk) -> Result<(), Fault> {
         let is_possible = match tag {
             DATA => {
                 (1..=CHUNK_BYTES).contains(&len)

@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tidegate_shm::{DATA, Doorbell, ReadySet, Signal};
+use tidegate_shm::{Chunk, Doorbell, Reader, ReadySet, Signal};
 
 use super::format::CHUNK_BYTES;
-use super::mark::{ChunkHead, ChunkRest, Mark};
+use super::mark::{ChunkRest, Mark, span};
 use super::staging::Staging;
-use crate::channel::{ChunkReader, EndReason};
+use crate::channel::EndReason;
 use crate::node::sizing::MAX_SLOTS;
 use crate::proto::Fault;
 use crate::{Error, ErrorExt, Peer, PublishedPartition, Result, Transport};
@@ -20,7 +20,7 @@ const TURN_CHUNKS: usize = 8;
 pub(super) const DRAINING_ROUNDS: usize = 2 * MAX_SLOTS / TURN_CHUNKS;
 
 struct IntakeRing {
-    reader: ChunkReader,
+    reader: Reader,
     is_queued: bool,
 }
 
@@ -42,7 +42,7 @@ pub(super) struct Intake {
     rings: Box<[IntakeRing]>,
     queue: VecDeque<u32>,
     /// The current chunk of the first ring in the queue, and the mark before it, if it is not all staged.
-    unfinished: Option<(ChunkHead, Mark)>,
+    unfinished: Option<(Chunk, Mark)>,
     /// The chunks that this ring has given in its turn.
     turn_chunks: usize,
     /// The turns that are left of the current round.
@@ -61,7 +61,7 @@ impl Intake {
                 Signal::new(&ready, subpartition).expect("the set has an entry for each subpartition");
             let lease = partition.writer.lend(subpartition, signal).expect("nobody else knows the partition");
             let _ = partition.subpartitions[subpartition].consumer.set(peer.clone());
-            IntakeRing { reader: lease.read(()).into(), is_queued: true }
+            IntakeRing { reader: lease.read(()), is_queued: true }
         };
         let (rings, queue) = ((0..count).map(ring).collect(), (0..count as u32).collect());
         Ok(Self {
@@ -137,20 +137,11 @@ impl Intake {
                 None => match reader.advance().map_err(|corrupt| corrupt.0)? {
                     None if reader.want_signal() => return Ok(Taken::All),
                     None => continue,
-                    Some(chunk) => {
-                        let len = reader.bytes().len();
-                        // In a ring, the lower half of the value says where an event's body lies.
-                        let value =
-                            if chunk.tag != DATA && len > 0 { chunk.value >> 32 << 32 } else { chunk.value };
-                        (
-                            ChunkHead { tag: chunk.tag, len, records: chunk.records, value },
-                            *staging.end(subpartition),
-                        )
-                    }
+                    Some(chunk) => (chunk, *staging.end(subpartition)),
                 },
             };
             let chunk = ChunkRest { head, body: reader.bytes(), alignment: self.alignment };
-            while staging.end(subpartition).offset < start.offset + head.extent() {
+            while staging.end(subpartition).offset < start.offset + span(head) {
                 let rest = chunk.after(&start, staging.end(subpartition))?;
                 let front = rest.front(staging.end(subpartition), CHUNK_BYTES, u64::MAX)?;
                 if !staging.push(subpartition, front, &rest.body[..front.len]) {

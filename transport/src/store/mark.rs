@@ -1,28 +1,13 @@
 //! Points in a stored subpartition, and cutting its chunks between them.
 
-use tidegate_shm::DATA;
+use tidegate_shm::{Chunk, DATA};
 
 use crate::proto::Fault;
 use crate::record::{self, tag};
 
-/// Describes a chunk: a run of whole records, a part of one record, or an event.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ChunkHead {
-    /// `DATA`, or an event's tag.
-    pub(super) tag: u8,
-    /// The size of its body.
-    pub(super) len: usize,
-    /// The records that end in it.
-    pub(super) records: u32,
-    /// An event's value, or the bytes of a spanning record that are still to come.
-    pub(super) value: u64,
-}
-
-impl ChunkHead {
-    /// How far it moves [`Mark::offset`].
-    pub(super) fn extent(&self) -> u64 {
-        self.len as u64 + u64::from(self.tag != DATA)
-    }
+/// How far `chunk` moves [`Mark::offset`].
+pub(super) fn span(chunk: Chunk) -> u64 {
+    chunk.len as u64 + u64::from(chunk.tag != DATA)
 }
 
 /// A point in a subpartition, by what comes before it.
@@ -44,8 +29,8 @@ pub(super) struct Mark {
 impl Mark {
     /// Moves past a chunk. The sums saturate, as a file may be forged.
     #[inline]
-    pub(super) fn pass(&mut self, head: ChunkHead, body: &[u8]) {
-        self.offset = self.offset.saturating_add(head.extent());
+    pub(super) fn pass(&mut self, head: Chunk, body: &[u8]) {
+        self.offset = self.offset.saturating_add(span(head));
         self.records = self.records.saturating_add(head.records.into());
         self.remaining = if head.tag == DATA { head.value as u32 } else { 0 };
         if tag::is_last(head.tag) {
@@ -58,7 +43,7 @@ impl Mark {
     }
 
     /// Whether `head`, which starts here, is data and all of whole records.
-    pub(super) fn has_whole_records(&self, head: ChunkHead) -> bool {
+    pub(super) fn has_whole_records(&self, head: Chunk) -> bool {
         head.tag == DATA && head.value == 0 && self.remaining == 0
     }
 }
@@ -66,7 +51,7 @@ impl Mark {
 /// A chunk, or what is left of one.
 #[derive(Clone, Copy)]
 pub(super) struct ChunkRest<'a> {
-    pub(super) head: ChunkHead,
+    pub(super) head: Chunk,
     pub(super) body: &'a [u8],
     pub(super) alignment: usize,
 }
@@ -85,7 +70,7 @@ impl ChunkRest<'_> {
                 if self.head.tag == DATA && skipped.is_multiple_of(self.alignment) =>
             {
                 Ok(Self {
-                    head: ChunkHead { len: body.len(), records: records as u32, ..self.head },
+                    head: Chunk { len: body.len(), records: records as u32, ..self.head },
                     body,
                     ..self
                 })
@@ -97,7 +82,7 @@ impl ChunkRest<'_> {
     /// The largest front of it that has at most `most_bytes` and `most_records`, when it starts at `at`.
     /// Only a record that is too large alone is cut. `most_bytes` must be a multiple of the alignment.
     #[inline]
-    pub(super) fn front(&self, at: &Mark, most_bytes: usize, most_records: u64) -> Result<ChunkHead, Fault> {
+    pub(super) fn front(&self, at: &Mark, most_bytes: usize, most_records: u64) -> Result<Chunk, Fault> {
         let head = self.head;
         let record_bytes = match at.remaining {
             _ if head.tag != DATA => return Ok(head),
@@ -112,7 +97,7 @@ impl ChunkRest<'_> {
                         break end;
                     }
                     if end > most_bytes || u64::from(records) == most_records {
-                        return Ok(ChunkHead { len, records, ..head });
+                        return Ok(Chunk { len, records, ..head });
                     }
                     (len, records) = (end, records + 1);
                 }
@@ -120,7 +105,7 @@ impl ChunkRest<'_> {
             remaining => remaining as usize,
         };
         let len = record_bytes.min(head.len).min(most_bytes);
-        Ok(ChunkHead {
+        Ok(Chunk {
             tag: DATA,
             len,
             records: (len == record_bytes).into(),

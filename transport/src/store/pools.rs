@@ -7,11 +7,11 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidegate_shm::{
-    DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReadySet, Signal, Stall, Target, Writer,
+    Chunk, DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReadySet, Signal, Stall, Target, Writer,
 };
 
 use super::format::LogHeader;
-use super::mark::{ChunkHead, ChunkRest, Mark};
+use super::mark::{ChunkRest, Mark};
 use crate::proto::Fault;
 use crate::record::tag;
 use crate::{NodeState, PoolRequest, PublishOptions, PublishedPartition, Result};
@@ -110,7 +110,7 @@ impl ServingPool {
         ring: usize,
         at: &Mark,
         chunk: ChunkRest<'_>,
-    ) -> Result<Result<ChunkHead, Stall>, Fault> {
+    ) -> Result<Result<Chunk, Stall>, Fault> {
         if chunk.head.tag != DATA {
             return Ok(self
                 .write_event(ring, chunk.head.tag, chunk.head.value, chunk.body)

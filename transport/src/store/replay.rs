@@ -10,7 +10,7 @@ use tidegate_shm::{Stall, Target};
 use super::cursor::{FileCursor, Found, LARGE_CHUNK_BYTES};
 use super::format::StoredHead;
 use super::log::Log;
-use super::mark::{ChunkRest, Mark};
+use super::mark::{ChunkRest, Mark, span};
 use super::pools::{RingId, ServingPool, ServingPools};
 use super::seek;
 use super::staging::{StagedCursor, Staging};
@@ -84,7 +84,7 @@ impl Sink<'_> {
     /// Takes what follows `at` in a chunk that starts at `start`, and moves `at` past what it took.
     #[inline]
     fn take(&mut self, at: &mut Mark, start: &Mark, chunk: ChunkRest<'_>) -> Result<Option<Stall>, Fault> {
-        while at.offset < start.offset + chunk.head.extent() {
+        while at.offset < start.offset + span(chunk.head) {
             let rest = chunk.after(start, at)?;
             let taken = match self {
                 Self::SkipTo(goal) if seek::compare(at, *goal).is_ge() => break,

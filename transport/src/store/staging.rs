@@ -3,10 +3,12 @@
 use std::io::IoSlice;
 use std::ops::Range;
 
+use tidegate_shm::Chunk;
+
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, CHUNK_BYTES, CHUNK_HEADER_BYTES, ENTRY_BYTES};
 use super::format::{ChunkStart, IndexEntry};
 use super::log::{Log, entry_location};
-use super::mark::{ChunkHead, Mark};
+use super::mark::{Mark, span};
 use crate::proto::compression::Packer;
 use crate::{Compression, Result};
 
@@ -14,7 +16,7 @@ use crate::{Compression, Result};
 pub(super) const MIN_STAGING_BYTES: usize = CHUNK_BYTES + CHUNK_HEADER_BYTES + size_of::<StagedChunk>();
 
 struct StagedChunk {
-    head: ChunkHead,
+    head: Chunk,
     /// Where the room for its header starts. Its body follows that.
     start: u32,
     /// The next chunk of its subpartition.
@@ -85,7 +87,7 @@ impl Staging {
 
     /// Copies a chunk in. False if the batch is full.
     #[inline]
-    pub(super) fn push(&mut self, subpartition: usize, head: ChunkHead, body: &[u8]) -> bool {
+    pub(super) fn push(&mut self, subpartition: usize, head: Chunk, body: &[u8]) -> bool {
         let chunks_bytes = (self.chunks.len() + 1) * size_of::<StagedChunk>();
         if self.bytes.len() + chunks_bytes + CHUNK_HEADER_BYTES + body.len() > self.capacity_bytes {
             return false;
@@ -129,7 +131,7 @@ impl Staging {
         stored: &Mark,
         at: &Mark,
         cursor: &mut Option<StagedCursor>,
-    ) -> Option<(Mark, ChunkHead, &[u8])> {
+    ) -> Option<(Mark, Chunk, &[u8])> {
         let (first, _) =
             self.runs[subpartition].chunks.filter(|_| at.offset < self.end(subpartition).offset)?;
         cursor.take_if(|cursor| cursor.batch != self.batch);
@@ -137,7 +139,7 @@ impl Staging {
         loop {
             let chunk = &self.chunks[cursor.index as usize];
             let body = &self.bytes[chunk.body()];
-            if at.offset < cursor.start.offset + chunk.head.extent() {
+            if at.offset < cursor.start.offset + span(chunk.head) {
                 return Some((cursor.start, chunk.head, body));
             }
             cursor.index = chunk.next?;
@@ -205,7 +207,7 @@ impl Staging {
                     Part { is_packed: false, range: chunk.start as usize..chunk.body().end }
                 }
             };
-            (offset, len, next) = (offset + chunk.head.extent(), len + part.range.len(), chunk.next);
+            (offset, len, next) = (offset + span(chunk.head), len + part.range.len(), chunk.next);
             match parts.last_mut() {
                 Some(last) if last.is_packed == part.is_packed && last.range.end == part.range.start => {
                     last.range.end = part.range.end;

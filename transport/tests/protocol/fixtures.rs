@@ -137,6 +137,7 @@ fn every_control_message() {
         ("task-event", Message::TaskEvent { channel, payload: vec![1, 2, 255] }),
         ("task-event-handled", Message::TaskEventHandled { channel }),
         ("gate", Message::Gate { id }),
+        ("gate-forwarded", Message::GateForwarded { id, to: 8, entry: 9 }),
         ("gate-gone", Message::GateGone { id }),
         ("memory", Message::Memory { id }),
         ("memory-gone", Message::MemoryGone { id }),
@@ -212,17 +213,17 @@ fn a_ring_with_records() {
     let control = sealed_region(&recorded("ring.written", &contents(control)));
     let regions = [control.try_clone().unwrap().into(), sealed_region(&contents(payload)).into(), doorbell()];
     let mut reader = Reader::attach(Arc::new(Memory::attach(regions).unwrap()), 0, ()).unwrap();
-    reader.refresh().unwrap();
-    let chunks = Vec::from_iter(std::iter::from_fn(|| reader.next_chunk().unwrap()));
-    check_stream(&Vec::from_iter(chunks.iter().map(|chunk| {
-        let value = if chunk.size_bytes() == 0 { chunk.value() } else { chunk.remaining().into() };
-        (chunk.tag(), value, reader.bytes(chunk).to_vec())
-    })));
+    while reader.scan_event().unwrap().is_some() {}
+    let (mut chunks, mut first) = (Vec::new(), None);
+    while let Some(chunk) = reader.advance_holding().unwrap() {
+        chunks.push((chunk.tag, chunk.value, reader.bytes().to_vec()));
+        first = first.or_else(|| reader.pin());
+    }
+    check_stream(&chunks);
 
     // Every word that a reader writes.
-    let first = reader.pin(&chunks[0]);
-    reader.release_read();
-    let last = reader.pin(&chunks[5]);
+    reader.release_earlier();
+    let last = reader.pin();
     reader.set_window(Some(1000));
     reader.want_signal();
     drop(reader);
@@ -237,7 +238,7 @@ fn a_channel_on_the_wire() {
     let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
     sender
         .send_message(&Message::Opened { channel: 5, opening: Opening { memory: 1, ..Default::default() } });
-    sender.add_outbound(5, Outbound::new(reader.into(), Arc::default()));
+    sender.add_outbound(5, Outbound::new(reader, Arc::default()));
     let stream = recorded("stream", &transmit(&mut sender, usize::MAX).unwrap());
 
     let (inbound, mut gate) = Inbound::new(
@@ -255,6 +256,6 @@ fn a_channel_on_the_wire() {
     // Each frame costs its body and 64 bytes.
     assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
     assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));
-    let next = || gate.advance().map(|chunk| (chunk.tag, chunk.value, chunk.bytes().to_vec()));
+    let next = || gate.advance().map(|chunk| (chunk.tag, chunk.value, gate.bytes().to_vec()));
     check_stream(&Vec::from_iter(std::iter::from_fn(next)));
 }

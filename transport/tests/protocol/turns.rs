@@ -39,7 +39,7 @@ fn saturated() -> (Connection, Writer) {
     connection.set_batch_bytes(BATCH_BYTES);
     for channel in 0..3 {
         let ring = writer.shared().lend(channel, signal(&ready, channel)).unwrap();
-        connection.add_outbound(channel as u64, Outbound::new(ring.read(()).into(), Arc::default()));
+        connection.add_outbound(channel as u64, Outbound::new(ring.read(()), Arc::default()));
         let kind = Kind::Credit { limit: 1 << 30, scarce: false, window: None };
         let credit = Header { kind, channel: channel as u64, pad: 0, len: 0 }.encode();
         buffer.space(None).0[..HEADER_BYTES].copy_from_slice(&credit);

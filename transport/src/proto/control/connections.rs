@@ -123,6 +123,10 @@ impl UseCounts {
         *count == 1
     }
 
+    pub(super) fn contains(&self, id: u64) -> bool {
+        self.0.contains_key(&id)
+    }
+
     /// True if that was the last use of `id`.
     pub(super) fn remove(&mut self, id: u64) -> bool {
         let Some(count) = self.0.get_mut(&id) else { return false };

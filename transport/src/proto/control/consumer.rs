@@ -17,13 +17,13 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tidegate_shm::{Memory, Reader};
+use tidegate_shm::{Memory, Reader, ReadySet};
 
-use super::connections::{Action, Attachment, ConnectionId, Connections, DialId, Enclosure};
-use super::connections::{Medium, Route, THIS_NODE, UseCounts};
+use super::connections::{Attachment, ConnectionId, Connections, DialId, Medium, Route, THIS_NODE};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, ChunkReader, PositionKind, Receipt};
+use super::sent_sets::SentSets;
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, PositionKind, Receipt, Source};
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
@@ -45,6 +45,8 @@ struct RequestState {
     stage: Stage,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
+    /// The id of the ready set that it was asked for with.
+    set: u64,
     /// The dials that failed, and the connections that went down before they answered it.
     failed_attempts: u32,
     /// On TCP: its entry with the I/O thread, and until it opens, its reader.
@@ -67,8 +69,7 @@ struct RequestState {
 #[derive(Default)]
 struct Asked {
     channels: BTreeSet<ChannelId>,
-    /// The gates whose ready set the peer has.
-    gates: UseCounts,
+    sets: SentSets,
     /// The peer's partitions that are mapped here.
     memories: BTreeMap<u64, Result<Arc<Memory>>>,
 }
@@ -99,6 +100,7 @@ impl Consumer {
             request,
             stage: Stage::Unanswered,
             connection: None,
+            set: 0,
             failed_attempts: 0,
             entry: None,
             remote: None,
@@ -203,7 +205,7 @@ impl Consumer {
     fn ask(&mut self, out: &mut Connections, channel: ChannelId, id: ConnectionId) {
         let (Some(state), Some(connection)) = (self.requests.get_mut(&channel), out.get(id)) else { return };
         let (handle, asked) = (state.request.handle.clone(), self.asked.entry(id).or_default());
-        let (gate, ready) = (handle.gate.id, || handle.gate.ready.clone());
+        let signal = handle.signal.resolved();
         match &connection.medium {
             Medium::Tcp(signals) => {
                 let Some(entry) = signals.take() else {
@@ -217,26 +219,21 @@ impl Consumer {
                 out.command(id, ConnectionCommand::Receive { channel, entry: entry.signal.entry(), inbound });
                 (state.entry, state.remote) = (Some(entry), Some(remote));
             }
-            _ if !asked.gates.add(gate) => {}
-            Medium::Unix(_) => {
-                out.actions.push_back(Action::Unix(
-                    id,
-                    Message::Gate { id: gate },
-                    Some(Enclosure::Gate(ready())),
-                ));
-            }
-            Medium::Loopback => {
-                out.loopback.push_back((Message::Gate { id: gate }, Some(Attachment::Gate(Ok(ready())))));
-            }
+            Medium::Unix(_) | Medium::Loopback => asked.sets.add(out, id, signal.set()),
         }
-        state.connection = Some(id);
+        (state.connection, state.set) = (Some(id), signal.set().id());
         asked.channels.insert(channel);
         let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
-        let (entry, resumes) = (handle.index() as u32, state.resumes);
+        let (gate, entry, resumes) = (state.set, signal.entry() as u32, state.resumes);
         out.send(
             id,
             Message::Open { channel, partition, subpartition, gate, entry, start: state.start, resumes },
         );
+    }
+
+    /// This node's own writers share the set itself, and so know already.
+    pub(super) fn on_forwarded(&mut self, out: &mut Connections, ready: &ReadySet) {
+        self.asked.range_mut(THIS_NODE + 1..).for_each(|(&id, asked)| asked.sets.forward(out, id, ready));
     }
 
     /// The request, if it was sent on connection `id`. An answer can cross a close, so a miss is no fault.
@@ -301,14 +298,14 @@ impl Consumer {
         if !is_as_asked {
             return Err("it opened a channel at another position");
         }
-        let chunks: ChunkReader = match (attachment, connection.medium) {
-            (Some(Attachment::Ring(lease, partition)), _) => lease.read((guard, partition)).into(),
+        let source = match (attachment, connection.medium) {
+            (Some(Attachment::Ring(lease, partition)), _) => Source::Ring(lease.read((guard, partition))),
             (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
                 Ok(memory) => {
                     let ring = ring as usize;
                     let reader = Reader::attach(memory.clone(), ring, (guard, socket));
                     state.memory = Some((memory, ring));
-                    reader.map_err(|fault| fault.0)?.into()
+                    Source::Ring(reader.map_err(|fault| fault.0)?)
                 }
                 Err(error) => {
                     self.cut(out, channel, &error);
@@ -319,14 +316,14 @@ impl Consumer {
                 // Once attached, the gate may read the end and stop the node at once. A guard that was
                 // still held here would post its close behind that stop.
                 drop(guard);
-                state.remote.take().ok_or("it opened a channel twice")?.into()
+                Source::Remote(state.remote.take().ok_or("it opened a channel twice")?.into())
             }
         };
         state.stage = Stage::Open;
         if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
-        state.request.handle.attach(chunks, start, routing, connection.peer);
+        state.request.handle.attach(source, start, routing, connection.peer);
         state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {
             out.send(id, Message::TaskEvent { channel, payload });
@@ -386,9 +383,7 @@ impl Consumer {
         }
         let asked = self.asked.entry(id).or_default();
         asked.channels.remove(&channel);
-        if asked.gates.remove(handle.gate.id) {
-            out.send(id, Message::GateGone { id: handle.gate.id });
-        }
+        asked.sets.remove(out, id, state.set);
     }
 
     /// Cuts the channels of a connection that is down. Those that it never answered dial again.

@@ -11,10 +11,13 @@ mod dialer;
 mod event_window;
 mod producer;
 mod receiving;
+mod sent_sets;
 mod served;
 
 use std::sync::Arc;
 use std::time::Instant;
+
+use tidegate_shm::ReadySet;
 
 pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, Route, THIS_NODE};
 pub use served::ReplayRing;
@@ -37,6 +40,8 @@ pub enum Input {
     Replay(Ticket, Result<ReplayRing, Refusal>),
     /// The application has opened a gate with this channel.
     Request(Request),
+    /// A gate has joined a union, and its ready set is forwarded.
+    Forwarded(Arc<ReadySet>),
     /// A gate wants something for one of its channels.
     Command(ChannelId, ChannelCommand),
     /// A handshake has ended well, whichever side dialed.
@@ -92,6 +97,7 @@ impl Control {
             Input::Published(name) => self.producer.on_published(out, &name),
             Input::Replay(ticket, answer) => self.producer.on_replay(out, ticket, answer),
             Input::Request(request) => self.consumer.on_request(request),
+            Input::Forwarded(ready) => self.consumer.on_forwarded(out, &ready),
             Input::Command(channel, command) => self.consumer.on_command(out, now, channel, command),
             Input::Connected { id, peer, medium, admitted } => {
                 let admitted = admitted || self.node.config.serve_dialed_peers;
@@ -159,6 +165,9 @@ impl Control {
         match (message, attachment) {
             (Message::Gate { id: gate }, Some(Attachment::Gate(mapped))) => {
                 producer.on_gate(id, gate, mapped)?
+            }
+            (Message::GateForwarded { id: gate, to, entry }, _) => {
+                producer.on_gate_forwarded(id, gate, to, entry)?
             }
             (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
             (Message::Open { channel, partition, subpartition, gate, entry, start, resumes }, _) => {

@@ -68,6 +68,21 @@ impl Producer {
         Ok(())
     }
 
+    pub(super) fn on_gate_forwarded(
+        &mut self,
+        id: ConnectionId,
+        gate: u64,
+        to: u64,
+        entry: u32,
+    ) -> Result<(), Fault> {
+        let gates = &self.client(id).gates;
+        // No channel is served through a set that could not be mapped.
+        let Some(Ok(ready)) = gates.get(&gate) else { return Ok(()) };
+        let to = gates.get(&to).and_then(|to| Signal::new(to.as_ref().ok()?, entry as usize));
+        let to = to.ok_or("its gate has joined a union that cannot be mapped here; see ulimit -n")?;
+        ready.forward(&to).map_err(|corrupt| corrupt.0)
+    }
+
     pub(super) fn on_gate_gone(&mut self, id: ConnectionId, gate: u64) {
         self.client(id).gates.remove(&gate);
     }
@@ -249,9 +264,9 @@ impl Producer {
                 let limit =
                     || Refusal::Limit("the producer's I/O thread carries as many channels as it may".into());
                 let entry = signals.take().ok_or_else(limit)?;
-                let chunks = lend(entry.signal.clone())?.read(partition.clone()).into();
+                let reader = lend(entry.signal.clone())?.read(partition.clone());
                 let packing = partition.options.compression == Compression::Lz4;
-                let outbound = Box::new(Outbound::new(chunks, status.clone()).with_packing(packing));
+                let outbound = Box::new(Outbound::new(reader, status.clone()).with_packing(packing));
                 out.command(
                     id,
                     ConnectionCommand::Serve { channel, entry: entry.signal.entry(), outbound, opened },

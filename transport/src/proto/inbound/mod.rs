@@ -7,12 +7,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tidegate_shm::{DATA, Signal, Slab, View};
+use tidegate_shm::{Chunk, DATA, Signal, Slab, View};
 
 use super::compression::{unpack, unpacked_len};
 use super::credit::{Credit, EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, cost};
 use super::frame::Kind;
-use super::{Announcement, Fault, GateCredit, MIN_CREDIT_BYTES, ReceivedChunk, RemoteQueue, RemoteReader};
+use super::{Announcement, Fault, GateCredit, MIN_CREDIT_BYTES, RemoteQueue, RemoteReader};
 use crate::limits;
 use crate::record::tag;
 use storage::Storage;
@@ -84,8 +84,8 @@ impl Inbound {
                 } else {
                     (self.copy(slab, body, alignment.into()), moved_bytes + len)
                 };
-                let (value, body) = (remaining.into(), Some(view));
-                self.push(ReceivedChunk { tag: DATA, alignment, records, value, body });
+                let chunk = Chunk { tag: DATA, len: view.as_ref().len(), records, value: remaining.into() };
+                self.push(chunk, Some(view), alignment);
                 self.credit.on_data(backlog, now);
                 if copied_bytes > 0 {
                     self.queue.copied_bytes.fetch_add(copied_bytes as u64, Relaxed);
@@ -94,7 +94,7 @@ impl Inbound {
             }
             Kind::Event { tag, value, .. } => {
                 let body = (len > 0).then(|| self.copy(slab, body, 1));
-                self.push(ReceivedChunk { tag, alignment: 0, records: 0, value, body });
+                self.push(Chunk { tag, len, records: 0, value }, body, 0);
                 if tag::is_last(tag) {
                     self.credit.on_end();
                 }
@@ -125,11 +125,11 @@ impl Inbound {
         self.storage.copy(&slab.filled()[body], alignment, self.queue.queued_bytes())
     }
 
-    fn push(&mut self, chunk: ReceivedChunk) {
+    fn push(&mut self, chunk: Chunk, body: Option<View>, alignment: u8) {
         self.sequence = self.sequence.wrapping_add(1);
-        self.credit.received += cost(chunk.bytes().len());
+        self.credit.received += cost(chunk.len);
         self.queue.received.store(self.credit.received, Relaxed);
-        self.queue.chunks.push(chunk);
+        self.queue.push(chunk, body, alignment);
     }
 
     /// Settles the channel's credit with the budget. Returns a credit frame if one is worth sending.

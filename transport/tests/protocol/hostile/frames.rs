@@ -50,7 +50,7 @@ pub fn run(input: &[u8]) -> usize {
     let writer = choices.one_in(2).then(|| {
         let writer = Writer::create(SMALL, FlushMode::EveryCommit).unwrap();
         let reader = writer.shared().lend(0, signal(&ready, 0)).unwrap().read(());
-        connection.add_outbound(SERVED, Outbound::new(reader.into(), Arc::default()));
+        connection.add_outbound(SERVED, Outbound::new(reader, Arc::default()));
         writer
     });
     let mut slabs =
@@ -218,8 +218,10 @@ impl Bench<'_> {
     fn deliver(&mut self, channel: usize) -> bool {
         self.receivers[channel].announcement();
         let Some(chunk) = self.receivers[channel].advance() else { return false };
-        let bytes = chunk.bytes();
-        assert!(chunk.tag != DATA || bytes.as_ptr().addr().is_multiple_of(chunk.alignment.into()));
+        let bytes = self.receivers[channel].bytes();
+        assert!(
+            chunk.tag != DATA || bytes.as_ptr().addr().is_multiple_of(self.receivers[channel].alignment())
+        );
         self.delivered[channel].push_back((chunk.tag, bytes.to_vec()));
         true
     }

@@ -70,7 +70,7 @@ fn forged_partition(choices: &mut Choices<'_>) -> usize {
     let [control_fd, payload_fd] = regions;
     let Ok(memory) = Memory::attach([control_fd, payload_fd, doorbell()]) else { return 0 };
     let Ok(mut reader) = Reader::attach(Arc::new(memory), choices.nearly(0) as usize, ()) else { return 0 };
-    let (mut slot, mut current, mut pins, mut accepted) = (0, None, Vec::new(), 0);
+    let (mut slot, mut pins, mut accepted) = (0, Vec::new(), 0);
     while choices.are_left() {
         let [offset, len] = [(); 2].map(|()| choices.number(6) * alignment);
         match choices.below(8) {
@@ -83,10 +83,10 @@ fn forged_partition(choices: &mut Choices<'_>) -> usize {
                 slot += u64::from(sealed);
                 poke(&control, RINGS, choices.nearly(slot << 44 | if sealed { 0 } else { 1 << 26 | len }));
             }
-            3 => pins.extend(current.and_then(|chunk| reader.pin(&chunk))),
+            3 => pins.extend(reader.pin()),
             4 if !pins.is_empty() => _ = touch(pins.swap_remove(choices.below(pins.len())).as_ref()),
             _ => match read(&mut reader, choices) {
-                Ok(chunk) => (current, accepted) = (chunk, accepted + usize::from(chunk.is_some())),
+                Ok(chunk) => accepted += usize::from(chunk.is_some()),
                 Err(_) => break,
             },
         }
@@ -102,25 +102,23 @@ fn touch(bytes: &[u8]) -> [Option<u8>; 2] {
 
 /// One turn of a gate.
 fn read(reader: &mut Reader, choices: &mut Choices<'_>) -> Result<Option<Chunk>, tidegate_shm::Corrupt> {
-    let in_slot = reader.next_chunk_in_slot();
-    if !choices.one_in(4) {
-        reader.refresh()?;
-    }
     while choices.one_in(4)
-        && let Some(event) = reader.scan_event()?
+        && let Some((_, event)) = reader.scan_event()?
     {
-        touch(reader.bytes(&event));
+        touch(reader.bytes_at(&event));
     }
     std::hint::black_box((reader.unread_bytes(), reader.has_news(), reader.gauge().queued_bytes()));
-    let Some(chunk) = in_slot.map_or_else(|| reader.next_chunk(), |chunk| Ok(Some(chunk)))? else {
-        reader.release_read();
+    reader.warm(1024);
+    // The bytes are read after an error too, as no safe call may rely on the caller to stop.
+    let chunk = if choices.one_in(4) { reader.advance_holding() } else { reader.advance() };
+    let bytes = reader.bytes();
+    touch(bytes);
+    let Some(chunk) = chunk? else {
         reader.want_signal();
         return Ok(None);
     };
-    reader.release_before(&chunk);
-    let bytes = reader.bytes(&chunk);
-    touch(bytes);
-    assert!(chunk.tag() != DATA || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(reader.alignment()));
+    assert_eq!(chunk.len, bytes.len());
+    assert!(chunk.tag != DATA || (bytes.as_ptr().addr() | bytes.len()).is_multiple_of(reader.alignment()));
     Ok(Some(chunk))
 }
 
@@ -133,7 +131,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
     let lease = source.lend(0, signal(&ready, 0));
     let mut connection = Some(Connection::new("peer".into(), timeout, timeout));
     let reader = source.lend(1, signal(&ready, 1)).unwrap().read(());
-    connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader.into(), Arc::default()));
+    connection.as_mut().unwrap().add_outbound(1, Outbound::new(reader, Arc::default()));
     let mut accepted = 0;
     while choices.are_left() {
         let subpartition = choices.below(2);

@@ -78,8 +78,8 @@ impl Gate {
         self.busy_until = self.busy_until.max(now);
         while self.bytes_per_second > 0.0 && self.busy_until < until {
             let Some(chunk) = self.reader.advance() else { return };
-            self.busy_until += Duration::from_secs_f64(chunk.bytes().len() as f64 / self.bytes_per_second);
-            self.read_bytes += chunk.bytes().len() as u64;
+            self.busy_until += Duration::from_secs_f64(chunk.len as f64 / self.bytes_per_second);
+            self.read_bytes += chunk.len as u64;
         }
     }
 }
@@ -145,7 +145,7 @@ impl Link {
         let (writer, first) = (Writer::create(config, FlushMode::Manual).unwrap(), self.gates.len());
         for (subpartition, channel) in (first..first + count).enumerate() {
             let ring = writer.shared().lend(subpartition, signal(&self.sender.ready, channel)).unwrap();
-            let served = Outbound::new(ring.read(()).into(), Arc::default());
+            let served = Outbound::new(ring.read(()), Arc::default());
             self.sender.connection.add_outbound(channel as u64, served);
             let (gate, io_thread) = (signal(&ready_set(1), 0), signal(&self.receiver.ready, channel));
             let (inbound, reader) =

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fastrand::Rng;
-use tidegate_shm::DATA;
+use tidegate_shm::{Chunk, DATA};
 use tidegate_transport::record::tag;
-use tidegate_transport::{Address, ChannelHandle, ChannelReader, ChunkInfo, EndReason, ReadCounts};
+use tidegate_transport::{Address, ChannelHandle, ChannelReader, EndReason, ReadCounts};
 
 use super::Seen;
 use super::producer::{Item, Owed};
@@ -34,7 +34,7 @@ pub struct Consumer {
     /// Bytes in place, each with a copy.
     pub kept: Vec<(Bytes, Vec<u8>)>,
     /// It is checked only at the next turn, so that a buffer reused too early shows.
-    current: Option<ChunkInfo>,
+    current: Option<Chunk>,
     /// The parts of a spanning record so far, and its size.
     parts: Option<(Vec<u8>, usize)>,
     pub counts: ReadCounts,
@@ -122,14 +122,15 @@ impl Consumer {
         None
     }
 
-    fn check(&mut self, reader: &ChannelReader, chunk: ChunkInfo, owed: &mut Owed, seen: &mut Seen) {
+    fn check(&mut self, reader: &ChannelReader, chunk: Chunk, owed: &mut Owed, seen: &mut Seen) {
         let mut parts = self.parts.take();
         let mut bytes = reader.bytes();
         let is_data = chunk.tag == DATA;
         self.counts.records += u64::from(chunk.records);
         self.counts.bytes += if is_data { bytes.len() as u64 } else { 0 };
+        self.counts.buffers += u64::from(is_data);
         self.counts.events += u64::from(chunk.tag > tag::ABANDON);
-        assert_eq!(reader.counts(), self.counts);
+        assert_eq!(self.handle.counts(), self.counts);
         if !is_data {
             let Some(Item::Event(event)) = owed.items.pop_front() else { panic!("an event is out of order") };
             assert!(event.tag == chunk.tag && event.body == bytes, "an event changed");
@@ -138,7 +139,7 @@ impl Consumer {
             seen.abandoned += usize::from(parts.is_some());
             return;
         }
-        assert!(bytes.as_ptr().addr().is_multiple_of(chunk.alignment));
+        assert!(bytes.as_ptr().addr().is_multiple_of(reader.alignment()));
         let remaining = chunk.value as usize;
         if remaining > 0 || parts.is_some() {
             let (so_far, whole_bytes) = parts.get_or_insert((Vec::new(), bytes.len() + remaining));

@@ -63,7 +63,7 @@ impl Consumer {
     pub fn read(&mut self, script: &Script, chunks: usize) -> bool {
         let items = &script.items[self.subpartition];
         self.reader.apply_update();
-        if self.next.is_none() && self.reader.is_local() {
+        if self.next.is_none() && self.reader.ring().is_some() {
             self.next = Some(self.check_start(items));
         }
         (0..chunks).take_while(|_| self.outcome.is_none() && self.read_chunk(items)).count() > 0
@@ -90,7 +90,7 @@ impl Consumer {
             DATA => {
                 let mut rest = bytes;
                 while !rest.is_empty() {
-                    let len = rest.len() - record::split(rest, chunk.alignment).unwrap().rest.len();
+                    let len = rest.len() - record::split(rest, self.reader.alignment()).unwrap().rest.len();
                     expect(Item::Record(rest.split_off(..len).unwrap().to_vec()));
                 }
             }

@@ -1,0 +1,209 @@
+//! A reader's way through the slots of its ring: entering them, looking ahead, and releasing them.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::pin::{Guard, Pin, Pins};
+use crate::ring::{CANCELLED, Cursor, DETACHED, PARTING_PIN_SHIFT, Ring, SIGNAL, Slot, WAKE_UP};
+use crate::{Chunk, Corrupt, DATA, Gauge, Memory};
+
+/// The start of a slot: its number, and the subpartition's bytes of data before it.
+#[derive(Clone, Copy, Debug, Default)]
+struct SlotStart {
+    number: u64,
+    position: u64,
+}
+
+impl SlotStart {
+    fn after(self, slot: Slot) -> Self {
+        let data_bytes = if slot.tag == DATA { slot.len } else { 0 };
+        Self { number: self.number + 1, position: self.position + u64::from(data_bytes) }
+    }
+}
+
+/// Where a chunk lies. It names the chunk after its reader has moved on.
+#[derive(Clone, Debug)]
+pub struct Extent {
+    ring: usize,
+    slot: u64,
+    range: Range<usize>,
+    /// What may be released once the chunk is done with.
+    next: SlotStart,
+}
+
+impl Extent {
+    /// For an event: the subpartition's bytes of data before it.
+    pub fn position(&self) -> u64 {
+        self.next.position
+    }
+}
+
+pub(super) struct Slots {
+    /// The slot that the reader stands in.
+    at: SlotStart,
+    /// The slot of the current chunk, with its offset and whether its buffer may be pinned.
+    entered: (SlotStart, usize, bool),
+    released: u64,
+    /// How far [`Slots::scan_event`] has looked.
+    scanned: SlotStart,
+    is_polled: bool,
+    ring: Ring,
+    memory: Arc<Memory>,
+    pins: Pins,
+}
+
+impl Slots {
+    pub(super) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
+        let (start, pins) = (SlotStart::default(), Pins::new(memory.clone(), ring.clone(), guard));
+        let entered = (start, 0, false);
+        Self { at: start, entered, released: 0, scanned: start, is_polled: false, ring, memory, pins }
+    }
+
+    pub(super) fn memory(&self) -> &Memory {
+        &self.memory
+    }
+
+    pub(super) fn check(&self, flushed: Cursor) -> Result<(), Corrupt> {
+        let sealed = flushed.slots_after(self.released);
+        if sealed > self.ring.slots() || self.released + sealed < self.at.number.max(self.scanned.number) {
+            return Err(Corrupt("the cursor is outside the ring"));
+        }
+        Ok(())
+    }
+
+    /// The slot that the reader stands in, and the pool from its offset on.
+    pub(super) fn enter(&mut self, is_sealed: bool) -> Result<(Slot, *const [u8]), Corrupt> {
+        let mut slot = self.ring.load_slot(self.at.number);
+        if !is_sealed {
+            // The writer may be sealing it right now, so only its offset counts.
+            slot = Slot { value: slot.value, keepable: slot.keepable, ..Slot::default() };
+        }
+        let (offset, payload) = (self.range_of(slot)?.start, &self.memory.payload);
+        self.entered = (self.at, offset, slot.keepable);
+        let len = (payload.len() - offset).min(u32::MAX as usize);
+        Ok((slot, std::ptr::slice_from_raw_parts(payload.as_ptr().wrapping_add(offset), len)))
+    }
+
+    /// Moves past `slot`, which is sealed, and returns the cursor at the start of the next.
+    pub(super) fn leave(&mut self, slot: Slot) -> Cursor {
+        self.at = self.at.after(slot);
+        Cursor::at_slot(self.at.number)
+    }
+
+    fn range_of(&self, slot: Slot) -> Result<Range<usize>, Corrupt> {
+        // An event without a body has a value in place of an offset.
+        let offset = if slot.tag != DATA && slot.len == 0 { 0 } else { slot.value as u32 as usize };
+        if offset + slot.len as usize > self.memory.payload.len() {
+            return Err(Corrupt("a slot points outside the pool"));
+        }
+        if slot.tag == DATA && !offset.is_multiple_of(self.memory.alignment()) {
+            return Err(Corrupt("a slot is empty or misaligned"));
+        }
+        Ok(offset..offset + slot.len as usize)
+    }
+
+    pub(super) fn scan_event(&mut self, flushed: Cursor) -> Result<Option<(Chunk, Extent)>, Corrupt> {
+        self.check(flushed)?;
+        if self.scanned.number < self.at.number {
+            self.scanned = self.at;
+        }
+        while flushed.slots_after(self.scanned.number) > 0 {
+            let (number, slot) = (self.scanned.number, self.ring.load_slot(self.scanned.number));
+            let range = self.range_of(slot)?;
+            self.scanned = self.scanned.after(slot);
+            if slot.tag != DATA {
+                let extent = Extent { ring: self.ring.identity(), slot: number, range, next: self.scanned };
+                return Ok(Some((slot.event(), extent)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// The bytes of data from the start of the reader's slot to where the scan has come.
+    pub(super) fn scanned_bytes(&self) -> u64 {
+        self.scanned.position.saturating_sub(self.at.position)
+    }
+
+    /// `range` of the slot that was entered last.
+    pub(super) fn extent(&self, range: Range<u32>) -> Extent {
+        let (SlotStart { number, .. }, offset, _) = self.entered;
+        let range = offset + range.start as usize..offset + range.end as usize;
+        Extent { ring: self.ring.identity(), slot: number, range, next: self.at }
+    }
+
+    #[inline]
+    pub(super) fn held_range(&self, extent: &Extent) -> Range<usize> {
+        assert!(
+            extent.ring == self.ring.identity() && extent.slot >= self.released,
+            "the chunk was released"
+        );
+        extent.range.clone()
+    }
+
+    pub(super) fn pin(&self, extent: &Extent) -> Option<Pin> {
+        let (.., is_keepable) = self.entered;
+        (is_keepable && extent.slot == self.released).then(|| self.pins.pin(extent.range.clone()))?
+    }
+
+    /// Releases every slot that was read to its end.
+    #[inline(never)]
+    pub(super) fn release_read(&mut self) {
+        self.release(self.at);
+    }
+
+    pub(super) fn release_before_entered(&mut self) {
+        self.release(self.entered.0);
+    }
+
+    pub(super) fn release_through(&mut self, extent: &Extent) {
+        self.held_range(extent);
+        self.release(if extent.next.number <= self.at.number { extent.next } else { self.at });
+    }
+
+    pub(super) fn has_released_entered(&self) -> bool {
+        self.entered.0.number < self.released
+    }
+
+    fn release(&mut self, until: SlotStart) {
+        if until.number > self.released {
+            // The pin must not be dropped before the writer can see that the slot has it.
+            let pin = self.pins.take_current();
+            pin.iter().for_each(|pin| self.ring.mark_pinned(self.released, pin.number));
+            self.released = until.number;
+            self.ring.release(until.number, until.position);
+            self.memory.doorbell.ring();
+        }
+    }
+
+    pub(super) fn want_signal(&self) {
+        self.ring.want(SIGNAL | if self.is_polled { WAKE_UP } else { 0 });
+    }
+
+    pub(super) fn set_polled(&mut self, is_polled: bool) {
+        if std::mem::replace(&mut self.is_polled, is_polled) != is_polled {
+            self.ring.want(if is_polled { WAKE_UP } else { 0 });
+        }
+    }
+
+    pub(super) fn set_window(&self, bytes: Option<u64>) {
+        self.ring.set_window(bytes);
+        self.memory.doorbell.ring();
+    }
+
+    #[inline]
+    pub(super) fn prefetch(&self) {
+        self.ring.prefetch_slot(self.at.number);
+    }
+
+    pub(super) fn gauge(&self) -> Gauge {
+        Gauge(self.ring.clone())
+    }
+}
+
+impl Drop for Slots {
+    fn drop(&mut self) {
+        let pin = self.pins.take_current().map_or(0, |pin| u64::from(pin.number));
+        self.ring.add_state(CANCELLED | DETACHED | pin << PARTING_PIN_SHIFT);
+        self.memory.doorbell.ring();
+    }
+}

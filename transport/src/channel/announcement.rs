@@ -1,0 +1,41 @@
+//! Barriers, ahead of their place in the stream.
+
+use tidegate_shm::{Corrupt, Reader};
+
+use crate::limits;
+use crate::record::{barrier_flags, tag};
+
+/// A barrier that waits behind unread data.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Announcement {
+    /// The body of its event.
+    pub body: Vec<u8>,
+    /// The channel's bytes of data before it.
+    pub position: u64,
+    /// Its [flags](crate::record::barrier_flags).
+    pub flags: u8,
+}
+
+/// Looks for barriers in a ring, past its unread data.
+#[derive(Default)]
+pub(crate) struct BarrierScan {
+    is_past_end_of_data: bool,
+}
+
+impl BarrierScan {
+    /// Each barrier is reported once.
+    pub(crate) fn next(&mut self, ring: &mut Reader) -> Result<Option<Announcement>, Corrupt> {
+        while let Some((event, extent)) = ring.scan_event()? {
+            self.is_past_end_of_data |= event.tag == tag::END_OF_DATA;
+            if event.tag == tag::BARRIER {
+                if event.len > limits::EVENT_BODY_BYTES {
+                    return Err(Corrupt("an event is over its size limit"));
+                }
+                let place = if self.is_past_end_of_data { barrier_flags::AFTER_END_OF_DATA } else { 0 };
+                let (body, flags) = (ring.bytes_at(&extent).to_vec(), barrier_flags::from_value(event.value));
+                return Ok(Some(Announcement { body, position: extent.position(), flags: flags | place }));
+            }
+        }
+        Ok(None)
+    }
+}
