@@ -175,7 +175,7 @@ pub struct GateMetrics {
     pub remote_bytes: u64,
     /// Bytes that were copied on their way.
     pub copied_bytes: u64,
-    /// What its channels hold of the node's floating credit, which is 1/16 of the budget.
+    /// What its channels hold in floating credit: the part of their windows that is borrowed from the budget.
     pub borrowed_bytes: u64,
     /// Its channels, in order.
     pub channels: Vec<ChannelMetrics>,

@@ -27,7 +27,7 @@ pub use buffer::config::{PoolConfig, UNIT_BYTES};
 pub use buffer::copier::Copier;
 pub use buffer::loan::{PoolLoan, PoolTerms};
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
-pub use buffer::region::{check_file_bytes, max_file_bytes};
+pub use buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, check_file_bytes, max_file_bytes};
 pub use buffer::slab::{Slab, SlabPool, View};
 pub use chunk::{Chunk, DATA};
 #[cfg(loom)]

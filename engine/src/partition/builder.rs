@@ -124,7 +124,8 @@ impl PartitionBuilder {
 
     /// The floating memory to reserve, beyond the minimum of each subpartition: up to 2 GiB. What
     /// the budget cannot give at once follows as it frees up. By default the partition takes what it
-    /// needs of its share: up to 4 MiB, and more for many subpartitions.
+    /// needs of its share: up to 4 MiB, and more for many subpartitions. Only then does the pool also
+    /// grow for records of up to an eighth of the budget, so that they are read in place.
     pub fn pool_bytes(mut self, bytes: usize) -> Self {
         self.pool.pool_bytes = Some(bytes);
         self

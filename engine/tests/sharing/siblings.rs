@@ -193,3 +193,25 @@ fn a_record_of_a_million_parts_arrives_whole_through_the_smallest_pool() {
         assert!(reading.join().unwrap() == [[Got::record(&bytes), Got::END]]);
     });
 }
+
+#[test]
+fn among_many_subpartitions_each_keeps_two_buffers() {
+    let _deadline = deadline();
+    // The second has buffers of the smallest size, and its exclusive ones count among them.
+    for (pool_bytes, records_per_buffer) in [(8 << 20, 8), (2 << 20, 4)] {
+        let node = Node::builder().start().unwrap();
+        let partition = node.partition("p").subpartitions(300).pool_bytes(pool_bytes);
+        let mut partition = partition.flush(Flush::Manual).open().unwrap();
+        let mut gate = crate::common::gate(&node, &tidegate::Address::this_node(), "p", 300);
+        let mut addresses = vec![std::collections::BTreeSet::new(); 300];
+        for _ in 0..6 * records_per_buffer {
+            (0..300).for_each(|subpartition| partition.try_write(subpartition, &[0; 996]).unwrap());
+            partition.flush();
+            for _ in 0..300 {
+                let Ok(Some(tidegate::Item::Records(records))) = gate.next() else { panic!("no record") };
+                addresses[records.channel()].extend(records.map(<[u8]>::as_ptr));
+            }
+        }
+        assert!(addresses.iter().all(|seen| seen.len() == 2 * records_per_buffer), "in {pool_bytes}");
+    }
+}

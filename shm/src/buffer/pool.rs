@@ -1,7 +1,7 @@
 //! The layout of a writer's payload region. The pool hands out offsets, and touches no payload itself.
 //!
 //! ```text
-//! | floating | an exclusive buffer per subpartition, and one for broadcasts | spare | overdrafts | events | last event |
+//! | floating | an exclusive buffer per subpartition, and one for broadcasts | spare | overdrafts | events |
 //! ```
 //!
 //! | Arena | Purpose |
@@ -10,7 +10,7 @@
 //! | Exclusive | Each subpartition's guaranteed minimum. |
 //! | Spare | One block of the largest guaranteed claim, for when no floating run is that long. |
 //! | Overdrafts | Two blocks, each of which holds a whole overdraft. |
-//! | Events, last event | The bodies of events, and the reason of a failure. |
+//! | Events | The bodies of events. A page after them is for the reason of a failure. |
 //!
 //! A reader can *pin* a buffer, to keep records past their release. Only floating buffers can be pinned,
 //! so every subpartition can go on whatever readers pin. A block's *owner* is the subpartition that it
@@ -40,7 +40,6 @@ use crate::{PoolConfig, PoolLoan};
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
-const LAST_EVENT_BYTES: usize = 4096;
 /// A channel that is to stay busy has this many buffers, so that its writer and its reader work in parallel.
 const BUSY_BUFFERS: usize = 4;
 
@@ -49,7 +48,6 @@ const EXCLUSIVE: usize = 1;
 const SPARE: usize = 2;
 const OVERDRAFTS: usize = 3;
 const EVENTS: usize = 4;
-const LAST_EVENT: usize = 5;
 
 /// How much of the reserve for events one event may use, in slots and in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -65,14 +63,13 @@ pub enum EventRoom {
 }
 
 /// Each arena's unit size and number of units, in the order of their constants.
-fn arenas(config: &PoolConfig) -> [(usize, usize); 6] {
+fn arenas(config: &PoolConfig) -> [(usize, usize); 5] {
     [
         config.floating_units(),
         (EXCLUSIVE_BYTES, config.subpartitions + 1),
         (config.max_claim_bytes.next_multiple_of(64), 1),
         (config.overdraft_bytes.next_multiple_of(64), if config.overdraft_bytes > 0 { 2 } else { 0 }),
-        (EVENT_UNIT_BYTES, EVENT_UNITS),
-        (LAST_EVENT_BYTES, 1),
+        (EVENT_UNIT_BYTES, EVENT_UNITS + PAGE_BYTES / EVENT_UNIT_BYTES),
     ]
 }
 
@@ -119,7 +116,7 @@ pub(crate) type Commit = Box<dyn Fn(Range<usize>) -> Result<(), Errno> + Send + 
 
 pub(crate) struct Pool {
     config: PoolConfig,
-    arenas: [Arena; 6],
+    arenas: [Arena; 5],
     /// For each subpartition, then for broadcasts, then for stranded blocks.
     shares: Shares,
     loan: Arc<PoolLoan>,
@@ -336,17 +333,18 @@ impl Pool {
     /// The first half of the events' units is for barriers and cancel markers, so that other events cannot
     /// fragment it. Barriers of one unit fill it from the start, and larger ones leave them an eighth.
     pub(crate) fn take_event(&mut self, len: usize, room: EventRoom) -> Option<Block> {
-        let arena = if room == EventRoom::Last { LAST_EVENT } else { EVENTS };
-        let count = self.arenas[arena].units_for(len);
-        let from = |start| self.arenas[arena].find(start..EVENT_UNITS, count, count);
+        let events = &self.arenas[EVENTS];
+        let count = events.units_for(len);
+        let from = |start| events.find(start..EVENT_UNITS, count, count);
         let units = match room {
+            EventRoom::Last => events.find(EVENT_UNITS..events.units, count, count),
             EventRoom::Ordinary => from(EVENT_UNITS / 2),
             EventRoom::Reserved | EventRoom::AfterData if count > 1 => {
                 from(EVENT_UNITS / 8).or_else(|| from(0))
             }
             _ => from(0),
         };
-        self.take(arena, units?, 0)
+        self.take(EVENTS, units?, 0)
     }
 
     fn take(&mut self, arena: usize, units: Range<usize>, owner: usize) -> Option<Block> {

@@ -15,8 +15,10 @@ use nix::sys::resource::{Resource, getrlimit};
 use crate::Corrupt;
 use crate::sync::AtomicU64;
 
-pub(crate) const PAGE_BYTES: usize = 4096;
-pub(crate) const HUGE_PAGE_BYTES: usize = 2 << 20;
+/// The size of a page, as regions count it.
+pub const PAGE_BYTES: usize = 4096;
+/// The size of the huge pages that regions ask for.
+pub const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// On Linux 5.10 and 6.1 any signal makes `fallocate` undo its work, so one call must be over well within
 /// the tick of a profiler's timer.
 const COMMIT_STEP_BYTES: usize = 256 << 10;

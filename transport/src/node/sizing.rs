@@ -1,8 +1,7 @@
 //! How large a partition's pool is, and how it is cut into buffers.
 
-use tidegate_shm::{
-    FlushMode, PoolConfig, PoolLoan, PoolTerms, SLOT_BYTES, UNIT_BYTES, Writer, max_file_bytes,
-};
+use tidegate_shm::{FlushMode, PoolConfig, PoolLoan, PoolTerms, Writer, max_file_bytes};
+use tidegate_shm::{HUGE_PAGE_BYTES, PAGE_BYTES, SLOT_BYTES, UNIT_BYTES};
 
 use crate::{Error, ErrorExt, NodeState, Result};
 
@@ -15,8 +14,6 @@ const RESERVED_SLOTS: usize = 16;
 const BACKLOG_BYTES_PER_SLOT: usize = 1024;
 /// The writer's private account of one subpartition.
 const ACCOUNT_BYTES: usize = 1536;
-const PAGE_BYTES: usize = 4096;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
 /// The default size of a pool: this much for each subpartition, but at least what one busy channel needs.
 const POOL_BYTES_PER_SUBPARTITION: usize = 24 << 10;
 const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;

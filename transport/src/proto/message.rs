@@ -31,7 +31,11 @@ pub enum Message {
     /// The consumer is done with the channel, and with all that it kept.
     Close { channel: ChannelId, finished: bool },
     /// A task event for the producer.
-    TaskEvent { channel: ChannelId, payload: Vec<u8> },
+    TaskEvent {
+        channel: ChannelId,
+        #[serde(serialize_with = "put_bytes", deserialize_with = "get_bytes")]
+        payload: Vec<u8>,
+    },
     /// One task event was handled, or dropped because its channel has ended.
     TaskEventHandled { channel: ChannelId },
     /// Comes with the two descriptors of a gate's ready set.
@@ -44,6 +48,15 @@ pub enum Message {
     Memory { id: u64 },
     /// No channel uses that partition any more.
     MemoryGone { id: u64 },
+}
+
+/// These two copy a payload at once, where serde would visit each byte. The encoding is the same.
+fn put_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_bytes(bytes)
+}
+
+fn get_bytes<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+    <&[u8]>::deserialize(deserializer).map(<[u8]>::to_vec)
 }
 
 /// What a consumer learns of a channel that is opened for it.

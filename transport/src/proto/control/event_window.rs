@@ -1,12 +1,12 @@
-//! Holds a connection's messages back while its peer has many task events to handle. Each channel may have
+//! Holds a consumer's messages back while its peer has many task events to handle. Each channel may have
 //! its own number of them unhandled, and together those could be more than a peer lets wait.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use super::connections::{Action, ConnectionId};
 use crate::limits;
-use crate::proto::ConnectionCommand;
-use crate::proto::message::Message;
+use crate::proto::ConnectionCommand::{Close, Receive, Send};
+use crate::proto::message::Message::{self, Memory, MemoryGone, Opened, Parked, Refused, TaskEventHandled};
 
 /// The task events that one connection may have unhandled.
 const WINDOW_EVENTS: usize = limits::MESSAGE_BACKLOG_BYTES / 8 / limits::EVENT_BYTES;
@@ -14,56 +14,49 @@ const WINDOW_EVENTS: usize = limits::MESSAGE_BACKLOG_BYTES / 8 / limits::EVENT_B
 #[derive(Default)]
 struct EventWindow {
     unhandled_events: usize,
-    /// It starts with a task event. The peer handles messages in order, so all others may as well wait here.
+    /// A task event, and all that must stay in order behind it.
     held: VecDeque<Action>,
 }
 
-/// The windows of the connections that have carried a task event.
 #[derive(Default)]
 pub(super) struct EventWindows {
     windows: BTreeMap<ConnectionId, EventWindow>,
     released: VecDeque<Action>,
 }
 
-/// The connection that `action` writes to, and the message if it is just one.
-fn addressed(action: &Action) -> Option<(ConnectionId, Option<&Message>)> {
+/// If the node takes `action` as a consumer: its connection, and whether it is a task event. Its answers as
+/// a producer never wait, so a peer cannot make them pile up here, and two full windows cannot block each other.
+fn as_consumer(action: &Action) -> Option<(ConnectionId, bool)> {
     match action {
-        Action::Unix(id, message, _) | Action::Tcp(id, ConnectionCommand::Send(message)) => {
-            Some((*id, Some(message)))
-        }
-        Action::Tcp(id, _) => Some((*id, None)),
+        Action::Unix(id, message, _) | Action::Tcp(id, Send(message)) => match message {
+            Parked { .. } | Opened { .. } | Refused { .. } | TaskEventHandled { .. } => None,
+            Memory { .. } | MemoryGone { .. } => None,
+            _ => Some((*id, matches!(message, Message::TaskEvent { .. }))),
+        },
+        Action::Tcp(id, Receive { .. } | Close { .. }) => Some((*id, false)),
         _ => None,
     }
 }
 
 fn is_task_event(action: &Action) -> bool {
-    matches!(addressed(action), Some((_, Some(Message::TaskEvent { .. }))))
+    matches!(as_consumer(action), Some((_, true)))
 }
 
 impl EventWindows {
     /// The next action that may be carried out: one that was held, or else one of `actions`.
     pub(super) fn next(&mut self, actions: &mut VecDeque<Action>) -> Option<Action> {
-        self.released
-            .pop_front()
-            .or_else(|| std::iter::from_fn(|| actions.pop_front()).find_map(|it| self.pass(it)))
+        let mut new = std::iter::from_fn(|| actions.pop_front());
+        self.released.pop_front().or_else(|| new.find_map(|action| self.pass(action)))
     }
 
     fn pass(&mut self, action: Action) -> Option<Action> {
-        let window = match (&action, addressed(&action)) {
-            (Action::Disconnect(id, _), _) => {
-                self.windows.remove(id);
-                return Some(action);
-            }
-            // Two nodes whose windows are both full must still hear from each other.
-            (_, None | Some((_, Some(Message::TaskEventHandled { .. })))) => return Some(action),
-            (_, Some((id, _))) if is_task_event(&action) => self.windows.entry(id).or_default(),
-            (_, Some((id, _))) => match self.windows.get_mut(&id) {
-                Some(window) => window,
-                None => return Some(action),
-            },
-        };
-        if window.held.is_empty() && (window.unhandled_events < WINDOW_EVENTS || !is_task_event(&action)) {
-            window.unhandled_events += usize::from(is_task_event(&action));
+        if let Action::Disconnect(id, _) = &action {
+            self.windows.remove(id);
+        }
+        let Some((id, is_event)) = as_consumer(&action) else { return Some(action) };
+        let window = self.windows.entry(id).or_default();
+        if window.held.is_empty() && (window.unhandled_events < WINDOW_EVENTS || !is_event) {
+            window.unhandled_events += usize::from(is_event);
             return Some(action);
         }
         window.held.push_back(action);
