@@ -28,7 +28,6 @@ pub use buffer::copier::Copier;
 pub use buffer::loan::{PoolLoan, PoolTerms};
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
 pub use buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, check_file_bytes, max_file_bytes};
-pub use buffer::slab::{Slab, SlabPool, View};
 pub use chunk::{Chunk, DATA};
 #[cfg(loom)]
 pub use cpu::{MEMBARRIER, Membarrier};

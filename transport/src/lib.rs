@@ -22,6 +22,7 @@ mod peer;
 pub mod proto;
 pub mod record;
 mod runtime;
+mod slab;
 pub mod store;
 
 pub use address::{Address, ToAddress};
@@ -39,6 +40,7 @@ pub use node::state::{NodeReport, NodeState};
 pub use node::tls::Certificates;
 pub use peer::{Peer, Routing, Transport};
 pub use runtime::{NodeHandle, NodeRuntime, Publication};
+pub use slab::{Slab, SlabPool, View};
 
 /// Locks a mutex whose data stays sound when a holder panics.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

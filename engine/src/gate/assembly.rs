@@ -5,9 +5,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
-use tidegate_shm::Slab;
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Slab};
 
 use crate::node_inner::RecordRules;
 use crate::spill::SpillRange;

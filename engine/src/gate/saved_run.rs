@@ -1,7 +1,7 @@
 //! Records that were copied out of their channel's buffer, with their alignment kept.
 
 use bytes::Bytes;
-use tidegate_shm::Slab;
+use tidegate_transport::Slab;
 use tidegate_transport::record;
 
 /// Records as a channel frames them, starting at a multiple of their alignment.

@@ -1,4 +1,4 @@
-//! The memory that holds bytes: sealed regions, a writer's pool in one of them, and receive slabs.
+//! The memory that holds bytes: sealed regions, and a writer's pool in one of them.
 
 mod arena;
 mod bitmap;
@@ -8,4 +8,3 @@ pub(crate) mod loan;
 pub(crate) mod pool;
 pub(crate) mod region;
 mod shares;
-pub(crate) mod slab;

@@ -7,10 +7,11 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
-use tidegate_shm::{Chunk, Signal, View};
+use tidegate_shm::{Chunk, Signal};
 
 use super::announcement::Announcement;
 use super::consumed::ConsumedCounter;
+use crate::View;
 use crate::limits::{self, cost};
 use crate::lock;
 

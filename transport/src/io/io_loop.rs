@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
-use tidegate_shm::{Doorbell, SlabPool};
+use tidegate_shm::Doorbell;
 
 use super::busy_poll::BusyPoll;
 use super::mailbox::{ControlCommand, IoEvent};
@@ -16,7 +16,7 @@ use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals};
-use crate::{Error, ErrorExt, Escaped, NodeState, limits, lock};
+use crate::{Error, ErrorExt, Escaped, NodeState, SlabPool, limits, lock};
 
 /// What the control thread asks of an I/O thread.
 pub(super) enum IoCommand {
@@ -150,7 +150,9 @@ impl IoLoop {
             IoCommand::Connection(id, command) => {
                 match command {
                     ConnectionCommand::Receive { channel, entry, .. } => {
-                        self.slabs = self.slabs.take().or_else(|| super::slabs::open(&self.node));
+                        // If they cannot be mapped, frames are read into the heap.
+                        let open = || SlabPool::for_io_thread(&self.node.lender, &self.node.config).ok();
+                        self.slabs = self.slabs.take().or_else(open);
                         self.assign(entry, EntryUse::Consumed(id, channel));
                     }
                     ConnectionCommand::Serve { channel, entry, .. } => {

@@ -19,7 +19,6 @@ pub(crate) mod mailbox;
 mod net_socket;
 mod poll;
 mod relay;
-mod slabs;
 mod sock_diag;
 mod socket_file;
 mod tasks;

@@ -4,10 +4,8 @@
 
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{Slab, View};
-
 use super::Fault;
-use crate::limits;
+use crate::{Slab, View, limits};
 
 const SIZE_BYTES: usize = 4;
 /// A smaller body saves too little to be worth the delay.

@@ -9,11 +9,10 @@
 
 use std::ops::Range;
 
-use tidegate_shm::{Slab, SlabPool};
-
 use super::Fault;
 use super::credit::USUAL_FRAME_BYTES;
 use super::frame::{HEADER_BYTES, Header};
+use crate::{Slab, SlabPool};
 
 /// The buffer of a connection that receives no channel, or finds no free slab.
 const PRIVATE_BYTES: usize = 32 << 10;

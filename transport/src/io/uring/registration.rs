@@ -7,9 +7,10 @@
 use std::io;
 
 use nix::sys::resource::{Resource, getrlimit};
-use tidegate_shm::SlabPool;
 use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
+
+use crate::SlabPool;
 
 /// What is registered at first, and added at a time. It leaves room for the rings under the common limit of 8 MiB.
 const STEP_BYTES: usize = 6 << 20;

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tidegate_shm::{Chunk, DATA, Signal, Slab, View};
+use tidegate_shm::{Chunk, DATA, Signal};
 
 use super::compression::{unpack, unpacked_len};
 use super::credit::{Credit, EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, cost};
 use super::frame::Kind;
 use super::{Announcement, Fault, GateCredit, MIN_CREDIT_BYTES, RemoteQueue, RemoteReader};
-use crate::limits;
 use crate::record::tag;
+use crate::{Slab, View, limits};
 use storage::Storage;
 
 /// A frame's body, where it was read.

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use tidegate_shm::{Lender, Slab, View};
+use tidegate_shm::Lender;
+
+use crate::{Slab, View};
 
 /// Copies up to an eighth of this share pages, as an allocation of their own would cost more than their credit.
 const LARGEST_PAGE_BYTES: usize = 4096;

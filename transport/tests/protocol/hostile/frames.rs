@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{DATA, EventRoom, FlushMode, Lender, SlabPool, Target, Writer};
+use tidegate_shm::{DATA, EventRoom, FlushMode, Lender, Target, Writer};
 use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
 use tidegate_transport::proto::message::Message;
 use tidegate_transport::proto::{
     Connection, ConnectionCommand, GateCredit, Inbound, MIN_CREDIT_BYTES, Outbound, RecvBuffer, RemoteReader,
 };
 use tidegate_transport::record::tag;
-use tidegate_transport::{ErrorKind, Result};
+use tidegate_transport::{ErrorKind, Result, SlabPool};
 
 use super::Choices;
 use crate::parts::{EVENT_OVERDRAFT_BYTES, SMALL, event, framed, ready_set, signal, transmit};

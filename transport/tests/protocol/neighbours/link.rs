@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{FlushMode, Lender, PoolConfig, ReadySet, SlabPool, Target, Writer};
+use tidegate_shm::{FlushMode, Lender, PoolConfig, ReadySet, Target, Writer};
+use tidegate_transport::SlabPool;
 use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer, RemoteReader};
 
 use crate::parts::{SMALL, framed, ready_set, signal, transmit};

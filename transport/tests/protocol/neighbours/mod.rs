@@ -4,7 +4,8 @@ mod link;
 
 use std::time::Duration;
 
-use tidegate_shm::{Lender, SlabPool};
+use tidegate_shm::Lender;
+use tidegate_transport::SlabPool;
 use tidegate_transport::proto::MIN_CREDIT_BYTES;
 
 use link::{Gate, Link, SLABS};

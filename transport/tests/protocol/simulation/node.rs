@@ -5,11 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
-use tidegate_shm::SlabPool;
 use tidegate_transport::proto::control::{Action, ConnectionId, Control, DialId, Input};
 use tidegate_transport::proto::{ConnectionCommand, IoSignals};
 use tidegate_transport::{
-    Address, ChannelId, ChannelReader, ChannelSpec, Config, Error, ErrorExt, NodeState,
+    Address, ChannelId, ChannelReader, ChannelSpec, Config, Error, ErrorExt, NodeState, SlabPool,
 };
 use tidegate_transport::{RetryPolicy, limits};
 

@@ -14,11 +14,13 @@ use std::sync::{Arc, Weak};
 
 use crossbeam_queue::{ArrayQueue, SegQueue};
 use memmap2::{Advice, MmapOptions, MmapRaw, UncheckedAdvice};
+use tidegate_shm::{Lender, Loan};
 
-use crate::{Lender, Loan};
+use crate::Config;
 
 /// Bounds the mapping under a very large budget.
 const MOST_SLABS: usize = 4096;
+const SLAB_BYTES: std::ops::RangeInclusive<usize> = 32 << 10..=1 << 20;
 
 /// What a pool and its slabs share. The counters are relaxed: they guard no memory.
 struct SlabMapping {
@@ -61,6 +63,13 @@ pub struct SlabPool {
 }
 
 impl SlabPool {
+    /// The pool of one I/O thread. Together, the threads' lasting slabs are at most an eighth of the budget.
+    pub(crate) fn for_io_thread(lender: &Arc<Lender>, config: &Config) -> io::Result<Self> {
+        let lasting_bytes = lender.total_bytes() / 8 / config.io_threads;
+        let slab_bytes = 1 << (lasting_bytes / 8).clamp(*SLAB_BYTES.start(), *SLAB_BYTES.end()).ilog2();
+        Self::new(lender, slab_bytes, (lasting_bytes / slab_bytes).min(256), config.huge_pages)
+    }
+
     /// A pool of slabs of `slab_bytes`, a multiple of 64. The first `lasting_slabs` stay once
     /// they have been used. The others go back to `lender` when a quarter as many are free.
     pub fn new(
