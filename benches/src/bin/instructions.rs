@@ -1,8 +1,8 @@
 //! Counts the instructions of one hop of a round trip with callgrind, and prints a JSON object.
 //!
 //! A hop reads a 64 B record from a shared-memory channel, writes it to another, flushes, and finds
-//! the gate empty. One thread plays both ends, so nothing ever waits, and a busy machine does not
-//! move the figure. Run it with `cargo run --release --bin instructions`. It needs Valgrind.
+//! the gate empty. One thread plays both ends, so nothing ever waits, and a busy machine hardly
+//! moves the figure. Run it with `cargo run --release --bin instructions`. It needs Valgrind.
 
 use std::process::Command;
 
