@@ -6,7 +6,6 @@ use std::time::Duration;
 use tidegate_transport::{Error, ErrorExt, Result, limits};
 
 use super::Input;
-use super::reader::InputReader;
 use super::settings::{CheckpointMode, Settings};
 use super::state::{InputState, Layout};
 use crate::Gate;
@@ -123,9 +122,13 @@ impl InputBuilder {
         self.gate
     }
 
+    pub(crate) fn settings(&self) -> Settings {
+        self.settings
+    }
+
     pub(crate) fn start(mut self, state: InputState) -> Input {
         self.gate.set_layered(true);
-        Input(InputReader::new(self.gate, self.settings, state))
+        Input::new(self.gate, &self.settings, state)
     }
 
     pub(crate) fn refuse(self, error: Error) -> RefusedInput {

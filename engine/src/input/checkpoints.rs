@@ -3,31 +3,107 @@
 
 use std::time::Instant;
 
-use super::aligner::Decision;
+use super::aligner::{Aligner, Decision};
+use super::by_channel::put;
 use super::item::{AbortReason, Checkpoint, InputEvent};
 use super::overtaking::PrecededBy;
-use super::reader::{Capture, InputReader};
-use super::state::{InFlight, InputState};
-use crate::{Barrier, Event};
+use super::progress::Progress;
+use super::replay::Replay;
+use super::settings::Settings;
+use super::state::{InFlight, InputState, Layout};
+use super::tracker::Tracker;
+use crate::{Barrier, Gate};
 
-impl InputReader {
-    pub(super) fn on_announcement(&mut self, channel: usize, barrier: Barrier, follows_end_of_data: bool) {
-        self.observe(channel, &barrier, follows_end_of_data);
-        self.aligner.announce(barrier, Instant::now());
-        self.decide();
+/// The state of a checkpoint between its snapshot and its outcome.
+struct Capture {
+    state: InputState,
+    size_bytes: usize,
+}
+
+/// An input's checkpoints. Tell it what the channels deliver, and then call [`Checkpoints::decide`].
+pub(super) struct Checkpoints {
+    aligner: Aligner,
+    capture: Option<Capture>,
+    layout: Layout,
+    /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
+    end_of_data_taken: Vec<bool>,
+    max_state_bytes: usize,
+}
+
+impl Checkpoints {
+    pub fn new(channels: usize, settings: &Settings, state: &InputState) -> Self {
+        let mut aligner =
+            Aligner::new(channels, settings.mode, settings.aligned_first, settings.alignment_timeout);
+        if let Some(first_id) = settings.first_barrier_id {
+            aligner.tracker().ignore_below(first_id);
+        }
+        Self {
+            aligner,
+            capture: None,
+            layout: state.layout.clone(),
+            end_of_data_taken: (0..channels).map(|channel| state.has_end_of_data(channel)).collect(),
+            max_state_bytes: settings.max_state_bytes,
+        }
     }
 
-    pub(super) fn on_barrier(&mut self, channel: usize, barrier: &Barrier) {
-        self.observe(channel, barrier, false);
+    #[inline]
+    pub fn aligner(&self) -> &Aligner {
+        &self.aligner
+    }
+
+    /// Takes the channels' cancel markers, ends and failures.
+    pub fn tracker(&mut self) -> &mut Tracker {
+        self.aligner.tracker()
+    }
+
+    /// Whether a checkpoint is between its snapshot and its outcome.
+    pub fn is_capturing(&self) -> bool {
+        self.capture.is_some()
+    }
+
+    pub fn add_channel(&mut self, channel: usize, subpartition: usize) {
+        put(&mut self.end_of_data_taken, channel, false);
+        put(&mut self.layout.subpartitions, channel, subpartition);
+        self.aligner.tracker().add_channel(channel);
+        self.capture.iter_mut().for_each(|capture| capture.state.add_channel(channel, subpartition));
+    }
+
+    pub fn replace_channel(&mut self, channel: usize, subpartition: usize) {
+        self.layout.subpartitions[channel] = subpartition;
+        self.aligner.tracker().recover(channel);
+    }
+
+    pub fn on_end_of_data(&mut self, channel: usize) {
+        self.end_of_data_taken[channel] = true;
+    }
+
+    /// The application gets no more of the channel's data, so a barrier has none of it to wait for.
+    pub fn forget_data(&mut self, channel: usize) {
+        self.aligner.overtaking().forget(channel);
+    }
+
+    pub fn on_announcement(
+        &mut self,
+        channel: usize,
+        barrier: Barrier,
+        follows_end_of_data: bool,
+        progress: &Progress,
+    ) {
+        self.observe(channel, &barrier, follows_end_of_data, progress);
+        self.aligner.announce(barrier, Instant::now());
+    }
+
+    pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier, progress: &Progress) {
+        self.observe(channel, barrier, false, progress);
         self.aligner.tracker().barrier(channel, barrier, Instant::now());
     }
 
     /// Notes whether `barrier` may overtake. If it may not, and another channel's barrier has already
     /// brought the snapshot forward, the checkpoint cannot be saved.
-    fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool) {
-        let preceded = match follows_end_of_data || self.channels[channel].end_of_data_taken {
+    fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool, progress: &Progress) {
+        let preceded = match follows_end_of_data || self.end_of_data_taken[channel] {
             false => PrecededBy::Data,
-            true if self.progress.has_data_ended(channel) => PrecededBy::End,
+            true if progress.has_data_ended(channel) => PrecededBy::End,
             true => PrecededBy::UnreadEnd,
         };
         self.aligner.overtaking().observe(channel, barrier.id(), preceded);
@@ -40,72 +116,60 @@ impl InputReader {
         }
     }
 
-    /// Copies the gate's run, so that its buffer goes back and the barrier behind it comes closer.
-    pub(super) fn capture_run(&mut self, channel: usize) {
-        if self.abort_unless_it_fits(size_of::<InFlight>() + self.gate.unread_bytes()) {
-            let run = self.gate.copy_run();
-            self.enqueue(channel, InFlight::Records(run));
+    /// Adds `entry` to the state that is being captured, if there is one.
+    pub fn capture(&mut self, channel: usize, entry: &InFlight) {
+        if let Some(capture) = &mut self.capture {
+            capture.size_bytes += entry.size_bytes();
+            capture.state.in_flight[channel].push(entry.saved());
         }
     }
 
-    /// An event cannot be put back into the gate, so it is queued even if it aborts the checkpoint.
-    pub(super) fn capture_event(&mut self, channel: usize, event: Event) {
-        self.enqueue(channel, InFlight::Event(event));
-        self.abort_unless_it_fits(0);
-    }
-
-    fn abort_unless_it_fits(&mut self, more_bytes: usize) -> bool {
+    /// Aborts the pending checkpoints unless the state has room for `more_bytes`, and says if it has.
+    pub fn abort_unless_it_fits(&mut self, more_bytes: usize, replay: &Replay) -> bool {
         // Before the snapshot, all that is queued will be part of the state.
-        let size_bytes = self.capture.as_ref().map_or(self.replay.size_bytes(), |capture| capture.size_bytes);
-        let limit_bytes = self.settings.max_state_bytes;
+        let size_bytes = self.capture.as_ref().map_or(replay.size_bytes(), |capture| capture.size_bytes);
+        let limit_bytes = self.max_state_bytes;
         let fits = size_bytes + more_bytes <= limit_bytes;
         if !fits {
             self.aligner.tracker().abort_all(AbortReason::StateTooLarge { limit_bytes });
-            self.decide();
         }
         fits
     }
 
-    /// Takes all of the aligner's decisions, and queues their events for the application.
-    pub(super) fn decide(&mut self) {
-        let (now, events_before) = (Instant::now(), self.events.len());
-        self.aligner.set_has_queued_data(!self.replay.is_empty());
+    /// Takes all of the aligner's decisions, and queues their events for the application. False if there
+    /// was none.
+    pub fn decide(&mut self, replay: &mut Replay, progress: &mut Progress, gate: &mut Gate) -> bool {
+        let (now, mut has_decided) = (Instant::now(), false);
+        self.aligner.set_has_queued_data(!replay.is_empty());
         while let Some(decision) = self.aligner.next_decision(now) {
             let capture = self.capture.take();
             if !matches!(decision, Decision::Snapshot(_)) {
-                self.replay.next_round();
+                replay.next_round();
             }
             let event = match decision {
                 Decision::Snapshot(barrier) => {
-                    self.capture = Some(self.snapshot(barrier.id()));
+                    let state =
+                        InputState::new(barrier.id(), self.layout.clone(), progress.save(), replay.save());
+                    self.capture = Some(Capture { size_bytes: state.size_bytes(), state });
                     InputEvent::Snapshot(barrier)
                 }
                 Decision::Complete { alignment, unaligned, .. } => {
                     let mut state = capture.expect("a snapshot comes before a completion").state;
-                    let known = (0..self.channels.len()).filter_map(|channel| self.gate.key_groups(channel));
+                    let known =
+                        (0..self.end_of_data_taken.len()).filter_map(|channel| gate.key_groups(channel));
                     state.key_groups = known.map(|groups| groups.groups()).min();
                     InputEvent::Completed(Checkpoint { alignment, unaligned, state: state.into() })
                 }
                 Decision::Aborted { id, reason, alignment } => InputEvent::Aborted { id, reason, alignment },
             };
-            self.events.push_back(event);
+            progress.report(event);
+            has_decided = true;
         }
         if self.capture.is_none() {
             // A state that is being captured may hold records of a channel that has ended since.
-            self.gate.free_numbers();
+            gate.free_numbers();
         }
-        self.gate.set_aligning(self.aligner.is_pending(), now);
-        if self.events.len() > events_before {
-            self.update_all_flows();
-        } else {
-            // A checkpoint that has just begun must read past the paused channels' data.
-            self.paused.clone().into_iter().for_each(|channel| self.update_flow(channel));
-        }
-    }
-
-    fn snapshot(&self, checkpoint_id: u64) -> Capture {
-        let state =
-            InputState::new(checkpoint_id, self.layout.clone(), self.progress.save(), self.replay.save());
-        Capture { size_bytes: state.size_bytes(), state }
+        gate.set_aligning(self.aligner.is_pending(), now);
+        has_decided
     }
 }

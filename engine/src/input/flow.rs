@@ -1,158 +1,130 @@
-//! How an input controls its channels: which are paused, how much may be in flight on each, and what
-//! happens when one joins or is cancelled.
+//! How an input throttles its channels: which are paused, and how much may be in flight on each.
 
-use super::aligner::Flow;
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use super::aligner::{Aligner, Flow};
 use super::by_channel::put;
-use super::item::AbortReason;
-use super::reader::{ChannelControl, InputReader};
-use super::replay::Replayed;
-use super::settings::CheckpointMode;
-use super::state::InFlight;
-use crate::gate::{Admitted, Returned};
-use crate::{Event, Gate};
+use super::debloat::Debloater;
+use super::replay::Replay;
+use super::settings::{CheckpointMode, Settings};
+use crate::Gate;
 
-impl InputReader {
-    #[inline]
-    fn flow(&self, channel: usize) -> Flow {
-        self.aligner.flow(channel, self.channels[channel].paused)
-    }
+/// Why a channel may not be read, or only slowly.
+#[derive(Clone, Copy, Default)]
+struct ChannelControl {
+    /// The application has paused it.
+    paused: bool,
+    /// Its next run must wait, so it is paused until the application takes records again.
+    withheld: bool,
+    /// The limit that the application set on the gate.
+    limit_bytes: Option<usize>,
+}
 
-    /// Whether what the channel gives goes to its replay queue.
-    #[inline]
-    pub(super) fn is_captured(&self, channel: usize) -> bool {
-        self.flow(channel) == Flow::Captured
-    }
+/// Collects the reasons to pause or limit each channel. They reach the gate in [`FlowControl::apply`].
+pub(super) struct FlowControl {
+    channels: Vec<ChannelControl>,
+    /// The channels that the application has paused.
+    paused: BTreeSet<usize>,
+    /// The channels whose next run must wait, in the order in which their turns came.
+    withheld: Vec<usize>,
+    debloater: Option<Debloater>,
+    is_unaligned: bool,
+    /// Replay queues that hold more than this together stop their producers.
+    crowded_bytes: usize,
+}
 
-    pub(super) fn is_aligning(&self, channel: usize) -> bool {
-        self.gate.is_open(channel) && self.flow(channel) == Flow::Blocked
-    }
-
-    /// Whether the gate's records must wait: for the application, or behind restored records.
-    #[inline]
-    pub(super) fn withholds(&self) -> bool {
-        self.held || self.replay.is_restoring()
-    }
-
-    pub(super) fn withhold(&mut self, channel: usize) {
-        self.channels[channel].withheld = true;
-        self.withheld.push(channel);
-        self.update_flow(channel);
-    }
-
-    pub(super) fn release_withheld(&mut self) {
-        let mut withheld = std::mem::take(&mut self.withheld);
-        for channel in withheld.drain(..) {
-            self.channels[channel].withheld = false;
-            self.update_flow(channel);
+impl FlowControl {
+    pub fn new(gate: &Gate, settings: &Settings) -> Self {
+        let count = gate.admitted_channels();
+        let control = |channel| ChannelControl { limit_bytes: gate.limit(channel), ..Default::default() };
+        Self {
+            channels: (0..count).map(control).collect(),
+            paused: BTreeSet::new(),
+            withheld: Vec::new(),
+            debloater: settings.debloat_target.map(|target| Debloater::new(count, target, Instant::now())),
+            is_unaligned: settings.mode == CheckpointMode::Unaligned,
+            crowded_bytes: settings.max_state_bytes / 4,
         }
-        self.withheld = withheld;
+    }
+
+    pub fn add_channel(&mut self, channel: usize) {
+        put(&mut self.channels, channel, ChannelControl::default());
+        self.debloater.iter_mut().for_each(|debloater| debloater.add_channel(channel));
+    }
+
+    /// How the current checkpoint wants the channel to be read.
+    #[inline]
+    pub fn of(&self, channel: usize, aligner: &Aligner) -> Flow {
+        aligner.flow(channel, self.channels[channel].paused)
     }
 
     /// The application pauses or resumes the channel.
-    pub(super) fn set_paused(&mut self, channel: usize, paused: bool) {
+    pub fn set_paused(&mut self, channel: usize, paused: bool, gate: &mut Gate) {
         self.channels[channel].paused = paused;
         _ = if paused { self.paused.insert(channel) } else { self.paused.remove(&channel) };
-        self.replay.set_paused(channel, paused);
         // In any mode, only an announcement can begin a checkpoint when every channel is paused.
-        self.gate.set_announces(channel, paused || self.settings.mode == CheckpointMode::Unaligned);
-        self.update_flow(channel);
+        gate.set_announces(channel, paused || self.is_unaligned);
     }
 
-    pub(super) fn update_all_flows(&mut self) {
-        (0..self.channels.len()).for_each(|channel| self.update_flow(channel));
+    pub fn withhold(&mut self, channel: usize) {
+        self.channels[channel].withheld = true;
+        self.withheld.push(channel);
+    }
+
+    #[inline]
+    pub fn has_withheld(&self) -> bool {
+        !self.withheld.is_empty()
+    }
+
+    pub fn release_withheld(&mut self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+        for &channel in &self.withheld {
+            self.channels[channel].withheld = false;
+            self.apply(channel, aligner, replay, gate);
+        }
+        self.withheld.clear();
+    }
+
+    /// Tells the debloater, if there is one, what the application has read. True if that moved a limit.
+    #[inline]
+    pub fn consumed(&mut self, channel: usize, bytes: impl FnOnce() -> usize) -> bool {
+        self.debloater.as_mut().is_some_and(|debloater| {
+            debloater.consumed(channel, bytes());
+            debloater.sample(Instant::now())
+        })
     }
 
     /// Sets the channel's pause and limit in the gate, from everything that affects them.
-    pub(super) fn update_flow(&mut self, channel: usize) {
+    pub fn apply(&self, channel: usize, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
         let control = self.channels[channel];
-        let paused = match self.flow(channel) {
-            Flow::Free => control.paused || control.withheld || self.replay.holds(channel),
+        let paused = match self.of(channel, aligner) {
+            Flow::Free => control.paused || control.withheld || replay.holds(channel),
             Flow::Blocked => true,
             Flow::Captured => false,
         };
-        self.gate.set_paused(channel, paused);
+        gate.set_paused(channel, paused);
 
         let debloated = self.debloater.as_ref().map(|debloater| debloater.limit_bytes(channel));
-        let stopped =
-            self.replay.holds_producer_back(channel, self.settings.max_state_bytes / 4).then_some(0);
-        self.gate.set_limit(channel, [control.limit_bytes, debloated, stopped].into_iter().flatten().min());
+        let stopped = replay.holds_producer_back(channel, self.crowded_bytes).then_some(0);
+        gate.set_limit(channel, [control.limit_bytes, debloated, stopped].into_iter().flatten().min());
     }
 
-    /// Takes in the channels that handles have added or replaced.
-    #[inline]
-    pub(super) fn admit_channels(&mut self) {
-        while self.gate.has_changes()
-            && let Some(Admitted { channel, subpartition, replaces }) = self.gate.admit()
-        {
-            if replaces {
-                self.replace_channel(channel, subpartition);
-            } else {
-                self.add_channel(channel, subpartition);
-            }
-        }
+    pub fn apply_to_all(&self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+        (0..self.channels.len()).for_each(|channel| self.apply(channel, aligner, replay, gate));
     }
 
-    /// `channel` is the next number, or one that was freed.
-    #[cold]
-    fn add_channel(&mut self, channel: usize, subpartition: usize) {
-        put(&mut self.channels, channel, ChannelControl::default());
-        put(&mut self.layout.subpartitions, channel, subpartition);
-        self.replay.add_channel(channel);
-        self.aligner.tracker().add_channel(channel);
-        self.progress.add_channel(channel, &mut self.events);
-        self.debloater.iter_mut().for_each(|debloater| debloater.add_channel(channel));
-        self.capture.iter_mut().for_each(|capture| capture.state.add_channel(channel, subpartition));
-        self.set_paused(channel, false);
-    }
-
-    #[cold]
-    fn replace_channel(&mut self, channel: usize, subpartition: usize) {
-        self.layout.subpartitions[channel] = subpartition;
-        // The gate has checked where the replacement starts.
-        self.restart_checks.remove(&channel);
-        self.aligner.tracker().recover(channel);
-        // A new producer starts active without sending `Active`, and the failed one may have been idle.
-        if self.replay.holds(channel) {
-            self.enqueue(channel, InFlight::Event(Event::Active));
-        } else {
-            self.progress.reach(channel, Event::Active, &mut self.events);
-        }
-        self.progress.recover(channel, &mut self.events);
-    }
-
-    /// Ends the channel as if it had finished, and drops what is queued of it.
-    pub(super) fn cancel(&mut self, channel: usize) {
-        if self.capture.is_some() && self.is_captured(channel) {
-            // The snapshot is from before the cancel, and its state would lack this channel's rest.
-            self.aligner.tracker().abort_all(AbortReason::ChannelCancelled { channel });
-        }
-        self.gate.cancel_channel(channel);
-        self.replay.take(channel);
-        self.set_paused(channel, false);
-        self.aligner.tracker().recover(channel);
-        self.aligner.tracker().finish(channel);
-        self.aligner.overtaking().forget(channel);
-        self.progress.reach(channel, Event::EndOfData, &mut self.events);
-        self.progress.recover(channel, &mut self.events);
-        self.decide();
+    pub fn apply_to_paused(&self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+        self.paused.iter().for_each(|&channel| self.apply(channel, aligner, replay, gate));
     }
 
     /// Hands the replay queues back to the gate, and leaves it with the application's own pauses and
     /// limits.
-    pub(super) fn into_gate(mut self) -> Gate {
+    pub fn hand_back(self, mut replay: Replay, gate: &mut Gate) {
         for (channel, control) in self.channels.iter().enumerate() {
-            let returned = self.replay.take(channel).into_iter().map(|replayed| match replayed {
-                Replayed::Records(run) => Returned::Records(run),
-                Replayed::Event(event) => Returned::Event(event),
-                Replayed::Failure(error) => Returned::EarlierError(error),
-            });
-            self.gate.give_back(channel, returned);
-            self.gate.set_announces(channel, false);
-            self.gate.set_paused(channel, control.paused);
-            self.gate.set_limit(channel, control.limit_bytes);
+            gate.give_back(channel, replay.take(channel));
+            gate.set_announces(channel, false);
+            gate.set_paused(channel, control.paused);
+            gate.set_limit(channel, control.limit_bytes);
         }
-        self.gate.set_aligning(false, std::time::Instant::now());
-        self.gate.set_layered(false);
-        self.gate
     }
 }

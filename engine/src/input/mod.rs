@@ -2,8 +2,10 @@
 //!
 //! The rules are state machines that do no I/O and take the time as an argument: [`tracker`],
 //! [`aligner`] and [`overtaking`] for barriers, [`watermarks`] and [`progress`] for time, and
-//! [`debloat`] for the data in flight. [`reading`] runs them over a gate, with [`checkpoints`] and
-//! [`flow`]. What a barrier overtakes waits in the [`replay`] queues, and is part of the
+//! [`debloat`] for the data in flight. [`checkpoints`] builds a checkpoint's state, [`flow`] pauses and
+//! limits the channels, and [`reading`] runs them all over a gate.
+//!
+//! What a barrier overtakes waits in the [`replay`] queues, and is part of the
 //! checkpoint's [`state`], which has a stored [`format`]. A state also holds the [`unsent`] output of
 //! a stage, and [`redistribute`] deals states out to another number of consumers. [`restart`] checks
 //! where the channels of a restored input start.
@@ -18,7 +20,6 @@ mod format;
 mod item;
 mod overtaking;
 mod progress;
-mod reader;
 mod reading;
 mod redistribute;
 mod replay;
@@ -33,7 +34,7 @@ mod watermarks;
 use std::fmt;
 use std::future::poll_fn;
 use std::os::fd::OwnedFd;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tidegate_transport::Result;
@@ -45,9 +46,16 @@ pub use settings::CheckpointMode;
 pub use state::InputState;
 
 use crate::wait::deadline_after;
-use crate::{Gate, GateHandle};
-use reader::InputReader;
+use crate::{Event, Gate, GateHandle};
+use aligner::Flow;
+use checkpoints::Checkpoints;
+use flow::FlowControl;
+use progress::Progress;
 pub(crate) use reading::InputStep;
+use reading::Lent;
+use replay::Replay;
+use restart::RestartChecks;
+use settings::Settings;
 pub(crate) use unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
 
 /// A [`Gate`] whose barriers become checkpoints, and whose watermarks become one clock.
@@ -90,9 +98,42 @@ pub(crate) use unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
 /// assert_eq!((stored.unwrap().0, count), (2, 4));
 /// # Ok::<(), tidegate::Error>(())
 /// ```
-pub struct Input(pub(crate) InputReader);
+pub struct Input {
+    gate: Gate,
+    replay: Replay,
+    progress: Progress,
+    checkpoints: Checkpoints,
+    flow: FlowControl,
+    restart_checks: RestartChecks,
+    /// The application takes no records for now.
+    held: bool,
+    /// The gate had the last turn, so the replay queues get the next.
+    replay_is_due: bool,
+    lent: Option<Lent>,
+}
 
 impl Input {
+    fn new(gate: Gate, settings: &Settings, state: InputState) -> Self {
+        let count = gate.admitted_channels();
+        let mut input = Self {
+            progress: Progress::new(&state.progress),
+            checkpoints: Checkpoints::new(count, settings, &state),
+            flow: FlowControl::new(&gate, settings),
+            restart_checks: RestartChecks::new(&gate, settings, &state),
+            replay: Replay::new(state.in_flight),
+            gate,
+            held: false,
+            replay_is_due: false,
+            lent: None,
+        };
+        (0..count).for_each(|channel| input.set_paused(channel, input.gate.is_paused(channel)));
+        if settings.first_barrier_id.is_some() && input.progress.is_idle() {
+            // Restarted consumers take this stage for active, so it has to pass its idleness on again.
+            input.progress.report(InputEvent::Idle);
+        }
+        input
+    }
+
     /// Takes over `gate`. Its paused channels stay paused, and their limits stay in force.
     pub fn builder(gate: Gate) -> InputBuilder {
         InputBuilder::new(gate)
@@ -113,9 +154,9 @@ impl Input {
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing now.
     pub fn try_next(&mut self) -> Poll<Result<Option<InputItem<'_>>>> {
-        let step = self.0.advance(false);
+        let step = self.advance(false);
         if step.is_pending() {
-            self.0.set_alarm(None);
+            self.set_alarm(None);
         }
         self.item(step)
     }
@@ -129,12 +170,12 @@ impl Input {
     /// [`next`](Self::next) for a task, on any executor. Dropping the future loses nothing.
     pub async fn next_async(&mut self) -> Result<Option<InputItem<'_>>> {
         let step = poll_fn(|cx| self.poll_advance(cx)).await?;
-        Ok(step.map(|step| self.0.item(step)))
+        Ok(step.map(|step| self.lend(step)))
     }
 
     /// As [`Gate::readiness_fd`]. It also becomes readable when a checkpoint's time is up.
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
-        self.0.gate.readiness_fd()
+        self.gate.readiness_fd()
     }
 
     /// While held, reads give no records and nothing that is queued behind one, but unaligned
@@ -142,7 +183,7 @@ impl Input {
     /// free for a barrier. Use a read that does not block for ever, and read again after letting go.
     #[inline]
     pub fn hold_records(&mut self, held: bool) {
-        self.0.held = held;
+        self.held = held;
     }
 
     /// Gives no more of `channel` until it is resumed. Its producer is held back once its buffers
@@ -153,98 +194,186 @@ impl Input {
     ///
     /// This and the two calls below fail only if there is no such channel.
     pub fn pause(&mut self, channel: usize) -> Result<()> {
-        self.control(channel, |reader| reader.set_paused(channel, true))
+        self.control(channel, |input| input.set_paused(channel, true))
     }
 
     /// Undoes [`pause`](Self::pause).
     pub fn resume(&mut self, channel: usize) -> Result<()> {
-        self.control(channel, |reader| reader.set_paused(channel, false))
+        self.control(channel, |input| input.set_paused(channel, false))
     }
 
     /// Ends `channel` now and drops its unread records. Its producer is told. For checkpoints and
     /// watermarks it counts as finished, even if it had failed.
     pub fn cancel(&mut self, channel: usize) -> Result<()> {
-        self.control(channel, |reader| reader.cancel(channel))
+        self.control(channel, |input| input.cancel_channel(channel))
     }
 
     /// The gate, which goes on with the first record that the application has not read. Checkpoints
     /// that are under way get no outcome, and the barriers that they have taken do not come again.
     pub fn into_gate(mut self) -> Gate {
-        if self.0.gate.check_origin().is_err() {
-            return self.0.gate;
+        if self.gate.check_origin().is_err() {
+            return self.gate;
         }
-        self.0.take_back();
-        self.0.admit_channels();
-        self.0.into_gate()
+        self.take_back();
+        self.admit_channels();
+        self.flow.hand_back(self.replay, &mut self.gate);
+        self.gate.set_aligning(false, Instant::now());
+        self.gate.set_layered(false);
+        self.gate
     }
 
     /// The last watermark that the application has reached on `channel`, if there is one. It is
     /// [`i64::MAX`] once the channel's data has ended.
     pub fn channel_watermark(&self, channel: usize) -> Option<i64> {
-        self.0.progress.channel_watermark(channel)
+        self.progress.channel_watermark(channel)
     }
 
     /// The number of channels, ended ones included.
     pub fn channels(&self) -> usize {
-        self.0.gate.channels()
+        self.gate.channels()
     }
 
     /// The merged watermark, once there is one. After a restore it starts at the checkpoint's.
     pub fn watermark(&self) -> Option<i64> {
-        self.0.progress.watermark()
+        self.progress.watermark()
     }
 
     /// Whether `channel` is paused at a barrier, waiting for the other channels.
     pub fn is_aligning(&self, channel: usize) -> bool {
-        self.0.is_aligning(channel)
+        self.gate.is_open(channel) && self.flow.of(channel, self.checkpoints.aligner()) == Flow::Blocked
     }
 
     /// As [`Gate::acknowledge`], for the channels that the application has read to their end.
     pub fn acknowledge(&mut self) -> Result<()> {
-        self.0.gate.acknowledge()
+        self.gate.acknowledge()
     }
 
     /// As [`Gate::handle`].
     pub fn handle(&self) -> GateHandle {
-        self.0.gate.handle()
+        self.gate.handle()
     }
 
-    fn control(&mut self, channel: usize, change: impl FnOnce(&mut InputReader)) -> Result<()> {
-        self.0.gate.check_origin()?;
-        self.0.take_back();
-        self.0.admit_channels();
-        self.0.gate.check_channel(channel)?;
-        change(&mut self.0);
-        self.0.gate.wake();
+    fn control(&mut self, channel: usize, change: impl FnOnce(&mut Self)) -> Result<()> {
+        self.gate.check_origin()?;
+        self.take_back();
+        self.admit_channels();
+        self.gate.check_channel(channel)?;
+        change(self);
+        self.gate.wake();
         Ok(())
+    }
+
+    /// Ends the channel as if it had finished, and drops what is queued of it.
+    fn cancel_channel(&mut self, channel: usize) {
+        if self.checkpoints.is_capturing() && self.is_captured(channel) {
+            // The snapshot is from before the cancel, and its state would lack this channel's rest.
+            self.checkpoints.tracker().abort_all(AbortReason::ChannelCancelled { channel });
+        }
+        self.gate.cancel_channel(channel);
+        self.replay.take(channel);
+        self.set_paused(channel, false);
+        self.checkpoints.tracker().recover(channel);
+        self.checkpoints.tracker().finish(channel);
+        self.checkpoints.forget_data(channel);
+        self.progress.reach(channel, Event::EndOfData);
+        self.progress.recover(channel);
+        self.decide();
     }
 
     #[inline]
     fn next_before(&mut self, deadline: Option<Instant>) -> Poll<Result<Option<InputItem<'_>>>> {
-        let mut step = self.0.advance(true);
-        while step.is_pending() && self.0.wait_until(deadline) {
-            step = self.0.advance(true);
+        let mut step = self.advance(true);
+        while step.is_pending() && self.wait_until(deadline) {
+            step = self.advance(true);
         }
         self.item(step)
     }
 
     fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<InputStep>>> {
-        let step = self.0.advance(true);
+        let step = self.advance(true);
         if step.is_pending() {
-            self.0.gate.register(cx);
-            self.0.set_alarm(None);
+            self.register(cx, None);
         }
         step
     }
 
     #[inline]
     fn item(&mut self, step: Poll<Result<Option<InputStep>>>) -> Poll<Result<Option<InputItem<'_>>>> {
-        step.map_ok(|step| step.map(|step| self.0.item(step)))
+        step.map_ok(|step| step.map(|step| self.lend(step)))
+    }
+
+    #[inline]
+    fn lend(&mut self, step: InputStep) -> InputItem<'_> {
+        match step {
+            InputStep::Event(event) => InputItem::Event(event),
+            InputStep::Records => InputItem::Records(self.records()),
+        }
+    }
+
+    /// For a caller that waits elsewhere: has the gate wake it when a checkpoint's time is up, or
+    /// at `deadline` if that is earlier.
+    fn set_alarm(&mut self, deadline: Option<Instant>) {
+        if let Some(deadline) = self.checkpoints.aligner().deadline().into_iter().chain(deadline).min() {
+            self.gate.wake_at(deadline);
+        }
+    }
+}
+
+// What a stage needs besides `advance` and `records`.
+impl Input {
+    /// Call it before polling what [`Input::waker`] was given to. It fails in a forked child.
+    #[inline]
+    pub(crate) fn clear_wake_ups(&self) -> Result<()> {
+        self.gate.check_origin().map(|()| self.gate.clear_wake_ups())
+    }
+
+    /// A waker that ends every kind of wait on the input.
+    pub(crate) fn waker(&mut self) -> Waker {
+        self.gate.waker()
+    }
+
+    /// Blocks until a step may be ready. False once `deadline` has passed.
+    pub(crate) fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
+        let own = self.checkpoints.aligner().deadline();
+        let own = own.filter(|&own| deadline.is_none_or(|deadline| own < deadline));
+        self.gate.wait_until(own.or(deadline)) || own.is_some()
+    }
+
+    /// Wakes the task when a step may be ready, and at `deadline`.
+    pub(crate) fn register(&mut self, cx: &mut Context<'_>, deadline: Option<Instant>) {
+        self.gate.register(cx);
+        self.set_alarm(deadline);
+    }
+
+    /// Makes the readiness descriptor readable when a step may be ready, and at `deadline`.
+    pub(crate) fn arm_descriptor(&mut self, deadline: Option<Instant>) {
+        self.gate.arm_descriptor();
+        self.set_alarm(deadline);
+    }
+
+    #[inline]
+    pub(crate) fn holds_records(&self) -> bool {
+        self.held
+    }
+
+    /// Whether any channel's data has not ended.
+    pub(crate) fn may_bring_records(&self) -> bool {
+        self.progress.has_data_left()
+    }
+
+    /// The next step, if that is a channel's `Finished`.
+    pub(crate) fn take_finished(&mut self) -> Option<InputEvent> {
+        self.progress.take_finished()
+    }
+
+    /// The first channel that has failed and was not replaced.
+    pub(crate) fn failed_channel(&mut self) -> Option<usize> {
+        self.checkpoints.tracker().first_failed()
     }
 }
 
 impl fmt::Debug for Input {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Input").field("gate", &self.0.gate).finish_non_exhaustive()
+        f.debug_struct("Input").field("gate", &self.gate).finish_non_exhaustive()
     }
 }

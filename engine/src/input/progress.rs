@@ -1,4 +1,5 @@
-//! How far the application has got, in event time and towards the end of its data.
+//! How far the application has got, in event time and towards the end of its data, and the events
+//! that wait for it.
 
 use std::collections::VecDeque;
 
@@ -13,6 +14,8 @@ pub(super) struct Progress {
     merge: WatermarkMerge,
     data_ended: Vec<bool>,
     channels_with_data: usize,
+    /// What the application gets before anything else.
+    events: VecDeque<InputEvent>,
 }
 
 impl Progress {
@@ -23,7 +26,24 @@ impl Progress {
             merge: WatermarkMerge::new(saved.watermark, times),
             channels_with_data: data_ended.iter().filter(|&&ended| !ended).count(),
             data_ended,
+            events: VecDeque::new(),
         }
+    }
+
+    /// Queues `event` for the application.
+    pub fn report(&mut self, event: InputEvent) {
+        self.events.push_back(event);
+    }
+
+    #[inline]
+    pub fn next_event(&mut self) -> Option<InputEvent> {
+        self.events.pop_front()
+    }
+
+    /// The next event, if that is a channel's `Finished`.
+    pub fn take_finished(&mut self) -> Option<InputEvent> {
+        let is_next = matches!(self.events.front()?, InputEvent::Finished { .. });
+        is_next.then(|| self.events.pop_front())?
     }
 
     pub fn save(&self) -> SavedProgress {
@@ -41,16 +61,16 @@ impl Progress {
     }
 
     /// The application has processed everything before `event` on its channel.
-    pub fn reach(&mut self, channel: usize, event: Event, out: &mut VecDeque<InputEvent>) {
+    pub fn reach(&mut self, channel: usize, event: Event) {
         match event {
-            Event::Watermark(watermark) => self.merge.watermark(channel, watermark, out),
-            Event::Idle => self.merge.set_idle(channel, true, out),
-            Event::Active => self.merge.set_idle(channel, false, out),
-            Event::User(payload) => out.push_back(InputEvent::User { channel, payload }),
-            Event::EndOfData => self.end_data(channel, out),
+            Event::Watermark(watermark) => self.merge.watermark(channel, watermark, &mut self.events),
+            Event::Idle => self.merge.set_idle(channel, true, &mut self.events),
+            Event::Active => self.merge.set_idle(channel, false, &mut self.events),
+            Event::User(payload) => self.events.push_back(InputEvent::User { channel, payload }),
+            Event::EndOfData => self.end_data(channel),
             Event::End => {
-                self.end_data(channel, out);
-                out.push_back(InputEvent::Finished { channel });
+                self.end_data(channel);
+                self.events.push_back(InputEvent::Finished { channel });
             }
             Event::Barrier(_) | Event::CancelCheckpoint(_) => unreachable!("those go to the aligner"),
         }
@@ -69,26 +89,26 @@ impl Progress {
         self.channels_with_data > 0
     }
 
-    pub fn add_channel(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+    pub fn add_channel(&mut self, channel: usize) {
         put(&mut self.data_ended, channel, false);
         self.channels_with_data += 1;
-        self.merge.add_channel(channel, out);
+        self.merge.add_channel(channel, &mut self.events);
     }
 
     /// Undoes [`Progress::fail`].
-    pub fn recover(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
-        self.merge.recover(channel, out);
+    pub fn recover(&mut self, channel: usize) {
+        self.merge.recover(channel, &mut self.events);
     }
 
     pub fn fail(&mut self, channel: usize) {
         self.merge.fail(channel);
     }
 
-    fn end_data(&mut self, channel: usize, out: &mut VecDeque<InputEvent>) {
+    fn end_data(&mut self, channel: usize) {
         if !std::mem::replace(&mut self.data_ended[channel], true) {
-            self.merge.finish(channel, out);
+            self.merge.finish(channel, &mut self.events);
             self.channels_with_data -= 1;
-            out.extend((self.channels_with_data == 0).then_some(InputEvent::EndOfData));
+            self.events.extend((self.channels_with_data == 0).then_some(InputEvent::EndOfData));
         }
     }
 }

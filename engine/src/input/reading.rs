@@ -5,72 +5,34 @@
 //! channel. And when a snapshot is taken, all that the queues hold lies before its barriers,
 //! because no channel is read past a barrier until then.
 
-use std::collections::{BTreeSet, VecDeque};
 use std::task::Poll;
 use std::time::Instant;
 
-use tidegate_transport::{Error, ErrorExt, Result};
+use tidegate_transport::{Error, Result};
 
-use super::aligner::Aligner;
-use super::debloat::Debloater;
-use super::item::{InputEvent, InputItem};
-use super::progress::Progress;
-use super::reader::{ChannelControl, InputReader, Lent};
-use super::replay::{Replay, Replayed};
-use super::restart::{RestartCheck, Verdict};
-use super::settings::Settings;
-use super::state::{InFlight, InputState};
-use crate::gate::Step;
-use crate::{Event, Gate, Records};
+use super::Input;
+use super::aligner::Flow;
+use super::item::InputEvent;
+use super::state::InFlight;
+use crate::gate::{Admitted, Returned, Run, Step};
+use crate::{Event, Records};
 
 /// What the application gets next. It borrows nothing.
 pub(crate) enum InputStep {
-    /// [`InputReader::records`] lends them.
+    /// [`Input::records`] lends them.
     Records,
     Event(InputEvent),
 }
 
-impl InputReader {
-    pub(super) fn new(gate: Gate, settings: Settings, state: InputState) -> Self {
-        let count = gate.admitted_channels();
-        let control = |channel| ChannelControl {
-            limit_bytes: gate.limit(channel),
-            end_of_data_taken: state.has_end_of_data(channel),
-            ..ChannelControl::default()
-        };
-        let restart_check = |channel| {
-            let (asked, is_partial) = (gate.position(channel), settings.first_barrier_id.is_some());
-            let check =
-                RestartCheck::new(settings.restored_id?, asked, is_partial, state.has_end_of_data(channel));
-            Some((channel, check?))
-        };
-        let mut reader = Self {
-            restart_checks: (0..count).filter_map(restart_check).collect(),
-            channels: (0..count).map(control).collect(),
-            gate,
-            held: false,
-            progress: Progress::new(&state.progress),
-            aligner: Aligner::new(count, settings.mode, settings.aligned_first, settings.alignment_timeout),
-            replay: Replay::new(state.in_flight),
-            debloater: settings.debloat_target.map(|target| Debloater::new(count, target, Instant::now())),
-            settings,
-            capture: None,
-            layout: state.layout,
-            events: VecDeque::new(),
-            paused: BTreeSet::new(),
-            withheld: Vec::new(),
-            replay_is_due: false,
-            lent: None,
-        };
-        (0..count).for_each(|channel| reader.set_paused(channel, reader.gate.is_paused(channel)));
-        if let Some(first_id) = settings.first_barrier_id {
-            reader.aligner.tracker().ignore_below(first_id);
-            // Restarted consumers take this stage for active, so it has to pass its idleness on again.
-            reader.events.extend(reader.progress.is_idle().then_some(InputEvent::Idle));
-        }
-        reader
-    }
+/// The run that the application was given last.
+pub(super) struct Lent {
+    channel: usize,
+    size_bytes: usize,
+    /// `None` if the run is the gate's.
+    replayed: Option<Run>,
+}
 
+impl Input {
     /// The next step, without waiting. The gate and the replay queues take turns, so neither an
     /// announcement nor another channel's record waits behind a long queue.
     ///
@@ -88,15 +50,15 @@ impl InputReader {
                     return Poll::Pending;
                 }
             }
-            if let Some(event) = self.events.pop_front() {
+            if let Some(event) = self.progress.next_event() {
                 return Poll::Ready(Ok(Some(InputStep::Event(event))));
             }
-            if self.aligner.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            if self.checkpoints.aligner().deadline().is_some_and(|deadline| deadline <= Instant::now()) {
                 self.decide();
                 continue;
             }
-            if !self.withheld.is_empty() && !self.withholds() {
-                self.release_withheld();
+            if self.flow.has_withheld() && !self.withholds() {
+                self.flow.release_withheld(self.checkpoints.aligner(), &self.replay, &mut self.gate);
             }
             let can_replay = self.replay.has_next() && !self.held;
             let step = if std::mem::take(&mut self.replay_is_due) && can_replay {
@@ -108,7 +70,7 @@ impl InputReader {
             };
             let step = match step {
                 Poll::Ready(Ok(Some(step))) if !self.restart_checks.is_empty() => {
-                    Poll::Ready(self.check_restart(step).map(Some))
+                    Poll::Ready(self.restart_checks.check(step, &mut self.gate).map(Some))
                 }
                 other => other,
             };
@@ -131,14 +93,6 @@ impl InputReader {
         }
     }
 
-    #[inline]
-    pub(super) fn item(&mut self, step: InputStep) -> InputItem<'_> {
-        match step {
-            InputStep::Event(event) => InputItem::Event(event),
-            InputStep::Records => InputItem::Records(self.records()),
-        }
-    }
-
     /// Lends the run that the last step reported.
     #[inline]
     pub(crate) fn records(&mut self) -> Records<'_> {
@@ -146,36 +100,6 @@ impl InputReader {
             Some(Lent { channel, replayed: Some(run), .. }) => self.gate.lend(*channel, run),
             _ => self.gate.records(),
         }
-    }
-
-    /// Blocks until a step may be ready. False once `deadline` has passed.
-    pub(crate) fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
-        let own = self.aligner.deadline().filter(|&own| deadline.is_none_or(|deadline| own < deadline));
-        self.gate.wait_until(own.or(deadline)) || own.is_some()
-    }
-
-    /// For a caller that waits elsewhere: has the gate wake it when a checkpoint's time is up, or
-    /// at `deadline` if that is earlier.
-    pub(crate) fn set_alarm(&mut self, deadline: Option<Instant>) {
-        if let Some(deadline) = self.aligner.deadline().into_iter().chain(deadline).min() {
-            self.gate.wake_at(deadline);
-        }
-    }
-
-    /// Whether any channel's data has not ended.
-    pub(crate) fn may_bring_records(&self) -> bool {
-        self.progress.has_data_left()
-    }
-
-    /// The next step, if that is a channel's `Finished`.
-    pub(crate) fn take_finished(&mut self) -> Option<InputEvent> {
-        let is_next = matches!(self.events.front()?, InputEvent::Finished { .. });
-        is_next.then(|| self.events.pop_front())?
-    }
-
-    /// The first channel that has failed and was not replaced.
-    pub(crate) fn failed_channel(&mut self) -> Option<usize> {
-        self.aligner.tracker().first_failed()
     }
 
     /// Accounts for what the application read of its last run.
@@ -186,45 +110,28 @@ impl InputReader {
             self.replay.remove_read(run);
             self.after_replay(channel);
         }
-        if let Some(debloater) = &mut self.debloater {
-            let unread_bytes = replayed.map_or_else(|| self.gate.unread_bytes(), |run| run.unread_bytes());
-            debloater.consumed(channel, size_bytes - unread_bytes);
-            if debloater.sample(Instant::now()) {
-                self.update_all_flows();
-            }
+        let unread_bytes = || replayed.map_or_else(|| self.gate.unread_bytes(), |run| run.unread_bytes());
+        if self.flow.consumed(channel, || size_bytes - unread_bytes()) {
+            self.flow.apply_to_all(self.checkpoints.aligner(), &self.replay, &mut self.gate);
         }
-    }
-
-    /// Ends the step's channel with an error if the step shows that it has started in the wrong place.
-    #[cold]
-    fn check_restart(&mut self, step: Step) -> Result<Step> {
-        let (Step::Records { channel } | Step::Event { channel, .. } | Step::Announced { channel, .. }) =
-            step;
-        let Some(check) = self.restart_checks.get_mut(&channel) else { return Ok(step) };
-        match check.judge(&step, self.gate.position(channel).is_some()) {
-            Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {}
-            Verdict::Open | Verdict::Right => _ = self.restart_checks.remove(&channel),
-            Verdict::Wrong(error) => {
-                self.restart_checks.remove(&channel);
-                self.gate.cancel_channel(channel);
-                return Err(error.on_channel(channel));
-            }
-        }
-        Ok(step)
     }
 
     #[inline]
     fn on_step(&mut self, step: Step) -> Option<Lent> {
         match step {
             Step::Records { channel } if self.is_captured(channel) => self.capture_run(channel),
-            Step::Records { channel } if self.withholds() => self.withhold(channel),
+            Step::Records { channel } if self.withholds() => {
+                self.flow.withhold(channel);
+                self.update_flow(channel);
+            }
             Step::Records { channel } => {
                 self.replay_is_due = true;
                 return Some(Lent { channel, size_bytes: self.gate.unread_bytes(), replayed: None });
             }
             Step::Event { channel, event } => self.on_event(channel, event),
             Step::Announced { channel, barrier, follows_end_of_data } => {
-                self.on_announcement(channel, barrier, follows_end_of_data)
+                self.checkpoints.on_announcement(channel, barrier, follows_end_of_data, &self.progress);
+                self.decide();
             }
         }
         None
@@ -232,14 +139,14 @@ impl InputReader {
 
     fn on_event(&mut self, channel: usize, event: Event) {
         match event {
-            Event::Barrier(barrier) => self.on_barrier(channel, &barrier),
-            Event::CancelCheckpoint(id) => self.aligner.tracker().cancel(id, Instant::now()),
+            Event::Barrier(barrier) => self.checkpoints.on_barrier(channel, &barrier, &self.progress),
+            Event::CancelCheckpoint(id) => self.checkpoints.tracker().cancel(id, Instant::now()),
             Event::End => {
                 self.pass_on(channel, event);
-                self.aligner.tracker().finish(channel);
+                self.checkpoints.tracker().finish(channel);
             }
             Event::EndOfData => {
-                self.channels[channel].end_of_data_taken = true;
+                self.checkpoints.on_end_of_data(channel);
                 self.pass_on(channel, event);
             }
             _ => return self.pass_on(channel, event),
@@ -251,7 +158,11 @@ impl InputReader {
     /// Gives `event` to the application, or queues it behind the channel's overtaken records.
     fn pass_on(&mut self, channel: usize, event: Event) {
         if self.is_captured(channel) {
-            self.capture_event(channel, event);
+            // An event cannot be put back into the gate, so it is queued even if it aborts the checkpoint.
+            self.enqueue(channel, InFlight::Event(event));
+            if !self.checkpoints.abort_unless_it_fits(0, &self.replay) {
+                self.decide();
+            }
         } else {
             self.replay_is_due = true;
             self.reach(channel, event);
@@ -261,12 +172,12 @@ impl InputReader {
     /// The application has processed everything before `event` on its channel.
     fn reach(&mut self, channel: usize, event: Event) {
         if matches!(event, Event::EndOfData | Event::End) {
-            self.aligner.overtaking().forget(channel);
+            self.checkpoints.forget_data(channel);
         }
         if event == Event::End {
             self.gate.acknowledge_end(channel, false);
         }
-        self.progress.reach(channel, event, &mut self.events);
+        self.progress.reach(channel, event);
     }
 
     /// The error follows the records that came before it, through the replay queue if need be.
@@ -276,8 +187,8 @@ impl InputReader {
             // It was replaced under an earlier input, which handed the error back to the gate.
             return Err(error);
         }
-        self.aligner.tracker().fail(channel);
-        self.aligner.overtaking().forget(channel);
+        self.checkpoints.tracker().fail(channel);
+        self.checkpoints.forget_data(channel);
         self.decide();
         if self.replay.holds(channel) {
             self.replay.push(channel, Err(error));
@@ -290,15 +201,15 @@ impl InputReader {
     fn replay_next(&mut self) -> Result<Option<Lent>> {
         let Some((channel, replayed)) = self.replay.next() else { return Ok(None) };
         let outcome = match replayed {
-            Replayed::Records(run) => {
+            Returned::Records(run) => {
                 return Ok(Some(Lent { channel, size_bytes: run.unread_bytes(), replayed: Some(run) }));
             }
-            Replayed::Event(event) => {
+            Returned::Event(event) => {
                 self.reach(channel, event);
                 Ok(None)
             }
-            Replayed::Failure(error) => {
-                if self.aligner.tracker().has_failed(channel) {
+            Returned::Error(error) | Returned::EarlierError(error) => {
+                if self.checkpoints.tracker().has_failed(channel) {
                     self.progress.fail(channel);
                 }
                 Err(error)
@@ -310,16 +221,98 @@ impl InputReader {
 
     /// A checkpoint that must not overtake may have been waiting for this queue.
     fn after_replay(&mut self, channel: usize) {
-        if self.aligner.is_pending() && self.capture.is_none() {
+        if self.checkpoints.aligner().is_pending() && !self.checkpoints.is_capturing() {
             self.decide();
         }
         self.update_flow(channel);
     }
 
     /// Queues `entry` for the application, and adds it to the state that is being captured.
-    pub(super) fn enqueue(&mut self, channel: usize, entry: InFlight) {
-        self.capture.iter_mut().for_each(|capture| capture.add(channel, &entry));
+    fn enqueue(&mut self, channel: usize, entry: InFlight) {
+        self.checkpoints.capture(channel, &entry);
         self.replay.push(channel, Ok(entry));
         self.update_flow(channel);
+    }
+
+    /// Copies the gate's run, so that its buffer goes back and the barrier behind it comes closer.
+    fn capture_run(&mut self, channel: usize) {
+        let size_bytes = size_of::<InFlight>() + self.gate.unread_bytes();
+        if self.checkpoints.abort_unless_it_fits(size_bytes, &self.replay) {
+            let run = self.gate.copy_run();
+            self.enqueue(channel, InFlight::Records(run));
+        } else {
+            self.decide();
+        }
+    }
+
+    /// Acts on what the checkpoints have been told.
+    pub(super) fn decide(&mut self) {
+        if self.checkpoints.decide(&mut self.replay, &mut self.progress, &mut self.gate) {
+            self.flow.apply_to_all(self.checkpoints.aligner(), &self.replay, &mut self.gate);
+        } else {
+            // A checkpoint that has just begun must read past the paused channels' data.
+            self.flow.apply_to_paused(self.checkpoints.aligner(), &self.replay, &mut self.gate);
+        }
+    }
+
+    /// Whether what the channel gives goes to its replay queue.
+    #[inline]
+    pub(super) fn is_captured(&self, channel: usize) -> bool {
+        self.flow.of(channel, self.checkpoints.aligner()) == Flow::Captured
+    }
+
+    /// Whether the gate's records must wait: for the application, or behind restored records.
+    #[inline]
+    fn withholds(&self) -> bool {
+        self.held || self.replay.is_restoring()
+    }
+
+    /// The application pauses or resumes the channel.
+    pub(super) fn set_paused(&mut self, channel: usize, paused: bool) {
+        self.replay.set_paused(channel, paused);
+        self.flow.set_paused(channel, paused, &mut self.gate);
+        self.update_flow(channel);
+    }
+
+    fn update_flow(&mut self, channel: usize) {
+        self.flow.apply(channel, self.checkpoints.aligner(), &self.replay, &mut self.gate);
+    }
+
+    /// Takes in the channels that handles have added or replaced.
+    #[inline]
+    pub(super) fn admit_channels(&mut self) {
+        while self.gate.has_changes()
+            && let Some(Admitted { channel, subpartition, replaces }) = self.gate.admit()
+        {
+            if replaces {
+                self.replace_channel(channel, subpartition);
+            } else {
+                self.add_channel(channel, subpartition);
+            }
+        }
+    }
+
+    /// `channel` is the next number, or one that was freed.
+    #[cold]
+    fn add_channel(&mut self, channel: usize, subpartition: usize) {
+        self.flow.add_channel(channel);
+        self.replay.add_channel(channel);
+        self.checkpoints.add_channel(channel, subpartition);
+        self.progress.add_channel(channel);
+        self.set_paused(channel, false);
+    }
+
+    #[cold]
+    fn replace_channel(&mut self, channel: usize, subpartition: usize) {
+        // The gate has checked where the replacement starts.
+        self.restart_checks.remove(channel);
+        self.checkpoints.replace_channel(channel, subpartition);
+        // A new producer starts active without sending `Active`, and the failed one may have been idle.
+        if self.replay.holds(channel) {
+            self.enqueue(channel, InFlight::Event(Event::Active));
+        } else {
+            self.progress.reach(channel, Event::Active);
+        }
+        self.progress.recover(channel);
     }
 }

@@ -8,30 +8,21 @@ use tidegate_transport::Error;
 
 use super::by_channel::put;
 use super::state::InFlight;
-use crate::Event;
-use crate::gate::Run;
+use crate::gate::{Returned, Run};
 
 /// A queue of up to this size never holds its producer back by itself.
 const SMALL_QUEUE_BYTES: usize = 64 << 10;
 
-/// The oldest thing in a channel's queue.
-pub(super) enum Replayed {
-    /// They stay in the queue until [`Replay::remove_read`].
-    Records(Run),
-    Event(Event),
-    Failure(Error),
-}
-
 /// A channel's error keeps its place among the entries, as a replacement's may follow it.
 type Entry = Result<InFlight, Error>;
 
-fn replayed(entry: &Entry) -> Replayed {
+fn replayed(entry: &Entry) -> Returned {
     match entry {
         Ok(InFlight::Records(run)) => {
-            Replayed::Records(Run::owned(run.framed.clone(), run.records, run.alignment))
+            Returned::Records(Run::owned(run.framed.clone(), run.records, run.alignment))
         }
-        Ok(InFlight::Event(event)) => Replayed::Event(event.clone()),
-        Err(error) => Replayed::Failure(error.clone()),
+        Ok(InFlight::Event(event)) => Returned::Event(event.clone()),
+        Err(error) => Returned::EarlierError(error.clone()),
     }
 }
 
@@ -178,16 +169,17 @@ impl Replay {
     }
 
     /// Empties the channel's queue.
-    pub fn take(&mut self, channel: usize) -> Vec<Replayed> {
+    pub fn take(&mut self, channel: usize) -> Vec<Returned> {
         let taken = self.queues[channel].entries.iter().map(replayed).collect();
         self.change(channel, |queue| *queue = ChannelQueue { paused: queue.paused, ..Default::default() });
         taken
     }
 
-    pub fn next(&mut self) -> Option<(usize, Replayed)> {
+    /// The oldest thing in the queue whose turn it is. Records stay there until [`Replay::remove_read`].
+    pub fn next(&mut self) -> Option<(usize, Returned)> {
         let channel = *self.turns.front()?;
         let next = replayed(&self.queues[channel].entries[0]);
-        if !matches!(next, Replayed::Records(_)) {
+        if !matches!(next, Returned::Records(_)) {
             self.end_turn(ChannelQueue::pop);
         }
         Some((channel, next))

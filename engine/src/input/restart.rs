@@ -1,13 +1,65 @@
 //! Whether a restored input's channels go on at the checkpoint's barrier. One that starts earlier would
 //! repeat records, and one that starts later would lose some.
 
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Position};
+use std::collections::BTreeMap;
 
-use crate::Event;
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Position, Result};
+
+use super::settings::Settings;
+use super::state::InputState;
 use crate::gate::Step;
+use crate::{Event, Gate};
+
+/// The channels of a restored input that are not known yet to have started in the right place.
+pub(super) struct RestartChecks(BTreeMap<usize, RestartCheck>);
+
+impl RestartChecks {
+    pub fn new(gate: &Gate, settings: &Settings, state: &InputState) -> Self {
+        let check = |channel| {
+            let (checkpoint_id, asked) = (settings.restored_id?, gate.position(channel));
+            let check = RestartCheck {
+                checkpoint_id,
+                asked,
+                is_partial: settings.first_barrier_id.is_some(),
+                has_ended: state.has_end_of_data(channel),
+                has_brought_records: false,
+            };
+            // A position that is the right one by its name needs no check.
+            (asked != Some(Position::after_barrier(checkpoint_id))).then_some((channel, check))
+        };
+        Self((0..gate.admitted_channels()).filter_map(check).collect())
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn remove(&mut self, channel: usize) {
+        self.0.remove(&channel);
+    }
+
+    /// Ends the step's channel with an error if the step shows that it has started in the wrong place.
+    #[cold]
+    pub fn check(&mut self, step: Step, gate: &mut Gate) -> Result<Step> {
+        let (Step::Records { channel } | Step::Event { channel, .. } | Step::Announced { channel, .. }) =
+            step;
+        let Some(check) = self.0.get_mut(&channel) else { return Ok(step) };
+        match check.judge(&step, gate.position(channel).is_some()) {
+            Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {}
+            Verdict::Open | Verdict::Right => self.remove(channel),
+            Verdict::Wrong(error) => {
+                self.remove(channel);
+                gate.cancel_channel(channel);
+                return Err(error.on_channel(channel));
+            }
+        }
+        Ok(step)
+    }
+}
 
 /// Watches one channel of a restored input, whose position may or may not be the right one.
-pub(super) struct RestartCheck {
+struct RestartCheck {
     checkpoint_id: u64,
     /// Where the channel stood when the input opened. `None` if it is known not to be stored.
     asked: Option<Position>,
@@ -19,26 +71,15 @@ pub(super) struct RestartCheck {
 }
 
 /// What a channel's step shows.
-pub(super) enum Verdict {
+enum Verdict {
     Open,
     Right,
     Wrong(Error),
 }
 
 impl RestartCheck {
-    /// `None` if the position is the right one by its name.
-    pub fn new(
-        checkpoint_id: u64,
-        asked: Option<Position>,
-        is_partial: bool,
-        has_ended: bool,
-    ) -> Option<Self> {
-        let check = Self { checkpoint_id, asked, is_partial, has_ended, has_brought_records: false };
-        (asked != Some(Position::after_barrier(checkpoint_id))).then_some(check)
-    }
-
     /// Only a channel that has given a step knows whether it `is_stored`.
-    pub fn judge(&mut self, step: &Step, is_stored: bool) -> Verdict {
+    fn judge(&mut self, step: &Step, is_stored: bool) -> Verdict {
         if !is_stored && !self.is_partial {
             return Verdict::Right;
         }

@@ -191,7 +191,7 @@ impl Stage {
         let StageLoop { input, outputs, run_sizer, .. } = &mut self.0;
         let item = match step {
             StageStep::Records => {
-                let mut records = input.0.records();
+                let mut records = input.records();
                 records.truncate(run_sizer.begin(records.len(), Instant::now()));
                 StageItem::Records(records)
             }

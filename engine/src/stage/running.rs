@@ -32,6 +32,8 @@ pub(super) struct StageLoop {
     pub run_sizer: RunSizer,
     pub timer: Option<Instant>,
     pub passes_time_on: bool,
+    /// Barriers may overtake what is queued in the outputs.
+    is_unaligned: bool,
     /// The last item was the timer's, so the input goes first.
     timer_was_last: bool,
     /// The timer that the application set while it handled one that was brought forward. It keeps its
@@ -67,8 +69,8 @@ fn of_output(index: usize, error: Error) -> Error {
 impl StageLoop {
     pub fn new(input: InputBuilder, mut state: InputState, partitions: Vec<Partition>) -> Self {
         let (restored, data_ended) = (state.take_outputs(), state.has_data_ended());
-        let input = input.start(state);
-        let (mut restored, max_bytes) = (restored.into_iter(), input.0.settings.max_state_bytes);
+        let (settings, input) = (input.settings(), input.start(state));
+        let (mut restored, max_bytes) = (restored.into_iter(), settings.max_state_bytes);
         let output =
             |partition| Output::new(partition, restored.next().unwrap_or_default().entries, max_bytes);
         let mut this = Self {
@@ -76,6 +78,7 @@ impl StageLoop {
             run_sizer: RunSizer::new(),
             timer: None,
             passes_time_on: true,
+            is_unaligned: settings.mode == CheckpointMode::Unaligned,
             timer_was_last: false,
             repeated_timer: None,
             timer_was_early: false,
@@ -96,9 +99,8 @@ impl StageLoop {
     /// After `Pending`, room in an output wakes `task`, or without one ends the gate's wait.
     #[inline]
     pub fn advance(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
-        self.input.0.gate.check_origin()?;
+        self.input.clear_wake_ups()?;
         self.run_sizer.end(Instant::now);
-        self.input.0.gate.clear_wake_ups();
         if std::mem::take(&mut self.timer_was_early) {
             self.repeated_timer = self.timer;
         }
@@ -116,7 +118,7 @@ impl StageLoop {
             return self.poll_finished(task).map_ok(|()| None);
         }
         let held = self.outputs.iter().any(Output::is_backed_up) && self.poll_sent(task)?.is_pending();
-        self.input.0.held = held;
+        self.input.hold_records(held);
         if let Some(event) = self.next_event.take() {
             return self.report(event);
         }
@@ -144,8 +146,7 @@ impl StageLoop {
     pub fn try_advance(&mut self) -> Advanced {
         let step = self.advance(None, false);
         if step.is_pending() {
-            self.input.0.gate.arm_descriptor();
-            self.input.0.set_alarm(self.live_timer());
+            self.input.arm_descriptor(self.live_timer());
         }
         step
     }
@@ -155,8 +156,7 @@ impl StageLoop {
     pub fn poll_advance(&mut self, cx: &mut Context<'_>) -> Advanced {
         let step = self.advance(Some(cx.waker()), true);
         if step.is_pending() {
-            self.input.0.gate.register(cx);
-            self.input.0.set_alarm(self.live_timer());
+            self.input.register(cx, self.live_timer());
         }
         step
     }
@@ -164,21 +164,21 @@ impl StageLoop {
     /// Blocks until a step may be ready. False once `deadline` has passed.
     pub fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
         let timer = self.live_timer().filter(|&timer| deadline.is_none_or(|deadline| timer < deadline));
-        self.input.0.wait_until(timer.or(deadline)) || timer.is_some()
+        self.input.wait_until(timer.or(deadline)) || timer.is_some()
     }
 
     /// The timer, unless it has to wait for room.
     #[inline]
     fn live_timer(&self) -> Option<Instant> {
-        self.timer.filter(|_| !self.input.0.held && self.finishing.is_none())
+        self.timer.filter(|_| !self.input.holds_records() && self.finishing.is_none())
     }
 
     #[inline]
     fn read(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
-        let held = self.input.0.held;
+        let held = self.input.holds_records();
         for _ in 0..WATERMARKS_PER_STEP {
-            let step = ready!(self.input.0.advance(will_wait))?;
-            if self.has_data_ended && self.input.0.may_bring_records() {
+            let step = ready!(self.input.advance(will_wait))?;
+            if self.has_data_ended && self.input.may_bring_records() {
                 self.set_data_ended(false);
             }
             match step {
@@ -236,7 +236,7 @@ impl StageLoop {
         if self.brings_timer_forward(event) {
             return Some(StageStep::Timer);
         }
-        (*event == Event::EndOfData).then(|| self.input.0.take_finished()).flatten().map(StageStep::Event)
+        (*event == Event::EndOfData).then(|| self.input.take_finished()).flatten().map(StageStep::Event)
     }
 
     fn set_data_ended(&mut self, has_ended: bool) {
@@ -253,8 +253,7 @@ impl StageLoop {
             self.set_data_ended(true);
         }
         let barrier = if let Event::Barrier(barrier) = event { Some(barrier) } else { None };
-        let may_overtake = self.input.0.settings.mode == CheckpointMode::Unaligned
-            && barrier.is_some_and(|barrier| !barrier.is_aligned());
+        let may_overtake = self.is_unaligned && barrier.is_some_and(|barrier| !barrier.is_aligned());
         let mut outcome = Ok(());
         for (index, output) in self.outputs.iter_mut().enumerate() {
             let overtaken = output.pass_on(event, may_overtake);
@@ -267,7 +266,7 @@ impl StageLoop {
     }
 
     fn waker(&mut self, task: Option<&Waker>) -> Waker {
-        task.cloned().unwrap_or_else(|| self.input.0.gate.waker())
+        task.cloned().unwrap_or_else(|| self.input.waker())
     }
 
     /// `Ready` once no output has anything queued.
@@ -283,7 +282,7 @@ impl StageLoop {
 
     /// A stream that was cut must not look finished downstream.
     fn finish_outputs(&mut self) {
-        let failed = self.input.0.failed_channel();
+        let failed = self.input.failed_channel();
         let end = |output: Output| match failed {
             Some(channel) => output.into_partition().fail(format!("channel {channel} of its input failed")),
             None => output.into_partition().finish(),
