@@ -36,15 +36,12 @@ mod metrics;
 mod node;
 mod node_inner;
 mod partition;
-mod partition_probe;
-mod probe;
-#[cfg(feature = "metrics")]
-mod publish;
 mod spill;
 mod stage;
-mod stopwatch;
 mod stored;
 mod wait;
+
+use metrics::{partition_probe, probe, stopwatch};
 
 pub use bytes::Bytes;
 #[cfg(feature = "serde")]

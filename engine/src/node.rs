@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use tidegate_transport::{Address, Config, Driver, Error, ErrorExt, NodeRuntime, Result, ToAddress, limits};
 
+use crate::metrics::probe::NodeProbe;
 use crate::node_inner::{NodeInner, RecordRules, check_name};
-use crate::probe::NodeProbe;
 use crate::{GateBuilder, NodeMetrics, PartitionBuilder, StoredPartition};
 
 /// One process's endpoint: its memory budget, its partitions and its connections.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use tidegate_transport::{Error, ErrorExt, NodeRuntime, Result, limits};
 
-use crate::probe::NodeProbe;
+use crate::metrics::probe::NodeProbe;
 use crate::spill::Spill;
 
 /// The node's settings for records.

@@ -1,6 +1,15 @@
 //! Snapshots of what a node is doing. Taking one costs the data path nothing.
 //!
 //! Byte counts are of framed records: each payload with its header and padding.
+//!
+//! This file has the snapshots. They are taken from the live counters in [`probe`] and
+//! [`partition_probe`], and `publish` hands them to the `metrics` crate.
+
+pub(crate) mod partition_probe;
+pub(crate) mod probe;
+#[cfg(feature = "metrics")]
+mod publish;
+pub(crate) mod stopwatch;
 
 use std::time::Duration;
 
@@ -57,7 +66,7 @@ pub struct NodeMetrics {
     /// `None` in a snapshot that came from another node.
     #[cfg(feature = "metrics")]
     #[serde(skip)]
-    pub(crate) ledger: Option<crate::publish::LedgerTicket>,
+    pub(crate) ledger: Option<publish::LedgerTicket>,
 }
 
 /// A stored partition.

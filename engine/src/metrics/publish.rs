@@ -200,7 +200,7 @@ impl Publication {
 }
 
 impl NodeMetrics {
-    /// Hands this snapshot to the current recorder of the [`metrics`](::metrics) crate.
+    /// Hands this snapshot to the current recorder of the [`metrics`] crate.
     ///
     /// Call it before each scrape, or on a timer of your own: the library keeps none for this, so
     /// that an idle node sleeps. Needs the `metrics` feature.

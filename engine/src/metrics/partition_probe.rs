@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, Weak};
 use tidegate_transport::store::StoreEntry;
 use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
-use crate::probe::next_id;
-use crate::stopwatch::Stopwatch;
+use super::probe::next_id;
+use super::stopwatch::Stopwatch;
 use crate::{Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.

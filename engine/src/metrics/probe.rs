@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeReport, Transport, lock};
 
-use crate::partition_probe::{PartitionProbes, StoredIds};
-use crate::stopwatch::Stopwatch;
+use super::partition_probe::{PartitionProbes, StoredIds};
+use super::stopwatch::Stopwatch;
 use crate::{ChannelMetrics, GateMetrics, NodeMetrics};
 
 /// The id of a new gate or partition.
@@ -281,7 +281,7 @@ pub(crate) struct NodeProbe {
     /// partition has a series, and a later one must never show an earlier state.
     snapshots: Mutex<u64>,
     #[cfg(feature = "metrics")]
-    ledger: Arc<Mutex<crate::publish::Ledger>>,
+    ledger: Arc<Mutex<super::publish::Ledger>>,
 }
 
 impl NodeProbe {
@@ -316,7 +316,7 @@ impl NodeProbe {
             partitions: self.partitions.snapshot(),
             gates: self.gates.snapshot(),
             #[cfg(feature = "metrics")]
-            ledger: Some(crate::publish::LedgerTicket { ledger: self.ledger.clone(), snapshot: *snapshots }),
+            ledger: Some(super::publish::LedgerTicket { ledger: self.ledger.clone(), snapshot: *snapshots }),
         }
     }
 }
