@@ -33,10 +33,10 @@ pub(crate) const NODE_PREFIX: &str = "node/";
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Address(pub(crate) Place);
+pub struct Address(pub(crate) AddressKind);
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
+pub(crate) enum AddressKind {
     ThisNode,
     Net {
         host: String,
@@ -52,14 +52,14 @@ pub(crate) enum Place {
 impl Address {
     /// The node that opens the gate, for channels between its threads. It needs no listener.
     pub fn this_node() -> Self {
-        Self(Place::ThisNode)
+        Self(AddressKind::ThisNode)
     }
 
     /// The `tcp://` form of a `HOST:PORT` address. Any other address stays as it is.
     #[must_use]
     pub fn tcp_only(&self) -> Self {
         match self.0.clone() {
-            Place::Net { host, port, .. } => Self(Place::Net { host, port, tcp_only: true }),
+            AddressKind::Net { host, port, .. } => Self(AddressKind::Net { host, port, tcp_only: true }),
             place => Self(place),
         }
     }
@@ -71,29 +71,29 @@ impl Address {
             }
             _ => socket.ip().to_string(),
         };
-        Self(Place::Net { host, port: socket.port(), tcp_only })
+        Self(AddressKind::Net { host, port: socket.port(), tcp_only })
     }
 
     pub(crate) fn of_node(pid: u32, id: u128) -> Self {
-        Self(Place::Name(format!("{NODE_PREFIX}{pid}/{id:032x}")))
+        Self(AddressKind::Name(format!("{NODE_PREFIX}{pid}/{id:032x}")))
     }
 
     /// Whether it can come to stand for another node while the old one still runs, as a host name or
     /// a path can.
     pub(crate) fn can_move(&self) -> bool {
         match &self.0 {
-            Place::Net { host, .. } => host.parse::<std::net::IpAddr>().is_err(),
-            Place::Path(_) => true,
-            Place::ThisNode | Place::Name(_) | Place::Peer(_) => false,
+            AddressKind::Net { host, .. } => host.parse::<std::net::IpAddr>().is_err(),
+            AddressKind::Path(_) => true,
+            AddressKind::ThisNode | AddressKind::Name(_) | AddressKind::Peer(_) => false,
         }
     }
 
     /// The path of its Unix socket, where a leading NUL stands for the abstract namespace.
     pub(crate) fn socket_path(&self) -> Option<PathBuf> {
         match &self.0 {
-            Place::Name(name) => Some(format!("\0{NAME_PREFIX}{name}").into()),
-            Place::Path(path) => Some(path.clone()),
-            Place::ThisNode | Place::Net { .. } | Place::Peer(_) => None,
+            AddressKind::Name(name) => Some(format!("\0{NAME_PREFIX}{name}").into()),
+            AddressKind::Path(path) => Some(path.clone()),
+            AddressKind::ThisNode | AddressKind::Net { .. } | AddressKind::Peer(_) => None,
         }
     }
 
@@ -101,23 +101,23 @@ impl Address {
     pub(crate) fn from_abstract_name(name: &str) -> Option<(Self, u32)> {
         let name = name.strip_prefix(NAME_PREFIX)?;
         let pid = name.strip_prefix(NODE_PREFIX)?.split_once('/')?.0.parse().ok()?;
-        Some((Self(Place::Name(name.to_owned())), pid))
+        Some((Self(AddressKind::Name(name.to_owned())), pid))
     }
 }
 
-fn parse(text: &str) -> Result<Place, &'static str> {
+fn parse(text: &str) -> Result<AddressKind, &'static str> {
     if let Some(name) = text.strip_prefix("shm://") {
         let is_path = name.starts_with('/');
         return match name.len() + if is_path { 0 } else { NAME_PREFIX.len() } {
             _ if name.is_empty() || name.contains('\0') => Err("it needs a name"),
             len if len > SOCKET_NAME_BYTES => Err("a name has at most 98 bytes, and a path 107"),
-            _ if is_path => Ok(Place::Path(name.into())),
-            _ => Ok(Place::Name(name.into())),
+            _ if is_path => Ok(AddressKind::Path(name.into())),
+            _ => Ok(AddressKind::Name(name.into())),
         };
     }
     if let Some(id) = text.strip_prefix("peer://") {
         return u128::from_str_radix(id, 16)
-            .map(Place::Peer)
+            .map(AddressKind::Peer)
             .map_err(|_| "its id is not a hexadecimal number");
     }
     let (rest, tcp_only) = text.strip_prefix("tcp://").map_or((text, false), |rest| (rest, true));
@@ -136,7 +136,7 @@ fn parse(text: &str) -> Result<Place, &'static str> {
         }
         None => host.to_owned(),
     };
-    Ok(Place::Net { host, port, tcp_only })
+    Ok(AddressKind::Net { host, port, tcp_only })
 }
 
 /// An IPv6 address, and after a `%` its zone: the name or the number of a network interface.
@@ -172,8 +172,8 @@ impl FromStr for Address {
 impl fmt::Display for Address {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
-            Place::ThisNode => f.write_str("this node"),
-            Place::Net { host, port, tcp_only } => {
+            AddressKind::ThisNode => f.write_str("this node"),
+            AddressKind::Net { host, port, tcp_only } => {
                 let scheme = if *tcp_only { "tcp://" } else { "" };
                 if host.contains(':') {
                     write!(f, "{scheme}[{host}]:{port}")
@@ -181,9 +181,9 @@ impl fmt::Display for Address {
                     write!(f, "{scheme}{host}:{port}")
                 }
             }
-            Place::Name(name) => write!(f, "shm://{name}"),
-            Place::Path(path) => write!(f, "shm://{}", path.display()),
-            Place::Peer(incarnation) => write!(f, "peer://{incarnation:032x}"),
+            AddressKind::Name(name) => write!(f, "shm://{name}"),
+            AddressKind::Path(path) => write!(f, "shm://{}", path.display()),
+            AddressKind::Peer(incarnation) => write!(f, "peer://{incarnation:032x}"),
         }
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tidegate_shm::{Doorbell, FlushMode, ProcessBound, ReadySet, Writer};
 
-use crate::address::Place;
+use crate::address::AddressKind;
 use crate::io::mailbox::{ControlCommand, Mailbox};
 use crate::io::{control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
@@ -173,7 +173,7 @@ impl NodeRuntime {
         let (reply, answer) = std::sync::mpsc::channel();
         self.handle.mailbox.post(ControlCommand::Connect(address, reply));
         answer.recv().unwrap_or_else(|_| Err(Error::shutdown()))?;
-        Ok(Address(Place::Peer(self.handle.state.incarnation)))
+        Ok(Address(AddressKind::Peer(self.handle.state.incarnation)))
     }
 
     /// Fetches what the node at `address` says of itself.

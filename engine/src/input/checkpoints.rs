@@ -8,7 +8,7 @@ use super::by_channel::put;
 use super::item::{AbortReason, Checkpoint, InputEvent};
 use super::overtaking::PrecededBy;
 use super::progress::Progress;
-use super::replay::Replay;
+use super::replay::ReplayQueues;
 use super::settings::Settings;
 use super::state::{InFlight, InputState, Layout};
 use super::tracker::Tracker;
@@ -125,7 +125,7 @@ impl Checkpoints {
     }
 
     /// Aborts the pending checkpoints unless the state has room for `more_bytes`, and says if it has.
-    pub fn abort_unless_it_fits(&mut self, more_bytes: usize, replay: &Replay) -> bool {
+    pub fn abort_unless_it_fits(&mut self, more_bytes: usize, replay: &ReplayQueues) -> bool {
         // Before the snapshot, all that is queued will be part of the state.
         let size_bytes = self.capture.as_ref().map_or(replay.size_bytes(), |capture| capture.size_bytes);
         let limit_bytes = self.max_state_bytes;
@@ -138,7 +138,7 @@ impl Checkpoints {
 
     /// Takes all of the aligner's decisions, and queues their events for the application. False if there
     /// was none.
-    pub fn decide(&mut self, replay: &mut Replay, progress: &mut Progress, gate: &mut Gate) -> bool {
+    pub fn decide(&mut self, replay: &mut ReplayQueues, progress: &mut Progress, gate: &mut Gate) -> bool {
         let (now, mut has_decided) = (Instant::now(), false);
         self.aligner.set_has_queued_data(!replay.is_empty());
         while let Some(decision) = self.aligner.next_decision(now) {

@@ -6,7 +6,7 @@ use std::time::Instant;
 use super::aligner::{Aligner, Flow};
 use super::by_channel::put;
 use super::debloat::Debloater;
-use super::replay::Replay;
+use super::replay::ReplayQueues;
 use super::settings::{CheckpointMode, Settings};
 use crate::Gate;
 
@@ -30,7 +30,7 @@ pub(super) struct FlowControl {
     withheld: Vec<usize>,
     debloater: Option<Debloater>,
     is_unaligned: bool,
-    /// Replay queues that hold more than this together stop their producers.
+    /// ReplayQueues queues that hold more than this together stop their producers.
     crowded_bytes: usize,
 }
 
@@ -77,7 +77,7 @@ impl FlowControl {
         !self.withheld.is_empty()
     }
 
-    pub fn release_withheld(&mut self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+    pub fn release_withheld(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         for &channel in &self.withheld {
             self.channels[channel].withheld = false;
             self.apply(channel, aligner, replay, gate);
@@ -95,7 +95,7 @@ impl FlowControl {
     }
 
     /// Sets the channel's pause and limit in the gate, from everything that affects them.
-    pub fn apply(&self, channel: usize, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+    pub fn apply(&self, channel: usize, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         let control = self.channels[channel];
         let paused = match self.of(channel, aligner) {
             Flow::Free => control.paused || control.withheld || replay.holds(channel),
@@ -109,17 +109,17 @@ impl FlowControl {
         gate.set_limit(channel, [control.limit_bytes, debloated, stopped].into_iter().flatten().min());
     }
 
-    pub fn apply_to_all(&self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+    pub fn apply_to_all(&self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         (0..self.channels.len()).for_each(|channel| self.apply(channel, aligner, replay, gate));
     }
 
-    pub fn apply_to_paused(&self, aligner: &Aligner, replay: &Replay, gate: &mut Gate) {
+    pub fn apply_to_paused(&self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         self.paused.iter().for_each(|&channel| self.apply(channel, aligner, replay, gate));
     }
 
     /// Hands the replay queues back to the gate, and leaves it with the application's own pauses and
     /// limits.
-    pub fn hand_back(self, mut replay: Replay, gate: &mut Gate) {
+    pub fn hand_back(self, mut replay: ReplayQueues, gate: &mut Gate) {
         for (channel, control) in self.channels.iter().enumerate() {
             gate.give_back(channel, replay.take(channel));
             gate.set_announces(channel, false);

@@ -23,7 +23,7 @@ use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress};
 use super::time::ChannelTime;
-use super::unsent::{PackedRecord, SavedOutput, Unsent, decode_recipient, encode_recipient};
+use super::unsent::{SavedOutput, Unsent, UnsentRecord, decode_recipient, encode_recipient};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
@@ -43,7 +43,7 @@ const END_OF_DATA: u8 = 4;
 const USER: u8 = 5;
 
 #[derive(Debug, thiserror::Error)]
-enum Fault {
+enum Unreadable {
     #[error("it does not start as an input's state does")]
     Foreign,
     #[error("it has format version {0}, and this release reads up to version {VERSION}")]
@@ -146,24 +146,24 @@ fn put_output(out: &mut Vec<u8>, output: &SavedOutput) {
 }
 
 /// Checks the envelope. Returns the version, and what lies between that and the checksum.
-fn unwrap_body(bytes: &[u8]) -> Result<(u32, &[u8]), Fault> {
+fn unwrap_body(bytes: &[u8]) -> Result<(u32, &[u8]), Unreadable> {
     let mut rest = bytes;
     if take(&mut rest, MAGIC.len())? != MAGIC {
-        return Err(Fault::Foreign);
+        return Err(Unreadable::Foreign);
     }
     let version = rest.try_get_u32_le()?;
     if !(1..=VERSION).contains(&version) {
-        return Err(Fault::Version(version));
+        return Err(Unreadable::Version(version));
     }
-    let (body, checksum) = rest.split_last_chunk().ok_or(Fault::Checksum)?;
+    let (body, checksum) = rest.split_last_chunk().ok_or(Unreadable::Checksum)?;
     if crc32fast::hash(&bytes[..bytes.len() - checksum.len()]) != u32::from_le_bytes(*checksum) {
-        return Err(Fault::Checksum);
+        return Err(Unreadable::Checksum);
     }
     Ok((version, body))
 }
 
 /// A count from the file never sizes an allocation, so a false one cannot exhaust memory.
-fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
+fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Unreadable> {
     let (checkpoint_id, watermark) = (body.try_get_u64_le()?, body.try_get_i64_le()?);
     let consumers = Some(body.try_get_u32_le()? as usize).filter(|&count| count > 0);
     let (mut subpartitions, mut channels, mut in_flight) = (Vec::new(), Vec::new(), Vec::new());
@@ -171,7 +171,7 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
         subpartitions.push(body.try_get_u32_le()? as usize);
         let (watermark, flags) = (body.try_get_i64_le()?, body.try_get_u8()?);
         if flags & !(FLAG_IDLE | FLAG_DATA_ENDED) != 0 {
-            return Err(Fault::Malformed("a channel has an unknown flag"));
+            return Err(Unreadable::Malformed("a channel has an unknown flag"));
         }
         let time = ChannelTime { watermark, idle: flags & FLAG_IDLE != 0 };
         channels.push(ChannelProgress { time, data_ended: flags & FLAG_DATA_ENDED != 0 });
@@ -183,7 +183,7 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
     if version >= 2 {
         state.redistributed = match body.try_get_u8()? {
             flag @ (0 | 1) => flag == 1,
-            _ => return Err(Fault::Malformed("it has an unknown flag")),
+            _ => return Err(Unreadable::Malformed("it has an unknown flag")),
         };
         let outputs = (0..body.try_get_u32_le()?).map(|_| get_output(&mut body));
         state.set_outputs(outputs.collect::<Result<_, _>>()?);
@@ -196,18 +196,18 @@ fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Fault> {
         state.layout.partitions = names.collect::<Result<_, _>>()?;
     }
     if !body.is_empty() {
-        return Err(Fault::Malformed("bytes follow its last entry"));
+        return Err(Unreadable::Malformed("bytes follow its last entry"));
     }
     Ok(state)
 }
 
-fn get_output(body: &mut &[u8]) -> Result<SavedOutput, Fault> {
+fn get_output(body: &mut &[u8]) -> Result<SavedOutput, Unreadable> {
     let subpartitions = body.try_get_u32_le()? as usize;
     let entries = (0..body.try_get_u64_le()?).map(|_| get_unsent(body)).collect::<Result<_, _>>()?;
     Ok(SavedOutput { subpartitions, entries })
 }
 
-fn get_unsent(body: &mut &[u8]) -> Result<Unsent, Fault> {
+fn get_unsent(body: &mut &[u8]) -> Result<Unsent, Unreadable> {
     let kind = body.try_get_u8()?;
     if kind != RUN {
         let event = get_event(kind, body)?;
@@ -217,21 +217,22 @@ fn get_unsent(body: &mut &[u8]) -> Result<Unsent, Fault> {
     let block = take(body, len)?;
     let mut rest = block;
     loop {
-        PackedRecord::split_off(&mut rest).ok_or(Fault::Malformed("a block does not hold whole records"))?;
+        UnsentRecord::split_off(&mut rest)
+            .ok_or(Unreadable::Malformed("a block does not hold whole records"))?;
         if rest.is_empty() {
             return Ok(Unsent::Records(Bytes::copy_from_slice(block)));
         }
     }
 }
 
-fn get_entry(body: &mut &[u8]) -> Result<InFlight, Fault> {
+fn get_entry(body: &mut &[u8]) -> Result<InFlight, Unreadable> {
     match body.try_get_u8()? {
         RUN => get_run(body).map(InFlight::Records),
         kind => get_event(kind, body).map(InFlight::Event),
     }
 }
 
-fn get_event(kind: u8, body: &mut &[u8]) -> Result<Event, Fault> {
+fn get_event(kind: u8, body: &mut &[u8]) -> Result<Event, Unreadable> {
     Ok(match kind {
         WATERMARK => Event::Watermark(body.try_get_i64_le()?),
         IDLE => Event::Idle,
@@ -241,14 +242,14 @@ fn get_event(kind: u8, body: &mut &[u8]) -> Result<Event, Fault> {
             let len = body.try_get_u32_le()? as usize;
             Event::User(Bytes::copy_from_slice(take(body, len)?))
         }
-        _ => return Err(Fault::Malformed("an entry is of an unknown kind")),
+        _ => return Err(Unreadable::Malformed("an entry is of an unknown kind")),
     })
 }
 
-fn get_run(body: &mut &[u8]) -> Result<SavedRun, Fault> {
+fn get_run(body: &mut &[u8]) -> Result<SavedRun, Unreadable> {
     let (alignment, records) = (usize::from(body.try_get_u8()?), body.try_get_u32_le()?);
     if !alignment.is_power_of_two() || !(4..=64).contains(&alignment) || records == 0 {
-        return Err(Fault::Malformed("a run is empty, or has an impossible alignment"));
+        return Err(Unreadable::Malformed("a run is empty, or has an impossible alignment"));
     }
     let mut framed = Vec::new();
     for _ in 0..records {

@@ -53,10 +53,10 @@ use flow::FlowControl;
 use progress::Progress;
 pub(crate) use reading::InputStep;
 use reading::Lent;
-use replay::Replay;
+use replay::ReplayQueues;
 use restart::RestartChecks;
 use settings::Settings;
-pub(crate) use unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
+pub(crate) use unsent::{Recipient, SavedOutput, Unsent, UnsentRecord};
 
 /// A [`Gate`] whose barriers become checkpoints, and whose watermarks become one clock.
 ///
@@ -100,7 +100,7 @@ pub(crate) use unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
 /// ```
 pub struct Input {
     gate: Gate,
-    replay: Replay,
+    replay: ReplayQueues,
     progress: Progress,
     checkpoints: Checkpoints,
     flow: FlowControl,
@@ -120,7 +120,7 @@ impl Input {
             checkpoints: Checkpoints::new(count, settings, &state),
             flow: FlowControl::new(&gate, settings),
             restart_checks: RestartChecks::new(&gate, settings, &state),
-            replay: Replay::new(state.in_flight),
+            replay: ReplayQueues::new(state.in_flight),
             gate,
             held: false,
             replay_is_due: false,

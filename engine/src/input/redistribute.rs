@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 use super::state::{InFlight, InputState, Layout};
-use super::unsent::{PackedRecord, Recipient, SavedOutput, Unsent};
+use super::unsent::{Recipient, SavedOutput, Unsent, UnsentRecord};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
@@ -269,7 +269,7 @@ impl OutputShare {
         if record.is_user_event {
             return self.entries.push(Unsent::Event(to, record.user_event()));
         }
-        PackedRecord::pack(&mut self.block, to, &record.record());
+        UnsentRecord::append(&mut self.block, to, &record.record());
     }
 
     fn close_block(&mut self) {

@@ -14,9 +14,9 @@ use crate::gate::{Returned, Run};
 const SMALL_QUEUE_BYTES: usize = 64 << 10;
 
 /// A channel's error keeps its place among the entries, as a replacement's may follow it.
-type Entry = Result<InFlight, Error>;
+type Queued = Result<InFlight, Error>;
 
-fn replayed(entry: &Entry) -> Returned {
+fn replayed(entry: &Queued) -> Returned {
     match entry {
         Ok(InFlight::Records(run)) => {
             Returned::Records(Run::owned(run.framed.clone(), run.records, run.alignment))
@@ -28,12 +28,12 @@ fn replayed(entry: &Entry) -> Returned {
 
 #[derive(Default)]
 struct ChannelQueue {
-    entries: VecDeque<Entry>,
+    entries: VecDeque<Queued>,
     size_bytes: usize,
     /// How many of the first entries came from a restored state.
     restored: usize,
     paused: bool,
-    /// The [`Replay::round`] of the last entry.
+    /// The [`ReplayQueues::round`] of the last entry.
     last_round: u64,
     /// A checkpoint has added to what an earlier one left, and the queue has not been empty since.
     refilled: bool,
@@ -53,7 +53,7 @@ impl ChannelQueue {
 
 /// A queue for each channel. Those that hold something take turns, unless they are paused.
 #[derive(Default)]
-pub(super) struct Replay {
+pub(super) struct ReplayQueues {
     queues: Vec<ChannelQueue>,
     turns: VecDeque<usize>,
     /// Counts checkpoints, to tell their entries apart.
@@ -87,7 +87,7 @@ impl QueueTotals {
     }
 }
 
-impl Replay {
+impl ReplayQueues {
     pub fn new(in_flight: Vec<Vec<InFlight>>) -> Self {
         let mut replay = Self::default();
         for (channel, entries) in in_flight.into_iter().enumerate() {
@@ -116,7 +116,7 @@ impl Replay {
         self.totals.filled_queues == 0
     }
 
-    /// Whether [`Replay::next`] has something.
+    /// Whether [`ReplayQueues::next`] has something.
     #[inline]
     pub fn has_next(&self) -> bool {
         !self.turns.is_empty()
@@ -154,7 +154,7 @@ impl Replay {
             .collect()
     }
 
-    pub fn push(&mut self, channel: usize, entry: Entry) {
+    pub fn push(&mut self, channel: usize, entry: Queued) {
         let round = self.round;
         self.change(channel, |queue| {
             queue.refilled = !queue.entries.is_empty() && (queue.refilled || queue.last_round != round);
@@ -175,7 +175,7 @@ impl Replay {
         taken
     }
 
-    /// The oldest thing in the queue whose turn it is. Records stay there until [`Replay::remove_read`].
+    /// The oldest thing in the queue whose turn it is. Records stay there until [`ReplayQueues::remove_read`].
     pub fn next(&mut self) -> Option<(usize, Returned)> {
         let channel = *self.turns.front()?;
         let next = replayed(&self.queues[channel].entries[0]);
@@ -185,7 +185,7 @@ impl Replay {
         Some((channel, next))
     }
 
-    /// Drops what was read of the run that [`Replay::next`] gave last.
+    /// Drops what was read of the run that [`ReplayQueues::next`] gave last.
     pub fn remove_read(&mut self, lent: &Run) {
         self.end_turn(|queue| match queue.entries.front_mut() {
             // The rest of a malformed run cannot be read. Its channel's error is queued behind it.

@@ -1,7 +1,7 @@
 //! What a [`Stage`](crate::Stage) has accepted for an output that had no room. A barrier that
 //! overtakes it makes it part of the checkpoint's state.
 //!
-//! Records lie packed in blocks, each with its own destination:
+//! Records lie end to end in blocks, each with its own destination:
 //!
 //! ```text
 //! | subpartition: u32, or all ones for all | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
@@ -42,22 +42,22 @@ impl Unsent {
             }
     }
 
-    pub fn records(&self) -> impl Iterator<Item = PackedRecord<'_>> {
+    pub fn records(&self) -> impl Iterator<Item = UnsentRecord<'_>> {
         let mut block = if let Self::Records(block) = self { &block[..] } else { &[] };
-        std::iter::from_fn(move || PackedRecord::split_off(&mut block))
+        std::iter::from_fn(move || UnsentRecord::split_off(&mut block))
     }
 }
 
 #[derive(Clone, Copy)]
-pub(crate) struct PackedRecord<'a> {
+pub(crate) struct UnsentRecord<'a> {
     pub to: Recipient,
     pub timestamp: Option<i64>,
     pub payload: &'a [u8],
 }
 
-impl<'a> PackedRecord<'a> {
+impl<'a> UnsentRecord<'a> {
     /// Adds `record` to a block.
-    pub fn pack(block: &mut impl BufMut, to: Recipient, record: &Record<'_>) {
+    pub fn append(block: &mut impl BufMut, to: Recipient, record: &Record<'_>) {
         block.put_u32_le(encode_recipient(to));
         block.put_u32_le(record.len() as u32 | record.timestamp().map_or(0, |_| TIMESTAMPED));
         record.timestamp().into_iter().for_each(|timestamp| block.put_i64_le(timestamp));

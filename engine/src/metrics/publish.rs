@@ -119,7 +119,7 @@ pub(crate) struct LedgerTicket {
 
 /// One snapshot on its way to the recorder.
 #[derive(Default)]
-struct Publication {
+struct Recording {
     /// The series of the snapshot before, less those that this one has had so far.
     before: PublishedSeries,
     now: PublishedSeries,
@@ -127,7 +127,7 @@ struct Publication {
     adds: bool,
 }
 
-impl Publication {
+impl Recording {
     /// `closed` is what `source` would show once it has closed.
     fn record<T>(&mut self, table: &[Series<T>], source: &T, closed: &T, owner: u64, labels: &[Label]) {
         let shared = Arc::<[Label]>::from(labels);
@@ -222,14 +222,14 @@ impl NodeMetrics {
         describe(GATE);
         describe(CHANNEL);
         let Some(LedgerTicket { ledger, snapshot }) = &self.ledger else {
-            return Publication::default().record_node(self);
+            return Recording::default().record_node(self);
         };
         let mut ledger = lock(ledger);
         if *snapshot >= ledger.snapshot {
             let before = std::mem::take(&mut ledger.series);
-            let mut publication = Publication { before, adds: true, ..Default::default() };
-            publication.record_node(self);
-            *ledger = Ledger { snapshot: *snapshot, series: publication.finish() };
+            let mut recording = Recording { before, adds: true, ..Default::default() };
+            recording.record_node(self);
+            *ledger = Ledger { snapshot: *snapshot, series: recording.finish() };
         }
     }
 }

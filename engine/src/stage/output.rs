@@ -7,7 +7,7 @@ use std::task::{Context, Poll, Waker, ready};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::queue::OutputQueue;
-use crate::input::{PackedRecord, Recipient, SavedOutput, Unsent};
+use crate::input::{Recipient, SavedOutput, Unsent, UnsentRecord};
 use crate::{Destination, Element, Event, Key, KeyGroups, Partition, PartitionMetrics, Record};
 
 /// How far the events that the stage passes on may take a queue past its bound.
@@ -207,7 +207,7 @@ impl Output {
         };
         let (mut rest, mut sent_bytes, mut outcome) = (block, 0, Poll::Ready(Ok(())));
         while matches!(outcome, Poll::Ready(Ok(())))
-            && let Some(next) = PackedRecord::split_off(&mut rest)
+            && let Some(next) = UnsentRecord::split_off(&mut rest)
         {
             outcome = partition.poll_element(cx, next.to, next.record().into(), written_bytes);
             if outcome.is_ready() {

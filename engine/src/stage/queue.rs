@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, BytesMut};
 
-use crate::input::{PackedRecord, Recipient, Unsent};
+use crate::input::{Recipient, Unsent, UnsentRecord};
 use crate::{Event, Record};
 
 /// A block of records is closed at this size.
@@ -39,7 +39,7 @@ impl OutputQueue {
 
     /// True if the record has filled a block.
     pub fn push_record(&mut self, to: Recipient, record: &Record<'_>) -> bool {
-        PackedRecord::pack(&mut self.open_block, to, record);
+        UnsentRecord::append(&mut self.open_block, to, record);
         let is_full = self.open_block.len() >= BLOCK_BYTES;
         if is_full {
             self.close_block();

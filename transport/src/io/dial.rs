@@ -15,7 +15,7 @@ use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, send};
 use super::mailbox::{Established, PeerSocket};
 use super::net_socket::Secured;
 use super::tasks::TaskContext;
-use crate::address::Place;
+use crate::address::AddressKind;
 use crate::proto::control::{ConnectionId, Route, THIS_NODE};
 use crate::proto::handshake::{Purpose, choice};
 use crate::{Address, Error, ErrorExt, NodeState, Peer, Result, Transport, limits};
@@ -51,10 +51,14 @@ impl Connector {
     pub(super) async fn connect(&self, address: &Address) -> Result<Route> {
         let local = || within_deadline(&self.context.node, address, self.connect_unix(address, address, 0));
         match &address.0 {
-            Place::ThisNode => Ok(vec![THIS_NODE]),
-            Place::Net { host, port, tcp_only } => self.connect_net(address, host, *port, *tcp_only).await,
-            Place::Peer(incarnation) if *incarnation == self.context.node.incarnation => Ok(vec![THIS_NODE]),
-            Place::Peer(incarnation) => {
+            AddressKind::ThisNode => Ok(vec![THIS_NODE]),
+            AddressKind::Net { host, port, tcp_only } => {
+                self.connect_net(address, host, *port, *tcp_only).await
+            }
+            AddressKind::Peer(incarnation) if *incarnation == self.context.node.incarnation => {
+                Ok(vec![THIS_NODE])
+            }
+            AddressKind::Peer(incarnation) => {
                 let up = self.context.connections.borrow();
                 let route =
                     Route::from_iter(up.iter().filter(|(_, its)| *its == incarnation).map(|(id, _)| *id));
@@ -65,8 +69,8 @@ impl Connector {
                 }
                 Ok(route)
             }
-            Place::Name(_) => Ok(vec![local().await?]),
-            Place::Path(path) => {
+            AddressKind::Name(_) => Ok(vec![local().await?]),
+            AddressKind::Path(path) => {
                 let file = path.metadata().ok().map(|file| Endpoint::File(file.dev(), file.ino()));
                 if let Some(route) = self.known(address, |endpoint| file.is_none_or(|file| file == endpoint))
                 {
@@ -242,9 +246,9 @@ pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u
     let peer = address.to_string();
     within_deadline(node, address, async {
         match &address.0 {
-            Place::ThisNode => Ok((node.describe)(node.report())),
-            Place::Peer(_) => Err(Error::invalid("a node can be inspected only where it listens")),
-            Place::Net { host, port, .. } => {
+            AddressKind::ThisNode => Ok((node.describe)(node.report())),
+            AddressKind::Peer(_) => Err(Error::invalid("a node can be inspected only where it listens")),
+            AddressKind::Net { host, port, .. } => {
                 let targets = look_up(address, host, *port).await?;
                 fetch(
                     call_first(node, address, host, &targets, Purpose::Inspect).await?.secured.stream,
@@ -252,7 +256,7 @@ pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u
                 )
                 .await
             }
-            Place::Name(_) | Place::Path(_) => {
+            AddressKind::Name(_) | AddressKind::Path(_) => {
                 let (mut stream, _) = open_unix(node, address).await?;
                 call(Greeting { node, binding: None }, &mut stream, &peer, Purpose::Inspect, 0).await?;
                 fetch(stream, &peer).await

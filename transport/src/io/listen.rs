@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, UnixListener};
 
 use super::greeting::tune;
 use super::socket_file::SocketFile;
-use crate::address::Place;
+use crate::address::AddressKind;
 use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
 
 /// Connections that may wait in the kernel for their turn. `net.core.somaxconn` caps it.
@@ -33,7 +33,7 @@ pub(super) enum Listener {
 pub(super) fn bind(node: &NodeState) -> Result<(Vec<Listener>, Vec<Address>)> {
     let (mut listeners, mut addresses) = (Vec::new(), Vec::new());
     for address in &node.config.listen {
-        let Place::Net { host, port, tcp_only } = &address.0 else {
+        let AddressKind::Net { host, port, tcp_only } = &address.0 else {
             listeners.push(bind_unix(node, address, false)?);
             addresses.push(address.clone());
             continue;
@@ -98,13 +98,13 @@ fn refusal(address: &Address, error: &io::Error) -> Error {
 
 fn bind_unix(node: &NodeState, address: &Address, needs_token: bool) -> Result<Listener> {
     let path = address.socket_path().ok_or_else(|| match address.0 {
-        Place::Peer(_) => refusal(address, &io::Error::other("that form of address is only for gates")),
+        AddressKind::Peer(_) => refusal(address, &io::Error::other("that form of address is only for gates")),
         _ => Error::invalid("a node needs no listener to reach itself"),
     })?;
     let listen = || {
         let socket = Socket::new(Domain::UNIX, Type::STREAM.nonblocking(), None)?;
         let file = match address.0 {
-            Place::Path(_) => {
+            AddressKind::Path(_) => {
                 Some(SocketFile::listen(&socket, &path, !node.config.allowed_users.is_empty(), BACKLOG)?)
             }
             _ => socket.bind(&SockAddr::unix(&path)?).and_then(|()| socket.listen(BACKLOG)).map(|()| None)?,

@@ -14,19 +14,19 @@ use super::depth::too_deep;
 
 pub(super) type Shape = u64;
 
-type Result<T> = std::result::Result<T, Error>;
+type Walked<T> = Result<T, Error>;
 
 /// Passes each shape of `value` to `found`, some more than once. It fails for a value that
 /// postcard's format plainly cannot hold.
 #[inline]
-pub(super) fn walk<T: Serialize>(value: &T, max_depth: usize, mut found: impl FnMut(Shape)) -> Result<()> {
+pub(super) fn walk<T: Serialize>(value: &T, max_depth: usize, mut found: impl FnMut(Shape)) -> Walked<()> {
     let whole = value.serialize(Walker { found: &mut found, hash: 0, depth: 0, max_depth })?;
     found(whole);
     Ok(())
 }
 
 /// The shapes of `value`, sorted.
-pub(super) fn all<T: Serialize>(value: &T, max_depth: usize) -> Result<Vec<Shape>> {
+pub(super) fn all<T: Serialize>(value: &T, max_depth: usize) -> Walked<Vec<Shape>> {
     let mut shapes = std::collections::BTreeSet::new();
     walk(value, max_depth, |shape| _ = shapes.insert(shape))?;
     Ok(Vec::from_iter(shapes))
@@ -56,7 +56,7 @@ struct Walker<'a, F> {
 impl<'a, F: FnMut(Shape)> Walker<'a, F> {
     /// Walks a value one level down, starting from `hash`.
     #[inline]
-    fn nested<T: Serialize + ?Sized>(&mut self, hash: u64, value: &T) -> Result<u64> {
+    fn nested<T: Serialize + ?Sized>(&mut self, hash: u64, value: &T) -> Walked<u64> {
         if self.depth == self.max_depth {
             return Err(Error::custom(too_deep(self.max_depth)));
         }
@@ -65,7 +65,7 @@ impl<'a, F: FnMut(Shape)> Walker<'a, F> {
 
     /// Walks choice `number` of an option or an enum, with its one value if it has any.
     #[inline]
-    fn choice<T: Serialize + ?Sized>(mut self, kind: Kind, number: u32, value: Option<&T>) -> Result<u64> {
+    fn choice<T: Serialize + ?Sized>(mut self, kind: Kind, number: u32, value: Option<&T>) -> Walked<u64> {
         let before = mix(self.hash, kind, 0);
         let fork = mix(before, Kind::Fork, number as usize);
         let shape = value.map_or(Ok(fork), |value| self.nested(fork, value))?;
@@ -74,7 +74,7 @@ impl<'a, F: FnMut(Shape)> Walker<'a, F> {
     }
 
     #[inline]
-    fn fields(mut self, variant: Option<u32>, len: usize) -> Result<Fields<'a, F>> {
+    fn fields(mut self, variant: Option<u32>, len: usize) -> Walked<Fields<'a, F>> {
         let before_fork = variant.map(|number| {
             let before = mix(self.hash, Kind::Variant, 0);
             self.hash = mix(before, Kind::Fork, number as usize);
@@ -85,7 +85,7 @@ impl<'a, F: FnMut(Shape)> Walker<'a, F> {
     }
 
     #[inline]
-    fn collection(mut self, kind: Kind, len: Option<usize>) -> Result<Collection<'a, F>> {
+    fn collection(mut self, kind: Kind, len: Option<usize>) -> Walked<Collection<'a, F>> {
         let unknown = || Error::custom("a map or a sequence does not give its length, as with `flatten`");
         self.hash = mix(self.hash, kind, 0);
         Ok(Collection { walker: self, missing: len.ok_or_else(unknown)?, last: [None; 2] })
@@ -95,7 +95,7 @@ impl<'a, F: FnMut(Shape)> Walker<'a, F> {
 macro_rules! leaves {
     ($($method:ident($($type:ty)?) $kind:ident,)*) => {$(
         #[inline]
-        fn $method(self $(, _: $type)?) -> Result<u64> {
+        fn $method(self $(, _: $type)?) -> Walked<u64> {
             Ok(mix(self.hash, Kind::$kind, 0))
         }
     )*};
@@ -124,19 +124,19 @@ impl<'a, F: FnMut(Shape)> Serializer for Walker<'a, F> {
         false
     }
 
-    fn collect_str<T: Display + ?Sized>(self, _: &T) -> Result<u64> {
+    fn collect_str<T: Display + ?Sized>(self, _: &T) -> Walked<u64> {
         self.serialize_str("")
     }
 
-    fn serialize_none(self) -> Result<u64> {
+    fn serialize_none(self) -> Walked<u64> {
         self.choice(Kind::Option, 0, None::<&()>)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<u64> {
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Walked<u64> {
         self.choice(Kind::Option, 1, Some(value))
     }
 
-    fn serialize_unit_variant(self, _: &str, number: u32, _: &str) -> Result<u64> {
+    fn serialize_unit_variant(self, _: &str, number: u32, _: &str) -> Walked<u64> {
         self.choice(Kind::Variant, number, None::<&()>)
     }
 
@@ -146,39 +146,39 @@ impl<'a, F: FnMut(Shape)> Serializer for Walker<'a, F> {
         number: u32,
         _: &str,
         value: &T,
-    ) -> Result<u64> {
+    ) -> Walked<u64> {
         self.choice(Kind::Variant, number, Some(value))
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, _: &str, value: &T) -> Result<u64> {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(mut self, _: &str, value: &T) -> Walked<u64> {
         self.nested(mix(self.hash, Kind::Newtype, 0), value)
     }
 
-    fn serialize_seq(self, len: Option<usize>) -> Result<Collection<'a, F>> {
+    fn serialize_seq(self, len: Option<usize>) -> Walked<Collection<'a, F>> {
         self.collection(Kind::Sequence, len)
     }
 
-    fn serialize_map(self, len: Option<usize>) -> Result<Collection<'a, F>> {
+    fn serialize_map(self, len: Option<usize>) -> Walked<Collection<'a, F>> {
         self.collection(Kind::Map, len)
     }
 
-    fn serialize_tuple(self, len: usize) -> Result<Fields<'a, F>> {
+    fn serialize_tuple(self, len: usize) -> Walked<Fields<'a, F>> {
         self.fields(None, len)
     }
 
-    fn serialize_tuple_struct(self, _: &str, len: usize) -> Result<Fields<'a, F>> {
+    fn serialize_tuple_struct(self, _: &str, len: usize) -> Walked<Fields<'a, F>> {
         self.fields(None, len)
     }
 
-    fn serialize_struct(self, _: &str, len: usize) -> Result<Fields<'a, F>> {
+    fn serialize_struct(self, _: &str, len: usize) -> Walked<Fields<'a, F>> {
         self.fields(None, len)
     }
 
-    fn serialize_tuple_variant(self, _: &str, number: u32, _: &str, len: usize) -> Result<Fields<'a, F>> {
+    fn serialize_tuple_variant(self, _: &str, number: u32, _: &str, len: usize) -> Walked<Fields<'a, F>> {
         self.fields(Some(number), len)
     }
 
-    fn serialize_struct_variant(self, _: &str, number: u32, _: &str, len: usize) -> Result<Fields<'a, F>> {
+    fn serialize_struct_variant(self, _: &str, number: u32, _: &str, len: usize) -> Walked<Fields<'a, F>> {
         self.fields(Some(number), len)
     }
 }
@@ -197,17 +197,17 @@ macro_rules! fields {
             type Error = Error;
 
             #[inline]
-            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> Result<()> {
+            fn $method<T: Serialize + ?Sized>(&mut self, $(_: $name,)? value: &T) -> Walked<()> {
                 self.walker.hash = self.walker.nested(self.walker.hash, value)?;
                 Ok(())
             }
 
-            $(fn skip_field(&mut self, name: $name) -> Result<()> {
+            $(fn skip_field(&mut self, name: $name) -> Walked<()> {
                 Err(Error::custom(format!("the field `{name}` is skipped, which postcard's format cannot express")))
             })?
 
             #[inline]
-            fn end(self) -> Result<u64> {
+            fn end(self) -> Walked<u64> {
                 let hash = mix(self.walker.hash, Kind::End, 0);
                 Ok(self.before_fork.inspect(|_| (self.walker.found)(hash)).unwrap_or(hash))
             }
@@ -234,7 +234,7 @@ struct Collection<'a, F> {
 
 impl<F: FnMut(Shape)> Collection<'_, F> {
     #[inline]
-    fn member<T: Serialize + ?Sized>(&mut self, is_map_value: bool, value: &T) -> Result<()> {
+    fn member<T: Serialize + ?Sized>(&mut self, is_map_value: bool, value: &T) -> Walked<()> {
         let role = usize::from(is_map_value);
         let shape = self.walker.nested(mix(self.walker.hash, Kind::Fork, role), value)?;
         if self.last[role].replace(shape) != Some(shape) {
@@ -245,7 +245,7 @@ impl<F: FnMut(Shape)> Collection<'_, F> {
     }
 
     #[inline]
-    fn finish(self) -> Result<u64> {
+    fn finish(self) -> Walked<u64> {
         match self.missing {
             0 => Ok(self.walker.hash),
             _ => Err(Error::custom("a map or a sequence does not have the length that it gave")),
@@ -257,11 +257,11 @@ impl<F: FnMut(Shape)> ser::SerializeSeq for Collection<'_, F> {
     type Ok = u64;
     type Error = Error;
 
-    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
+    fn serialize_element<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked<()> {
         self.member(false, value)
     }
 
-    fn end(self) -> Result<u64> {
+    fn end(self) -> Walked<u64> {
         self.finish()
     }
 }
@@ -270,15 +270,15 @@ impl<F: FnMut(Shape)> ser::SerializeMap for Collection<'_, F> {
     type Ok = u64;
     type Error = Error;
 
-    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Result<()> {
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Walked<()> {
         self.member(false, key)
     }
 
-    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<()> {
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Walked<()> {
         self.member(true, value)
     }
 
-    fn end(self) -> Result<u64> {
+    fn end(self) -> Walked<u64> {
         self.finish()
     }
 }

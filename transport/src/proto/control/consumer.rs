@@ -31,7 +31,7 @@ use crate::proto::{ConnectionCommand, Fault, RemoteReader};
 use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, NodeState, Result, Transport, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
+enum Phase {
     /// Unlocated, dialing or asked. No producer has answered, so it can be asked for again.
     Unanswered,
     Parked,
@@ -42,7 +42,7 @@ struct RequestState {
     request: Request,
     start: PositionKind,
     resumes: bool,
-    stage: Stage,
+    phase: Phase,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
     /// The id of the ready set that it was asked for with.
@@ -98,7 +98,7 @@ impl Consumer {
             start: request.handle.start,
             resumes: request.handle.resumes,
             request,
-            stage: Stage::Unanswered,
+            phase: Phase::Unanswered,
             connection: None,
             set: 0,
             failed_attempts: 0,
@@ -132,8 +132,8 @@ impl Consumer {
                     place.records
                 );
                 handle.unhandled_events.fetch_sub(std::mem::take(&mut state.sent_events), Relaxed);
-                (state.start, state.stage, state.memory) =
-                    (PositionKind::Exact(place), Stage::Unanswered, None);
+                (state.start, state.phase, state.memory) =
+                    (PositionKind::Exact(place), Phase::Unanswered, None);
                 (state.failed_attempts, state.timer_count, state.resumes) = (0, 0, false);
                 self.on_command(out, now, channel, ChannelCommand::Locate);
             }
@@ -142,8 +142,8 @@ impl Consumer {
                 self.set_timer(now, channel);
                 self.route(out, now, &handle, None);
             }
-            ChannelCommand::TaskEvent(payload) => match (state.stage, state.connection) {
-                (Stage::Open, Some(id)) => {
+            ChannelCommand::TaskEvent(payload) => match (state.phase, state.connection) {
+                (Phase::Open, Some(id)) => {
                     state.sent_events += 1;
                     out.send(id, Message::TaskEvent { channel, payload });
                 }
@@ -243,8 +243,8 @@ impl Consumer {
 
     pub(super) fn on_parked(&mut self, id: ConnectionId, channel: ChannelId) -> Result<(), Fault> {
         match self.asked_on(id, channel) {
-            Some(state) if state.stage != Stage::Unanswered => return Err("it answered a request twice"),
-            Some(state) => state.stage = Stage::Parked,
+            Some(state) if state.phase != Phase::Unanswered => return Err("it answered a request twice"),
+            Some(state) => state.phase = Phase::Parked,
             None => {}
         }
         Ok(())
@@ -287,7 +287,7 @@ impl Consumer {
         };
         // Without its guard the gate is gone, and its close is on the way.
         let Some(guard) = state.request.close_guard.upgrade() else { return Ok(()) };
-        if state.stage == Stage::Open {
+        if state.phase == Phase::Open {
             return Err("it opened a channel twice");
         }
         let is_as_asked = match state.start {
@@ -319,7 +319,7 @@ impl Consumer {
                 Source::Remote(state.remote.take().ok_or("it opened a channel twice")?.into())
             }
         };
-        state.stage = Stage::Open;
+        state.phase = Phase::Open;
         if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
@@ -364,7 +364,7 @@ impl Consumer {
         state.request.handle.cut(error);
         // A local writer is told now, and not only when the gate looks.
         state.memory.iter().for_each(|(memory, ring)| memory.cancel(*ring));
-        if state.stage != Stage::Open {
+        if state.phase != Phase::Open {
             self.close(out, channel, None);
         }
     }
@@ -398,10 +398,10 @@ impl Consumer {
         for channel in self.asked.remove(&id).unwrap_or_default().channels {
             let Some(state) = self.requests.get_mut(&channel) else { continue };
             (state.connection, state.entry, state.remote) = (None, None, None);
-            if state.stage == Stage::Parked && state.request.handle.gate.retry_policy.reconnect {
-                state.stage = Stage::Unanswered;
+            if state.phase == Phase::Parked && state.request.handle.gate.retry_policy.reconnect {
+                state.phase = Phase::Unanswered;
             }
-            if state.stage == Stage::Unanswered && error.kind() == ErrorKind::PeerLost {
+            if state.phase == Phase::Unanswered && error.kind() == ErrorKind::PeerLost {
                 state.failed_attempts = state.failed_attempts.saturating_add(1);
                 let (handle, count) = (state.request.handle.clone(), state.failed_attempts);
                 self.route(out, now, &handle, Some((count, error)));
