@@ -23,14 +23,15 @@ use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress};
 use super::time::ChannelTime;
-use super::unsent::{SavedOutput, Unsent, UnsentRecord, decode_recipient, encode_recipient};
+use super::unsent::{
+    SavedOutput, Unsent, UnsentRecord, decode_recipient, encode_recipient, get_record, put_record, take,
+};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
 const MAGIC: &[u8; 8] = b"TGINPUT\0";
 /// The version that is written. Every earlier one is read.
 const VERSION: u32 = 3;
-const TIMESTAMPED: u32 = 1 << 31;
 
 const FLAG_IDLE: u8 = 1;
 const FLAG_DATA_ENDED: u8 = 2;
@@ -100,9 +101,7 @@ fn put_entry(out: &mut Vec<u8>, entry: &InFlight) {
             out.put_slice(&[RUN, run.alignment as u8]);
             out.put_u32_le(run.records);
             for (timestamp, payload) in run.iter() {
-                out.put_u32_le(payload.len() as u32 | timestamp.map_or(0, |_| TIMESTAMPED));
-                timestamp.into_iter().for_each(|timestamp| out.put_i64_le(timestamp));
-                out.put_slice(payload);
+                put_record(out, &Record::new(payload).with_optional_timestamp(timestamp));
             }
         }
         InFlight::Event(event) => put_event(out, event),
@@ -253,17 +252,8 @@ fn get_run(body: &mut &[u8]) -> Result<SavedRun, Unreadable> {
     }
     let mut framed = Vec::new();
     for _ in 0..records {
-        let header = body.try_get_u32_le()?;
-        let timestamp = (header & TIMESTAMPED != 0).then(|| body.try_get_i64_le()).transpose()?;
-        let record = Record::new(take(body, (header & !TIMESTAMPED) as usize)?);
-        timestamp
-            .map_or(record, |timestamp| record.with_timestamp(timestamp))
-            .append_to(&mut framed, alignment);
+        let (timestamp, payload) = get_record(body)?;
+        Record::new(payload).with_optional_timestamp(timestamp).append_to(&mut framed, alignment);
     }
     Ok(SavedRun { framed: aligned_copy(&framed, alignment), records, alignment })
-}
-
-fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8], TryGetError> {
-    let available = bytes.len();
-    bytes.split_off(..len).ok_or(TryGetError { requested: len, available })
 }

@@ -5,10 +5,10 @@
 //! [`debloat`] for the data in flight. [`checkpoints`] builds a checkpoint's state, [`flow`] pauses and
 //! limits the channels, and [`reading`] runs them all over a gate.
 //!
-//! What a barrier overtakes waits in the [`replay`] queues, and is part of the
-//! checkpoint's [`state`], which has a stored [`format`]. A state also holds the [`unsent`] output of
-//! a stage, and [`redistribute`] deals states out to another number of consumers. [`restart`] checks
-//! where the channels of a restored input start.
+//! What a barrier overtakes waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
+//! which has a stored [`format`]. A state also holds what is [`unsent`] in a stage's [`output_queue`], and
+//! [`redistribute`] deals states out to another number of consumers. [`restart`] checks where the channels
+//! of a restored input start.
 
 mod aligner;
 mod builder;
@@ -18,6 +18,7 @@ mod debloat;
 mod flow;
 mod format;
 mod item;
+mod output_queue;
 mod overtaking;
 mod progress;
 mod reading;
@@ -50,6 +51,7 @@ use crate::{Event, Gate, GateHandle};
 use aligner::Flow;
 use checkpoints::Checkpoints;
 use flow::FlowControl;
+pub(crate) use output_queue::OutputQueue;
 use progress::Progress;
 pub(crate) use reading::InputStep;
 use reading::Lent;

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
+use super::output_queue::{BLOCK_BYTES, OutputQueue};
 use super::state::{InFlight, InputState, Layout};
-use super::unsent::{Recipient, SavedOutput, Unsent, UnsentRecord};
+use super::unsent::{SavedOutput, Unsent};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
 
-/// A run or a block is closed at this size, so that none needs a large allocation.
-const BLOCK_BYTES: usize = 64 << 10;
 /// The alignment of a record that did not come from a channel.
 const DEFAULT_ALIGNMENT: usize = 4;
 
@@ -169,12 +168,12 @@ fn find_repeat(states: &[InputState]) -> Option<String> {
 /// What one new consumer gets.
 struct Share {
     channels: Vec<ChannelShare>,
-    outputs: Vec<OutputShare>,
+    outputs: Vec<OutputQueue>,
 }
 
 impl Share {
     fn new(outputs: usize) -> Self {
-        Self { channels: Vec::new(), outputs: (0..outputs).map(|_| OutputShare::default()).collect() }
+        Self { channels: Vec::new(), outputs: (0..outputs).map(|_| OutputQueue::default()).collect() }
     }
 
     fn add(&mut self, place: Place, record: &InFlightRecord<'_>, alignment: usize) -> Result<()> {
@@ -186,7 +185,12 @@ impl Share {
             Place::Output { output, subpartition }
                 if output < self.outputs.len() && subpartition < Some(limits::SUBPARTITIONS) =>
             {
-                self.outputs[output].add(subpartition, record)
+                let queue = &mut self.outputs[output];
+                if record.is_user_event {
+                    queue.push(Unsent::Event(subpartition, record.user_event()));
+                } else {
+                    queue.push_record(subpartition, &record.record());
+                }
             }
             _ => return Err(Error::invalid(format!("`route` names a place that cannot be: {place:?}"))),
         }
@@ -195,7 +199,6 @@ impl Share {
 
     fn into_state(mut self, checkpoint_id: u64, watermark: i64, consumers: usize) -> InputState {
         self.channels.iter_mut().for_each(ChannelShare::close_run);
-        self.outputs.iter_mut().for_each(OutputShare::close_block);
         let layout = Layout {
             consumers: Some(consumers),
             subpartitions: vec![0; self.channels.len()],
@@ -204,12 +207,8 @@ impl Share {
         let mut state = InputState::at(watermark, layout);
         (state.checkpoint_id, state.redistributed) = (checkpoint_id, true);
         state.in_flight = self.channels.into_iter().map(|share| share.entries).collect();
-        state.set_outputs(
-            self.outputs
-                .into_iter()
-                .map(|share| SavedOutput { subpartitions: 0, entries: share.entries })
-                .collect(),
-        );
+        let saved = |queue: OutputQueue| SavedOutput { subpartitions: 0, entries: queue.into_entries() };
+        state.set_outputs(self.outputs.into_iter().map(saved).collect());
         state
     }
 }
@@ -250,31 +249,6 @@ impl ChannelShare {
         if records > 0 {
             let framed = aligned_copy(&std::mem::take(&mut self.framed), alignment);
             self.entries.push(InFlight::Records(SavedRun { framed, records, alignment }));
-        }
-    }
-}
-
-#[derive(Default)]
-struct OutputShare {
-    entries: Vec<Unsent>,
-    /// The block that is being filled.
-    block: Vec<u8>,
-}
-
-impl OutputShare {
-    fn add(&mut self, to: Recipient, record: &InFlightRecord<'_>) {
-        if record.is_user_event || self.block.len() >= BLOCK_BYTES {
-            self.close_block();
-        }
-        if record.is_user_event {
-            return self.entries.push(Unsent::Event(to, record.user_event()));
-        }
-        UnsentRecord::append(&mut self.block, to, &record.record());
-    }
-
-    fn close_block(&mut self) {
-        if !self.block.is_empty() {
-            self.entries.push(Unsent::Records(std::mem::take(&mut self.block).into()));
         }
     }
 }

@@ -7,7 +7,7 @@
 //! | subpartition: u32, or all ones for all | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
 //! ```
 
-use bytes::{Buf, BufMut, Bytes};
+use bytes::{Buf, BufMut, Bytes, TryGetError};
 
 use crate::{Event, Record};
 
@@ -22,6 +22,25 @@ pub(super) fn encode_recipient(to: Recipient) -> u32 {
 
 pub(super) fn decode_recipient(word: u32) -> Recipient {
     (word != u32::MAX).then_some(word as usize)
+}
+
+/// Writes a record's length, timestamp and payload, as both a block and a stored run hold them.
+pub(super) fn put_record(out: &mut impl BufMut, record: &Record<'_>) {
+    out.put_u32_le(record.len() as u32 | record.timestamp().map_or(0, |_| TIMESTAMPED));
+    record.timestamp().into_iter().for_each(|timestamp| out.put_i64_le(timestamp));
+    record.parts().for_each(|part| out.put_slice(part));
+}
+
+/// Undoes [`put_record`], and returns the timestamp and the payload.
+pub(super) fn get_record<'a>(bytes: &mut &'a [u8]) -> Result<(Option<i64>, &'a [u8]), TryGetError> {
+    let header = bytes.try_get_u32_le()?;
+    let timestamp = (header & TIMESTAMPED != 0).then(|| bytes.try_get_i64_le()).transpose()?;
+    Ok((timestamp, take(bytes, (header & !TIMESTAMPED) as usize)?))
+}
+
+pub(super) fn take<'a>(bytes: &mut &'a [u8], len: usize) -> Result<&'a [u8], TryGetError> {
+    let available = bytes.len();
+    bytes.split_off(..len).ok_or(TryGetError { requested: len, available })
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,16 +78,13 @@ impl<'a> UnsentRecord<'a> {
     /// Adds `record` to a block.
     pub fn append(block: &mut impl BufMut, to: Recipient, record: &Record<'_>) {
         block.put_u32_le(encode_recipient(to));
-        block.put_u32_le(record.len() as u32 | record.timestamp().map_or(0, |_| TIMESTAMPED));
-        record.timestamp().into_iter().for_each(|timestamp| block.put_i64_le(timestamp));
-        record.parts().for_each(|part| block.put_slice(part));
+        put_record(block, record);
     }
 
     /// Takes a block's first record. `None` if it holds no whole one.
     pub fn split_off(block: &mut &'a [u8]) -> Option<Self> {
-        let (to, header) = (decode_recipient(block.try_get_u32_le().ok()?), block.try_get_u32_le().ok()?);
-        let timestamp = (header & TIMESTAMPED != 0).then(|| block.try_get_i64_le()).transpose().ok()?;
-        Some(Self { to, timestamp, payload: block.split_off(..(header & !TIMESTAMPED) as usize)? })
+        let to = decode_recipient(block.try_get_u32_le().ok()?);
+        get_record(block).ok().map(|(timestamp, payload)| Self { to, timestamp, payload })
     }
 
     pub fn record(&self) -> Record<'a> {

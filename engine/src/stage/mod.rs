@@ -1,11 +1,10 @@
 //! The loop of a pipeline's stage: an input, its [`output`]s and a timer.
 //!
-//! Each output has a [`queue`] for what finds no room, so the application never blocks in a write.
+//! Each output has a queue for what finds no room, so the application never blocks in a write.
 //! While any queue holds something the input holds its records, and still reports checkpoints.
 //! [`run_size`] keeps the application from spending long on one run. [`running`] has the loop's step.
 
 mod output;
-mod queue;
 mod run_size;
 mod running;
 

@@ -6,8 +6,7 @@ use std::task::{Context, Poll, Waker, ready};
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
-use super::queue::OutputQueue;
-use crate::input::{Recipient, SavedOutput, Unsent, UnsentRecord};
+use crate::input::{OutputQueue, Recipient, SavedOutput, Unsent, UnsentRecord};
 use crate::{Destination, Element, Event, Key, KeyGroups, Partition, PartitionMetrics, Record};
 
 /// How far the events that the stage passes on may take a queue past its bound.

@@ -5,14 +5,14 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, BytesMut};
 
-use crate::input::{Recipient, Unsent, UnsentRecord};
+use super::unsent::{Recipient, Unsent, UnsentRecord};
 use crate::{Event, Record};
 
-/// A block of records is closed at this size.
-const BLOCK_BYTES: usize = 64 << 10;
+/// A run or a block of records is closed at this size, so that none needs a large allocation.
+pub(super) const BLOCK_BYTES: usize = 64 << 10;
 
 #[derive(Default)]
-pub(super) struct OutputQueue {
+pub(crate) struct OutputQueue {
     /// The barriers and cancel markers that have overtaken the rest come first.
     entries: VecDeque<Unsent>,
     overtakers: usize,
@@ -73,6 +73,11 @@ impl OutputQueue {
         self.close_block();
         let is_data = |entry: &&Unsent| !matches!(entry, Unsent::Event(_, Event::CancelCheckpoint(_)));
         self.entries.range(self.overtakers..).filter(is_data).cloned().collect()
+    }
+
+    pub fn into_entries(mut self) -> Vec<Unsent> {
+        self.close_block();
+        self.entries.into()
     }
 
     pub fn front(&mut self) -> Option<&Unsent> {
