@@ -73,6 +73,12 @@ pub mod barrier_flags {
     }
 }
 
+/// Whether records can have this alignment.
+#[inline]
+pub fn is_alignment(bytes: usize) -> bool {
+    bytes.is_power_of_two() && (4..=64).contains(&bytes)
+}
+
 /// The framed size of `body_bytes` of payload and timestamp. The header takes `alignment` bytes.
 #[inline(always)]
 pub const fn stride(body_bytes: usize, alignment: usize) -> usize {

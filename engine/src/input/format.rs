@@ -19,6 +19,7 @@
 use std::num::NonZeroU64;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
+use tidegate_transport::record::is_alignment;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress};
@@ -247,7 +248,7 @@ fn get_event(kind: u8, body: &mut &[u8]) -> Result<Event, Unreadable> {
 
 fn get_run(body: &mut &[u8]) -> Result<SavedRun, Unreadable> {
     let (alignment, records) = (usize::from(body.try_get_u8()?), body.try_get_u32_le()?);
-    if !alignment.is_power_of_two() || !(4..=64).contains(&alignment) || records == 0 {
+    if !is_alignment(alignment) || records == 0 {
         return Err(Unreadable::Malformed("a run is empty, or has an impossible alignment"));
     }
     let mut framed = Vec::new();

@@ -18,6 +18,10 @@ use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals};
 use crate::{Error, ErrorExt, Escaped, NodeState, SlabPool, limits, lock};
 
+/// With this few connections, a driver that expects an answer reads each one with a plain call. Asking
+/// epoll first would take one more system call for each message, and going through the ring three.
+pub(super) const DIRECT_READS: usize = 2;
+
 /// What the control thread asks of an I/O thread.
 pub(super) enum IoCommand {
     /// Take a connection whose handshake is over.

@@ -10,10 +10,10 @@ use tokio::net::{TcpListener, UnixListener};
 use super::greeting::tune;
 use super::socket_file::SocketFile;
 use crate::address::AddressKind;
-use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
+use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result, limits};
 
-/// Connections that may wait in the kernel for their turn. `net.core.somaxconn` caps it.
-const BACKLOG: i32 = 4096;
+/// All the peers that a node admits may wait in the kernel at once. `net.core.somaxconn` caps it.
+const BACKLOG: i32 = limits::CONNECTIONS as i32;
 
 pub(super) enum Listener {
     Tcp {

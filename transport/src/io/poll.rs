@@ -13,16 +13,13 @@ use foldhash::HashMap;
 use nix::errno::Errno;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 
-use super::io_loop::IoLoop;
+use super::io_loop::{DIRECT_READS, IoLoop};
 use super::tcp::ReadBuffers;
+use crate::node::thread::STAND_BACK_TIME;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt, lock};
 
 const DOORBELL: u64 = u64::MAX;
-/// With this few connections, a caller reads each one rather than ask epoll first.
-const DIRECT_READS: usize = 2;
-/// How long the I/O thread stands back after a caller has driven.
-const STAND_BACK: Duration = Duration::from_millis(1);
 
 thread_local! {
     /// This thread runs a driver. It wakes tasks, and a waker may drop a partition, which would drive.
@@ -151,7 +148,7 @@ impl Poller {
             if self.0.caller_active.swap(false, Relaxed) {
                 let epoll = state.epoll.clone();
                 drop(guard);
-                thread::park_timeout(STAND_BACK);
+                thread::park_timeout(STAND_BACK_TIME);
                 // A caller that only writes reads nothing, and credit and heartbeats must come in.
                 count = epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
                 continue;

@@ -26,7 +26,7 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{MsgFlags, recv};
 use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
 
-use super::io_loop::IoLoop;
+use super::io_loop::{DIRECT_READS, IoLoop};
 use super::tcp::ReadBuffers;
 use crate::proto::control::ConnectionId;
 use crate::{Error, ErrorExt};
@@ -37,9 +37,6 @@ pub(super) const IS_BUILT: bool = true;
 /// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
 const ENTRIES: u32 = 64;
-/// With this few connections, a conversation is read with plain calls. Through the ring, each message
-/// would take three more system calls.
-const DIRECT_READS: usize = 2;
 
 /// What a runtime opens: its ring, and those of tokio with every feature on.
 const RUNTIME_DESCRIPTORS: usize = 7;

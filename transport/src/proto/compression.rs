@@ -5,6 +5,7 @@
 use std::time::{Duration, Instant};
 
 use super::Fault;
+use super::pacer::SAMPLE_TIME;
 use crate::{Slab, View, limits};
 
 const SIZE_BYTES: usize = 4;
@@ -12,7 +13,6 @@ const SIZE_BYTES: usize = 4;
 const LEAST_BODY_BYTES: usize = 512;
 /// The most frames or samples that pass between two tries, while tries keep failing.
 const LONGEST_PAUSE: u32 = 64;
-const SAMPLE_TIME: Duration = Duration::from_millis(20);
 
 /// Pauses that double for as long as the tries between them fail.
 #[derive(Default)]

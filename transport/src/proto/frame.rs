@@ -24,6 +24,7 @@
 use super::Fault;
 use crate::channel::ChannelId;
 use crate::limits;
+use crate::record::is_alignment;
 
 /// The size of a header.
 pub const HEADER_BYTES: usize = 32;
@@ -123,12 +124,7 @@ impl Header {
         let (pad, a, len, b, c) = (bytes[1], bytes[2], (first >> 32) as u32, bc as u32, (bc >> 32) as u32);
         let packed = bytes[0] == 10;
         let (kind, limit_bytes) = match bytes[0] {
-            1 | 10
-                if a.is_power_of_two()
-                    && (4..=64).contains(&a)
-                    && len > 0
-                    && (packed || len.is_multiple_of(a.into())) =>
-            {
+            1 | 10 if is_alignment(a.into()) && len > 0 && (packed || len.is_multiple_of(a.into())) => {
                 let (remaining, backlog) = (d as u32, (d >> 32) as u32);
                 (
                     Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog, packed },

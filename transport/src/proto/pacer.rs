@@ -11,7 +11,8 @@ const LEAST_QUEUE_TIME: Duration = Duration::from_micros(250);
 /// Above this rate, which is more than 2.5 Gbit/s, a short queue costs a fifth of the throughput.
 const FAST_BYTES_PER_SECOND: f64 = 320e6;
 const ROUND_TRIP_DIVISOR: u32 = 10;
-const SAMPLE_TIME: Duration = Duration::from_millis(20);
+/// The span over which a connection's rate is measured.
+pub(super) const SAMPLE_TIME: Duration = Duration::from_millis(20);
 const LEAST_BYTES: usize = 32 << 10;
 /// Linux fills a packet of this size whatever the limit on unsent bytes.
 const PACKET_BYTES: usize = 64 << 10;

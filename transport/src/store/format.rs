@@ -22,7 +22,7 @@ use tidegate_shm::{Chunk, DATA};
 
 use super::mark::Mark;
 use crate::proto::Fault;
-use crate::record::tag;
+use crate::record::{is_alignment, tag};
 use crate::{Compression, limits};
 
 /// The version of the segment files.
@@ -195,7 +195,7 @@ impl LogHeader {
         log.unseal(Location { segment: number, offset: 0 }, &header[12..], name)?;
         let is_possible = (1..=limits::SUBPARTITIONS).contains(&subpartitions)
             && (1..=limits::NAME_BYTES).contains(&name.len())
-            && [4, 8, 16, 32, 64].contains(&alignment);
+            && is_alignment(alignment);
         if is_possible { Ok(log) } else { Err("its header describes no possible partition".into()) }
     }
 

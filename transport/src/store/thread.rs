@@ -19,11 +19,8 @@ use super::pump::Pump;
 use super::segments::SyncJob;
 use crate::node::state::random;
 use crate::node::stored::{StoreCommand, StoreEntry};
-use crate::node::thread::{is_own, spawn};
+use crate::node::thread::{STAND_BACK_TIME, is_own, spawn};
 use crate::{Compression, Error, ErrorExt, ErrorKind, Result, check_origin, lock};
-
-/// While the writer passes its own flushes on, they do not wake the thread. It looks this often instead.
-const STAND_BACK_TIME: Duration = Duration::from_millis(1);
 
 /// Where and how a partition is stored. `tidegate::Store` documents each field.
 #[derive(Clone, Debug)]
