@@ -91,7 +91,7 @@ impl Node {
 
     /// A snapshot of this node.
     pub fn metrics(&self) -> NodeMetrics {
-        let snapshot = |()| self.0.probe.snapshot(self.0.runtime.handle().report());
+        let snapshot = |()| self.0.probe.snapshot(self.0.runtime.handle());
         self.0.runtime.check_origin().map(snapshot).unwrap_or_default()
     }
 
@@ -377,7 +377,7 @@ impl NodeBuilder {
         let probe = Arc::new(NodeProbe::new(self.name));
         let described = probe.clone();
         let describe =
-            move |report| serde_json::to_vec(&described.snapshot(report)).expect("metrics are plain data");
+            move |node: &_| serde_json::to_vec(&described.snapshot(node)).expect("metrics are plain data");
         let runtime = NodeRuntime::start(self.config, describe)?;
         probe.addresses.get_or_init(|| runtime.addresses().iter().map(ToString::to_string).collect());
         Ok(Node(Arc::new(NodeInner { runtime, rules: Arc::new(self.rules), probe })))

@@ -35,7 +35,7 @@ pub use node::config::{Compression, Config, Driver};
 pub use node::gate::Request;
 pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};
 pub use node::sizing::PoolRequest;
-pub use node::state::{NodeReport, NodeState};
+pub use node::state::NodeState;
 #[cfg(feature = "tls")]
 pub use node::tls::Certificates;
 pub use peer::{Peer, Routing, Transport};

@@ -18,8 +18,7 @@ use crate::{
     Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
 };
 use crate::{
-    NodeReport, NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy,
-    check_origin, lock, node,
+    NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy, check_origin, lock, node,
 };
 
 /// A running node. Dropping it shuts the node down.
@@ -53,7 +52,7 @@ impl NodeRuntime {
     /// Binds the listeners and starts the control thread. `describe` encodes the node's metrics.
     pub fn start(
         config: Config,
-        describe: impl Fn(NodeReport) -> Vec<u8> + Send + Sync + 'static,
+        describe: impl Fn(&NodeState) -> Vec<u8> + Send + Sync + 'static,
     ) -> Result<Self> {
         let state = NodeState::new(config, u128::from_le_bytes(random()?), describe)?;
         io_thread::check(&state)?;

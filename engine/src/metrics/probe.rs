@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeReport, Transport, lock};
+use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeState, Transport, lock};
 
 use super::partition_probe::{PartitionProbes, StoredIds};
 use super::stopwatch::Stopwatch;
@@ -290,28 +290,33 @@ impl NodeProbe {
         Self { name, program: path.file_name().unwrap_or_default().display().to_string(), ..Self::default() }
     }
 
-    pub(crate) fn snapshot(&self, report: NodeReport) -> NodeMetrics {
+    pub(crate) fn snapshot(&self, node: &NodeState) -> NodeMetrics {
         let mut snapshots = lock(&self.snapshots);
         *snapshots += 1;
+        let (driver, counters) = (node.driver.get(), &node.counters);
+        let (retransmits, congestion_control) = {
+            let tcp = node.tcp_stats();
+            (tcp.retransmits(), tcp.congestion_control())
+        };
         NodeMetrics {
             name: self.name.clone(),
             program: self.program.clone(),
             pid: std::process::id(),
             addresses: self.addresses.get().cloned().unwrap_or_default(),
-            budget_bytes: report.budget_bytes,
-            used_bytes: report.used_bytes,
-            driver: report.driver,
-            driver_note: report.driver_note,
-            registered_bytes: report.registered_bytes,
-            fixed_read_bytes: report.fixed_read_bytes,
-            received_bytes: report.received_bytes,
-            copied_bytes: report.copied_bytes,
-            zero_copy_bytes: report.zero_copy_bytes,
-            encrypted: report.encrypted,
-            connections: report.connections,
-            retransmits: report.retransmits,
-            congestion_control: report.congestion_control,
-            stored: self.stored.snapshot(&report.stored),
+            budget_bytes: node.lender.total_bytes() as u64,
+            used_bytes: node.lender.used_bytes() as u64,
+            driver: driver.map(|(driver, _)| *driver),
+            driver_note: driver.and_then(|(_, note)| note.clone()),
+            registered_bytes: counters.registered_bytes.load(Relaxed),
+            fixed_read_bytes: counters.fixed_read_bytes.load(Relaxed),
+            received_bytes: counters.received_bytes.load(Relaxed),
+            copied_bytes: counters.copied_bytes.load(Relaxed),
+            zero_copy_bytes: counters.zero_copy_bytes.load(Relaxed),
+            encrypted: node.is_encrypted(),
+            connections: counters.connections.load(Relaxed),
+            retransmits,
+            congestion_control,
+            stored: self.stored.snapshot(&node.stored()),
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),
             gates: self.gates.snapshot(),

@@ -197,7 +197,7 @@ impl Answer {
             return Err(Error::new(ErrorKind::Denied, format!("{peer}: {status:?}")));
         }
         if hello.purpose == Purpose::Inspect {
-            let body = (node.describe)(node.report());
+            let body = (node.describe)(node);
             let snapshot = [&(body.len() as u64).to_le_bytes()[..], &body].concat();
             return send(stream, &snapshot, peer).await.map(|()| None);
         }

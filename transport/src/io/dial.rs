@@ -246,7 +246,7 @@ pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u
     let peer = address.to_string();
     within_deadline(node, address, async {
         match &address.0 {
-            AddressKind::ThisNode => Ok((node.describe)(node.report())),
+            AddressKind::ThisNode => Ok((node.describe)(node)),
             AddressKind::Peer(_) => Err(Error::invalid("a node can be inspected only where it listens")),
             AddressKind::Net { host, port, .. } => {
                 let targets = look_up(address, host, *port).await?;

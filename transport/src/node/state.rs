@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use tidegate_shm::Lender;
 
@@ -11,6 +11,9 @@ use crate::node::registry::Registry;
 use crate::node::stored::StoreEntry;
 use crate::node::tcp_stats::TcpStats;
 use crate::{Config, Driver, Error, ErrorExt, PublishOptions, PublishedPartition, Result, limits, lock};
+
+/// Encodes a node's metrics for a peer that inspects it.
+type Describe = Box<dyn Fn(&NodeState) -> Vec<u8> + Send + Sync>;
 
 /// One node's settings, budget, partitions and counters. It owns no thread and no socket.
 pub struct NodeState {
@@ -22,42 +25,25 @@ pub struct NodeState {
     /// Its memory budget.
     pub lender: Arc<Lender>,
     pub(crate) registry: Registry,
-    pub(crate) counters: Counters,
+    /// What its connections have done.
+    pub counters: Counters,
     pub(crate) tcp_stats: Mutex<TcpStats>,
     /// The driver that runs, once one does, and why it is not the best one.
-    pub(crate) driver: OnceLock<(Driver, Option<String>)>,
-    /// Encodes the node's metrics for a peer that inspects it.
-    pub(crate) describe: Box<dyn Fn(NodeReport) -> Vec<u8> + Send + Sync>,
+    pub driver: OnceLock<(Driver, Option<String>)>,
+    pub(crate) describe: Describe,
     pub(crate) next_id: AtomicU64,
 }
 
-#[derive(Default)]
-pub(crate) struct Counters {
-    pub(crate) registered_bytes: AtomicU64,
-    pub(crate) fixed_read_bytes: AtomicU64,
-    pub(crate) received_bytes: AtomicU64,
-    pub(crate) copied_bytes: AtomicU64,
-    pub(crate) zero_copy_bytes: AtomicU64,
-    pub(crate) connections: AtomicUsize,
-}
-
-/// A snapshot of a node's transport. `tidegate::NodeMetrics` documents each field.
+/// `tidegate::NodeMetrics` documents each field. Relaxed throughout: they guard no memory.
 #[allow(missing_docs)]
-pub struct NodeReport {
-    pub budget_bytes: u64,
-    pub used_bytes: u64,
-    pub driver: Option<Driver>,
-    pub driver_note: Option<String>,
-    pub registered_bytes: u64,
-    pub fixed_read_bytes: u64,
-    pub received_bytes: u64,
-    pub copied_bytes: u64,
-    pub zero_copy_bytes: u64,
-    pub encrypted: bool,
-    pub connections: usize,
-    pub retransmits: u64,
-    pub congestion_control: Option<String>,
-    pub stored: Vec<Arc<StoreEntry>>,
+#[derive(Default)]
+pub struct Counters {
+    pub registered_bytes: AtomicU64,
+    pub fixed_read_bytes: AtomicU64,
+    pub received_bytes: AtomicU64,
+    pub copied_bytes: AtomicU64,
+    pub zero_copy_bytes: AtomicU64,
+    pub connections: AtomicUsize,
 }
 
 /// Bytes from the kernel's random source.
@@ -73,7 +59,7 @@ impl NodeState {
     pub fn new(
         config: Config,
         incarnation: u128,
-        describe: impl Fn(NodeReport) -> Vec<u8> + Send + Sync + 'static,
+        describe: impl Fn(&Self) -> Vec<u8> + Send + Sync + 'static,
     ) -> Result<Arc<Self>> {
         config.check()?;
         Ok(Arc::new(Self {
@@ -147,27 +133,18 @@ impl NodeState {
         self.next_id.fetch_add(1, Relaxed)
     }
 
-    /// Its counters.
-    pub fn report(&self) -> NodeReport {
-        let (driver, counters, tcp) = (self.driver.get(), &self.counters, lock(&self.tcp_stats));
-        NodeReport {
-            budget_bytes: self.lender.total_bytes() as u64,
-            used_bytes: self.lender.used_bytes() as u64,
-            driver: driver.map(|(driver, _)| *driver),
-            driver_note: driver.and_then(|(_, note)| note.clone()),
-            registered_bytes: counters.registered_bytes.load(Relaxed),
-            fixed_read_bytes: counters.fixed_read_bytes.load(Relaxed),
-            received_bytes: counters.received_bytes.load(Relaxed),
-            copied_bytes: counters.copied_bytes.load(Relaxed),
-            zero_copy_bytes: counters.zero_copy_bytes.load(Relaxed),
-            #[cfg(feature = "tls")]
-            encrypted: self.credentials.is_some(),
-            #[cfg(not(feature = "tls"))]
-            encrypted: false,
-            connections: counters.connections.load(Relaxed),
-            retransmits: tcp.retransmits(),
-            congestion_control: tcp.congestion_control(),
-            stored: self.registry.all_stored(),
-        }
+    /// Whether its TCP connections use TLS.
+    pub fn is_encrypted(&self) -> bool {
+        cfg!(feature = "tls") && self.config.wants_tls()
+    }
+
+    /// What the kernel knows of its TCP connections.
+    pub fn tcp_stats(&self) -> MutexGuard<'_, TcpStats> {
+        lock(&self.tcp_stats)
+    }
+
+    /// The stored partitions that it serves, by name.
+    pub fn stored(&self) -> Vec<Arc<StoreEntry>> {
+        self.registry.all_stored()
     }
 }

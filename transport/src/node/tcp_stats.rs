@@ -9,7 +9,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 #[derive(Default)]
-pub(crate) struct TcpStats {
+pub struct TcpStats {
     /// By connection.
     open: HashMap<u64, Weak<TcpStream>>,
     closed_retransmits: u64,
@@ -27,12 +27,12 @@ impl TcpStats {
     }
 
     /// The segments that were sent again, on all connections so far.
-    pub(crate) fn retransmits(&self) -> u64 {
+    pub fn retransmits(&self) -> u64 {
         self.closed_retransmits + self.sockets().map(|socket| retransmits(&socket)).sum::<u64>()
     }
 
     /// That of any open connection.
-    pub(crate) fn congestion_control(&self) -> Option<String> {
+    pub fn congestion_control(&self) -> Option<String> {
         let name = socket2::SockRef::from(&self.sockets().next()?).tcp_congestion().ok()?;
         Some(String::from_utf8_lossy(name.split(|&byte| byte == 0).next()?).into_owned())
     }

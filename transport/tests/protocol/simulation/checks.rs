@@ -83,7 +83,7 @@ impl World<'_> {
                 (gauges.credit_bytes + gauges.queued_bytes).saturating_sub(own_bytes);
         }
         for (node, floating_bytes) in self.nodes.iter().zip(floating_bytes) {
-            assert!(floating_bytes <= node.state.report().used_bytes, "credit was made up");
+            assert!(floating_bytes <= node.state.lender.used_bytes() as u64, "credit was made up");
         }
     }
 

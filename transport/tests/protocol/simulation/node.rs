@@ -192,7 +192,7 @@ impl Node {
         );
         assert!(self.slabs.is_none_or(|slabs| slabs.pinned_bytes() == 0), "a slab leaked");
         drop(self.control);
-        assert_eq!(self.state.report().used_bytes, 0, "a part of the budget leaked");
+        assert_eq!(self.state.lender.used_bytes(), 0, "a part of the budget leaked");
     }
 }
 

@@ -100,8 +100,8 @@ impl<'a> World<'a> {
         }
         // With its budget full of channels that are never located, a node has no floating credit.
         for node in nodes {
-            let report = node.state.report();
-            let count = (report.budget_bytes - report.used_bytes) as usize / (8 << 10);
+            let lender = &node.state.lender;
+            let count = (lender.total_bytes() - lender.used_bytes()) / (8 << 10);
             if count <= 64 && rng.bool() {
                 self.ballast.extend(
                     node.open_gate(vec![ChannelSpec::new(None, "ballast", 0); count], LONG_TIMEOUT).1,

@@ -212,7 +212,7 @@ fn write(
     answer.try_recv().unwrap().unwrap();
     assert!(disk().cut_power(rng).segments.is_empty(), "a deleted segment is back");
     drop(rig);
-    assert_eq!(node.report().used_bytes, 0);
+    assert_eq!(node.lender.used_bytes(), 0);
     (script, segments, saved)
 }
 
