@@ -46,6 +46,10 @@ impl Input {
             // The application may exit at the last `Finished`, so that waits for the acknowledgements.
             if self.gate.only_acknowledges() && self.replay.is_empty() {
                 let step = if will_wait { self.gate.advance() } else { self.gate.advance_now() };
+                if let Poll::Ready(Ok(Some(step))) = step {
+                    self.on_held_end(step)?;
+                    continue;
+                }
                 if step.is_pending() && self.gate.only_acknowledges() {
                     return Poll::Pending;
                 }
@@ -135,6 +139,16 @@ impl Input {
             }
         }
         None
+    }
+
+    /// Takes an end that the gate had read before it got this input, and held back for its acknowledgement.
+    #[cold]
+    fn on_held_end(&mut self, step: Step) -> Result<()> {
+        match self.restart_checks.check(step, &mut self.gate) {
+            Ok(step) => _ = self.on_step(step),
+            Err(error) => self.on_failure(error)?,
+        }
+        Ok(())
     }
 
     fn on_event(&mut self, channel: usize, event: Event) {

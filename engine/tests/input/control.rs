@@ -1,6 +1,7 @@
 //! Pausing, cancelling and giving up an input.
 
 use std::os::fd::AsFd;
+use std::task::{Context, Waker};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
@@ -9,6 +10,7 @@ use tidegate::{AbortReason, CheckpointMode, ErrorKind, Event, Input, InputEvent,
 use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
 use crate::rig::{
     MOST_UNREAD_RECORDS, POOL_BYTES, Rig, barrier, on_every_transport_with_small_windows, unaligned,
+    unique_name,
 };
 
 const MODES: [CheckpointMode; 3] =
@@ -200,4 +202,32 @@ fn resuming_a_channel_that_has_left_the_gate_makes_the_descriptor_readable() {
     rig.input.resume(1).unwrap();
     assert!(is_readable());
     rig.read_all();
+}
+
+#[test]
+fn an_input_reports_the_end_that_its_gate_held_back_for_the_acknowledgement() {
+    let (pair, _deadline) = (Pair::new(Via::Poll), deadline());
+    // An attempt misses if the acknowledgement leaves within the read that finds the end.
+    let held_back = || {
+        let name = unique_name();
+        let (finish, mut gate) =
+            (pair.producer.partition(&name).open().unwrap().finish(), pair.gate(&name, 1));
+        while gate.poll_next(&mut Context::from_waker(Waker::noop())).is_pending() {
+            if gate.metrics().channels[0].ended {
+                return Some((finish, gate));
+            }
+            std::thread::yield_now();
+        }
+        None
+    };
+    let (finish, gate) = std::iter::repeat_with(held_back).flatten().next().unwrap();
+    let (mut input, mut events) = (Input::builder(gate).open().unwrap(), Vec::new());
+    while let Some(InputItem::Event(event)) = input.next().unwrap() {
+        events.push(event);
+    }
+    assert!(
+        matches!(events[..], [.., InputEvent::EndOfData, InputEvent::Finished { channel: 0 }]),
+        "{events:?}"
+    );
+    finish.wait().unwrap();
 }
