@@ -368,6 +368,19 @@ impl Input {
         self.progress.take_finished()
     }
 
+    /// Takes the place of a read once the input has ended for good. It cancels the channels that have
+    /// joined since, and takes in late signals, which would otherwise end every wait at once.
+    pub(crate) fn discard_late(&mut self) {
+        self.admit_channels();
+        for channel in 0..self.gate.admitted_channels() {
+            if self.gate.is_open(channel) {
+                self.cancel_channel(channel);
+            }
+        }
+        while self.progress.next_event().is_some() {}
+        let _ = self.gate.advance();
+    }
+
     /// The first channel that has failed and was not replaced.
     pub(crate) fn failed_channel(&mut self) -> Option<usize> {
         self.checkpoints.tracker().first_failed()

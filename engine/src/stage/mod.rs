@@ -46,7 +46,8 @@ type Next<'a> = Result<Option<(StageItem<'a>, &'a mut [Output])>>;
 /// barrier overtakes the queues, and their contents are part of the checkpoint's state.
 ///
 /// When the input has ended the stage finishes its outputs, and gives `None` once their consumers
-/// have read everything. If a channel has failed and was not replaced, it fails them instead.
+/// have read everything. If a channel has failed and was not replaced, it fails them instead. A channel
+/// that joins after that is cancelled.
 ///
 /// ```
 /// use tidegate::{Address, CheckpointMode, Input, InputEvent, Node, Stage, StageItem};

@@ -115,6 +115,7 @@ impl StageLoop {
             self.pass_on(&event)?;
         }
         if self.finishing.is_some() {
+            self.input.discard_late();
             return self.poll_finished(task).map_ok(|()| None);
         }
         let held = self.outputs.iter().any(Output::is_backed_up) && self.poll_sent(task)?.is_pending();

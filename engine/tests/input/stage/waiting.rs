@@ -159,3 +159,39 @@ fn a_queued_write_whose_consumer_has_left_names_its_output() {
         assert!(error.to_string().starts_with("output 0: subpartition 0"), "{error}");
     });
 }
+
+#[test]
+fn a_stage_that_waits_for_its_consumer_sleeps_again_after_a_late_change_to_its_input() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let StageRig { source, mut stage, mut sink } = StageRig::new(&pair, unaligned);
+    let (ready, handle) = (stage.readiness_fd().unwrap(), stage.input().handle());
+    let is_readable = || poll(&mut [PollFd::new(ready.as_fd(), PollFlags::POLLIN)], 0u8).unwrap() > 0;
+    let expect_sleep = |stage: &mut Stage, after: &str| {
+        let sleeps = (0..100).any(|_| stage.try_next().is_pending() && !is_readable());
+        assert!(sleeps, "it spins after {after}");
+    };
+    let _finish = source.finish();
+    while !stage.outputs().is_empty() {
+        let _ = stage.try_next();
+    }
+    expect_sleep(&mut stage, "its input's end");
+    handle.keep_open(true);
+    expect_sleep(&mut stage, "keep_open");
+    stage.pause(0).unwrap();
+    expect_sleep(&mut stage, "a pause");
+
+    // A call that names a channel admits the new one before the stage's next read does.
+    for (name, is_named) in [("late", false), ("named", true)] {
+        let mut late = pair.producer.partition(name).open().unwrap();
+        late.write(0, "too late").unwrap();
+        let channel = handle.add_channel(&pair.address, name, 0).unwrap();
+        if is_named {
+            stage.resume(channel).unwrap();
+        }
+        assert!(stage.try_next().is_pending());
+        assert_eq!(late.finish().wait().unwrap_err().kind(), ErrorKind::Cancelled);
+        expect_sleep(&mut stage, name);
+    }
+    while sink.step(HOUR) != Some(Event::End) {}
+    assert!(stage.next().unwrap().is_none());
+}
