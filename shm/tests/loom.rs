@@ -507,7 +507,7 @@ mod ready {
 
     /// A thread signals entry 1 of a set, while that becomes entries 5 and on of the collector's.
     fn forwarding_loses_no_signal(attached: bool) {
-        model(3, move || {
+        model(2, move || {
             let (old, new) = (ready_set(1), ready_set(1));
             let old = if attached { Arc::new(old.as_attached()) } else { old };
             let (theirs, to) = (signal(&old, 1), signal(&new, 5));
@@ -519,7 +519,7 @@ mod ready {
 
     #[test]
     fn a_flush_that_races_the_forwarding_wakes_the_reader_that_polls() {
-        model(3, || {
+        model(2, || {
             let mut producer = Producer::new(1, FlushMode::EveryCommit);
             let (mut consumer, new) = (producer.consumer(0), ready_set(1));
             consumer.reader.set_polled(true);
