@@ -41,8 +41,6 @@ mod stage;
 mod stored;
 mod wait;
 
-use metrics::{partition_probe, probe, stopwatch};
-
 pub use bytes::Bytes;
 #[cfg(feature = "serde")]
 pub use codec::SerdeCodec;

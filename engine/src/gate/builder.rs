@@ -13,8 +13,8 @@ use super::opener::{ChannelSource, Opener, ProducerState, RetrySettings};
 use super::signals::Signals;
 use super::table::ChannelStatus;
 use super::union::GateParts;
+use crate::metrics::probe::ChannelProbe;
 use crate::node_inner::{NodeInner, check_name};
-use crate::probe::ChannelProbe;
 use crate::{Gate, Wait};
 
 /// The channels and settings of a [`Gate`]. They are checked by [`open`](GateBuilder::open).

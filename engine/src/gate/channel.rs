@@ -10,7 +10,7 @@ use tidegate_transport::{Acknowledgement, ChannelReader, Error, ErrorExt, Positi
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{PREFETCH_BYTES, Run};
-use crate::probe::ChannelProbe;
+use crate::metrics::probe::ChannelProbe;
 use crate::{Barrier, Event};
 
 /// What a channel's reader has given.

@@ -11,7 +11,7 @@ use tidegate_transport::{
 use super::table::{ChannelStatus, ChannelTable, Failure, SharedTable};
 use crate::GateMetrics;
 use crate::event::check_payload;
-use crate::probe::GateProbe;
+use crate::metrics::probe::GateProbe;
 
 /// Where the [replacement](GateHandle::replace_channel) of a failed channel starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -44,7 +44,7 @@ pub use records::{RecordIter, Records};
 pub(crate) use saved_run::{SavedRun, aligned_copy};
 pub use stream::{GateStream, Message};
 
-use crate::probe::{GateProbe, Listed};
+use crate::metrics::probe::{GateProbe, Listed};
 use crate::wait::deadline_after;
 use crate::{Event, GateMetrics, KeyGroups};
 use channels::Channels;

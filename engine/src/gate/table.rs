@@ -12,7 +12,7 @@ use super::assembly::AssemblyBudget;
 use super::check_channel_count;
 use super::opener::Opener;
 use super::signals::Interrupt;
-use crate::probe::{ChannelProbe, GateProbe};
+use crate::metrics::probe::{ChannelProbe, GateProbe};
 
 /// The numbers of this many added channels that have ended are not used again yet. So a gate's memory is
 /// bounded, and a thread that is late with a number does not reach another channel with it.

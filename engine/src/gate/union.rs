@@ -12,7 +12,7 @@ use super::signals::Signals;
 use super::table::ChannelStatus;
 use super::{Gate, check_channel_count};
 use crate::Wait;
-use crate::probe::{ChannelProbe, GateProbe, ProbeList};
+use crate::metrics::probe::{ChannelProbe, GateProbe, ProbeList};
 
 /// What a gate is made of, whether it is opened or is a union.
 pub(super) struct GateParts {

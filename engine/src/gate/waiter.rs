@@ -9,7 +9,7 @@ use super::pace::Pace;
 use super::scheduler::Scheduler;
 use super::signals::{Interrupt, Signals};
 use crate::Wait;
-use crate::stopwatch::Stopwatch;
+use crate::metrics::stopwatch::Stopwatch;
 use crate::wait::{Spin, Spun, time_until};
 
 /// A frame of at least this size comes from a full buffer, so a bulk transfer is under way.

@@ -9,7 +9,7 @@ use std::time::Instant;
 
 use tidegate_shm::Target;
 
-use crate::partition_probe::PartitionProbe;
+use crate::metrics::partition_probe::PartitionProbe;
 
 /// The kind of element that a write needs room for.
 #[derive(Clone, Copy, PartialEq, Eq)]

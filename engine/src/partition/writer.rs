@@ -11,7 +11,7 @@ use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartit
 
 use super::backpressure::{Backpressure, Need};
 use super::record::{FramePosition, Record, copy_small};
-use crate::partition_probe::PartitionProbe;
+use crate::metrics::partition_probe::PartitionProbe;
 
 /// The hot path is compiled for this alignment, so that its padding is computed from a constant.
 pub(super) const DEFAULT_ALIGNMENT: usize = 4;

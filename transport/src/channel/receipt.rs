@@ -12,7 +12,7 @@ pub struct Receipt {
     gate: Signal,
 }
 
-/// The gate's side of a [`Receipt`].
+/// The gate's side of a `Receipt`.
 pub struct Acknowledgement(Arc<AtomicBool>);
 
 impl Receipt {
