@@ -17,7 +17,8 @@ use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 pub enum Event {
     /// A checkpoint's barrier. It needs no buffer and no credit.
     Barrier(Barrier),
-    /// The checkpoint with this id is given up. It needs no buffer and no credit.
+    /// The checkpoint with this id is given up. It needs no buffer and no credit, and an input that
+    /// has paused the channel at a barrier still learns of it.
     CancelCheckpoint(u64),
     /// No record with an earlier timestamp follows.
     Watermark(i64),
@@ -83,7 +84,7 @@ impl Barrier {
         self.aligned
     }
 
-    pub(crate) fn decode(body: &[u8], flags: u8) -> Result<Self, &'static str> {
+    fn decode(body: &[u8], flags: u8) -> Result<Self, &'static str> {
         let ([id, timestamp], payload) =
             (body.as_chunks().0.first_chunk().ok_or("a barrier is cut short")?, &body[16..]);
         Ok(Self {
@@ -139,6 +140,15 @@ impl Event {
             Self::EndOfData => plain(tag::END_OF_DATA, 0),
             Self::End => return Err(Error::invalid("the end is sent by `finish`, not as an event")),
         })
+    }
+
+    /// The barrier or the cancel marker that an announcement stands for.
+    pub(crate) fn announced(body: &[u8], flags: u8) -> Result<Self, &'static str> {
+        if flags & barrier_flags::CANCEL == 0 {
+            return Barrier::decode(body, flags).map(Self::Barrier);
+        }
+        let id = body.first_chunk().ok_or("a cancel marker is cut short")?;
+        Ok(Self::CancelCheckpoint(u64::from_le_bytes(*id)))
     }
 
     pub(crate) fn decode(tag: u8, value: u64, body: &[u8]) -> Result<Self, &'static str> {

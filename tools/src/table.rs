@@ -58,3 +58,20 @@ pub fn stored_state(stored: &StoredMetrics) -> String {
         stored.subpartitions, stored.consumers
     )
 }
+
+/// Which channels the gate's pending checkpoint waits for, and for how long.
+pub fn checkpoint_wait(gate: &tidegate::GateMetrics) -> Option<String> {
+    let mut awaited = gate.channels.iter().filter(|channel| !channel.checkpoint_wait.is_zero());
+    let (id, first) = (gate.pending_checkpoint?, awaited.next()?);
+    let others = match awaited.count() {
+        0 => String::new(),
+        count => format!(" and {count} more"),
+    };
+    Some(format!(
+        "checkpoint {id} has waited {:.1} s for channel {}, {}[{}]{others}",
+        first.checkpoint_wait.as_secs_f64(),
+        first.index,
+        printable(&first.partition),
+        first.subpartition,
+    ))
+}

@@ -25,7 +25,7 @@ pub mod tag {
     /// Body: id `u64`, timestamp `i64`, payload. Value: its [flags](super::barrier_flags). Also
     /// announced out of band.
     pub const BARRIER: u8 = 4;
-    /// Value: the checkpoint's id.
+    /// Value: the checkpoint's id. Also announced out of band.
     pub const CANCEL: u8 = 5;
     /// Value: the timestamp.
     pub const WATERMARK: u8 = 6;
@@ -61,6 +61,8 @@ pub mod barrier_flags {
     pub const ALIGNED: u8 = 1;
     /// It follows the channel's end of data. Only an announcement needs to say so.
     pub const AFTER_END_OF_DATA: u8 = 2;
+    /// The announcement is of a cancel marker, and its body is the checkpoint's id.
+    pub const CANCEL: u8 = 4;
 
     /// The value of a barrier's event. In a ring, the lower half of that holds the body's offset.
     pub fn to_value(flags: u8) -> u64 {

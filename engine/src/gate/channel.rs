@@ -10,8 +10,8 @@ use tidegate_transport::{Acknowledgement, ChannelReader, Error, ErrorExt, Positi
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{PREFETCH_BYTES, Run};
+use crate::Event;
 use crate::metrics::probe::ChannelProbe;
-use crate::{Barrier, Event};
 
 /// What a channel's reader has given.
 pub(super) type Read = Result<Option<Chunk>, Corrupt>;
@@ -24,7 +24,7 @@ pub(super) enum Turn {
     Run(Run),
     Event(Event),
     Announced {
-        barrier: Barrier,
+        event: Event,
         follows_end_of_data: bool,
     },
     /// The channel's end. Its producer is not told until [`Channel::acknowledge_end`].
@@ -157,10 +157,10 @@ impl Channel {
         if let Some(reader) = &mut self.reader {
             reader.apply_update();
             if *announces && let Some(announcement) = reader.announcement()? {
-                let barrier = Barrier::decode(&announcement.body, announcement.flags)
+                let event = Event::announced(&announcement.body, announcement.flags)
                     .map_err(|fault| reader.protocol_error(fault))?;
                 let follows_end_of_data = announcement.flags & barrier_flags::AFTER_END_OF_DATA != 0;
-                return Ok(Some(Turn::Announced { barrier, follows_end_of_data }));
+                return Ok(Some(Turn::Announced { event, follows_end_of_data }));
             }
         }
         let has_left = |(leaving, reports_end): &mut (Acknowledgement, bool)| {

@@ -47,7 +47,7 @@ impl Gate {
         }
     }
 
-    /// Whether the channel's barriers are reported ahead of its data, as
+    /// Whether the channel's barriers and cancel markers are reported ahead of its data, as
     /// [`Step::Announced`](super::Step::Announced).
     pub(crate) fn set_announces(&mut self, channel: usize, announces: bool) {
         if self.channels.reading(channel).set_announces(announces) {
@@ -92,9 +92,14 @@ impl Gate {
         run.lend(channel, &self.channels[channel])
     }
 
-    /// Starts or stops the alignment time of the gate's metrics.
-    pub(crate) fn set_aligning(&self, aligning: bool, now: Instant) {
-        if aligning { self.probe.alignment.start(now) } else { self.probe.alignment.stop(|| now) }
+    /// Tells the metrics the id and the beginning of the oldest checkpoint that has no outcome.
+    pub(crate) fn set_checkpoint(&self, checkpoint: Option<(u64, Instant)>) {
+        self.probe.set_checkpoint(checkpoint);
+    }
+
+    /// Tells the metrics whether that checkpoint waits for `channel`.
+    pub(crate) fn set_awaited(&self, channel: usize, is_awaited: bool) {
+        self.channels[channel].probe().set_awaited(is_awaited);
     }
 
     /// A waker that ends every kind of wait on the gate, until [`Gate::clear_wake_ups`].

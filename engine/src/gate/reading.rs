@@ -13,7 +13,7 @@ use tidegate_transport::{ChannelReader, Result};
 
 use super::channel::{Read, Turn};
 use super::{Gate, Records};
-use crate::{Barrier, Event};
+use crate::Event;
 
 /// A read returns `Pending` after this many turns that report nothing, such as parts of a large
 /// record, so that it does not keep the caller's thread for long.
@@ -28,11 +28,11 @@ pub(crate) enum Step {
         channel: usize,
         event: Event,
     },
-    /// A barrier waits behind a channel's unread data. It is reported for a paused
-    /// channel too. If the barrier is next anyway, this may come after it, or not at all.
+    /// A barrier or a cancel marker waits behind a channel's unread data. It is reported for a paused
+    /// channel too. If it is next anyway, this may come after it, or not at all.
     Announced {
         channel: usize,
-        barrier: Barrier,
+        event: Event,
         follows_end_of_data: bool,
     },
 }
@@ -128,8 +128,8 @@ impl Gate {
                 return if *busy_turns < BUSY_TURNS { Continue(()) } else { Break(Poll::Pending) };
             }
             Ok(Turn::Event(event)) => Ok(Step::Event { channel, event }),
-            Ok(Turn::Announced { barrier, follows_end_of_data }) => {
-                Ok(Step::Announced { channel, barrier, follows_end_of_data })
+            Ok(Turn::Announced { event, follows_end_of_data }) => {
+                Ok(Step::Announced { channel, event, follows_end_of_data })
             }
             Ok(Turn::End) => {
                 self.retire(channel, None);

@@ -9,16 +9,18 @@
 //! ```
 //!
 //! A checkpoint that must not overtake stays in "aligning" until every barrier is in and the replay
-//! queues are empty.
+//! queues are empty. That is one whose barrier asks to be aligned, or one that may be the final checkpoint.
+//! After that one no other comes, so a sink would never commit the results of the overtaken records.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use super::item::AbortReason;
-use super::overtaking::Overtaking;
-use super::settings::CheckpointMode;
+use super::settings::{CheckpointMode, Settings};
 use super::tracker::{MAX_TRACKED, Outcome, Pending, Tracker};
 use crate::Barrier;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How the current checkpoint wants a channel to be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,37 +45,43 @@ pub(super) enum Decision {
 #[derive(Debug)]
 pub(super) struct Aligner {
     tracker: Tracker,
-    overtaking: Overtaking,
     /// Whether every checkpoint pauses a channel at its barrier. Otherwise only aligned ones do.
     blocks: bool,
-    has_queued_data: bool,
     /// How long a checkpoint stays aligned. `None` is for ever.
     unaligned_after: Option<Duration>,
+    timeout: Option<Duration>,
+    has_queued_data: bool,
+    has_paused_channels: bool,
+    /// The highest id of a barrier that followed no `EndOfData`. No checkpoint up to it is final.
+    not_final_up_to: Option<u64>,
     /// Announcements wait their turn here. They run ahead of the stream, so one that subsumed the
     /// current checkpoint could keep every checkpoint from completing.
     announced: BTreeMap<u64, Barrier>,
+    /// Announced cancel markers. For the same reason, each waits until its own checkpoint is pending.
+    cancelled: BTreeSet<u64>,
     /// The pending checkpoint's snapshot has been taken ahead of its barriers.
     capturing: bool,
+    /// The checkpoint that takes its snapshot now, in any mode.
+    hurried: Option<u64>,
     /// The completion that follows the aligned snapshot just decided.
     completion: Option<Decision>,
 }
 
 impl Aligner {
-    pub fn new(
-        channels: usize,
-        mode: CheckpointMode,
-        aligned_first: Duration,
-        timeout: Option<Duration>,
-    ) -> Self {
-        let blocks = mode != CheckpointMode::AtLeastOnce;
+    pub fn new(channels: usize, settings: &Settings) -> Self {
+        let blocks = settings.mode != CheckpointMode::AtLeastOnce;
         Self {
-            tracker: Tracker::new(channels, if blocks { 1 } else { MAX_TRACKED }, timeout),
-            overtaking: Overtaking::default(),
+            tracker: Tracker::new(channels, if blocks { 1 } else { MAX_TRACKED }),
             blocks,
+            unaligned_after: (settings.mode == CheckpointMode::Unaligned).then_some(settings.aligned_first),
+            timeout: settings.alignment_timeout,
             has_queued_data: false,
-            unaligned_after: (mode == CheckpointMode::Unaligned).then_some(aligned_first),
+            has_paused_channels: false,
+            not_final_up_to: None,
             announced: BTreeMap::new(),
+            cancelled: BTreeSet::new(),
             capturing: false,
+            hurried: None,
             completion: None,
         }
     }
@@ -83,18 +91,30 @@ impl Aligner {
         &mut self.tracker
     }
 
-    /// Takes what precedes each barrier.
-    pub fn overtaking(&mut self) -> &mut Overtaking {
-        &mut self.overtaking
-    }
-
     /// Whether the replay queues hold anything, which a snapshot would put in the state.
     pub fn set_has_queued_data(&mut self, has_queued_data: bool) {
         self.has_queued_data = has_queued_data;
     }
 
+    /// While a channel is paused, an announcement begins a checkpoint in every mode, as the barrier itself
+    /// may never be read.
+    pub fn set_has_paused_channels(&mut self, has_paused_channels: bool) {
+        self.has_paused_channels = has_paused_channels;
+    }
+
+    /// A channel whose data has not ended has the barrier of checkpoint `id`.
+    pub fn set_not_final(&mut self, id: u64) {
+        self.not_final_up_to = self.not_final_up_to.max(Some(id));
+    }
+
+    /// Whether the checkpoint may make unread records part of its state.
+    pub fn may_overtake(&self, barrier: &Barrier) -> bool {
+        may_overtake(barrier, self.not_final_up_to)
+    }
+
     /// A barrier is on its way. If too many wait it is dropped, and begins when it arrives in order.
     pub fn announce(&mut self, barrier: Barrier, now: Instant) {
+        self.announced.retain(|&id, _| self.tracker.is_new(id));
         if !self.tracker.is_new(barrier.id()) {
             // It begins nothing, but may ask the pending checkpoint to align.
             self.tracker.begin(&barrier, now);
@@ -107,31 +127,57 @@ impl Aligner {
         }
     }
 
-    pub fn is_pending(&self) -> bool {
-        self.tracker.oldest().is_some()
+    /// A cancel marker is on its way.
+    pub fn announce_cancel(&mut self, id: u64) {
+        self.cancelled.insert(id);
+        if self.cancelled.len() > MAX_TRACKED {
+            self.cancelled.pop_first();
+        }
+    }
+
+    /// Lets the pending checkpoint, which may overtake, take its snapshot without waiting for more barriers.
+    pub fn hurry(&mut self) {
+        self.hurried = self.tracker.oldest().map(|pending| pending.barrier.id());
     }
 
     #[inline]
+    pub fn oldest(&self) -> Option<&Pending> {
+        self.tracker.oldest()
+    }
+
+    /// The checkpoint that blocks the channels which have delivered its barrier, if one does.
+    pub fn blocking(&self) -> Option<&Pending> {
+        // An aligned checkpoint is the newest, as any newer one aborts it.
+        let newest = self.tracker.pending().next_back().filter(|_| !self.capturing);
+        newest.filter(|pending| self.blocks || pending.barrier.is_aligned())
+    }
+
+    /// Whether the oldest checkpoint waits for the channel's barrier, or for its queue to be read.
+    pub fn waits_for(&self, channel: usize, has_queue: bool) -> bool {
+        self.oldest().is_some_and(|oldest| {
+            oldest.awaits(channel) || (has_queue && !self.capturing && !self.may_overtake(&oldest.barrier))
+        })
+    }
+
+    /// A paused channel is read up to its barrier even if that checkpoint was aborted here. Its producer
+    /// could not get that far otherwise, and the producer's other consumers may be waiting for the barrier.
+    #[inline]
     pub fn flow(&self, channel: usize, is_paused: bool) -> Flow {
-        let Some(oldest) = self.tracker.oldest() else { return Flow::Free };
-        let blocks =
-            |pending: &Pending| !pending.awaits(channel) && (self.blocks || pending.barrier.is_aligned());
-        let overtakes =
-            |pending: &Pending| pending.awaits(channel) && self.overtaking.allows(&pending.barrier);
-        if self.capturing {
-            if oldest.awaits(channel) { Flow::Captured } else { Flow::Free }
-        } else if self.tracker.pending().any(blocks) {
-            Flow::Blocked
-        } else if is_paused && self.tracker.pending().any(overtakes) {
-            Flow::Captured
-        } else {
-            Flow::Free
+        match self.tracker.oldest() {
+            None if !is_paused => Flow::Free,
+            Some(oldest) if self.capturing && oldest.awaits(channel) => Flow::Captured,
+            _ if self.capturing => Flow::Free,
+            _ if self.blocking().is_some_and(|pending| !pending.awaits(channel)) => Flow::Blocked,
+            _ if is_paused && self.tracker.expects_barrier(channel) => Flow::Captured,
+            _ => Flow::Free,
         }
     }
 
     /// When time alone will bring the next decision.
+    #[inline]
     pub fn deadline(&self) -> Option<Instant> {
-        self.tracker.deadline().into_iter().chain(self.turns_unaligned_at()).min()
+        self.oldest()?;
+        self.times_out_at().into_iter().chain(self.turns_unaligned_at()).min()
     }
 
     pub fn next_decision(&mut self, now: Instant) -> Option<Decision> {
@@ -139,9 +185,17 @@ impl Aligner {
             return Some(completion);
         }
         loop {
-            let Self { tracker, overtaking, capturing, has_queued_data, .. } = self;
-            tracker.complete(|barrier| *capturing || !*has_queued_data || overtaking.allows(barrier));
-            self.tracker.expire(now);
+            let Self { tracker, not_final_up_to, capturing, has_queued_data, cancelled, .. } = self;
+            let mut ids = tracker.pending().map(|pending| pending.barrier.id());
+            let cancelled = ids.rfind(|id| cancelled.contains(id));
+            drop(ids);
+            cancelled.into_iter().for_each(|id| tracker.cancel(id, now));
+            tracker.complete(|barrier| {
+                *capturing || !*has_queued_data || may_overtake(barrier, *not_final_up_to)
+            });
+            while self.times_out_at().is_some_and(|deadline| deadline <= now) {
+                self.tracker.abort_oldest(1, AbortReason::TimedOut);
+            }
             if let Some(outcome) = self.tracker.next_outcome() {
                 return Some(self.conclude(outcome, now));
             }
@@ -150,14 +204,26 @@ impl Aligner {
                 self.capturing |= due;
                 return due.then(|| Decision::Snapshot(pending.barrier.clone()));
             }
+            if self.unaligned_after.is_none() && !self.has_paused_channels {
+                return None;
+            }
             let (_, barrier) = self.announced.pop_first()?;
             self.tracker.begin(&barrier, now);
         }
     }
 
+    /// The default spares a checkpoint that may be the final one. No other would follow it, and the channels
+    /// that it blocks have no records left. But nothing says that a pause will ever end.
+    fn times_out_at(&self) -> Option<Instant> {
+        let Pending { barrier, began, .. } = self.tracker.oldest()?;
+        let is_spared = Some(barrier.id()) > self.not_final_up_to && !self.has_paused_channels;
+        began.checked_add(self.timeout.or((!is_spared).then_some(DEFAULT_TIMEOUT))?)
+    }
+
     fn turns_unaligned_at(&self) -> Option<Instant> {
-        let pending = self.tracker.oldest().filter(|_| !self.capturing)?;
-        pending.began.checked_add(self.unaligned_after?).filter(|_| self.overtaking.allows(&pending.barrier))
+        let Pending { barrier, began, .. } = self.tracker.oldest().filter(|_| !self.capturing)?;
+        let delay = if self.hurried == Some(barrier.id()) { Duration::ZERO } else { self.unaligned_after? };
+        began.checked_add(delay).filter(|_| self.may_overtake(barrier))
     }
 
     fn conclude(&mut self, outcome: Outcome, now: Instant) -> Decision {
@@ -178,11 +244,14 @@ impl Aligner {
     }
 }
 
+fn may_overtake(barrier: &Barrier, not_final_up_to: Option<u64>) -> bool {
+    !barrier.is_aligned() && Some(barrier.id()) <= not_final_up_to
+}
+
 #[cfg(test)]
 mod tests {
     use super::Flow::{Blocked, Captured, Free};
     use super::*;
-    use crate::input::overtaking::PrecededBy;
 
     const SECOND: Duration = Duration::from_secs(1);
 
@@ -207,8 +276,8 @@ mod tests {
     }
 
     fn two_channels(mode: CheckpointMode, aligned_first: Duration) -> (Aligner, Instant) {
-        let mut aligner = Aligner::new(2, mode, aligned_first, None);
-        aligner.overtaking().observe(0, u64::MAX, PrecededBy::Data);
+        let mut aligner = Aligner::new(2, &Settings { mode, aligned_first, ..Settings::default() });
+        aligner.set_not_final(100);
         (aligner, Instant::now())
     }
 
@@ -235,9 +304,44 @@ mod tests {
         assert_eq!(aligner.deadline(), Some(start + SECOND));
 
         assert_eq!(decisions(&mut aligner, start + SECOND), [snapshot(1)]);
-        assert_eq!((flows(&aligner), aligner.deadline()), ([Free, Captured], None));
+        assert_eq!((flows(&aligner), aligner.deadline()), ([Free, Captured], Some(start + DEFAULT_TIMEOUT)));
         aligner.tracker().finish(1);
         assert_eq!(decisions(&mut aligner, start + 2 * SECOND), [complete(1, 2 * SECOND, true)]);
+    }
+
+    #[test]
+    fn each_checkpoint_times_out_ten_minutes_after_its_own_first_barrier() {
+        let (mut aligner, start) = two_channels(CheckpointMode::AtLeastOnce, Duration::ZERO);
+        aligner.tracker().barrier(0, &barrier(1), start);
+        aligner.tracker().barrier(0, &barrier(2), start + SECOND);
+        assert_eq!(decisions(&mut aligner, start + 599 * SECOND), []);
+        let aborted = Decision::Aborted { id: 1, reason: AbortReason::TimedOut, alignment: 600 * SECOND };
+        assert_eq!(decisions(&mut aligner, start + 600 * SECOND), [aborted]);
+        assert_eq!(aligner.deadline(), Some(start + 601 * SECOND));
+    }
+
+    #[test]
+    fn the_default_timeout_spares_a_final_checkpoint_unless_a_channel_is_paused() {
+        let (mut aligner, start) = two_channels(CheckpointMode::ExactlyOnce, Duration::ZERO);
+        aligner.tracker().barrier(0, &barrier(101), start);
+        assert_eq!(aligner.deadline(), None);
+        aligner.set_has_paused_channels(true);
+        assert_eq!(aligner.deadline(), Some(start + DEFAULT_TIMEOUT));
+        aligner.timeout = Some(Duration::MAX);
+        assert_eq!(aligner.deadline(), None);
+    }
+
+    #[test]
+    fn an_announced_cancel_marker_spares_older_checkpoints() {
+        let (mut aligner, now) = two_channels(CheckpointMode::ExactlyOnce, Duration::ZERO);
+        aligner.tracker().barrier(0, &barrier(1), now);
+        aligner.announce_cancel(2);
+        assert_eq!(decisions(&mut aligner, now), []);
+        aligner.tracker().barrier(1, &barrier(1), now);
+        assert_eq!(decisions(&mut aligner, now).len(), 2);
+        aligner.tracker().barrier(0, &barrier(2), now);
+        let aborted = Decision::Aborted { id: 2, reason: AbortReason::Cancelled, alignment: Duration::ZERO };
+        assert_eq!(decisions(&mut aligner, now), [aborted]);
     }
 
     #[test]

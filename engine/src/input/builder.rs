@@ -31,8 +31,8 @@ impl InputBuilder {
         self
     }
 
-    /// Aborts a checkpoint whose last barrier is not in this long after it began here. By default
-    /// a checkpoint waits for ever.
+    /// Aborts a checkpoint whose last barrier is not in this long after it began here. The default
+    /// is ten minutes, except for a final checkpoint while no channel is paused. [`Duration::MAX`] waits for ever.
     pub fn alignment_timeout(mut self, timeout: Duration) -> Self {
         self.settings.alignment_timeout = Some(timeout);
         self

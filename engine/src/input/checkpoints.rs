@@ -6,13 +6,12 @@ use std::time::Instant;
 use super::aligner::{Aligner, Decision};
 use super::by_channel::put;
 use super::item::{AbortReason, Checkpoint, InputEvent};
-use super::overtaking::PrecededBy;
 use super::progress::Progress;
 use super::replay::ReplayQueues;
 use super::settings::Settings;
 use super::state::{InFlight, InputState, Layout};
 use super::tracker::Tracker;
-use crate::{Barrier, Gate};
+use crate::{Barrier, Event, Gate};
 
 /// The state of a checkpoint between its snapshot and its outcome.
 struct Capture {
@@ -28,12 +27,13 @@ pub(super) struct Checkpoints {
     /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
     end_of_data_taken: Vec<bool>,
     max_state_bytes: usize,
+    /// The id and the beginning of the oldest pending checkpoint, as the metrics have them.
+    shown: Option<(u64, Instant)>,
 }
 
 impl Checkpoints {
     pub fn new(channels: usize, settings: &Settings, state: &InputState) -> Self {
-        let mut aligner =
-            Aligner::new(channels, settings.mode, settings.aligned_first, settings.alignment_timeout);
+        let mut aligner = Aligner::new(channels, settings);
         if let Some(first_id) = settings.first_barrier_id {
             aligner.tracker().ignore_below(first_id);
         }
@@ -43,6 +43,7 @@ impl Checkpoints {
             layout: state.layout.clone(),
             end_of_data_taken: (0..channels).map(|channel| state.has_end_of_data(channel)).collect(),
             max_state_bytes: settings.max_state_bytes,
+            shown: None,
         }
     }
 
@@ -51,7 +52,11 @@ impl Checkpoints {
         &self.aligner
     }
 
-    /// Takes the channels' cancel markers, ends and failures.
+    pub fn aligner_mut(&mut self) -> &mut Aligner {
+        &mut self.aligner
+    }
+
+    /// Takes the channels' ends and failures.
     pub fn tracker(&mut self) -> &mut Tracker {
         self.aligner.tracker()
     }
@@ -77,41 +82,39 @@ impl Checkpoints {
         self.end_of_data_taken[channel] = true;
     }
 
-    /// The application gets no more of the channel's data, so a barrier has none of it to wait for.
-    pub fn forget_data(&mut self, channel: usize) {
-        self.aligner.overtaking().forget(channel);
+    pub fn has_end_of_data(&self, channel: usize) -> bool {
+        self.end_of_data_taken[channel]
     }
 
-    pub fn on_announcement(
-        &mut self,
-        channel: usize,
-        barrier: Barrier,
-        follows_end_of_data: bool,
-        progress: &Progress,
-    ) {
-        self.observe(channel, &barrier, follows_end_of_data, progress);
-        self.aligner.announce(barrier, Instant::now());
+    pub fn on_announcement(&mut self, channel: usize, event: Event, follows_end_of_data: bool) {
+        match event {
+            Event::Barrier(barrier) => {
+                self.observe(channel, &barrier, follows_end_of_data);
+                self.aligner.announce(barrier, Instant::now());
+            }
+            Event::CancelCheckpoint(id) => self.aligner.announce_cancel(id),
+            other => unreachable!("{other:?} is not announced"),
+        }
     }
 
-    pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier, progress: &Progress) {
-        self.observe(channel, barrier, false, progress);
+    pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier) {
+        self.observe(channel, barrier, false);
         self.aligner.tracker().barrier(channel, barrier, Instant::now());
     }
 
-    /// Notes whether `barrier` may overtake. If it may not, and another channel's barrier has already
-    /// brought the snapshot forward, the checkpoint cannot be saved.
-    fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool, progress: &Progress) {
-        let preceded = match follows_end_of_data || self.end_of_data_taken[channel] {
-            false => PrecededBy::Data,
-            true if progress.has_data_ended(channel) => PrecededBy::End,
-            true => PrecededBy::UnreadEnd,
-        };
-        self.aligner.overtaking().observe(channel, barrier.id(), preceded);
-        if let Some(Capture { state, .. }) = &self.capture
-            && state.checkpoint_id == barrier.id()
-            && (barrier.is_aligned()
-                || (preceded != PrecededBy::Data && !state.progress.channels[channel].data_ended))
-        {
+    pub fn on_cancel(&mut self, channel: usize, id: u64) {
+        self.aligner.tracker().cancel(id, Instant::now());
+        self.aligner.tracker().pass(channel, id);
+    }
+
+    /// Notes whether `barrier` may overtake. If it asks to be aligned, and another channel's barrier has
+    /// already brought the snapshot forward, the checkpoint cannot be saved.
+    fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool) {
+        if !follows_end_of_data && !self.end_of_data_taken[channel] {
+            self.aligner.set_not_final(barrier.id());
+        }
+        let is_captured = |capture: &Capture| capture.state.checkpoint_id == barrier.id();
+        if barrier.is_aligned() && self.capture.as_ref().is_some_and(is_captured) {
             self.aligner.tracker().abort_all(AbortReason::MustNotOvertake { channel });
         }
     }
@@ -132,12 +135,13 @@ impl Checkpoints {
         let fits = size_bytes + more_bytes <= limit_bytes;
         if !fits {
             self.aligner.tracker().abort_all(AbortReason::StateTooLarge { limit_bytes });
+            self.aligner.tracker().forget_aborted();
         }
         fits
     }
 
     /// Takes all of the aligner's decisions, and queues their events for the application. False if there
-    /// was none.
+    /// was none, and no checkpoint has become the oldest.
     pub fn decide(&mut self, replay: &mut ReplayQueues, progress: &mut Progress, gate: &mut Gate) -> bool {
         let (now, mut has_decided) = (Instant::now(), false);
         self.aligner.set_has_queued_data(!replay.is_empty());
@@ -169,7 +173,11 @@ impl Checkpoints {
             // A state that is being captured may hold records of a channel that has ended since.
             gate.free_numbers();
         }
-        gate.set_aligning(self.aligner.is_pending(), now);
+        let oldest = self.aligner.oldest().map(|oldest| (oldest.barrier.id(), oldest.began));
+        if std::mem::replace(&mut self.shown, oldest) != oldest {
+            gate.set_checkpoint(oldest);
+            return true;
+        }
         has_decided
     }
 }

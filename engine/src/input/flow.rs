@@ -1,7 +1,7 @@
 //! How an input throttles its channels: which are paused, and how much may be in flight on each.
 
-use std::collections::BTreeSet;
-use std::time::Instant;
+use std::collections::{BTreeSet, VecDeque};
+use std::time::{Duration, Instant};
 
 use super::aligner::{Aligner, Flow};
 use super::by_channel::put;
@@ -9,6 +9,10 @@ use super::debloat::Debloater;
 use super::replay::ReplayQueues;
 use super::settings::{CheckpointMode, Settings};
 use crate::Gate;
+
+/// A producer is held back in front of an awaited barrier only while the application reads its queue at
+/// least this often. An application that does not may be waiting, through other stages, for that very barrier.
+const STALL: Duration = Duration::from_millis(100);
 
 /// Why a channel may not be read, or only slowly.
 #[derive(Clone, Copy, Default)]
@@ -19,6 +23,13 @@ struct ChannelControl {
     withheld: bool,
     /// The limit that the application set on the gate.
     limit_bytes: Option<usize>,
+    /// The application has read from its replay queue since the last [`FlowControl::find_stalls`].
+    was_read: bool,
+    /// It has not, so the producer may go on to its barrier.
+    is_stalled: bool,
+    /// The checkpoint past whose barrier it is read, because its data has ended and its end may end a pause.
+    /// With the paused channel.
+    reads_past: Option<(u64, usize)>,
 }
 
 /// Collects the reasons to pause or limit each channel. They reach the gate in [`FlowControl::apply`].
@@ -27,11 +38,13 @@ pub(super) struct FlowControl {
     /// The channels that the application has paused.
     paused: BTreeSet<usize>,
     /// The channels whose next run must wait, in the order in which their turns came.
-    withheld: Vec<usize>,
+    withheld: VecDeque<usize>,
     debloater: Option<Debloater>,
     is_unaligned: bool,
-    /// ReplayQueues queues that hold more than this together stop their producers.
+    /// Replay queues that hold more than this together stop their producers.
     crowded_bytes: usize,
+    /// When to look for stalls. It is set while a producer is held back in front of an awaited barrier.
+    stall_check: Option<Instant>,
 }
 
 impl FlowControl {
@@ -41,10 +54,11 @@ impl FlowControl {
         Self {
             channels: (0..count).map(control).collect(),
             paused: BTreeSet::new(),
-            withheld: Vec::new(),
+            withheld: VecDeque::new(),
             debloater: settings.debloat_target.map(|target| Debloater::new(count, target, Instant::now())),
             is_unaligned: settings.mode == CheckpointMode::Unaligned,
             crowded_bytes: settings.max_state_bytes / 4,
+            stall_check: None,
         }
     }
 
@@ -60,16 +74,54 @@ impl FlowControl {
     }
 
     /// The application pauses or resumes the channel.
-    pub fn set_paused(&mut self, channel: usize, paused: bool, gate: &mut Gate) {
+    pub fn set_paused(&mut self, channel: usize, paused: bool) {
         self.channels[channel].paused = paused;
         _ = if paused { self.paused.insert(channel) } else { self.paused.remove(&channel) };
-        // In any mode, only an announcement can begin a checkpoint when every channel is paused.
-        gate.set_announces(channel, paused || self.is_unaligned);
+    }
+
+    /// The channels that the application has paused.
+    #[inline]
+    pub fn paused(&self) -> &BTreeSet<usize> {
+        &self.paused
+    }
+
+    /// The application has read from the channel's replay queue.
+    pub fn on_replayed(&mut self, channel: usize) {
+        (self.channels[channel].was_read, self.channels[channel].is_stalled) = (true, false);
+    }
+
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.stall_check
+    }
+
+    /// Lets the producers go on whose queues were not read since the last call.
+    pub fn find_stalls(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
+        self.stall_check = None;
+        self.channels
+            .iter_mut()
+            .for_each(|control| control.is_stalled = !std::mem::take(&mut control.was_read));
+        self.apply_to_all(aligner, replay, gate);
+    }
+
+    pub fn read_past(&mut self, channel: usize, id: u64, paused: usize) {
+        self.channels[channel].reads_past = Some((id, paused));
+    }
+
+    /// If the channel is read although the pending checkpoint would block it: the pause that is the reason.
+    #[inline]
+    pub fn reads_past(&self, channel: usize, aligner: &Aligner) -> Option<usize> {
+        let (id, paused) = self.channels[channel].reads_past?;
+        (aligner.blocking()?.barrier.id() == id).then_some(paused)
+    }
+
+    pub fn is_blocked(&self, channel: usize, aligner: &Aligner) -> bool {
+        self.of(channel, aligner) == Flow::Blocked && self.reads_past(channel, aligner).is_none()
     }
 
     pub fn withhold(&mut self, channel: usize) {
         self.channels[channel].withheld = true;
-        self.withheld.push(channel);
+        self.withheld.push_back(channel);
     }
 
     #[inline]
@@ -78,11 +130,10 @@ impl FlowControl {
     }
 
     pub fn release_withheld(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
-        for &channel in &self.withheld {
+        while let Some(channel) = self.withheld.pop_front() {
             self.channels[channel].withheld = false;
             self.apply(channel, aligner, replay, gate);
         }
-        self.withheld.clear();
     }
 
     /// Tells the debloater, if there is one, what the application has read. True if that moved a limit.
@@ -95,26 +146,34 @@ impl FlowControl {
     }
 
     /// Sets the channel's pause and limit in the gate, from everything that affects them.
-    pub fn apply(&self, channel: usize, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
-        let control = self.channels[channel];
-        let paused = match self.of(channel, aligner) {
-            Flow::Free => control.paused || control.withheld || replay.holds(channel),
-            Flow::Blocked => true,
-            Flow::Captured => false,
-        };
-        gate.set_paused(channel, paused);
+    pub fn apply(&mut self, channel: usize, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
+        let flow = self.of(channel, aligner);
+        let is_blocked = self.is_blocked(channel, aligner);
+        let control = &mut self.channels[channel];
+        let waits = control.paused || control.withheld || replay.holds(channel);
+        gate.set_paused(channel, is_blocked || (waits && flow != Flow::Captured));
+        // A paused channel's barrier and a blocked one's cancel marker may never be read in their turn.
+        gate.set_announces(channel, self.is_unaligned || control.paused || is_blocked);
+        gate.set_awaited(channel, aligner.waits_for(channel, replay.holds(channel)));
 
+        control.is_stalled &= flow == Flow::Captured;
+        let stops = !control.is_stalled && replay.holds_producer_back(channel, self.crowded_bytes);
+        if stops && flow == Flow::Captured {
+            self.stall_check.get_or_insert_with(|| Instant::now() + STALL);
+        }
         let debloated = self.debloater.as_ref().map(|debloater| debloater.limit_bytes(channel));
-        let stopped = replay.holds_producer_back(channel, self.crowded_bytes).then_some(0);
-        gate.set_limit(channel, [control.limit_bytes, debloated, stopped].into_iter().flatten().min());
+        gate.set_limit(
+            channel,
+            [control.limit_bytes, debloated, stops.then_some(0)].into_iter().flatten().min(),
+        );
     }
 
-    pub fn apply_to_all(&self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
+    pub fn apply_to_all(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         (0..self.channels.len()).for_each(|channel| self.apply(channel, aligner, replay, gate));
     }
 
-    pub fn apply_to_paused(&self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
-        self.paused.iter().for_each(|&channel| self.apply(channel, aligner, replay, gate));
+    pub fn apply_to_paused(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
+        self.paused.clone().into_iter().for_each(|channel| self.apply(channel, aligner, replay, gate));
     }
 
     /// Hands the replay queues back to the gate, and leaves it with the application's own pauses and

@@ -145,9 +145,16 @@ pub enum AbortReason {
         limit_bytes: usize,
     },
     /// The snapshot was taken ahead of the barriers, and then a channel brought one that must not
-    /// overtake: it asks to be aligned, or follows [`Event::EndOfData`].
+    /// overtake, as it asks to be aligned.
     #[error("its snapshot was taken ahead of channel {channel}'s barrier, which must not overtake")]
     MustNotOvertake {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// It must not overtake a paused channel's records, and had blocked all the channels that could end
+    /// the pause.
+    #[error("it must not overtake the records of channel {channel}, which is paused")]
+    ChannelPaused {
         /// The channel's number.
         channel: usize,
     },

@@ -1,9 +1,10 @@
 //! Checkpoints and event time, as a layer above a gate.
 //!
 //! The rules are state machines that do no I/O and take the time as an argument: [`tracker`],
-//! [`aligner`] and [`overtaking`] for barriers, [`watermarks`] and [`progress`] for time, and
+//! [`aligner`] for barriers, [`watermarks`] and [`progress`] for time, and
 //! [`debloat`] for the data in flight. [`checkpoints`] builds a checkpoint's state, [`flow`] pauses and
-//! limits the channels, and [`reading`] runs them all over a gate.
+//! limits the channels, and [`reading`] runs them all over a gate. [`deadlock`] keeps a checkpoint and a pause
+//! from waiting for each other.
 //!
 //! What a barrier overtakes waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
 //! which has a stored [`format`]. A state also holds what is [`unsent`] in a stage's [`output_queue`], and
@@ -14,12 +15,12 @@ mod aligner;
 mod builder;
 mod by_channel;
 mod checkpoints;
+mod deadlock;
 mod debloat;
 mod flow;
 mod format;
 mod item;
 mod output_queue;
-mod overtaking;
 mod progress;
 mod reading;
 mod redistribute;
@@ -48,7 +49,6 @@ pub use state::InputState;
 
 use crate::wait::deadline_after;
 use crate::{Event, Gate, GateHandle};
-use aligner::Flow;
 use checkpoints::Checkpoints;
 use flow::FlowControl;
 pub(crate) use output_queue::OutputQueue;
@@ -192,11 +192,15 @@ impl Input {
     /// are full, and so is the merged watermark.
     ///
     /// Checkpoints go on in every mode, and what they overtake on this channel becomes part of their
-    /// state. Only one that must not overtake waits for the channel.
+    /// state. One that must not overtake waits for the channel while that blocks no other channel's records.
+    /// Otherwise it aborts with [`ChannelPaused`](AbortReason::ChannelPaused).
     ///
     /// This and the two calls below fail only if there is no such channel.
     pub fn pause(&mut self, channel: usize) -> Result<()> {
-        self.control(channel, |input| input.set_paused(channel, true))
+        self.control(channel, |input| {
+            input.set_paused(channel, true);
+            input.decide();
+        })
     }
 
     /// Undoes [`pause`](Self::pause).
@@ -219,7 +223,7 @@ impl Input {
         self.take_back();
         self.admit_channels();
         self.flow.hand_back(self.replay, &mut self.gate);
-        self.gate.set_aligning(false, Instant::now());
+        self.gate.set_checkpoint(None);
         self.gate.set_layered(false);
         self.gate
     }
@@ -242,7 +246,7 @@ impl Input {
 
     /// Whether `channel` is paused at a barrier, waiting for the other channels.
     pub fn is_aligning(&self, channel: usize) -> bool {
-        self.gate.is_open(channel) && self.flow.of(channel, self.checkpoints.aligner()) == Flow::Blocked
+        self.gate.is_open(channel) && self.flow.is_blocked(channel, self.checkpoints.aligner())
     }
 
     /// As [`Gate::acknowledge`], for the channels that the application has read to their end.
@@ -276,7 +280,6 @@ impl Input {
         self.set_paused(channel, false);
         self.checkpoints.tracker().recover(channel);
         self.checkpoints.tracker().finish(channel);
-        self.checkpoints.forget_data(channel);
         self.progress.reach(channel, Event::EndOfData);
         self.progress.recover(channel);
         self.decide();
@@ -315,7 +318,7 @@ impl Input {
     /// For a caller that waits elsewhere: has the gate wake it when a checkpoint's time is up, or
     /// at `deadline` if that is earlier.
     fn set_alarm(&mut self, deadline: Option<Instant>) {
-        if let Some(deadline) = self.checkpoints.aligner().deadline().into_iter().chain(deadline).min() {
+        if let Some(deadline) = self.deadline().into_iter().chain(deadline).min() {
             self.gate.wake_at(deadline);
         }
     }
@@ -336,7 +339,7 @@ impl Input {
 
     /// Blocks until a step may be ready. False once `deadline` has passed.
     pub(crate) fn wait_until(&mut self, deadline: Option<Instant>) -> bool {
-        let own = self.checkpoints.aligner().deadline();
+        let own = self.deadline();
         let own = own.filter(|&own| deadline.is_none_or(|deadline| own < deadline));
         self.gate.wait_until(own.or(deadline)) || own.is_some()
     }

@@ -55,10 +55,16 @@ impl OutputQueue {
     }
 
     /// Puts a barrier or a cancel marker ahead of all records if no fence is in its way, and else
-    /// at the back. True if it went ahead.
+    /// at the back. True if it went ahead. Only an older barrier stops a cancel marker, which would abort it.
     pub fn push_ahead(&mut self, event: Event) -> bool {
+        let stops = |entry: &Unsent| match (&event, entry) {
+            (Event::CancelCheckpoint(id), Unsent::Event(_, Event::Barrier(barrier))) => barrier.id() < *id,
+            (Event::CancelCheckpoint(_), _) => false,
+            _ => is_fence(entry),
+        };
+        let is_stopped = self.fences > 0 && self.entries.range(self.overtakers..).any(stops);
         let entry = Unsent::Event(None, event);
-        if self.fences > 0 {
+        if is_stopped {
             self.push(entry);
             return false;
         }
@@ -143,6 +149,15 @@ mod tests {
         assert!(queue.push_ahead(barrier(1)) && queue.push_ahead(barrier(2)));
         assert_eq!(queue.overtaken().len(), 1);
         assert_eq!(drain(&mut queue), [Some(barrier(1)), Some(barrier(2)), None]);
+    }
+
+    #[test]
+    fn a_cancel_marker_passes_the_end_of_the_data_but_no_older_barrier() {
+        let mut queue = OutputQueue::default();
+        queue.push(Unsent::Event(None, Event::EndOfData));
+        assert!(queue.push_ahead(Event::CancelCheckpoint(1)));
+        queue.push(Unsent::Event(None, barrier(2)));
+        assert!(!queue.push_ahead(Event::CancelCheckpoint(3)));
     }
 
     #[test]

@@ -81,10 +81,6 @@ impl Progress {
         Some(self.merge.channel(channel).watermark).filter(|&watermark| watermark != NO_TIME)
     }
 
-    pub fn has_data_ended(&self, channel: usize) -> bool {
-        self.data_ended[channel]
-    }
-
     pub fn has_data_left(&self) -> bool {
         self.channels_with_data > 0
     }

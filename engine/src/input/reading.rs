@@ -57,8 +57,8 @@ impl Input {
             if let Some(event) = self.progress.next_event() {
                 return Poll::Ready(Ok(Some(InputStep::Event(event))));
             }
-            if self.checkpoints.aligner().deadline().is_some_and(|deadline| deadline <= Instant::now()) {
-                self.decide();
+            if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+                self.on_deadline();
                 continue;
             }
             if self.flow.has_withheld() && !self.withholds() {
@@ -83,6 +83,7 @@ impl Input {
                 Poll::Ready(Err(error)) => self.on_failure(error).map(|()| None)?,
                 Poll::Ready(Ok(None)) if self.replay.is_empty() => return Poll::Ready(Ok(None)),
                 _ if can_replay => self.replay_next()?,
+                _ if !self.flow.paused().is_empty() && self.end_deadlock() => None,
                 Poll::Ready(Ok(None)) if !will_wait => {
                     // The gate has ended, so it has not armed its descriptor.
                     self.gate.arm_descriptor();
@@ -122,6 +123,15 @@ impl Input {
 
     #[inline]
     fn on_step(&mut self, step: Step) -> Option<Lent> {
+        if let Step::Records { channel } | Step::Event { channel, event: Event::User(_) } = step
+            && let Some(paused) = self.flow.reads_past(channel, self.checkpoints.aligner())
+        {
+            // It follows the barrier, so no snapshot may include it.
+            self.abort_for_pause(paused);
+            if let Step::Records { .. } = step {
+                return None;
+            }
+        }
         match step {
             Step::Records { channel } if self.is_captured(channel) => self.capture_run(channel),
             Step::Records { channel } if self.withholds() => {
@@ -133,8 +143,8 @@ impl Input {
                 return Some(Lent { channel, size_bytes: self.gate.unread_bytes(), replayed: None });
             }
             Step::Event { channel, event } => self.on_event(channel, event),
-            Step::Announced { channel, barrier, follows_end_of_data } => {
-                self.checkpoints.on_announcement(channel, barrier, follows_end_of_data, &self.progress);
+            Step::Announced { channel, event, follows_end_of_data } => {
+                self.checkpoints.on_announcement(channel, event, follows_end_of_data);
                 self.decide();
             }
         }
@@ -153,8 +163,8 @@ impl Input {
 
     fn on_event(&mut self, channel: usize, event: Event) {
         match event {
-            Event::Barrier(barrier) => self.checkpoints.on_barrier(channel, &barrier, &self.progress),
-            Event::CancelCheckpoint(id) => self.checkpoints.tracker().cancel(id, Instant::now()),
+            Event::Barrier(barrier) => self.checkpoints.on_barrier(channel, &barrier),
+            Event::CancelCheckpoint(id) => self.checkpoints.on_cancel(channel, id),
             Event::End => {
                 self.pass_on(channel, event);
                 self.checkpoints.tracker().finish(channel);
@@ -185,9 +195,6 @@ impl Input {
 
     /// The application has processed everything before `event` on its channel.
     fn reach(&mut self, channel: usize, event: Event) {
-        if matches!(event, Event::EndOfData | Event::End) {
-            self.checkpoints.forget_data(channel);
-        }
         if event == Event::End {
             self.gate.acknowledge_end(channel, false);
         }
@@ -202,7 +209,6 @@ impl Input {
             return Err(error);
         }
         self.checkpoints.tracker().fail(channel);
-        self.checkpoints.forget_data(channel);
         self.decide();
         if self.replay.holds(channel) {
             self.replay.push(channel, Err(error));
@@ -235,7 +241,8 @@ impl Input {
 
     /// A checkpoint that must not overtake may have been waiting for this queue.
     fn after_replay(&mut self, channel: usize) {
-        if self.checkpoints.aligner().is_pending() && !self.checkpoints.is_capturing() {
+        self.flow.on_replayed(channel);
+        if self.checkpoints.aligner().oldest().is_some() && !self.checkpoints.is_capturing() {
             self.decide();
         }
         self.update_flow(channel);
@@ -256,7 +263,22 @@ impl Input {
             self.enqueue(channel, InFlight::Records(run));
         } else {
             self.decide();
+            self.update_flow(channel);
         }
+    }
+
+    /// When time alone will bring a step.
+    #[inline]
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.checkpoints.aligner().deadline().into_iter().chain(self.flow.deadline()).min()
+    }
+
+    #[cold]
+    fn on_deadline(&mut self) {
+        if self.flow.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            self.flow.find_stalls(self.checkpoints.aligner(), &self.replay, &mut self.gate);
+        }
+        self.decide();
     }
 
     /// Acts on what the checkpoints have been told.
@@ -284,11 +306,12 @@ impl Input {
     /// The application pauses or resumes the channel.
     pub(super) fn set_paused(&mut self, channel: usize, paused: bool) {
         self.replay.set_paused(channel, paused);
-        self.flow.set_paused(channel, paused, &mut self.gate);
+        self.flow.set_paused(channel, paused);
+        self.checkpoints.aligner_mut().set_has_paused_channels(!self.flow.paused().is_empty());
         self.update_flow(channel);
     }
 
-    fn update_flow(&mut self, channel: usize) {
+    pub(super) fn update_flow(&mut self, channel: usize) {
         self.flow.apply(channel, self.checkpoints.aligner(), &self.replay, &mut self.gate);
     }
 

@@ -21,6 +21,7 @@ pub enum CheckpointMode {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub mode: CheckpointMode,
+    /// `None` is the default, which spares a final checkpoint.
     pub alignment_timeout: Option<Duration>,
     pub aligned_first: Duration,
     pub max_state_bytes: usize,

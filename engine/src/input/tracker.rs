@@ -4,7 +4,7 @@
 //! checkpoint at a time, and pauses the channels.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use super::by_channel::put;
 use super::item::AbortReason;
@@ -44,23 +44,24 @@ pub(super) struct Tracker {
     /// Oldest first.
     pending: VecDeque<Pending>,
     capacity: usize,
-    timeout: Option<Duration>,
     /// The highest id that has begun. Only a higher one can begin.
     latest: Option<u64>,
     open: Vec<bool>,
+    /// For each channel, the newest aborted checkpoint whose barrier or cancel marker it has not delivered.
+    owed: Vec<Option<u64>>,
     /// The channels that have failed and were not replaced, in the order of their failures.
     failed: Vec<usize>,
     outcomes: VecDeque<Outcome>,
 }
 
 impl Tracker {
-    pub fn new(channels: usize, capacity: usize, timeout: Option<Duration>) -> Self {
+    pub fn new(channels: usize, capacity: usize) -> Self {
         Self {
             pending: VecDeque::new(),
             capacity,
-            timeout,
             latest: None,
             open: vec![true; channels],
+            owed: vec![None; channels],
             failed: Vec::new(),
             outcomes: VecDeque::new(),
         }
@@ -77,8 +78,18 @@ impl Tracker {
 
     /// Oldest first.
     #[inline]
-    pub fn pending(&self) -> impl Iterator<Item = &Pending> {
+    pub fn pending(&self) -> impl DoubleEndedIterator<Item = &Pending> {
         self.pending.iter()
+    }
+
+    /// Whether the channel has yet to deliver the barrier of a checkpoint that has begun, even an aborted one.
+    pub fn expects_barrier(&self, channel: usize) -> bool {
+        self.owed[channel].is_some() || self.pending.iter().any(|pending| pending.awaits(channel))
+    }
+
+    /// Stops expecting the barriers of aborted checkpoints.
+    pub fn forget_aborted(&mut self) {
+        self.owed.fill(None);
     }
 
     /// No checkpoint with a lower id begins from now on.
@@ -122,6 +133,12 @@ impl Tracker {
         if let Some(pending) = self.pending.iter_mut().find(|p| p.barrier.id() == barrier.id()) {
             pending.arrive(channel);
         }
+        self.pass(channel, barrier.id());
+    }
+
+    /// The channel has delivered the barrier or the cancel marker of `id`.
+    pub fn pass(&mut self, channel: usize, id: u64) {
+        self.owed[channel].take_if(|owed| *owed <= id);
     }
 
     /// A cancel marker aborts its id and all older ones. One for a new id begins and ends it.
@@ -131,19 +148,21 @@ impl Tracker {
         self.abort_oldest(covered, reason);
         if self.is_new(id) {
             self.latest = Some(id);
+            expect_later(&mut self.owed, &self.open, id);
             self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
         }
     }
 
     /// A channel that finishes counts as having delivered every barrier.
     pub fn finish(&mut self, channel: usize) {
-        self.open[channel] = false;
+        (self.open[channel], self.owed[channel]) = (false, None);
         self.pending.iter_mut().for_each(|pending| pending.arrive(channel));
     }
 
     /// Every checkpoint that has no outcome yet waits for the new channel too.
     pub fn add_channel(&mut self, channel: usize) {
         put(&mut self.open, channel, true);
+        put(&mut self.owed, channel, None);
         for pending in &mut self.pending {
             put(&mut pending.awaited, channel, true);
             pending.awaited_count += 1;
@@ -174,23 +193,13 @@ impl Tracker {
         self.abort_oldest(self.pending.len(), reason);
     }
 
-    /// When the oldest checkpoint times out.
-    pub fn deadline(&self) -> Option<Instant> {
-        self.oldest()?.began.checked_add(self.timeout?)
-    }
-
-    pub fn expire(&mut self, now: Instant) {
-        while self.deadline().is_some_and(|deadline| deadline <= now) {
-            self.abort_oldest(1, AbortReason::TimedOut);
-        }
-    }
-
     /// Completes the newest checkpoint that has all its barriers and is `allowed` to.
     pub fn complete(&mut self, allowed: impl Fn(&Barrier) -> bool) {
         let is_done = |pending: &Pending| pending.awaited_count == 0 && allowed(&pending.barrier);
         let Some(index) = self.pending.iter().rposition(is_done) else { return };
         let by = self.pending[index].barrier.id();
         self.abort_oldest(index, AbortReason::Subsumed { by });
+        self.owed.iter_mut().for_each(|owed| _ = owed.take_if(|owed| *owed < by));
         self.outcomes.extend(
             self.pending
                 .pop_front()
@@ -198,15 +207,22 @@ impl Tracker {
         );
     }
 
-    fn abort_oldest(&mut self, count: usize, reason: AbortReason) {
-        for Pending { barrier, began, .. } in self.pending.drain(..count) {
+    pub fn abort_oldest(&mut self, count: usize, reason: AbortReason) {
+        for Pending { barrier, began, awaited, .. } in self.pending.drain(..count) {
+            expect_later(&mut self.owed, &awaited, barrier.id());
             self.outcomes.push_back(Outcome::Aborted { id: barrier.id(), reason, began });
         }
     }
 }
 
+fn expect_later(owed: &mut [Option<u64>], awaited: &[bool], id: u64) {
+    owed.iter_mut().zip(awaited).filter(|(_, awaited)| **awaited).for_each(|(owed, _)| *owed = Some(id));
+}
+
 #[cfg(test)]
 mod tests {
+    use std::time::Duration;
+
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
@@ -226,7 +242,7 @@ mod tests {
 
     #[test]
     fn a_finish_completes_only_the_newest() {
-        let (mut tracker, start) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        let (mut tracker, start) = (Tracker::new(2, MAX_TRACKED), Instant::now());
         tracker.barrier(0, &barrier(0), start);
         tracker.barrier(0, &barrier(1), start + SECOND);
         tracker.finish(1);
@@ -236,7 +252,7 @@ mod tests {
 
     #[test]
     fn the_fifty_first_checkpoint_pushes_out_the_oldest() {
-        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED), Instant::now());
         (1..=50).for_each(|id| tracker.barrier(0, &barrier(id), now));
         assert_eq!(outcomes(&mut tracker), []);
         tracker.barrier(0, &barrier(51), now);
@@ -245,27 +261,8 @@ mod tests {
     }
 
     #[test]
-    fn each_checkpoint_times_out_from_its_own_first_barrier() {
-        let mut tracker = Tracker::new(2, MAX_TRACKED, Some(5 * SECOND));
-        let start = Instant::now();
-        tracker.barrier(0, &barrier(1), start);
-        tracker.barrier(0, &barrier(2), start + SECOND);
-        tracker.expire(start + 5 * SECOND);
-        tracker.barrier(1, &barrier(1), start + 5 * SECOND);
-        assert_eq!(outcomes(&mut tracker), [aborted(1, AbortReason::TimedOut, start)]);
-        assert_eq!(tracker.deadline(), Some(start + 6 * SECOND));
-    }
-
-    #[test]
-    fn a_timeout_too_long_to_represent_never_fires() {
-        let mut tracker = Tracker::new(2, 1, Some(Duration::MAX));
-        tracker.barrier(0, &barrier(1), Instant::now());
-        assert_eq!(tracker.deadline(), None);
-    }
-
-    #[test]
     fn nothing_completes_once_a_channel_has_failed() {
-        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED, None), Instant::now());
+        let (mut tracker, now) = (Tracker::new(2, MAX_TRACKED), Instant::now());
         tracker.barrier(0, &barrier(1), now);
         tracker.fail(1);
         tracker.barrier(0, &barrier(2), now);

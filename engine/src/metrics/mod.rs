@@ -178,6 +178,8 @@ pub struct GateMetrics {
     pub idle: Duration,
     /// How long it has spent aligning barriers.
     pub alignment: Duration,
+    /// The oldest checkpoint that has begun at its input and has no outcome yet.
+    pub pending_checkpoint: Option<u64>,
     /// Bytes read in place from producers' memory.
     pub local_bytes: u64,
     /// Bytes read from TCP.
@@ -208,6 +210,9 @@ pub struct ChannelMetrics {
     pub transport: Option<Transport>,
     /// Whether it has ended, in any way.
     pub ended: bool,
+    /// The time since the gate's [pending checkpoint](GateMetrics::pending_checkpoint) began, if that waits
+    /// for this channel. Otherwise zero.
+    pub checkpoint_wait: Duration,
     /// Records read.
     pub records: u64,
     /// Bytes read.

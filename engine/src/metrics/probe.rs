@@ -3,9 +3,10 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::path::PathBuf;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::time::{Duration, Instant};
 
 use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeState, Transport, lock};
 
@@ -59,12 +60,19 @@ pub(crate) struct ChannelProbe {
     producers: Mutex<(ChannelReport, Option<Arc<ChannelHandle>>)>,
     /// What the gate has copied.
     copied_bytes: AtomicU64,
+    /// The gate's pending checkpoint waits for it.
+    is_awaited: AtomicBool,
     node: NodeHandle,
 }
 
 impl ChannelProbe {
     pub(crate) fn new(handle: Arc<ChannelHandle>, node: NodeHandle) -> Self {
-        Self { producers: (ChannelReport::default(), Some(handle)).into(), copied_bytes: 0.into(), node }
+        Self {
+            producers: (ChannelReport::default(), Some(handle)).into(),
+            copied_bytes: 0.into(),
+            is_awaited: false.into(),
+            node,
+        }
     }
 
     /// Lets go of the channel's handle, which would keep the gate's descriptors open.
@@ -80,6 +88,10 @@ impl ChannelProbe {
     pub(crate) fn count_copy(&self, len: usize) {
         self.copied_bytes.fetch_add(len as u64, Relaxed);
         self.node.count_copy(len);
+    }
+
+    pub(crate) fn set_awaited(&self, is_awaited: bool) {
+        self.is_awaited.store(is_awaited, Relaxed);
     }
 
     /// The whole records that the channel has taken from its producers.
@@ -121,7 +133,9 @@ pub(crate) struct GateProbe {
     /// With the totals of the channels whose numbers were used again.
     channels: Mutex<(VecDeque<Arc<ChannelProbe>>, GateTotals)>,
     idle: Arc<Stopwatch>,
-    pub(crate) alignment: Stopwatch,
+    alignment: Stopwatch,
+    /// The id of the oldest checkpoint that has no outcome, and when it began.
+    checkpoint: Mutex<Option<(u64, Instant)>>,
 }
 
 impl GateProbe {
@@ -137,6 +151,16 @@ impl GateProbe {
             channels: (channels, GateTotals::default()).into(),
             idle,
             alignment: Stopwatch::default(),
+            checkpoint: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn set_checkpoint(&self, checkpoint: Option<(u64, Instant)>) {
+        *lock(&self.checkpoint) = checkpoint;
+        if checkpoint.is_some() {
+            self.alignment.start(Instant::now())
+        } else {
+            self.alignment.stop(Instant::now)
         }
     }
 
@@ -174,14 +198,20 @@ impl GateProbe {
     pub(crate) fn snapshot(&self) -> GateMetrics {
         let (probes, mut totals) = lock(&self.channels).clone();
         let reports = probes.iter().enumerate().map(|(index, probe)| probe.snapshot(index));
-        let channels =
+        let mut channels =
             Vec::from_iter(reports.inspect(|report| totals.add(report)).map(|report| report.metrics));
+        let checkpoint = *lock(&self.checkpoint);
+        let wait = checkpoint.map_or(Duration::ZERO, |(_, began)| began.elapsed());
+        for (channel, probe) in channels.iter_mut().zip(&probes) {
+            channel.checkpoint_wait = wait * probe.is_awaited.load(Relaxed).into();
+        }
         GateMetrics {
             id: self.id,
             index: 0,
             name: self.name(),
             idle: self.idle.elapsed(),
             alignment: self.alignment.elapsed(),
+            pending_checkpoint: checkpoint.map(|(id, _)| id),
             local_bytes: totals.bytes - totals.remote_bytes,
             remote_bytes: totals.remote_bytes,
             borrowed_bytes: channels.iter().map(|channel| channel.borrowed_bytes).sum(),

@@ -78,6 +78,7 @@ const CHANNEL: &[Series<ChannelMetrics>] = &[
     ("tidegate_channel_credit_bytes", "Bytes that the producer may still send.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
     ("tidegate_channel_borrowed_bytes", "What the channel holds of the node's floating credit.", Gauge(Unit::Bytes, |m| m.borrowed_bytes as f64)),
     ("tidegate_channel_receive_buffers", "Receive buffers that its unread or kept records hold.", Gauge(Unit::Count, |m| m.receive_buffers as f64)),
+    ("tidegate_channel_checkpoint_wait_seconds", "How long the pending checkpoint has waited for it, or 0.", Gauge(Unit::Seconds, |m| m.checkpoint_wait.as_secs_f64())),
     ("tidegate_channel_ended", "1 once the channel has ended.", Gauge(Unit::Count, |m| f64::from(m.ended))),
 ];
 

@@ -5,6 +5,7 @@ mod codec;
 #[path = "../common/mod.rs"]
 mod common;
 mod control;
+mod deadlocks;
 mod debloat;
 mod exactly_once;
 mod membership;

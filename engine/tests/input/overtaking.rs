@@ -88,21 +88,36 @@ fn an_aligned_barrier_pauses_its_channel_in_every_mode() {
     });
 }
 
+/// The snapshot of checkpoint 1, while channel 1 has ten records that are held and no barrier.
+fn snapshot_ahead_of_channel_1(pair: &Pair) -> Rig {
+    let mut rig = Rig::new(pair, 2, unaligned);
+    rig.input.hold_records(true);
+    rig.write(1, 10);
+    rig.emit(0, barrier(1));
+    rig.expect_snapshot(1);
+    rig
+}
+
 #[test]
-fn a_snapshot_that_was_taken_ahead_of_such_a_barrier_is_aborted() {
+fn a_snapshot_that_was_taken_ahead_of_an_aligned_barrier_is_aborted() {
     on_every_transport(|pair| {
-        for late in [&[aligned_barrier(1)][..], &[Event::EndOfData, barrier(1)]] {
-            let mut rig = Rig::new(pair, 2, unaligned);
-            rig.input.hold_records(true);
-            rig.write(1, 10);
-            rig.emit(0, barrier(1));
-            rig.expect_snapshot(1);
-            late.iter().for_each(|event| rig.emit(1, event.clone()));
-            rig.expect_aborted(1, AbortReason::MustNotOvertake { channel: 1 });
-            rig.input.hold_records(false);
-            rig.read_all();
-            (0..2).for_each(|channel| rig.emit(channel, barrier(2)));
-            assert_eq!(rig.expect_checkpoint(2).state().records(), 0);
-        }
+        let mut rig = snapshot_ahead_of_channel_1(pair);
+        rig.emit(1, aligned_barrier(1));
+        rig.expect_aborted(1, AbortReason::MustNotOvertake { channel: 1 });
+        rig.input.hold_records(false);
+        rig.read_all();
+        (0..2).for_each(|channel| rig.emit(channel, barrier(2)));
+        assert_eq!(rig.expect_checkpoint(2).state().records(), 0);
+    });
+}
+
+#[test]
+fn a_source_that_has_ended_early_is_overtaken_like_any_other() {
+    on_every_transport(|pair| {
+        let mut rig = snapshot_ahead_of_channel_1(pair);
+        [Event::EndOfData, barrier(1)].into_iter().for_each(|event| rig.emit(1, event));
+        assert_eq!(rig.expect_completed(1).state().records(), 10);
+        [1, 0].into_iter().for_each(|channel| rig.emit(channel, barrier(2)));
+        assert_eq!(rig.expect_checkpoint(2).state().records(), 10);
     });
 }

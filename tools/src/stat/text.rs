@@ -114,10 +114,11 @@ fn gate(gate: &GateMetrics) -> String {
         ]
     });
     format!(
-        "\ngate {:?}: idle for {}, aligning for {}\n{}",
+        "\ngate {:?}: idle for {}, aligning for {}{}\n{}",
         gate.name,
         time(gate.idle),
         time(gate.alignment),
+        table::checkpoint_wait(gate).map(|wait| format!("; {wait}")).unwrap_or_default(),
         table::render(header, 4, rows),
     )
 }

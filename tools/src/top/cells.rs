@@ -122,7 +122,7 @@ pub fn details(address: &str, row: &Row<'_>) -> String {
             let note = node.snapshot.metrics.driver_note.as_deref().unwrap_or_default();
             format!("{}, watched at {address}. {note}", node.title(usize::MAX))
         }
-        Row::Failed(cause) => cause.into(),
+        Row::Failed(text) | Row::Checkpoint(_, text) => text.into(),
         Row::Stored(stored) => {
             let [file, memory] =
                 [stored.file_read_bytes, stored.memory_read_bytes].map(|n| units::bytes(n as f64));

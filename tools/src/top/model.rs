@@ -6,7 +6,7 @@ use std::time::Duration;
 use tidegate::{Compression, NodeMetrics, Transport};
 
 use super::watch::{FetchOutcome, Report, Snapshot};
-use crate::table::via;
+use crate::table::{checkpoint_wait, via};
 
 pub const HISTORY: usize = 60;
 const MIN_NAME_COLUMNS: usize = 24;
@@ -28,6 +28,8 @@ pub struct Group {
     pub flow: Flow,
     /// Only a partition has one.
     pub pool: Option<Pool>,
+    /// What a gate's pending checkpoint waits for.
+    pub checkpoint_wait: Option<String>,
     pub members: Vec<Member>,
 }
 
@@ -126,8 +128,8 @@ impl Flow {
 fn groups(node: &NodeMetrics) -> Vec<Group> {
     let mut groups: Vec<Group> = Vec::new();
     let with_tls = |via: String| if node.encrypted { via.replace("tcp", "tls") } else { via };
-    let mut add = |key, members: Vec<Member>, waited, pool| {
-        groups.push(Group { key, flow: Flow::sum(&members, waited), pool, members });
+    let mut add = |key, members: Vec<Member>, waited, pool, checkpoint_wait| {
+        groups.push(Group { key, flow: Flow::sum(&members, waited), pool, checkpoint_wait, members });
     };
     for gate in &node.gates {
         let members = gate.channels.iter().map(|channel| Member {
@@ -151,6 +153,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             members.collect(),
             gate.idle,
             None,
+            checkpoint_wait(gate),
         );
     }
     for partition in &node.partitions {
@@ -173,7 +176,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
         let used_share = partition.pool_used_bytes as f64 / partition.pool_bytes.max(1) as f64;
         let pool = Pool { used_share, charged_bytes: partition.charged_bytes, finished: partition.finished };
         let key = GroupKey { is_gate: false, name: partition.name.clone(), id: partition.id };
-        add(key, members.collect(), partition.backpressured, Some(pool));
+        add(key, members.collect(), partition.backpressured, Some(pool), None);
     }
     groups
 }

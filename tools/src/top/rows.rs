@@ -55,6 +55,8 @@ pub enum Row<'a> {
     Failed(&'a str),
     Stored(&'a StoredMetrics),
     Group(&'a Group),
+    /// What a gate's checkpoint waits for.
+    Checkpoint(&'a Group, &'a str),
     Member(&'a Group, &'a Member),
     Hidden(&'a Group, usize),
 }
@@ -62,7 +64,10 @@ pub enum Row<'a> {
 impl<'a> Row<'a> {
     pub fn group(&self) -> Option<&'a Group> {
         match *self {
-            Self::Group(group) | Self::Member(group, _) | Self::Hidden(group, _) => Some(group),
+            Self::Group(group)
+            | Self::Checkpoint(group, _)
+            | Self::Member(group, _)
+            | Self::Hidden(group, _) => Some(group),
             Self::Node(_) | Self::Failed(_) | Self::Stored(_) => None,
         }
     }
@@ -86,6 +91,7 @@ pub fn all<'a>(model: &'a Model, order: Order, unfolded: &HashSet<GroupId>) -> V
         node.snapshot.metrics.stored.iter().for_each(|stored| push(Row::Stored(stored)));
         for group in &node.groups {
             push(Row::Group(group));
+            group.checkpoint_wait.iter().for_each(|wait| push(Row::Checkpoint(group, wait)));
             let mut members: Vec<_> = group.members.iter().collect();
             members.sort_by_key(|member| std::cmp::Reverse(order.rank(member)));
             let hidden = members.len().saturating_sub(FOLDED_MEMBERS);

@@ -82,6 +82,24 @@ fn a_gate_keeps_its_own_rate_when_another_of_its_name_closes() {
 }
 
 #[test]
+fn names_the_channel_that_a_checkpoint_waits_for() {
+    let node = start_node();
+    let [mut early, _late] = ["early", "late"].map(|name| node.partition(name).open().unwrap());
+    let here = tidegate::Address::this_node();
+    let gate = node.gate().channel(&here, "early", 0).channel(&here, "late", 0).open().unwrap();
+    let mut input = tidegate::Input::builder(gate).open().unwrap();
+    early.emit(&tidegate::Event::Barrier(tidegate::Barrier::new(7, 0))).unwrap();
+    while !input.is_aligning(0) {
+        assert!(input.next_timeout(Duration::from_millis(1)).is_pending());
+    }
+    let mut model = Model::default();
+    watch(&mut model, &node, None);
+    let screen = screen(&mut View::default(), &model, 100, 24);
+    let line = screen.lines().find(|line| line.contains("checkpoint 7 has waited")).expect(&screen);
+    assert!(line.contains("s for channel 1, late[0]  "), "{line}");
+}
+
+#[test]
 fn a_thousand_channels_fold_with_the_worst_on_top() {
     let node = start_node();
     let _wide = node.partition("wi\x1bde").subpartitions(1000).open().unwrap();

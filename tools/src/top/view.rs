@@ -171,6 +171,7 @@ fn draw_row(
             let line = format!("  stored {}: {}", printable(&stored.name), stored_state(stored));
             return frame.render_widget(line.bold(), area);
         }
+        Row::Checkpoint(_, wait) => return frame.render_widget(format!("    {wait}").yellow(), area),
         Row::Hidden(_, count) => {
             return frame.render_widget(format!("    … {count} more").dim(), area);
         }

@@ -11,7 +11,7 @@ use super::handle::{ChannelCommand, ChannelHandle, CloseGuard};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::{Acknowledgement, Receipt};
 use super::source::Source;
-use crate::record::{barrier_id, tag};
+use crate::record::{barrier_flags, barrier_id, tag};
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The reading end of a channel. Dropping it before the end cancels the channel.
@@ -178,7 +178,7 @@ impl ChannelReader {
         self.life.cut.is_some()
     }
 
-    /// The next barrier that waits behind unread data.
+    /// The next barrier or cancel marker that waits behind unread data.
     pub fn announcement(&mut self) -> Result<Option<Announcement>> {
         loop {
             let next = match &mut self.source {
@@ -189,6 +189,9 @@ impl ChannelReader {
             let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
                 return Ok(None);
             };
+            if next.flags & barrier_flags::CANCEL != 0 {
+                return Ok(Some(next));
+            }
             // A new connection announces the barriers again that were on their way over the old one.
             let id = barrier_id(&next.body);
             if id.is_none() || id > self.life.announced_earlier {
