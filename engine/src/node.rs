@@ -284,8 +284,9 @@ impl NodeBuilder {
         self
     }
 
-    /// Lets a thread that flushes or waits run the polling driver itself, with no hand-off. This
-    /// gives the lowest latency over TCP. The I/O thread takes over whenever callers are busy.
+    /// Lets [`try_next`](crate::Gate::try_next) and its like read the sockets too, at the price of a
+    /// system call whenever the gate is empty. It selects the polling driver. Without it, a flush
+    /// and a read that waits already make their own system calls.
     pub fn caller_driven(mut self, caller_driven: bool) -> Self {
         self.config.caller_driven = caller_driven;
         self

@@ -1,17 +1,10 @@
-//! How a thread waits before it sleeps.
+//! What gates and writers share of waiting: the setting, and deadlines.
 
-use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tidegate_shm::Doorbell;
 use tidegate_transport::NodeHandle;
-
-/// About what it costs to wake a sleeping core, so spinning this long at most doubles a wait's cost.
-pub(crate) const SPIN: Duration = Duration::from_micros(50);
-/// After this, the thread that is waited for may be waiting for this core.
-const YIELD_AFTER: Duration = Duration::from_micros(10);
-const POLLS_PER_CLOCK_READ: u32 = 64;
 
 /// How a gate waits for data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -23,102 +16,6 @@ pub enum Wait {
     Default,
     /// Never sleeps. The lowest latency, at the price of a core.
     Spin,
-}
-
-/// Why a spin ended.
-#[derive(PartialEq, Eq)]
-pub(crate) enum Spun {
-    Ready,
-    TimedOut,
-    Sleep,
-}
-
-pub(crate) struct Spin {
-    pub(crate) wait: Wait,
-    /// Another thread of this process must run before the wait can end.
-    pub(crate) needs_io_thread: bool,
-    /// During a bulk transfer, sleep at once: spinning would take the core from the I/O thread.
-    pub(crate) bulk: bool,
-    /// The I/O thread has just moved much data. That explains a slow yield, so the core is not crowded.
-    pub(crate) after_burst: bool,
-    pub(crate) deadline: Option<Instant>,
-}
-
-impl Spin {
-    /// Polls `ready` for as long as the policy says. The clock is read only if that takes a while,
-    /// and `tick` gets each reading.
-    #[inline]
-    pub(crate) fn until(&self, mut ready: impl FnMut() -> bool, mut tick: impl FnMut(Instant)) -> Spun {
-        if self.after_burst {
-            CROWDING.set(Crowding::NONE);
-        }
-        let (mut start, mut yields, mut is_crowded) = (None, self.needs_io_thread, false);
-        loop {
-            for _ in 0..if yields { 1 } else { POLLS_PER_CLOCK_READ } {
-                if ready() {
-                    return Spun::Ready;
-                }
-                match (yields, self.wait) {
-                    (false, _) => std::hint::spin_loop(),
-                    (true, Wait::Spin) => std::thread::yield_now(),
-                    (true, _) => is_crowded = !yield_unless_crowded(),
-                }
-            }
-            let now = Instant::now();
-            tick(now);
-            let waited = now - *start.get_or_insert(now);
-            if self.deadline.is_some_and(|deadline| now >= deadline) {
-                return Spun::TimedOut;
-            }
-            if self.wait == Wait::Default {
-                if waited >= SPIN || is_crowded || (self.bulk && self.needs_io_thread) {
-                    return Spun::Sleep;
-                }
-                yields |= waited >= YIELD_AFTER;
-            }
-        }
-    }
-}
-
-/// Notices that a thread shares its core with one that never waits. A yield then costs a whole time
-/// slice, whereas a sleeper runs as soon as it is woken.
-#[derive(Clone, Copy)]
-struct Crowding {
-    last_slow_yield: Option<Instant>,
-    until: Option<Instant>,
-}
-
-impl Crowding {
-    const NONE: Self = Self { last_slow_yield: None, until: None };
-    const SLOW_YIELD: Duration = Duration::from_millis(1);
-    /// One slow yield may be a pause of the whole machine. Two this close together count.
-    const CLOSE: Duration = Duration::from_millis(20);
-    const LENGTH: Duration = Duration::from_millis(250);
-
-    fn is_on(&self, now: Instant) -> bool {
-        self.until.is_some_and(|until| now < until)
-    }
-
-    fn after_yield(self, start: Instant, end: Instant) -> Self {
-        if end - start < Self::SLOW_YIELD {
-            return self;
-        }
-        let is_second = self.last_slow_yield.is_some_and(|last| start - last < Self::CLOSE);
-        Self { last_slow_yield: Some(end), until: is_second.then(|| end + Self::LENGTH) }
-    }
-}
-
-thread_local!(static CROWDING: Cell<Crowding> = const { Cell::new(Crowding::NONE) });
-
-/// False if the thread should sleep instead.
-fn yield_unless_crowded() -> bool {
-    let (crowding, start) = (CROWDING.get(), Instant::now());
-    if crowding.is_on(start) {
-        return false;
-    }
-    std::thread::yield_now();
-    CROWDING.set(crowding.after_yield(start, Instant::now()));
-    true
 }
 
 /// A deadline for a waiter that sleeps elsewhere, as a task does. Dropping it calls that off.
@@ -141,51 +38,4 @@ pub(crate) fn time_until(deadline: Option<Instant>) -> Option<Duration> {
 /// `None` for a timeout too long to matter.
 pub(crate) fn deadline_after(timeout: Duration) -> Option<Instant> {
     Instant::now().checked_add(timeout)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const FOR_IO_THREAD: Spin =
-        Spin { wait: Wait::Default, needs_io_thread: true, bulk: false, after_burst: false, deadline: None };
-
-    #[test]
-    fn a_slow_yield_that_brought_a_burst_is_no_sign_of_crowding() {
-        let zero = Instant::now();
-        let at = |millis| zero + Duration::from_millis(millis);
-        for after_burst in [false, true] {
-            CROWDING.set(Crowding::NONE.after_yield(at(0), at(4)));
-            Spin { after_burst, ..FOR_IO_THREAD }.until(|| true, drop);
-            assert_eq!(CROWDING.get().after_yield(at(6), at(10)).is_on(at(10)), !after_burst);
-        }
-    }
-
-    #[test]
-    fn only_two_slow_yields_close_together_stop_the_yielding_and_not_for_good() {
-        let zero = Instant::now();
-        let at = |millis| zero + Duration::from_millis(millis);
-        let once = Crowding::NONE.after_yield(at(0), at(4));
-        assert!(!once.is_on(at(4)));
-        assert!(!once.after_yield(at(5), at(5)).is_on(at(5)));
-        assert!(!once.after_yield(at(100), at(104)).is_on(at(104)));
-        let twice = once.after_yield(at(5), at(5)).after_yield(at(6), at(10));
-        assert!(twice.is_on(at(10)) && !twice.is_on(at(1000)));
-    }
-
-    #[test]
-    fn a_crowded_thread_sleeps_at_once_but_keeps_its_deadline() {
-        let (now, later) = (Instant::now(), Instant::now() + Duration::from_secs(3600));
-        CROWDING.set(Crowding { until: Some(later), ..Crowding::NONE });
-        for (deadline, expected) in [(later, Spun::Sleep), (now, Spun::TimedOut)] {
-            let spin = Spin { deadline: Some(deadline), ..FOR_IO_THREAD };
-            let mut polls = 0;
-            let never_ready = || {
-                polls += 1;
-                false
-            };
-            assert!(spin.until(never_ready, drop) == expected);
-            assert_eq!(polls, 1);
-        }
-    }
 }

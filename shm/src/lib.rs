@@ -40,6 +40,7 @@ pub use ring::Gauge;
 pub use ring::memory::Memory;
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
+pub use signal::spin::{Awaited, SPIN, Spin, Spun};
 pub use writer::backlog::{RingState, SLOT_BYTES};
 pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;

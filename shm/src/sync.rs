@@ -53,13 +53,18 @@ mod real {
             let _ = nix::unistd::read(&self.0, &mut [0; 8]);
         }
 
-        pub(crate) fn wait(&self, timeout: Option<Duration>) {
+        /// True if it was not raised, and `other` is readable.
+        pub(crate) fn wait(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
             // A timespec cannot hold every Duration, and callers accept an early return.
             let timeout = timeout.map(|t| t.min(Duration::from_secs(86_400)).into());
-            match ppoll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], timeout, None) {
+            let mut fds =
+                [self.fd(), other.unwrap_or(self.fd())].map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+            match ppoll(&mut fds[..1 + usize::from(other.is_some())], timeout, None) {
                 Ok(0) | Err(Errno::EINTR) => {}
+                Ok(_) if fds[0].any() == Some(false) => return true,
                 _ => self.clear(),
             }
+            false
         }
     }
 }
@@ -179,12 +184,13 @@ mod model {
             *self.0.lock().unwrap() = false;
         }
 
-        pub(crate) fn wait(&self, _: Option<Duration>) {
+        pub(crate) fn wait(&self, _: Option<BorrowedFd<'_>>, _: Option<Duration>) -> bool {
             let mut raised = self.0.lock().unwrap();
             while !*raised {
                 raised = self.1.wait(raised).unwrap();
             }
             *raised = false;
+            false
         }
     }
 }

@@ -30,7 +30,7 @@ pub use channel::{Acknowledgement, ExactPosition, Position, PositionKind, ReadCo
 pub use channel::{ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader};
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
-pub use io::{CallerDriver, Stranger, loopback_stranger};
+pub use io::{SharedLoop, Sockets, Stranger, loopback_stranger};
 pub use node::config::{Compression, Config, Driver};
 pub use node::gate::Request;
 pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};

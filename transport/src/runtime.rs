@@ -1,7 +1,7 @@
 //! One node's transport: starting it, opening things on it, and stopping it.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, Mutex, Weak};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -9,14 +9,12 @@ use tidegate_shm::{Doorbell, FlushMode, ProcessBound, ReadySet, Writer};
 
 use crate::address::AddressKind;
 use crate::io::mailbox::{ControlCommand, Mailbox};
-use crate::io::{control_thread, discover, io_thread};
+use crate::io::{SharedLoop, control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
 use crate::node::state::random;
 use crate::proto::control::Input;
 use crate::store::{Pump, RunningStore, StoreList, StoreSettings, WriterSide};
-use crate::{
-    Address, CallerDriver, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared,
-};
+use crate::{Address, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared};
 use crate::{
     NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy, check_origin, lock, node,
 };
@@ -45,7 +43,7 @@ pub struct Publication {
 pub struct NodeHandle {
     state: Arc<NodeState>,
     mailbox: Mailbox,
-    caller_driver: Arc<OnceLock<CallerDriver>>,
+    io_loops: io_thread::IoLoops,
 }
 
 impl NodeRuntime {
@@ -56,12 +54,12 @@ impl NodeRuntime {
     ) -> Result<Self> {
         let state = NodeState::new(config, u128::from_le_bytes(random()?), describe)?;
         io_thread::check(&state)?;
-        let caller_driver = Arc::default();
-        let (addresses, mailbox, thread) = control_thread::start(&state, &caller_driver)?;
+        let io_loops = Arc::default();
+        let (addresses, mailbox, thread) = control_thread::start(&state, &io_loops)?;
         let control = mailbox.clone();
         Ok(Self {
             stores: ProcessBound::new(StoreList::new(state.clone(), move |input| control.input(input))),
-            handle: ProcessBound::new(NodeHandle { state, mailbox, caller_driver }),
+            handle: ProcessBound::new(NodeHandle { state, mailbox, io_loops }),
             addresses,
             flusher: ProcessBound::new(Flusher::default()),
             thread: ProcessBound::new(Mutex::new(Some(thread))),
@@ -229,10 +227,15 @@ impl NodeHandle {
         self.state.counters.copied_bytes.fetch_add(len as u64, std::sync::atomic::Ordering::Relaxed);
     }
 
-    /// The I/O work that callers do themselves, if the node is set up so and has any.
+    /// The loop of the I/O thread whose ready set has this `id`, if that is one of this node's.
+    pub fn io_loop(&self, id: u64) -> Option<Arc<SharedLoop>> {
+        lock(&self.io_loops).iter().filter_map(Weak::upgrade).find(|io_loop| io_loop.id() == id)
+    }
+
+    /// Whether a read that does not wait should still look at the sockets.
     #[inline]
-    pub fn caller_driver(&self) -> Option<&CallerDriver> {
-        self.caller_driver.get()
+    pub fn is_caller_driven(&self) -> bool {
+        self.state.config.caller_driven
     }
 
     /// Has the producers in other processes forward `ready`, as this process has done.

@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use crate::wait::SPIN;
+use tidegate_shm::SPIN;
 
 #[derive(Default)]
 pub(super) struct Pace {

@@ -12,6 +12,7 @@ use tidegate_shm::{Chunk, DATA};
 use tidegate_transport::{ChannelReader, Result};
 
 use super::channel::{Read, Turn};
+use super::waiter::Frame;
 use super::{Gate, Records};
 use crate::Event;
 
@@ -81,7 +82,8 @@ impl Gate {
     fn report_run(&mut self, channel: usize) -> Advance {
         self.lent = Some(channel);
         self.scheduler.on_progress();
-        self.waiter.on_run((!self.channels[channel].is_polled()).then(|| self.run.unread_bytes()));
+        let io_thread = self.channels[channel].reader().and_then(ChannelReader::io_thread);
+        self.waiter.on_run(io_thread.map(|io_thread| Frame { bytes: self.run.unread_bytes(), io_thread }));
         Poll::Ready(Ok(Some(Step::Records { channel })))
     }
 

@@ -13,7 +13,7 @@ use std::time::Instant;
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use tidegate_shm::{Doorbell, ReadySet, Signal};
-use tidegate_transport::{CallerDriver, NodeHandle};
+use tidegate_transport::NodeHandle;
 
 use crate::wait::Alarm;
 
@@ -76,9 +76,8 @@ impl Signals {
         self.set().collect(|entry| found(entry.wrapping_sub(self.first.entry()) % ReadySet::ENTRIES));
     }
 
-    #[inline]
-    pub(super) fn caller_drivers(&self) -> impl Iterator<Item = &CallerDriver> {
-        self.nodes.iter().filter_map(NodeHandle::caller_driver)
+    pub(super) fn nodes(&self) -> &[NodeHandle] {
+        &self.nodes
     }
 
     /// Tells producers that the gate is about to sleep. Look for work once more afterwards.

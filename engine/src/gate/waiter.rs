@@ -4,18 +4,27 @@ use std::sync::Arc;
 use std::task::{Context, Waker};
 use std::time::Instant;
 
+use tidegate_shm::{Awaited, Spin, Spun};
+use tidegate_transport::{SharedLoop, Sockets};
+
 use super::channels::Channels;
 use super::pace::Pace;
 use super::scheduler::Scheduler;
 use super::signals::{Interrupt, Signals};
 use crate::Wait;
 use crate::metrics::stopwatch::Stopwatch;
-use crate::wait::{Spin, Spun, time_until};
+use crate::wait::time_until;
 
 /// A frame of at least this size comes from a full buffer, so a bulk transfer is under way.
 const BULK_BYTES: usize = 96 << 10;
-/// About what an I/O thread receives in a millisecond, if it has a core to itself and the data is encrypted.
-const BURST_BYTES: usize = 512 << 10;
+
+/// A run that came over TCP.
+#[derive(Clone, Copy)]
+pub(super) struct Frame {
+    pub(super) bytes: usize,
+    /// See [`ChannelReader::io_thread`](tidegate_transport::ChannelReader::io_thread).
+    pub(super) io_thread: u64,
+}
 
 pub(super) struct GateWaiter {
     pub(super) signals: Signals,
@@ -27,23 +36,20 @@ pub(super) struct GateWaiter {
     /// The time that the gate has had nothing to read.
     pub(super) idle: Arc<Stopwatch>,
     pace: Pace,
-    /// The size of the last run, if that came through an I/O thread.
-    frame_bytes: Option<usize>,
-    /// What has come through I/O threads since the last wait.
-    burst_bytes: usize,
+    /// The last run, unless that was local. The next one is expected the same way.
+    frame: Option<Frame>,
 }
 
 impl GateWaiter {
     pub(super) fn new(signals: Signals, wait: Wait) -> Self {
         let (changed, (idle, pace)) = (Interrupt::new(signals.doorbell().clone()), Default::default());
-        Self { signals, wait, changed, woken: None, idle, pace, frame_bytes: None, burst_bytes: 0 }
+        Self { signals, wait, changed, woken: None, idle, pace, frame: None }
     }
 
-    /// The gate has a run to report. `frame_bytes` is `None` for a local channel.
+    /// The gate has a run to report.
     #[inline(always)]
-    pub(super) fn on_run(&mut self, frame_bytes: Option<usize>) {
-        self.frame_bytes = frame_bytes;
-        self.burst_bytes = self.burst_bytes.wrapping_add(frame_bytes.unwrap_or(0));
+    pub(super) fn on_run(&mut self, frame: Option<Frame>) {
+        self.frame = frame;
         self.pace.count_run();
         self.idle.stop(Instant::now);
     }
@@ -56,24 +62,28 @@ impl GateWaiter {
         channels: &Channels,
         deadline: Option<Instant>,
     ) -> bool {
-        let spin = Spin {
-            wait: self.wait,
-            needs_io_thread: self.frame_bytes.is_some() && self.signals.caller_drivers().next().is_none(),
-            bulk: self.frame_bytes >= Some(BULK_BYTES),
-            after_burst: std::mem::take(&mut self.burst_bytes) >= BURST_BYTES,
-            deadline,
+        let (awaited, mut sockets) = match self.frame {
+            None => (Awaited::Memory, None),
+            Some(Frame { bytes: BULK_BYTES.., .. }) => (Awaited::Stream, None),
+            Some(_) => (Awaited::Socket, self.io_loop().and_then(SharedLoop::lease)),
         };
         let ready = || {
-            scheduler.poll(&self.signals, channels) || self.is_interrupted() || {
-                self.drive();
-                false
-            }
+            sockets.take_if(|sockets| !sockets.receive());
+            scheduler.poll(&self.signals, channels) || self.is_interrupted()
         };
         let mut last_seen = None;
+        let spin = Spin { awaited, never_sleeps: self.wait == Wait::Spin, deadline };
         let spun = spin.until(ready, |now| self.idle.start(*last_seen.insert(now)));
-        if spun == Spun::Sleep && self.prepare_to_sleep(scheduler, channels, None) {
-            self.signals.doorbell().wait(time_until(deadline));
+        while spun == Spun::Sleep && self.prepare_to_sleep(scheduler, channels, None) {
             last_seen = None;
+            let timeout = time_until(deadline);
+            if !self.signals.doorbell().wait_or(sockets.as_ref().map(Sockets::fd), timeout)
+                || timeout.is_some_and(|timeout| timeout.is_zero())
+            {
+                break;
+            }
+            // After records for another gate it sleeps on without the sockets, so that one can take them.
+            sockets.take_if(|sockets| !sockets.receive());
         }
         // After a spin, reuse its last reading of the clock, so that the record does not wait for another.
         self.idle.stop(|| last_seen.unwrap_or_else(Instant::now));
@@ -100,15 +110,23 @@ impl GateWaiter {
         }
     }
 
-    /// Does the I/O of the nodes whose callers do that. False if there is none.
+    /// Looks at the sockets once, if the node is set up so. False if it is not.
     #[inline]
     pub(super) fn drive(&self) -> bool {
-        self.signals.caller_drivers().map(|caller_driver| caller_driver.drive(true)).count() > 0
+        self.frame.is_some()
+            && self.signals.nodes().iter().any(|node| node.is_caller_driven())
+            && self.io_loop().map(|io_loop| io_loop.receive()).is_some()
+    }
+
+    /// The loop that the last run came through.
+    #[inline(never)]
+    fn io_loop(&self) -> Option<Arc<SharedLoop>> {
+        self.signals.nodes().iter().find_map(|node| node.io_loop(self.frame?.io_thread))
     }
 
     /// Only local channels gain from it. A remote one needs the core for its I/O.
     fn should_yield(&mut self) -> bool {
-        if self.frame_bytes.is_some() || self.signals.caller_drivers().next().is_some() {
+        if self.frame.is_some() {
             return false;
         }
         let now = Instant::now();
@@ -128,7 +146,6 @@ impl GateWaiter {
             self.signals.doorbell().cancel();
             return false;
         }
-        self.signals.caller_drivers().for_each(|caller_driver| caller_driver.hand_over());
         self.idle.start(Instant::now());
         true
     }

@@ -3,12 +3,11 @@
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tidegate_shm::ProcessBound;
+use tidegate_shm::{Awaited, ProcessBound, Spin, Spun};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Transport, check_origin};
 
 use super::writer::{PartitionWriter, WriteStep};
-use crate::Wait;
-use crate::wait::{Alarm, Spin, Spun, deadline_after, time_until};
+use crate::wait::{Alarm, deadline_after, time_until};
 
 /// A [`PartitionWriter`], and the state for waiting until it has room. Its methods take a `step`, which
 /// is one attempt at a write.
@@ -107,16 +106,9 @@ impl Waiter {
                 .consumer
                 .get()
                 .is_some_and(|peer| peer.transport == Transport::Tcp);
-            let bulk = self.writer.node.caller_driver().is_none();
-            // A full subpartition is a burst for its I/O thread.
-            let after_burst = remote && bulk;
-            let spin = Spin { wait: Wait::Default, needs_io_thread: remote, bulk, after_burst, deadline };
+            let awaited = if remote { Awaited::Stream } else { Awaited::Memory };
+            let spin = Spin { awaited, never_sleeps: false, deadline };
             let ready = || {
-                self.writer
-                    .node
-                    .caller_driver()
-                    .into_iter()
-                    .for_each(|caller_driver| caller_driver.drive(true));
                 outcome = self.attempt(&mut step);
                 outcome.is_ready()
             };
@@ -172,16 +164,9 @@ impl Waiter {
     ) -> Poll<Result<()>> {
         self.writer.pool.shared().doorbell().prepare(cx.map(|cx| cx.waker()));
         let outcome = self.attempt(step);
-        match outcome {
-            // Leave the doorbell armed: the event loop may still be waiting to retry an earlier write.
-            Poll::Ready(_) if self.watched => {}
-            Poll::Ready(_) => self.writer.pool.shared().doorbell().cancel(),
-            Poll::Pending => self
-                .writer
-                .node
-                .caller_driver()
-                .into_iter()
-                .for_each(|caller_driver| caller_driver.hand_over()),
+        // An event loop may still be waiting to retry an earlier write, so its doorbell stays armed.
+        if outcome.is_ready() && !self.watched {
+            self.writer.pool.shared().doorbell().cancel();
         }
         outcome
     }

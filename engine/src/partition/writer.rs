@@ -319,14 +319,11 @@ impl PartitionWriter {
         self.drive();
     }
 
-    /// Moves what is flushed on: through the partition's store, and to the socket if callers drive the I/O.
+    /// Moves what is flushed on, through the partition's store.
     #[inline]
     pub(super) fn drive(&self) {
         if let Some(store) = &self.store {
             store.pass_on();
-        }
-        if let Some(caller_driver) = self.node.caller_driver() {
-            caller_driver.drive(false);
         }
     }
 

@@ -56,8 +56,14 @@ impl Doorbell {
 
     /// Sleeps after a [`Doorbell::prepare`]. It may return early.
     pub fn wait(&self, timeout: Option<Duration>) {
-        self.wake_fd.wait(timeout);
+        self.wait_or(None, timeout);
+    }
+
+    /// [`Doorbell::wait`] that also ends when `other` is readable. True if only that ended it.
+    pub fn wait_or(&self, other: Option<BorrowedFd<'_>>, timeout: Option<Duration>) -> bool {
+        let is_other = self.wake_fd.wait(other, timeout);
         self.cancel();
+        is_other
     }
 
     /// Makes the eventfd unreadable. For a sleeper that polls it: call it before `prepare`.
@@ -96,6 +102,11 @@ impl Doorbell {
     pub fn ring_always(&self) {
         self.wake_fd.raise();
         self.wake_task();
+    }
+
+    /// Wakes a sleeper that waits for the eventfd, whether or not it has left a task.
+    pub fn wake_thread(&self) {
+        self.wake_fd.raise();
     }
 
     /// Wakes the task that the last [`Doorbell::prepare`] left, if it is still there.

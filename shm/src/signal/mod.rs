@@ -2,3 +2,4 @@
 
 pub(crate) mod doorbell;
 pub(crate) mod ready;
+pub(crate) mod spin;

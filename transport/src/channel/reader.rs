@@ -139,6 +139,12 @@ impl ChannelReader {
         if let Source::Ring(ring) = &self.source { Some(ring) } else { None }
     }
 
+    /// If it comes over TCP: the id of its I/O thread's ready set.
+    #[inline]
+    pub fn io_thread(&self) -> Option<u64> {
+        if let Source::Remote(remote) = &self.source { Some(remote.io_thread()) } else { None }
+    }
+
     /// See [`Reader::set_polled`].
     pub fn set_polled(&mut self, is_polled: bool) {
         if let Source::Ring(ring) = &mut self.source {

@@ -147,6 +147,11 @@ impl RemoteReader {
         &self.queue
     }
 
+    /// The id of the ready set of the I/O thread that receives it.
+    pub fn io_thread(&self) -> u64 {
+        self.io_thread.set().id()
+    }
+
     /// Releases the current chunk, and moves to the next if there is one.
     pub fn advance(&mut self) -> Option<Chunk> {
         self.release();

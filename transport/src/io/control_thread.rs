@@ -3,7 +3,7 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::rc::Rc;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Instant;
 
@@ -13,13 +13,13 @@ use tokio::sync::mpsc::UnboundedReceiver;
 
 use super::dial::Connector;
 use super::io_loop::IoCommand;
-use super::io_thread::IoThread;
+use super::io_thread::{IoLoops, IoThread};
 use super::listen::Listener;
 use super::mailbox::{ControlCommand, Established, IoEvent, Mailbox, PeerSocket};
 use super::tasks::{Task, TaskContext};
 use super::tcp::TcpConnection;
 use super::unix::UnixConnection;
-use super::{CallerDriver, accept, dial, listen, relay};
+use super::{accept, dial, listen, relay};
 use crate::proto::Connection;
 use crate::proto::control::{Action, ConnectionId, Control, DialId, Input, Medium};
 use crate::{Address, Error, ErrorExt, NodeState, Result, limits, node};
@@ -38,13 +38,13 @@ struct ControlThread {
     connections: HashMap<ConnectionId, Served>,
     /// Started as connections come.
     io_threads: Vec<Option<IoThread>>,
-    caller_driver: Arc<OnceLock<CallerDriver>>,
+    io_loops: IoLoops,
 }
 
 /// Binds the listeners, and starts the thread.
 pub(crate) fn start(
     node: &Arc<NodeState>,
-    caller_driver: &Arc<OnceLock<CallerDriver>>,
+    io_loops: &IoLoops,
 ) -> Result<(Vec<Address>, Mailbox, JoinHandle<()>)> {
     let failed = |error| Error::os("start the node's control thread", &error);
     let runtime =
@@ -54,9 +54,9 @@ pub(crate) fn start(
         listen::bind(node)?
     };
     let (mailbox, commands) = Mailbox::new();
-    let (node, own_mailbox, caller_driver) = (node.clone(), mailbox.clone(), caller_driver.clone());
+    let (node, own_mailbox, io_loops) = (node.clone(), mailbox.clone(), io_loops.clone());
     let body = move || {
-        let thread = ControlThread::new(node, own_mailbox, caller_driver);
+        let thread = ControlThread::new(node, own_mailbox, io_loops);
         tokio::task::LocalSet::new().block_on(runtime.get(), thread.run(listeners, commands));
     };
     let thread = node::thread::spawn("tidegate-node".into(), body).map_err(failed)?;
@@ -79,7 +79,7 @@ impl Drop for Reactor {
 }
 
 impl ControlThread {
-    fn new(node: Arc<NodeState>, mailbox: Mailbox, caller_driver: Arc<OnceLock<CallerDriver>>) -> Self {
+    fn new(node: Arc<NodeState>, mailbox: Mailbox, io_loops: IoLoops) -> Self {
         let context = TaskContext::new(node.clone(), mailbox);
         Self {
             io_threads: (0..node.config.io_threads).map(|_| None).collect(),
@@ -88,7 +88,7 @@ impl ControlThread {
             context,
             dials: HashMap::default(),
             connections: HashMap::default(),
-            caller_driver,
+            io_loops,
         }
     }
 
@@ -240,7 +240,7 @@ impl ControlThread {
             None => {
                 let mailbox = self.context.mailbox.clone();
                 let events = Arc::new(move |event| mailbox.post(ControlCommand::Io(index, event)));
-                IoThread::start(&self.context.node, index, events, self.caller_driver.clone())?
+                IoThread::start(&self.context.node, index, events, &self.io_loops)?
             }
         };
         Ok((index, self.io_threads[index].insert(thread)))

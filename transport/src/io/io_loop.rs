@@ -1,26 +1,28 @@
-//! All that an I/O thread does apart from waiting and reading: commands, signals, writes and ticks.
+//! The TCP connections of one I/O thread, and the steps of a turn: signals, reads, ticks and writes.
+//! None of them waits. [`SharedLoop`](super::SharedLoop) decides which thread takes them.
 
-use std::io;
-use std::net::TcpStream;
+use std::io::{self, Read};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
-use tidegate_shm::Doorbell;
+use nix::sys::epoll::{EpollEvent, EpollFlags};
+use tidegate_shm::SPIN;
 
-use super::busy_poll::BusyPoll;
-use super::mailbox::{ControlCommand, IoEvent};
-use super::tcp::{LentWrites, ReadBuffers, TcpConnection, WriteId};
+use super::driver::{IoDriver, PollDriver};
+use super::mailbox::IoEvent;
+use super::poller::{MOST_READY, Poller};
+use super::tcp::{LentWrites, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
 use crate::proto::{Connection, ConnectionCommand, IoSignals};
-use crate::{Error, ErrorExt, Escaped, NodeState, SlabPool, limits, lock};
+use crate::{Error, ErrorExt, Escaped, NodeState, Result, SlabPool, limits, lock};
 
-/// With this few connections, a driver that expects an answer reads each one with a plain call. Asking
-/// epoll first would take one more system call for each message, and going through the ring three.
-pub(super) const DIRECT_READS: usize = 2;
+/// A turn that moves this much is part of a stream. Moving it takes about as long as waking a thread does.
+const STREAM_BYTES: usize = 16 << 10;
 
 /// What the control thread asks of an I/O thread.
 pub(super) enum IoCommand {
@@ -35,105 +37,150 @@ pub(super) enum IoCommand {
 
 pub(super) type EventSender = Arc<dyn Fn(IoEvent) + Send + Sync>;
 
-/// How other threads reach an I/O thread.
-pub(super) struct IoInbox {
+/// The parts of a loop that need no lock.
+pub(super) struct IoShared {
     pub(super) commands: SegQueue<IoCommand>,
     pub(super) signals: Arc<IoSignals>,
+    pub(super) poller: Poller,
+    /// It carries a stream, or is stopping. Relaxed: a caller that misses a change does one more turn.
+    needs_thread: AtomicBool,
+}
+
+impl IoShared {
+    pub(super) fn admits_callers(&self) -> bool {
+        !self.needs_thread.load(Relaxed)
+    }
 }
 
 /// What a signal on an entry of the ready set means.
 #[derive(Clone, Copy)]
 enum EntryUse {
-    None,
     /// A served channel's writer has flushed.
-    Flushed(ConnectionId, ChannelId),
+    Flushed,
     /// A received channel's gate has consumed something.
-    Consumed(ConnectionId, ChannelId),
+    Consumed,
+}
+
+/// What the reads of one turn have brought.
+#[derive(Default)]
+pub(super) struct Received {
+    pub(super) bytes: usize,
+    /// Something went to a gate.
+    pub(super) has_chunks: bool,
 }
 
 pub(super) struct IoLoop {
     pub(super) node: Arc<NodeState>,
-    inbox: Arc<IoInbox>,
+    pub(super) shared: Arc<IoShared>,
     events: EventSender,
     pub(super) connections: HashMap<ConnectionId, TcpConnection>,
     /// Connections that are down while the kernel still reads their rings, which must stay lent until then.
     draining: HashMap<ConnectionId, (Box<Connection>, LentWrites)>,
-    entries: Vec<EntryUse>,
+    entries: Vec<Option<(EntryUse, ConnectionId, ChannelId)>>,
     signalled: Vec<usize>,
-    /// Connections that the driver has yet to take up.
-    pub(super) adopted: Vec<(ConnectionId, Arc<TcpStream>, ReadBuffers)>,
+    /// The connections that may have something to send. One may be here twice.
+    due: Vec<ConnectionId>,
     /// From the first channel that it receives.
     pub(super) slabs: Option<SlabPool>,
-    registered_bytes: u64,
+    received: Received,
+    /// The most that a turn has moved, halved by each later turn that moved anything.
+    recent_bytes: usize,
+    /// When a caller last flushed, unless a gate has got something since.
+    flushed_at: Option<Instant>,
     next_tick: Option<Instant>,
     stop_by: Option<Instant>,
-    busy_poll: BusyPoll,
 }
 
 impl IoLoop {
-    pub(super) fn new(node: Arc<NodeState>, inbox: Arc<IoInbox>, events: EventSender) -> Self {
-        Self {
+    pub(super) fn new(node: Arc<NodeState>, events: EventSender) -> io::Result<Self> {
+        // The budget allows no more channels than this.
+        let signals = IoSignals::new((node.lender.total_bytes() / 4096).min(limits::GATE_CHANNELS))?;
+        let poller = Poller::new(signals.ready.doorbell().fd())?;
+        Ok(Self {
             node,
-            inbox,
+            shared: Arc::new(IoShared {
+                commands: SegQueue::new(),
+                signals,
+                poller,
+                needs_thread: false.into(),
+            }),
             events,
             connections: HashMap::default(),
             draining: HashMap::default(),
             entries: Vec::new(),
             signalled: Vec::new(),
-            adopted: Vec::new(),
+            due: Vec::new(),
             slabs: None,
-            registered_bytes: 0,
+            received: Received::default(),
+            recent_bytes: 0,
+            flushed_at: None,
             next_tick: None,
             stop_by: None,
-            busy_poll: BusyPoll::default(),
-        }
+        })
     }
 
-    pub(super) fn doorbell(&self) -> &Arc<Doorbell> {
-        self.inbox.signals.ready.doorbell()
+    pub(super) fn is_much(bytes: usize) -> bool {
+        bytes >= STREAM_BYTES
+    }
+
+    pub(super) fn is_streaming(&self) -> bool {
+        Self::is_much(self.recent_bytes)
     }
 
     pub(super) fn is_done(&self) -> bool {
         self.stop_by.is_some() && self.connections.is_empty() && self.draining.is_empty()
     }
 
-    /// `None` if the connection is gone, else whether it waits for its socket to drain.
-    pub(super) fn is_blocked(&self, id: ConnectionId) -> Option<bool> {
-        self.connections.get(&id).map(TcpConnection::awaits_room)
+    /// Runs `action` on a connection that is up, and ends the connection if that fails.
+    pub(super) fn with<T>(
+        &mut self,
+        id: ConnectionId,
+        action: impl FnOnce(&mut TcpConnection) -> Result<T>,
+    ) -> Option<T> {
+        action(self.connections.get_mut(&id)?).map_err(|error| self.fail(id, error)).ok()
     }
 
-    pub(super) fn on_writable(&mut self, id: ConnectionId) {
-        self.connections.get_mut(&id).into_iter().for_each(TcpConnection::on_writable);
-    }
-
-    /// Takes commands and signals. False if there were none.
-    pub(super) fn collect(&mut self) -> bool {
-        self.inbox.signals.ready.collect(|entry| self.signalled.push(entry));
-        if self.signalled.is_empty() {
-            return false;
-        }
+    /// Takes commands and signals.
+    pub(super) fn take_signals(&mut self) {
+        self.shared.signals.ready.collect(|entry| self.signalled.push(entry));
         // Commands first, whether or not their own signal is among these: one may name an entry.
-        while let Some(command) = self.inbox.commands.pop() {
+        while let Some(command) = self.shared.commands.pop() {
             self.handle(command);
         }
-        let mut now = None;
+        self.apply_signals();
+    }
+
+    /// True if one of them was a flush.
+    fn apply_signals(&mut self) -> bool {
+        let (mut now, mut has_flush) = (None, false);
         for entry in self.signalled.drain(..) {
-            match self.entries.get(entry) {
-                Some(EntryUse::Flushed(id, channel))
-                    if let Some(connection) = self.connections.get_mut(id) =>
-                {
-                    connection.protocol.on_flushed(*channel);
-                    self.busy_poll.on_flushed();
-                }
-                Some(EntryUse::Consumed(id, channel))
-                    if let Some(connection) = self.connections.get_mut(id) =>
-                {
-                    connection.protocol.on_consumed(*channel, *now.get_or_insert_with(Instant::now));
-                }
-                _ => {}
+            let Some(&Some((entry_use, id, channel))) = self.entries.get(entry) else { continue };
+            let Some(TcpConnection { protocol, .. }) = self.connections.get_mut(&id) else { continue };
+            match entry_use {
+                EntryUse::Flushed => protocol.on_flushed(channel),
+                EntryUse::Consumed => protocol.on_consumed(channel, *now.get_or_insert_with(Instant::now)),
+            }
+            has_flush |= matches!(entry_use, EntryUse::Flushed);
+            if self.due.last() != Some(&id) {
+                self.due.push(id);
             }
         }
-        true
+        has_flush
+    }
+
+    /// A caller's turn after it has raised a signal. False if it leaves work to the I/O thread.
+    pub(super) fn answer_signals(&mut self) -> bool {
+        self.shared.signals.ready.collect(|entry| self.signalled.push(entry));
+        if !self.shared.commands.is_empty() {
+            return false;
+        }
+        if !self.apply_signals() {
+            return self.send_little();
+        }
+        // Flushes in quick succession are a stream too. The I/O thread sends many with one system call.
+        let is_sent = self.flushed_at.is_none_or(|at| at.elapsed() >= SPIN) && self.send_little();
+        self.flushed_at = Some(Instant::now());
+        is_sent
     }
 
     fn handle(&mut self, command: IoCommand) {
@@ -141,15 +188,14 @@ impl IoLoop {
             IoCommand::Adopt(id, connection) => {
                 log!(DEBUG, "connection to {} is up", Escaped(connection.protocol.peer()));
                 self.next_tick = self.next_tick.into_iter().chain([connection.next_tick]).min();
-                let (socket, mut buffers) = (connection.socket.clone(), connection.read_buffers());
-                self.connections.insert(id, *connection);
-                lock(&self.node.tcp_stats).add(id, &socket);
+                lock(&self.node.tcp_stats).add(id, &connection.socket);
                 self.node.counters.connections.fetch_add(1, Relaxed);
-                if !buffers.wrapped.is_empty() {
-                    // The handshake may have read the first frames into the stream.
-                    self.receive(id, &mut buffers, 0).unwrap_or_else(|error| self.fail(id, error));
-                }
-                self.adopted.push((id, socket, buffers));
+                let added = self.shared.poller.add(id, &connection.socket);
+                self.connections.insert(id, *connection);
+                // The handshake may have read the first frames into the stream.
+                let outcome = added.map_err(cannot_watch).and_then(|()| self.on_bytes(id, 0));
+                outcome.unwrap_or_else(|error| self.fail(id, error));
+                self.due.push(id);
             }
             IoCommand::Connection(id, command) => {
                 match command {
@@ -157,10 +203,10 @@ impl IoLoop {
                         // If they cannot be mapped, frames are read into the heap.
                         let open = || SlabPool::for_io_thread(&self.node.lender, &self.node.config).ok();
                         self.slabs = self.slabs.take().or_else(open);
-                        self.assign(entry, EntryUse::Consumed(id, channel));
+                        self.assign(entry, (EntryUse::Consumed, id, channel));
                     }
                     ConnectionCommand::Serve { channel, entry, .. } => {
-                        self.assign(entry, EntryUse::Flushed(id, channel))
+                        self.assign(entry, (EntryUse::Flushed, id, channel))
                     }
                     _ => {}
                 }
@@ -168,45 +214,111 @@ impl IoLoop {
                     Some(connection) => connection.protocol.apply(command),
                     None => (self.events)(IoEvent::Discard(Box::new(command))),
                 }
+                self.due.push(id);
             }
             IoCommand::Abort(id, error) => self.fail(id, error),
             IoCommand::Stop => {
                 self.stop_by = Some(Instant::now() + limits::LINGER);
-                self.connections
-                    .values_mut()
-                    .for_each(|connection| connection.protocol.close("its node shut down"));
+                self.connections.values_mut().for_each(|it| it.protocol.close("its node shut down"));
+                self.due.extend(self.connections.keys());
             }
         }
     }
 
-    fn assign(&mut self, entry: usize, meaning: EntryUse) {
-        if self.entries.len() <= entry {
-            self.entries.resize(entry + 1, EntryUse::None);
-        }
-        self.entries[entry] = meaning;
+    fn assign(&mut self, entry: usize, meaning: (EntryUse, ConnectionId, ChannelId)) {
+        self.entries.resize(self.entries.len().max(entry + 1), None);
+        self.entries[entry] = Some(meaning);
     }
 
-    /// Reports the slabs that the driver has registered, for as long as this lives.
-    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver registers"))]
-    pub(super) fn set_registered_bytes(&mut self, bytes: usize) {
-        let old_bytes = std::mem::replace(&mut self.registered_bytes, bytes as u64);
-        self.node.counters.registered_bytes.fetch_add(self.registered_bytes.wrapping_sub(old_bytes), Relaxed);
+    /// Sees to the sockets that are `ready`.
+    pub(super) fn receive(
+        &mut self,
+        driver: &mut dyn IoDriver,
+        ready: &[EpollEvent],
+    ) -> io::Result<Received> {
+        let (mut readable, mut count) = ([0; MOST_READY], 0);
+        for event in ready {
+            if event.events() != EpollFlags::EPOLLIN {
+                self.connections.get_mut(&event.data()).into_iter().for_each(TcpConnection::on_writable);
+            }
+            readable[count] = event.data();
+            count += usize::from(event.events() != EpollFlags::EPOLLOUT);
+            self.due.push(event.data());
+        }
+        driver.read(self, &readable[..count])?;
+        let received = std::mem::take(&mut self.received);
+        self.flushed_at.take_if(|_| received.has_chunks);
+        Ok(received)
     }
 
-    /// Writes one batch on each connection that is `due`. True if any has more that it could write at once.
-    pub(super) fn send(&mut self, due: impl Fn(&TcpConnection) -> bool) -> bool {
-        let (mut more, mut failed) = (false, Vec::new());
-        for (id, connection) in &mut self.connections {
-            if connection.can_send() && due(connection) {
-                failed.extend(connection.send().err().map(|error| (*id, error)));
+    /// Makes one plain read.
+    pub(super) fn read(&mut self, id: ConnectionId) {
+        let Some(connection) = self.connections.get_mut(&id) else { return };
+        let (mut socket, space, _) = connection.space(self.slabs.as_mut());
+        let outcome = socket.read(space);
+        self.on_read(id, outcome);
+    }
+
+    /// Handles the outcome of a read into [`TcpConnection::space`].
+    pub(super) fn on_read(&mut self, id: ConnectionId, outcome: io::Result<usize>) {
+        let Some(TcpConnection { protocol, .. }) = self.connections.get(&id) else { return };
+        let outcome = match outcome {
+            Ok(0) => Err(Error::peer_lost(protocol.peer(), "the connection was closed")),
+            Ok(len) => self.on_bytes(id, len),
+            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
+                Ok(())
             }
-            more |= connection.can_send();
-            if self.stop_by.is_some() {
-                connection.finish_writing();
-            }
+            Err(error) => Err(Error::peer_lost(protocol.peer(), &error).caused_by(&error)),
+        };
+        outcome.unwrap_or_else(|error| self.fail(id, error));
+    }
+
+    fn on_bytes(&mut self, id: ConnectionId, len: usize) -> Result<()> {
+        let Some(connection) = self.connections.get_mut(&id) else { return Ok(()) };
+        let deliver = |message, waiting| (self.events)(IoEvent::Message(id, message, waiting));
+        let outcome = connection.receive(len, self.slabs.as_mut(), deliver);
+        self.node.counters.received_bytes.fetch_add(len as u64, Relaxed);
+        self.node
+            .counters
+            .copied_bytes
+            .fetch_add(std::mem::take(&mut connection.protocol.copied_bytes), Relaxed);
+        self.received.bytes += len;
+        outcome.map(|has_chunks| self.received.has_chunks |= has_chunks)
+    }
+
+    /// Writes one batch on each connection. True if any has more that it could write at once.
+    pub(super) fn send(&mut self, driver: &mut dyn IoDriver) -> io::Result<bool> {
+        let (mut due, mut moved_bytes) = (std::mem::take(&mut self.due), 0);
+        due.sort_unstable();
+        due.dedup();
+        driver.send(self, &due)?;
+        let (shared, is_stopping) = (self.shared.clone(), self.stop_by.is_some());
+        due.retain(|&id| {
+            let settle = |connection: &mut TcpConnection| {
+                moved_bytes += std::mem::take(&mut connection.moved_bytes);
+                is_stopping.then(|| connection.finish_writing());
+                if let Some(awaits) = connection.take_change_of_wait() {
+                    shared.poller.await_room(id, &connection.socket, awaits).map_err(cannot_watch)?;
+                }
+                Ok(connection.can_send())
+            };
+            self.with(id, settle) == Some(true)
+        });
+        if moved_bytes > 0 {
+            self.recent_bytes = moved_bytes.max(self.recent_bytes / 2);
         }
-        failed.into_iter().for_each(|(id, error)| self.fail(id, error));
-        more
+        shared.needs_thread.store(is_stopping || self.is_streaming(), Relaxed);
+        self.due = due;
+        Ok(!self.due.is_empty())
+    }
+
+    /// A caller's [`IoLoop::send`], which does nothing if there is much. False if it leaves work to the I/O thread.
+    pub(super) fn send_little(&mut self) -> bool {
+        let mut bytes = 0;
+        for index in 0..self.due.len() {
+            bytes += self.with(self.due[index], |it| it.protocol.due_bytes()).unwrap_or(0);
+        }
+        !Self::is_much(bytes) && matches!(self.send(&mut PollDriver), Ok(false)) && self.stop_by.is_none()
     }
 
     /// The kernel has stopped reading the bytes of a write that was not copied.
@@ -222,87 +334,6 @@ impl IoLoop {
         }
     }
 
-    /// Where the next read of `id` goes, and the index of that slab if it is one of the pool.
-    pub(super) fn space<'b>(
-        &mut self,
-        id: ConnectionId,
-        buffers: &'b mut ReadBuffers,
-    ) -> (&'b mut [u8], Option<usize>) {
-        if !buffers.wrapped.is_empty() {
-            return (&mut buffers.wrapped, None);
-        }
-        let receiving =
-            self.connections.get(&id).is_some_and(|connection| connection.protocol.is_receiving());
-        buffers.frames.space(self.slabs.as_mut().filter(|_| receiving))
-    }
-
-    /// Handles the outcome of a read into [`IoLoop::space`].
-    pub(super) fn on_read(
-        &mut self,
-        id: ConnectionId,
-        buffers: &mut ReadBuffers,
-        outcome: io::Result<usize>,
-    ) {
-        let Some(TcpConnection { protocol, .. }) = self.connections.get(&id) else { return };
-        let outcome = match outcome {
-            Ok(0) => Err(Error::peer_lost(protocol.peer(), "the connection was closed")),
-            Ok(len) => self.receive(id, buffers, len),
-            Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {
-                Ok(())
-            }
-            Err(error) => Err(Error::peer_lost(protocol.peer(), &error).caused_by(&error)),
-        };
-        outcome.unwrap_or_else(|error| self.fail(id, error));
-    }
-
-    /// Hands the `len` bytes of one read to the protocol.
-    fn receive(&mut self, id: ConnectionId, buffers: &mut ReadBuffers, len: usize) -> crate::Result<()> {
-        let Some(TcpConnection { protocol, stream, unhandled, .. }) = self.connections.get_mut(&id) else {
-            return Ok(());
-        };
-        let (now, counters) = (Instant::now(), &self.node.counters);
-        if protocol.is_receiving() {
-            self.busy_poll.on_read(len, now);
-        }
-        counters.received_bytes.fetch_add(len as u64, Relaxed);
-        let mut wrapped = buffers.wrapped.get(..len).unwrap_or_default();
-        loop {
-            let (filled_bytes, unwrapped_bytes) = match stream {
-                None => (len, 0),
-                Some(stream) => {
-                    let pool = self.slabs.as_mut().filter(|_| protocol.is_receiving());
-                    match stream.unwrap(&mut wrapped, buffers.frames.space(pool).0)? {
-                        0 => return Ok(()),
-                        len => (len, len as u64),
-                    }
-                }
-            };
-            buffers.frames.filled(filled_bytes);
-            let deliver = |message, len: usize| {
-                let waiting = unhandled.reserve(len + size_of::<ControlCommand>(), 0);
-                let waiting = waiting.or(Err("it sends control messages faster than they can be handled"))?;
-                (self.events)(IoEvent::Message(id, message, waiting));
-                Ok(())
-            };
-            let outcome = protocol.receive(&mut buffers.frames, now, deliver);
-            counters.copied_bytes.fetch_add(protocol.take_copied_bytes() + unwrapped_bytes, Relaxed);
-            if outcome.is_err() || stream.is_none() {
-                return outcome;
-            }
-        }
-    }
-
-    /// Whether the driver should give way to other threads and look again, and not sleep yet.
-    pub(super) fn expects_more(&mut self) -> bool {
-        self.busy_poll.is_on(Instant::now)
-    }
-
-    /// Whether what it expects is the next small request or answer.
-    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver asks"))]
-    pub(super) fn is_in_conversation(&mut self) -> bool {
-        self.busy_poll.is_in_conversation(Instant::now)
-    }
-
     /// When [`IoLoop::tick`] is next due.
     pub(super) fn deadline(&self) -> Option<Instant> {
         self.next_tick.into_iter().chain(self.stop_by).min()
@@ -313,18 +344,16 @@ impl IoLoop {
             return;
         }
         let overdue = self.stop_by.is_some_and(|stop_by| now >= stop_by);
-        let mut failed = Vec::new();
-        for (id, connection) in self.connections.iter_mut().filter(|(_, it)| overdue || it.next_tick <= now) {
-            let outcome = if overdue { Err(Error::shutdown()) } else { connection.protocol.tick(now) };
-            connection.next_tick = now + connection.protocol.tick_interval();
-            failed.extend(outcome.err().map(|error| (*id, error)));
+        let due = self.connections.iter().filter(|(_, it)| overdue || it.next_tick <= now);
+        for id in Vec::from_iter(due.map(|(id, _)| *id)) {
+            self.with(id, |connection| if overdue { Err(Error::shutdown()) } else { connection.tick(now) });
+            self.due.push(id);
         }
-        failed.into_iter().for_each(|(id, error)| self.fail(id, error));
         self.next_tick = self.connections.values().map(|connection| connection.next_tick).min();
     }
 
     /// Ends a connection.
-    pub(super) fn fail(&mut self, id: ConnectionId, error: Error) {
+    fn fail(&mut self, id: ConnectionId, error: Error) {
         let Some(mut connection) = self.connections.remove(&id) else { return };
         connection.abort(&format!("it closed the connection, saying: {error}"));
         self.report_down(id, connection, error);
@@ -333,6 +362,8 @@ impl IoLoop {
     fn report_down(&mut self, id: ConnectionId, connection: TcpConnection, error: Error) {
         let TcpConnection { socket, protocol, lent, .. } = connection;
         lock(&self.node.tcp_stats).remove(id);
+        // Closing would not do that while a child that was just forked has the socket too.
+        self.shared.poller.remove(&socket);
         drop(socket);
         self.node.counters.connections.fetch_sub(1, Relaxed);
         (self.events)(IoEvent::Down(id, error));
@@ -344,9 +375,13 @@ impl IoLoop {
     }
 }
 
+fn cannot_watch(error: io::Error) -> Error {
+    Error::os("watch a connection", &error)
+}
+
 impl Drop for IoLoop {
     fn drop(&mut self) {
-        self.node.counters.registered_bytes.fetch_sub(self.registered_bytes, Relaxed);
+        self.shared.needs_thread.store(true, Relaxed);
         // Only a failed driver leaves connections behind.
         for (id, connection) in std::mem::take(&mut self.connections) {
             connection.shut_down();

@@ -7,24 +7,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tidegate_shm::{CloseOnFork, Lender};
+use tidegate_shm::{CloseOnFork, Lender, Loan};
 
-use crate::Result;
 use crate::node::tcp_stats;
+use crate::proto::message::Message;
 use crate::proto::{Connection, Pacer, PackingGovernor, RecvBuffer, Slices, Stream};
+use crate::{Result, SlabPool};
 
 /// A write with these neither blocks nor raises SIGPIPE.
 pub(super) const SEND_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
 /// The most that one read takes from a connection with a [`Stream`].
 const WRAPPED_READ_BYTES: usize = 128 << 10;
-
-/// Where a connection's reads go. They stay with the driver, which may lend them to the kernel.
-#[derive(Default)]
-pub(super) struct ReadBuffers {
-    pub(super) frames: RecvBuffer,
-    /// Empty unless the connection has a [`Stream`]. Then reads go here, and are unwrapped into `frames`.
-    pub(super) wrapped: Vec<u8>,
-}
 
 /// A number for a write whose bytes the kernel goes on reading until it sends a notice.
 pub(super) type WriteId = u64;
@@ -48,12 +41,19 @@ impl LentWrites {
 pub(super) struct TcpConnection {
     pub(super) socket: CloseOnFork<Arc<TcpStream>>,
     pub(super) protocol: Box<Connection>,
-    pub(super) stream: Option<Box<dyn Stream>>,
+    stream: Option<Box<dyn Stream>>,
+    frames: RecvBuffer,
+    /// Empty unless there is a `stream`. Then reads go here, and are unwrapped into `frames`.
+    wrapped: Vec<u8>,
+    /// What it has read and written since the loop last took the count.
+    pub(super) moved_bytes: usize,
     pub(super) lent: LentWrites,
     /// Bounds its messages that wait for the control thread.
-    pub(super) unhandled: Arc<Lender>,
-    /// The socket is full, and the driver waits for it to drain.
+    unhandled: Arc<Lender>,
+    /// The socket is full, and must drain first.
     blocked: bool,
+    /// The poller reports when the socket has room.
+    is_room_watched: bool,
     /// The last byte is out, or no more can go. The reading side says when and why it is over.
     write_closed: bool,
     pub(super) next_tick: Instant,
@@ -68,11 +68,17 @@ impl TcpConnection {
         protocol: Connection,
         now: Instant,
     ) -> Self {
+        // Without it, a byte of urgent data could make a socket ready that has nothing to read.
+        let _ = SockRef::from(&socket).set_out_of_band_inline(true);
         let mut this = Self {
             socket: CloseOnFork::new(Arc::new(socket)),
             next_tick: now + protocol.tick_interval(),
             protocol: Box::new(protocol),
+            frames: RecvBuffer::default(),
+            wrapped: vec![0; if stream.is_some() { WRAPPED_READ_BYTES } else { 0 }],
             stream,
+            moved_bytes: 0,
+            is_room_watched: false,
             lent: LentWrites::default(),
             unhandled: Lender::new(crate::limits::MESSAGE_BACKLOG_BYTES),
             blocked: false,
@@ -84,9 +90,51 @@ impl TcpConnection {
         this
     }
 
-    pub(super) fn read_buffers(&self) -> ReadBuffers {
-        let wrapped = vec![0; if self.stream.is_some() { WRAPPED_READ_BYTES } else { 0 }];
-        ReadBuffers { frames: RecvBuffer::default(), wrapped }
+    /// The socket, where its next read goes, and the index of that slab if it is one of the pool.
+    pub(super) fn space(&mut self, slabs: Option<&mut SlabPool>) -> (&TcpStream, &mut [u8], Option<usize>) {
+        let (space, index) = match self.stream {
+            Some(_) => (&mut self.wrapped[..], None),
+            None => self.frames.space(slabs.filter(|_| self.protocol.is_receiving())),
+        };
+        (&self.socket, space, index)
+    }
+
+    /// Hands the `len` bytes of one read to the protocol. True if something went to a gate.
+    pub(super) fn receive(
+        &mut self,
+        len: usize,
+        slabs: Option<&mut SlabPool>,
+        deliver: impl Fn(Message, Loan),
+    ) -> Result<bool> {
+        let Self { protocol, frames, unhandled, .. } = self;
+        let deliver = |message, len: usize| {
+            let waiting = unhandled.reserve(len + size_of::<super::mailbox::ControlCommand>(), 0);
+            let waiting = waiting.or(Err("it sends control messages faster than they can be handled"));
+            waiting.map(|waiting| deliver(message, waiting))
+        };
+        let (now, mut slabs) = (Instant::now(), slabs.filter(|_| protocol.is_receiving()));
+        self.moved_bytes += len;
+        let Some(stream) = &mut self.stream else {
+            frames.filled(len);
+            return protocol.receive(frames, now, deliver);
+        };
+        let (mut wrapped, mut has_chunks) = (&self.wrapped[..len], false);
+        while let len @ 1.. = stream.unwrap(&mut wrapped, frames.space(slabs.as_deref_mut()).0)? {
+            frames.filled(len);
+            protocol.copied_bytes += len as u64;
+            has_chunks |= protocol.receive(frames, now, deliver)?;
+        }
+        Ok(has_chunks)
+    }
+
+    pub(super) fn tick(&mut self, now: Instant) -> Result<()> {
+        self.protocol.tick(now).map(|()| self.next_tick = now + self.protocol.tick_interval())
+    }
+
+    /// Whether its frames go to the socket as they are.
+    #[cfg_attr(not(target_env = "gnu"), expect(dead_code, reason = "only the io_uring driver asks"))]
+    pub(super) fn is_plain(&self) -> bool {
+        self.stream.is_none()
     }
 
     fn wants_to_send(&self) -> bool {
@@ -98,9 +146,14 @@ impl TcpConnection {
         !self.blocked && !self.write_closed && self.wants_to_send()
     }
 
-    /// Whether the driver should call [`TcpConnection::on_writable`] once the socket has room.
-    pub(super) fn awaits_room(&self) -> bool {
+    fn awaits_room(&self) -> bool {
         self.blocked || self.protocol.is_held_back()
+    }
+
+    /// Whether it waits for [`TcpConnection::on_writable`], if that has changed since the last call.
+    pub(super) fn take_change_of_wait(&mut self) -> Option<bool> {
+        let awaits = self.awaits_room();
+        (std::mem::replace(&mut self.is_room_watched, awaits) != awaits).then_some(awaits)
     }
 
     pub(super) fn on_writable(&mut self) {
@@ -120,8 +173,11 @@ impl TcpConnection {
         Ok(())
     }
 
-    /// Writes one batch, with one system call.
+    /// Writes one batch, with one system call, if it can.
     pub(super) fn send(&mut self) -> Result<()> {
+        if !self.can_send() {
+            return Ok(());
+        }
         if self.stream.as_ref().is_none_or(|stream| !stream.has_unsent()) {
             self.fill_batch()?;
             let mut frames = Slices::default();
@@ -177,6 +233,7 @@ impl TcpConnection {
             self.protocol.hold_back();
         }
         let (len, full) = (outcome.unwrap_or(0), self.awaits_room());
+        self.moved_bytes += len;
         if let Some(bytes) =
             self.pacer.wrote(len, full, Instant::now(), || tcp_stats::round_trip(&self.socket))
         {
@@ -187,6 +244,9 @@ impl TcpConnection {
     /// Closes the sending side if everything is written. The reading side stays open until the peer
     /// closes: closing with bytes unread would reset the connection, and could discard what was sent.
     pub(super) fn finish_writing(&mut self) {
+        if !self.wants_to_send() {
+            self.stream.iter_mut().for_each(|stream| stream.close());
+        }
         if !self.write_closed && !self.wants_to_send() {
             let _ = self.socket.shutdown(Shutdown::Write);
             self.write_closed = true;
@@ -196,13 +256,14 @@ impl TcpConnection {
     /// Tries once to tell the peer `reason`, which spares it its timeout, and then shuts the socket down.
     pub(super) fn abort(&mut self, reason: &str) {
         self.protocol.close(reason);
-        if !self.write_closed {
-            let _ = self.send();
-        }
+        self.blocked = false;
+        let _ = self.send();
+        self.finish_writing();
+        // That may have ended the stream, which then has its last bytes to write.
+        let _ = self.send();
         self.shut_down();
     }
 
-    /// Completes whatever the driver has in flight.
     pub(super) fn shut_down(&self) {
         if !self.lent.is_empty() {
             // Closing then drops what is unsent, so the notices do not wait for a peer that is gone.

@@ -1,43 +1,30 @@
-//! The io_uring driver, and the only user of tokio-uring. It receives into registered slabs.
+//! The io_uring driver, and the only user of tokio-uring. It receives streams into registered slabs, and
+//! reads or writes many sockets with one system call.
 //!
-//! tokio-uring frees an operation's buffer when its runtime is dropped, whether or not the kernel
-//! is done with it, and dropping a future cancels nothing. So a connection ends by shutting its
-//! socket down and awaiting its operations, and one that cannot be awaited is leaked.
-#![allow(unsafe_code)]
+//! It reads only sockets that are ready, and awaits each read at once. A read that waited in the ring would
+//! keep its socket from callers, and would keep it open in a forked child, which inherits the ring.
 
 mod registration;
 mod send_ring;
-mod sender;
 
-use std::future::{Future, poll_fn};
 use std::io;
-use std::mem::ManuallyDrop;
-use std::net::TcpStream;
 use std::os::fd::AsRawFd;
-use std::pin::{Pin, pin};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll};
-use std::time::Instant;
 
 use io_uring::types::Fd;
-use io_uring::{cqueue, opcode, squeue};
+use io_uring::{cqueue, opcode};
 use nix::sys::eventfd::{EfdFlags, EventFd};
-use nix::sys::socket::{MsgFlags, recv};
-use tokio_uring::{InFlightOneshot, OneshotOutputTransform, UnsubmittedOneshot};
+use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
-use super::io_loop::{DIRECT_READS, IoLoop};
-use super::tcp::ReadBuffers;
+use super::driver::{IoDriver, PollDriver};
+use super::io_loop::IoLoop;
+use super::poller::MOST_READY;
 use crate::proto::control::ConnectionId;
-use crate::{Error, ErrorExt};
 use registration::Registration;
-
-pub(super) const IS_BUILT: bool = true;
+use send_ring::{MOST_SENDS, SendRing};
 
 /// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
-const ENTRIES: u32 = 64;
-
 /// What a runtime opens: its ring, and those of tokio with every feature on.
 const RUNTIME_DESCRIPTORS: usize = 7;
 
@@ -60,6 +47,29 @@ pub(super) fn probe() -> io::Result<()> {
     Ok(room.map(drop)?)
 }
 
+/// The driver for `io_loop`. It stays on this thread, and must be dropped before the loop's slabs are.
+pub(super) fn open(io_loop: &IoLoop) -> io::Result<Box<dyn IoDriver>> {
+    probe()?;
+    let runtime = tokio_uring::Runtime::new(tokio_uring::builder().entries(MOST_READY as u32))?;
+    let make = || SendRing::new(Some(io_loop.shared.signals.ready.doorbell().fd()));
+    let ring = io_loop.node.config.zero_copy_send.then(make).and_then(|ring| {
+        ring.inspect_err(|error| log!(WARN, "sends are copied, as zero-copy send failed: {error}")).ok()
+    });
+    let registration = Registration::new(io_loop.node.clone());
+    let (zero_copy, send_ring) = (ring.is_some(), ring.map(Some));
+    Ok(Box::new(UringDriver { runtime, registration, send_ring, zero_copy, batched: Vec::new() }))
+}
+
+struct UringDriver {
+    runtime: tokio_uring::Runtime,
+    registration: Registration,
+    /// Made when it is first of use. If it cannot be had, each connection makes its own system call.
+    send_ring: Option<Option<SendRing>>,
+    zero_copy: bool,
+    /// The connections whose writes go through that ring in this turn.
+    batched: Vec<ConnectionId>,
+}
+
 struct Outcome;
 
 impl OneshotOutputTransform for Outcome {
@@ -71,199 +81,87 @@ impl OneshotOutputTransform for Outcome {
     }
 }
 
-type Operation = InFlightOneshot<(), Outcome>;
-
-fn submit(entry: squeue::Entry) -> Operation {
-    UnsubmittedOneshot::new((), Outcome, entry).submit()
-}
-
-fn take_outcome(operation: &mut Option<Operation>, cx: &mut Context<'_>) -> Option<io::Result<usize>> {
-    let Poll::Ready(outcome) = Pin::new(operation.as_mut()?).poll(cx) else { return None };
-    *operation = None;
-    Some(outcome)
-}
-
-struct UringSocket {
-    id: ConnectionId,
-    stream: Arc<TcpStream>,
-    /// The kernel writes into it while `read` is in flight, and nothing here touches it then.
-    buffers: ManuallyDrop<ReadBuffers>,
-    read: Option<Operation>,
-    read_is_fixed: bool,
-    /// No read is in flight, and the next turn makes a plain one. So the thread must not sleep.
-    reads_directly: bool,
-    room: Option<Operation>,
-}
-
-impl Drop for UringSocket {
-    fn drop(&mut self) {
-        if self.read.is_none() {
-            // SAFETY: this is the buffer's last use, and the kernel is done with it.
-            unsafe { ManuallyDrop::drop(&mut self.buffers) };
+impl IoDriver for UringDriver {
+    fn read(&mut self, io_loop: &mut IoLoop, ids: &[ConnectionId]) -> io::Result<()> {
+        if ids.is_empty() || !io_loop.is_streaming() {
+            return PollDriver.read(io_loop, ids);
         }
-    }
-}
-
-impl UringSocket {
-    fn complete(&mut self, io_loop: &mut IoLoop, cx: &mut Context<'_>) {
-        if take_outcome(&mut self.room, cx).is_some() {
-            io_loop.on_writable(self.id);
+        let mut spaces = Vec::with_capacity(ids.len());
+        for &id in ids {
+            match io_loop.connections.get_mut(&id).filter(|connection| connection.protocol.is_receiving()) {
+                Some(connection) => {
+                    let (socket, space, slab) = connection.space(io_loop.slabs.as_mut());
+                    spaces.push((id, Fd(socket.as_raw_fd()), space.as_mut_ptr(), space.len() as u32, slab));
+                }
+                None => io_loop.read(id),
+            }
         }
-        if std::mem::take(&mut self.reads_directly) {
-            let space = io_loop.space(self.id, &mut self.buffers).0;
-            let outcome = recv(self.stream.as_raw_fd(), space, MsgFlags::MSG_DONTWAIT);
-            io_loop.on_read(self.id, &mut self.buffers, outcome.map_err(io::Error::from));
-        } else if let Some(outcome) = take_outcome(&mut self.read, cx) {
-            if let (Ok(len), true) = (&outcome, self.read_is_fixed) {
+        if spaces.is_empty() {
+            return Ok(());
+        }
+        let outcomes = self.runtime.block_on(async {
+            if let (Some(index), Some(slabs)) =
+                (spaces.iter().filter_map(|it| it.4).max(), &mut io_loop.slabs)
+            {
+                self.registration.extend_to(index, slabs)?;
+            }
+            // The kernel writes to each space until its read has been awaited. The spaces belong to different
+            // connections, and nothing touches those until then.
+            let reads = Vec::from_iter(spaces.iter().map(|&(id, socket, start, len, slab)| {
+                let slab = slab.filter(|&index| self.registration.covers(index));
+                let entry = match slab {
+                    Some(index) => opcode::ReadFixed::new(socket, start, len, index as u16).build(),
+                    None => opcode::Recv::new(socket, start, len).flags(libc::MSG_DONTWAIT).build(),
+                };
+                (id, slab.is_some(), UnsubmittedOneshot::new((), Outcome, entry).submit())
+            }));
+            let mut outcomes = Vec::with_capacity(reads.len());
+            for (id, is_fixed, read) in reads {
+                outcomes.push((id, is_fixed, read.await));
+            }
+            io::Result::Ok(outcomes)
+        })?;
+        for (id, is_fixed, outcome) in outcomes {
+            if let (Ok(len), true) = (&outcome, is_fixed) {
                 io_loop.node.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
             }
-            io_loop.on_read(self.id, &mut self.buffers, outcome);
+            io_loop.on_read(id, outcome);
         }
+        Ok(())
     }
 
-    /// Starts what is missing. False once the connection is gone and nothing is in flight.
-    fn renew(
-        &mut self,
-        io_loop: &mut IoLoop,
-        registration: &mut Registration,
-        may_read_directly: bool,
-        queued: &mut bool,
-        cx: &mut Context<'_>,
-    ) -> bool {
-        let Some(blocked) = io_loop.is_blocked(self.id) else {
-            return self.is_in_flight();
-        };
-        let fd = Fd(self.stream.as_raw_fd());
-        // Polling a new operation only leaves the waker: none completes before this task yields.
-        if self.read.is_none() && !may_read_directly {
-            let (space, index) = io_loop.space(self.id, &mut self.buffers);
-            let (start, len, index) =
-                (space.as_mut_ptr(), space.len() as u32, index.filter(|&index| registration.admits(index)));
-            self.read_is_fixed = index.is_some();
-            self.read = Some(submit(match index {
-                Some(index) => opcode::ReadFixed::new(fd, start, len, index as u16).build(),
-                None => opcode::Recv::new(fd, start, len).build(),
-            }));
-            *queued = true;
-            self.complete(io_loop, cx);
+    fn send(&mut self, io_loop: &mut IoLoop, ids: &[ConnectionId]) -> io::Result<()> {
+        if let (true, Some(Some(ring))) = (self.zero_copy, &mut self.send_ring) {
+            ring.take_notices()?.for_each(|(id, write)| io_loop.on_notice(id, write));
         }
-        if blocked && self.room.is_none() {
-            self.room = Some(submit(opcode::PollAdd::new(fd, libc::POLLOUT as u32).build()));
-            *queued = true;
-            self.complete(io_loop, cx);
+        let is_plain = |id: &&_| io_loop.connections.get(id).is_some_and(|it| it.is_plain() && it.can_send());
+        self.batched.clear();
+        self.batched.extend(ids.iter().filter(is_plain));
+        // For one connection a plain `sendmsg` is the cheaper call.
+        let ring = (self.batched.len() > usize::from(!self.zero_copy))
+            .then(|| self.send_ring.get_or_insert_with(|| SendRing::new(None).ok()).as_mut());
+        let Some(ring) = ring.flatten() else { return PollDriver.send(io_loop, ids) };
+        self.batched.retain(|&id| io_loop.with(id, |connection| connection.fill_batch()).is_some());
+        for ids in self.batched.chunks(MOST_SENDS) {
+            for sent in ring.send(ids.iter().map(|id| (*id, &io_loop.connections[id])))? {
+                if let (Ok(len), Some(_)) = (&sent.outcome, sent.lent) {
+                    io_loop.node.counters.zero_copy_bytes.fetch_add(*len as u64, Relaxed);
+                }
+                let connection = io_loop.connections.get_mut(&sent.connection);
+                connection.expect("nothing has removed it").on_sent(sent.outcome, sent.lent);
+            }
         }
-        self.reads_directly = self.read.is_none();
-        true
-    }
-
-    fn is_in_flight(&self) -> bool {
-        self.read.is_some() || self.room.is_some()
+        // A notice that came with those completions has raised the doorbell's eventfd, so a turn follows.
+        for &id in ids {
+            io_loop.with(id, |connection| if connection.is_plain() { Ok(()) } else { connection.send() });
+        }
+        Ok(())
     }
 }
 
-/// A ring and its runtime, which stay on the thread that made them.
-pub(super) struct UringRuntime(tokio_uring::Runtime);
-
-impl UringRuntime {
-    pub(super) fn new() -> io::Result<Self> {
-        probe()?;
-        // A completion need not interrupt this thread, which enters the kernel all the time.
-        // Linux has known that flag since 5.19.
-        let mut setup = tokio_uring::uring_builder();
-        if setup.clone().setup_coop_taskrun().build(1).is_ok() {
-            setup.setup_coop_taskrun();
-        }
-        tokio_uring::Runtime::new(tokio_uring::builder().entries(ENTRIES).uring_builder(&setup)).map(Self)
+impl Drop for UringDriver {
+    fn drop(&mut self) {
+        // The kernel would give the locked memory back only some time after the ring has closed.
+        let _ = self.runtime.block_on(async { self.registration.clear() });
     }
-
-    pub(super) fn run(self, mut io_loop: IoLoop) -> io::Result<()> {
-        // A local is dropped before `io_loop`, whose slabs the kernel may hold until then.
-        let Self(runtime) = self;
-        runtime.block_on(drive(&mut io_loop))
-    }
-}
-
-async fn drive(io_loop: &mut IoLoop) -> io::Result<()> {
-    let doorbell = io_loop.doorbell().clone();
-    let rung = crate::io::watch::eventfd(doorbell.fd())?;
-    let mut timer = pin!(tokio::time::sleep_until(Instant::now().into()));
-    let mut sockets = Vec::<UringSocket>::new();
-    let (mut registration, mut sender) = (Registration::default(), sender::Sender::new(io_loop));
-    loop {
-        let mut queued = false;
-        let mut busy = poll_fn(|cx| {
-            doorbell.cancel();
-            io_loop.collect();
-            for (id, stream, buffers) in std::mem::take(&mut io_loop.adopted) {
-                // io_uring waits for a blocking socket without a thread. Writes pass MSG_DONTWAIT.
-                stream
-                    .set_nonblocking(false)
-                    .unwrap_or_else(|error| io_loop.fail(id, Error::os("set up a connection", &error)));
-                let buffers = ManuallyDrop::new(buffers);
-                sockets.push(UringSocket {
-                    id,
-                    stream,
-                    buffers,
-                    read: None,
-                    read_is_fixed: false,
-                    reads_directly: false,
-                    room: None,
-                });
-            }
-            sockets.iter_mut().for_each(|socket| socket.complete(io_loop, cx));
-            io_loop.tick(Instant::now());
-            let busy = sender.send(io_loop)?;
-            if let (true, Some(slabs)) = (registration.wants_to_grow(), &mut io_loop.slabs)
-                && !sockets.iter().any(|socket| socket.read.is_some() && socket.read_is_fixed)
-            {
-                let registered_bytes = registration.grow(slabs)?;
-                io_loop.set_registered_bytes(registered_bytes);
-            }
-            let directly = sockets.len() <= DIRECT_READS && io_loop.is_in_conversation();
-            sockets.retain_mut(|socket| socket.renew(io_loop, &mut registration, directly, &mut queued, cx));
-            Poll::Ready(io::Result::Ok(busy))
-        })
-        .await?;
-        if io_loop.is_done() && sockets.is_empty() {
-            break;
-        }
-        if !busy && (io_loop.expects_more() || sockets.iter().any(|socket| socket.reads_directly)) {
-            std::thread::yield_now();
-            busy = true;
-        }
-        if !busy {
-            doorbell.prepare(None);
-            busy = io_loop.collect();
-        }
-        if busy && queued {
-            // The runtime submits only on its way to sleep, and a yield is not that. Left in the
-            // queue, a read would hear no data, credit or heartbeat for as long as there is work.
-            doorbell.ring_always();
-        } else if busy {
-            if sockets.iter().any(UringSocket::is_in_flight) {
-                // This lets the runtime reap.
-                tokio::task::yield_now().await;
-            }
-            continue;
-        }
-        let deadline = io_loop.deadline().filter(|_| !io_loop.is_done());
-        if let Some(deadline) = deadline.filter(|deadline| *deadline != timer.deadline().into_std()) {
-            timer.as_mut().reset(deadline.into());
-        }
-        let mut woken = false;
-        poll_fn(|cx| {
-            let mut due = deadline.is_some() && timer.as_mut().poll(cx).is_ready();
-            while let Poll::Ready(ready) = rung.poll_read_ready(cx) {
-                ready?.clear_ready();
-                due = true;
-            }
-            if std::mem::replace(&mut woken, true) || due {
-                Poll::Ready(io::Result::Ok(()))
-            } else {
-                Poll::Pending
-            }
-        })
-        .await?;
-    }
-    registration.clear()
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 
-/// While callers do the work of an I/O thread or a store's, they do not wake it. It looks this often instead.
+/// While callers do the work of a store's thread, they do not wake it. It looks this often instead.
 pub(crate) const STAND_BACK_TIME: Duration = Duration::from_millis(1);
 
 /// Signals that a thread brings on itself, and a profiler's. Each must reach the thread that it is for.
@@ -39,7 +39,19 @@ pub(crate) fn spawn(name: String, body: impl FnOnce() + Send + 'static) -> io::R
     thread
 }
 
-/// Whether [`spawn`] started the current thread.
+/// Runs `work` of one of the node's threads on the current one.
+pub(crate) fn as_own<T>(work: impl FnOnce() -> T) -> T {
+    struct Restore(bool);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            IS_OWN.set(self.0);
+        }
+    }
+    let _restore = Restore(IS_OWN.replace(true));
+    work()
+}
+
+/// Whether [`spawn`] started the current thread, or it is inside [`as_own`].
 pub(crate) fn is_own() -> bool {
     IS_OWN.get()
 }

@@ -50,7 +50,8 @@ pub struct Connection {
     liveness: Liveness,
     closing: bool,
     may_pack: bool,
-    copied_bytes: u64,
+    /// The payload bytes that were copied, until somebody takes the count.
+    pub copied_bytes: u64,
 }
 
 impl Connection {
@@ -103,11 +104,6 @@ impl Connection {
     /// Whether any channel is received here, and so slabs are worth using.
     pub fn is_receiving(&self) -> bool {
         !self.inbound.is_empty()
-    }
-
-    /// Takes the count of payload bytes that were copied since the last call.
-    pub fn take_copied_bytes(&mut self) -> u64 {
-        std::mem::take(&mut self.copied_bytes)
     }
 
     /// Sets the size at which a batch of frames is closed.
@@ -220,6 +216,18 @@ impl Connection {
         !self.send_queue.is_empty() || (is_due && !self.closing)
     }
 
+    /// About how much waits to be sent. Channels that are busy count as a full batch.
+    pub fn due_bytes(&mut self) -> Result<usize> {
+        let mut bytes = if self.to_visit.is_empty() { 0 } else { self.batch_bytes };
+        for &channel in self.to_visit_first.iter().filter(|_| !self.closing) {
+            if let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) {
+                outbound.look_ahead(channel, &mut self.send_queue).map_err(corrupt)?;
+                bytes += outbound.backlog() as usize;
+            }
+        }
+        Ok(bytes + self.send_queue.unsent_bytes())
+    }
+
     /// Queues frames of the served channels, in turn, until the batch is full. Returns the bytes of
     /// data that it added, counted unpacked.
     pub fn fill_batch(&mut self) -> Result<u64> {
@@ -239,9 +247,7 @@ impl Connection {
             let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) else {
                 continue;
             };
-            let more = outbound.visit(channel, &mut self.send_queue, turn_bytes);
-            outbound.queued =
-                more.map_err(|fault| Error::protocol("a process that shares this partition", fault))?;
+            outbound.queued = outbound.visit(channel, &mut self.send_queue, turn_bytes).map_err(corrupt)?;
             if outbound.queued {
                 self.to_visit.push_back(channel);
             }
@@ -276,12 +282,13 @@ impl Connection {
     }
 
     /// Handles the frames that a read has completed in `recv_buffer`, and passes on control messages.
+    /// True if something went to a gate.
     pub fn receive(
         &mut self,
         recv_buffer: &mut RecvBuffer,
         now: Instant,
         mut deliver: impl FnMut(Message, usize) -> Result<(), Fault>,
-    ) -> Result<()> {
+    ) -> Result<bool> {
         self.liveness.on_heard(now);
         let outcome = loop {
             let admit = |header: &Header| match self.inbound.get(&header.channel) {
@@ -314,6 +321,7 @@ impl Connection {
                 break Err(Error::protocol(&self.peer, fault));
             }
         };
+        let has_chunks = !self.touched.is_empty();
         // One signal and one grant for each channel, however many frames it got.
         while let Some(channel) = self.touched.pop() {
             if let Some(inbound) = self.inbound.get_mut(&channel) {
@@ -325,7 +333,7 @@ impl Connection {
         if outcome.is_ok() && self.send_queue.unsent_bytes() > limits::MESSAGE_BACKLOG_BYTES {
             return Err(Error::protocol(&self.peer, "it sends requests and reads no answers"));
         }
-        outcome
+        outcome.map(|()| has_chunks)
     }
 
     fn on_channel_frame(&mut self, header: &Header, body: FrameBody<'_>, now: Instant) -> Result<(), Fault> {
@@ -338,4 +346,8 @@ impl Connection {
         }
         Ok(())
     }
+}
+
+fn corrupt(fault: tidegate_shm::Corrupt) -> Error {
+    Error::protocol("a process that shares this partition", fault)
 }

@@ -151,13 +151,7 @@ impl Outbound {
         if self.ended {
             return Ok(false);
         }
-        while let Some(barrier) = self.barriers.next(&mut self.reader)? {
-            queue.push(
-                Kind::Announce { position: barrier.position, flags: barrier.flags },
-                channel,
-                &barrier.body,
-            );
-        }
+        self.look_ahead(channel, queue)?;
         if self.current.is_none() {
             self.current = self.next_chunk()?;
         }
@@ -177,6 +171,15 @@ impl Outbound {
         Ok(queued || !self.reader.want_signal())
     }
 
+    /// Learns what has been flushed, and announces the barriers in it.
+    pub(super) fn look_ahead(&mut self, channel: ChannelId, queue: &mut SendQueue) -> Result<(), Corrupt> {
+        while let Some(barrier) = self.barriers.next(&mut self.reader)? {
+            let kind = Kind::Announce { position: barrier.position, flags: barrier.flags };
+            queue.push(kind, channel, &barrier.body);
+        }
+        Ok(())
+    }
+
     fn next_chunk(&mut self) -> Result<Option<Unframed>, Corrupt> {
         let Some(chunk) = self.reader.advance_holding()? else { return Ok(None) };
         let in_parts = chunk.tag == DATA && (self.spanning || chunk.value > 0);
@@ -184,7 +187,7 @@ impl Outbound {
         Ok(Some(Unframed { chunk, framed_bytes: 0, part_bytes: if in_parts { chunk.len } else { 0 } }))
     }
 
-    fn backlog(&self) -> u32 {
+    pub(super) fn backlog(&self) -> u32 {
         let unframed_bytes =
             self.current.as_ref().map_or(0, |current| current.chunk.len - current.framed_bytes);
         (self.reader.unread_bytes() + unframed_bytes as u64).min(u32::MAX.into()) as u32

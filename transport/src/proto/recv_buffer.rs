@@ -22,7 +22,7 @@ const BATCH_BYTES: usize = 64 << 10;
 /// copy than a second read does.
 const TINY_READ_BYTES: usize = 1024;
 
-/// A connection's receive buffer. It stays with the driver, which may lend it to the kernel.
+/// A connection's receive buffer.
 pub struct RecvBuffer {
     slab: Slab,
     /// The private buffer, while `slab` is a part.

@@ -10,6 +10,9 @@ pub trait Stream: Send {
     /// Copies `frames` in, and says how many bytes it took.
     fn wrap(&mut self, frames: &[IoSlice<'_>]) -> Result<usize>;
 
+    /// Ends the sending side. That may leave last bytes to write.
+    fn close(&mut self);
+
     /// Whether wrapped bytes wait for [`Stream::write_to`].
     fn has_unsent(&self) -> bool;
 

@@ -31,6 +31,10 @@ impl Stream for TlsStream {
         self.session.writer().write_vectored(frames).map_err(|error| self.lost(&error))
     }
 
+    fn close(&mut self) {
+        self.session.send_close_notify();
+    }
+
     fn has_unsent(&self) -> bool {
         self.session.wants_write()
     }

@@ -1,19 +1,18 @@
 //! Which receive slabs are registered with the kernel.
 //!
-//! Registering commits and locks a slab's pages. So it starts with the few slabs that one connection
-//! needs, and more follow once reads go to them, as far as the locked-memory limit allows.
+//! Registering commits and locks a slab's pages. So a slab is registered when a stream is first read into it,
+//! as far as the locked-memory limit allows.
 #![allow(unsafe_code)]
 
 use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use nix::sys::resource::{Resource, getrlimit};
 use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
-use crate::SlabPool;
-
-/// What is registered at first, and added at a time. It leaves room for the rings under the common limit of 8 MiB.
-const STEP_BYTES: usize = 6 << 20;
+use crate::{NodeState, SlabPool};
 
 /// A slab's address, for the registry alone, which never reads or writes it.
 struct Registered(*mut u8, usize);
@@ -42,55 +41,57 @@ unsafe impl IoBufMut for Registered {
     unsafe fn set_init(&mut self, _: usize) {}
 }
 
-#[derive(Default)]
+/// Its methods must run inside the runtime, with no read in flight.
 pub(super) struct Registration {
-    registry: Option<FixedBufRegistry<Registered>>,
+    node: Arc<NodeState>,
+    /// The registry and its size.
+    registered: Option<(FixedBufRegistry<Registered>, u64)>,
     /// The slabs with a lower index than this are registered.
     count: usize,
-    /// The highest index that a read has gone to.
-    highest_index: usize,
     /// The locked-memory limit allows no more, or no more slabs keep their pages.
     is_at_limit: bool,
 }
 
 impl Registration {
-    /// Whether a read into this slab may be a fixed one. None is while the registration waits to grow.
-    pub(super) fn admits(&mut self, index: usize) -> bool {
-        self.highest_index = self.highest_index.max(index);
-        index < self.count && !self.wants_to_grow()
+    pub(super) fn new(node: Arc<NodeState>) -> Self {
+        Self { node, registered: None, count: 0, is_at_limit: false }
     }
 
-    pub(super) fn wants_to_grow(&self) -> bool {
-        self.highest_index >= self.count && !self.is_at_limit
+    pub(super) fn covers(&self, index: usize) -> bool {
+        index < self.count
     }
 
-    /// Registers anew, and returns the bytes. No fixed read may be in flight, as some kernels would wait for it.
-    pub(super) fn grow(&mut self, slabs: &mut SlabPool) -> io::Result<usize> {
+    /// Registers the slabs up to `index`, if it may. tokio-uring can only replace them all.
+    pub(super) fn extend_to(&mut self, index: usize, slabs: &mut SlabPool) -> io::Result<()> {
+        if self.covers(index) || self.is_at_limit {
+            return Ok(());
+        }
         self.clear()?;
-        let step = STEP_BYTES / slabs.slab_bytes();
-        let wanted = slabs.make_lasting((self.highest_index + 1).next_multiple_of(step));
         let limit =
             getrlimit(Resource::RLIMIT_MEMLOCK).map_or(0, |(bytes, _)| bytes) as usize / slabs.slab_bytes();
-        // All of a user's processes share the limit, so half stays. Only one that is exempt gets beyond it.
-        let beyond = (wanted > limit).then_some(wanted);
-        for count in beyond.into_iter().chain((1..=wanted.min(step.max(limit / 2))).rev()) {
+        // A user's rings share the limit, so a quarter stays. Only a process that is exempt gets beyond it.
+        let share = limit - limit / 4;
+        let wanted = slabs.make_lasting(if index < share { index } else { index.max(limit) } + 1);
+        for count in (wanted > limit).then_some(wanted).into_iter().chain((1..=wanted.min(share)).rev()) {
             let addresses = (0..count).map(|index| Registered(slabs.address(index), slabs.slab_bytes()));
-            let registry = FixedBufRegistry::new(addresses);
+            let (registry, bytes) = (FixedBufRegistry::new(addresses), (count * slabs.slab_bytes()) as u64);
             if registry.register().is_ok() {
-                (self.registry, self.count) = (Some(registry), count);
+                self.node.counters.registered_bytes.fetch_add(bytes, Relaxed);
+                (self.registered, self.count) = (Some((registry, bytes)), count);
                 break;
             }
         }
-        self.is_at_limit = self.count < wanted || self.count <= self.highest_index;
-        if self.count < wanted.min(step) {
-            log!(INFO, "the locked-memory limit allows {} of {wanted} registered buffers", self.count);
+        self.is_at_limit = !self.covers(index);
+        if self.count < wanted {
+            log!(INFO, "the locked-memory limit allows {} registered buffers", self.count);
         }
-        Ok(self.count * slabs.slab_bytes())
+        Ok(())
     }
 
-    /// Gives the locked memory back. The kernel would do so only some time after the ring has closed.
     pub(super) fn clear(&mut self) -> io::Result<()> {
         self.count = 0;
-        self.registry.take().map_or(Ok(()), |registry| registry.unregister())
+        let Some((registry, bytes)) = self.registered.take() else { return Ok(()) };
+        self.node.counters.registered_bytes.fetch_sub(bytes, Relaxed);
+        registry.unregister()
     }
 }

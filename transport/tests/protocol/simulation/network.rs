@@ -211,9 +211,11 @@ impl TcpEnd {
         self.incoming.read_exact(&mut space[..len]).unwrap();
         self.buffer.filled(len);
         self.heard_at = now;
-        protocol.receive(&mut self.buffer, now, |message, _| {
-            node.post(Input::Message(id, message, None));
-            Ok(())
-        })
+        protocol
+            .receive(&mut self.buffer, now, |message, _| {
+                node.post(Input::Message(id, message, None));
+                Ok(())
+            })
+            .map(drop)
     }
 }
