@@ -25,6 +25,9 @@ pub struct RunOptions {
     /// Use shared memory instead of TCP.
     #[arg(long, global = true)]
     pub shm: bool,
+    /// Run TCP inside TLS.
+    #[arg(long, global = true)]
+    pub tls: bool,
     /// Where the producing node listens.
     #[arg(long, global = true, default_value = "127.0.0.1")]
     pub far_host: String,
@@ -86,7 +89,7 @@ impl Nodes {
         pinned: bool,
         builder: impl Fn() -> NodeBuilder + Sync,
     ) -> Result<Self> {
-        let builder = || builder().secret(SECRET).encrypt(false);
+        let builder = || builder().secret(SECRET).encrypt(options.tls);
         let namespace = options.far_namespace.as_ref().map(File::open).transpose()?;
         let far_place = Arc::new(Place::new(pinned.then_some(0), namespace)?);
         let far = far_place.run(|| Ok(builder().listen(format!("{}:0", options.far_host)).start()?))?;

@@ -178,20 +178,22 @@ const CPUS: Topic = Topic {
     ],
 };
 
-/// Sends one record between two nodes, and returns the receiver's metrics.
+/// Sends records between two nodes, and returns the receiver's metrics. Only a stream registers buffers.
 fn exchange(listen: &str, driver: Driver) -> Result<NodeMetrics> {
     let builder = || Node::builder().driver(driver).observable(false);
     let (producer, consumer) = (builder().listen(listen).start()?, builder().start()?);
     let mut partition = producer.partition("trial").open()?;
     let address: &Address = &producer.addresses()[0];
     let mut gate = consumer.gate().request_timeout(CONNECT_TIMEOUT).channel(address, "trial", 0).open()?;
-    partition.write(0, "tide")?;
-    partition.flush();
-    let Poll::Ready(item) = gate.next_timeout(TRIAL_TIMEOUT) else {
-        bail!("no record arrived within {TRIAL_TIMEOUT:?}");
-    };
-    let arrived = matches!(item?, Some(Item::Records(run)) if (&run).into_iter().eq([b"tide"]));
-    ensure!(arrived, "the record arrived changed");
+    for record in (0..8).map(|number| [number; 30_000]) {
+        partition.write(0, &record)?;
+        partition.flush();
+        let Poll::Ready(item) = gate.next_timeout(TRIAL_TIMEOUT) else {
+            bail!("no record arrived within {TRIAL_TIMEOUT:?}");
+        };
+        let arrived = matches!(item?, Some(Item::Records(run)) if (&run).into_iter().eq([&record]));
+        ensure!(arrived, "the record arrived changed");
+    }
     Ok(consumer.metrics())
 }
 

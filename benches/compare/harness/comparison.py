@@ -116,6 +116,7 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
         share_seconds = repeat_seconds * min(1, 3 * len(group) / sides_left)
         first, patience_seconds = group[0][0], options.patience * len(group)
         times = {"seconds": max(options.seconds, first.least_seconds), **warmups}
+        times["warmup_seconds"] = max(options.warmup, first.least_warmup_seconds)
         method = facts | times | {"runs": options.runs}
         if first.test in ("capacity", "instructions") or first.round_trip_ms or first.transport in ("link", "flows"):
             # The link or a count decides these, and not the placement.

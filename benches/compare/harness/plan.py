@@ -1,7 +1,7 @@
 """What is measured. A section is a list of cases, and the sides of one case take turns."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 TRANSPORTS = ("shm", "tcp")
 SIZES = (8, 64, 1024, 32768)
@@ -29,7 +29,11 @@ DRIVER_CASES = {
     "drivers/32768": "One channel, 32 KiB",
     "drivers/64-peers": "64 peers into one gate, 64 B",
     "drivers/256-connections": "256 connections, a flush after each 64 B",
+    "drivers/256-connections-cold": "The same, just after the start",
 }
+# Registering buffers and growing windows take a while.
+DRIVER_WARMUP_SECONDS = 1
+SPARSE_PAUSE_SECONDS = 0.01
 ORDINARY_SIDES = ("tidegate-blocking", "tidegate-reserve", "tidegate-async", "tidegate-stream", "socket")
 KEYED_SIDES = ("tidegate-blocking", "socket")
 ORDINARY_WORK = {"8": "8 B", "64": "64 B", "1024": "1 KiB", "keyed": "Keyed, 16 to 264 B"}
@@ -66,6 +70,9 @@ class Case:
     peers: int = 1
     # A run lasts at least this long, whatever the command line says.
     least_seconds: float = 0
+    least_warmup_seconds: float = 0
+    # Between an answer and the next question.
+    pause_seconds: float = 0
 
 
 # Cases to run, each with the names of the sides to run.
@@ -102,6 +109,21 @@ def _neighbour_cases() -> Iterator[Case]:
     yield Case("neighbours/round-trip", "latency", "link", ("tidegate", "tidegate-own-socket"))
 
 
+def _driver_cases() -> Iterator[Case]:
+    warm = Case("", "throughput", "tcp", DRIVER_SIDES, least_warmup_seconds=DRIVER_WARMUP_SECONDS)
+    for size in DRIVER_SIZES:
+        yield replace(warm, name=f"drivers/{size}", size=size)
+    yield replace(warm, name="drivers/64-peers", peers=64)
+    yield replace(warm, name="drivers/256-connections", test="connections")
+    yield Case("drivers/256-connections-cold", "connections", "tcp", DRIVER_SIDES)
+
+
+def _conversation_cases() -> Iterator[Case]:
+    sides = ("tidegate", "socket", "tidegate-tls", "rustls")
+    yield Case("conversation/quick", "latency", "tcp", (*sides, "tidegate-beside-sleeper"))
+    yield Case("conversation/sparse", "latency", "tcp", sides, least_seconds=1, pause_seconds=SPARSE_PAUSE_SECONDS)
+
+
 def _ordinary_case(transport: str, work: str) -> Case:
     name = f"ordinary/{transport}-{work}"
     # The side "tidegate" is `tidegate perf`, as in `sizes`.
@@ -117,10 +139,8 @@ CASES = [
     *(Case(f"processes/{t}", "throughput", t, PROCESS_SIDES) for t in TRANSPORTS),
     Case("link/throughput", "throughput", "link", ("tidegate", "socket"), 32768),
     Case("link/latency", "latency", "link", ("tidegate", "tidegate-beside-bulk")),
-    *(Case(f"drivers/{size}", "throughput", "tcp", DRIVER_SIDES, size) for size in DRIVER_SIZES),
-    Case("drivers/64-peers", "throughput", "tcp", DRIVER_SIDES, peers=64),
-    Case("drivers/256-connections", "connections", "tcp", DRIVER_SIDES),
-    Case("drivers/latency", "latency", "tcp", DRIVER_SIDES),
+    *_driver_cases(),
+    *_conversation_cases(),
     Case("network/tls", "throughput", "tcp", ("tidegate-tls", "flink-tls", "rustls"), 32768),
     *(Case(f"network/{data}", "lines", "link", ("tidegate", "tidegate-lz4")) for data in ("logs", "noise")),
     Case("network/flows", "throughput", "flows", ("tidegate", "tidegate-4-connections", "socket"), 32768, 4),

@@ -93,6 +93,8 @@ def _opener(side: str, case: plan.Case) -> Opener:
             return sides.instructions if case.test == "instructions" else sides.tidegate_beside
         case "neighbours", "tidegate":
             return sides.tidegate_beside
+        case "conversation", "tidegate":
+            return sides.tidegate_conversation
         case "neighbours", "flink":
             return sides.flink_beside
         case _, "tidegate":

@@ -20,6 +20,8 @@ def candidates(side: str, case: Case) -> list[list[str]]:
             return [[]]
         return [_sizes(4 * MIB, batch) for batch in (128 * KIB, 256 * KIB, MIB)]
     if side == "rustls":
+        if case.test == "latency":
+            return [[]]
         batches = [_sizes(4 * MIB, batch) for batch in (64 * KIB, 256 * KIB)]
         return [[*batch, f"--read-ahead-bytes={ahead}"] for batch in batches for ahead in (0, 128 * KIB)]
     if case.test == "latency":

@@ -63,8 +63,7 @@ def _tidegate_flags(side: str, conditions: Conditions) -> list[object]:
         flat_out = ["perf", "throughput", "--json", "--pin", "--transport", transport, "--size", conditions.case.size]
         peak = run_once([install.TIDEGATE, *flat_out], *TRIAL_SECONDS)["records_per_second"]
         return ["--rate", round(peak * int(side.removeprefix("tidegate-load-")) / 100)]
-    caller_driven = ["--caller-driven"] if (side, transport) == ("tidegate-spin", "tcp") else []
-    return [*TIDEGATE_FLAGS[side], *caller_driven]
+    return [*TIDEGATE_FLAGS[side]]
 
 
 @contextlib.contextmanager
@@ -115,6 +114,7 @@ def native(side: str, conditions: Conditions) -> Iterator[Run]:
     """Runs on the best of the side's candidate settings, which is found once for each placement."""
     case = conditions.case
     command = [install.NATIVE, side.removesuffix("-polled"), case.test, "--size", case.size]
+    command += ["--pause", case.pause_seconds] if case.pause_seconds else []
     if conditions.far_namespace:
         command += ["--listen", network.NEAR_HOST, "--far-namespace", conditions.far_namespace]
     candidates = settings.candidates(side, case)
@@ -197,6 +197,13 @@ def tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
     command += ["--shm"] if case.transport == "shm" else []
     command += _far_end_flags(conditions)
     yield lambda _placement: run_once([install.NEIGHBOURS, *command], warmup_seconds, seconds)
+
+
+@contextlib.contextmanager
+def tidegate_conversation(side: str, conditions: Conditions) -> Iterator[Run]:
+    flags = [side.replace("tidegate", "-", 1)] if side != "tidegate" else []
+    command = [install.NEIGHBOURS, "conversation", "--pause", conditions.case.pause_seconds, *flags]
+    yield lambda _placement: run_once(command, *conditions.stretched())
 
 
 @contextlib.contextmanager

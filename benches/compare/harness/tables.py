@@ -241,6 +241,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "link": _link,
     "driver-targets": lambda results: of_targets(results, targets.DRIVERS),
     "drivers": _drivers,
+    "conversation-targets": lambda results: of_targets(results, targets.CONVERSATIONS),
     "network-targets": lambda results: of_targets(results, targets.NETWORK),
     "ordinary-targets": lambda results: of_targets(results, targets.ORDINARY),
     "ordinary": _ordinary,

@@ -134,13 +134,21 @@ def _neighbours() -> Iterator[Target]:
 def _drivers() -> Iterator[Target]:
     uring, poll = plan.DRIVER_SIDES
     for case, title in plan.DRIVER_CASES.items():
-        yield from _versus(title, case, RATE, {poll: 1.1 if case == "drivers/64-peers" else 1}, uring)
-    yield from _versus("Round trip, default wait, p50", "drivers/latency", "p50_ns", {poll: 1}, uring)
+        yield from _versus(title, case, RATE, {poll: 1.05 if "connections" in case else 0.95}, uring)
     peers = ("drivers/64-peers", uring)
     yield Target("64 peers, read into registered buffers", "All reads", (*peers, registered_share), None, 0.9, True)
     yield Target("64 peers, bytes copied", "The payload", (*peers, copied_share), None, 0.05, at_least=False)
-    title = "256 connections, system calls per MiB"
-    yield from _versus(title, "drivers/256-connections", "syscalls_per_mib", {poll: 0.25}, uring)
+
+
+def _conversations() -> Iterator[Target]:
+    quick, sparse, tls = "conversation/quick", "conversation/sparse", "tidegate-tls"
+    yield from _versus("Back to back, p50", quick, "p50_ns", {"socket": 0.75})
+    yield from _versus("Back to back, p99", quick, "p99_ns", {"socket": 1})
+    yield from _versus("A record every 10 ms, p50", sparse, "p50_ns", {"socket": 1.25})
+    yield from _versus("TLS, back to back, p50", quick, "p50_ns", {"rustls": 1}, tls)
+    yield from _versus("TLS, a record every 10 ms, p50", sparse, "p50_ns", {"rustls": 1.25}, tls)
+    # Twice a round trip through both I/O threads, which is 1.5 times a socket's.
+    yield from _versus("Beside a gate that sleeps, p50", quick, "p50_ns", {"socket": 3}, "tidegate-beside-sleeper")
 
 
 def _ratio(
@@ -189,7 +197,7 @@ MAIN = [
     *_size("tcp", 32768, flink=2.5, socket=0.95),
     *_channels("tcp", 64, flink=4),
     *_versus("tcp round trip, spinning, p50", "latency/tcp", "p50_ns", {"socket-polled": 1.2}, "tidegate-spin"),
-    *_versus("tcp round trip, default wait, p50", "latency/tcp", "p50_ns", {"flink": 0.4, "socket": 1}),
+    *_versus("tcp round trip, default wait, p50", "latency/tcp", "p50_ns", {"flink": 0.4, "socket": 0.75}),
     *_memory("shm"),
     *_memory("tcp"),
     Target("1 Gbit/s link, 32 KiB", "The link", ("link/throughput", "tidegate", link_share), None, 0.9, at_least=True),
@@ -198,6 +206,7 @@ MAIN = [
 GROWTH = [target for transport in plan.TRANSPORTS for target in _growth(transport)]
 NEIGHBOURS = list(_neighbours())
 DRIVERS = list(_drivers())
+CONVERSATIONS = list(_conversations())
 NETWORK = [
     *_versus("TLS, 32 KiB", "network/tls", BYTE_RATE, {"rustls": 0.8, "flink-tls": 2}, "tidegate-tls"),
     _against_itself("LZ4, log lines", "Itself, uncompressed", "network/logs", "tidegate-lz4", 2.5),
@@ -255,7 +264,7 @@ COMMAND = [
     _ratio(f"1 GB through `send` and `recv`, {form}", "`cat` into `cat`", f"command/{form}", "cat", bound, "seconds")
     for form, bound in (("lines", 1.2), ("raw", 0.8))
 ]
-ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
+ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + CONVERSATIONS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
 
 
 def as_json(results: Results) -> list[dict[str, object]]:

@@ -10,6 +10,7 @@ LABELS = {
     "tidegate-4x4": "4 producers by 4 consumers",
     "tidegate-64-peers": "64 producers, 1 consumer",
     "tidegate-beside-bulk": "Tidegate, beside a saturating channel",
+    "tidegate-beside-sleeper": "Tidegate, beside a gate that sleeps",
     "tidegate-sparse": "A record every 10 ms",
     "tidegate-tls": "Tidegate with TLS",
     "tidegate-lz4": "Tidegate with LZ4",

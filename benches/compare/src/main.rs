@@ -47,6 +47,9 @@ struct Options {
     seconds: f64,
     #[arg(long = "warmup", default_value_t = 0.2)]
     warmup_seconds: f64,
+    /// Seconds between an answer and the next question.
+    #[arg(long = "pause", default_value_t = 0.0)]
+    pause_seconds: f64,
     /// The size of the ring, the queue or Aeron's term: a power of two.
     #[arg(long, default_value_t = 4 << 20)]
     buffer_bytes: usize,

@@ -68,7 +68,13 @@ pub fn near(options: &Options, end: &mut impl Endpoint) -> Result<Value> {
         let length = Duration::try_from_secs_f64(seconds)?;
         match options.test {
             Test::Throughput => consume(end, &mut checker, options.size_bytes, length),
-            Test::Latency => ping(end, &mut writer, &mut checker, length),
+            Test::Latency => ping(
+                end,
+                &mut writer,
+                &mut checker,
+                length,
+                Duration::try_from_secs_f64(options.pause_seconds)?,
+            ),
         }
     };
     run(options.warmup_seconds)?;
@@ -103,6 +109,7 @@ fn ping(
     writer: &mut Writer,
     checker: &mut Checker,
     length: Duration,
+    pause: Duration,
 ) -> Result<Value> {
     let mut round_trips_ns = Histogram::<u64>::new(3)?;
     let start = Instant::now();
@@ -115,6 +122,9 @@ fn ping(
         end.receive(checker)?;
         round_trips_ns.record(sent.elapsed().as_nanos() as u64)?;
         checker.records()?;
+        if !pause.is_zero() {
+            std::thread::sleep(pause);
+        }
     }
     Ok(json!({
         "seconds": start.elapsed().as_secs_f64(),

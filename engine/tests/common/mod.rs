@@ -47,12 +47,17 @@ pub fn unique_shm() -> String {
     )
 }
 
+/// Whether the build has no io_uring, or the user has said that the host forbids it.
+pub fn lacks_uring() -> bool {
+    !cfg!(target_env = "gnu") || std::env::var_os("TIDEGATE_NO_URING").is_some()
+}
+
 /// A way from a producer to a consumer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Via {
     Thread,
     Shm,
-    /// The default driver: io_uring wherever the host allows it.
+    /// Its nodes fail to start without io_uring, unless [`lacks_uring`].
     Uring,
     Poll,
     CallerDriven,
@@ -73,6 +78,7 @@ impl Via {
     /// A node that does not listen.
     pub fn builder(self) -> NodeBuilder {
         match self {
+            Self::Uring if !lacks_uring() => Node::builder().driver(Driver::Uring),
             Self::Poll => Node::builder().driver(Driver::Poll),
             Self::CallerDriven => Node::builder().caller_driven(true),
             _ => Node::builder(),

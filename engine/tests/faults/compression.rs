@@ -23,7 +23,8 @@ fn a_compressed_partition_delivers_what_was_written_beside_a_stalled_sibling() {
         let partition = pair.producer.partition("p").subpartitions(2).alignment(16);
         let mut partition = partition.compression(Compression::Lz4).open().unwrap();
         let _stalled = pair.consumer.gate().channel(&pair.address, "p", 1).open().unwrap();
-        while partition.try_write(1, &record(99)[..2000]).is_ok() {}
+        let filler = record(99);
+        while partition.try_write(1, &filler[..2000]).is_ok() {}
         let mut gate = pair.gate("p", 1);
         let got = scope(|scope| {
             scope.spawn(move || {

@@ -35,7 +35,7 @@ fn start_child(child: impl FnOnce()) -> Pid {
 }
 
 /// Gives a child its copy of `value`, and returns the parent's once the child has passed.
-fn in_child<T>(value: T, child: impl FnOnce(T)) -> T {
+pub fn in_child<T>(value: T, child: impl FnOnce(T)) -> T {
     let mut value = Some(value);
     let pid = start_child(|| {
         nix::sys::prctl::set_pdeathsig(Signal::SIGKILL).unwrap();
@@ -256,8 +256,9 @@ fn forks_amid_busy_threads_never_hang_the_child() {
 
 #[test]
 fn a_child_that_lives_on_hides_neither_its_parents_death_nor_its_address() {
+    const DAY: Duration = Duration::from_secs(86_400);
     if let Some(role) = role_as("parent") {
-        let node = via_named(&role[0]).builder().listen(&role[1]).start().unwrap();
+        let node = via_named(&role[0]).builder().liveness_timeout(DAY).listen(&role[1]).start().unwrap();
         let partition = node.partition("p").open().unwrap();
         await_consumers(&partition);
         let (mut started, mut tell) = std::io::pipe().unwrap();
@@ -271,14 +272,16 @@ fn a_child_that_lives_on_hides_neither_its_parents_death_nor_its_address() {
         return drop(listen());
     }
     each(APART, |via| {
-        let (port, day) = (Port::reserve(), Duration::from_secs(86_400));
+        let port = Port::reserve();
         let address = port.address(via);
         let mut parent = Process::spawn(format!("parent {via:?} {address}"));
-        let consumer = via.builder().liveness_timeout(day).start().unwrap();
+        let consumer = via.builder().liveness_timeout(DAY).start().unwrap();
         let mut gate = gate(&consumer, &address.parse().unwrap(), "p", 1);
         parent.hear();
         // A gate that has had no answer yet would dial again.
         await_open(&gate);
+        // A consumer that sent anything after the death would be told of it by a reset.
+        std::thread::sleep(Duration::from_millis(50));
         parent.signal(Signal::SIGKILL);
         assert_error(&first_error(&mut gate), ErrorKind::PeerLost, &[]);
         // The kernel closes a dead process's sockets one at a time.

@@ -145,3 +145,18 @@ fn a_frame_over_the_limit_is_refused_on_its_header_alone() {
         exchange(&pair.producer, &pair.consumer, &pair.address);
     }
 }
+
+#[test]
+fn where_hellos_are_seen_to_come_late_a_crowd_is_not_taken_for_silent() {
+    isolated(&[], [Via::Poll], |via| {
+        limit_descriptors(1024);
+        let node = via.listening().handshake_timeout(Duration::from_secs(3600)).start().unwrap();
+        let connect = |_| TcpStream::connect(socket_of(&node.addresses()[0])).unwrap();
+        let mut first = connect(0);
+        std::thread::sleep(Duration::from_secs(1));
+        assert_eq!(shake_hands(&mut first), Status::Accepted);
+        let crowd = Vec::from_iter((0..limits::HANDSHAKES + 20).map(connect));
+        std::thread::sleep(Duration::from_millis(200));
+        crowd.into_iter().for_each(|mut client| assert_eq!(shake_hands(&mut client), Status::Accepted));
+    });
+}

@@ -8,6 +8,7 @@ mod support;
 
 mod acknowledgements;
 mod addresses;
+mod callers;
 mod compression;
 mod connections;
 mod crowds;

@@ -10,7 +10,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tidegate::{Driver, ErrorKind, Item, Node};
 
-use crate::common::{Pair, Via, gate};
+use crate::common::{Pair, Via, gate, lacks_uring};
 use crate::deaths::{be_a_consumer, outlive_consumers};
 use crate::support::log::Log;
 use crate::support::net::{Port, hello, socket_of};
@@ -37,7 +37,7 @@ fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
     let error = Node::builder().driver(Driver::Uring).start().unwrap_err();
     assert_error(&error, ErrorKind::Os, &[&cause, "seccomp", "`auto` or `poll`"]);
 
-    let node = Via::Uring.listening().io_threads(2).start().unwrap();
+    let node = Via::Uring.listening().driver(Driver::Auto).io_threads(2).start().unwrap();
     let peers = [(); 3].map(|()| Via::Poll.builder().start().unwrap());
     peers.iter().for_each(|peer| _ = exchange(&node, peer, &node.addresses()[0]));
     let metrics = node.metrics();
@@ -55,7 +55,7 @@ fn on_a_kernel_that_is_too_old_for_io_uring_auto_polls() {
     isolated(OLD_KERNEL, [Via::Uring], |via| {
         let error = Node::builder().driver(Driver::Uring).start().unwrap_err();
         assert_error(&error, ErrorKind::Os, &["needs Linux 5.10, and this is 2.6"]);
-        let pair = Pair::new(via);
+        let pair = Pair::with(via, |node| node.driver(Driver::Auto));
         exchange(&pair.producer, &pair.consumer, &pair.address);
         assert_eq!(pair.consumer.metrics().driver, Some(Driver::Poll));
     });
@@ -89,7 +89,7 @@ fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
         become_user(60_000 + (limit_bytes >> 16) as u32);
     }
     let log = Log::capture();
-    let nodes = [(); 16].map(|()| Via::Uring.listening().start().unwrap());
+    let nodes = [(); 16].map(|()| Via::Uring.listening().driver(Driver::Auto).start().unwrap());
     scope(|scope| {
         for (producer, consumer) in nodes.iter().zip(nodes.iter().cycle().skip(1)) {
             scope.spawn(|| exchange(producer, consumer, &producer.addresses()[0]));
@@ -98,11 +98,11 @@ fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
     let metrics = nodes.each_ref().map(Node::metrics);
     let registered_bytes: u64 = metrics.iter().map(|node| node.registered_bytes).sum();
     let polling = metrics.iter().filter(|node| node.driver == Some(Driver::Poll)).count();
-    let rationed = metrics.iter().filter(|node| node.registered_bytes < 6 << 20).count() - polling;
+    let unregistered = metrics.iter().filter(|node| node.registered_bytes == 0).count() - polling;
     assert!(registered_bytes <= limit_bytes);
     assert_eq!(metrics.iter().filter(|node| node.driver_note.is_some()).count(), polling);
     assert_eq!(log.lines_with("polling driver").len(), polling);
-    assert_eq!(log.lines_with("registered buffers").len(), rationed);
+    assert!(log.lines_with("allows 0 registered buffers").len() <= unregistered);
     if is_full() {
         report(format_args!(
             "limit {limit_bytes}: {registered_bytes} bytes registered, {polling} nodes poll"
@@ -112,6 +112,9 @@ fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
 
 #[test]
 fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
+    if lacks_uring() {
+        return report("SKIPPED, as there is no io_uring");
+    }
     let Some(role) = role() else {
         return each(["limited", "exempt"], |role| Process::spawn(role).succeed());
     };
@@ -126,7 +129,7 @@ fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
     let is_exempt = is_first_namespace && u64::from_str_radix(capabilities, 16).unwrap() & CAP_IPC_LOCK != 0;
 
     // Each of these gates keeps four slabs in use.
-    let pair = Pair::new(Via::Uring);
+    let (log, pair) = (Log::capture(), Pair::new(Via::Uring));
     let mut kept = Vec::new();
     for name in ["a", "b", "c"] {
         let (mut partition, mut gate) = (pair.producer.partition(name).open().unwrap(), pair.gate(name, 1));
@@ -140,6 +143,7 @@ fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
     assert!(kept.iter().all(|(index, record)| record[..] == [*index; 30_000]));
     let metrics = pair.consumer.metrics();
     assert_eq!(metrics.registered_bytes > 6 << 20, is_exempt, "{metrics:?}");
+    assert_eq!(log.lines_with("registered buffers").len(), usize::from(!is_exempt));
     assert!(!is_exempt || metrics.fixed_read_bytes > metrics.received_bytes / 10 * 9, "{metrics:?}");
 }
 

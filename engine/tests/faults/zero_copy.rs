@@ -5,9 +5,9 @@ use std::thread::scope;
 
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
-use tidegate::{Driver, ErrorKind, Node, Partition};
+use tidegate::{ErrorKind, Node, Partition};
 
-use crate::common::{Via, gate};
+use crate::common::{Via, gate, lacks_uring};
 use crate::support::process::{become_user, isolated};
 use crate::support::stream::Stream;
 use crate::support::tap::Tap;
@@ -28,8 +28,11 @@ struct Rig {
 impl Rig {
     /// `None` where the host has no io_uring.
     fn new() -> Option<Self> {
-        let producer = Via::Uring.listening().driver(Driver::Uring).zero_copy_send(true).start();
-        let producer = producer.inspect_err(|error| report(format_args!("skipped: {error}"))).ok()?;
+        if lacks_uring() {
+            report("SKIPPED, as there is no io_uring");
+            return None;
+        }
+        let producer = Via::Uring.listening().zero_copy_send(true).start().unwrap();
         let tap = Tap::new(&producer.addresses()[0]);
         Some(Self { producer, consumer: Node::builder().start().unwrap(), tap })
     }

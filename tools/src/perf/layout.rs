@@ -94,8 +94,7 @@ pub fn plan(
 ) -> Result<Layout> {
     let options = &args.options;
     let may_use_tcp = matches!(case.transport, Some(Transport::Tcp) | None);
-    let mut tuning = args.tuning.clone();
-    tuning.caller_driven |= may_use_tcp && options.wait == Wait::Spin && settings.driver.is_none();
+    let tuning = args.tuning.clone();
 
     let cpus = machine::allowed_cpus()?;
     let cpu = |worker: usize| options.pin.then(|| cpus[worker % cpus.len()]);
@@ -113,7 +112,7 @@ pub fn plan(
         host
     };
 
-    let workers = divide(case, args, may_use_tcp && !tuning.caller_driven);
+    let workers = divide(case, args, may_use_tcp);
     let mut jobs = Vec::new();
     if case.transport == Some(Transport::Thread) {
         jobs.push(Job { host: Some(host(None)), tasks: merge(workers, cpu) });

@@ -112,7 +112,7 @@ pub struct Host {
 #[derive(Clone, Default, PartialEq, clap::Args, Serialize, Deserialize)]
 #[command(next_help_heading = "Tuning")]
 pub struct Tuning {
-    /// Run TCP on the calling threads [default: with --wait spin, unless --driver is given]
+    /// Let reads that do not wait look at the sockets too, on the polling driver
     #[arg(long, global = true)]
     pub caller_driven: bool,
     /// I/O threads in each process

@@ -48,6 +48,7 @@ fn latency_reports_rising_percentiles() {
     for options in [
         "--channels 3",
         "--transport tcp --wait spin",
+        "--transport tcp --caller-driven",
         "--rate 1e6 --channels 3",
         "--transport tcp --rate 1000 --beside-bulk",
         "--rate 100k --size 1MiB --pool 256KiB",
@@ -56,7 +57,7 @@ fn latency_reports_rising_percentiles() {
         let keys = ["p50_ns", "p90_ns", "p99_ns", "p999_ns", "p9999_ns", "max_ns"];
         let times = keys.map(|key| number(result, key));
         assert!(times[0] > 0.0 && times.is_sorted(), "{result}");
-        assert_eq!(result["caller_driven"], options.contains("spin"));
+        assert_eq!(result["caller_driven"], options.contains("--caller-driven"));
         let has_bulk = result["bulk_bytes_per_second"].is_number();
         assert_eq!(has_bulk, options.contains("bulk"));
     }

@@ -8,28 +8,25 @@ use std::net::SocketAddr;
 use std::rc::Rc;
 use std::time::Duration;
 
-use tokio::io::AsyncReadExt;
 use tokio::net::{TcpStream, UnixStream};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, send};
+use super::greeting::{AsyncSocket, Greeting, lost};
 use super::listen::Listener;
 use super::local_peer::{LocalPeer, loopback_stranger};
-use super::mailbox::{Established, PeerSocket};
 use super::net_socket::Secured;
 use super::tasks::{Task, TaskContext};
 use crate::node::state::random;
 use crate::proto::control::Input;
-use crate::proto::handshake::{
-    BINDING_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice,
-};
-use crate::{Error, ErrorExt, ErrorKind, Peer, Result, Transport, limits};
+use crate::proto::handshake::{Hello, Purpose, Role, Status, choice};
+use crate::{Error, ErrorExt, ErrorKind, Result, limits};
 
+const LISTENER: (Role, Purpose, u128) = (Role::Listener, Purpose::Channels, 0);
 /// The pause after a failed `accept`. The connection stays queued, so trying at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(20);
-/// How long a client that has sent nothing keeps its place while others wait. A node sends its hello
-/// as soon as it is connected.
+/// The least time for which a client that has sent nothing keeps its place while others wait. A node sends
+/// its hello as soon as it is connected.
 const SILENT_GRACE: Duration = Duration::from_millis(100);
 /// Likewise for one that has sent its hello, or that of TLS, and needs a few more round trips.
 const HELLO_GRACE: Duration = Duration::from_secs(2);
@@ -44,8 +41,8 @@ struct Pending {
 }
 
 struct HandshakeProgress {
-    /// From this time on it must give way to a client that waits.
-    evictable_at: Cell<Instant>,
+    started_at: Instant,
+    hello_at: Cell<Option<Instant>>,
     is_over: Cell<bool>,
 }
 
@@ -54,6 +51,8 @@ struct HandshakeProgress {
 struct Handshakes {
     pending: RefCell<VecDeque<Pending>>,
     one_ended: Notify,
+    /// The longest that a hello has taken since there was last no handshake. A busy host or proxy delays them all.
+    slowest_hello: Rc<Cell<Duration>>,
 }
 
 impl Handshakes {
@@ -64,7 +63,13 @@ impl Handshakes {
             let (index, evictable_at) = {
                 let mut pending = self.pending.borrow_mut();
                 pending.retain(|handshake| !handshake.progress.is_over.get());
-                let times = pending.iter().map(|handshake| handshake.progress.evictable_at.get());
+                if pending.is_empty() {
+                    self.slowest_hello.take();
+                }
+                let silent_grace = (2 * self.slowest_hello.get()).clamp(SILENT_GRACE, HELLO_GRACE);
+                let times = pending.iter().map(|Pending { progress, .. }| {
+                    progress.hello_at.get().map_or(progress.started_at + silent_grace, |at| at + HELLO_GRACE)
+                });
                 match times.enumerate().skip(SAFE_HANDSHAKES).min_by_key(|(_, at)| *at) {
                     Some(first) if pending.len() >= limits::HANDSHAKES => first,
                     _ => return,
@@ -84,9 +89,14 @@ impl Handshakes {
         context: &Rc<TaskContext>,
         handshake: impl FnOnce(Answer) -> F,
     ) {
-        let evictable_at = Cell::new(Instant::now() + SILENT_GRACE);
-        let progress = Rc::new(HandshakeProgress { evictable_at, is_over: Cell::new(false) });
-        let handshake = handshake(Answer { context: context.clone(), progress: progress.clone() });
+        let progress = Rc::new(HandshakeProgress {
+            started_at: Instant::now(),
+            hello_at: None.into(),
+            is_over: false.into(),
+        });
+        let slowest_hello = self.slowest_hello.clone();
+        let handshake =
+            handshake(Answer { context: context.clone(), progress: progress.clone(), slowest_hello });
         let (timeout, all, own) =
             (context.node.config.handshake_timeout, Rc::downgrade(self), progress.clone());
         let task = context.spawn(async move {
@@ -153,64 +163,50 @@ impl Drop for Token<'_> {
 struct Answer {
     context: Rc<TaskContext>,
     progress: Rc<HandshakeProgress>,
+    slowest_hello: Rc<Cell<Duration>>,
 }
 
 impl Answer {
     fn on_hello(&self) {
-        self.progress.evictable_at.set(Instant::now() + HELLO_GRACE);
+        self.progress.hello_at.set(Some(Instant::now()));
+        self.slowest_hello.update(|slowest| slowest.max(self.progress.started_at.elapsed()));
     }
 
     /// The handshake up to the welcome. `admit` has the last word on a peer that knows the secret.
-    /// Returns `None` if the peer only came to inspect.
+    /// False if the peer only came to inspect.
     async fn greet(
         &self,
-        stream: &mut impl AsyncSocket,
-        binding: Option<[u8; BINDING_BYTES]>,
-        peer: &str,
-        offer: u128,
+        greeting: &mut Greeting<impl AsyncSocket>,
+        token: u128,
         admit: impl FnOnce(&Hello) -> Status,
-    ) -> Result<Option<Hello>> {
+    ) -> Result<bool> {
         let node = &self.context.node;
-        let greeting = Greeting { node, binding };
-        let dialer = greeting.receive(stream, peer).await?;
+        greeting.exchange().await?;
         self.on_hello();
-        // Even a peer of another version gets a hello, from which it can tell what is wrong.
-        let listener = greeting.send(stream, peer, Purpose::Channels, 0).await?;
-        let hello = greeting.check(&dialer, peer)?;
-        let mut proof = [0; PROOF_BYTES];
-        stream.read_exact(&mut proof).await.map_err(lost(peer))?;
-        let transcript = Transcript { dialer, listener };
-        let status = match hello.purpose {
-            _ if !transcript.verify(Role::Dialer, &greeting.secret(), &proof) => Status::WrongSecret,
+        greeting.exchange().await?;
+        let welcomed = greeting.handshake.welcome(std::process::id(), token, |hello| match hello.purpose {
             Purpose::Inspect if !node.config.observable => Status::NotObservable,
             _ if self.context.connections.borrow().len() >= limits::CONNECTIONS => Status::TooManyPeers,
-            _ => admit(&hello),
-        };
-        let mut welcome = Welcome { status, pid: 0, token: 0, proof: [0; PROOF_BYTES] };
-        if status == Status::Accepted {
-            let token = if hello.purpose == Purpose::Upgrade { offer } else { 0 };
-            let proof = transcript.prove(Role::Listener, &greeting.secret());
-            welcome = Welcome { status, pid: std::process::id(), token, proof };
+            _ => admit(hello),
+        });
+        if welcomed.is_ok() && greeting.handshake.hello().purpose != Purpose::Inspect {
+            return greeting.send().await.map(|()| true);
         }
-        send(stream, &welcome.encode(), peer).await?;
-        if status != Status::Accepted {
-            return Err(Error::new(ErrorKind::Denied, format!("{peer}: {status:?}")));
-        }
-        if hello.purpose == Purpose::Inspect {
+        if welcomed.is_ok() {
             let body = (node.describe)(node);
-            let snapshot = [&(body.len() as u64).to_le_bytes()[..], &body].concat();
-            return send(stream, &snapshot, peer).await.map(|()| None);
+            greeting.handshake.output.extend((body.len() as u64).to_le_bytes().iter().chain(&body));
         }
-        Ok(Some(hello))
+        greeting.part(welcomed.map(|()| false)).await
     }
 
     async fn tcp(self, socket: TcpStream, from: SocketAddr, upgrades: bool) -> Result<()> {
         let (context, name) = (&*self.context, from.to_string());
         let (config, near) = (&context.node.config, socket.local_addr().map_err(lost(&name))?);
-        let mut secured = Secured::accept(&context.node, socket, &name, || self.on_hello()).await?;
+        let Secured { stream, binding, certificate } =
+            Secured::accept(&context.node, socket, &name, || self.on_hello()).await?;
         let stranger = config.is_private().then(|| loopback_stranger(near, from, &config.allowed_users));
         let stranger = stranger.transpose().map_err(lost(&name))?.flatten();
-        let stream = &mut secured.stream;
+        let mut greeting = Greeting::new(&context.node, stream, LISTENER, binding, &name)?;
         let token = Token(context, if upgrades { u128::from_le_bytes(random()?) | 1 } else { 0 });
         let admit = |_: &Hello| {
             if stranger.is_some() {
@@ -219,28 +215,26 @@ impl Answer {
             context.tokens.borrow_mut().extend((token.1 != 0).then_some(token.1));
             Status::Accepted
         };
-        let greeted = self.greet(stream, secured.binding, &name, token.1, admit).await;
-        let Some(hello) = explain(greeted, stranger.map(|why| why.with_loopback_advice()))? else {
+        let greeted = self.greet(&mut greeting, token.1, admit).await;
+        if !explain(greeted, stranger.map(|why| why.with_loopback_advice()))? {
             return Ok(());
-        };
-        let wanted = stream.read_u8().await.map_err(lost(&name))?;
+        }
+        greeting.exchange().await?;
+        let (wanted, incarnation) = (greeting.handshake.choice, greeting.handshake.hello().incarnation);
         // Whichever connection stays, this peer has now passed a listener.
-        let admitted = context.peers.borrow_mut().admit(hello.incarnation);
+        let admitted = context.peers.borrow_mut().admit(incarnation);
         admitted.into_iter().for_each(|id| context.mailbox.input(Input::Admitted(id)));
-        let reserve = || context.reserve(hello.incarnation, secured.certificate.take());
-        let reservation = (wanted == choice::KEEP).then(reserve).flatten();
+        let reservation =
+            (wanted == choice::KEEP).then(|| context.reserve(incarnation, certificate)).flatten();
         let extra = (wanted == choice::EXTRA).then(|| context.node.new_id());
         let id = reservation.as_ref().map(|reservation| reservation.id).or(extra);
-        send(stream, &[choice::of(id.is_some())], &name).await?;
-        let Some(id) = id else { return Ok(()) };
-        let (socket, peer) =
-            (secured.into_peer_socket(&hello, &name)?, Peer { name, transport: Transport::Tcp });
-        context
-            .establish(Established { id, socket, peer, incarnation: hello.incarnation, accepted: true })
-            .await
+        greeting.handshake.choose(choice::of(id.is_some()));
+        let Some(id) = id else { return greeting.part(Ok(())).await };
+        greeting.send().await?;
+        context.establish(greeting.established(id, true)?).await
     }
 
-    async fn unix(self, mut stream: UnixStream, needs_token: bool) -> Result<()> {
+    async fn unix(self, stream: UnixStream, needs_token: bool) -> Result<()> {
         let context = &*self.context;
         let process = LocalPeer::of(&stream, &context.node.config).map_err(lost("a local process"))?;
         let admit = |hello: &Hello| {
@@ -255,19 +249,12 @@ impl Answer {
                 Status::Accepted
             }
         };
-        let greeted = self.greet(&mut stream, None, &process.name(None), 0, admit).await;
-        let Some(hello) = explain(greeted, process.refusal.clone())? else { return Ok(()) };
-        let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
-        let peer = Peer { name: process.name(Some(hello.incarnation)), transport: Transport::Shm };
-        context
-            .establish(Established {
-                id: context.node.new_id(),
-                socket,
-                peer,
-                incarnation: hello.incarnation,
-                accepted: true,
-            })
-            .await
+        let mut greeting = Greeting::new(&context.node, stream, LISTENER, None, &process.name(None))?;
+        if !explain(self.greet(&mut greeting, 0, admit).await, process.refusal.clone())? {
+            return Ok(());
+        }
+        let name = process.name(Some(greeting.handshake.hello().incarnation));
+        context.establish(greeting.established(context.node.new_id(), true, name)?).await
     }
 }
 

@@ -9,13 +9,12 @@ use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use tokio::io::AsyncReadExt;
 use tokio::net::{TcpSocket, TcpStream, UnixStream};
 
-use super::greeting::{AsyncSocket, Greeting, lost, send, tune};
+use super::greeting::{Greeting, lost, tune};
 use super::local_peer::{LocalPeer, loopback_stranger};
-use super::net_socket::Secured;
-use crate::proto::handshake::{Hello, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome};
+use super::net_socket::{NetSocket, Secured};
+use crate::proto::handshake::{Purpose, Role};
 use crate::{Address, Error, ErrorExt, ErrorKind, NodeState, Result};
 
 /// How long one of a name's addresses has to itself before the next is tried beside it. It is the
@@ -48,9 +47,8 @@ pub(super) async fn look_up(address: &Address, host: &str, port: u16) -> Result<
 /// A TCP connection whose handshake has got as far as the welcome.
 pub(super) struct Called {
     pub(super) target: SocketAddr,
-    pub(super) secured: Secured,
-    pub(super) hello: Hello,
-    pub(super) welcome: Welcome,
+    pub(super) greeting: Greeting<Box<dyn NetSocket>>,
+    pub(super) certificate: Option<Vec<u8>>,
 }
 
 /// Races `targets`, each with a deadline of its own. The next one starts when one fails, or has had
@@ -67,30 +65,23 @@ pub(super) async fn call_first(
         let opening = async {
             let socket = open_tcp(node, peer, target).await?;
             let ends = (socket.local_addr().map_err(lost(peer))?, socket.peer_addr().map_err(lost(peer))?);
-            let mut secured = Secured::connect(node, socket, host, peer).await?;
-            let greeting = Greeting { node, binding: secured.binding };
-            let hellos = exchange_hellos(&greeting, &mut secured.stream, peer, purpose, 0).await?;
-            Ok((secured, ends, greeting, hellos))
+            let Secured { stream, binding, certificate } = Secured::connect(node, socket, host, peer).await?;
+            let mut greeting = Greeting::new(node, stream, (Role::Dialer, purpose, 0), binding, peer)?;
+            greeting.exchange().await.map(|()| (Called { target, greeting, certificate }, ends))
         };
-        let (mut secured, (near, far), greeting, (hello, transcript)) =
-            within_deadline(node, address, opening).await?;
+        let (mut called, (near, far)) = within_deadline(node, address, opening).await?;
         // The listener's socket has an owner only once it is accepted, which its hello shows.
         let stranger = (node.config.is_private() && leads_to_loopback(target))
             .then(|| loopback_stranger(near, far, &node.config.allowed_users));
         let stranger = stranger.transpose().map_err(lost(peer))?.flatten();
         // The deadline starts anew. Behind a crowd, a dialer has used most of it in the listener's queue.
-        let proving = exchange_proofs(&greeting, &mut secured.stream, peer, &transcript);
-        let mut welcome = match (within_deadline(node, address, proving).await, stranger) {
+        match (within_deadline(node, address, called.greeting.exchange()).await, stranger) {
             // A listener that has just died has no owner either, and is worth another try. That is why even
             // a stranger is sent the proof, which without a secret tells it nothing.
-            (Err(error), _) if error.kind() == ErrorKind::Unreachable => return Err(error),
-            (_, Some(stranger)) => return Err(denied(peer, stranger.with_loopback_advice())),
-            (welcome, None) => welcome?,
-        };
-        if purpose != Purpose::Upgrade {
-            welcome.token = 0;
+            (Err(error), _) if error.kind() == ErrorKind::Unreachable => Err(error),
+            (_, Some(stranger)) => Err(denied(peer, stranger.with_loopback_advice())),
+            (welcomed, None) => welcomed.map(|()| called),
         }
-        Ok::<_, Error>(Called { target, secured, hello, welcome })
     };
     let (mut waiting, mut running) = (targets.iter(), FuturesUnordered::new());
     let mut last_error = lost(peer)(io::Error::other("the name has no address"));
@@ -138,8 +129,14 @@ fn denied(peer: &str, why: impl Display) -> Error {
     Error::new(ErrorKind::Denied, format!("cannot use {peer}: {why}"))
 }
 
-/// Connects, checks the listener's user, and also returns its process.
-pub(super) async fn open_unix(node: &NodeState, address: &Address) -> Result<(UnixStream, LocalPeer)> {
+/// Connects to the Unix socket at `address`, checks the listener's user, and goes as far as the welcome.
+/// The user knows the listener as `known_as`.
+pub(super) async fn call_unix(
+    node: &NodeState,
+    [address, known_as]: [&Address; 2],
+    purpose: Purpose,
+    token: u128,
+) -> Result<(Greeting<UnixStream>, LocalPeer)> {
     let (peer, path) = (address.to_string(), address.socket_path().unwrap_or_default());
     let stream = UnixStream::connect(path).await.map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => {
@@ -147,55 +144,12 @@ pub(super) async fn open_unix(node: &NodeState, address: &Address) -> Result<(Un
         }
         _ => lost(&peer)(error),
     })?;
-    let mut process = LocalPeer::of(&stream, &node.config).map_err(lost(&peer))?;
-    process.refusal.take().map_or(Ok((stream, process)), |why| Err(denied(&peer, why)))
-}
-
-/// The handshake up to the welcome.
-pub(super) async fn call(
-    greeting: Greeting<'_>,
-    stream: &mut impl AsyncSocket,
-    peer: &str,
-    purpose: Purpose,
-    token: u128,
-) -> Result<(Hello, Welcome)> {
-    let (hello, transcript) = exchange_hellos(&greeting, stream, peer, purpose, token).await?;
-    Ok((hello, exchange_proofs(&greeting, stream, peer, &transcript).await?))
-}
-
-async fn exchange_hellos(
-    greeting: &Greeting<'_>,
-    stream: &mut impl AsyncSocket,
-    peer: &str,
-    purpose: Purpose,
-    token: u128,
-) -> Result<(Hello, Transcript)> {
-    let dialer = greeting.send(stream, peer, purpose, token).await?;
-    let listener = greeting.receive(stream, peer).await?;
-    Ok((greeting.check(&listener, peer)?, Transcript { dialer, listener }))
-}
-
-async fn exchange_proofs(
-    greeting: &Greeting<'_>,
-    stream: &mut impl AsyncSocket,
-    peer: &str,
-    transcript: &Transcript,
-) -> Result<Welcome> {
-    send(stream, &transcript.prove(Role::Dialer, &greeting.secret()), peer).await?;
-    let mut bytes = [0; WELCOME_BYTES];
-    stream.read_exact(&mut bytes).await.map_err(lost(peer))?;
-    let welcome = Welcome::decode(&bytes, peer)?;
-    welcome.status.check(peer).map_err(|error| match (welcome.status, greeting.binding) {
-        (Status::WrongSecret, Some(_)) => {
-            error.reworded(error.kind(), "if they have, something on the way ends TLS")
-        }
-        _ => error,
-    })?;
-    if !transcript.verify(Role::Listener, &greeting.secret(), &welcome.proof) {
-        return Err(Error::new(
-            ErrorKind::Denied,
-            format!("{peer} could not prove that it knows the shared secret"),
-        ));
+    let process = LocalPeer::of(&stream, &node.config).map_err(lost(&peer))?;
+    if let Some(why) = &process.refusal {
+        return Err(denied(&peer, why));
     }
-    Ok(welcome)
+    let mut greeting =
+        Greeting::new(node, stream, (Role::Dialer, purpose, token), None, &known_as.to_string())?;
+    greeting.exchange().await?;
+    greeting.exchange().await.map(|()| (greeting, process))
 }

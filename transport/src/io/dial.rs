@@ -10,15 +10,14 @@ use foldhash::HashMap;
 use futures_util::future::join_all;
 use tokio::io::AsyncReadExt;
 
-use super::call::{Called, call, call_first, look_up, open_unix, within_deadline};
-use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost, send};
-use super::mailbox::{Established, PeerSocket};
+use super::call::{Called, call_first, call_unix, look_up, within_deadline};
+use super::greeting::{AsyncSocket, Greeting, lost};
 use super::net_socket::Secured;
 use super::tasks::TaskContext;
 use crate::address::AddressKind;
 use crate::proto::control::{ConnectionId, Route, THIS_NODE};
-use crate::proto::handshake::{Purpose, choice};
-use crate::{Address, Error, ErrorExt, NodeState, Peer, Result, Transport, limits};
+use crate::proto::handshake::{Hello, Purpose, choice};
+use crate::{Address, Error, ErrorExt, NodeState, Result, Transport, limits};
 
 /// What a host name or a path stood for when it was dialed.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -96,9 +95,9 @@ impl Connector {
         }
         let purpose = if tcp_only { Purpose::Channels } else { Purpose::Upgrade };
         let called = call_first(node, address, host, &targets, purpose).await?;
-        let (target, incarnation) = (called.target, called.hello.incarnation);
-        let wanted =
-            usize::from(called.hello.connections).max(node.config.connections).min(limits::PEER_CONNECTIONS);
+        let (target, &Hello { incarnation, connections, .. }) =
+            (called.target, called.greeting.handshake.hello());
+        let wanted = usize::from(connections).max(node.config.connections).min(limits::PEER_CONNECTIONS);
         let (id, transport) = within_deadline(node, address, self.finish_tcp(called, address, host)).await?;
         let mut route = vec![id];
         if transport == Transport::Tcp {
@@ -143,62 +142,50 @@ impl Connector {
     /// Connects to the Unix socket at `socket`, which the user knows as `address`.
     async fn connect_unix(&self, socket: &Address, address: &Address, token: u128) -> Result<ConnectionId> {
         let node = &self.context.node;
-        let (mut stream, process) = open_unix(node, socket).await?;
-        let (hello, _) = call(
-            Greeting { node, binding: None },
-            &mut stream,
-            &address.to_string(),
-            Purpose::Channels,
-            token,
-        )
-        .await?;
-        if hello.incarnation == node.incarnation {
+        let (greeting, process) = call_unix(node, [socket, address], Purpose::Channels, token).await?;
+        let incarnation = greeting.handshake.hello().incarnation;
+        if incarnation == node.incarnation {
             return Ok(THIS_NODE);
         }
-        let name = format!("{address} ({})", process.name(Some(hello.incarnation)));
-        let (id, peer) = (node.new_id(), Peer { name, transport: Transport::Shm });
-        let socket = PeerSocket::Unix(stream.into_std().map_err(cannot_set_up)?);
-        let established = Established { id, socket, peer, incarnation: hello.incarnation, accepted: false };
-        self.context.establish(established).await.map(|()| id)
+        let (id, name) = (node.new_id(), format!("{address} ({})", process.name(Some(incarnation))));
+        self.context.establish(greeting.established(id, false, name)?).await.map(|()| id)
     }
 
     /// The last step of a TCP handshake: moves to shared memory, keeps the connection, or settles for
     /// the one that exists.
     async fn finish_tcp(
         &self,
-        called: Called,
+        mut called: Called,
         address: &Address,
         host: &str,
     ) -> Result<(ConnectionId, Transport)> {
-        let (mut called, name) = (called, address.to_string());
-        let (incarnation, token) = (called.hello.incarnation, called.welcome.token);
-        if token != 0 {
-            match self.connect_unix(&Address::of_node(called.welcome.pid, incarnation), address, token).await
-            {
+        let (incarnation, (pid, token)) =
+            (called.greeting.handshake.hello().incarnation, called.greeting.handshake.offer);
+        if token != 0 && matches!(address.0, AddressKind::Net { tcp_only: false, .. }) {
+            match self.connect_unix(&Address::of_node(pid, incarnation), address, token).await {
                 Ok(id) => {
-                    let _ = send(&mut called.secured.stream, &[choice::DROP], &name).await;
-                    return Ok((id, Transport::Shm));
+                    called.greeting.handshake.choose(choice::DROP);
+                    return called.greeting.part(Ok((id, Transport::Shm))).await;
                 }
                 Err(error) => log!(DEBUG, "{address} stays on TCP: {error}"),
             }
         }
+        let find = |fits| {
+            self.context.peers.borrow().find(incarnation, |shown| Secured::may_be(shown, host) == fits)
+        };
         // A connection that claims this node under another name must neither be used nor keep this one out.
-        if self.context.peers.borrow().find(incarnation, |shown| !Secured::may_be(shown, host)).is_some()
-            && propose(&mut called, choice::EXTRA, &name).await?
-        {
-            return self
-                .establish(self.context.node.new_id(), called, name)
-                .await
-                .map(|id| (id, Transport::Tcp));
-        }
-        let reservation = self.context.reserve(incarnation, called.secured.certificate.take());
-        let kept = propose(&mut called, choice::of(reservation.is_some()), &name).await?;
-        if let Some(reservation) = reservation.filter(|_| kept) {
-            return self.establish(reservation.id, called, name).await.map(|id| (id, Transport::Tcp));
-        }
-        let existing = self.context.peers.borrow().find(incarnation, |shown| Secured::may_be(shown, host));
-        existing.map(|id| (id, Transport::Tcp)).ok_or_else(|| {
-            lost(&name)(io::Error::other("an earlier connection to it is still opening or closing"))
+        let is_extra = find(false).is_some();
+        let reservation =
+            (!is_extra).then(|| self.context.reserve(incarnation, called.certificate.take())).flatten();
+        let (proposal, id) = match &reservation {
+            Some(reservation) => (choice::KEEP, reservation.id),
+            None => (if is_extra { choice::EXTRA } else { choice::DROP }, self.context.node.new_id()),
+        };
+        let id = self.propose(called, proposal, id).await?.or_else(|| find(true));
+        id.map(|id| (id, Transport::Tcp)).ok_or_else(|| {
+            lost(&address.to_string())(io::Error::other(
+                "an earlier connection to it is still opening or closing",
+            ))
         })
     }
 
@@ -210,38 +197,36 @@ impl Connector {
         target: SocketAddr,
         incarnation: u128,
     ) -> Result<ConnectionId> {
-        let (node, name) = (&self.context.node, address.to_string());
-        let mut called = call_first(node, address, host, &[target], Purpose::Channels).await?;
-        if called.hello.incarnation != incarnation || !propose(&mut called, choice::EXTRA, &name).await? {
-            return Err(lost(&name)(io::Error::other("another node answered")));
+        let node = &self.context.node;
+        let called = call_first(node, address, host, &[target], Purpose::Channels).await?;
+        let is_same = called.greeting.handshake.hello().incarnation == incarnation;
+        let id =
+            self.propose(called, if is_same { choice::EXTRA } else { choice::DROP }, node.new_id()).await?;
+        id.ok_or_else(|| lost(&address.to_string())(io::Error::other("another node answered")))
+    }
+
+    /// Says what should become of the connection. If both sides keep it, it is taken into use as `id`.
+    async fn propose(&self, called: Called, proposal: u8, id: ConnectionId) -> Result<Option<ConnectionId>> {
+        let mut greeting = called.greeting;
+        greeting.handshake.choose(proposal);
+        greeting.exchange().await?;
+        if proposal == choice::DROP || greeting.handshake.choice != choice::KEEP {
+            return greeting.part(Ok(None)).await;
         }
-        self.establish(node.new_id(), called, name).await
+        self.context.establish(greeting.established(id, false)?).await.map(|()| Some(id))
     }
-
-    async fn establish(&self, id: ConnectionId, called: Called, name: String) -> Result<ConnectionId> {
-        let socket = called.secured.into_peer_socket(&called.hello, &name)?;
-        let peer = Peer { name, transport: Transport::Tcp };
-        let established =
-            Established { id, socket, peer, incarnation: called.hello.incarnation, accepted: false };
-        self.context.establish(established).await.map(|()| id)
-    }
-}
-
-/// Says what should become of the connection. True if the listener keeps it.
-async fn propose(called: &mut Called, proposal: u8, peer: &str) -> Result<bool> {
-    send(&mut called.secured.stream, &[proposal], peer).await?;
-    Ok(called.secured.stream.read_u8().await.map_err(lost(peer))? == choice::KEEP)
 }
 
 /// What the node at `address` says of itself.
 pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u8>> {
-    async fn fetch(mut stream: impl AsyncSocket, peer: &str) -> Result<Vec<u8>> {
-        let len = stream.read_u64_le().await.map_err(lost(peer))?;
+    async fn fetch(mut greeting: Greeting<impl AsyncSocket>, peer: &str) -> Result<Vec<u8>> {
+        let len = greeting.stream.read_u64_le().await.map_err(lost(peer))?;
         if len > limits::SNAPSHOT_BYTES as u64 {
             return Err(Error::protocol(peer, "its snapshot is over the size limit"));
         }
         let mut body = Vec::new();
-        stream.take(len).read_to_end(&mut body).await.map(|_| body).map_err(lost(peer))
+        (&mut greeting.stream).take(len).read_to_end(&mut body).await.map_err(lost(peer))?;
+        greeting.part(Ok(body)).await
     }
     let peer = address.to_string();
     within_deadline(node, address, async {
@@ -250,16 +235,11 @@ pub(super) async fn inspect(node: &NodeState, address: &Address) -> Result<Vec<u
             AddressKind::Peer(_) => Err(Error::invalid("a node can be inspected only where it listens")),
             AddressKind::Net { host, port, .. } => {
                 let targets = look_up(address, host, *port).await?;
-                fetch(
-                    call_first(node, address, host, &targets, Purpose::Inspect).await?.secured.stream,
-                    &peer,
-                )
-                .await
+                fetch(call_first(node, address, host, &targets, Purpose::Inspect).await?.greeting, &peer)
+                    .await
             }
             AddressKind::Name(_) | AddressKind::Path(_) => {
-                let (mut stream, _) = open_unix(node, address).await?;
-                call(Greeting { node, binding: None }, &mut stream, &peer, Purpose::Inspect, 0).await?;
-                fetch(stream, &peer).await
+                fetch(call_unix(node, [address; 2], Purpose::Inspect, 0).await?.0, &peer).await
             }
         }
     })

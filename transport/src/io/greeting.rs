@@ -1,12 +1,11 @@
 //! What both sides of a handshake do on their socket.
 
-use std::borrow::Cow;
 use std::io;
 
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
 use crate::node::state::{NodeState, random};
-use crate::proto::handshake::{BINDING_BYTES, HELLO_BYTES, Hello, Purpose, bound_secret, check_magic};
+use crate::proto::handshake::{BINDING_BYTES, HELLO_BYTES, Handshake, Purpose, Role};
 use crate::{Config, Error, ErrorExt, ErrorKind, Result};
 
 pub(super) trait AsyncSocket: AsyncRead + AsyncWrite + Unpin {}
@@ -30,12 +29,6 @@ pub(super) fn lost(peer: &str) -> impl Fn(io::Error) -> Error {
     }
 }
 
-/// Writes `bytes`, all the way to the socket.
-pub(super) async fn send(stream: &mut impl AsyncSocket, bytes: &[u8], peer: &str) -> Result<()> {
-    stream.write_all(bytes).await.map_err(lost(peer))?;
-    stream.flush().await.map_err(lost(peer))
-}
-
 pub(super) fn cannot_set_up(error: io::Error) -> Error {
     Error::os("set up a connection", &error)
 }
@@ -51,59 +44,53 @@ pub(super) fn tune(socket: &socket2::Socket, config: &Config) -> Result<()> {
     })
 }
 
-pub(super) struct Greeting<'a> {
-    pub(super) node: &'a NodeState,
-    /// What stands for the connection's TLS session, if it has one.
-    pub(super) binding: Option<[u8; BINDING_BYTES]>,
+/// A handshake on its socket.
+pub(super) struct Greeting<S> {
+    pub(super) stream: S,
+    pub(super) handshake: Handshake,
 }
 
-impl Greeting<'_> {
-    /// What the proofs on this connection are made from.
-    pub(super) fn secret(&self) -> Cow<'_, [u8]> {
-        let secret = self.node.config.secret.as_deref().unwrap_or_default();
-        self.binding.map_or(secret.into(), |binding| bound_secret(secret, &binding).to_vec().into())
+impl<S: AsyncSocket> Greeting<S> {
+    /// See [`Handshake::new`].
+    pub(super) fn new(
+        node: &NodeState,
+        stream: S,
+        side: (Role, Purpose, u128),
+        binding: Option<[u8; BINDING_BYTES]>,
+        peer: &str,
+    ) -> Result<Self> {
+        Ok(Self { stream, handshake: Handshake::new(node, side, binding, random()?, peer.into()) })
     }
 
-    /// Sends this node's hello, and returns its bytes.
-    pub(super) async fn send(
-        &self,
-        stream: &mut impl AsyncSocket,
-        peer: &str,
-        purpose: Purpose,
-        token: u128,
-    ) -> Result<[u8; HELLO_BYTES]> {
-        let hello = Hello {
-            purpose,
-            has_secret: self.node.config.secret.is_some(),
-            connections: self.node.config.connections as u8,
-            liveness_timeout: self.node.config.liveness_timeout,
-            incarnation: self.node.incarnation,
-            nonce: random()?,
-            token,
-        };
-        let bytes = hello.encode();
-        send(stream, &bytes, peer).await.map(|()| bytes)
+    /// Writes the handshake's output, all the way to the socket.
+    pub(super) async fn send(&mut self) -> Result<()> {
+        let Self { stream, handshake } = self;
+        stream.write_all(&std::mem::take(&mut handshake.output)).await.map_err(lost(&handshake.peer))?;
+        stream.flush().await.map_err(lost(&handshake.peer))
     }
 
-    /// Reads the peer's hello, and gives up at the first byte that shows it is not one.
-    pub(super) async fn receive(
-        &self,
-        stream: &mut impl AsyncSocket,
-        peer: &str,
-    ) -> Result<[u8; HELLO_BYTES]> {
-        let (mut bytes, mut filled) = ([0; HELLO_BYTES], 0);
-        while filled < HELLO_BYTES {
-            match stream.read(&mut bytes[filled..]).await.map_err(lost(peer))? {
-                0 => return Err(lost(peer)(io::ErrorKind::UnexpectedEof.into())),
-                len => filled += len,
+    /// Sends, and then reads the peer's next message.
+    pub(super) async fn exchange(&mut self) -> Result<()> {
+        self.send().await?;
+        let mut bytes = [0; HELLO_BYTES];
+        loop {
+            let read = self.stream.read(&mut bytes[..self.handshake.wanted_bytes()]).await;
+            let read =
+                read.and_then(|len| if len > 0 { Ok(len) } else { Err(io::ErrorKind::UnexpectedEof.into()) });
+            let len = read.map_err(lost(&self.handshake.peer))?;
+            match self.handshake.receive(&bytes[..len]) {
+                Ok(false) => {}
+                Ok(true) => return Ok(()),
+                Err(error) => return self.part(Err(error)).await,
             }
-            check_magic(&bytes[..filled], peer)?;
         }
-        Ok(bytes)
     }
 
-    pub(super) fn check(&self, bytes: &[u8; HELLO_BYTES], peer: &str) -> Result<Hello> {
-        let hello = Hello::decode(bytes, peer)?;
-        hello.check_secret(self.node.config.secret.is_some(), peer).map(|()| hello)
+    /// Sends what is left, and closes the sending side, which ends a TLS session in order.
+    pub(super) async fn part<T>(&mut self, outcome: T) -> T {
+        if self.send().await.is_ok() {
+            let _ = self.stream.shutdown().await;
+        }
+        outcome
     }
 }

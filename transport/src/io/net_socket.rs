@@ -3,15 +3,16 @@
 use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
-use super::greeting::{AsyncSocket, cannot_set_up, lost};
-use super::mailbox::PeerSocket;
+use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
+use super::mailbox::{Established, PeerSocket};
 use crate::proto::Stream;
+use crate::proto::control::ConnectionId;
 use crate::proto::handshake::{
     BINDING_BYTES, HELLO_BYTES, Hello, MAGIC, TLS_HANDSHAKE, bare_hello, check_version, uses_tls,
 };
-use crate::{NodeState, Result};
+use crate::{NodeState, Peer, Result, Transport};
 
 /// How long, and for how many bytes, a refused client is heard out.
 const PARTING_TIME: Duration = Duration::from_millis(500);
@@ -96,12 +97,28 @@ impl Secured {
         }
         true
     }
+}
 
-    /// Hands the connection over, once the peer that sent `hello` has finished the handshake.
-    pub(super) fn into_peer_socket(self, hello: &Hello, peer: &str) -> Result<PeerSocket> {
-        let (socket, stream) = self.stream.into_parts(peer);
-        let socket = socket.into_std().map_err(cannot_set_up)?;
-        Ok(PeerSocket::Tcp { socket, stream, liveness_timeout: hello.liveness_timeout })
+impl Greeting<Box<dyn NetSocket>> {
+    /// Hands the connection over, once its handshake is finished.
+    pub(super) fn established(self, id: ConnectionId, accepted: bool) -> Result<Established> {
+        let (&Hello { incarnation, liveness_timeout, .. }, name) =
+            (self.handshake.hello(), &self.handshake.peer);
+        let (socket, stream) = self.stream.into_parts(name);
+        let socket =
+            PeerSocket::Tcp { socket: socket.into_std().map_err(cannot_set_up)?, stream, liveness_timeout };
+        let peer = Peer { name: name.clone(), transport: Transport::Tcp };
+        Ok(Established { id, socket, peer, incarnation, accepted })
+    }
+}
+
+impl Greeting<UnixStream> {
+    /// Hands the connection over, once its handshake is finished. The peer goes by `name` from now on.
+    pub(super) fn established(self, id: ConnectionId, accepted: bool, name: String) -> Result<Established> {
+        let socket = PeerSocket::Unix(self.stream.into_std().map_err(cannot_set_up)?);
+        let (peer, incarnation) =
+            (Peer { name, transport: Transport::Shm }, self.handshake.hello().incarnation);
+        Ok(Established { id, socket, peer, incarnation, accepted })
     }
 }
 

@@ -31,7 +31,7 @@ fn receive(declared: u32, block: &[u8]) -> Result<(Vec<u8>, u64), String> {
     let queued_bytes = gate.queue().queued_bytes();
     let delivered = gate.advance().map(|_| gate.bytes().to_vec());
     assert_eq!(outcome.is_ok(), delivered.is_some());
-    outcome.map(|()| (delivered.unwrap(), queued_bytes)).map_err(|error| error.to_string())
+    outcome.map(|_| (delivered.unwrap(), queued_bytes)).map_err(|error| error.to_string())
 }
 
 #[test]

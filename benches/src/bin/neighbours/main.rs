@@ -69,6 +69,15 @@ enum Case {
         #[arg(long)]
         socket: bool,
     },
+    /// A 64 B round trip, on a connection that is otherwise quiet.
+    Conversation {
+        /// Seconds between an answer and the next question.
+        #[arg(long, default_value = "0", value_parser = seconds)]
+        pause: Duration,
+        /// Another gate of the connection sleeps for 10 ms in its own code after each read.
+        #[arg(long)]
+        beside_sleeper: bool,
+    },
     /// The rate at which a writer that never waits broadcasts 64 B records.
     Broadcast {
         #[arg(long)]
@@ -168,6 +177,9 @@ fn main() -> Result<()> {
         Case::Siblings { siblings: count, stalled } => siblings(&nodes, &options, count, stalled),
         Case::Capacity { watermark_every } => capacity(&nodes, &options, watermark_every),
         Case::RoundTrip { socket } => round_trip::measure(&nodes, &options.run, socket),
+        Case::Conversation { pause, beside_sleeper } => {
+            round_trip::converse(&nodes, &options.run, pause, beside_sleeper)
+        }
         Case::Broadcast { consumers } => costs::broadcast(&nodes, &options.run, consumers),
         Case::Added { idle } => costs::beside_added(&nodes, &options.run, idle),
     }?;

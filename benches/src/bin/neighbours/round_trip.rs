@@ -1,4 +1,4 @@
-//! A small record's round trip, while a channel between the same two nodes saturates the link.
+//! A small record's round trip: alone, beside a slow reader, or while another channel saturates the link.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
-use tidegate::{Flush, Gate, Item, Partition};
+use tidegate::{Gate, Item, Partition};
 use tidegate_benches::nodes::{Nodes, RunOptions};
 use tidegate_benches::percentile;
 
@@ -18,6 +18,8 @@ use crate::{BULK_RECORD_BYTES, SMALL_RECORD_BYTES};
 /// The mean pause between two round trips. Without it, hundreds would fall into any moment in which
 /// the link's queue is empty, and make the median. A fixed one would fall into step with the packets.
 const PAUSE: Duration = Duration::from_millis(2);
+
+const SLEEPER_PAUSE: Duration = Duration::from_millis(10);
 
 type Record = [u8; SMALL_RECORD_BYTES];
 
@@ -41,7 +43,7 @@ impl Endpoint for TcpStream {
 
 impl Endpoint for (Partition, Gate) {
     fn send(&mut self, record: &Record) -> Result<()> {
-        Ok(self.0.write(0, record)?)
+        Ok(self.0.write(0, record).map(|()| self.0.flush())?)
     }
 
     fn receive(&mut self) -> Result<Record> {
@@ -66,10 +68,10 @@ fn sockets(nodes: &Nodes, options: &RunOptions) -> Result<[TcpStream; 2]> {
 fn channels(nodes: &Nodes) -> Result<[(Partition, Gate); 2]> {
     let near_address = nodes.near.addresses()[0].clone().tcp_only();
     let far = nodes.far(|node| {
-        let answers = node.partition("answers").flush(Flush::EveryRecord).open()?;
+        let answers = node.partition("answers").open()?;
         Ok((answers, node.gate().channel(near_address, "questions", 0).open()?))
     })?;
-    let questions = nodes.near.partition("questions").flush(Flush::EveryRecord).open()?;
+    let questions = nodes.near.partition("questions").open()?;
     Ok([(questions, nodes.gate("answers", 0..1)?), far])
 }
 
@@ -81,7 +83,55 @@ pub fn measure(nodes: &Nodes, options: &RunOptions, on_socket: bool) -> Result<V
     }
 }
 
-fn run<E: Endpoint>(nodes: &Nodes, options: &RunOptions, [mut near, mut far]: [E; 2]) -> Result<Value> {
+pub fn converse(nodes: &Nodes, options: &RunOptions, pause: Duration, beside_sleeper: bool) -> Result<Value> {
+    let mut sleeper = None;
+    if beside_sleeper {
+        // Its records come a little less often than it reads, so it also waits for each.
+        let (mut partition, mut gate) = nodes.channel("slow")?;
+        nodes.spawn_far(move || {
+            loop {
+                partition.write(0, &[0; SMALL_RECORD_BYTES])?;
+                partition.flush();
+                std::thread::sleep(SLEEPER_PAUSE.mul_f64(1.2));
+            }
+        });
+        sleeper = Some(std::thread::spawn(move || -> Result<()> {
+            loop {
+                gate.next()?;
+                std::thread::sleep(SLEEPER_PAUSE);
+            }
+        }));
+    }
+    let [mut near, far] = channels(nodes)?;
+    echo(nodes, far);
+    round_trips(&mut near, options.warmup, || pause)?;
+    let (start, nanos) = (Instant::now(), round_trips(&mut near, options.length, || pause)?);
+    ensure!(sleeper.is_none_or(|sleeper| !sleeper.is_finished()), "the sleeping gate failed");
+    // Closing it would fail the far end's thread.
+    std::mem::forget(near);
+    Ok(report(start.elapsed().as_secs_f64(), &nanos))
+}
+
+fn echo(nodes: &Nodes, mut far: impl Endpoint) {
+    nodes.spawn_far(move || {
+        loop {
+            let record = far.receive()?;
+            far.send(&record)?;
+        }
+    });
+}
+
+fn report(seconds: f64, nanos: &[f64]) -> Value {
+    json!({
+        "seconds": seconds,
+        "records": nanos.len(),
+        "p50_ns": percentile(nanos, 0.5),
+        "p90_ns": percentile(nanos, 0.9),
+        "p99_ns": percentile(nanos, 0.99),
+    })
+}
+
+fn run<E: Endpoint>(nodes: &Nodes, options: &RunOptions, [mut near, far]: [E; 2]) -> Result<Value> {
     static BULK_RECORDS: AtomicU64 = AtomicU64::new(0);
     let (partition, mut gate) = nodes.channel("bulk")?;
     produce(nodes, partition, BULK_RECORD_BYTES);
@@ -91,38 +141,29 @@ fn run<E: Endpoint>(nodes: &Nodes, options: &RunOptions, [mut near, mut far]: [E
             BULK_RECORDS.store(reader.read(&mut gate)?, Relaxed);
         }
     });
-    nodes.spawn_far(move || {
-        loop {
-            let record = far.receive()?;
-            far.send(&record)?;
-        }
-    });
-    round_trips(&mut near, options.warmup)?;
+    echo(nodes, far);
+    let pause = || PAUSE.mul_f64(0.5 + fastrand::f64());
+    round_trips(&mut near, options.warmup, pause)?;
     let (start, first) = (Instant::now(), BULK_RECORDS.load(Relaxed));
-    let nanos = round_trips(&mut near, options.length)?;
+    let nanos = round_trips(&mut near, options.length, pause)?;
     let (seconds, bulk_records) = (start.elapsed().as_secs_f64(), BULK_RECORDS.load(Relaxed) - first);
     ensure!(!bulk.is_finished(), "the saturating channel failed: {:?}", bulk.join());
     // Closing it would fail the far end's thread.
     std::mem::forget(near);
-    Ok(json!({
-        "seconds": seconds,
-        "records": nanos.len(),
-        "p50_ns": percentile(&nanos, 0.5),
-        "p90_ns": percentile(&nanos, 0.9),
-        "p99_ns": percentile(&nanos, 0.99),
-        "bulk_bytes_per_second": bulk_records as f64 * BULK_RECORD_BYTES as f64 / seconds,
-    }))
+    let mut report = report(seconds, &nanos);
+    report["bulk_bytes_per_second"] = json!(bulk_records as f64 * BULK_RECORD_BYTES as f64 / seconds);
+    Ok(report)
 }
 
 /// The nanoseconds of each round trip, of which there is at least one.
-fn round_trips(end: &mut impl Endpoint, length: Duration) -> Result<Vec<f64>> {
+fn round_trips(end: &mut impl Endpoint, length: Duration, pause: impl Fn() -> Duration) -> Result<Vec<f64>> {
     let (start, mut nanos) = (Instant::now(), Vec::new());
     while nanos.is_empty() || start.elapsed() < length {
         let (record, sent) = ([nanos.len() as u8; _], Instant::now());
         end.send(&record)?;
         ensure!(end.receive()? == record, "an answer is not its question");
         nanos.push(sent.elapsed().as_nanos() as f64);
-        std::thread::sleep(PAUSE.mul_f64(0.5 + fastrand::f64()));
+        std::thread::sleep(pause());
     }
     Ok(nanos)
 }

@@ -178,9 +178,15 @@ impl Usage {
 
     /// How often its living threads have gone to sleep.
     pub fn sleeps(self) -> usize {
+        self.sleeps_of("")
+    }
+
+    /// The same for those whose name starts with `name`.
+    pub fn sleeps_of(self, name: &str) -> usize {
         let statuses =
             self.entries("task").into_iter().map(|task| std::fs::read_to_string(task.join("status")));
-        statuses.flatten().map(|status| field(&status, "voluntary_ctxt_switches:")).sum()
+        let named = statuses.flatten().filter(|status| status.starts_with(&format!("Name:\t{name}")));
+        named.map(|status| field(&status, "voluntary_ctxt_switches:")).sum()
     }
 
     /// Its CPU time, and that of the children that it has waited for.

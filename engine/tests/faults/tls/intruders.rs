@@ -162,3 +162,23 @@ fn a_trusted_peer_cannot_take_the_place_of_another() {
 
     exchange(&producer, &consumer, &producer.addresses()[0]);
 }
+
+#[test]
+fn a_session_ends_with_close_notify_whatever_ends_it() {
+    let (_deadline, authority) = (deadline(), Authority::new("ours"));
+    let not_a_frame = [&[choice::KEEP][..], &[0xff; 64]].concat();
+    for last in [&[choice::DROP][..], &not_a_frame, &[choice::KEEP]] {
+        let node = Via::Uring.listening().certificates(authority.issue(HOST).load()).start().unwrap();
+        let (mut client, _) = pose_as(1, &node, &authority.issue("elsewhere"));
+        client.write_all(last).unwrap();
+        std::thread::scope(|scope| {
+            if last == [choice::KEEP] {
+                until(|| node.metrics().connections == 1);
+                scope.spawn(|| node.shutdown());
+            }
+            // Without the alert, rustls reports an unexpected end.
+            client.read_to_end(&mut Vec::new()).unwrap();
+            drop(client);
+        });
+    }
+}

@@ -195,7 +195,7 @@ impl Bench<'_> {
         space[..len].copy_from_slice(&unread[..len]);
         self.recv_buffer.filled(len);
         self.read_bytes += len;
-        self.connection.receive(&mut self.recv_buffer, self.now, |_, _| Ok(()))
+        self.connection.receive(&mut self.recv_buffer, self.now, |_, _| Ok(())).map(drop)
     }
 
     fn write(&mut self) {

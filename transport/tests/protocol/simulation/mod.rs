@@ -4,6 +4,7 @@
 
 mod checks;
 mod consumer;
+mod handshake;
 mod neighbours;
 mod network;
 mod node;
@@ -303,7 +304,7 @@ impl World<'_> {
         true
     }
 
-    /// Ends one of a node's attempts to connect, as the handshakes would.
+    /// Ends one of a node's attempts to connect.
     fn dial(&mut self, index: usize) -> bool {
         let Some((dial, address)) = self.nodes[index].dials.pop_first() else { return false };
         let leads_to = |node: &Node| node.life == Life::Running && addresses_of(node.host).contains(&address);
@@ -313,9 +314,10 @@ impl World<'_> {
                 self.seen.failed_dials += 1;
                 Err(Error::new(ErrorKind::Unreachable, "the connection was refused"))
             }
-            Some(_) if one_in(&mut self.rng, 100) => {
+            Some(target) if one_in(&mut self.rng, 100) => {
                 self.faults += 1;
-                Err(Error::new(ErrorKind::Denied, "the secret is wrong"))
+                let nodes = [index, target].map(|node| &*self.nodes[node].state);
+                Err(handshake::shake_hands(nodes, transport, true, &mut self.rng).unwrap_err())
             }
             Some(target) => Ok(self.route(index, target, transport)),
         };

@@ -13,6 +13,7 @@ use tidegate_transport::proto::message::Message;
 use tidegate_transport::proto::{Connection, RecvBuffer, Slices};
 use tidegate_transport::{Error, ErrorExt, Peer, Transport};
 
+use super::handshake::shake_hands;
 use super::node::Node;
 use crate::parts::gathered;
 use crate::seeds::one_in;
@@ -66,8 +67,11 @@ pub struct Wire {
 impl Wire {
     /// Connects two nodes, and tells both.
     pub fn new(all: &[Node], nodes: [usize; 2], transport: Transport, now: Instant, rng: &mut Rng) -> Self {
+        let hellos = shake_hands(nodes.map(|node| &*all[node].state), transport, false, rng).unwrap();
         let ends = match transport {
-            Transport::Tcp => Ends::Tcp([(); 2].map(|()| TcpEnd::new(now, rng)), Path::Up),
+            Transport::Tcp => {
+                Ends::Tcp(hellos.map(|it| TcpEnd::new(it.liveness_timeout, now, rng)), Path::Up)
+            }
             _ => Ends::Unix([(); 2].map(|()| {
                 let socket = Arc::new(());
                 UnixEnd { socket: Arc::downgrade(&socket), held: Some(socket), incoming: VecDeque::new() }
@@ -185,9 +189,9 @@ impl Wire {
 }
 
 impl TcpEnd {
-    fn new(now: Instant, rng: &mut Rng) -> Self {
+    fn new(peer_timeout: Duration, now: Instant, rng: &mut Rng) -> Self {
         Self {
-            protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, LIVENESS_TIMEOUT)),
+            protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, peer_timeout)),
             heard_at: now,
             incoming: VecDeque::new(),
             socket_bytes: 512 << rng.u32(..10),

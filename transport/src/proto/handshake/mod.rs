@@ -1,4 +1,5 @@
-//! The handshake that starts every connection, on TCP and on Unix sockets. No I/O happens here.
+//! The handshake that starts every connection, on TCP and on Unix sockets. These are its messages, and
+//! [`Handshake`] takes one side through them.
 //!
 //! ```text
 //! dialer                          listener
@@ -23,12 +24,15 @@
 //!
 //! With TLS, all of this runs inside the session, and the proofs use [`bound_secret`] as the secret.
 
+mod machine;
+
 use std::time::Duration;
 
 use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 
 use crate::{Error, ErrorExt, ErrorKind, Result};
+pub use machine::Handshake;
 
 /// The version of the handshake, the frames and the control messages.
 pub const WIRE_VERSION: u16 = 2;
@@ -166,7 +170,7 @@ impl Hello {
 }
 
 /// Who proves. The label keeps one side's proof from serving as the other's.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Role {
     Dialer,
@@ -288,7 +292,8 @@ pub mod choice {
     /// From the dialer: keep it beside the one that exists.
     pub const EXTRA: u8 = 3;
 
-    pub(crate) fn of(keep: bool) -> u8 {
+    /// [`KEEP`] or [`DROP`].
+    pub fn of(keep: bool) -> u8 {
         if keep { KEEP } else { DROP }
     }
 }
