@@ -52,7 +52,7 @@ pub use gate::{
 };
 pub use input::{
     AbortReason, Checkpoint, CheckpointMode, InFlightRecord, Input, InputBuilder, InputEvent, InputItem,
-    InputState, Place, RefusedInput,
+    InputState, Place, RefusedInput, SavedChannel,
 };
 pub use keys::{Key, KeyGroups};
 pub use metrics::{

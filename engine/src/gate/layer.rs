@@ -4,6 +4,8 @@
 use std::task::Waker;
 use std::time::Instant;
 
+use tidegate_transport::{Position, PositionKind};
+
 use super::channel::Returned;
 use super::records::Run;
 use super::saved_run::{SavedRun, aligned_copy};
@@ -35,6 +37,11 @@ impl Gate {
 
     pub(crate) fn is_open(&self, channel: usize) -> bool {
         self.channels.get(channel).is_some_and(|channel| channel.is_open())
+    }
+
+    /// The channel's position, if it is known to be stored.
+    pub(crate) fn log_position(&self, channel: usize) -> Option<Position> {
+        self.position(channel).filter(|&position| matches!(position.into(), PositionKind::Exact(_)))
     }
 
     pub(crate) fn is_paused(&self, channel: usize) -> bool {

@@ -1,15 +1,17 @@
 //! Channels joining a running gate, and leaving it.
 
-use tidegate_transport::{Error, ErrorExt, ErrorKind, lock};
+use tidegate_transport::{ChannelSpec, Error, ErrorExt, ErrorKind, Position, lock};
 
 use super::Gate;
 use super::channel::{Channel, Returned};
-use super::table::{Failure, Joining};
+use super::table::{ChannelStatus, Failure, Joining};
+use crate::Event;
 
 /// A channel that has just joined the gate.
 pub(crate) struct Admitted {
     /// The next number, or that of a channel that has ended.
     pub(crate) channel: usize,
+    pub(crate) partition: String,
     pub(crate) subpartition: usize,
     /// It goes on from the failed channel of that number.
     pub(crate) replaces: bool,
@@ -33,7 +35,7 @@ impl Gate {
         drop(table);
         self.members.keep_open = keep_open;
         let Joining { number, replaces, reader, probe, budget } = joining?;
-        let subpartition = reader.handle().subpartition;
+        let (partition, subpartition) = (reader.handle().partition.clone(), reader.handle().subpartition);
         if replaces {
             self.channels.change(number, |channel| channel.replace(reader));
         } else {
@@ -41,7 +43,7 @@ impl Gate {
             self.members.on_added(number);
         }
         self.scheduler.activate(number);
-        Some(Admitted { channel: number, subpartition, replaces })
+        Some(Admitted { channel: number, partition, subpartition, replaces })
     }
 
     #[cold]
@@ -67,6 +69,38 @@ impl Gate {
         self.retire(channel, None);
         self.members.unacknowledged.iter_mut().for_each(|ended| ended.retain(|&other| other != channel));
         self.members.on_gone(channel);
+    }
+
+    /// Cancels `channel`, and reports its end in place of anything else.
+    pub(crate) fn finish_channel(&mut self, channel: usize) {
+        self.end_loan();
+        self.channels.change(channel, Channel::close);
+        self.give_back(channel, [Returned::Event(Event::End)]);
+    }
+
+    /// Drops what the stored `channel` has brought, or its error, and asks for it again from `start` on.
+    #[cold]
+    pub(crate) fn reopen(&mut self, channel: usize, start: Position) {
+        self.end_loan();
+        let (partition, subpartition) = self.channels[channel].probe().source();
+        let mut table = lock(&self.members.table);
+        let address = match &table.channels[channel] {
+            ChannelStatus::Open(handle) => handle.upgrade().and_then(|handle| handle.address().cloned()),
+            ChannelStatus::Ended { address, .. } => address.clone(),
+        };
+        let mut source = ChannelSpec::new(address, partition, subpartition);
+        source.start = start;
+        let opened =
+            table.open_channel(channel, true, source, &self.probe).map(|()| table.joining.pop_back());
+        drop(table);
+        self.channels.change(channel, |channel| {
+            channel.close();
+            match opened {
+                Ok(joining) => channel.replace(joining.expect("it was just opened").reader),
+                Err(error) => channel.give_back([Returned::Error(error)]),
+            }
+        });
+        self.scheduler.activate(channel);
     }
 
     /// Takes the last run back outside a read. If it was malformed, its channel fails at its next turn.

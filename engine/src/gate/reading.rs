@@ -38,6 +38,14 @@ pub(crate) enum Step {
     },
 }
 
+impl Step {
+    pub(crate) fn channel(&self) -> usize {
+        let (Self::Records { channel } | Self::Event { channel, .. } | Self::Announced { channel, .. }) =
+            self;
+        *channel
+    }
+}
+
 type Advance = Poll<Result<Option<Step>>>;
 
 impl Gate {

@@ -6,9 +6,11 @@ use std::time::Duration;
 use tidegate_transport::{Error, ErrorExt, Result, limits};
 
 use super::Input;
+use super::fit::Layout;
+use super::saved_channel::Feed;
 use super::settings::{CheckpointMode, Settings};
-use super::state::{InputState, Layout};
-use crate::Gate;
+use super::state::InputState;
+use crate::{Gate, Position};
 
 /// Sets up an [`Input`].
 #[derive(Debug)]
@@ -67,25 +69,26 @@ impl InputBuilder {
         self
     }
 
-    /// Starts from a checkpoint: its records in flight come first, and time goes on from its
-    /// watermark. Each producer must start again from that checkpoint's barrier, and counts as
-    /// active until it says otherwise.
+    /// Starts from a checkpoint: its records in flight come first, and time goes on from its watermark.
     ///
-    /// A stored channel that turns out to start elsewhere fails with
-    /// [`InvalidState`](crate::ErrorKind::InvalidState), before any checkpoint completes.
+    /// A stored channel goes on at the position that the state has for it, wherever the gate was to start
+    /// it, and stays idle if it was. One that had finished is not read. If the log lacks what the checkpoint
+    /// needs, the channel fails, and no checkpoint completes.
+    ///
+    /// The producer of any other channel must start again from that checkpoint's barrier, and counts as
+    /// active until it says otherwise.
     pub fn restore(mut self, state: InputState) -> Self {
         self.settings.restored_id = Some(state.checkpoint_id);
         self.restored = Some(state);
         self
     }
 
-    /// For a stage that restarts while its producers run on. Its channels replay what they wrote
-    /// after the [restored](Self::restore) checkpoint's barrier, or all of it if there is none. So open
-    /// each at [`Position::after_barrier`](crate::Position::after_barrier).
+    /// For a stage that restarts while its producers run on. Their logs hold the barriers and cancel
+    /// markers of the abandoned attempt, and this ignores those with an id below `first_barrier_id`. Without
+    /// it, the input takes those checkpoints again.
     ///
-    /// That replay holds the barriers and cancel markers of the abandoned attempt, so those with an
-    /// id below `first_barrier_id` are ignored. A producer that was idle at the checkpoint stays
-    /// idle. The stages after this one restart too, with `restore` alone.
+    /// A state of version 1 or 2 has no positions, so with one of those open each channel at
+    /// [`Position::after_barrier`].
     pub fn partial_restart(mut self, first_barrier_id: u64) -> Self {
         self.settings.first_barrier_id = Some(first_barrier_id);
         self
@@ -147,15 +150,22 @@ impl InputBuilder {
             return Err(Error::invalid(message).on_channel(ended.index));
         }
         self.check_settings()?;
-        let subpartitions = channels.iter().map(|channel| channel.subpartition).collect();
-        let partitions =
-            channels.iter().map(|channel| crc32fast::hash(channel.partition.as_bytes())).collect();
-        let layout = Layout { consumers: self.consumers, subpartitions, partitions };
-        let Some(restored) = &self.restored else { return Ok(InputState::fresh(layout)) };
-        let mut state = restored.fit(layout, outputs)?;
-        if self.settings.first_barrier_id.is_none() {
-            state.activate_channels();
-        }
+        let is_partial = self.settings.first_barrier_id.is_some();
+        let at_barrier = self.settings.restored_id.map(Position::after_barrier);
+        let layout = Layout {
+            consumers: self.consumers,
+            feeds: channels
+                .iter()
+                .map(|channel| Feed::new(&channel.partition, channel.subpartition))
+                .collect(),
+            outputs,
+            keeps_logs: is_partial
+                || channels.iter().any(|channel| self.gate.position(channel.index) == at_barrier),
+        };
+        let Some(restored) = &self.restored else { return Ok(layout.fresh()) };
+        let mut state = layout.fit(restored)?;
+        let restarted = state.channels.iter_mut().filter(|channel| !is_partial && channel.feed.log.is_none());
+        restarted.for_each(|channel| channel.activate());
         state.activate_outputs();
         Ok(state)
     }

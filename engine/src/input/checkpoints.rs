@@ -1,6 +1,7 @@
 //! How an input acts on barriers: it feeds them to the aligner, turns the aligner's decisions into
 //! events, and captures the data that a checkpoint overtakes.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use super::aligner::{Aligner, Decision};
@@ -8,10 +9,12 @@ use super::by_channel::put;
 use super::item::{AbortReason, Checkpoint, InputEvent};
 use super::progress::Progress;
 use super::replay::ReplayQueues;
+use super::saved_channel::{Feed, InFlight, LogPosition, SavedChannel};
 use super::settings::Settings;
-use super::state::{InFlight, InputState, Layout};
+use super::state::InputState;
+use super::time::NO_TIME;
 use super::tracker::Tracker;
-use crate::{Barrier, Event, Gate};
+use crate::{Barrier, Event, Gate, Position};
 
 /// The state of a checkpoint between its snapshot and its outcome.
 struct Capture {
@@ -23,7 +26,11 @@ struct Capture {
 pub(super) struct Checkpoints {
     aligner: Aligner,
     capture: Option<Capture>,
-    layout: Layout,
+    consumers: Option<usize>,
+    /// For each channel. Only one that has finished has its position here.
+    feeds: Vec<Feed>,
+    /// Where the stored channels go on after each pending checkpoint, by its id and the channel.
+    positions: BTreeMap<(u64, usize), LogPosition>,
     /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
     end_of_data_taken: Vec<bool>,
     max_state_bytes: usize,
@@ -37,11 +44,21 @@ impl Checkpoints {
         if let Some(first_id) = settings.first_barrier_id {
             aligner.tracker().ignore_below(first_id);
         }
+        if state.channels.iter().any(|channel| channel.feed.log.is_some()) {
+            // A log that is read from before the restored checkpoint's barrier brings that one again.
+            aligner.tracker().ignore_below(state.checkpoint_id.saturating_add(1));
+        }
+        let feed = |SavedChannel { feed, .. }: &SavedChannel| match feed.log {
+            Some(_) if feed.finished => feed.clone(),
+            _ => Feed { finished: false, log: None, ..feed.clone() },
+        };
         Self {
             aligner,
             capture: None,
-            layout: state.layout.clone(),
-            end_of_data_taken: (0..channels).map(|channel| state.has_end_of_data(channel)).collect(),
+            consumers: state.consumers,
+            feeds: state.channels.iter().map(feed).collect(),
+            positions: BTreeMap::new(),
+            end_of_data_taken: state.channels.iter().map(SavedChannel::has_end_of_data).collect(),
             max_state_bytes: settings.max_state_bytes,
             shown: None,
         }
@@ -66,16 +83,32 @@ impl Checkpoints {
         self.capture.is_some()
     }
 
-    pub fn add_channel(&mut self, channel: usize, subpartition: usize) {
+    pub fn add_channel(&mut self, channel: usize, feed: Feed) {
+        if let Some(Capture { state, .. }) = &mut self.capture {
+            put(&mut state.channels, channel, SavedChannel::at(state.watermark, feed.clone()));
+        }
         put(&mut self.end_of_data_taken, channel, false);
-        put(&mut self.layout.subpartitions, channel, subpartition);
+        put(&mut self.feeds, channel, feed);
         self.aligner.tracker().add_channel(channel);
-        self.capture.iter_mut().for_each(|capture| capture.state.add_channel(channel, subpartition));
     }
 
-    pub fn replace_channel(&mut self, channel: usize, subpartition: usize) {
-        self.layout.subpartitions[channel] = subpartition;
+    pub fn replace_channel(&mut self, channel: usize, feed: Feed) {
+        self.feeds[channel] = feed;
         self.aligner.tracker().recover(channel);
+    }
+
+    /// The channel has finished or was cancelled, at `position` if it is stored.
+    pub fn on_end(&mut self, channel: usize, position: Option<Position>) {
+        let feed = &mut self.feeds[channel];
+        feed.finished = true;
+        feed.log = feed.log.or(position.map(|position| LogPosition { position, is_behind: false }));
+        if let Some(Capture { state, .. }) = &mut self.capture
+            && self.aligner.oldest().is_some_and(|oldest| oldest.awaits(channel))
+            && !self.positions.contains_key(&(state.checkpoint_id, channel))
+        {
+            state.channels[channel].feed = feed.clone();
+        }
+        self.aligner.tracker().finish(channel);
     }
 
     pub fn on_end_of_data(&mut self, channel: usize) {
@@ -97,8 +130,14 @@ impl Checkpoints {
         }
     }
 
-    pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier) {
+    /// `position` is the one after the barrier, if the channel is stored.
+    pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier, position: Option<Position>) {
         self.observe(channel, barrier, false);
+        if let Some(position) = position {
+            self.positions
+                .entry((barrier.id(), channel))
+                .or_insert(LogPosition { position, is_behind: false });
+        }
         self.aligner.tracker().barrier(channel, barrier, Instant::now());
     }
 
@@ -123,7 +162,7 @@ impl Checkpoints {
     pub fn capture(&mut self, channel: usize, entry: &InFlight) {
         if let Some(capture) = &mut self.capture {
             capture.size_bytes += entry.size_bytes();
-            capture.state.in_flight[channel].push(entry.saved());
+            capture.state.channels[channel].in_flight.push(entry.saved());
         }
     }
 
@@ -152,13 +191,21 @@ impl Checkpoints {
             }
             let event = match decision {
                 Decision::Snapshot(barrier) => {
-                    let state =
-                        InputState::new(barrier.id(), self.layout.clone(), progress.save(), replay.save());
+                    let save = |(channel, feed): (usize, &Feed)| {
+                        progress.save(channel, feed.clone(), replay.save(channel))
+                    };
+                    let channels = self.feeds.iter().enumerate().map(save).collect();
+                    let watermark = progress.watermark().unwrap_or(NO_TIME);
+                    let state = InputState::new(barrier.id(), watermark, self.consumers, channels);
                     self.capture = Some(Capture { size_bytes: state.size_bytes(), state });
                     InputEvent::Snapshot(barrier)
                 }
                 Decision::Complete { alignment, unaligned, .. } => {
                     let mut state = capture.expect("a snapshot comes before a completion").state;
+                    let id = state.checkpoint_id;
+                    for (&(_, channel), &position) in self.positions.range((id, 0)..=(id, usize::MAX)) {
+                        state.channels[channel].feed.log.get_or_insert(position);
+                    }
                     let known =
                         (0..self.end_of_data_taken.len()).filter_map(|channel| gate.key_groups(channel));
                     state.key_groups = known.map(|groups| groups.groups()).min();
@@ -172,6 +219,10 @@ impl Checkpoints {
         if self.capture.is_none() {
             // A state that is being captured may hold records of a channel that has ended since.
             gate.free_numbers();
+        }
+        let is_over = |id| self.aligner.oldest().is_none_or(|oldest| id < oldest.barrier.id());
+        while let Some(entry) = self.positions.first_entry().filter(|entry| is_over(entry.key().0)) {
+            entry.remove();
         }
         let oldest = self.aligner.oldest().map(|oldest| (oldest.barrier.id(), oldest.began));
         if std::mem::replace(&mut self.shown, oldest) != oldest {

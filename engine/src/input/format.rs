@@ -8,9 +8,10 @@
 //! entry    | kind: u8 | by kind: a run, a watermark: i64, a length: u32 and a payload, or nothing |
 //! run      | alignment: u8 | records: u32 | record... |
 //! record   | length: u32 | timestamp: i64, if bit 31 of the length is set | payload |
-//! outputs  | redistributed: u8 | count: u32 | output... |
+//! outputs  | dealt: u8 | count: u32 | output... |
 //! output   | subpartitions: u32 | entries: u64 | unsent... |
-//! origin   | id: u64 | key groups: u32 | partitions: u32 | CRC-32 of a name: u32... |
+//! origin   | id: u64 | key groups: u32 | a feed for each channel | logs: u32 | a channel and its feed... |
+//! feed     | flags: u8 | length: u32 | partition's name | length: u32 | position, as text |
 //! unsent   | kind 0, a length: u64 and a block of records, or another entry and its subpartition: u32 |
 //! ```
 //!
@@ -20,9 +21,10 @@ use std::num::NonZeroU64;
 
 use bytes::{Buf, BufMut, Bytes, TryGetError};
 use tidegate_transport::record::is_alignment;
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Position, Result};
 
-use super::state::{ChannelProgress, InFlight, InputState, Layout, SavedProgress};
+use super::saved_channel::{Feed, InFlight, LogPosition, SavedChannel};
+use super::state::{Dealt, InputState};
 use super::time::ChannelTime;
 use super::unsent::{
     SavedOutput, Unsent, UnsentRecord, decode_recipient, encode_recipient, get_record, put_record, take,
@@ -36,6 +38,9 @@ const VERSION: u32 = 3;
 
 const FLAG_IDLE: u8 = 1;
 const FLAG_DATA_ENDED: u8 = 2;
+
+const FLAG_FINISHED: u8 = 1;
+const FLAG_BEHIND: u8 = 2;
 
 const RUN: u8 = 0;
 const WATERMARK: u8 = 1;
@@ -61,28 +66,30 @@ enum Unreadable {
 impl InputState {
     /// Its versioned, checksummed form, which every later release can read.
     pub fn to_bytes(&self) -> Vec<u8> {
-        let mut out = Vec::with_capacity(self.size_bytes() + 40 * (1 + self.in_flight.len()));
+        let mut out = Vec::with_capacity(self.size_bytes() + 128 * (1 + self.channels.len()));
         out.put_slice(MAGIC);
         out.put_u32_le(VERSION);
         out.put_u64_le(self.checkpoint_id);
-        out.put_i64_le(self.progress.watermark);
-        out.put_u32_le(self.layout.consumers.unwrap_or(0) as u32);
-        out.put_u32_le(self.in_flight.len() as u32);
-        for (channel, entries) in self.in_flight.iter().enumerate() {
-            let ChannelProgress { time, data_ended } = self.progress.channels[channel];
-            out.put_u32_le(self.layout.subpartitions[channel] as u32);
-            out.put_i64_le(time.watermark);
-            out.put_u8(u8::from(time.idle) * FLAG_IDLE + u8::from(data_ended) * FLAG_DATA_ENDED);
-            out.put_u64_le(entries.len() as u64);
-            entries.iter().for_each(|entry| put_entry(&mut out, entry));
-        }
-        out.put_u8(self.redistributed.into());
+        out.put_i64_le(self.watermark);
+        out.put_u32_le(self.consumers.unwrap_or(0) as u32);
+        out.put_u32_le(self.channels.len() as u32);
+        self.channels.iter().for_each(|channel| put_channel(&mut out, channel));
+        let (dealt, logs) = match &self.dealt {
+            Dealt::Not => (0, &[][..]),
+            Dealt::ByRecord { logs } => (1, &logs[..]),
+            Dealt::ByChannel => (2, &[][..]),
+        };
+        out.put_u8(dealt);
         out.put_u32_le(self.outputs.len() as u32);
         self.outputs.iter().for_each(|output| put_output(&mut out, output));
         out.put_u64_le(self.id.map_or(0, NonZeroU64::get));
         out.put_u32_le(self.key_groups.unwrap_or(0) as u32);
-        out.put_u32_le(self.layout.partitions.len() as u32);
-        self.layout.partitions.iter().for_each(|&name| out.put_u32_le(name));
+        self.channels.iter().for_each(|channel| put_feed(&mut out, &channel.feed));
+        out.put_u32_le(logs.len() as u32);
+        for log in logs {
+            put_channel(&mut out, log);
+            put_feed(&mut out, &log.feed);
+        }
         out.put_u32_le(crc32fast::hash(&out));
         out
     }
@@ -93,6 +100,22 @@ impl InputState {
         unwrap_body(bytes).and_then(|(version, body)| get_state(version, body)).map_err(|fault| {
             Error::new(ErrorKind::InvalidState, format!("cannot read the stored state: {fault}"))
         })
+    }
+}
+
+fn put_channel(out: &mut Vec<u8>, SavedChannel { feed, time, data_ended, in_flight }: &SavedChannel) {
+    out.put_u32_le(feed.subpartition as u32);
+    out.put_i64_le(time.watermark);
+    out.put_u8(u8::from(time.idle) * FLAG_IDLE + u8::from(*data_ended) * FLAG_DATA_ENDED);
+    out.put_u64_le(in_flight.len() as u64);
+    in_flight.iter().for_each(|entry| put_entry(out, entry));
+}
+
+fn put_feed(out: &mut Vec<u8>, feed: &Feed) {
+    out.put_u8(u8::from(feed.finished) * FLAG_FINISHED + u8::from(feed.is_behind()) * FLAG_BEHIND);
+    for text in [&*feed.partition, &feed.log.map(|log| log.position.to_string()).unwrap_or_default()] {
+        out.put_u32_le(text.len() as u32);
+        out.put_slice(text.as_bytes());
     }
 }
 
@@ -166,39 +189,64 @@ fn unwrap_body(bytes: &[u8]) -> Result<(u32, &[u8]), Unreadable> {
 fn get_state(version: u32, mut body: &[u8]) -> Result<InputState, Unreadable> {
     let (checkpoint_id, watermark) = (body.try_get_u64_le()?, body.try_get_i64_le()?);
     let consumers = Some(body.try_get_u32_le()? as usize).filter(|&count| count > 0);
-    let (mut subpartitions, mut channels, mut in_flight) = (Vec::new(), Vec::new(), Vec::new());
-    for _ in 0..body.try_get_u32_le()? {
-        subpartitions.push(body.try_get_u32_le()? as usize);
-        let (watermark, flags) = (body.try_get_i64_le()?, body.try_get_u8()?);
-        if flags & !(FLAG_IDLE | FLAG_DATA_ENDED) != 0 {
-            return Err(Unreadable::Malformed("a channel has an unknown flag"));
-        }
-        let time = ChannelTime { watermark, idle: flags & FLAG_IDLE != 0 };
-        channels.push(ChannelProgress { time, data_ended: flags & FLAG_DATA_ENDED != 0 });
-        in_flight.push((0..body.try_get_u64_le()?).map(|_| get_entry(&mut body)).collect::<Result<_, _>>()?);
-    }
-    let (layout, progress) =
-        (Layout { consumers, subpartitions, partitions: Vec::new() }, SavedProgress { watermark, channels });
-    let mut state = InputState::new(checkpoint_id, layout, progress, in_flight);
+    let channels = (0..body.try_get_u32_le()?).map(|_| get_channel(&mut body)).collect::<Result<_, _>>()?;
+    let mut state = InputState { id: None, ..InputState::new(checkpoint_id, watermark, consumers, channels) };
+    let (mut dealt, mut logs) = (0, Vec::new());
     if version >= 2 {
-        state.redistributed = match body.try_get_u8()? {
-            flag @ (0 | 1) => flag == 1,
-            _ => return Err(Unreadable::Malformed("it has an unknown flag")),
-        };
+        dealt = body.try_get_u8()?;
         let outputs = (0..body.try_get_u32_le()?).map(|_| get_output(&mut body));
         state.set_outputs(outputs.collect::<Result<_, _>>()?);
     }
-    state.id = None;
     if version >= 3 {
         state.id = NonZeroU64::new(body.try_get_u64_le()?);
         state.key_groups = Some(body.try_get_u32_le()? as usize).filter(|&groups| groups > 0);
-        let names = (0..body.try_get_u32_le()?).map(|_| body.try_get_u32_le());
-        state.layout.partitions = names.collect::<Result<_, _>>()?;
+        state.channels.iter_mut().try_for_each(|channel| get_feed(&mut body, &mut channel.feed))?;
+        for _ in 0..body.try_get_u32_le()? {
+            let mut log = get_channel(&mut body)?;
+            get_feed(&mut body, &mut log.feed)?;
+            logs.push(log);
+        }
     }
+    state.dealt = match (dealt, logs.is_empty()) {
+        (0, true) => Dealt::Not,
+        (1, _) => Dealt::ByRecord { logs: logs.into() },
+        (2, true) if version >= 3 => Dealt::ByChannel,
+        _ => return Err(Unreadable::Malformed("it has an unknown flag")),
+    };
     if !body.is_empty() {
         return Err(Unreadable::Malformed("bytes follow its last entry"));
     }
     Ok(state)
+}
+
+fn get_channel(body: &mut &[u8]) -> Result<SavedChannel, Unreadable> {
+    let feed = Feed { subpartition: body.try_get_u32_le()? as usize, ..Feed::default() };
+    let (watermark, flags) = (body.try_get_i64_le()?, body.try_get_u8()?);
+    if flags & !(FLAG_IDLE | FLAG_DATA_ENDED) != 0 {
+        return Err(Unreadable::Malformed("a channel has an unknown flag"));
+    }
+    let in_flight = (0..body.try_get_u64_le()?).map(|_| get_entry(body)).collect::<Result<_, _>>()?;
+    let time = ChannelTime { watermark, idle: flags & FLAG_IDLE != 0 };
+    Ok(SavedChannel { feed, time, data_ended: flags & FLAG_DATA_ENDED != 0, in_flight })
+}
+
+/// Reads all but the subpartition, which is the channel's.
+fn get_feed(body: &mut &[u8], feed: &mut Feed) -> Result<(), Unreadable> {
+    let (flags, partition, text) = (body.try_get_u8()?, get_text(body)?, get_text(body)?);
+    let position = text.parse().ok().filter(|position: &Position| position.to_string() == text);
+    let is_behind = flags & FLAG_BEHIND != 0;
+    if flags & !(FLAG_FINISHED | FLAG_BEHIND) != 0 || (position.is_none() && (is_behind || !text.is_empty()))
+    {
+        return Err(Unreadable::Malformed("a channel has an unknown flag or position"));
+    }
+    (feed.partition, feed.finished) = (partition.into(), flags & FLAG_FINISHED != 0);
+    feed.log = position.map(|position| LogPosition { position, is_behind });
+    Ok(())
+}
+
+fn get_text<'a>(body: &mut &'a [u8]) -> Result<&'a str, Unreadable> {
+    let len = body.try_get_u32_le()? as usize;
+    str::from_utf8(take(body, len)?).map_err(|_| Unreadable::Malformed("a text is not UTF-8"))
 }
 
 fn get_output(body: &mut &[u8]) -> Result<SavedOutput, Unreadable> {

@@ -7,9 +7,9 @@
 //! from waiting for each other.
 //!
 //! What a barrier overtakes waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
-//! which has a stored [`format`]. A state also holds what is [`unsent`] in a stage's [`output_queue`], and
-//! [`redistribute`] deals states out to another number of consumers. [`restart`] checks where the channels
-//! of a restored input start.
+//! which has a [`saved_channel`] for each channel and a stored [`format`]. A state also holds what is [`unsent`]
+//! in a stage's [`output_queue`]. [`rescale`] and [`redistribute`] deal states out to another number of
+//! consumers. [`fit`] matches a restored state with the gate, and [`restart`] starts the channels in the right place.
 
 mod aligner;
 mod builder;
@@ -17,6 +17,7 @@ mod by_channel;
 mod checkpoints;
 mod deadlock;
 mod debloat;
+mod fit;
 mod flow;
 mod format;
 mod item;
@@ -25,7 +26,9 @@ mod progress;
 mod reading;
 mod redistribute;
 mod replay;
+mod rescale;
 mod restart;
+mod saved_channel;
 mod settings;
 mod state;
 mod time;
@@ -44,6 +47,7 @@ use tidegate_transport::Result;
 pub use builder::{InputBuilder, RefusedInput};
 pub use item::{AbortReason, Checkpoint, InputEvent, InputItem};
 pub use redistribute::{InFlightRecord, Place};
+pub use saved_channel::SavedChannel;
 pub use settings::CheckpointMode;
 pub use state::InputState;
 
@@ -115,21 +119,21 @@ pub struct Input {
 }
 
 impl Input {
-    fn new(gate: Gate, settings: &Settings, state: InputState) -> Self {
+    fn new(mut gate: Gate, settings: &Settings, state: InputState) -> Self {
         let count = gate.admitted_channels();
         let mut input = Self {
-            progress: Progress::new(&state.progress),
+            progress: Progress::new(&state),
             checkpoints: Checkpoints::new(count, settings, &state),
             flow: FlowControl::new(&gate, settings),
-            restart_checks: RestartChecks::new(&gate, settings, &state),
-            replay: ReplayQueues::new(state.in_flight),
+            restart_checks: RestartChecks::start(&mut gate, settings, &state),
+            replay: ReplayQueues::new(state.channels.into_iter().map(|channel| channel.in_flight)),
             gate,
             held: false,
             replay_is_due: false,
             lent: None,
         };
         (0..count).for_each(|channel| input.set_paused(channel, input.gate.is_paused(channel)));
-        if settings.first_barrier_id.is_some() && input.progress.is_idle() {
+        if input.progress.is_idle() {
             // Restarted consumers take this stage for active, so it has to pass its idleness on again.
             input.progress.report(InputEvent::Idle);
         }
@@ -275,11 +279,12 @@ impl Input {
             // The snapshot is from before the cancel, and its state would lack this channel's rest.
             self.checkpoints.tracker().abort_all(AbortReason::ChannelCancelled { channel });
         }
+        let position = self.gate.log_position(channel);
         self.gate.cancel_channel(channel);
         self.replay.take(channel);
         self.set_paused(channel, false);
         self.checkpoints.tracker().recover(channel);
-        self.checkpoints.tracker().finish(channel);
+        self.checkpoints.on_end(channel, position);
         self.progress.reach(channel, Event::EndOfData);
         self.progress.recover(channel);
         self.decide();

@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 
 use super::by_channel::put;
 use super::item::InputEvent;
-use super::state::{ChannelProgress, SavedProgress};
+use super::saved_channel::{Feed, InFlight, SavedChannel};
+use super::state::InputState;
 use super::time::NO_TIME;
 use super::watermarks::WatermarkMerge;
 use crate::Event;
@@ -19,7 +20,7 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn new(saved: &SavedProgress) -> Self {
+    pub fn new(saved: &InputState) -> Self {
         let times = saved.channels.iter().map(|channel| channel.time).collect();
         let data_ended: Vec<_> = saved.channels.iter().map(|channel| channel.data_ended).collect();
         Self {
@@ -46,10 +47,13 @@ impl Progress {
         is_next.then(|| self.events.pop_front())?
     }
 
-    pub fn save(&self) -> SavedProgress {
-        let channel = |(index, &data_ended)| ChannelProgress { time: self.merge.channel(index), data_ended };
-        let channels = self.data_ended.iter().enumerate().map(channel).collect();
-        SavedProgress { watermark: self.merge.output(), channels }
+    pub fn save(&self, channel: usize, feed: Feed, in_flight: Vec<InFlight>) -> SavedChannel {
+        SavedChannel {
+            feed,
+            time: self.merge.channel(channel),
+            data_ended: self.data_ended[channel],
+            in_flight,
+        }
     }
 
     pub fn watermark(&self) -> Option<i64> {

@@ -13,7 +13,7 @@ use tidegate_transport::{Error, Result};
 use super::Input;
 use super::aligner::Flow;
 use super::item::InputEvent;
-use super::state::InFlight;
+use super::saved_channel::{Feed, InFlight};
 use crate::gate::{Admitted, Returned, Run, Step};
 use crate::{Event, Records};
 
@@ -72,11 +72,14 @@ impl Input {
             } else {
                 self.gate.advance_now()
             };
-            let step = match step {
-                Poll::Ready(Ok(Some(step))) if !self.restart_checks.is_empty() => {
-                    Poll::Ready(self.restart_checks.check(step, &mut self.gate).map(Some))
+            let step = match step.map(Result::transpose) {
+                Poll::Ready(Some(step)) if !self.restart_checks.is_empty() => {
+                    match self.check_restart(step) {
+                        Some(step) => Poll::Ready(step.map(Some)),
+                        None => continue,
+                    }
                 }
-                other => other,
+                other => other.map(Option::transpose),
             };
             let lent = match step {
                 Poll::Ready(Ok(Some(step))) => self.on_step(step),
@@ -154,20 +157,23 @@ impl Input {
     /// Takes an end that the gate had read before it got this input, and held back for its acknowledgement.
     #[cold]
     fn on_held_end(&mut self, step: Step) -> Result<()> {
-        match self.restart_checks.check(step, &mut self.gate) {
-            Ok(step) => _ = self.on_step(step),
-            Err(error) => self.on_failure(error)?,
+        match self.check_restart(Ok(step)) {
+            Some(Ok(step)) => _ = self.on_step(step),
+            Some(Err(error)) => self.on_failure(error)?,
+            None => {}
         }
         Ok(())
     }
 
     fn on_event(&mut self, channel: usize, event: Event) {
         match event {
-            Event::Barrier(barrier) => self.checkpoints.on_barrier(channel, &barrier),
+            Event::Barrier(barrier) => {
+                self.checkpoints.on_barrier(channel, &barrier, self.gate.log_position(channel))
+            }
             Event::CancelCheckpoint(id) => self.checkpoints.on_cancel(channel, id),
             Event::End => {
                 self.pass_on(channel, event);
-                self.checkpoints.tracker().finish(channel);
+                self.checkpoints.on_end(channel, self.gate.log_position(channel));
             }
             Event::EndOfData => {
                 self.checkpoints.on_end_of_data(channel);
@@ -319,37 +325,43 @@ impl Input {
     #[inline]
     pub(super) fn admit_channels(&mut self) {
         while self.gate.has_changes()
-            && let Some(Admitted { channel, subpartition, replaces }) = self.gate.admit()
+            && let Some(Admitted { channel, partition, subpartition, replaces }) = self.gate.admit()
         {
+            let feed = Feed::new(&partition, subpartition);
             if replaces {
-                self.replace_channel(channel, subpartition);
+                self.replace_channel(channel, feed);
             } else {
-                self.add_channel(channel, subpartition);
+                self.add_channel(channel, feed);
             }
         }
     }
 
     /// `channel` is the next number, or one that was freed.
     #[cold]
-    fn add_channel(&mut self, channel: usize, subpartition: usize) {
+    fn add_channel(&mut self, channel: usize, feed: Feed) {
         self.flow.add_channel(channel);
         self.replay.add_channel(channel);
-        self.checkpoints.add_channel(channel, subpartition);
+        self.checkpoints.add_channel(channel, feed);
         self.progress.add_channel(channel);
         self.set_paused(channel, false);
     }
 
     #[cold]
-    fn replace_channel(&mut self, channel: usize, subpartition: usize) {
+    fn replace_channel(&mut self, channel: usize, feed: Feed) {
         // The gate has checked where the replacement starts.
         self.restart_checks.remove(channel);
-        self.checkpoints.replace_channel(channel, subpartition);
-        // A new producer starts active without sending `Active`, and the failed one may have been idle.
+        self.checkpoints.replace_channel(channel, feed);
+        self.activate(channel);
+        self.progress.recover(channel);
+    }
+
+    /// A new producer starts active without sending `Active`, and the one before may have been idle.
+    pub(super) fn activate(&mut self, channel: usize) {
         if self.replay.holds(channel) {
             self.enqueue(channel, InFlight::Event(Event::Active));
         } else {
+            self.checkpoints.capture(channel, &InFlight::Event(Event::Active));
             self.progress.reach(channel, Event::Active);
         }
-        self.progress.recover(channel);
     }
 }

@@ -1,11 +1,13 @@
 //! Dealing the states of one checkpoint out to another number of consumers.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 use super::output_queue::{BLOCK_BYTES, OutputQueue};
-use super::state::{InFlight, InputState, Layout};
+use super::saved_channel::{Feed, InFlight, SavedChannel};
+use super::state::{Dealt, InputState};
 use super::unsent::{SavedOutput, Unsent};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
@@ -51,7 +53,9 @@ impl InputState {
     /// that stay together keep their order.
     ///
     /// The new states fit any gate and any partitions that have the places that were named. Their
-    /// watermark is the least of the old ones, and watermarks and idleness in flight are dropped.
+    /// watermark is the least of the old ones, and watermarks and idleness in flight are dropped. A stored
+    /// channel is not dealt out: whichever new consumer reads its subpartition goes on at its position, and with
+    /// its idleness or its end, after [`partial_restart`](super::InputBuilder::partial_restart).
     ///
     /// It is refused with [`InvalidState`](ErrorKind::InvalidState) unless `states` has each consumer's state
     /// once, or if keys would [change their groups](Self::with_key_groups) at the new scale.
@@ -70,6 +74,11 @@ impl InputState {
         mut route: impl FnMut(&InFlightRecord<'_>) -> Owners,
     ) -> Result<Vec<Self>> {
         let checkpoint_id = check_complete(states, consumers)?;
+        // A state whose channels had all ended knows no key groups, so one that does speaks for all.
+        let informed = states.iter().find(|state| state.key_groups.is_some()).unwrap_or(&states[0]);
+        let logs =
+            informed.key_group_change(states.len(), consumers).map_or_else(|| stored_channels(states), Err);
+        let logs = logs.map_err(|fault| refusal(checkpoint_id, &fault))?;
         let outputs = states.iter().map(|state| state.outputs.len()).max().unwrap_or(0);
         let mut shares = Vec::from_iter((0..consumers).map(|_| Share::new(outputs)));
         for (index, state) in states.iter().enumerate() {
@@ -83,10 +92,13 @@ impl InputState {
                 })
             })?;
         }
-        let watermark = states.iter().map(|state| state.progress.watermark).fold(i64::MAX, i64::min);
+        let watermark = states.iter().map(|state| state.watermark).fold(i64::MAX, i64::min);
         let key_groups = states.iter().filter_map(|state| state.key_groups).min();
-        let into_state =
-            |share: Share| Self { key_groups, ..share.into_state(checkpoint_id, watermark, consumers) };
+        let into_state = |share: Share| Self {
+            key_groups,
+            dealt: Dealt::ByRecord { logs: logs.clone() },
+            ..share.into_state(checkpoint_id, watermark, consumers)
+        };
         Ok(shares.into_iter().map(into_state).collect())
     }
 
@@ -99,7 +111,7 @@ impl InputState {
         let mut visit = |place, (timestamp, bytes): (_, &[u8]), is_user_event, alignment| {
             visit(&InFlightRecord { state, place, bytes, timestamp, is_user_event }, alignment)
         };
-        for (channel, entries) in self.in_flight.iter().enumerate() {
+        for (channel, SavedChannel { in_flight: entries, .. }) in self.channels.iter().enumerate() {
             let place = Place::Channel(channel);
             entries.iter().try_for_each(|entry| match entry {
                 InFlight::Records(run) => {
@@ -126,28 +138,48 @@ impl InputState {
     }
 }
 
-/// Checks that `states` are those of every consumer of one checkpoint and suit the new scale. Returns its id.
-fn check_complete(states: &[InputState], consumers: usize) -> Result<u64> {
+/// The stored channels of `states`, without their records and user events.
+fn stored_channels(states: &[InputState]) -> Result<Arc<[SavedChannel]>, String> {
+    let (mut readers, mut logs) = (HashMap::new(), Vec::new());
+    for (index, state) in states.iter().enumerate() {
+        let channels = if let Dealt::ByRecord { logs } = &state.dealt { &logs[..] } else { &state.channels };
+        for channel in channels.iter().filter(|channel| channel.feed.log.is_some()) {
+            let (reader, first) = *readers.entry(channel.feed.key()).or_insert((index, &channel.feed));
+            if reader == index {
+                let mut log = channel.clone();
+                log.in_flight
+                    .retain(|entry| !matches!(entry, InFlight::Records(_) | InFlight::Event(Event::User(_))));
+                logs.push(log);
+            } else if *first != channel.feed && (first.is_behind() || channel.feed.is_behind()) {
+                return Err(format!("states {reader} and {index} stand at different positions in {first}"));
+            }
+        }
+    }
+    Ok(logs.into())
+}
+
+fn refusal(id: u64, fault: &str) -> Error {
+    Error::new(ErrorKind::InvalidState, format!("cannot deal out checkpoint {id}: {fault}"))
+}
+
+/// Checks that `states` are those of every consumer of one checkpoint. Returns its id.
+pub(super) fn check_complete(states: &[InputState], consumers: usize) -> Result<u64> {
     let most = limits::SUBPARTITIONS;
     let (Some(first), true) = (states.first(), (1..=most).contains(&consumers)) else {
         return Err(Error::invalid(format!(
-            "redistributing takes at least one state, and 1 to {most} consumers"
+            "dealing out takes at least one state, and 1 to {most} consumers"
         )));
     };
     let (id, count) = (first.checkpoint_id, states.len());
-    let fault = |state: &InputState| match (state.checkpoint_id, state.layout.consumers) {
+    let fault = |state: &InputState| match (state.checkpoint_id, state.consumers) {
         (other, _) if other != id => Some(format!("one of the states is of checkpoint {other}")),
         (_, Some(all)) if all != count => {
             Some(format!("it had {all} consumers, and the states given are {count}"))
         }
         _ => None,
     };
-    // A state whose channels had all ended knows no key groups, so one that does speaks for all.
-    let informed = states.iter().find(|state| state.key_groups.is_some()).unwrap_or(first);
     let fault = states.iter().find_map(fault).or_else(|| find_repeat(states));
-    fault.or_else(|| informed.key_group_change(count, consumers)).map_or(Ok(id), |fault| {
-        Err(Error::new(ErrorKind::InvalidState, format!("cannot redistribute checkpoint {id}: {fault}")))
-    })
+    fault.map_or(Ok(id), |fault| Err(refusal(id, &fault)))
 }
 
 /// Names two of `states` that are one consumer's, so that another's is missing.
@@ -199,14 +231,12 @@ impl Share {
 
     fn into_state(mut self, checkpoint_id: u64, watermark: i64, consumers: usize) -> InputState {
         self.channels.iter_mut().for_each(ChannelShare::close_run);
-        let layout = Layout {
-            consumers: Some(consumers),
-            subpartitions: vec![0; self.channels.len()],
-            partitions: Vec::new(),
+        let channel = |share: ChannelShare| SavedChannel {
+            in_flight: share.entries,
+            ..SavedChannel::at(watermark, Feed::default())
         };
-        let mut state = InputState::at(watermark, layout);
-        (state.checkpoint_id, state.redistributed) = (checkpoint_id, true);
-        state.in_flight = self.channels.into_iter().map(|share| share.entries).collect();
+        let channels = self.channels.into_iter().map(channel).collect();
+        let mut state = InputState::new(checkpoint_id, watermark, Some(consumers), channels);
         let saved = |queue: OutputQueue| SavedOutput { subpartitions: 0, entries: queue.into_entries() };
         state.set_outputs(self.outputs.into_iter().map(saved).collect());
         state

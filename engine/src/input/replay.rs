@@ -7,7 +7,7 @@ use bytes::Buf;
 use tidegate_transport::Error;
 
 use super::by_channel::put;
-use super::state::InFlight;
+use super::saved_channel::InFlight;
 use crate::gate::{Returned, Run};
 
 /// A queue of up to this size never holds its producer back by itself.
@@ -88,9 +88,9 @@ impl QueueTotals {
 }
 
 impl ReplayQueues {
-    pub fn new(in_flight: Vec<Vec<InFlight>>) -> Self {
+    pub fn new(in_flight: impl Iterator<Item = Vec<InFlight>>) -> Self {
         let mut replay = Self::default();
-        for (channel, entries) in in_flight.into_iter().enumerate() {
+        for (channel, entries) in in_flight.enumerate() {
             replay.add_channel(channel);
             replay.change(channel, |queue| {
                 queue.size_bytes = entries.iter().map(InFlight::size_bytes).sum();
@@ -147,11 +147,8 @@ impl ReplayQueues {
             || (self.size_bytes() > crowded_bytes && self.holds(channel))
     }
 
-    pub fn save(&self) -> Vec<Vec<InFlight>> {
-        self.queues
-            .iter()
-            .map(|queue| queue.entries.iter().flatten().map(InFlight::saved).collect())
-            .collect()
+    pub fn save(&self, channel: usize) -> Vec<InFlight> {
+        self.queues[channel].entries.iter().flatten().map(InFlight::saved).collect()
     }
 
     pub fn push(&mut self, channel: usize, entry: Queued) {

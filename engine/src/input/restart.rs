@@ -1,65 +1,168 @@
-//! Whether a restored input's channels go on at the checkpoint's barrier. One that starts earlier would
-//! repeat records, and one that starts later would lose some.
+//! Starts a restored input's channels where its checkpoint ends. One that started earlier would repeat
+//! records, and one that started later would lose some.
+//!
+//! A stored channel is opened again at the position in the state. But the producer of one that was read up
+//! to its barrier may have restarted without its log. Unless the application has ruled that out, the channel's
+//! first step tells. A channel without a position starts where the application says, and is watched.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Position, Result};
 
-use super::settings::Settings;
+use super::Input;
+use super::saved_channel::{LogPosition, SavedChannel};
+use super::settings::{CheckpointMode, Settings};
 use super::state::InputState;
 use crate::gate::Step;
 use crate::{Event, Gate};
 
-/// The channels of a restored input that are not known yet to have started in the right place.
-pub(super) struct RestartChecks(BTreeMap<usize, RestartCheck>);
+#[derive(Default)]
+pub(super) struct RestartChecks {
+    /// The channels that are not known yet to have started in the right place.
+    channels: BTreeMap<usize, RestartCheck>,
+    /// At least once: the channels whose data had ended at the snapshot, which may be after the barrier. The
+    /// snapshot has all that they bring again, and a stage could not pass on its results any more.
+    repeating: BTreeSet<usize>,
+}
+
+/// What a channel's next step or error decides.
+#[derive(Clone, Copy)]
+enum Question {
+    /// Whether it is still stored. If so, it is opened again here.
+    IsStored(Position),
+    /// Whether its log is still the same, and so has that position.
+    HasPosition,
+    /// Whether its records follow the checkpoint.
+    FollowsCheckpoint,
+}
 
 impl RestartChecks {
-    pub fn new(gate: &Gate, settings: &Settings, state: &InputState) -> Self {
-        let check = |channel| {
-            let (checkpoint_id, asked) = (settings.restored_id?, gate.position(channel));
-            let check = RestartCheck {
+    /// Moves the gate's stored channels to their positions.
+    pub fn start(gate: &mut Gate, settings: &Settings, state: &InputState) -> Self {
+        let mut checks = Self::default();
+        let Some(checkpoint_id) = settings.restored_id else { return checks };
+        let (is_partial, at_barrier) =
+            (settings.first_barrier_id.is_some(), Position::after_barrier(checkpoint_id));
+        for (channel, saved @ SavedChannel { feed, .. }) in state.channels.iter().enumerate() {
+            let (asked, has_ended) = (gate.position(channel), saved.has_end_of_data());
+            let may_be_new = match asked {
+                Some(Position::START | Position::OLDEST) => !is_partial,
+                asked => asked.is_none_or(|asked| asked == Position::after_records(0)),
+            };
+            let question = match feed.log {
+                Some(_) if feed.finished => {
+                    gate.finish_channel(channel);
+                    continue;
+                }
+                Some(LogPosition { position, is_behind: false }) if may_be_new => {
+                    Some(Question::IsStored(position))
+                }
+                Some(LogPosition { is_behind: false, .. }) | None if asked == Some(at_barrier) => None,
+                Some(LogPosition { position, .. }) => {
+                    gate.reopen(channel, position);
+                    None
+                }
+                None => Some(Question::FollowsCheckpoint),
+            };
+            let has_brought_records = false;
+            let check = |question| RestartCheck {
+                question,
                 checkpoint_id,
                 asked,
-                is_partial: settings.first_barrier_id.is_some(),
-                has_ended: state.has_end_of_data(channel),
-                has_brought_records: false,
+                is_partial,
+                has_ended,
+                has_brought_records,
             };
-            // A position that is the right one by its name needs no check.
-            (asked != Some(Position::after_barrier(checkpoint_id))).then_some((channel, check))
-        };
-        Self((0..gate.admitted_channels()).filter_map(check).collect())
+            checks.channels.extend(question.map(|question| (channel, check(question))));
+            checks
+                .repeating
+                .extend((has_ended && settings.mode == CheckpointMode::AtLeastOnce).then_some(channel));
+        }
+        checks
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.channels.is_empty() && self.repeating.is_empty()
     }
 
     pub fn remove(&mut self, channel: usize) {
-        self.0.remove(&channel);
+        self.channels.remove(&channel);
+    }
+}
+
+impl Input {
+    /// Passes on what the gate gave, or gives an error in its place if the channel has started in the wrong
+    /// place. `None` if it is to be ignored.
+    #[cold]
+    pub(super) fn check_restart(&mut self, step: Result<Step>) -> Option<Result<Step>> {
+        let channel = match &step {
+            Ok(step) => step.channel(),
+            Err(error) => error.channel().expect("a gate's error names its channel"),
+        };
+        let step = match self.restart_checks.channels.remove(&channel) {
+            Some(check) => self.answer(channel, check, step)?,
+            None => step,
+        };
+        match &step {
+            Ok(Step::Records { .. }) if self.restart_checks.repeating.contains(&channel) => {
+                self.gate.records().for_each(drop);
+                return None;
+            }
+            Ok(Step::Event { event: Event::EndOfData | Event::End, .. }) => {
+                self.restart_checks.repeating.remove(&channel);
+            }
+            _ => {}
+        }
+        Some(step)
     }
 
-    /// Ends the step's channel with an error if the step shows that it has started in the wrong place.
-    #[cold]
-    pub fn check(&mut self, step: Step, gate: &mut Gate) -> Result<Step> {
-        let (Step::Records { channel } | Step::Event { channel, .. } | Step::Announced { channel, .. }) =
-            step;
-        let Some(check) = self.0.get_mut(&channel) else { return Ok(step) };
-        match check.judge(&step, gate.position(channel).is_some()) {
-            Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {}
-            Verdict::Open | Verdict::Right => self.remove(channel),
-            Verdict::Wrong(error) => {
-                self.remove(channel);
-                gate.cancel_channel(channel);
-                return Err(error.on_channel(channel));
+    /// Puts the check back unless `step` settles it.
+    fn answer(
+        &mut self,
+        channel: usize,
+        mut check: RestartCheck,
+        step: Result<Step>,
+    ) -> Option<Result<Step>> {
+        let is_stored = self.gate.log_position(channel).is_some();
+        let has_no_position = step.as_ref().is_err_and(|error| error.kind() == ErrorKind::NoSuchPosition);
+        let (position, question) = match (check.question, step) {
+            (Question::IsStored(position), _) if has_no_position => (position, None),
+            (Question::IsStored(position), Ok(_)) if is_stored => (position, Some(Question::HasPosition)),
+            (Question::HasPosition, _) if has_no_position => {
+                self.activate(channel);
+                (check.asked.unwrap_or(Position::START), Some(Question::FollowsCheckpoint))
             }
-        }
-        Ok(step)
+            (Question::IsStored(_), Ok(step)) => {
+                self.activate(channel);
+                return Some(Ok(step));
+            }
+            (Question::FollowsCheckpoint, Ok(step)) if !self.restart_checks.repeating.contains(&channel) => {
+                match check.judge(&step, is_stored) {
+                    Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {
+                        self.restart_checks.channels.insert(channel, check);
+                    }
+                    Verdict::Open | Verdict::Right => {}
+                    Verdict::Wrong(error) => {
+                        self.gate.cancel_channel(channel);
+                        return Some(Err(error.on_channel(channel)));
+                    }
+                }
+                return Some(Ok(step));
+            }
+            (_, step) => return Some(step),
+        };
+        self.gate.reopen(channel, position);
+        self.restart_checks
+            .channels
+            .extend(question.map(|question| (channel, RestartCheck { question, ..check })));
+        None
     }
 }
 
 /// Watches one channel of a restored input, whose position may or may not be the right one.
 struct RestartCheck {
+    question: Question,
     checkpoint_id: u64,
     /// Where the channel stood when the input opened. `None` if it is known not to be stored.
     asked: Option<Position>,

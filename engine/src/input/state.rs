@@ -1,20 +1,18 @@
-//! An input's part of a checkpoint, and whether it fits the input that restores it.
+//! An input's part of a checkpoint.
 
 use std::fmt;
 use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroU64;
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
-
-use super::by_channel::put;
-use super::time::{ChannelTime, NO_TIME};
+use super::saved_channel::{InFlight, SavedChannel};
+use super::time::NO_TIME;
 use super::unsent::{SavedOutput, Unsent};
-use crate::gate::SavedRun;
 use crate::{Event, KeyGroups};
 
-/// An input's part of a checkpoint: its watermarks and, if the checkpoint was unaligned, the
-/// records and events that its barriers overtook. That includes the queued output of a
+/// An input's part of a checkpoint: its watermarks, the positions of its stored channels and, if the
+/// checkpoint was unaligned, what its barriers overtook on the other channels. That includes the queued output of a
 /// [`Stage`](crate::Stage).
 ///
 /// Store [`to_bytes`](Self::to_bytes) beside the application's snapshot, and after a restart give
@@ -23,70 +21,29 @@ use crate::{Event, KeyGroups};
 #[derive(Clone, PartialEq, Eq)]
 pub struct InputState {
     pub(super) checkpoint_id: u64,
-    pub(super) layout: Layout,
-    pub(super) progress: SavedProgress,
-    /// For each channel, oldest first.
-    pub(super) in_flight: Vec<Vec<InFlight>>,
+    /// The merged one.
+    pub(super) watermark: i64,
+    pub(super) consumers: Option<usize>,
+    pub(super) channels: Vec<SavedChannel>,
     /// For each output of a stage. Empty unless one of them holds something.
     pub(super) outputs: Vec<SavedOutput>,
-    /// It came from [`InputState::redistribute`], so it does not know its gate's channels.
-    pub(super) redistributed: bool,
+    pub(super) dealt: Dealt,
     /// Random, and new for each state that is taken or dealt out. Versions 1 and 2 have none.
     pub(super) id: Option<NonZeroU64>,
     /// The number of key groups, if its producers have set one.
     pub(super) key_groups: Option<usize>,
 }
 
-/// Which share of its producers' output an input reads.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Layout {
-    pub consumers: Option<usize>,
-    /// For each channel.
-    pub subpartitions: Vec<usize>,
-    /// The CRC-32 of each partition's name, for the channels that the input was opened with. It is empty
-    /// if they are unknown.
-    pub partitions: Vec<u32>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct SavedProgress {
-    pub watermark: i64,
-    pub channels: Vec<ChannelProgress>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct ChannelProgress {
-    pub time: ChannelTime,
-    pub data_ended: bool,
-}
-
-/// Something that has left the gate, and that the application has not processed.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) enum InFlight {
-    Records(SavedRun),
-    /// Never a barrier or a cancel marker.
-    Event(Event),
-}
-
-impl InFlight {
-    /// The memory that it takes.
-    pub fn size_bytes(&self) -> usize {
-        size_of::<Self>()
-            + match self {
-                Self::Records(SavedRun { framed: bytes, .. }) | Self::Event(Event::User(bytes)) => {
-                    bytes.len()
-                }
-                Self::Event(_) => 0,
-            }
-    }
-
-    /// As a state holds it. A restored channel has a new producer, which sends its own end.
-    pub fn saved(&self) -> Self {
-        match self {
-            Self::Event(Event::End) => Self::Event(Event::EndOfData),
-            other => other.clone(),
-        }
-    }
+/// How a state came to its input, which decides how its channels are matched with the gate's.
+#[derive(Clone, PartialEq, Eq)]
+pub(super) enum Dealt {
+    /// It was taken there. Its channels are the gate's, in order.
+    Not,
+    /// From [`InputState::redistribute`]. Its channels are numbers that hold records. `logs` has the stored
+    /// channels of all the old consumers, of which the gate may read any.
+    ByRecord { logs: Arc<[SavedChannel]> },
+    /// From [`InputState::rescale`]. Its channels are the gate's, in any order.
+    ByChannel,
 }
 
 impl InputState {
@@ -97,26 +54,30 @@ impl InputState {
 
     /// The merged watermark at the snapshot, if there was one.
     pub fn watermark(&self) -> Option<i64> {
-        Some(self.progress.watermark).filter(|&watermark| watermark != NO_TIME)
+        Some(self.watermark).filter(|&watermark| watermark != NO_TIME)
     }
 
     /// Whether the application had processed all data of every channel, as at a final checkpoint.
     pub fn has_data_ended(&self) -> bool {
-        let channels = &self.progress.channels;
-        !channels.is_empty() && channels.iter().all(|channel| channel.data_ended)
+        !self.channels.is_empty() && self.channels.iter().all(|channel| channel.data_ended)
     }
 
-    /// The number of records in flight.
+    /// Its channels, with those that were added while the input ran.
+    pub fn channels(&self) -> &[SavedChannel] {
+        &self.channels
+    }
+
+    /// The number of records in flight that it holds. Those of a stored channel stay in the log.
     pub fn records(&self) -> u64 {
         let records = |entry: &InFlight| if let InFlight::Records(run) = entry { run.records } else { 0 };
-        let unread: u64 = self.in_flight.iter().flatten().map(|entry| u64::from(records(entry))).sum();
+        let unread: u64 = self.unread().map(|entry| u64::from(records(entry))).sum();
         unread + self.unsent().flat_map(Unsent::records).count() as u64
     }
 
     /// The memory that its data in flight takes, as
     /// [`max_state_bytes`](super::InputBuilder::max_state_bytes) counts it.
     pub fn size_bytes(&self) -> usize {
-        let unread = self.in_flight.iter().flatten().map(InFlight::size_bytes);
+        let unread = self.unread().map(InFlight::size_bytes);
         unread.chain(self.unsent().map(Unsent::size_bytes)).sum()
     }
 
@@ -153,6 +114,10 @@ impl InputState {
         }
     }
 
+    pub(super) fn unread(&self) -> impl Iterator<Item = &InFlight> {
+        self.channels.iter().flat_map(|channel| &channel.in_flight)
+    }
+
     fn unsent(&self) -> impl Iterator<Item = &Unsent> {
         self.outputs.iter().flat_map(|output| &output.entries)
     }
@@ -168,109 +133,14 @@ impl InputState {
 
     pub(super) fn new(
         checkpoint_id: u64,
-        layout: Layout,
-        progress: SavedProgress,
-        in_flight: Vec<Vec<InFlight>>,
+        watermark: i64,
+        consumers: Option<usize>,
+        channels: Vec<SavedChannel>,
     ) -> Self {
         // Forked processes draw the same keys for `RandomState`, so the process and the time go in too.
         let random = RandomState::new().hash_one((std::process::id(), SystemTime::now()));
-        let (id, key_groups) = (Some(NonZeroU64::MIN | random), None);
-        Self {
-            checkpoint_id,
-            layout,
-            progress,
-            in_flight,
-            outputs: Vec::new(),
-            redistributed: false,
-            id,
-            key_groups,
-        }
-    }
-
-    /// Whether the channel's data had ended, or its end is in flight.
-    pub(super) fn has_end_of_data(&self, channel: usize) -> bool {
-        self.progress.channels[channel].data_ended
-            || self.in_flight[channel].contains(&InFlight::Event(Event::EndOfData))
-    }
-
-    /// Adds a channel that stands at the merged watermark, with nothing in flight.
-    pub(super) fn add_channel(&mut self, channel: usize, subpartition: usize) {
-        let time = ChannelTime { watermark: self.progress.watermark, idle: false };
-        put(&mut self.layout.subpartitions, channel, subpartition);
-        put(&mut self.progress.channels, channel, ChannelProgress { time, data_ended: false });
-        put(&mut self.in_flight, channel, Vec::new());
-    }
-
-    pub(super) fn fresh(layout: Layout) -> Self {
-        Self::at(NO_TIME, layout)
-    }
-
-    /// A state with nothing in flight, whose channels all stand at `watermark`.
-    pub(super) fn at(watermark: i64, layout: Layout) -> Self {
-        let count = layout.subpartitions.len();
-        let channel = ChannelProgress { time: ChannelTime { watermark, idle: false }, data_ended: false };
-        let progress = SavedProgress { watermark, channels: vec![channel; count] };
-        Self::new(0, layout, progress, vec![Vec::new(); count])
-    }
-
-    /// The state for an input of this layout, in a stage whose outputs have these numbers of
-    /// subpartitions. With nothing in flight any layout will do, but only the merged watermark
-    /// carries over to another one.
-    pub(super) fn fit(&self, layout: Layout, outputs: &[usize]) -> Result<Self> {
-        let mut state = self.clone();
-        if std::mem::take(&mut state.redistributed) {
-            (self.in_flight.len()..layout.subpartitions.len())
-                .for_each(|channel| state.add_channel(channel, 0));
-            state
-                .layout
-                .subpartitions
-                .iter_mut()
-                .zip(&layout.subpartitions)
-                .for_each(|(own, now)| *own = *now);
-            state.layout.consumers = layout.consumers.and(self.layout.consumers);
-        }
-        let Some(difference) = state.layout.difference(&layout).or_else(|| self.output_difference(outputs))
-        else {
-            state.layout = layout;
-            return Ok(state);
-        };
-        if self.in_flight.iter().all(Vec::is_empty) && self.outputs.is_empty() {
-            let scales = self.layout.consumers.zip(layout.consumers);
-            let Some(change) = scales.and_then(|(then, now)| self.key_group_change(then, now)) else {
-                return Ok(Self::at(self.progress.watermark, layout));
-            };
-            let message = format!("cannot restore checkpoint {}: {change}", self.checkpoint_id);
-            return Err(Error::new(ErrorKind::InvalidState, message));
-        }
-        let message = format!(
-            "cannot restore checkpoint {}: it {difference}, so its data in flight would reach the wrong \
-             place; restore it as it was taken, or deal it out with `InputState::redistribute`",
-            self.checkpoint_id
-        );
-        Err(Error::new(ErrorKind::InvalidState, message))
-    }
-
-    fn output_difference(&self, outputs: &[usize]) -> Option<String> {
-        let mut filled = self.outputs.iter().enumerate().filter(|(_, saved)| !saved.entries.is_empty());
-        filled.find_map(|(index, saved)| {
-            let misfit = match outputs.get(index) {
-                Some(&subpartitions) => saved.misfit(subpartitions)?,
-                None => "is missing".into(),
-            };
-            Some(format!("holds data for a stage's output {index}, which {misfit}"))
-        })
-    }
-
-    /// A restarted producer starts active without sending `Active`. So each channel that the old
-    /// producer left idle turns active where its data in flight ends.
-    pub(super) fn activate_channels(&mut self) {
-        for (channel, queue) in self.progress.channels.iter_mut().zip(&mut self.in_flight) {
-            if queue.is_empty() {
-                channel.time.idle = false;
-            } else if channel.time.idle || queue.contains(&InFlight::Event(Event::Idle)) {
-                queue.push(InFlight::Event(Event::Active));
-            }
-        }
+        let (id, key_groups, outputs) = (Some(NonZeroU64::MIN | random), None, Vec::new());
+        Self { checkpoint_id, watermark, consumers, channels, outputs, dealt: Dealt::Not, id, key_groups }
     }
 
     /// A restored stage starts active too, so `Active` follows any idleness in its queued output.
@@ -280,39 +150,6 @@ impl InputState {
                 entries.push(Unsent::Event(None, Event::Active));
             }
         }
-    }
-}
-
-impl Layout {
-    /// Restarted producers may take new names, so only the same names in another order are a difference.
-    fn first_moved_partition(&self, now: &Self) -> Option<usize> {
-        let (mut then, mut now) =
-            (self.partitions.clone(), now.partitions.get(..self.partitions.len())?.to_vec());
-        let channel = then.iter().zip(&now).position(|(then, now)| then != now)?;
-        then.sort_unstable();
-        now.sort_unstable();
-        (then == now).then_some(channel)
-    }
-
-    fn difference(&self, now: &Self) -> Option<String> {
-        if self.consumers != now.consumers {
-            let [then, now] =
-                [self, now].map(|layout| layout.consumers.map_or("unset".into(), |n| n.to_string()));
-            return Some(format!("was taken with `consumers` {then}, which is now {now}"));
-        }
-        let moved = self.first_moved_partition(now);
-        let (then, now) = (&self.subpartitions, &now.subpartitions);
-        if then.len() != now.len() {
-            return Some(format!("was taken with {} channels, and this gate has {}", then.len(), now.len()));
-        }
-        if let Some(channel) = moved {
-            return Some(format!("read the same partitions in another order, from channel {channel} on"));
-        }
-        let channel = then.iter().zip(now).position(|(then, now)| then != now)?;
-        Some(format!(
-            "read subpartition {} on channel {channel}, which now reads {}",
-            then[channel], now[channel]
-        ))
     }
 }
 

@@ -94,6 +94,12 @@ impl ChannelProbe {
         self.is_awaited.store(is_awaited, Relaxed);
     }
 
+    /// The partition and the subpartition that it reads.
+    pub(crate) fn source(&self) -> (String, usize) {
+        let ChannelMetrics { partition, subpartition, .. } = self.snapshot(0).metrics;
+        (partition, subpartition)
+    }
+
     /// The whole records that the channel has taken from its producers.
     pub(crate) fn records(&self) -> u64 {
         self.snapshot(0).metrics.records

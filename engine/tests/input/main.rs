@@ -16,6 +16,7 @@ mod partial_restart;
 mod pipeline;
 mod redistribute;
 mod rescale;
+mod rescaling;
 mod restart_position;
 mod rig;
 mod stage;

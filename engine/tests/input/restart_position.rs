@@ -1,11 +1,11 @@
-//! A restored input whose stored channel starts at the checkpoint's barrier, before it or after it.
+//! Where the stored channels of a restored input start.
 
 use tidegate::{
-    CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState, Position,
+    CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState, Position, Store,
 };
 
 use crate::common::{Pair, Via, deadline};
-use crate::rig::barrier;
+use crate::rig::{barrier, stored};
 
 /// Stores the numbers 1 to 10, with barrier 1 after 5 and barrier 2 after 10, as the partition `sums`.
 /// The partition `early` has the number 100, and ends before any barrier.
@@ -42,7 +42,7 @@ fn sum_up_to(id: u64, input: InputBuilder, mut sum: u8) -> tidegate::Result<(u8,
             }
             Ok(Some(InputItem::Event(InputEvent::Completed(done)))) if done.id() == id => {
                 assert!(failure.is_none());
-                return Ok((sum, done.into_state()));
+                return Ok((sum, stored(done.state())));
             }
             Ok(Some(_)) => {}
             Ok(None) => return Err(failure.expect("the checkpoint never came")),
@@ -58,13 +58,82 @@ fn assert_refused(outcome: tidegate::Result<(u8, InputState)>, channel: usize, c
     assert!(error.to_string().contains(cause), "{error}");
 }
 
+/// `state` as version 2 had it, without positions. It has no outputs and nothing in flight.
+fn as_version_2(state: &InputState) -> InputState {
+    let mut bytes = state.to_bytes()[..36 + 21 * state.channels().len() + 5].to_vec();
+    bytes[8] = 2;
+    bytes.extend(crc32fast::hash(&bytes).to_le_bytes());
+    InputState::from_bytes(&bytes).unwrap()
+}
+
 #[test]
-fn a_restart_gives_the_right_sum_or_is_refused() {
+fn a_state_starts_its_channels_wherever_the_gate_was_to_start_them() {
+    for via in [Via::Thread, Via::Poll] {
+        let (pair, _deadline) = (Pair::new(via), deadline());
+        let _folder = store(&pair);
+        let both = |position| input(&pair, &[("sums", position), ("early", position)]);
+        let (sum, state) = sum_up_to(1, both(Position::START), 0).unwrap();
+        assert!(state.channels().iter().map(|channel| channel.has_finished()).eq([false, true]));
+        let [after_1, after_2] = [1, 2].map(Position::after_barrier);
+        for position in [Position::START, Position::OLDEST, Position::after_records(4), after_1, after_2] {
+            let restored = || both(position).restore(state.clone());
+            for input in [restored(), restored().partial_restart(2)] {
+                let (sum, next) = sum_up_to(2, input, sum).unwrap();
+                assert!(sum == 155 && next.channels()[1].position() == state.channels()[1].position());
+            }
+        }
+    }
+}
+
+#[test]
+fn a_restore_needs_neither_freed_files_nor_the_log_of_a_finished_channel() {
+    let (pair, _deadline, folder) = (Pair::new(Via::Poll), deadline(), tempfile::tempdir().unwrap());
+    let store = Store::new(folder.path()).segment_bytes(64 << 10);
+    let [mut sums, early] =
+        ["sums", "early"].map(|name| pair.producer.partition(name).store(store.clone()).open().unwrap());
+    early.finish().wait().unwrap();
+    (0..5000).for_each(|_| sums.write(0, &[0; 1000]).unwrap());
+    sums.emit(&barrier(1)).unwrap();
+    let both = || input(&pair, &[("sums", Position::START), ("early", Position::START)]);
+    let (_, state) = sum_up_to(1, both(), 0).unwrap();
+    pair.producer.stored("sums").unwrap().free_before_checkpoint(1).unwrap();
+    pair.producer.stored("early").unwrap().delete().unwrap();
+    assert_eq!(
+        sum_up_to(1, input(&pair, &[("sums", Position::START)]), 0).unwrap_err().kind(),
+        ErrorKind::NoSuchPosition
+    );
+    sums.write(0, &[7]).unwrap();
+    sums.emit(&barrier(2)).unwrap();
+    assert_eq!(sum_up_to(2, both().restore(state), 0).unwrap().0, 7);
+}
+
+#[test]
+fn a_producer_that_was_read_up_to_its_barrier_may_restart_without_its_log() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let _folder = store(&pair);
+    let (sum, state) = sum_up_to(1, input(&pair, &[("sums", Position::START)]), 0).unwrap();
+    for is_stored in [false, true] {
+        let (pair, folder) = (Pair::new(Via::Poll), tempfile::tempdir().unwrap());
+        let sums = pair.producer.partition("sums");
+        let mut sums = if is_stored { sums.store(folder.path()) } else { sums }.open().unwrap();
+        sums.write(0, &[40]).unwrap();
+        sums.emit(&barrier(2)).unwrap();
+        let restored = || input(&pair, &[("sums", Position::START)]).restore(state.clone());
+        assert_eq!(sum_up_to(2, restored(), sum).unwrap().0, 55);
+        if is_stored {
+            let error = sum_up_to(2, restored().partial_restart(2), sum).unwrap_err();
+            assert_eq!((error.kind(), error.channel()), (ErrorKind::NoSuchPosition, Some(0)));
+        }
+    }
+}
+
+#[test]
+fn an_old_state_gives_the_right_sum_or_is_refused() {
     for via in [Via::Thread, Via::Poll] {
         let (pair, _deadline) = (Pair::new(via), deadline());
         let _folder = store(&pair);
         let (sum, state) = sum_up_to(1, input(&pair, &[("sums", Position::START)]), 0).unwrap();
-        let restored = |position| input(&pair, &[("sums", position)]).restore(state.clone());
+        let restored = |position| input(&pair, &[("sums", position)]).restore(as_version_2(&state));
         for position in [Position::after_barrier(1), Position::after_records(5)] {
             assert_eq!(sum_up_to(2, restored(position).partial_restart(2), sum).unwrap().0, 55);
         }
@@ -81,23 +150,27 @@ fn a_restart_gives_the_right_sum_or_is_refused() {
 }
 
 #[test]
-fn a_forgotten_position_is_refused_before_any_record() {
+fn a_forgotten_position_of_an_old_state_is_refused_before_any_record() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let _folder = store(&pair);
     let from_the_start = || input(&pair, &[("sums", Position::START)]);
     let (_, state) = sum_up_to(1, from_the_start(), 0).unwrap();
-    let mut input = from_the_start().restore(state).partial_restart(2).open().unwrap();
+    let mut input = from_the_start().restore(as_version_2(&state)).partial_restart(2).open().unwrap();
     assert_eq!(input.next().unwrap_err().kind(), ErrorKind::InvalidState);
 }
 
 #[test]
-fn a_channel_that_had_ended_before_the_checkpoint_is_not_read_again() {
+fn a_channel_that_had_ended_before_an_old_state_is_not_read_again() {
     let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
     let _folder = store(&pair);
     let both = |sums, early| input(&pair, &[("sums", sums), ("early", early)]);
     let (sum, state) = sum_up_to(1, both(Position::START, Position::START), 0).unwrap();
     let restart = |early| {
-        sum_up_to(2, both(Position::after_barrier(1), early).restore(state.clone()).partial_restart(2), sum)
+        sum_up_to(
+            2,
+            both(Position::after_barrier(1), early).restore(as_version_2(&state)).partial_restart(2),
+            sum,
+        )
     };
     assert_eq!(restart(Position::after_records(1)).unwrap().0, 155);
     assert_refused(restart(Position::START), 1, "had ended");

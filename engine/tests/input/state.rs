@@ -47,6 +47,9 @@ fn every_state_is_written_as_version_3_which_only_adds_to_the_others() {
         assert!(new[8] == 3 && new[12..].starts_with(&old[12..old.len() - 4]));
     }
     assert_eq!(written(VERSION_3), VERSION_3);
+    let state = InputState::from_bytes(VERSION_3).unwrap();
+    let channel = &state.channels()[0];
+    assert_eq!((channel.partition(), channel.position()), ("words", "7+2@00000000000000ab".parse().ok()));
 }
 
 #[test]

@@ -93,6 +93,12 @@ impl PositionKind {
     }
 }
 
+impl From<Position> for PositionKind {
+    fn from(position: Position) -> Self {
+        position.0
+    }
+}
+
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
