@@ -35,7 +35,7 @@ pub use cpu::{has_membarrier, prefetch};
 pub use fork::{CloseOnFork, Origin, ProcessBound};
 pub use header::FORMAT_VERSION;
 pub use lender::{Lender, Loan};
-pub use reader::{Extent, Pin, Reader};
+pub use reader::{Extent, Glance, Pin, Reader};
 pub use ring::Gauge;
 pub use ring::memory::Memory;
 pub use signal::doorbell::Doorbell;

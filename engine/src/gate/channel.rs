@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidegate_shm::{Chunk, Corrupt, DATA, prefetch};
+use tidegate_shm::{Chunk, DATA, Glance, prefetch};
 use tidegate_transport::record::{barrier_flags, tag};
 use tidegate_transport::{Acknowledgement, ChannelReader, Error, ErrorExt, Position, Result, limits};
 
@@ -12,9 +12,6 @@ use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{PREFETCH_BYTES, Run};
 use crate::Event;
 use crate::metrics::probe::ChannelProbe;
-
-/// What a channel's reader has given.
-pub(super) type Read = Result<Option<Chunk>, Corrupt>;
 
 /// What one turn of a channel gave.
 pub(super) enum Turn {
@@ -59,6 +56,8 @@ pub(super) struct Channel {
     needs_attention: bool,
     /// It is a ring that the gate watches.
     is_polled: bool,
+    /// The scheduler's last round in which it gave something.
+    pub(super) busy_round: u32,
     /// Apart from the fields above, which every read uses.
     state: Box<ChannelState>,
 }
@@ -97,13 +96,16 @@ impl Channel {
             records_before: 0,
             last_position: None,
         };
-        Self { reader: Some(reader), needs_attention: true, is_polled: false, state: state.into() }
+        Self { reader: Some(reader), needs_attention: true, is_polled: false, busy_round: 0, state: state.into() }
     }
 
-    /// Moves to the next chunk, unless the channel needs attention first.
+    /// The start of each turn. After [`Glance::Other`], [`Channel::attend`] does the rest.
     #[inline(always)]
-    pub(super) fn read(&mut self) -> Option<Read> {
-        self.reader.as_mut().filter(|_| !self.needs_attention).map(ChannelReader::read)
+    pub(super) fn glance(&mut self) -> Glance {
+        if self.needs_attention {
+            return Glance::Other;
+        }
+        self.reader.as_mut().map_or(Glance::Other, ChannelReader::glance)
     }
 
     #[inline(always)]
@@ -119,10 +121,10 @@ impl Channel {
         }
     }
 
-    /// The rest of a turn whose `read` gave no whole records, or was not made. An error ends the
-    /// channel, and the caller must close it.
-    pub(super) fn attend(&mut self, read: Option<Read>) -> Result<Turn> {
-        let turn = self.turn(read);
+    /// The rest of a turn that a glance does not settle. An error ends the channel, and the caller must
+    /// close it.
+    pub(super) fn attend(&mut self) -> Result<Turn> {
+        let turn = self.turn();
         let ChannelState { paused, announces, returned, assembly, .. } = &*self.state;
         let is_plain = !paused && !announces && returned.is_empty() && assembly.is_none();
         self.needs_attention = !is_plain || self.reader.as_ref().is_none_or(ChannelReader::is_cut);
@@ -132,15 +134,14 @@ impl Channel {
         turn
     }
 
-    fn turn(&mut self, read: Option<Read>) -> Result<Turn> {
-        if read.is_none()
+    fn turn(&mut self) -> Result<Turn> {
+        if self.needs_attention
             && let Some(turn) = self.before_reading()?
         {
             return Ok(turn);
         }
         let Some(reader) = &mut self.reader else { return Ok(Turn::Empty) };
-        let read = read.unwrap_or_else(|| reader.read());
-        match reader.conclude(read)? {
+        match reader.advance()? {
             None => Ok(Turn::Empty),
             Some(chunk) if chunk.tag != DATA => self.on_event(chunk),
             Some(chunk) if chunk.value == 0 && self.state.assembly.is_none() => Ok(Turn::Records(chunk)),

@@ -1,14 +1,12 @@
 //! A gate's channels, and how many of them have yet to end.
 
-use std::collections::VecDeque;
 use std::ops::Index;
 
 use super::channel::Channel;
 
 #[derive(Default)]
 pub(super) struct Channels {
-    /// A deque, so that a union can put another gate's channels in front without moving these.
-    all: VecDeque<Channel>,
+    all: Vec<Channel>,
     open: usize,
     /// Those of the open ones that only wait for their acknowledgement to leave.
     acknowledging: usize,
@@ -40,7 +38,7 @@ impl Channels {
         if index < self.len() {
             return self.change(index, |ended| *ended = channel);
         }
-        self.all.push_back(channel);
+        self.all.push(channel);
         self.open += 1;
     }
 
@@ -66,7 +64,7 @@ impl Channels {
 
     pub(super) fn join(self, right: Self) -> Self {
         Self {
-            all: super::union::concat(self.all, right.all),
+            all: super::union::concat(self.all.into(), right.all.into()).into(),
             open: self.open + right.open,
             acknowledging: self.acknowledging + right.acknowledging,
         }

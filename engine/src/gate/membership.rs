@@ -47,6 +47,11 @@ impl Gate {
     }
 
     #[cold]
+    pub(super) fn admit_unless_layered(&mut self) {
+        while !self.members.is_layered && self.admit().is_some() {}
+    }
+
+    #[cold]
     pub(crate) fn admit_all(&mut self) {
         while self.admit().is_some() {}
     }

@@ -158,11 +158,12 @@ impl Gate {
     /// Like [`next`](Self::next), but `Pending` if there is nothing within `timeout`.
     pub fn next_timeout(&mut self, timeout: Duration) -> Poll<Result<Option<Item<'_>>>> {
         let deadline = deadline_after(timeout);
-        let mut step = self.advance();
-        while step.is_pending() && self.wait_until(deadline) {
-            step = self.advance();
+        loop {
+            let step = self.advance();
+            if step.is_ready() || !self.wait_until(deadline) {
+                return self.item(step);
+            }
         }
-        self.item(step)
     }
 
     /// Like [`next`](Self::next), but `Pending` if there is nothing now.
@@ -278,8 +279,8 @@ impl Gate {
     /// Checks a channel number that the application gave. It may be one that a handle has just added.
     pub(crate) fn check_channel(&mut self, channel: usize) -> Result<()> {
         self.check_origin()?;
-        if !self.members.is_layered && self.has_changes() {
-            self.admit_all();
+        if self.has_changes() {
+            self.admit_unless_layered();
         }
         let count = self.channels.len();
         if channel < count { Ok(()) } else { Err(no_such_channel(channel, count)) }

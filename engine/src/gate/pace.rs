@@ -22,7 +22,7 @@ pub(super) struct Pace {
 impl Pace {
     #[inline]
     pub(super) fn count_run(&mut self) {
-        self.runs = self.runs.saturating_add(1);
+        self.runs = self.runs.wrapping_add(1);
     }
 
     /// The gate is empty. Whether the next run is likely to come before a sleep would pay.

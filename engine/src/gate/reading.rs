@@ -4,14 +4,13 @@
 //! It reports a [`Step`], which borrows nothing from the gate. So a caller can loop over steps, and
 //! borrow the records only when it returns.
 
-use std::ops::ControlFlow::{self, Break, Continue};
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use tidegate_shm::{Chunk, DATA};
+use tidegate_shm::Glance;
 use tidegate_transport::{ChannelReader, Result};
 
-use super::channel::{Read, Turn};
+use super::channel::{Channel, Turn};
 use super::waiter::Frame;
 use super::{Gate, Records};
 use crate::Event;
@@ -48,51 +47,50 @@ impl Step {
 
 type Advance = Poll<Result<Option<Step>>>;
 
+/// Why a series of turns has stopped.
+enum Stop {
+    /// The gate's run holds records of this channel.
+    Records(usize),
+    /// This channel's turn takes more than a glance.
+    Attention(usize),
+    /// Every channel is empty.
+    Empty,
+}
+
 impl Gate {
     /// The next step, without waiting.
+    #[inline(always)]
     pub(crate) fn advance(&mut self) -> Advance {
         self.check_origin()?;
         self.take_back()?;
-        if self.has_changes() && !self.members.is_layered {
-            self.admit_all();
+        if self.has_changes() {
+            self.admit_unless_layered();
         }
-        let mut busy_turns = 0;
         self.scheduler.begin();
+        match self.take_turns() {
+            Stop::Records(channel) => Poll::Ready(Ok(Some(Step::Records { channel }))),
+            Stop::Empty if !self.channels.have_ended() => Poll::Pending,
+            stop => self.attend(stop),
+        }
+    }
+
+    #[inline(always)]
+    fn take_turns(&mut self) -> Stop {
         while let Some(index) = self.scheduler.next(&self.waiter.signals, &mut self.channels) {
             let channel = self.channels.reading(index);
-            match channel.read() {
-                Some(Ok(Some(chunk @ Chunk { tag: DATA, value: 0, .. }))) => {
-                    return self.start_run(index, chunk);
+            match channel.glance() {
+                Glance::Records(chunk, alignment) => {
+                    self.scheduler.on_progress(channel);
+                    self.run.start(chunk, alignment);
+                    self.lent = Some(index);
+                    self.waiter.on_run(None);
+                    return Stop::Records(index);
                 }
-                Some(Ok(None)) => self.scheduler.on_empty(channel),
-                read => {
-                    if let Break(step) = self.attend(index, read, &mut busy_turns) {
-                        return step;
-                    }
-                }
+                Glance::Nothing => self.scheduler.on_empty(channel),
+                Glance::Other => return Stop::Attention(index),
             }
         }
-        if !self.channels.have_ended() || self.members.keep_open || self.has_changes() {
-            return Poll::Pending;
-        }
-        self.waiter.idle.stop(Instant::now);
-        Poll::Ready(Ok(None))
-    }
-
-    /// Reports `chunk`, which is the current one of `channel`.
-    #[inline(always)]
-    fn start_run(&mut self, channel: usize, chunk: Chunk) -> Advance {
-        self.run.start(chunk, self.channels[channel].reader().map_or(0, ChannelReader::alignment));
-        self.report_run(channel)
-    }
-
-    #[inline(always)]
-    fn report_run(&mut self, channel: usize) -> Advance {
-        self.lent = Some(channel);
-        self.scheduler.on_progress();
-        let io_thread = self.channels[channel].reader().and_then(ChannelReader::io_thread);
-        self.waiter.on_run(io_thread.map(|io_thread| Frame { bytes: self.run.unread_bytes(), io_thread }));
-        Poll::Ready(Ok(Some(Step::Records { channel })))
+        Stop::Empty
     }
 
     /// Lends the run that the last step reported.
@@ -119,23 +117,60 @@ impl Gate {
         self.channels.change(channel, |channel| channel.take_back(run))
     }
 
-    /// Finishes a turn that is more than reading whole records or finding none.
+    /// Goes on with a read whose turns have stopped.
     #[inline(never)]
-    fn attend(&mut self, channel: usize, read: Option<Read>, busy_turns: &mut usize) -> ControlFlow<Advance> {
-        let step = match self.channels.change(channel, |channel| channel.attend(read)) {
-            Ok(Turn::Records(chunk)) => return Break(self.start_run(channel, chunk)),
+    fn attend(&mut self, mut stop: Stop) -> Advance {
+        let mut busy_turns = 0;
+        loop {
+            match stop {
+                Stop::Records(channel) => return Poll::Ready(Ok(Some(Step::Records { channel }))),
+                Stop::Attention(channel) => {
+                    if let Some(step) = self.finish_turn(channel, &mut busy_turns)? {
+                        return Poll::Ready(Ok(Some(step)));
+                    }
+                }
+                Stop::Empty
+                    if self.channels.have_ended() && !self.members.keep_open && !self.has_changes() =>
+                {
+                    self.waiter.idle.stop(Instant::now);
+                    return Poll::Ready(Ok(None));
+                }
+                Stop::Empty => return Poll::Pending,
+            }
+            if busy_turns == BUSY_TURNS {
+                return Poll::Pending;
+            }
+            stop = self.take_turns();
+        }
+    }
+
+    fn report_run(&mut self, channel: usize) -> Step {
+        self.scheduler.on_progress(self.channels.reading(channel));
+        self.lent = Some(channel);
+        let io_thread = self.channels[channel].reader().and_then(ChannelReader::io_thread);
+        self.waiter.on_run(io_thread.map(|io_thread| Frame { bytes: self.run.unread_bytes(), io_thread }));
+        Step::Records { channel }
+    }
+
+    /// `None` if the turn has nothing to report.
+    fn finish_turn(&mut self, channel: usize, busy_turns: &mut usize) -> Result<Option<Step>> {
+        let step = match self.channels.change(channel, Channel::attend) {
+            Ok(Turn::Records(chunk)) => {
+                self.run.start(chunk, self.channels[channel].reader().map_or(0, ChannelReader::alignment));
+                return Ok(Some(self.report_run(channel)));
+            }
             Ok(Turn::Run(run)) => {
                 *self.run = run;
-                return Break(self.report_run(channel));
+                return Ok(Some(self.report_run(channel)));
             }
             Ok(Turn::Empty) => {
                 self.scheduler.on_empty(&self.channels[channel]);
-                return Continue(());
+                return Ok(None);
             }
             Ok(Turn::Busy) => {
-                self.scheduler.on_progress();
+                self.scheduler.on_progress(self.channels.reading(channel));
                 *busy_turns += 1;
-                return if *busy_turns < BUSY_TURNS { Continue(()) } else { Break(Poll::Pending) };
+                return Ok(None);
             }
             Ok(Turn::Event(event)) => Ok(Step::Event { channel, event }),
             Ok(Turn::Announced { event, follows_end_of_data }) => {
@@ -144,37 +179,42 @@ impl Gate {
             Ok(Turn::End) => {
                 self.retire(channel, None);
                 if !self.members.is_layered && self.acknowledge_end(channel, true) {
-                    return Continue(());
+                    self.scheduler.begin();
+                    return Ok(None);
                 }
                 Ok(Step::Event { channel, event: Event::End })
             }
             Ok(Turn::Acknowledged { reports_end }) => {
                 self.members.on_gone(channel);
                 if !reports_end {
-                    return Continue(());
+                    self.scheduler.begin();
+                    return Ok(None);
                 }
                 Ok(Step::Event { channel, event: Event::End })
             }
             Ok(Turn::EarlierError(error)) => Err(error),
             Err(error) => Err(self.fail(channel, error)),
         };
-        self.scheduler.on_progress();
+        self.scheduler.on_progress(self.channels.reading(channel));
         self.waiter.idle.stop(Instant::now);
-        Break(Poll::Ready(step.map(Some)))
+        step.map(Some)
     }
 
     /// [`Gate::advance`] for a caller that will not wait. On a caller-driven node it also does the
     /// I/O. After `Pending` the readiness descriptor is armed.
     #[inline]
     pub(crate) fn advance_now(&mut self) -> Advance {
-        let mut step = self.advance();
-        if step.is_pending() && self.waiter.drive() {
-            step = self.advance();
+        let mut may_drive = true;
+        loop {
+            match self.advance() {
+                Poll::Pending if std::mem::take(&mut may_drive) && self.waiter.drive() => {}
+                Poll::Pending => {
+                    self.arm_descriptor();
+                    return Poll::Pending;
+                }
+                step => return step,
+            }
         }
-        if step.is_pending() {
-            self.arm_descriptor();
-        }
-        step
     }
 
     /// Makes the readiness descriptor, if there is one, unreadable until a step may be ready.

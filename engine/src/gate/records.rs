@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
 use tidegate_shm::{Chunk, prefetch};
-use tidegate_transport::ChannelReader;
 use tidegate_transport::record::{self, Framed, Splitter};
 
 use super::channel::Channel;
@@ -102,8 +101,13 @@ impl Run {
     /// Lends the unread records, which count as read unless they are put back.
     #[inline(always)]
     pub(super) fn lend<'a>(&'a self, channel: usize, source: &'a Channel) -> Records<'a> {
-        let bytes =
-            self.owned.as_deref().or_else(|| source.reader().map(ChannelReader::bytes)).unwrap_or_default();
+        let bytes = match (&self.owned, source.reader()) {
+            (None, Some(reader)) => reader.bytes(),
+            (owned, _) => {
+                std::hint::cold_path();
+                owned.as_deref().unwrap_or_default()
+            }
+        };
         let rest = &bytes[bytes.len() - self.unread_bytes()..];
         // The caller is about to load the first two lines anyway.
         if let Some(later) = rest.get(128..rest.len().min(PREFETCH_BYTES)) {

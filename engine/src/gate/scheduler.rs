@@ -13,27 +13,18 @@ const FEW_CHANNELS: usize = 8;
 /// Polling an empty ring for this many rounds costs about as much as a signal does.
 const IDLE_ROUNDS: u32 = 64;
 
-#[derive(Clone, Copy)]
-struct Active {
-    channel: u32,
-    /// The last round in which it gave something.
-    busy_round: u32,
-}
-
 pub(super) struct Scheduler {
     /// A round goes from the last to the first. So channels that have just joined go first.
-    active: Vec<Active>,
+    active: Vec<u32>,
     /// The turns that are left in this round. Between turns it is the place of the last one's channel.
     turns_left: usize,
     /// Counts the rounds that make an empty ring older, and wraps.
     round: u32,
     /// A channel has given something in this round.
     is_busy: bool,
-    /// The turns that must find nothing before the gate counts as empty.
-    turns_owed: usize,
-    /// The channels that join the next round.
-    joining: Vec<u32>,
-    /// Whether each channel is active or joining. Channels beyond it are new, and join the next round.
+    /// Nothing has happened since this round began. If that holds to its end, the gate is empty.
+    is_settled: bool,
+    /// Whether each channel is active. Channels beyond it are new, and join the next round.
     is_active: Vec<bool>,
     /// The place that a waiting gate has polled last.
     polled: usize,
@@ -41,100 +32,97 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub(super) fn new() -> Self {
-        let (active, joining, is_active) = Default::default();
-        Self { active, turns_left: 0, round: 0, is_busy: false, turns_owed: 1, joining, is_active, polled: 0 }
+        let (active, is_active) = Default::default();
+        Self { active, turns_left: 0, round: IDLE_ROUNDS, is_busy: false, is_settled: false, is_active, polled: 0 }
     }
 
     /// A read begins. It goes on where the last one stopped, so that no channel is always first.
     #[inline(always)]
     pub(super) fn begin(&mut self) {
-        self.turns_owed = self.active.len();
+        self.is_settled = false;
     }
 
-    /// The channel whose turn it is. `None` once all were found empty.
+    /// The channel whose turn it is. `None` once a whole round has found all of them empty.
     #[inline(always)]
     pub(super) fn next(&mut self, signals: &Signals, channels: &mut Channels) -> Option<usize> {
-        if self.turns_left == 0 || self.turns_owed == 0 {
-            if signals.has_any() || !self.joining.is_empty() || self.is_active.len() < channels.len() {
-                self.take_in(signals, channels);
-            }
-            if self.turns_owed == 0 {
+        if self.turns_left == 0 {
+            if self.is_settled {
                 return None;
             }
-            self.turns_left = self.active.len();
-            let ages = std::mem::take(&mut self.is_busy) || self.turns_left > FEW_CHANNELS;
+            if signals.has_any() || self.is_active.len() < channels.len() {
+                self.take_in(signals, channels);
+            }
+            (self.turns_left, self.is_settled) = (self.active.len(), true);
+            let ages = std::mem::take(&mut self.is_busy) | (self.turns_left > FEW_CHANNELS);
             self.round = self.round.wrapping_add(ages.into());
         }
-        (self.turns_left, self.turns_owed) = (self.turns_left - 1, self.turns_owed - 1);
+        self.turns_left = self.turns_left.checked_sub(1)?;
         if self.turns_left >= FEW_CHANNELS {
             self.warm(channels);
         }
-        Some(self.active[self.turns_left].channel as usize)
+        Some(self.active[self.turns_left] as usize)
     }
 
     /// With thousands of channels, the next ones are not in the cache.
-    #[inline(never)]
+    #[cold]
     fn warm(&self, channels: &Channels) {
-        let ahead = |turns: usize| &channels[self.active[self.turns_left - turns].channel as usize];
+        let ahead = |turns: usize| &channels[self.active[self.turns_left - turns] as usize];
         ahead(FEW_CHANNELS).prefetch();
         ahead(FEW_CHANNELS / 4).warm();
     }
 
-    #[inline(never)]
+    #[cold]
     fn take_in(&mut self, signals: &Signals, channels: &mut Channels) {
-        if self.is_active.len() < channels.len() {
-            // Every channel starts with a turn, as it may have been signalled before the gate knew of it.
-            self.joining.reserve(channels.len() - self.joining.len());
-            self.active.reserve(channels.len() - self.active.len());
-            self.joining.extend(self.is_active.len() as u32..channels.len() as u32);
-            self.is_active.resize(channels.len(), true);
-        }
+        let (earlier, known) = (self.active.len(), self.is_active.len());
+        // Every channel starts with a turn, as it may have been signalled before the gate knew of it.
+        self.is_active.resize(channels.len(), false);
+        self.active.reserve(channels.len() - earlier);
+        (known..channels.len()).for_each(|channel| self.activate(channel));
         signals.collect(|channel| {
             if channel < channels.len() {
                 channels.on_signal(channel);
                 self.activate(channel);
             }
         });
-        let busy_round = self.round.wrapping_sub(IDLE_ROUNDS);
-        self.active.extend(self.joining.drain(..).rev().map(|channel| Active { channel, busy_round }));
-        self.begin();
+        self.active[earlier..].reverse();
     }
 
     /// Makes sure that `channel` gets a turn.
     pub(super) fn activate(&mut self, channel: usize) {
-        self.turns_owed = 1;
+        self.begin();
         if self.is_active.get_mut(channel).is_some_and(|is_active| !std::mem::replace(is_active, true)) {
-            self.joining.push(channel as u32);
+            self.active.push(channel as u32);
         }
     }
 
-    /// The last turn has given something.
+    /// The last turn has given something of `channel`.
     #[inline(always)]
-    pub(super) fn on_progress(&mut self) {
-        (self.active[self.turns_left].busy_round, self.is_busy) = (self.round, true);
+    pub(super) fn on_progress(&mut self, channel: &mut Channel) {
+        (channel.busy_round, self.is_busy) = (self.round, true);
         self.begin();
     }
 
     /// The last turn has found `channel` empty.
     #[inline(always)]
     pub(super) fn on_empty(&mut self, channel: &Channel) {
-        if !channel.is_polled() || self.is_idle(self.turns_left) {
+        if !channel.is_polled() || self.is_idle(channel) {
             self.deactivate(channel);
         }
     }
 
     #[inline(always)]
-    fn is_idle(&self, place: usize) -> bool {
-        self.round.wrapping_sub(self.active[place].busy_round) >= IDLE_ROUNDS
+    fn is_idle(&self, channel: &Channel) -> bool {
+        self.round.wrapping_sub(channel.busy_round) >= IDLE_ROUNDS
     }
 
-    /// The last channel takes its place, and that one has had its turn in this round.
-    #[inline(never)]
+    /// The last channel takes its place. That one has had its turn in this round, or has joined since it began.
+    #[cold]
     fn deactivate(&mut self, channel: &Channel) {
         if !channel.is_polled() || channel.want_signal() {
-            self.is_active[self.active.swap_remove(self.turns_left).channel as usize] = false;
+            self.is_active[self.active.swap_remove(self.turns_left) as usize] = false;
+        } else {
+            self.begin();
         }
-        self.begin();
     }
 
     /// For a gate that waits: looks at rings for a moment. True if a read has something to do, and then
@@ -152,7 +140,7 @@ impl Scheduler {
 
     #[inline(always)]
     fn poll_rings(&mut self, count: usize, signals: &Signals, channels: &Channels) -> bool {
-        if self.turns_owed > 0 || signals.has_any() {
+        if !self.is_settled || signals.has_any() {
             return true;
         }
         for _ in 0..count {
@@ -161,10 +149,10 @@ impl Scheduler {
                 (self.polled, self.round) = (self.active.len(), self.round.wrapping_add(is_many.into()));
             }
             let Some(place) = self.polled.checked_sub(1) else { break };
-            let channel = &channels[self.active[place].channel as usize];
+            let channel = &channels[self.active[place] as usize];
             self.polled = place;
-            if channel.has_news(!is_many) || (is_many && self.is_idle(place)) {
-                self.turns_left = place + 1;
+            if channel.has_news(!is_many) || (is_many && self.is_idle(channel)) {
+                (self.turns_left, self.is_settled) = (place + 1, false);
                 return true;
             }
         }

@@ -45,7 +45,7 @@ impl GateParts {
         Self { channels, statuses, unacknowledged, names, probes, list, signals, opener, keep_open, wait }
     }
 
-    /// It takes time in proportion to the smaller side.
+    /// It allocates in proportion to the smaller side.
     fn join(mut self, right: Self) -> io::Result<Self> {
         if let Some(ended) = right.unacknowledged {
             let numbers = ended.into_iter().map(|channel| channel + self.channels.len());

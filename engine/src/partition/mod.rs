@@ -235,7 +235,8 @@ impl Partition {
     /// Makes every record so far visible to its consumer. It never waits.
     #[inline]
     pub fn flush(&mut self) {
-        if let Ok(writer) = self.waiter.own_writer() {
+        let writer = &mut self.waiter.writer;
+        if !writer.origin().is_inherited() {
             writer.pool.flush();
             writer.drive();
         }

@@ -20,6 +20,16 @@ use crate::word::Word;
 use crate::{Chunk, Corrupt, DATA, Gauge, Memory};
 use slots::Slots;
 
+/// What a reader finds without leaving its slice.
+pub enum Glance {
+    /// The writer has flushed nothing new.
+    Nothing,
+    /// More whole records, which are now the current chunk, and their alignment.
+    Records(Chunk, usize),
+    /// Anything else, which [`Reader::advance`] gives.
+    Other,
+}
+
 /// The one reader of a subpartition. Dropping it cancels the subpartition.
 pub struct Reader {
     flushed_word: Word,
@@ -71,34 +81,40 @@ impl Reader {
         Ok(Self::new(memory, ring, Box::new(guard)))
     }
 
-    /// Moves to the next chunk that is flushed, and releases those before it.
+    /// Moves on within the slice. It releases no slot.
     #[inline(always)]
-    pub fn advance(&mut self) -> Result<Option<Chunk>, Corrupt> {
+    pub fn glance(&mut self) -> Glance {
         self.flushed = Cursor::load(&self.flushed_word);
-        self.next::<true>()
-    }
-
-    /// Moves to the next chunk, and releases nothing. It goes no further than [`Reader::scan_event`] has
-    /// looked, so no event passes unseen.
-    pub fn advance_holding(&mut self) -> Result<Option<Chunk>, Corrupt> {
-        self.next::<false>()
+        self.move_in_slice()
     }
 
     #[inline(always)]
-    fn next<const RELEASES: bool>(&mut self) -> Result<Option<Chunk>, Corrupt> {
+    fn move_in_slice(&mut self) -> Glance {
         if self.flushed == self.at {
-            if RELEASES {
-                self.release();
-            }
-            return Ok(None);
+            return Glance::Nothing;
         }
         if self.flushed.is_in_slot_of(self.at)
             && let Ok(chunk) = self.take(self.flushed.len() as u32, self.flushed.count())
         {
             self.at = self.flushed;
-            return Ok(Some(chunk));
+            return Glance::Records(chunk, self.alignment());
         }
-        self.enter_slot(RELEASES)
+        Glance::Other
+    }
+
+    /// Moves to the next chunk that is flushed, and releases those before it.
+    pub fn advance(&mut self) -> Result<Option<Chunk>, Corrupt> {
+        if let Glance::Records(chunk, _) = self.glance() { Ok(Some(chunk)) } else { self.enter_slot(true) }
+    }
+
+    /// Moves to the next chunk, and releases nothing. It goes no further than [`Reader::scan_event`] has
+    /// looked, so no event passes unseen.
+    pub fn advance_holding(&mut self) -> Result<Option<Chunk>, Corrupt> {
+        match self.move_in_slice() {
+            Glance::Nothing => Ok(None),
+            Glance::Records(chunk, _) => Ok(Some(chunk)),
+            Glance::Other => self.enter_slot(false),
+        }
     }
 
     /// Makes the current chunk of what is unread in the slice's first `len` bytes and `records`.
@@ -119,7 +135,6 @@ impl Reader {
     }
 
     /// Looks at the slot that the reader stands in, and at the next if that is sealed and has no more.
-    #[inline(never)]
     fn enter_slot(&mut self, releases: bool) -> Result<Option<Chunk>, Corrupt> {
         self.slots.check(self.flushed)?;
         while self.flushed != self.at {

@@ -35,8 +35,10 @@ const WORDS: usize = BITMAP + 64 * GROUP_WORDS;
 /// The entries that are ready. Any thread or process adds them, and one thread collects them.
 pub struct ReadySet {
     summary: Word,
+    /// Only the owner's process uses it.
+    queue: Queue<u16>,
     /// `None` in a process that has attached the set, and so only signals it.
-    owner: Option<(Queue<u16>, OwnedFd)>,
+    region: Option<OwnedFd>,
     words: Arc<Words>,
     doorbell: Arc<Doorbell>,
     /// What entry 0 has become, once the set is forwarded.
@@ -56,7 +58,7 @@ impl ReadySet {
         write_header(&words, MAGIC);
         let words = Arc::new(words);
         let doorbell = Doorbell::new(Word::new(&words, EPOCH))?;
-        Ok(Self::over(words, doorbell.into(), Some((Queue::new(channels + 1), fd))))
+        Ok(Self::over(words, doorbell.into(), channels, Some(fd)))
     }
 
     /// Maps another process's set, to signal it.
@@ -64,19 +66,20 @@ impl ReadySet {
         let words = Arc::new(Words::attach(&region)?);
         check_header(&words, MAGIC, WORDS)?;
         let doorbell = Doorbell::attach(Word::new(&words, EPOCH), doorbell)?;
-        Ok(Self::over(words, doorbell.into(), None))
+        Ok(Self::over(words, doorbell.into(), 0, None))
     }
 
     /// The set as another process sees it, for models, which cannot pass descriptors.
     #[cfg(loom)]
     pub fn as_attached(&self) -> Self {
-        Self::over(self.words.clone(), self.doorbell.clone(), None)
+        Self::over(self.words.clone(), self.doorbell.clone(), 0, None)
     }
 
-    fn over(words: Arc<Words>, doorbell: Arc<Doorbell>, owner: Option<(Queue<u16>, OwnedFd)>) -> Self {
+    fn over(words: Arc<Words>, doorbell: Arc<Doorbell>, channels: usize, region: Option<OwnedFd>) -> Self {
         static IDS: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
         let (summary, id) = (Word::new(&words, SUMMARY), IDS.fetch_add(1, Relaxed));
-        Self { summary, owner, words, doorbell, forwarded: OnceLock::new(), height: 0.into(), id }
+        let queue = Queue::new(channels + 1);
+        Self { summary, queue, region, words, doorbell, forwarded: OnceLock::new(), height: 0.into(), id }
     }
 
     /// A number that no other set of this process has had.
@@ -86,7 +89,7 @@ impl ReadySet {
 
     /// The descriptors that [`ReadySet::attach`] needs. `None` for an attached set.
     pub fn descriptors(&self) -> Option<[BorrowedFd<'_>; 2]> {
-        Some([self.owner.as_ref()?.1.as_fd(), self.doorbell.fd()])
+        Some([self.region.as_ref()?.as_fd(), self.doorbell.fd()])
     }
 
     /// The collector's doorbell.
@@ -127,7 +130,7 @@ impl ReadySet {
     }
 
     fn insert(&self, entry: u16) {
-        if self.owner.as_ref().is_none_or(|(queue, _)| queue.push(entry).is_err()) {
+        if self.region.is_none() || self.queue.push(entry).is_err() {
             let word = usize::from(entry) / 64;
             // Release, both: the swaps in `collect`.
             self.words[BITMAP + word].fetch_or(1 << (entry % 64), Release);
@@ -138,7 +141,7 @@ impl ReadySet {
     /// Whether [`ReadySet::collect`] may find something. It is cheap enough to spin on.
     #[inline(always)]
     pub fn has_signals(&self) -> bool {
-        self.summary.load(Relaxed) != 0 || self.owner.as_ref().is_some_and(|(queue, _)| !queue.is_empty())
+        self.summary.load(Relaxed) != 0 || !self.queue.is_empty()
     }
 
     /// Takes the entries that were signalled. One may come twice, and a faulty peer can signal any.
@@ -159,8 +162,11 @@ impl ReadySet {
 
     fn collect_queue(&self, found: impl FnMut(usize)) {
         // Popping from an empty queue runs a fence, which a spinning reader must not pay for.
-        if let Some((queue, _)) = self.owner.as_ref().filter(|(queue, _)| !queue.is_empty()) {
-            std::iter::from_fn(|| queue.pop()).take(queue.capacity()).map(usize::from).for_each(found);
+        if !self.queue.is_empty() {
+            std::iter::from_fn(|| self.queue.pop())
+                .take(self.queue.capacity())
+                .map(usize::from)
+                .for_each(found);
         }
     }
 }

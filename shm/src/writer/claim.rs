@@ -204,7 +204,8 @@ impl Claim<'_> {
         };
         if !write_cursor.commit(self.cursor + by) {
             std::hint::cold_path();
-            self.writer.slices.flusher.on_commit(self.writer.slices.cursors.index(self.target));
+            let index = self.writer.slices.cursors.index(self.target);
+            self.writer.slices.flusher.on_commit(index, Cursor(self.cursor + by));
         }
     }
 

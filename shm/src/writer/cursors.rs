@@ -25,9 +25,9 @@ pub(crate) struct WriteCursor {
     pub(crate) armed: AtomicU8,
     /// 1 while it is in the flusher's list. Only the writer uses it.
     pub(crate) is_dirty: std::sync::atomic::AtomicU8,
-    /// How many more commits the writer will flush itself before it arms the timer. Relaxed: to the timer
-    /// it is a hint, as disarming is safe at any time.
-    pub(crate) eager_commits: std::sync::atomic::AtomicU8,
+    /// The writer flushes its commits itself. Relaxed: to the timer it is a hint, as disarming is safe at any
+    /// time.
+    pub(crate) is_eager: std::sync::atomic::AtomicBool,
 }
 
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl Cursors {
             limit: Default::default(),
             armed: AtomicU8::new(armed),
             is_dirty: 0.into(),
-            eager_commits: 0.into(),
+            is_eager: false.into(),
         };
         Self { subpartitions: (0..subpartitions).map(|_| new()).collect(), broadcast: new().into() }
     }

@@ -12,20 +12,27 @@ use crate::ring::Cursor;
 /// that many of the next commits itself, and does not wake the timer for them.
 const EAGER_COMMITS: u8 = 2;
 
+/// What the flusher knows of one target. A *batch* is its commits between two flushes of the caller.
 #[derive(Clone, Copy, Default)]
 struct Flushed {
     /// The cursor that the writer last copied to the ring.
     to_ring: Cursor,
-    /// The cursor at the caller's last flush.
-    by_caller: Cursor,
+    /// The caller's flushes before the present batch. It wraps.
+    batch: u32,
+    /// The commits of that batch that the writer has flushed at once.
+    commits: u8,
+    /// The most that it flushes at once in a batch.
+    eager_commits: u8,
 }
 
 pub(super) struct Flusher {
     shared: Arc<SharedWriter>,
     /// By the index of each target.
     flushed: Box<[Flushed]>,
-    /// The targets with commits since the caller's last flush.
-    dirty: Vec<u32>,
+    /// The targets with commits that wait for a flush, each with its cursor after the first of them.
+    dirty: Vec<(u32, Cursor)>,
+    /// The caller's flushes. It wraps.
+    batch: u32,
     /// Called after each commit that readers can see at once.
     pub(super) after_commit: Option<Waker>,
 }
@@ -34,40 +41,75 @@ impl Flusher {
     pub(super) fn new(shared: Arc<SharedWriter>) -> Self {
         let targets = shared.subpartitions() + 1;
         let flushed = vec![Flushed::default(); targets].into();
-        Self { shared, flushed, dirty: Vec::with_capacity(targets), after_commit: None }
+        Self { shared, flushed, dirty: Vec::with_capacity(targets), batch: 0, after_commit: None }
     }
 
-    /// Sees to a commit at `index` that is the first since a flush, or that the timer may not know of.
+    /// Sees to a commit of `cursor` at `index` that is not in the list, or that the timer may not know of.
     #[inline(never)]
-    pub(super) fn on_commit(&mut self, index: usize) {
+    pub(super) fn on_commit(&mut self, index: usize, cursor: Cursor) {
+        let flushed = &mut self.flushed[index];
+        if std::mem::replace(&mut flushed.batch, self.batch) != self.batch {
+            flushed.commits = 0;
+        }
+        if flushed.commits >= flushed.eager_commits {
+            return self.defer(index, cursor);
+        }
+        flushed.commits += 1;
+        self.flush_commit(index, cursor);
+    }
+
+    #[inline(always)]
+    fn flush_commit(&mut self, index: usize, cursor: Cursor) {
+        match self.shared.rings.get(index) {
+            Some(shared_ring) => {
+                self.flushed[index].to_ring = cursor;
+                shared_ring.flush(cursor);
+            }
+            None => self.flush_target(index),
+        }
+        self.after_commit.iter().for_each(Waker::wake_by_ref);
+    }
+
+    /// Leaves the commit to the caller's next flush or to the timer, unless every commit is to be flushed.
+    #[cold]
+    fn defer(&mut self, index: usize, cursor: Cursor) {
         let write_cursor = self.shared.cursors.at(index);
+        if !self.shared.timer.arm(write_cursor, index) {
+            return self.flush_commit(index, cursor);
+        }
         if write_cursor.is_dirty.load(Relaxed) == 0 {
             write_cursor.is_dirty.store(1, Relaxed);
-            self.dirty.push(index as u32);
-        }
-        if self.shared.timer.leaves_flush_to_writer(write_cursor, index) {
-            self.flush_target(index);
-            self.after_commit.iter().for_each(Waker::wake_by_ref);
+            write_cursor.is_eager.store(false, Relaxed);
+            self.dirty.push((index as u32, cursor));
         }
     }
 
     /// Makes every commit visible.
-    #[inline]
+    #[inline(always)]
     pub(super) fn flush(&mut self) {
-        while let Some(index) = self.dirty.pop().map(|index| index as usize) {
-            self.flush_target(index);
-            let write_cursor = self.shared.cursors.at(index);
+        self.batch = self.batch.wrapping_add(1);
+        if !self.dirty.is_empty() {
+            self.flush_dirty();
+        }
+    }
+
+    fn flush_dirty(&mut self) {
+        while let Some((index, first)) = self.dirty.pop() {
+            self.flush_target(index as usize);
+            let (write_cursor, flushed) =
+                (self.shared.cursors.at(index as usize), &mut self.flushed[index as usize]);
             // Relaxed: only this thread stores the cursor.
-            let cursor = Cursor(write_cursor.cursor.load(Relaxed));
-            let before = std::mem::replace(&mut self.flushed[index].by_caller, cursor);
-            let earlier = if cursor.is_in_slot_of(before) { before.count() } else { 0 };
-            let is_eager = cursor.count().wrapping_sub(earlier) <= EAGER_COMMITS.into();
-            write_cursor.eager_commits.store(if is_eager { EAGER_COMMITS } else { 0 }, Relaxed);
+            let last = Cursor(write_cursor.cursor.load(Relaxed));
+            let later = last.count().wrapping_sub(if last.is_in_slot_of(first) { first.count() } else { 0 });
+            let is_short = later.saturating_add(flushed.commits.into()) < EAGER_COMMITS.into();
+            let is_eager = is_short && self.shared.timer.is_on();
+            flushed.eager_commits = if is_eager { EAGER_COMMITS } else { 0 };
+            write_cursor.is_eager.store(is_eager, Relaxed);
             write_cursor.is_dirty.store(0, Relaxed);
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn flush_target(&mut self, index: usize) {
         for subpartition in self.shared.cursors.recipients(index) {
             self.flush_to(subpartition, self.shared.cursors.committed(subpartition).unwrap_or_default());
@@ -78,9 +120,7 @@ impl Flusher {
     #[inline(always)]
     pub(super) fn flush_to(&mut self, subpartition: usize, cursor: Cursor) {
         if std::mem::replace(&mut self.flushed[subpartition].to_ring, cursor) != cursor {
-            let shared_ring = &self.shared.rings[subpartition];
-            shared_ring.ring.store_flushed(cursor);
-            shared_ring.notify();
+            self.shared.rings[subpartition].flush(cursor);
         }
     }
 }

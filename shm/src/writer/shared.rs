@@ -11,7 +11,7 @@ use super::cursors::Cursors;
 use super::timer::{ARMED, DISARMED, FlushMode, Timer};
 use crate::fork::ChildAction;
 use crate::reader::Guard;
-use crate::ring::{Ring, SIGNAL, Slot, WAKE_UP};
+use crate::ring::{Cursor, Ring, SIGNAL, Slot, WAKE_UP};
 use crate::sync::{AtomicBool, OnceLock};
 use crate::{Doorbell, Gauge, Memory, PoolConfig, PoolLoan, Reader, Signal};
 
@@ -31,9 +31,16 @@ pub(crate) struct SharedRing {
 }
 
 impl SharedRing {
+    /// The writer's own flush.
+    #[inline(always)]
+    pub(super) fn flush(&self, cursor: Cursor) {
+        self.ring.store_flushed(cursor);
+        self.notify();
+    }
+
     /// After a flush: signals or wakes the reader, if it wants that.
     #[inline(always)]
-    pub(super) fn notify(&self) {
+    fn notify(&self) {
         let wanted = self.ring.take_wanted();
         match self.signal.get() {
             Some(signal) if wanted & SIGNAL != 0 => signal.raise(),

@@ -55,20 +55,14 @@ impl Timer {
         Self { mode, newly_armed, scheduled, watched: Mutex::new(Vec::new()) }
     }
 
-    /// True if the writer must flush its last commit at `index` itself. If not, it is seen to.
-    #[inline(always)]
-    pub(super) fn leaves_flush_to_writer(&self, write_cursor: &WriteCursor, index: usize) -> bool {
-        let FlushMode::Timer(waker) = &self.mode else { return matches!(self.mode, FlushMode::EveryCommit) };
-        let left = write_cursor.eager_commits.load(Relaxed).checked_sub(1);
-        match left {
-            Some(left) => write_cursor.eager_commits.store(left, Relaxed),
-            None => self.arm(write_cursor, index, waker),
-        }
-        left.is_some()
+    /// Whether there is a timer to spare by flushing early.
+    pub(super) fn is_on(&self) -> bool {
+        matches!(self.mode, FlushMode::Timer(_))
     }
 
-    #[cold]
-    fn arm(&self, write_cursor: &WriteCursor, index: usize, waker: &Waker) {
+    /// Sees to the last commit at `index`. False if the writer must flush it itself.
+    pub(super) fn arm(&self, write_cursor: &WriteCursor, index: usize) -> bool {
+        let FlushMode::Timer(waker) = &self.mode else { return matches!(self.mode, FlushMode::Manual) };
         // Partner: the heavy fence in `pass`, where that has no `membarrier` behind it.
         fence(SeqCst);
         // Acquire: the swap that disarmed it. The queue publishes the flag to the timer.
@@ -82,6 +76,7 @@ impl Timer {
                 waker.wake_by_ref();
             }
         }
+        true
     }
 
     /// Relaxed: the waker orders a change to true.
@@ -99,7 +94,7 @@ impl Timer {
             flush(watch);
             let write_cursor = cursors.at(watch.index as usize);
             let before = std::mem::replace(&mut watch.seen, write_cursor.cursor.load(Relaxed));
-            let is_idle = before == watch.seen || write_cursor.eager_commits.load(Relaxed) > 0;
+            let is_idle = before == watch.seen || write_cursor.is_eager.load(Relaxed);
             watch.idle_passes = if is_idle { watch.idle_passes.saturating_add(1) } else { 0 };
             if watch.idle_passes >= IDLE_PASSES {
                 // Release: the swap in `arm`, whose push must find this cursor out of the queue.

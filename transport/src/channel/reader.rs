@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidegate_shm::{Chunk, Corrupt, Reader};
+use tidegate_shm::{Chunk, Corrupt, Glance, Reader};
 
 use super::announcement::{Announcement, BarrierScan};
 use super::ending::EndReason;
@@ -56,25 +56,27 @@ impl ChannelReader {
         &self.handle
     }
 
-    /// Releases the current chunk and moves to the next. Unless that gives a chunk, or gives none and the
-    /// channel [is not cut](Self::is_cut), pass the outcome to [`ChannelReader::conclude`].
+    /// See [`Reader::glance`]. It does not look whether the channel [is cut](Self::is_cut).
     #[inline(always)]
-    pub fn read(&mut self) -> Result<Option<Chunk>, Corrupt> {
+    pub fn glance(&mut self) -> Glance {
+        let Source::Ring(ring) = &mut self.source else { return Glance::Other };
+        let glance = ring.glance();
+        if let Glance::Records(chunk, _) = glance {
+            self.handle.counts.pass(chunk);
+        }
+        glance
+    }
+
+    /// Releases the current chunk and moves to the next. An error comes after every chunk that preceded its
+    /// cause, and ends the channel.
+    pub fn advance(&mut self) -> Result<Option<Chunk>> {
         let chunk = match &mut self.source {
-            Source::Ring(ring) => ring.advance()?,
+            Source::Ring(ring) => ring.advance().map_err(|Corrupt(fault)| self.protocol_error(fault))?,
             Source::Remote(remote) => remote.advance(),
             Source::Closed => None,
         };
-        Ok(chunk.inspect(|&chunk| self.handle.counts.pass(chunk)))
-    }
-
-    /// What a read means for the channel. An error comes after every chunk that preceded its cause, and
-    /// ends the channel.
-    pub fn conclude(&mut self, read: Result<Option<Chunk>, Corrupt>) -> Result<Option<Chunk>> {
-        let cut = match (read, &self.life.cut) {
-            (Err(Corrupt(fault)), _) => return Err(self.protocol_error(fault)),
-            (Ok(None), Some(cut)) => cut.clone(),
-            (Ok(chunk), _) => return Ok(chunk),
+        let (None, Some(cut)) = (chunk, self.life.cut.clone()) else {
+            return Ok(chunk.inspect(|&chunk| self.handle.counts.pass(chunk)));
         };
         // A stored channel may go on over a new connection. The gate must then drop what it has of a record.
         let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
@@ -86,12 +88,6 @@ impl ChannelReader {
             }
             _ => Err(self.broken(cut)),
         }
-    }
-
-    /// [`ChannelReader::read`] and [`ChannelReader::conclude`].
-    pub fn advance(&mut self) -> Result<Option<Chunk>> {
-        let read = self.read();
-        self.conclude(read)
     }
 
     /// The bytes of the current chunk, where they lie. Empty once it is released.

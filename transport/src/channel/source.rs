@@ -5,7 +5,9 @@ use tidegate_shm::Reader;
 use super::counts::ChannelGauges;
 use super::remote::RemoteReader;
 
+/// It has a tag of its own, so that a read tells a ring from the others by one comparison.
 #[derive(Default)]
+#[repr(u8)]
 pub(crate) enum Source {
     /// Nowhere yet, as the channel is not open.
     #[default]

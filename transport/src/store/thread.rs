@@ -91,7 +91,6 @@ impl RunningStore {
 
     /// For the writer, after a flush: hands the records to the consumers that keep up, without a switch
     /// of threads. It never waits.
-    #[inline]
     pub fn pass_on(&self) {
         if !self.writer_passes_on.load(Relaxed) {
             self.writer_passes_on.store(true, Relaxed);
