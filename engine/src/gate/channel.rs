@@ -96,7 +96,13 @@ impl Channel {
             records_before: 0,
             last_position: None,
         };
-        Self { reader: Some(reader), needs_attention: true, is_polled: false, busy_round: 0, state: state.into() }
+        Self {
+            reader: Some(reader),
+            needs_attention: true,
+            is_polled: false,
+            busy_round: 0,
+            state: state.into(),
+        }
     }
 
     /// The start of each turn. After [`Glance::Other`], [`Channel::attend`] does the rest.

@@ -13,18 +13,25 @@ const FEW_CHANNELS: usize = 8;
 /// Polling an empty ring for this many rounds costs about as much as a signal does.
 const IDLE_ROUNDS: u32 = 64;
 
+#[derive(Default)]
 pub(super) struct Scheduler {
     /// A round goes from the last to the first. So channels that have just joined go first.
     active: Vec<u32>,
     /// The turns that are left in this round. Between turns it is the place of the last one's channel.
     turns_left: usize,
+    /// What that was at the last turn that gave something.
+    last_served: usize,
     /// Counts the rounds that make an empty ring older, and wraps.
     round: u32,
     /// A channel has given something in this round.
     is_busy: bool,
     /// Nothing has happened since this round began. If that holds to its end, the gate is empty.
     is_settled: bool,
-    /// Whether each channel is active. Channels beyond it are new, and join the next round.
+    /// The channels that join the next round.
+    joining: Vec<u32>,
+    /// Some channel is joining, or is new.
+    has_newcomers: bool,
+    /// Whether each channel is active or joining. Channels beyond it are new, and join the next round.
     is_active: Vec<bool>,
     /// The place that a waiting gate has polled last.
     polled: usize,
@@ -32,8 +39,7 @@ pub(super) struct Scheduler {
 
 impl Scheduler {
     pub(super) fn new() -> Self {
-        let (active, is_active) = Default::default();
-        Self { active, turns_left: 0, round: IDLE_ROUNDS, is_busy: false, is_settled: false, is_active, polled: 0 }
+        Self { round: IDLE_ROUNDS, has_newcomers: true, ..Self::default() }
     }
 
     /// A read begins. It goes on where the last one stopped, so that no channel is always first.
@@ -47,9 +53,10 @@ impl Scheduler {
     pub(super) fn next(&mut self, signals: &Signals, channels: &mut Channels) -> Option<usize> {
         if self.turns_left == 0 {
             if self.is_settled {
+                self.turns_left = self.last_served.min(self.active.len());
                 return None;
             }
-            if signals.has_any() || self.is_active.len() < channels.len() {
+            if signals.has_any() || self.has_newcomers {
                 self.take_in(signals, channels);
             }
             (self.turns_left, self.is_settled) = (self.active.len(), true);
@@ -73,32 +80,33 @@ impl Scheduler {
 
     #[cold]
     fn take_in(&mut self, signals: &Signals, channels: &mut Channels) {
-        let (earlier, known) = (self.active.len(), self.is_active.len());
         // Every channel starts with a turn, as it may have been signalled before the gate knew of it.
-        self.is_active.resize(channels.len(), false);
-        self.active.reserve(channels.len() - earlier);
-        (known..channels.len()).for_each(|channel| self.activate(channel));
+        self.joining.reserve(channels.len() - self.joining.len());
+        self.active.reserve(channels.len() - self.active.len());
+        self.joining.extend(self.is_active.len() as u32..channels.len() as u32);
+        self.is_active.resize(channels.len(), true);
         signals.collect(|channel| {
             if channel < channels.len() {
                 channels.on_signal(channel);
                 self.activate(channel);
             }
         });
-        self.active[earlier..].reverse();
+        self.active.extend(self.joining.drain(..).rev());
+        self.has_newcomers = false;
     }
 
     /// Makes sure that `channel` gets a turn.
     pub(super) fn activate(&mut self, channel: usize) {
-        self.begin();
+        (self.is_settled, self.has_newcomers) = (false, true);
         if self.is_active.get_mut(channel).is_some_and(|is_active| !std::mem::replace(is_active, true)) {
-            self.active.push(channel as u32);
+            self.joining.push(channel as u32);
         }
     }
 
     /// The last turn has given something of `channel`.
     #[inline(always)]
     pub(super) fn on_progress(&mut self, channel: &mut Channel) {
-        (channel.busy_round, self.is_busy) = (self.round, true);
+        (channel.busy_round, self.is_busy, self.last_served) = (self.round, true, self.turns_left);
         self.begin();
     }
 
@@ -115,7 +123,7 @@ impl Scheduler {
         self.round.wrapping_sub(channel.busy_round) >= IDLE_ROUNDS
     }
 
-    /// The last channel takes its place. That one has had its turn in this round, or has joined since it began.
+    /// The last channel takes its place. That one has had its turn in this round.
     #[cold]
     fn deactivate(&mut self, channel: &Channel) {
         if !channel.is_polled() || channel.want_signal() {
