@@ -33,6 +33,8 @@ pub(super) struct Checkpoints {
     positions: BTreeMap<(u64, usize), LogPosition>,
     /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
     end_of_data_taken: Vec<bool>,
+    /// The newest checkpoint that is not the final one, and the first channel that has said so.
+    not_final: Option<(u64, usize)>,
     max_state_bytes: usize,
     /// The id and the beginning of the oldest pending checkpoint, as the metrics have them.
     shown: Option<(u64, Instant)>,
@@ -61,6 +63,7 @@ impl Checkpoints {
             end_of_data_taken: state.channels.iter().map(SavedChannel::has_end_of_data).collect(),
             max_state_bytes: settings.max_state_bytes,
             shown: None,
+            not_final: None,
         }
     }
 
@@ -146,14 +149,17 @@ impl Checkpoints {
         self.aligner.tracker().pass(channel, id);
     }
 
-    /// Notes whether `barrier` may overtake. If it asks to be aligned, and another channel's barrier has
-    /// already brought the snapshot forward, the checkpoint cannot be saved.
+    /// Notes whether `barrier` may overtake. If the snapshot was brought forward, the checkpoint cannot be saved
+    /// once a barrier asks to be aligned, or turns out to follow an `EndOfData` that its announcement left out.
     fn observe(&mut self, channel: usize, barrier: &Barrier, follows_end_of_data: bool) {
-        if !follows_end_of_data && !self.end_of_data_taken[channel] {
-            self.aligner.set_not_final(barrier.id());
+        let (id, has_ended) = (barrier.id(), follows_end_of_data || self.end_of_data_taken[channel]);
+        if !has_ended && self.not_final.is_none_or(|(newest, _)| newest < id) {
+            self.not_final = Some((id, channel));
+            self.aligner.set_not_final(id);
         }
-        let is_captured = |capture: &Capture| capture.state.checkpoint_id == barrier.id();
-        if barrier.is_aligned() && self.capture.as_ref().is_some_and(is_captured) {
+        let must_not_overtake = barrier.is_aligned() || (has_ended && self.not_final == Some((id, channel)));
+        if must_not_overtake && self.capture.as_ref().is_some_and(|capture| capture.state.checkpoint_id == id)
+        {
             self.aligner.tracker().abort_all(AbortReason::MustNotOvertake { channel });
         }
     }

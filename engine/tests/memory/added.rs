@@ -32,7 +32,7 @@ fn a_gate_and_its_states_stay_small_while_channels_come_and_go() {
     let mut input = Input::builder(node.gate().channel(&here, "steady", 0).open().unwrap()).open().unwrap();
     let mut state_sizes = Vec::new();
     for batch in 0..BATCHES {
-        let name = batch.to_string();
+        let name = format!("{batch:02}");
         let mut partition = node.partition(&name).subpartitions(BATCH).open().unwrap();
         for subpartition in 0..BATCH {
             let channel = input.handle().add_channel(&here, &name, subpartition).unwrap();
