@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
+use crate::buffer::config::LARGEST_BUFFER_BYTES;
 use crate::buffer::pool::Block;
 use crate::ring::{Cursor, Slot};
 use crate::{Claim, Clear, EventRoom, FlushMode, PoolConfig, PoolLoan, RingState, SharedWriter, UNIT_BYTES};
@@ -28,9 +29,6 @@ use slices::Slices;
 const WINDOW_STEPS: usize = 4;
 /// The smallest part of a spanning record, other than its last. Each part takes a slot.
 const MIN_PART_BYTES: usize = 1024;
-/// How far ahead of a claim the writer prefetches. With many subpartitions it is a quarter of that, since
-/// so much for each of them would leave the cache before it is written.
-const PREFETCH_BYTES: usize = 512;
 
 /// Where a claim or an event goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -73,6 +71,8 @@ pub struct RawEvent<'a> {
 /// The one writer of a pool and its subpartitions.
 pub struct Writer {
     slices: Slices,
+    /// How far ahead of a claim it prefetches: a small part of a buffer, and so less with many subpartitions,
+    /// where more for each would leave the cache before it is written.
     prefetch_bytes: usize,
     allocator: Allocator,
     /// See [`Writer::clear_claims`].
@@ -98,7 +98,7 @@ impl Writer {
         let shared = Arc::new(SharedWriter::create(&config, mode, loan)?);
         Ok(Self {
             slices: Slices::new(shared.clone()),
-            prefetch_bytes: PREFETCH_BYTES / if config.has_many_subpartitions() { 4 } else { 1 },
+            prefetch_bytes: config.buffer_bytes.min(LARGEST_BUFFER_BYTES) / 32,
             allocator: Allocator::new(config, shared),
             clearing: None,
             config,
