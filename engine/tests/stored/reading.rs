@@ -234,3 +234,22 @@ fn a_position_of_another_subpartition_is_refused() {
         );
     }
 }
+
+#[test]
+fn the_latest_position_gives_only_what_is_written_after_the_channel_has_opened() {
+    on_every_transport(|pair| {
+        let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
+        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        write(&mut partition, 0, &stream[..200]);
+        partition.flush();
+        pair.producer.stored("p").unwrap().sync().unwrap();
+        let mut gate = open_at(pair, 0, Position::LATEST);
+        while gate.position(0) == Some(Position::LATEST) {
+            assert!(gate.next_timeout(std::time::Duration::from_millis(1)).is_pending());
+        }
+        write(&mut partition, 0, &stream[200..]);
+        partition.finish().wait().unwrap();
+        assert_whole(&drain(&mut gate)[0], &stream[200..]);
+        assert_whole(&read_from(pair, 0, Position::LATEST), &[]);
+    });
+}

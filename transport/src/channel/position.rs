@@ -9,8 +9,8 @@ use crate::{Error, ErrorExt, Result};
 
 /// A place in a channel of a stored partition.
 ///
-/// Its text, which is also its serde form, is stable: `start`, `oldest`, `record:N`, `barrier:ID`, or
-/// for a position that a gate reported, `RECORDS+EVENTS@LOG`.
+/// Its text, which is also its serde form, is stable: `start`, `oldest`, `latest`, `record:N`, `barrier:ID`,
+/// or for a position that a gate reported, `RECORDS+EVENTS@LOG`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Position(pub(crate) PositionKind);
@@ -28,6 +28,8 @@ pub enum PositionKind {
     AfterBarrier(u64),
     /// A point that a consumer has been at.
     Exact(ExactPosition),
+    /// After all that has been written when the channel opens.
+    Latest,
 }
 
 /// A point in one log, by what comes before it.
@@ -58,6 +60,8 @@ impl Position {
     pub const START: Self = Self(PositionKind::Start);
     /// The oldest record or event that is still kept.
     pub const OLDEST: Self = Self(PositionKind::Oldest);
+    /// After all that has been written when the channel opens.
+    pub const LATEST: Self = Self(PositionKind::Latest);
 
     /// Just after the channel's first `count` records.
     pub const fn after_records(count: u64) -> Self {
@@ -76,7 +80,7 @@ impl Position {
             PositionKind::AfterRecords(records) | PositionKind::Exact(ExactPosition { records, .. }) => {
                 Some(records)
             }
-            PositionKind::Oldest | PositionKind::AfterBarrier(_) => None,
+            PositionKind::Oldest | PositionKind::Latest | PositionKind::AfterBarrier(_) => None,
         }
     }
 }
@@ -104,6 +108,7 @@ impl fmt::Display for Position {
         match self.0 {
             PositionKind::Start => f.write_str("start"),
             PositionKind::Oldest => f.write_str("oldest"),
+            PositionKind::Latest => f.write_str("latest"),
             PositionKind::AfterRecords(count) => write!(f, "record:{count}"),
             PositionKind::AfterBarrier(id) => write!(f, "barrier:{id}"),
             PositionKind::Exact(ExactPosition { log, records, events }) => {
@@ -134,11 +139,12 @@ impl FromStr for Position {
             Some(("barrier", id)) => id.parse().ok().map(PositionKind::AfterBarrier),
             _ if text == "start" => Some(PositionKind::Start),
             _ if text == "oldest" => Some(PositionKind::Oldest),
+            _ if text == "latest" => Some(PositionKind::Latest),
             _ => exact(),
         };
         place.map(Self).ok_or_else(|| {
             let (text, forms) =
-                (&text[..text.floor_char_boundary(80)], "start, oldest, record:N, barrier:ID");
+                (&text[..text.floor_char_boundary(80)], "start, oldest, latest, record:N, barrier:ID");
             Error::invalid(format!("\"{text}\" is not a position; use {forms} or one that a gate reported"))
         })
     }
@@ -168,6 +174,7 @@ mod tests {
         for (position, text) in [
             (Position::START, "start"),
             (Position::OLDEST, "oldest"),
+            (Position::LATEST, "latest"),
             (Position::after_records(5), "record:5"),
             (Position::after_barrier(u64::MAX), "barrier:18446744073709551615"),
             (exact, "7+2@00000000000000ab"),

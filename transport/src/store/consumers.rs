@@ -61,7 +61,7 @@ impl Consumers {
             let limit = format!("a stored partition has at most {most} consumers at once");
             return self.refuse(request.ticket, Refusal::Limit(limit));
         }
-        match Replay::new(request, sources.log) {
+        match Replay::new(request, sources) {
             Ok(replay) => {
                 self.replays.insert(request.ticket.serial, replay);
                 self.runnable.push_back(request.ticket.serial);

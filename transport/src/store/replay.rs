@@ -104,9 +104,14 @@ impl Sink<'_> {
 }
 
 impl Replay {
-    pub(super) fn new(request: ReplayRequest, log: &mut Log) -> Result<Self> {
-        let file = seek::start_for(log, request.subpartition, request.start)?;
-        Ok(Self { request, ring: None, at: file.mark, file, staged: None, ending: None })
+    pub(super) fn new(request: ReplayRequest, sources: &mut Sources<'_>) -> Result<Self> {
+        let ReplayRequest { subpartition, start, .. } = request;
+        let (file, staging) = match start {
+            PositionKind::Latest => (FileCursor::at_end(sources.log, subpartition), sources.staging),
+            _ => (seek::start_for(sources.log, subpartition, start)?, None),
+        };
+        let at = staging.map_or(file.mark, |staging| *staging.end(subpartition));
+        Ok(Self { request, ring: None, at, file, staged: None, ending: None })
     }
 
     /// Ends the channel with `reason` at its next turn.
@@ -154,8 +159,8 @@ impl Replay {
     ) -> Result<Pause> {
         let (subpartition, mut spent_bytes) = (self.request.subpartition, 0);
         if let (Some(ending), Sink::Ring(..)) = (self.at.ending, &sink) {
-            // It starts behind the subpartition's ending, which has been freed.
-            let reason = if ending == tag::FAIL { "the reason has been freed with its records" } else { "" };
+            // It starts behind the subpartition's ending.
+            let reason = if ending == tag::FAIL { "it had failed before this position" } else { "" };
             self.ending = Some((ending, reason.into()));
         }
         while spent_bytes < TURN_BYTES {

@@ -16,7 +16,8 @@ pub(super) fn compare(mark: &Mark, goal: PositionKind) -> Ordering {
     let at_counts = if mark.remaining == 0 { Ordering::Equal } else { Ordering::Greater };
     match goal {
         PositionKind::Start => mark.offset.cmp(&0),
-        PositionKind::Oldest => at_counts.reverse(),
+        // The search for these begins at their place, and only leaves the record that this may lie in.
+        PositionKind::Oldest | PositionKind::Latest => at_counts.reverse(),
         PositionKind::AfterRecords(records) => mark.records.cmp(&records).then(at_counts),
         PositionKind::AfterBarrier(id) => mark.barrier.cmp(&Some(id)),
         PositionKind::Exact(ExactPosition { records, events, .. }) => {
@@ -30,7 +31,7 @@ pub(super) fn compare(mark: &Mark, goal: PositionKind) -> Ordering {
 
 /// Whether all that comes before `mark` is before `goal` too, and so need not be read.
 pub(super) fn may_skip_to(mark: &Mark, goal: PositionKind) -> bool {
-    goal != PositionKind::Oldest && compare(mark, goal).is_lt()
+    !matches!(goal, PositionKind::Oldest | PositionKind::Latest) && compare(mark, goal).is_lt()
 }
 
 /// Stands for one subpartition of one log in the positions that consumers are given.
