@@ -67,6 +67,7 @@ pub use stage::{Output, Stage, StageItem};
 pub use stored::{Store, StoredPartition};
 #[cfg(feature = "tls")]
 pub use tidegate_transport::Certificates;
+pub use tidegate_transport::store::AppendPoint;
 pub use tidegate_transport::{
     Address, Compression, Driver, Error, ErrorKind, Escaped, Position, Result, ToAddress, Transport,
 };

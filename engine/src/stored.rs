@@ -3,9 +3,10 @@
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tidegate_transport::Result;
-use tidegate_transport::store::{DiskLimits, RunningStore, StoreSettings};
+use tidegate_transport::store::{DiskLimits, OlderLog, RunningStore, StoreSettings};
 
 use crate::StoredMetrics;
 
@@ -26,11 +27,15 @@ pub struct Store(pub(crate) StoreSettings);
 impl Store {
     /// Stores in `folder`, which is created if it is missing. Partitions of different names may share one.
     pub fn new(folder: impl AsRef<Path>) -> Self {
-        Self(StoreSettings { folder: folder.as_ref().into(), limits: DiskLimits::default(), replace: false })
+        Self(StoreSettings {
+            folder: folder.as_ref().into(),
+            limits: DiskLimits::default(),
+            older_log: OlderLog::Refuse,
+        })
     }
 
-    /// The partition's disk quota. When it is reached the writer fails with
-    /// [`ErrorKind::Limit`](crate::ErrorKind::Limit). By default the disk is the only limit.
+    /// The partition's disk quota. When it is reached, writes fail with
+    /// [`ErrorKind::Limit`](crate::ErrorKind::Limit) until files are freed. By default the disk is the only limit.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.max_bytes = Some(bytes);
         self
@@ -43,6 +48,13 @@ impl Store {
         self
     }
 
+    /// Frees the files whose last record is older than `age`, whether or not they have been read. A record is
+    /// kept for up to a quarter longer. It applies while the writer's node serves the partition.
+    pub fn keep_for(mut self, age: Duration) -> Self {
+        self.0.limits.keep_for = Some(age);
+        self
+    }
+
     /// Starts a new file after about this much. Only whole files are freed. The default is 64 MiB, or an
     /// eighth of [`max_bytes`](Self::max_bytes) or a quarter of [`keep_bytes`](Self::keep_bytes) if that is less.
     pub fn segment_bytes(mut self, bytes: u64) -> Self {
@@ -52,8 +64,30 @@ impl Store {
 
     /// Removes what the folder holds under the partition's name, which is otherwise an error. A partition
     /// that is being written or served is never replaced.
-    pub fn replace(mut self, replace: bool) -> Self {
-        self.0.replace = replace;
+    pub fn replace(self, replace: bool) -> Self {
+        self.choose(OlderLog::Replace, replace)
+    }
+
+    /// Goes on with what the folder holds under the partition's name, or starts that. Each subpartition goes on
+    /// after its last whole record or event, even if it had ended, and
+    /// [`Partition::append_point`](crate::Partition::append_point) says where that is. The subpartitions and the
+    /// alignment must be as before. Opening waits for the disk.
+    pub fn append(self, append: bool) -> Self {
+        self.choose(OlderLog::Append(None), append)
+    }
+
+    /// Like [`append`](Self::append), but takes back all that follows the barrier of checkpoint `id`. Opening
+    /// fails with [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition), and changes nothing, unless
+    /// every subpartition has that barrier or was finished before it.
+    pub fn append_after_barrier(self, id: u64) -> Self {
+        self.choose(OlderLog::Append(Some(id)), true)
+    }
+
+    /// The last choice that is switched on stands.
+    fn choose(mut self, choice: OlderLog, is_on: bool) -> Self {
+        if is_on || self.0.older_log == choice {
+            self.0.older_log = if is_on { choice } else { OlderLog::Refuse };
+        }
         self
     }
 }

@@ -21,9 +21,10 @@ pub fn usage(message: impl Into<String>) -> Exit {
 }
 
 /// The library's settings, as its messages name them, and what the command has for them.
-const FLAGS: [(&str, &str); 13] = [
+const FLAGS: [(&str, &str); 14] = [
     ("raise max_bytes, or free what is no longer needed", "raise --quota, or give --keep"),
-    ("ask to replace it", "give --replace"),
+    ("raise max_bytes, or lower keep_bytes", "raise --quota, or lower --keep"),
+    ("ask to append to it or to replace it", "give --append or --replace"),
     ("`secret`", "secret (--secret-file)"),
     ("`insecure`", "--insecure"),
     ("see spill_dir", "set TMPDIR"),

@@ -45,12 +45,14 @@ pub struct Framing {
 }
 
 impl Framing {
-    pub fn event(self) -> Option<Event> {
+    /// What comes before a writer's records. One that `appends` writes no second header, and names even the
+    /// default format, as the earlier writer may have had another.
+    pub fn event(self, appends: bool) -> Option<Event> {
         let format = self.format.to_possible_value().expect("no format is hidden");
-        let header = if self.has_header { " header" } else { "" };
+        let header = if self.has_header && !appends { " header" } else { "" };
         let keyed = self.keyed_subpartitions.map(|count| format!(" {KEYED}{count}")).unwrap_or_default();
         let text = format!("{PREFIX}{}{header}{keyed}", format.get_name());
-        (self != Self::default()).then(|| Event::User(text.into()))
+        (appends || self != Self::default()).then(|| Event::User(text.into()))
     }
 
     /// `None` for any other event.

@@ -1,9 +1,10 @@
 //! `tidegate serve`, and the options with which `send` and `recv` store a partition.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use tidegate::{Address, Node, Store};
+use tidegate::{Address, Node, Partition, Store};
 
 use crate::{failure, node, progress, signals, units};
 
@@ -19,6 +20,12 @@ pub struct StoreArgs {
     /// Free the oldest files while this much remains
     #[arg(long, value_name = "SIZE", value_parser = units::parse_size, requires = "store")]
     keep: Option<usize>,
+    /// Free the files that are older than this
+    #[arg(long, value_name = "DURATION", value_parser = units::parse_duration, requires = "store")]
+    keep_for: Option<Duration>,
+    /// Go on with what the folder holds under the partition's name, or start it
+    #[arg(long, requires = "store", conflicts_with = "replace")]
+    append: bool,
     /// Remove what the folder holds under the partition's name
     #[arg(long, requires = "store")]
     replace: bool,
@@ -26,9 +33,25 @@ pub struct StoreArgs {
 
 impl StoreArgs {
     pub fn store(&self) -> Option<Store> {
-        let store = Store::new(self.store.as_ref()?).replace(self.replace);
+        let store = Store::new(self.store.as_ref()?).replace(self.replace).append(self.append);
+        let store = self.keep_for.into_iter().fold(store, Store::keep_for);
         let store = self.quota.into_iter().fold(store, |store, bytes| store.max_bytes(bytes as u64));
         Some(self.keep.into_iter().fold(store, |store, bytes| store.keep_bytes(bytes as u64)))
+    }
+}
+
+/// How many records the partition held before this run. A header is then among them.
+pub fn earlier_records(partition: &Partition) -> u64 {
+    (0..partition.subpartitions())
+        .filter_map(|index| partition.append_point(index))
+        .map(|point| point.records)
+        .sum()
+}
+
+/// Tells the user where a partition that is appended to goes on.
+pub fn announce_append(partition: &Partition) {
+    if let count @ 1.. = earlier_records(partition) {
+        progress::message(format_args!("tidegate: appending after {count} records"));
     }
 }
 

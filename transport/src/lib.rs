@@ -26,7 +26,7 @@ mod slab;
 pub mod store;
 
 pub use address::{Address, ToAddress};
-pub use channel::{Acknowledgement, ExactPosition, Position, PositionKind, ReadCounts};
+pub use channel::{Acknowledgement, Durability, ExactPosition, Position, PositionKind, ReadCounts};
 pub use channel::{ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader};
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};

@@ -18,7 +18,7 @@ pub const MAX_OVERHEAD_BYTES: usize = 64 + TIMESTAMP_BYTES + 63;
 pub mod tag {
     /// The channel is finished.
     pub const END: u8 = 1;
-    /// The producer failed. Body: its reason.
+    /// The producer failed. Body: its reason. Value: 0 or [`OVERTAKEN`](super::OVERTAKEN).
     pub const FAIL: u8 = 2;
     /// The spanning record in progress will not be completed.
     pub const ABANDON: u8 = 3;
@@ -74,6 +74,10 @@ pub mod barrier_flags {
         (value >> 32) as u8
     }
 }
+
+/// The value of a failure's event when the producer is well, and has freed what the consumer was to read next.
+/// In a ring, the lower half of a value holds the body's offset.
+pub const OVERTAKEN: u64 = 1 << 32;
 
 /// Whether records can have this alignment.
 #[inline]

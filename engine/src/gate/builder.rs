@@ -108,7 +108,8 @@ impl GateBuilder {
 
     /// Lets channels of stored partitions survive a lost connection. Once it has read what had arrived,
     /// such a channel dials again for up to the [`request_timeout`](Self::request_timeout), and goes on with
-    /// no gap and no repeat. Task events that were on their way may be lost. Off by default.
+    /// no gap and no repeat. Reads give [`Item::Reconnecting`](crate::Item::Reconnecting) and
+    /// [`Item::Reconnected`](crate::Item::Reconnected). Task events that were on their way may be lost. Off by default.
     pub fn reconnect(mut self, reconnect: bool) -> Self {
         self.retry.reconnect = reconnect;
         self

@@ -5,8 +5,10 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use tidegate_shm::{Chunk, DATA, Glance, prefetch};
-use tidegate_transport::record::{barrier_flags, tag};
-use tidegate_transport::{Acknowledgement, ChannelReader, Error, ErrorExt, Position, Result, limits};
+use tidegate_transport::record::{OVERTAKEN, barrier_flags, tag};
+use tidegate_transport::{
+    Acknowledgement, ChannelReader, Error, ErrorExt, ErrorKind, Position, Result, limits,
+};
 
 use super::assembly::{Assembly, AssemblyBudget};
 use super::records::{PREFETCH_BYTES, Run};
@@ -29,6 +31,10 @@ pub(super) enum Turn {
     /// The acknowledgement of its end has left the process.
     Acknowledged {
         reports_end: bool,
+    },
+    /// It has lost its connection, or has another.
+    Connection {
+        is_up: bool,
     },
     /// A [`Returned::EarlierError`].
     EarlierError(Error),
@@ -162,7 +168,9 @@ impl Channel {
     fn before_reading(&mut self) -> Result<Option<Turn>> {
         let ChannelState { paused, announces, returned, leaving, .. } = &mut *self.state;
         if let Some(reader) = &mut self.reader {
-            reader.apply_update();
+            if reader.apply_update() {
+                return Ok(Some(Turn::Connection { is_up: true }));
+            }
             if *announces && let Some(announcement) = reader.announcement()? {
                 let event = Event::announced(&announcement.body, announcement.flags)
                     .map_err(|fault| reader.protocol_error(fault))?;
@@ -193,10 +201,17 @@ impl Channel {
         let reader = self.reader.as_mut().expect("it has just delivered");
         let body = reader.bytes();
         let outcome = match (chunk.tag, self.state.assembly.take()) {
-            (tag::ABANDON, _) => Ok(Turn::Busy),
+            (tag::ABANDON, _) if reader.is_open() => Ok(Turn::Busy),
+            (tag::ABANDON, _) => Ok(Turn::Connection { is_up: false }),
             (tag::FAIL, _) => {
                 let reason = String::from_utf8_lossy(&body[..body.len().min(limits::REASON_BYTES)]);
-                Err(Error::producer_failed(&reader.handle().partition, &reason))
+                let partition = &reader.handle().partition;
+                Err(match chunk.value & OVERTAKEN {
+                    0 => Error::producer_failed(partition, &reason),
+                    _ => {
+                        Error::new(ErrorKind::NoSuchPosition, format!("partition \"{partition}\": {reason}"))
+                    }
+                })
             }
             (_, Some(_)) => return Err(reader.protocol_error("an event interrupts a record")),
             (tag::END, None) => {

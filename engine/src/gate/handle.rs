@@ -5,7 +5,7 @@ use std::sync::{Arc, MutexGuard};
 
 use tidegate_shm::Origin;
 use tidegate_transport::{
-    ChannelHandle, ChannelSpec, Error, ErrorExt, ErrorKind, Result, ToAddress, check_origin, lock,
+    ChannelHandle, ChannelSpec, Error, ErrorExt, ErrorKind, Position, Result, ToAddress, check_origin, lock,
 };
 
 use super::table::{ChannelStatus, ChannelTable, Failure, SharedTable};
@@ -23,6 +23,9 @@ pub enum Resume {
     At(u64),
     /// Anywhere. The caller accepts that records may be missing or repeated.
     AcceptGap,
+    /// At this position, as with [`starting_at`](crate::GateBuilder::starting_at). The caller accepts that
+    /// records may be missing or repeated.
+    From(Position),
 }
 
 /// A gate, for any thread. Once the gate is gone, adding a channel fails and other calls do nothing.
@@ -83,8 +86,19 @@ impl GateHandle {
         partition: impl Into<String>,
         subpartition: usize,
     ) -> Result<usize> {
+        self.add_channel_at(address, partition, subpartition, Position::START)
+    }
+
+    /// [`add_channel`](Self::add_channel) for a channel that [starts at](crate::GateBuilder::starting_at) `position`.
+    pub fn add_channel_at(
+        &self,
+        address: impl ToAddress,
+        partition: impl Into<String>,
+        subpartition: usize,
+        position: Position,
+    ) -> Result<usize> {
         let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
-        self.table()?.add_channel(source, &self.probe)
+        self.table()?.add_channel(ChannelSpec { start: position, ..source }, &self.probe)
     }
 
     /// Gives a failed channel a new producer. The channel keeps its number, its pause and its limit,
@@ -116,8 +130,10 @@ impl GateHandle {
             );
             return Err(Error::new(ErrorKind::InvalidState, message).on_channel(channel));
         }
-        if resume != Resume::AcceptGap {
-            (source.start, source.resumes) = (next, true);
+        match resume {
+            Resume::At(_) => (source.start, source.resumes) = (next, true),
+            Resume::From(position) => source.start = position,
+            Resume::AcceptGap => {}
         }
         table.open_channel(channel, true, source, &self.probe).map_err(|error| error.on_channel(channel))
     }

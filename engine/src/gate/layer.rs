@@ -1,7 +1,7 @@
 //! What an [`Input`](crate::Input) needs from its gate besides the steps of
 //! [`reading`](super::reading).
 
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::Instant;
 
 use tidegate_transport::{Position, PositionKind};
@@ -42,6 +42,12 @@ impl Gate {
     /// The channel's position, if it is known to be stored.
     pub(crate) fn log_position(&self, channel: usize) -> Option<Position> {
         self.position(channel).filter(|&position| matches!(position.into(), PositionKind::Exact(_)))
+    }
+
+    /// Whether the channel's barrier `id` survives a power cut. After `Pending` the channel is signalled. The
+    /// end of a stored channel is durable when it comes.
+    pub(crate) fn is_durable(&self, channel: usize, id: u64) -> Poll<bool> {
+        self.channels[channel].reader().map_or(Poll::Ready(true), |reader| reader.handle().is_durable(id))
     }
 
     pub(crate) fn is_paused(&self, channel: usize) -> bool {

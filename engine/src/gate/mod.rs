@@ -67,6 +67,16 @@ pub enum Item<'a> {
         /// The event.
         event: Event,
     },
+    /// The channel has lost its connection and [dials again](GateBuilder::reconnect). All that had arrived was read.
+    Reconnecting {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// The channel has a producer again, and goes on with no gap and no repeat.
+    Reconnected {
+        /// The channel's number.
+        channel: usize,
+    },
 }
 
 /// One consumer's input: any mix of local and remote channels, read fairly as one.
@@ -304,6 +314,8 @@ impl Gate {
         match step {
             Step::Records { .. } => Item::Records(self.records()),
             Step::Event { channel, event } => Item::Event { channel, event },
+            Step::Connection { channel, is_up: false } => Item::Reconnecting { channel },
+            Step::Connection { channel, is_up: true } => Item::Reconnected { channel },
             Step::Announced { .. } => unreachable!("only a layer that owns the gate asks for announcements"),
         }
     }

@@ -35,12 +35,19 @@ pub(crate) enum Step {
         event: Event,
         follows_end_of_data: bool,
     },
+    /// The channel has lost its connection, or has another.
+    Connection {
+        channel: usize,
+        is_up: bool,
+    },
 }
 
 impl Step {
     pub(crate) fn channel(&self) -> usize {
-        let (Self::Records { channel } | Self::Event { channel, .. } | Self::Announced { channel, .. }) =
-            self;
+        let (Self::Records { channel }
+        | Self::Connection { channel, .. }
+        | Self::Event { channel, .. }
+        | Self::Announced { channel, .. }) = self;
         *channel
     }
 }
@@ -176,6 +183,7 @@ impl Gate {
             Ok(Turn::Announced { event, follows_end_of_data }) => {
                 Ok(Step::Announced { channel, event, follows_end_of_data })
             }
+            Ok(Turn::Connection { is_up }) => Ok(Step::Connection { channel, is_up }),
             Ok(Turn::End) => {
                 self.retire(channel, None);
                 if !self.members.is_layered && self.acknowledge_end(channel, true) {

@@ -31,6 +31,16 @@ pub enum Message {
         /// The event.
         event: Event,
     },
+    /// The channel has lost its connection and [dials again](crate::GateBuilder::reconnect). All that had arrived was read.
+    Reconnecting {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// The channel has a producer again, and goes on with no gap and no repeat.
+    Reconnected {
+        /// The channel's number.
+        channel: usize,
+    },
 }
 
 impl Item<'_> {
@@ -53,6 +63,8 @@ impl Item<'_> {
     pub fn into_message(self) -> Option<Message> {
         match self {
             Item::Event { channel, event } => Some(Message::Event { channel, event }),
+            Item::Reconnecting { channel } => Some(Message::Reconnecting { channel }),
+            Item::Reconnected { channel } => Some(Message::Reconnected { channel }),
             Item::Records(mut records) => {
                 let (timestamp, record) = records.next_timestamped()?;
                 let message =

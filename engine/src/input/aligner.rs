@@ -20,7 +20,7 @@ use super::settings::{CheckpointMode, Settings};
 use super::tracker::{MAX_TRACKED, Outcome, Pending, Tracker};
 use crate::Barrier;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// How the current checkpoint wants a channel to be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

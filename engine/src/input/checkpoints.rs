@@ -2,7 +2,7 @@
 //! events, and captures the data that a checkpoint overtakes.
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::aligner::{Aligner, Decision};
 use super::by_channel::put;
@@ -14,6 +14,7 @@ use super::settings::Settings;
 use super::state::InputState;
 use super::time::NO_TIME;
 use super::tracker::Tracker;
+use super::unsynced::UnsyncedCheckpoint;
 use crate::{Barrier, Event, Gate, Position};
 
 /// The state of a checkpoint between its snapshot and its outcome.
@@ -26,6 +27,8 @@ struct Capture {
 pub(super) struct Checkpoints {
     aligner: Aligner,
     capture: Option<Capture>,
+    unsynced: Option<Box<UnsyncedCheckpoint>>,
+    timeout: Option<Duration>,
     consumers: Option<usize>,
     /// For each channel. Only one that has finished has its position here.
     feeds: Vec<Feed>,
@@ -57,6 +60,8 @@ impl Checkpoints {
         Self {
             aligner,
             capture: None,
+            unsynced: None,
+            timeout: settings.alignment_timeout,
             consumers: state.consumers,
             feeds: state.channels.iter().map(feed).collect(),
             positions: BTreeMap::new(),
@@ -81,7 +86,29 @@ impl Checkpoints {
         self.aligner.tracker()
     }
 
-    /// Whether a checkpoint is between its snapshot and its outcome.
+    /// When time alone will bring the next decision.
+    #[inline]
+    pub fn deadline(&self) -> Option<Instant> {
+        self.unsynced.as_ref().map_or_else(|| self.aligner.deadline(), |unsynced| unsynced.deadline)
+    }
+
+    /// While a checkpoint waits for the disk, nothing is decided about the next.
+    pub fn awaits_disk(&self) -> bool {
+        self.unsynced.is_some()
+    }
+
+    /// Whether a checkpoint that waited for the disk has its outcome now.
+    #[inline]
+    pub fn has_synced(&mut self, gate: &Gate) -> bool {
+        self.unsynced.as_mut().is_some_and(|unsynced| unsynced.update(gate))
+    }
+
+    /// The channel has failed or is being cancelled.
+    pub fn lose(&mut self, channel: usize) {
+        self.unsynced.iter_mut().for_each(|unsynced| unsynced.lose(channel));
+    }
+
+    /// Whether a checkpoint is between its snapshot and its last barrier.
     pub fn is_capturing(&self) -> bool {
         self.capture.is_some()
     }
@@ -185,12 +212,20 @@ impl Checkpoints {
         fits
     }
 
-    /// Takes all of the aligner's decisions, and queues their events for the application. False if there
-    /// was none, and no checkpoint has become the oldest.
+    /// Takes all of the aligner's decisions, and queues their events for the application. False if no
+    /// channel's flow can have changed by that.
     pub fn decide(&mut self, replay: &mut ReplayQueues, progress: &mut Progress, gate: &mut Gate) -> bool {
         let (now, mut has_decided) = (Instant::now(), false);
         self.aligner.set_has_queued_data(!replay.is_empty());
-        while let Some(decision) = self.aligner.next_decision(now) {
+        loop {
+            if let Some(synced) = self.unsynced.take_if(|unsynced| unsynced.update(gate)) {
+                progress.report(synced.into_outcome());
+            }
+            let Some(decision) = self.unsynced.is_none().then(|| self.aligner.next_decision(now)).flatten()
+            else {
+                break;
+            };
+            has_decided = true;
             let capture = self.capture.take();
             if !matches!(decision, Decision::Snapshot(_)) {
                 replay.next_round();
@@ -215,14 +250,18 @@ impl Checkpoints {
                     let known =
                         (0..self.end_of_data_taken.len()).filter_map(|channel| gate.key_groups(channel));
                     state.key_groups = known.map(|groups| groups.groups()).min();
-                    InputEvent::Completed(Checkpoint { alignment, unaligned, state: state.into() })
+                    let checkpoint = Checkpoint { alignment, unaligned, state: state.into() };
+                    self.unsynced = Some(UnsyncedCheckpoint::new(checkpoint, gate, self.timeout, now).into());
+                    continue;
                 }
                 Decision::Aborted { id, reason, alignment } => InputEvent::Aborted { id, reason, alignment },
             };
             progress.report(event);
-            has_decided = true;
         }
-        if self.capture.is_none() {
+        if self.unsynced.is_some() {
+            // Barriers and cancel markers still change which channels are read.
+            has_decided = true;
+        } else if self.capture.is_none() {
             // A state that is being captured may hold records of a channel that has ended since.
             gate.free_numbers();
         }

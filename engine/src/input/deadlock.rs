@@ -9,7 +9,8 @@ impl Input {
     #[cold]
     pub(super) fn end_deadlock(&mut self) -> bool {
         let aligner = self.checkpoints.aligner();
-        let Some((pending, paused)) = aligner.blocking().zip(self.awaited_pause()).filter(|_| !self.held)
+        let may_go_on = self.held || self.checkpoints.awaits_disk();
+        let Some((pending, paused)) = aligner.blocking().zip(self.awaited_pause()).filter(|_| !may_go_on)
         else {
             return false;
         };

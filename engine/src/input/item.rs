@@ -30,7 +30,8 @@ pub enum InputEvent {
     /// Snapshot the application's state now, before reading on, and send the barrier downstream.
     /// The snapshot is valid once the same id is [`Completed`](Self::Completed).
     Snapshot(Barrier),
-    /// The checkpoint of the last [`Snapshot`](Self::Snapshot) is complete at this input.
+    /// The checkpoint of the last [`Snapshot`](Self::Snapshot) is complete at this input. Its barriers in
+    /// stored channels are durable.
     Completed(Checkpoint),
     /// A checkpoint will never complete here. Discard its snapshot, if it came to one.
     #[non_exhaustive]
@@ -56,6 +57,16 @@ pub enum InputEvent {
         /// The channel's number.
         channel: usize,
     },
+    /// The channel has lost its connection and [dials again](crate::GateBuilder::reconnect).
+    Reconnecting {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// The channel has a producer again, and goes on with no gap and no repeat.
+    Reconnected {
+        /// The channel's number.
+        channel: usize,
+    },
 }
 
 impl InputEvent {
@@ -69,6 +80,7 @@ impl InputEvent {
             Self::Aborted { id, .. } => Some(Event::CancelCheckpoint(*id)),
             Self::EndOfData => Some(Event::EndOfData),
             Self::Completed(_) | Self::User { .. } | Self::Finished { .. } => None,
+            Self::Reconnecting { .. } | Self::Reconnected { .. } => None,
         }
     }
 }
@@ -155,6 +167,13 @@ pub enum AbortReason {
     /// the pause.
     #[error("it must not overtake the records of channel {channel}, which is paused")]
     ChannelPaused {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// A stored channel's barrier had not reached the disk when its store or its connection failed, or the
+    /// channel was cancelled.
+    #[error("channel {channel}'s barrier is not known to be on the disk")]
+    NotDurable {
         /// The channel's number.
         channel: usize,
     },

@@ -4,7 +4,7 @@
 //! [`aligner`] for barriers, [`watermarks`] and [`progress`] for time, and
 //! [`debloat`] for the data in flight. [`checkpoints`] builds a checkpoint's state, [`flow`] pauses and
 //! limits the channels, and [`reading`] runs them all over a gate. [`deadlock`] keeps a checkpoint and a pause
-//! from waiting for each other.
+//! from waiting for each other, and a checkpoint that is [`unsynced`] waits for the disk.
 //!
 //! What a barrier overtakes waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
 //! which has a [`saved_channel`] for each channel and a stored [`format`]. A state also holds what is [`unsent`]
@@ -34,6 +34,7 @@ mod state;
 mod time;
 mod tracker;
 mod unsent;
+mod unsynced;
 mod watermarks;
 
 use std::fmt;
@@ -285,6 +286,7 @@ impl Input {
         self.set_paused(channel, false);
         self.checkpoints.tracker().recover(channel);
         self.checkpoints.on_end(channel, position);
+        self.checkpoints.lose(channel);
         self.progress.reach(channel, Event::EndOfData);
         self.progress.recover(channel);
         self.decide();

@@ -57,7 +57,9 @@ impl Input {
             if let Some(event) = self.progress.next_event() {
                 return Poll::Ready(Ok(Some(InputStep::Event(event))));
             }
-            if self.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
+            if self.deadline().is_some_and(|deadline| deadline <= Instant::now())
+                || self.checkpoints.has_synced(&self.gate)
+            {
                 self.on_deadline();
                 continue;
             }
@@ -84,6 +86,8 @@ impl Input {
             let lent = match step {
                 Poll::Ready(Ok(Some(step))) => self.on_step(step),
                 Poll::Ready(Err(error)) => self.on_failure(error).map(|()| None)?,
+                // The gate may just have taken the signal that came with the news.
+                _ if self.checkpoints.has_synced(&self.gate) => None,
                 Poll::Ready(Ok(None)) if self.replay.is_empty() => return Poll::Ready(Ok(None)),
                 _ if can_replay => self.replay_next()?,
                 _ if !self.flow.paused().is_empty() && self.end_deadlock() => None,
@@ -146,6 +150,12 @@ impl Input {
                 return Some(Lent { channel, size_bytes: self.gate.unread_bytes(), replayed: None });
             }
             Step::Event { channel, event } => self.on_event(channel, event),
+            Step::Connection { channel, is_up: false } => {
+                self.progress.report(InputEvent::Reconnecting { channel })
+            }
+            Step::Connection { channel, is_up: true } => {
+                self.progress.report(InputEvent::Reconnected { channel })
+            }
             Step::Announced { channel, event, follows_end_of_data } => {
                 self.checkpoints.on_announcement(channel, event, follows_end_of_data);
                 self.decide();
@@ -215,6 +225,7 @@ impl Input {
             return Err(error);
         }
         self.checkpoints.tracker().fail(channel);
+        self.checkpoints.lose(channel);
         self.decide();
         if self.replay.holds(channel) {
             self.replay.push(channel, Err(error));
@@ -276,7 +287,7 @@ impl Input {
     /// When time alone will bring a step.
     #[inline]
     pub(super) fn deadline(&self) -> Option<Instant> {
-        self.checkpoints.aligner().deadline().into_iter().chain(self.flow.deadline()).min()
+        self.checkpoints.deadline().into_iter().chain(self.flow.deadline()).min()
     }
 
     #[cold]

@@ -97,6 +97,7 @@ impl Input {
     #[cold]
     pub(super) fn check_restart(&mut self, step: Result<Step>) -> Option<Result<Step>> {
         let channel = match &step {
+            Ok(Step::Connection { .. }) => return Some(step),
             Ok(step) => step.channel(),
             Err(error) => error.channel().expect("a gate's error names its channel"),
         };

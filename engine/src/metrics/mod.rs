@@ -213,6 +213,10 @@ pub struct ChannelMetrics {
     /// The time since the gate's [pending checkpoint](GateMetrics::pending_checkpoint) began, if that waits
     /// for this channel. Otherwise zero.
     pub checkpoint_wait: Duration,
+    /// Whether it has lost its connection and [dials again](crate::GateBuilder::reconnect).
+    pub reconnecting: bool,
+    /// How often it has begun to.
+    pub reconnects: u64,
     /// Records read.
     pub records: u64,
     /// Bytes read.

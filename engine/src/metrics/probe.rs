@@ -33,12 +33,15 @@ impl ChannelReport {
         let ChannelGauges { queued_bytes, credit_bytes, borrowed_bytes, receive_buffers, copied_bytes } =
             handle.gauges();
         let (read, earlier, transport) = (handle.counts(), &self.metrics, handle.transport());
+        let (reconnecting, reconnects) = handle.reconnects();
         let metrics = ChannelMetrics {
             partition: handle.partition.clone(),
             subpartition: handle.subpartition,
             address: handle.address().map(ToString::to_string),
             transport,
             ended: handle.is_closed(),
+            reconnecting,
+            reconnects: earlier.reconnects + reconnects,
             records: earlier.records + read.records,
             bytes: earlier.bytes + read.bytes,
             buffers: earlier.buffers + read.buffers,
@@ -82,7 +85,7 @@ impl ChannelProbe {
         *earlier = earlier.with(&handle);
         let last = &mut earlier.metrics;
         (last.queued_bytes, last.credit_bytes, last.borrowed_bytes, last.receive_buffers) = (0, 0, 0, 0);
-        last.ended = true;
+        (last.ended, last.reconnecting) = (true, false);
     }
 
     pub(crate) fn count_copy(&self, len: usize) {

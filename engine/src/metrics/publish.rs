@@ -79,6 +79,8 @@ const CHANNEL: &[Series<ChannelMetrics>] = &[
     ("tidegate_channel_borrowed_bytes", "What the channel holds of the node's floating credit.", Gauge(Unit::Bytes, |m| m.borrowed_bytes as f64)),
     ("tidegate_channel_receive_buffers", "Receive buffers that its unread or kept records hold.", Gauge(Unit::Count, |m| m.receive_buffers as f64)),
     ("tidegate_channel_checkpoint_wait_seconds", "How long the pending checkpoint has waited for it, or 0.", Gauge(Unit::Seconds, |m| m.checkpoint_wait.as_secs_f64())),
+    ("tidegate_channel_reconnecting", "1 while the channel has lost its connection and dials again.", Gauge(Unit::Count, |m| f64::from(m.reconnecting))),
+    ("tidegate_channel_reconnects_total", "How often it has lost its connection and dialed again.", Counter(Unit::Count, |m| m.reconnects)),
     ("tidegate_channel_ended", "1 once the channel has ended.", Gauge(Unit::Count, |m| f64::from(m.ended))),
 ];
 

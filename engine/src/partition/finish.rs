@@ -44,6 +44,8 @@ pub struct Finish {
 struct FinishProgress {
     /// The partition was failed, so the wait skips subpartitions that have no consumer yet.
     failed: bool,
+    /// A stored partition's wait lasts while it has consumers.
+    awaits_consumers: bool,
     /// The first subpartition that is still waited for.
     next: usize,
     error: Option<Error>,
@@ -66,6 +68,9 @@ impl FinishProgress {
             self.next += 1;
         }
         writer.backpressure.served(Target::All, Need::Record);
+        if self.awaits_consumers && writer.store.as_ref().is_some_and(|store| store.entry().has_consumers()) {
+            return Ok(WriteStep::Full(0));
+        }
         writer.node.retire(&writer.published);
         self.error.clone().map_or(Ok(WriteStep::Done), Err)
     }
@@ -76,7 +81,21 @@ impl Finish {
         if let Ok(writer) = waiter.own_writer() {
             writer.end(reason);
         }
-        Self { waiter, progress: FinishProgress { failed: reason.is_some(), next: 0, error: None } }
+        Self {
+            waiter,
+            progress: FinishProgress {
+                failed: reason.is_some(),
+                awaits_consumers: false,
+                next: 0,
+                error: None,
+            },
+        }
+    }
+
+    /// Makes a stored partition wait for the consumers that it has, too.
+    pub(crate) fn and_consumers(mut self) -> Self {
+        self.progress.awaits_consumers = true;
+        self
     }
 
     /// Blocks until every consumer has read the end, or has left.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{Clear, Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
 use tidegate_transport::record::{stride, tag};
-use tidegate_transport::store::RunningStore;
+use tidegate_transport::store::{RunningStore, StoreCommand};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
 use super::backpressure::{Backpressure, Need};
@@ -121,6 +121,7 @@ impl PartitionWriter {
     pub(super) fn check(&self, target: Target) -> Result<()> {
         let count = self.published.subpartitions.len();
         self.published.check_running()?;
+        self.store.as_ref().map_or(Ok(()), |store| store.entry().check_quota())?;
         match target {
             Target::Subpartition(subpartition) if subpartition >= count => Err(Error::invalid(format!(
                 "partition \"{}\" has no subpartition {subpartition}: it has {count}, counted from 0",
@@ -312,6 +313,7 @@ impl PartitionWriter {
         // It fails only if nobody is left to read it.
         let _ = self.write_last(Target::All, reason);
         self.pool.finish();
+        self.store.iter().for_each(|store| _ = store.entry().post(StoreCommand::WriterEnded));
         match reason {
             Some(reason) => self.node.withdraw(&self.published, reason),
             None => self.node.end(&self.published),

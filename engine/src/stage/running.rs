@@ -288,7 +288,8 @@ impl StageLoop {
             Some(channel) => output.into_partition().fail(format!("channel {channel} of its input failed")),
             None => output.into_partition().finish(),
         };
-        self.finishing = Some(self.outputs.drain(..).map(end).enumerate().collect());
+        self.finishing =
+            Some(self.outputs.drain(..).map(end).map(Finish::and_consumers).enumerate().collect());
     }
 
     fn poll_finished(&mut self, task: Option<&Waker>) -> Poll<Result<()>> {

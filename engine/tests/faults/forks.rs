@@ -288,3 +288,24 @@ fn a_child_that_lives_on_hides_neither_its_parents_death_nor_its_address() {
         until(|| via.builder().listen(&address).start().is_ok());
     });
 }
+
+#[test]
+fn a_child_does_not_hold_the_lock_of_its_parents_stored_partition() {
+    if let Some(role) = role_as("writer") {
+        let node = Node::builder().start().unwrap();
+        let _partition = node.partition("p").store(&role[0]).open().unwrap();
+        start_child(|| {
+            say("forked");
+            listen();
+        });
+        listen();
+        return;
+    }
+    let (_deadline, folder) = (crate::support::deadline(), tempfile::tempdir().unwrap());
+    let mut writer = Process::spawn(format!("writer {}", folder.path().display()));
+    writer.hear();
+    // The child lives until the input that it shares with its parent is closed.
+    writer.signal(Signal::SIGKILL);
+    let node = Node::builder().start().unwrap();
+    until(|| node.partition("p").store(tidegate::Store::new(folder.path()).append(true)).open().is_ok());
+}

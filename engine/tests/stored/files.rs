@@ -109,9 +109,9 @@ fn a_file_of_another_kind_or_version_is_refused_by_name() {
     store(folder.path(), &sample(0, 10));
     let path = &segments(folder.path())[0];
     let mut later = fs::read(path).unwrap();
-    later[8] = 2;
+    later[8] = 3;
     for (bytes, cause) in
-        [(&later[..], "format version 2"), (b"text\r\n", "not a segment"), (b"", "inside its header")]
+        [(&later[..], "format version 3"), (b"text\r\n", "not a segment"), (b"", "inside its header")]
     {
         fs::write(path, bytes).unwrap();
         let error = node.serve(folder.path()).unwrap_err();

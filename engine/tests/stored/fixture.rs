@@ -1,13 +1,16 @@
-//! The recorded files of version 1 must open for ever. Never record them again.
+//! The recorded files of each version must open for ever. Never record them again.
 
 use std::path::Path;
 
-use tidegate::{Address, Compression, Event, Item, Node, Position, Record, Store};
+use tidegate::{Address, Compression, ErrorKind, Event, Item, Node, Position, Record, Store};
 
 use crate::barrier;
 use crate::common::{Got, deadline, drain};
 
 const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/data/version-1");
+
+/// Those files, after [`append`].
+const APPENDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/data/version-2");
 
 /// The records of `subpartition` after each barrier but the last. The long one spans chunks.
 fn round(subpartition: usize, id: u64) -> [Vec<u8>; 3] {
@@ -19,11 +22,12 @@ fn events(id: u64) -> [Event; 3] {
     [Event::Watermark(id as i64), Event::User(vec![id as u8; 3].into()), barrier(id)]
 }
 
-fn record(folder: &Path) {
+/// Writes the rounds from `first` on.
+fn record(store: Store, first: u64) {
     let node = Node::builder().start().unwrap();
     let builder = node.partition("fixture").subpartitions(2).alignment(8).compression(Compression::Lz4);
-    let mut partition = builder.store(Store::new(folder).segment_bytes(1)).open().unwrap();
-    for id in 1..=8 {
+    let mut partition = builder.store(store.segment_bytes(1)).open().unwrap();
+    for id in first..=8 {
         for to in 0..2 {
             for bytes in round(to, id) {
                 partition.write(to, Record::new(&bytes).with_timestamp(-(id as i64))).unwrap();
@@ -34,6 +38,14 @@ fn record(folder: &Path) {
         node.stored("fixture").unwrap().free_before_checkpoint(u64::MAX).unwrap_err();
     }
     partition.finish().wait().unwrap();
+}
+
+/// Copies the files of version 1 to `folder`, and writes all after barrier 5 again.
+fn append(folder: &Path) {
+    for entry in Path::new(RECORDED).read_dir().unwrap().map(Result::unwrap) {
+        std::fs::write(folder.join(entry.file_name()), std::fs::read(entry.path()).unwrap()).unwrap();
+    }
+    record(Store::new(folder).append_after_barrier(5), 6);
 }
 
 fn check(folder: &Path) {
@@ -82,6 +94,25 @@ fn a_position_that_names_only_its_log_opens_on_each_subpartition() {
 #[test]
 fn the_same_stream_stored_now_reads_alike() {
     let (_deadline, folder) = (deadline(), tempfile::tempdir().unwrap());
-    record(folder.path());
+    record(Store::new(folder.path()), 1);
     check(folder.path());
+}
+
+#[test]
+fn the_files_of_version_1_are_appended_to_and_those_of_version_2_open_whole() {
+    let (_deadline, folder) = (deadline(), tempfile::tempdir().unwrap());
+    append(folder.path());
+    record(Store::new(folder.path()).append(true), 9);
+    for folder in [folder.path(), Path::new(APPENDED)] {
+        check(folder);
+        let node = Node::builder().start().unwrap();
+        node.serve(folder).unwrap();
+        let read_from = |position: &str| {
+            let channel = node.gate().channel(Address::this_node(), "fixture", 1);
+            drain(&mut channel.starting_at(position.parse().unwrap()).open().unwrap()).remove(0)
+        };
+        assert_eq!(read_from("15+15@fc29c9a6fe77549e"), read_from("barrier:5"));
+        assert_eq!(read_from("16+15@fc29c9a6fe77549e"), [Got::Error(ErrorKind::NoSuchPosition)]);
+        assert_eq!(read_from("time:2000-01-01T00:00:00Z"), read_from("start"));
+    }
 }

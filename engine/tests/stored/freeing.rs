@@ -61,10 +61,7 @@ fn a_stream_beyond_its_size_stays_within_it_and_a_consumer_that_is_overtaken_is_
 
         let mut got = drain(&mut stalled).remove(0);
         let last = got.pop();
-        assert!(
-            matches!(&last, Some(Got::Failed(reason)) if reason.contains("the oldest one kept is record:")),
-            "{last:?}"
-        );
+        assert_eq!(last, Some(Got::Error(ErrorKind::NoSuchPosition)));
         assert!(got.iter().zip(1..).all(|(got, index)| *got == Got::Record(record(index))));
     });
 }
@@ -127,4 +124,55 @@ fn nothing_is_freed_for_a_barrier_that_cannot_be_read() {
     assert_eq!(segments(folder.path()), paths);
     stored.free_before_checkpoint(2).unwrap();
     assert!(!paths[0].exists());
+}
+
+#[test]
+fn a_writer_at_its_quota_goes_on_once_files_are_freed() {
+    let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+    let mut partition =
+        pair.producer.partition("p").store(Store::new(folder.path()).max_bytes(24 << 20)).open().unwrap();
+    let (stored, record) =
+        (pair.producer.stored("p").unwrap(), |index: u32| index.to_le_bytes().repeat(2_500));
+    (0..1_800).for_each(|index| partition.write(0, &record(index)).unwrap());
+    partition.emit(&barrier(1)).unwrap();
+    let (refused, error) =
+        (1_800..).find_map(|index| Some((index, partition.write(0, &record(index)).err()?))).unwrap();
+    assert_eq!([error.kind(), stored.sync().unwrap_err().kind()], [ErrorKind::Limit; 2]);
+
+    stored.free_before_checkpoint(1).unwrap();
+    (refused..refused + 300).for_each(|index| partition.write(0, &record(index)).unwrap());
+    partition.finish().wait().unwrap();
+    let expected = Vec::from_iter((1_800..refused + 300).map(|index| Got::Record(record(index))));
+    assert_whole(&read_from(&pair, 0, Position::after_barrier(1)), &expected);
+}
+
+#[test]
+fn a_quota_a_little_above_what_is_kept_is_never_reached() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    let flood = |name, keep_bytes| {
+        let store = Store::new(folder.path()).keep_bytes(keep_bytes).max_bytes(10 << 20);
+        let mut partition = node.partition(name).store(store).open()?;
+        (0..4_000).try_for_each(|_| partition.write(0, &[7; 10_000]))?;
+        partition.finish().wait()
+    };
+    flood("eight", 8 << 20).unwrap();
+    flood("nine", 9 << 20).unwrap();
+    assert!(flood("eleven", 11 << 20).unwrap_err().to_string().contains("lower keep_bytes"));
+}
+
+#[test]
+fn the_count_of_the_freed_records_opens_if_no_event_followed_them() {
+    let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+    let mut partition =
+        pair.producer.partition("p").store(Store::new(folder.path()).segment_bytes(2_000)).open().unwrap();
+    let stored = pair.producer.stored("p").unwrap();
+    write(&mut partition, 0, &[Got::Event(Event::Watermark(1)), Got::record([7; 3_000])]);
+    partition.flush();
+    stored.sync().unwrap();
+    let rest = [Got::record("kept"), Got::Event(barrier(1))];
+    write(&mut partition, 0, &rest);
+    partition.finish().wait().unwrap();
+    stored.free_before_checkpoint(1).unwrap();
+    assert_eq!(oldest_in(&first_error(&mut open_at(&pair, 0, Position::START))), Position::after_records(1));
+    assert_whole(&read_from(&pair, 0, Position::after_records(1)), &rest);
 }

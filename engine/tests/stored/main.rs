@@ -4,10 +4,12 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod appending;
 mod files;
 mod fixture;
 mod freeing;
 mod reading;
+mod times;
 mod vanishing;
 
 use std::path::{Path, PathBuf};
@@ -58,6 +60,15 @@ fn store(store: impl Into<tidegate::Store>, stream: &[Got]) {
 
 fn open_at(pair: &Pair, subpartition: usize, position: Position) -> Gate {
     pair.consumer.gate().channel(&pair.address, "p", subpartition).starting_at(position).open().unwrap()
+}
+
+/// Waits until the gate's channel, which has nothing to give yet, has come to `position`.
+fn opened_at(pair: &Pair, position: Position) -> Gate {
+    let mut gate = open_at(pair, 0, position);
+    while gate.position(0) == Some(position) {
+        assert!(gate.next_timeout(std::time::Duration::from_millis(1)).is_pending());
+    }
+    gate
 }
 
 fn read_from(pair: &Pair, subpartition: usize, position: Position) -> Vec<Got> {

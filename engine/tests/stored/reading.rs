@@ -1,9 +1,11 @@
 //! Reading again, from positions, and while the writer goes on.
 
 use std::sync::mpsc;
+use std::task::Poll;
+use std::time::Duration;
 
 use tempfile::tempdir;
-use tidegate::{Compression, ErrorKind, Event, Input, InputItem, Item, Position, Record};
+use tidegate::{Compression, ErrorKind, Event, Input, InputItem, Item, Position, Record, Resume, Stage};
 
 use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport};
 use crate::{after_barrier, after_records, assert_whole, barrier, open_at, read_from, sample, store, write};
@@ -243,13 +245,99 @@ fn the_latest_position_gives_only_what_is_written_after_the_channel_has_opened()
         write(&mut partition, 0, &stream[..200]);
         partition.flush();
         pair.producer.stored("p").unwrap().sync().unwrap();
-        let mut gate = open_at(pair, 0, Position::LATEST);
-        while gate.position(0) == Some(Position::LATEST) {
-            assert!(gate.next_timeout(std::time::Duration::from_millis(1)).is_pending());
-        }
+        let mut gate = crate::opened_at(pair, Position::LATEST);
         write(&mut partition, 0, &stream[200..]);
         partition.finish().wait().unwrap();
         assert_whole(&drain(&mut gate)[0], &stream[200..]);
         assert_whole(&read_from(pair, 0, Position::LATEST), &[]);
     });
+}
+
+#[test]
+fn a_position_that_never_comes_is_told_from_a_partition_that_never_does() {
+    on_every_transport(|pair| {
+        let folder = tempdir().unwrap();
+        let _partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        // The timeout must not pass while the nodes are still connecting.
+        let _connected = crate::opened_at(pair, Position::LATEST);
+        let gate = pair.consumer.gate().request_timeout(Duration::from_millis(500));
+        let add = |gate: tidegate::GateBuilder, name| {
+            gate.channel(&pair.address, name, 0).starting_at(Position::after_barrier(1))
+        };
+        let got = drain(&mut ["p", "absent"].into_iter().fold(gate, add).open().unwrap());
+        assert_eq!(
+            got,
+            [[Got::Error(ErrorKind::NoSuchPosition)], [Got::Error(ErrorKind::PartitionNotFound)]]
+        );
+    });
+}
+
+#[test]
+fn a_channel_is_added_and_replaced_at_a_position() {
+    let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
+    store(folder.path(), &stream);
+    on_every_transport(|pair| {
+        pair.producer.serve(folder.path()).unwrap();
+        let mut gate = open_at(pair, 0, Position::after_records(301));
+        assert_eq!(first_error(&mut gate).kind(), ErrorKind::NoSuchPosition);
+        let handle = gate.handle();
+        handle.replace_channel(0, &pair.address, "p", 0, Resume::From(Position::after_barrier(2))).unwrap();
+        assert_eq!(handle.add_channel_at(&pair.address, "p", 0, Position::after_records(7)).unwrap(), 1);
+        let got = drain(&mut gate);
+        assert_whole(&got[0], after_barrier(&stream, 2));
+        assert_whole(&got[1], after_records(&stream, 7));
+    });
+}
+
+#[test]
+fn a_stage_with_a_stored_output_ends_only_when_its_connected_consumers_have_read_it() {
+    on_every_transport(|pair| {
+        let (folder, source) = (tempdir().unwrap(), pair.producer.partition("source").open().unwrap());
+        let output = pair.producer.partition("p").store(folder.path()).open().unwrap();
+        let input = pair.producer.gate().channel(tidegate::Address::this_node(), "source", 0).open().unwrap();
+        let mut stage = Stage::open(Input::builder(input), [output]).unwrap();
+        let (mut sink, _finish) = (crate::opened_at(pair, Position::START), source.finish());
+        (0..1_000).for_each(|_| stage.outputs()[0].send(0, &[7; 10_000][..]).unwrap());
+        let mut is_done = || matches!(stage.next_timeout(Duration::from_millis(5)), Poll::Ready(Ok(None)));
+        while pair.producer.stored("p").unwrap().metrics().writing {
+            assert!(!is_done());
+        }
+        assert!(!is_done());
+        std::thread::scope(|scope| {
+            scope.spawn(move || assert_eq!(drain(&mut sink)[0].len(), 1_002));
+            while stage.next().unwrap().is_some() {}
+            pair.producer.shutdown();
+        });
+    });
+}
+
+#[test]
+fn checkpoints_of_a_live_stored_channel_complete_one_at_a_time_in_every_mode() {
+    use tidegate::{CheckpointMode, InputEvent};
+    for mode in [CheckpointMode::ExactlyOnce, CheckpointMode::Unaligned] {
+        on_every_transport(|pair| {
+            let folder = tempdir().unwrap();
+            let mut partition =
+                pair.producer.partition("p").subpartitions(2).store(folder.path()).open().unwrap();
+            let mut input = Input::builder(pair.gate("p", 2)).mode(mode).consumers(1).open().unwrap();
+            for ids in [1..2, 2..12, 12..13] {
+                for id in ids.clone() {
+                    partition.broadcast(b"between").unwrap();
+                    partition.emit(&barrier(id)).unwrap();
+                }
+                let mut steps = Vec::new();
+                while steps.last() != Some(&("completed", ids.end - 1)) {
+                    match input.next().unwrap().unwrap() {
+                        InputItem::Event(InputEvent::Snapshot(barrier)) => {
+                            steps.push(("snapshot", barrier.id()))
+                        }
+                        InputItem::Event(InputEvent::Completed(done)) => steps.push(("completed", done.id())),
+                        InputItem::Event(other) => panic!("{other:?}"),
+                        InputItem::Records(_) => {}
+                    }
+                }
+                assert_eq!(steps, Vec::from_iter(ids.flat_map(|id| [("snapshot", id), ("completed", id)])));
+            }
+        });
+    }
 }

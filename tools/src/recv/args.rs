@@ -23,7 +23,7 @@ pub struct RecvArgs {
     /// Start after this many records of a stored channel
     #[arg(long, value_name = "N", value_parser = units::parse_count)]
     skip: Option<u64>,
-    /// Start a stored channel at `oldest`, or after `barrier:ID`
+    /// Start a stored channel at `oldest`, `latest` or `time:2026-12-31T09:00:00Z`, or after `barrier:ID`
     #[arg(long, value_name = "POSITION", conflicts_with = "skip")]
     from: Option<Position>,
     /// Go on with a stored channel after a lost connection

@@ -52,7 +52,8 @@ fn print(mut gate: Gate, senders: &mut Senders<'_>, mut printer: Printer) -> Res
             }
             Poll::Ready(Ok(None)) => break,
             Poll::Ready(Err(error)) => printer.flush().and_then(|()| senders.on_error(error))?,
-            Poll::Ready(Ok(Some(_))) | Poll::Pending => {}
+            Poll::Ready(Ok(Some(other))) => senders.on_connection(&other),
+            Poll::Pending => {}
         }
     }
     printer.flush()?;

@@ -8,6 +8,7 @@ use tidegate::{Event, Gate, Input, InputEvent, InputItem, Item, Partition, Recor
 use super::senders::Senders;
 use crate::format::Framing;
 use crate::progress::Progress;
+use crate::store;
 
 /// What is recorded. The events of several senders mean nothing side by side, so an input aligns their
 /// barriers and merges their watermarks.
@@ -30,6 +31,12 @@ impl Source {
                 (channel, Some(Event::User(payload)))
             }
             Some(InputItem::Event(InputEvent::Finished { channel })) => (channel, Some(Event::End)),
+            Some(InputItem::Event(InputEvent::Reconnecting { channel })) => {
+                return Ok(Poll::Ready(Some(Item::Reconnecting { channel })));
+            }
+            Some(InputItem::Event(InputEvent::Reconnected { channel })) => {
+                return Ok(Poll::Ready(Some(Item::Reconnected { channel })));
+            }
             Some(InputItem::Event(event)) => (0, event.downstream()),
         };
         Ok(event.map_or(Poll::Pending, |event| Poll::Ready(Some(Item::Event { channel, event }))))
@@ -73,12 +80,15 @@ fn copy(
     stored: &StoredPartition,
 ) -> Result<()> {
     let (progress, mut recorded_framing) = (Progress::start("stored", false, None), None);
+    store::announce_append(partition);
+    let appends = store::earlier_records(partition) > 0;
+    senders.skips_header = appends;
     while senders.wanted > 0 {
         match source.next() {
             Ok(Poll::Ready(Some(Item::Records(records)))) => {
                 let framing = senders.framing(records.channel())?;
                 match recorded_framing.replace(framing) {
-                    None => framing.event().map_or(Ok(()), |event| partition.emit(&event))?,
+                    None => framing.event(appends).map_or(Ok(()), |event| partition.emit(&event))?,
                     Some(first) => {
                         ensure!(first == framing, "senders of different formats cannot be stored as one")
                     }
@@ -108,7 +118,8 @@ fn copy(
                 None => partition.emit(&event)?,
             },
             Ok(Poll::Ready(None)) => break,
-            Ok(_) => {}
+            Ok(Poll::Ready(Some(other))) => senders.on_connection(&other),
+            Ok(Poll::Pending) => {}
             Err(error) => senders.on_error(error)?,
         }
     }

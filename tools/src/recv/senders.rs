@@ -10,7 +10,7 @@ use super::args::RecvArgs;
 use super::lookout::Lookout;
 use crate::failure::describe;
 use crate::format::{Format, Framing, bare_header};
-use crate::progress::complain;
+use crate::progress::{complain, message};
 
 /// How many events may come before a stored channel's framing, as in a recording.
 const MAX_EVENTS_BEFORE_FRAMING: usize = 1024;
@@ -29,6 +29,8 @@ pub struct Senders<'a> {
     channels: Vec<Sender>,
     /// The first header that came.
     header: Option<Vec<u8>>,
+    /// The records are appended to a stream that has its header already.
+    pub skips_header: bool,
     /// The first channel whose sender goes by key, and that sender's number of subpartitions.
     first_keyed: Option<(usize, usize)>,
     /// What is left of `--count`.
@@ -41,7 +43,17 @@ impl<'a> Senders<'a> {
     pub fn new(args: &'a RecvArgs, node: &'a Node, lookout: Lookout) -> Self {
         let (channels, wanted) =
             (vec![Sender::default(); args.addresses.len()], args.count.unwrap_or(u64::MAX));
-        Self { args, node, lookout, channels, header: None, first_keyed: None, wanted, failure: None }
+        Self {
+            args,
+            node,
+            lookout,
+            channels,
+            header: None,
+            skips_header: false,
+            first_keyed: None,
+            wanted,
+            failure: None,
+        }
     }
 
     pub fn on_framing(&mut self, channel: usize, mut framing: Framing) -> Result<()> {
@@ -61,6 +73,8 @@ impl<'a> Senders<'a> {
                 self.args.addresses[channel]
             );
         }
+        // A sender that has appended to a stored stream names no header, as the stream has had it.
+        framing.has_header |= self.channels[channel].framing.is_some_and(|earlier| earlier.has_header);
         self.channels[channel].framing = Some(framing);
         Ok(())
     }
@@ -107,11 +121,21 @@ impl<'a> Senders<'a> {
         if is_first && sender.framing.is_some_and(|framing| framing.has_header) {
             let header = bare_header(records.iter().next().unwrap_or_default());
             ensure!(self.header.as_ref().is_none_or(|first| first == header), "the senders' headers differ");
-            start = usize::from(self.header.replace(header.into()).is_some());
+            start = usize::from(self.header.replace(header.into()).is_some() || self.skips_header);
         }
         let count = self.wanted.min(records.len().saturating_sub(start) as u64);
         self.wanted -= count;
         Ok(start..start + count as usize)
+    }
+
+    /// Says so if `item` tells of a lost connection, or of a new one.
+    pub fn on_connection(&self, item: &Item<'_>) {
+        let (channel, news) = match *item {
+            Item::Reconnecting { channel } => (channel, "reconnecting"),
+            Item::Reconnected { channel } => (channel, "reconnected"),
+            _ => return,
+        };
+        message(format_args!("tidegate: {news} to {}", self.args.addresses[channel]));
     }
 
     /// One sender's failure is reported at once, and the others are still read.

@@ -123,7 +123,10 @@ impl SendArgs {
         }
         builder = self.storing.store().into_iter().fold(builder, PartitionBuilder::store);
         let mut partition = builder.compression(self.compress.into()).open()?;
-        self.framing().event().map_or(Ok(()), |event| partition.emit(&event))?;
+        store::announce_append(&partition);
+        self.framing()
+            .event(store::earlier_records(&partition) > 0)
+            .map_or(Ok(()), |event| partition.emit(&event))?;
         Ok(partition)
     }
 }

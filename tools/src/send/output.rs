@@ -77,6 +77,7 @@ impl Output {
             Some(header) => {
                 ensure!(header == bare_header(record), "the header differs from the first input's")
             }
+            None if crate::store::earlier_records(&self.partition) > 0 => {}
             None => self.broadcast(record)?,
         }
         self.header = Some(bare_header(record).into());

@@ -97,6 +97,7 @@ fn gate(gate: &GateMetrics) -> String {
     let rows = gate.channels.iter().map(|channel| {
         let state = match channel.transport {
             _ if channel.ended => "ended",
+            _ if channel.reconnecting => "reconnecting",
             Some(_) => "open",
             None => "waiting",
         };

@@ -101,10 +101,7 @@ pub fn member_cells(group: &Group, member: &Member, history: usize) -> Cells {
             percent(member.flow.waiting_share()),
         ),
     };
-    let via = match member.ended {
-        true => "ended".into(),
-        false => or_dash(member.transport.as_ref()),
-    };
+    let via = member.state.map_or_else(|| or_dash(member.transport.as_ref()), Into::into);
     cells(name, via, &member.flow, history, [String::new(), wait])
 }
 

@@ -56,7 +56,8 @@ pub struct Member {
     /// The other end.
     pub peer: Option<String>,
     pub transport: Option<String>,
-    pub ended: bool,
+    /// What is shown in place of its transport, if it carries nothing.
+    pub state: Option<&'static str>,
     pub kept_buffers: u64,
     pub flow: Flow,
 }
@@ -137,7 +138,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             subpartition: channel.subpartition,
             peer: channel.address.clone(),
             transport: via(channel.transport, Compression::None).map(with_tls),
-            ended: channel.ended,
+            state: channel.ended.then_some("ended").or(channel.reconnecting.then_some("redials")),
             kept_buffers: 0,
             flow: Flow {
                 records: channel.records,
@@ -162,7 +163,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             subpartition: sub.index,
             peer: sub.peer.clone(),
             transport: via(sub.transport, sub.compression).map(with_tls),
-            ended: false,
+            state: None,
             kept_buffers: sub.kept_buffers,
             flow: Flow {
                 records: sub.records,

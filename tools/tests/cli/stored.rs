@@ -136,3 +136,47 @@ fn a_dead_writer_and_a_live_one_are_named_and_the_rest_of_the_folder_is_served()
     run(&format!("recv {address} --partition dead")).fails(1, "inside its header");
     run(&format!("recv {address} --partition live")).fails(1, "still being written");
 }
+
+#[test]
+fn a_sender_appends_with_one_header_and_is_read_from_a_time_or_the_latest_record() {
+    let folder = tempdir().unwrap();
+    let send =
+        format!("send --store {} --format csv --header --append --keep-for 1h", folder.path().display());
+    start(&send).fed("id\n1\n").end().ok();
+    let between =
+        humantime::format_rfc3339_millis(std::time::SystemTime::now() + std::time::Duration::from_millis(1));
+    std::thread::sleep(std::time::Duration::from_millis(2));
+    let second = start(&send).fed("id\n2\n").end();
+    assert!(second.stderr.contains("appending after 2 records"), "{}", second.stderr);
+    second.ok();
+    run(&format!("{send} --replace")).fails(2, "--append");
+
+    let (_server, address) = serve(folder.path());
+    assert_eq!(run(&format!("recv {address}")).text(), "id\n1\n2\n");
+    assert_eq!(run(&format!("recv {address} --from time:{between}")).text(), "2\n");
+    assert_eq!(run(&format!("recv {address} --from latest")).text(), "");
+
+    let copy = tempdir().unwrap();
+    (0..2).for_each(|_| _ = run(&format!("recv {address} --store {} --append", copy.path().display())).ok());
+    let (_server, address) = serve(copy.path());
+    assert_eq!(run(&format!("recv {address}")).text(), "id\n1\n2\n1\n2\n");
+}
+
+#[test]
+fn a_receiver_says_that_it_reconnects_to_a_sender_that_was_killed_and_appends() {
+    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let send = format!("send --store {} --listen {address} --append", folder.path().display());
+    let (mut first, receiver) = (start(&send), start(&format!("recv {address} --reconnect")));
+    let mut input = first.input();
+    input.write_all(b"before the kill\n").unwrap();
+    assert_eq!(receiver.line(), "before the kill\n");
+    let is_stored = |entry: std::fs::DirEntry| {
+        std::fs::read(entry.path()).unwrap().windows(8).any(|bytes| bytes == b"the kill")
+    };
+    crate::support::eventually(|| folder.path().read_dir().unwrap().flatten().any(is_stored).then_some(()));
+    drop(first);
+    receiver.message("tidegate: reconnecting to");
+    let _second = start(&send).fed("after it\n");
+    receiver.message("tidegate: reconnected to");
+    assert_eq!(receiver.end().text(), "after it\n");
+}

@@ -3,11 +3,13 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
+use std::task::Poll;
 use std::time::Duration;
 
 use tidegate_shm::{ReadySet, Signal};
 
 use super::counts::{ChannelGauges, ReadCounts, SharedCounts};
+use super::durability::Durability;
 use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::Receipt;
@@ -122,6 +124,12 @@ struct Exchange {
     idle_gauges: ChannelGauges,
     /// The control thread has let go of the channel, so nobody would answer a command.
     is_forgotten: bool,
+    /// `None` unless its partition is stored.
+    durability: Option<Durability>,
+    /// It was reopened, and its producer has not answered yet.
+    is_reconnecting: bool,
+    /// How often it was reopened.
+    reconnects: u64,
 }
 
 /// The part of a channel that any thread may use.
@@ -215,6 +223,25 @@ impl ChannelHandle {
         exchange.meter.as_ref().map_or(exchange.idle_gauges, |meter| meter())
     }
 
+    /// Whether it has lost its connection and waits for another, and how often it has lost one.
+    pub fn reconnects(&self) -> (bool, u64) {
+        let exchange = lock(&self.exchange);
+        (exchange.is_reconnecting, exchange.reconnects)
+    }
+
+    /// Whether barrier `id`, which the gate has read, survives a power cut at the producer. `Pending` if it may
+    /// yet, and then the channel is signalled. A channel that is not stored has nothing to lose.
+    pub fn is_durable(&self, id: u64) -> Poll<bool> {
+        let exchange = lock(&self.exchange);
+        let Some(mut durability) = exchange.durability else { return Poll::Ready(true) };
+        durability.has_stopped |= exchange.update.cut.is_some() || exchange.is_reconnecting;
+        durability.of(id)
+    }
+
+    pub(crate) fn set_durability(&self, durability: Durability) {
+        self.post(|exchange| exchange.durability = Some(durability));
+    }
+
     pub(super) fn command(&self, command: ChannelCommand) {
         (self.gate.commands)(self.id, command);
     }
@@ -262,7 +289,7 @@ impl ChannelHandle {
         let _ = self.routing.set(routing);
         let _ = self.peer.set(peer);
         self.post(|exchange| {
-            exchange.meter = Some(source.meter());
+            (exchange.meter, exchange.is_reconnecting) = (Some(source.meter()), false);
             (exchange.update.opened, exchange.update.start) = (Some(source), start);
         });
     }
@@ -285,6 +312,7 @@ impl ChannelHandle {
             return false;
         }
         (exchange.update.cut, exchange.meter) = (None, None);
+        (exchange.is_reconnecting, exchange.reconnects) = (true, exchange.reconnects + 1);
         drop(exchange);
         self.command(ChannelCommand::Reopen(place));
         true
@@ -305,8 +333,11 @@ impl ChannelHandle {
     pub(super) fn close(&self) {
         self.ending.set(EndReason::Cancelled);
         let idle_gauges = ChannelGauges { copied_bytes: self.gauges().copied_bytes, ..Default::default() };
-        let unread =
-            std::mem::replace(&mut *lock(&self.exchange), Exchange { idle_gauges, ..Default::default() });
+        let (_, reconnects) = self.reconnects();
+        let unread = std::mem::replace(
+            &mut *lock(&self.exchange),
+            Exchange { idle_gauges, reconnects, ..Default::default() },
+        );
         // Outside the lock: dropping a reader wakes its writer, which may run the application's code.
         drop(unread);
     }

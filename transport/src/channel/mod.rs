@@ -6,6 +6,7 @@
 pub(crate) mod announcement;
 mod consumed;
 mod counts;
+mod durability;
 mod ending;
 mod handle;
 mod position;
@@ -17,12 +18,14 @@ mod source;
 use std::sync::atomic;
 
 pub use counts::{ChannelGauges, ReadCounts};
+pub use durability::Durability;
 pub use ending::{EndReason, Ending};
 pub(crate) use handle::CloseGuard;
 pub use handle::{
     ChannelCommand, ChannelHandle, ChannelId, ChannelSpec, CommandSender, GateShared, ProducerCheck,
     RetryPolicy,
 };
+pub(crate) use position::unix_ms;
 pub use position::{ExactPosition, Position, PositionKind};
 pub use reader::ChannelReader;
 pub use receipt::{Acknowledgement, Receipt};

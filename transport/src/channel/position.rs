@@ -2,15 +2,19 @@
 
 use std::fmt;
 use std::str::FromStr;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, ErrorExt, Result};
 
+/// The last millisecond of the year 9999. No later time has a text.
+const LAST_TIME_MS: u64 = 253_402_300_799_999;
+
 /// A place in a channel of a stored partition.
 ///
 /// Its text, which is also its serde form, is stable: `start`, `oldest`, `latest`, `record:N`, `barrier:ID`,
-/// or for a position that a gate reported, `RECORDS+EVENTS@LOG`.
+/// `time:2026-12-31T09:00:00Z`, or for a position that a gate reported, `RECORDS+EVENTS@LOG`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
 pub struct Position(pub(crate) PositionKind);
@@ -30,12 +34,14 @@ pub enum PositionKind {
     Exact(ExactPosition),
     /// After all that has been written when the channel opens.
     Latest,
+    /// Before all that was written at or after this time, in milliseconds since 1970.
+    Time(u64),
 }
 
 /// A point in one log, by what comes before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ExactPosition {
-    /// Random, and new each time a partition is stored.
+    /// Stands for the log, the subpartition, and the writer that the log had when the consumer read it.
     pub log: u64,
     /// Whole records.
     pub records: u64,
@@ -49,10 +55,28 @@ impl ExactPosition {
         log_id.wrapping_add(subpartition as u64 + 1)
     }
 
-    /// Whether it lies in that subpartition. The positions that version 0.1.0 saved hold the log's own id.
-    pub(crate) fn is_in(&self, log_id: u64, subpartition: usize) -> bool {
-        [Self::log_of(log_id, subpartition), log_id].contains(&self.log)
+    /// The same, once `generation` writers have appended to the log.
+    pub(crate) fn log_in(log_id: u64, subpartition: usize, generation: u32) -> u64 {
+        Self::log_of(log_id, subpartition).wrapping_add(u64::from(generation) << 32)
     }
+
+    /// Undoes [`ExactPosition::log_in`], if it lies in that subpartition. The positions that version 0.1.0
+    /// saved hold the log's own id.
+    pub(crate) fn generation_in(&self, log_id: u64, subpartition: usize) -> Option<u32> {
+        let added = self.log.wrapping_sub(log_id);
+        (added == 0 || added as u32 as usize == subpartition + 1).then_some((added >> 32) as u32)
+    }
+
+    /// Whether it lies in that subpartition.
+    pub(crate) fn is_in(&self, log_id: u64, subpartition: usize) -> bool {
+        self.generation_in(log_id, subpartition).is_some()
+    }
+}
+
+/// `time` in milliseconds since 1970.
+pub(crate) fn unix_ms(time: SystemTime) -> u64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since.as_millis().min(LAST_TIME_MS.into()) as u64
 }
 
 impl Position {
@@ -73,6 +97,12 @@ impl Position {
         Self(PositionKind::AfterBarrier(id))
     }
 
+    /// Before all that was written at or after `time`, by the writer's clock. Times are kept for batches, so
+    /// the channel may begin with records that are up to 100 ms older.
+    pub fn at_time(time: SystemTime) -> Self {
+        Self(PositionKind::Time(unix_ms(time)))
+    }
+
     /// How many records come before it, if the position alone says so.
     pub const fn records(&self) -> Option<u64> {
         match self.0 {
@@ -80,7 +110,7 @@ impl Position {
             PositionKind::AfterRecords(records) | PositionKind::Exact(ExactPosition { records, .. }) => {
                 Some(records)
             }
-            PositionKind::Oldest | PositionKind::Latest | PositionKind::AfterBarrier(_) => None,
+            _ => None,
         }
     }
 }
@@ -109,6 +139,15 @@ impl fmt::Display for Position {
             PositionKind::Start => f.write_str("start"),
             PositionKind::Oldest => f.write_str("oldest"),
             PositionKind::Latest => f.write_str("latest"),
+            PositionKind::Time(ms) => {
+                let time = SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LAST_TIME_MS));
+                let format = if ms % 1000 == 0 {
+                    humantime::format_rfc3339_seconds
+                } else {
+                    humantime::format_rfc3339_millis
+                };
+                write!(f, "time:{}", format(time))
+            }
             PositionKind::AfterRecords(count) => write!(f, "record:{count}"),
             PositionKind::AfterBarrier(id) => write!(f, "barrier:{id}"),
             PositionKind::Exact(ExactPosition { log, records, events }) => {
@@ -137,14 +176,17 @@ impl FromStr for Position {
         let place = match text.split_once(':') {
             Some(("record", count)) => count.parse().ok().map(PositionKind::AfterRecords),
             Some(("barrier", id)) => id.parse().ok().map(PositionKind::AfterBarrier),
+            Some(("time", time)) => humantime::parse_rfc3339(time).ok().map(|time| Self::at_time(time).0),
             _ if text == "start" => Some(PositionKind::Start),
             _ if text == "oldest" => Some(PositionKind::Oldest),
             _ if text == "latest" => Some(PositionKind::Latest),
             _ => exact(),
         };
         place.map(Self).ok_or_else(|| {
-            let (text, forms) =
-                (&text[..text.floor_char_boundary(80)], "start, oldest, latest, record:N, barrier:ID");
+            let (text, forms) = (
+                &text[..text.floor_char_boundary(80)],
+                "start, oldest, latest, record:N, barrier:ID, time:2026-12-31T09:00:00Z",
+            );
             Error::invalid(format!("\"{text}\" is not a position; use {forms} or one that a gate reported"))
         })
     }
@@ -177,12 +219,16 @@ mod tests {
             (Position::LATEST, "latest"),
             (Position::after_records(5), "record:5"),
             (Position::after_barrier(u64::MAX), "barrier:18446744073709551615"),
+            (Position(PositionKind::Time(1_798_707_600_000)), "time:2026-12-31T09:00:00Z"),
+            (Position(PositionKind::Time(LAST_TIME_MS)), "time:9999-12-31T23:59:59.999Z"),
             (exact, "7+2@00000000000000ab"),
         ] {
             assert_eq!(position.to_string(), text);
             assert_eq!(format!("\u{feff}{text}\r\n\n").parse::<Position>().unwrap(), position);
         }
-        for text in ["", "7", "record:", "record:-1", "7+2@00000000000000a", "7@00000000000000ab"] {
+        for text in
+            ["", "7", "time:09:00", "record:", "record:-1", "7+2@00000000000000a", "7@00000000000000ab"]
+        {
             assert!(text.parse::<Position>().unwrap_err().to_string().contains("not a position"));
         }
     }

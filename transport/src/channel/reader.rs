@@ -161,17 +161,26 @@ impl ChannelReader {
     }
 
     /// Learns whether the control thread has opened or cut the channel. It signals the channel when it has.
-    pub fn apply_update(&mut self) {
-        let Some(update) = self.handle.take_update() else { return };
+    /// True if the channel has reconnected.
+    pub fn apply_update(&mut self) -> bool {
+        let Some(update) = self.handle.take_update() else { return false };
         self.life.cut = update.cut;
+        let is_back = update.opened.is_some() && self.life.start.is_some();
         if let Some(source) = update.opened {
-            // A channel that is reopened goes on where it was, so its first start stands.
-            (self.source, self.life.start) = (source, self.life.start.or(update.start));
+            // A channel that is reopened goes on where it was, so the counts of its first start stand.
+            let first = self.life.start;
+            self.life.start = update
+                .start
+                .map(|start| ExactPosition { log: start.log, ..first.unwrap_or(start) })
+                .or(first);
+            self.source = source;
             self.life.window.into_iter().for_each(|bytes| self.set_window(Some(bytes)));
         }
+        is_back
     }
 
-    fn is_open(&self) -> bool {
+    /// Whether it has a producer. It has none before it opens, and while it reconnects.
+    pub fn is_open(&self) -> bool {
         !matches!(self.source, Source::Closed)
     }
 

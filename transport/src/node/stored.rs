@@ -1,12 +1,14 @@
 //! A stored partition as the rest of its node sees it: a name, a queue of commands for its store, and a report.
 
 use std::collections::VecDeque;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::mpsc::Sender;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use tidegate_shm::{Doorbell, ReadySet};
 
-use super::partition::TaskEventHandler;
+use super::partition::{PublishedPartition, TaskEventHandler};
 use crate::channel::{ChannelId, PositionKind};
 use crate::{Error, ErrorExt, Result, lock};
 
@@ -42,6 +44,8 @@ pub enum StoreCommand {
     Sync(Sender<Result<()>>),
     /// Fail the writer, if it is still writing.
     Fail(Error),
+    /// The writer has queued its last events. From now on the quota fails it for good.
+    WriterEnded,
     /// The sync that the store handed out has ended.
     SyncEnded,
     /// Tell the consumers, and stop. With `delete`, remove the files too.
@@ -81,6 +85,10 @@ pub struct StoreEntry {
     commands: Mutex<Option<VecDeque<StoreCommand>>>,
     doorbell: Arc<Doorbell>,
     pub(crate) report: Mutex<StoreReport>,
+    /// The writer's rings, if it has a writer.
+    pub(crate) partition: OnceLock<Weak<PublishedPartition>>,
+    is_at_quota: AtomicBool,
+    quota_error: OnceLock<Error>,
 }
 
 impl StoreEntry {
@@ -99,6 +107,9 @@ impl StoreEntry {
             commands: Mutex::new(Some(VecDeque::new())),
             doorbell: ready.doorbell().clone(),
             report: Mutex::default(),
+            partition: OnceLock::new(),
+            is_at_quota: false.into(),
+            quota_error: OnceLock::new(),
         }))
     }
 
@@ -112,6 +123,34 @@ impl StoreEntry {
     /// Its store's last report.
     pub fn report(&self) -> StoreReport {
         *lock(&self.report)
+    }
+
+    /// Whether a consumer reads it, or waits for its position. The writer is woken when the last has left.
+    pub fn has_consumers(&self) -> bool {
+        !self.is_closed() && self.report().consumers > 0
+    }
+
+    /// Fails from when the files have reached their quota until some are freed.
+    #[inline]
+    pub fn check_quota(&self) -> Result<()> {
+        // Acquire: pairs with the Release in `set_quota`, which has set the error first.
+        let error = self.is_at_quota.load(Acquire).then(|| self.quota_error.get()).flatten();
+        error.map_or(Ok(()), |error| Err(error.clone()))
+    }
+
+    /// For the store's thread. True if that is a change.
+    pub(crate) fn set_quota(&self, outcome: Result<()>) -> bool {
+        let is_at_quota = outcome.map_err(|error| self.quota_error.set(error)).is_err();
+        let has_changed = self.is_at_quota.load(Relaxed) != is_at_quota;
+        if has_changed {
+            self.is_at_quota.store(is_at_quota, Release);
+            self.wake_writer();
+        }
+        has_changed
+    }
+
+    pub(crate) fn wake_writer(&self) {
+        self.partition.get().and_then(Weak::upgrade).inspect(|partition| partition.wake_writer());
     }
 
     /// Rung for each command.
@@ -129,6 +168,8 @@ impl StoreEntry {
 
     /// Refuses further commands, and returns those that wait.
     pub(crate) fn close(&self) -> VecDeque<StoreCommand> {
-        lock(&self.commands).take().unwrap_or_default()
+        let commands = lock(&self.commands).take();
+        self.wake_writer();
+        commands.unwrap_or_default()
     }
 }

@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::channel::{ChannelId, ExactPosition, PositionKind};
+use crate::channel::{ChannelId, Durability, ExactPosition, PositionKind};
 use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 
 /// What two nodes tell each other about their channels.
@@ -48,6 +48,10 @@ pub enum Message {
     Memory { id: u64 },
     /// No channel uses that partition any more.
     MemoryGone { id: u64 },
+    /// The partition is stored, and the request waits for its position.
+    Seeking { channel: ChannelId },
+    /// How far a stored channel is on the disk. The first comes before `Opened`.
+    Durable { channel: ChannelId, durability: Durability },
 }
 
 /// These two copy a payload at once, where serde would visit each byte. The encoding is the same.

@@ -88,6 +88,11 @@ impl Consumers {
         self.runnable.extend(self.caught_up[subpartition].drain(..));
     }
 
+    /// More is durable, or no more will be.
+    pub(super) fn wake_all(&mut self) {
+        (0..self.caught_up.len()).for_each(|subpartition| self.wake(subpartition));
+    }
+
     /// Gives a turn to those with full rings. True if any of them moved.
     pub(super) fn retry_full(&mut self, sources: &mut Sources<'_>) -> bool {
         let (before, waiting) = (self.served.from_files + self.served.from_memory, self.full.len());
@@ -108,7 +113,13 @@ impl Consumers {
         let count = self.replays.len();
         let Some(replay) = self.replays.get_mut(&serial) else { return };
         let ReplayRequest { ticket, subpartition, .. } = replay.request;
-        let error = match replay.turn(sources, &mut self.pools, &mut self.served) {
+        let pause = replay.turn(sources, &mut self.pools, &mut self.served);
+        if (replay.ring.is_some() || matches!(pause, Pause::AtStart(_)))
+            && let Some(news) = replay.news(sources)
+        {
+            (self.answer)(Input::Durable(ticket, news));
+        }
+        let error = match pause {
             Pause::Yielded => return self.runnable.push_back(serial),
             Pause::CaughtUp => return self.caught_up[subpartition].push(serial),
             Pause::Full => return self.full.push(serial),
@@ -145,6 +156,9 @@ impl Consumers {
                 Some(_) if self.over.contains(&serial) => {}
                 Some(id) => {
                     replay.fail(reason);
+                    replay
+                        .news(sources)
+                        .inspect(|&news| (self.answer)(Input::Durable(replay.request.ticket, news)));
                     if matches!(replay.turn(sources, &mut self.pools, &mut self.served), Pause::Full) {
                         self.pools.get(id.pool).fail_without_reason(id.ring);
                     }

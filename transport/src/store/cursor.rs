@@ -4,7 +4,8 @@ use std::ops::Range;
 
 use tidegate_shm::Chunk;
 
-use super::format::{CHUNK_HEADER_BYTES, ChunkStart, Location, StoredHead};
+use super::format::{CHUNK_HEADER_BYTES, ChunkStart, IndexEntry, Location, StoredHead};
+use super::history::{self, Cut};
 use super::log::Log;
 use super::mark::{ChunkRest, Mark, span};
 use crate::proto::compression::{unpack, unpacked_len};
@@ -32,7 +33,11 @@ pub(super) struct FileCursor {
     /// The mark before the next chunk.
     pub(super) mark: Mark,
     segment: u64,
-    /// Where the next batch starts in that.
+    /// Where a later writer has cut the subpartition, if that may be in the segment.
+    cut: Option<Cut>,
+    /// Batches with an earlier time are passed over.
+    pub(super) first_ms: u64,
+    /// Where the next batch starts in the segment.
     next_batch: u64,
     /// What is left of the current run, and the mark at its end.
     run: Range<u64>,
@@ -47,6 +52,8 @@ impl FileCursor {
             subpartition,
             mark,
             segment,
+            cut: None,
+            first_ms: 0,
             next_batch,
             run: 0..0,
             run_end: mark,
@@ -56,15 +63,28 @@ impl FileCursor {
     }
 
     pub(super) fn at_segment(log: &mut Log, number: u64, subpartition: usize) -> Result<Self> {
-        Ok(Self::new(
-            subpartition,
-            log.segment_mark(number, subpartition)?,
-            number,
-            log.header.batches_offset(),
-        ))
+        let (mark, cut) = (log.segment_mark(number, subpartition)?, history::cut(log, number, subpartition)?);
+        let mark = cut.filter(|cut| cut.mark.offset <= mark.offset).map_or(mark, |cut| cut.mark);
+        Ok(Self { cut, ..Self::new(subpartition, mark, number, log.header.batches_offset()) })
     }
 
-    /// At the end of a log that is being written.
+    /// Checks every chunk of `entry`'s run, which must follow the log's end. Its batch is at `at`.
+    pub(super) fn check_run(log: &mut Log, at: Location, entry: &IndexEntry) -> Result<()> {
+        let subpartition = entry.subpartition as usize;
+        let mut cursor = Self::new(subpartition, log.ends[subpartition], at.segment, at.offset);
+        cursor.enter(entry);
+        while !cursor.run.is_empty() {
+            let stored = cursor.read_head(log)?;
+            cursor.skip(log, &stored)?;
+        }
+        cursor.check_run_end(log)
+    }
+
+    pub(super) fn segment(&self) -> u64 {
+        self.segment
+    }
+
+    /// At the end of a log.
     #[inline]
     pub(super) fn at_end(log: &Log, subpartition: usize) -> Self {
         let last = log.segments.newest();
@@ -83,39 +103,63 @@ impl FileCursor {
             *self = Self::at_segment(log, oldest, self.subpartition)?;
             return Ok(Found::Freed);
         }
+        if let Some(cut) = self.cut.filter(|cut| cut.mark.offset <= self.mark.offset) {
+            return self.go_on_in(log, cut.next_segment, "a later writer has cut it inside a chunk");
+        }
         if !self.run.is_empty() {
             return self.read_head(log).map(Found::Chunk);
         }
-        if self.mark != self.run_end {
-            return Err(self.damaged(log, "a run does not end where its index says"));
+        self.check_run_end(log)?;
+        if self.next_batch >= log.segment(self.segment)?.len {
+            let is_last = self.segment == log.segments.newest().number;
+            return if is_last {
+                Ok(Found::End)
+            } else {
+                self.go_on_in(log, self.segment + 1, "it was shortened")
+            };
         }
-        if self.next_batch < log.segment_len(self.segment)? {
-            let at = Location { segment: self.segment, offset: self.next_batch };
-            let batch = log.batch(at.segment, at.offset)?;
-            match log.find_entry(at, batch, self.subpartition)? {
-                Some(entry) if entry.end.offset <= self.mark.offset => {
-                    return Err(log.damaged(at, "a run is out of order"));
-                }
-                Some(entry) if skips(&entry.end) => (self.mark, self.run_end) = (entry.end, entry.end),
-                Some(entry) => {
-                    let start = at.offset + u64::from(entry.start);
-                    (self.run, self.run_end) = (start..start + u64::from(entry.len), entry.end);
-                }
-                None => {}
+        let at = Location { segment: self.segment, offset: self.next_batch };
+        self.next_batch = log.next_batch_with(at, self.subpartition);
+        if self.next_batch > at.offset {
+            return Ok(Found::Nothing);
+        }
+        let batch = log.batch(at)?;
+        if let Some(entry) = log.find_entry(at, batch, self.subpartition)? {
+            let end =
+                self.cut.filter(|cut| cut.mark.offset <= entry.end.offset).map_or(entry.end, |cut| cut.mark);
+            if end.offset <= self.mark.offset {
+                return Err(log.damaged(at, "a run is out of order"));
+            } else if skips(&end) || self.first_ms > 0 && log.batch_ms(at.segment, batch)? < self.first_ms {
+                (self.mark, self.run_end) = (end, end);
+            } else {
+                self.enter(&entry);
             }
-            self.next_batch += batch.len;
-        } else if self.segment < log.segments.newest().number {
-            let next = Self::at_segment(log, self.segment + 1, self.subpartition)?;
-            if next.mark != self.mark {
-                return Err(log.damaged(
-                    Location { segment: self.segment, offset: self.next_batch },
-                    "it was shortened",
-                ));
-            }
-            *self = next;
+        }
+        self.next_batch += batch.len;
+        Ok(Found::Nothing)
+    }
+
+    /// Begins a run of the next batch.
+    fn enter(&mut self, entry: &IndexEntry) {
+        let start = self.next_batch + u64::from(entry.start);
+        (self.run, self.run_end) = (start..start + u64::from(entry.len), entry.end);
+    }
+
+    fn check_run_end(&self, log: &Log) -> Result<()> {
+        if self.mark == self.run_end {
+            Ok(())
         } else {
-            return Ok(Found::End);
+            Err(self.damaged(log, "a run does not end where its index says"))
         }
+    }
+
+    /// Moves to the start of segment `number`. It is a `fault` of this segment if that is another point.
+    fn go_on_in(&mut self, log: &mut Log, number: u64, fault: &str) -> Result<Found> {
+        let next = Self::at_segment(log, number, self.subpartition)?;
+        if next.mark != self.mark {
+            return Err(log.damaged(Location { segment: self.segment, offset: self.next_batch }, fault));
+        }
+        *self = Self { first_ms: self.first_ms, ..next };
         Ok(Found::Nothing)
     }
 
@@ -185,6 +229,11 @@ impl FileCursor {
             Ok(())
         });
         outcome.map_err(|fault| self.damaged(log, fault))
+    }
+
+    /// Reads and checks the chunk that was found, and moves past it.
+    pub(super) fn skip(&mut self, log: &mut Log, stored: &StoredHead) -> Result<()> {
+        self.lend(log, stored, |start, chunk| Ok(Mark { offset: start.offset + span(chunk.head), ..*start }))
     }
 
     fn pass(&mut self, stored: &StoredHead, head: Chunk, body: &[u8]) {

@@ -6,12 +6,15 @@ use std::io::{self, IoSlice, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use nix::fcntl::{FallocateFlags, fallocate};
+use tidegate_shm::CloseOnFork;
 
-use super::files::{Segment, SegmentFiles, SyncWork, remove_all};
+use super::files::{Segment, SegmentFiles, SyncWork};
 use super::folder::{self, FileId, LogPaths, options, unless_gone};
 use super::format::{LogHeader, SEGMENT_HEADER_BYTES};
+use crate::channel::unix_ms;
 use crate::node::registry::{NameDigest, digest};
 use crate::{Error, ErrorExt, Result, limits};
 
@@ -22,35 +25,41 @@ const WRITE_BYTES: usize = 1 << 20;
 /// From this size on, an append is faster if its blocks are allocated in one call beforehand.
 const ALLOCATE_BYTES: usize = 256 << 10;
 
+/// A forked child keeps none of the files open. It would hold the lock, and the disk space of what is freed.
 pub(super) struct DiskFiles {
     paths: LogPaths,
     /// A writer locks it exclusively, and a node that serves the folder shares it.
-    lock: Option<File>,
+    lock: Option<CloseOnFork<File>>,
     /// The files that are this log's, by their numbers.
     ids: BTreeMap<u64, FileId>,
     /// The newest segment that was written here, and the older ones that await their sync. The kernel
     /// promises to report a failed write-back only to a descriptor that was open when it failed.
-    written: BTreeMap<u64, Arc<File>>,
+    written: BTreeMap<u64, Arc<CloseOnFork<File>>>,
     /// Most recently used first.
-    reading: VecDeque<(u64, File)>,
+    reading: VecDeque<(u64, CloseOnFork<File>)>,
+    /// Since the last sync a file was created or removed.
+    has_new_names: bool,
+    has_synced: bool,
 }
 
 /// A log that was found in a folder, and its segments.
 pub(super) type FoundLog = (DiskFiles, Vec<Segment>);
 
 impl DiskFiles {
-    fn new(paths: LogPaths, lock: Option<File>) -> Self {
-        Self { paths, lock, ids: BTreeMap::new(), written: BTreeMap::new(), reading: VecDeque::new() }
+    fn new(paths: LogPaths, lock: Option<CloseOnFork<File>>) -> Self {
+        let (ids, written, reading) = Default::default();
+        Self { paths, lock, ids, written, reading, has_new_names: true, has_synced: false }
     }
 
-    /// Takes the place for a new log of `partition`. With `replace`, an older one is removed.
-    pub(super) fn create(folder: &Path, partition: &str, replace: bool) -> Result<Self> {
+    /// Takes the lock for writing the log of `partition`. Unless it `may_exist`, segments of it are an error.
+    pub(super) fn lock(folder: &Path, partition: &str, may_exist: bool) -> Result<FoundLog> {
         let what = format!("partition \"{partition}\" in {}", folder.display());
         let failed = |error| Error::os(format_args!("store {what}"), &error);
         let paths =
             LogPaths { folder: std::path::absolute(folder).map_err(failed)?, digest: digest(partition) };
         DirBuilder::new().recursive(true).mode(0o700).create(&paths.folder).map_err(failed)?;
         let lock = options().read(true).write(true).create(true).open(paths.lock()).map_err(failed)?;
+        let lock = CloseOnFork::new(lock);
         lock.try_lock().map_err(|error| match error {
             TryLockError::WouldBlock => {
                 Error::invalid(format!("cannot store {what}: another writer has it, or a node serves it"))
@@ -58,14 +67,12 @@ impl DiskFiles {
             TryLockError::Error(error) => failed(error),
         })?;
         let older = folder::list(&paths.folder).map_err(failed)?.remove(&paths.digest).unwrap_or_default();
-        if !older.is_empty() && !replace {
-            let advice = "use another folder or name, or ask to replace it";
+        if !older.is_empty() && !may_exist {
+            let advice = "use another folder or name, or ask to append to it or to replace it";
             return Err(Error::invalid(format!("cannot store {what}: it is stored there already; {advice}")));
         }
         let mut files = Self::new(paths, Some(lock));
-        let older = files.adopt(&older)?;
-        remove_all(&mut files, &older)?;
-        Ok(files)
+        files.adopt(&older).map(|segments| (files, segments))
     }
 
     /// Every log in `folder`, or why it cannot be served.
@@ -88,8 +95,9 @@ impl DiskFiles {
     /// Shares a log's lock. If its writer has that, the error takes the partition's name from segment `number`.
     fn share(paths: LogPaths, number: u64) -> Result<Self> {
         let failed = |error| Error::os(format_args!("lock {}", paths.lock().display()), &error);
-        let lock = unless_gone(options().read(true).open(paths.lock())).map_err(failed)?;
-        match lock.as_ref().map_or(Ok(()), File::try_lock_shared) {
+        let lock =
+            unless_gone(options().read(true).open(paths.lock())).map_err(failed)?.map(CloseOnFork::new);
+        match lock.as_deref().map_or(Ok(()), File::try_lock_shared) {
             Ok(()) => Ok(Self::new(paths, lock)),
             Err(TryLockError::Error(error)) => Err(failed(error)),
             Err(TryLockError::WouldBlock) => {
@@ -111,7 +119,7 @@ impl DiskFiles {
             let metadata = fs::metadata(&path)
                 .map_err(|error| Error::os(format_args!("read {}", path.display()), &error))?;
             self.ids.insert(number, FileId::of(&metadata));
-            Ok(Segment { number, len: metadata.len() })
+            Ok(Segment { number, len: metadata.len(), modified_ms: metadata.modified().map_or(0, unix_ms) })
         };
         numbers.iter().map(adopt).collect()
     }
@@ -125,7 +133,8 @@ impl DiskFiles {
         }
         let file = options().read(true).append(true).create_new(true).open(self.paths.segment(number))?;
         self.ids.insert(number, FileId::of(&file.metadata()?));
-        self.written.insert(number, Arc::new(file));
+        self.written.insert(number, Arc::new(CloseOnFork::new(file)));
+        self.has_new_names = true;
         Ok(())
     }
 
@@ -160,13 +169,17 @@ impl SegmentFiles for DiskFiles {
         self.paths.segment(number).display().to_string()
     }
 
+    fn now_ms(&self) -> u64 {
+        unix_ms(SystemTime::now())
+    }
+
     fn append(&mut self, number: u64, offset: u64, mut parts: &mut [IoSlice<'_>]) -> io::Result<()> {
         let len: usize = parts.iter().map(|part| part.len()).sum();
         tidegate_shm::check_file_bytes(offset as usize + len)?;
         if offset == 0 {
             self.create_segment(number)?;
         }
-        let mut file = &*self.written[&number];
+        let mut file: &File = &self.written[&number];
         if len >= ALLOCATE_BYTES {
             // Not every file system can, and the write reports a full disk.
             let _ = fallocate(file, FallocateFlags::FALLOC_FL_KEEP_SIZE, offset as _, len as _);
@@ -193,7 +206,7 @@ impl SegmentFiles for DiskFiles {
         let open = self.reading.iter().position(|(open, _)| *open == number);
         let (_, file) = match open.and_then(|index| self.reading.remove(index)) {
             Some(open) => open,
-            None => (number, options().read(true).open(self.paths.segment(number))?),
+            None => (number, CloseOnFork::new(options().read(true).open(self.paths.segment(number))?)),
         };
         let outcome = file.read_exact_at(bytes, offset);
         self.reading.push_front((number, file));
@@ -206,6 +219,7 @@ impl SegmentFiles for DiskFiles {
         self.reading.retain(|(open, _)| *open != number);
         self.written.remove(&number);
         self.ids.remove(&number);
+        self.has_new_names = true;
         Ok(())
     }
 
@@ -217,8 +231,9 @@ impl SegmentFiles for DiskFiles {
     fn sync(&mut self, unsynced: &[Segment], synced: &[Segment]) -> SyncWork {
         let sync = DiskSync {
             folder: self.paths.folder.clone(),
-            // So the path is synced with the log's first sync, and again when the whole log is checked.
-            syncs_path: unsynced.first().is_some_and(|first| self.ids.keys().next() == Some(&first.number))
+            syncs_names: std::mem::take(&mut self.has_new_names),
+            // The path is synced with the log's first bytes, and again when the whole log is checked.
+            syncs_path: !unsynced.is_empty() && !std::mem::replace(&mut self.has_synced, true)
                 || !synced.is_empty(),
             unsynced: Vec::from_iter(
                 unsynced
@@ -236,6 +251,13 @@ impl SegmentFiles for DiskFiles {
     fn stop_writing(&mut self) {
         // If the lock cannot be changed, other nodes are refused as before.
         self.lock.iter().for_each(|lock| _ = lock.try_lock_shared());
+    }
+}
+
+impl Drop for DiskFiles {
+    /// A child that is being spawned has a copy of the descriptor for a moment, so closing it would not do.
+    fn drop(&mut self) {
+        self.lock.iter().for_each(|lock| _ = lock.unlock());
     }
 }
 
@@ -260,9 +282,10 @@ impl ExpectedFile {
 /// The work of [`SegmentFiles::sync`].
 struct DiskSync {
     folder: PathBuf,
+    syncs_names: bool,
     syncs_path: bool,
     /// Each with the descriptor that wrote it. The segments of another writer are opened one at a time.
-    unsynced: Vec<(ExpectedFile, Option<Arc<File>>)>,
+    unsynced: Vec<(ExpectedFile, Option<Arc<CloseOnFork<File>>>)>,
     synced: Vec<ExpectedFile>,
 }
 
@@ -272,11 +295,16 @@ impl DiskSync {
         for (expected, written) in &mut self.unsynced {
             let outcome = match written.take() {
                 Some(file) => file.sync_data(),
-                None => options().read(true).open(&expected.path).and_then(|file| file.sync_data()),
+                None => options()
+                    .read(true)
+                    .open(&expected.path)
+                    .and_then(|file| folder::unless_unsupported(file.sync_data())),
             };
             outcome.map_err(|error| failed(&expected.path, error))?;
         }
-        folder::sync_names(&self.folder).map_err(|error| failed(&self.folder, error))?;
+        if self.syncs_names {
+            folder::sync_names(&self.folder).map_err(|error| failed(&self.folder, error))?;
+        }
         if self.syncs_path {
             folder::sync_path(&self.folder).map_err(|error| failed(&self.folder, error))?;
         }

@@ -14,6 +14,8 @@ pub struct Segment {
     pub number: u64,
     /// Its size.
     pub len: u64,
+    /// When it was last written, in milliseconds since 1970.
+    pub modified_ms: u64,
 }
 
 /// Holds the segments of one log: a folder on disk, or memory in the simulation.
@@ -22,6 +24,9 @@ pub struct Segment {
 pub trait SegmentFiles: Send {
     /// Segment `number` as errors name it.
     fn name_of(&self, number: u64) -> String;
+
+    /// The time of day, as [`Segment::modified_ms`] counts it.
+    fn now_ms(&self) -> u64;
 
     /// Writes all of `parts` at the end of segment `number`, which is at `offset`. At 0 it creates the segment.
     fn append(&mut self, number: u64, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()>;
@@ -49,7 +54,7 @@ pub(super) fn remove(files: &mut dyn SegmentFiles, number: u64) -> Result<()> {
     files.remove(number).map_err(|error| Error::os(format_args!("remove {}", files.name_of(number)), &error))
 }
 
-/// Removes all the segments of a log, and blocks until no power cut can bring one back.
+/// Removes the last `segments` of a log, or all, and blocks until no power cut can bring one back.
 pub(super) fn remove_all(files: &mut dyn SegmentFiles, segments: &[Segment]) -> Result<()> {
     // The newest goes first, so that a crash cannot leave what looks like a finished partition.
     let (older, newest) = segments.split_at(segments.len().saturating_sub(1));

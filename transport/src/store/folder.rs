@@ -97,7 +97,13 @@ pub(super) fn unless_gone<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Makes the creations and removals in `folder` durable. A folder that is gone has none.
 pub(super) fn sync_names(folder: &Path) -> io::Result<()> {
-    unless_gone(options().read(true).open(folder))?.map_or(Ok(()), |folder| folder.sync_all())
+    unless_gone(options().read(true).open(folder))?
+        .map_or(Ok(()), |folder| unless_unsupported(folder.sync_all()))
+}
+
+/// Some file systems refuse to sync a folder, and read-only ones to sync anything. They have no more to do.
+pub(super) fn unless_unsupported(outcome: io::Result<()>) -> io::Result<()> {
+    outcome.or_else(|error| if error.raw_os_error() == Some(libc::EINVAL) { Ok(()) } else { Err(error) })
 }
 
 /// Makes the name of `folder` durable, and those of the folders above it on its file system. Whoever

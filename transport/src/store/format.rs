@@ -1,21 +1,27 @@
 //! The bytes of a segment file. `docs/stored-format.md` explains them.
 //!
 //! ```text
-//! segment   | header | name | a mark for each subpartition | batch | batch | ...
+//! segment   | header | name | a mark for each subpartition | preface | batch | batch | ...
 //! batch     | header | an index entry for each run, by subpartition | run | run | ...
 //! run       | chunk header | body | chunk header | body | ...
 //!
 //! segment header   0 "TGSTORE\0"   8 version: u32   12 checksum: u32   16 log: u64   24 subpartitions: u32
 //!                 28 alignment: u8   29 compression: u8   30 length of the name: u16
 //! segment mark     0 checksum: u32   4 mark
-//! batch header     0 checksum: u32   4 entries: u32   8 length of the batch: u64
+//! batch header     0 checksum: u32   4 entries: u32   8 length of the batch: u32
+//!                 12 milliseconds since the segment's base time: u32
+//! preface          0 a batch header with no entries   16 checksum: u32   20 generation: u32
+//!                 24 its first segment: u64   32 the first segment that it cuts: u64
+//!                 40 the first unsynced segment: u64   48 time of the last batch before: u64   56 base time: u64
 //! index entry      0 checksum: u32   4 subpartition: u32   8 start in the batch: u32   12 length: u32
 //!                 16 the mark at the run's end
 //! chunk header     0 checksum: u32   4 length of the body: u32   8 records: u32   12 tag: u8
 //!                 13 packed: u8   16 value: u64
 //! mark             0 offset: u64   8 records: u64   16 events: u64   24 barrier: u64   32 remaining: u32
-//!                 36 has a barrier: u8   37 ending: u8
+//!                 36 has a barrier: u8   37 ending: u8   38 follows a record: u8
 //! ```
+//!
+//! A segment of version 1 has no preface, and zeros for a batch's time and in byte 38 of a mark.
 
 use bytes::{Buf, BufMut};
 use tidegate_shm::{Chunk, DATA};
@@ -25,8 +31,8 @@ use crate::proto::Fault;
 use crate::record::{is_alignment, tag};
 use crate::{Compression, limits};
 
-/// The version of the segment files.
-pub const STORE_VERSION: u32 = 1;
+/// The version of the segment files that are written. The earlier ones are read too.
+pub const STORE_VERSION: u32 = 2;
 const MAGIC: &[u8; 8] = b"TGSTORE\0";
 
 pub(super) const SEGMENT_HEADER_BYTES: usize = 32;
@@ -34,6 +40,7 @@ const CHECKSUM_BYTES: usize = 4;
 const MARK_BYTES: usize = 40;
 pub(super) const SEGMENT_MARK_BYTES: usize = CHECKSUM_BYTES + MARK_BYTES;
 pub(super) const BATCH_HEADER_BYTES: usize = 16;
+pub(super) const PREFACE_BYTES: usize = BATCH_HEADER_BYTES + 48;
 pub(super) const ENTRY_BYTES: usize = 16 + MARK_BYTES;
 pub(super) const CHUNK_HEADER_BYTES: usize = 24;
 /// The largest body. It holds the largest ordinary buffer of a pool.
@@ -59,7 +66,7 @@ pub struct LogHeader {
 }
 
 /// A byte of a log's files.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Location {
     pub(super) segment: u64,
     pub(super) offset: u64,
@@ -102,6 +109,30 @@ pub(super) struct IndexEntry {
 pub(super) struct BatchHeader {
     pub(super) entries: usize,
     pub(super) len: u64,
+    /// When its last record was written, after [`Preface::base_ms`].
+    pub(super) delay_ms: u32,
+}
+
+/// One writer's part of a log.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Generation {
+    /// How many writers came before.
+    pub(super) number: u32,
+    /// The marks of this segment say where each subpartition goes on.
+    pub(super) first_segment: u64,
+    /// From this segment on, earlier writers may have left bytes beyond those marks. They are not read.
+    pub(super) cuts_from: u64,
+}
+
+/// What a segment says of its place in the log. Times are in milliseconds since 1970.
+#[derive(Clone, Copy)]
+pub(super) struct Preface {
+    pub(super) generation: Generation,
+    /// The segments before this one were durable when the segment was begun.
+    pub(super) first_unsynced: u64,
+    /// No batch of an earlier segment has a later time.
+    pub(super) earlier_ms: u64,
+    pub(super) base_ms: u64,
 }
 
 /// A chunk's header as it is stored. If `packed`, the length in `head` is that of the packed body.
@@ -155,8 +186,13 @@ impl LogHeader {
         self.mark_offset(self.subpartitions)
     }
 
-    /// All of a segment that comes before its batches.
-    pub(super) fn encode_segment(&self, number: u64, marks: &[Mark]) -> Vec<u8> {
+    /// The size of a new segment.
+    pub(super) fn front_bytes(&self) -> u64 {
+        self.batches_offset() + PREFACE_BYTES as u64
+    }
+
+    /// All of a segment that comes before its records.
+    pub(super) fn encode_segment(&self, number: u64, marks: &[Mark], preface: &Preface) -> Vec<u8> {
         let sealed: [u8; SEGMENT_HEADER_BYTES - 12] =
             self.seal(Location { segment: number, offset: 0 }, self.name.as_bytes(), |fields| {
                 fields.put_u64_le(self.id);
@@ -169,7 +205,44 @@ impl LogHeader {
             let at = Location { segment: number, offset: bytes.len() as u64 };
             bytes.extend(self.seal::<SEGMENT_MARK_BYTES>(at, &[], |fields| put_mark(fields, mark)));
         }
+        // To a cursor the preface is an empty batch, so cursors need not know a segment's version.
+        let at = Location { segment: number, offset: bytes.len() as u64 };
+        bytes.extend(
+            self.encode_batch(at, BatchHeader { entries: 0, len: PREFACE_BYTES as u64, delay_ms: 0 }),
+        );
+        let Preface { generation, first_unsynced, earlier_ms, base_ms } = *preface;
+        let at = Location { segment: number, offset: bytes.len() as u64 };
+        bytes.extend(self.seal::<{ PREFACE_BYTES - BATCH_HEADER_BYTES }>(at, &[], |fields| {
+            fields.put_u32_le(generation.number);
+            for field in [generation.first_segment, generation.cuts_from, first_unsynced, earlier_ms, base_ms]
+            {
+                fields.put_u64_le(field);
+            }
+        }));
         bytes
+    }
+
+    /// Whether the segment with this `header` has a preface.
+    pub(super) fn has_preface(header: &[u8]) -> bool {
+        (&header[8..]).get_u32_le() != 1
+    }
+
+    pub(super) fn decode_preface(&self, at: Location, bytes: &[u8]) -> Result<Preface, Fault> {
+        let (batch, rest) = bytes.split_at(BATCH_HEADER_BYTES);
+        self.decode_batch(at, batch)?;
+        let mut fields = self.unseal(Location { offset: at.offset + batch.len() as u64, ..at }, rest, &[])?;
+        let number = fields.get_u32_le();
+        let [first_segment, cuts_from, first_unsynced, earlier_ms, base_ms] =
+            [(); 5].map(|()| fields.get_u64_le());
+        if first_segment.max(first_unsynced) > at.segment || base_ms > u64::MAX / 2 {
+            return Err("a preface is impossible");
+        }
+        Ok(Preface {
+            generation: Generation { number, first_segment, cuts_from },
+            first_unsynced,
+            earlier_ms,
+            base_ms,
+        })
     }
 
     /// Reads the header at the front of `bytes`, which are the first of segment `number`.
@@ -180,9 +253,9 @@ impl LogHeader {
         }
         let (header, rest) = bytes.split_at_checked(SEGMENT_HEADER_BYTES).ok_or(SHORT)?;
         let version = (&header[8..]).get_u32_le();
-        if version != STORE_VERSION {
+        if !(1..=STORE_VERSION).contains(&version) {
             return Err(format!(
-                "it has format version {version}, and this node reads version {STORE_VERSION}"
+                "it has format version {version}, and this node reads up to version {STORE_VERSION}"
             ));
         }
         let mut fields = &header[16..];
@@ -213,7 +286,7 @@ impl LogHeader {
             return Err("a mark is impossible");
         }
         let (barrier, ending) = ((has_barrier != 0).then_some(barrier), (ending != 0).then_some(ending));
-        Ok(Mark { offset, records, events, barrier, remaining, ending })
+        Ok(Mark { offset, records, events, barrier, remaining, ending, follows_record: fields.get_u8() != 0 })
     }
 
     /// Whether so many bytes of a record can be left.
@@ -224,16 +297,20 @@ impl LogHeader {
     pub(super) fn encode_batch(&self, at: Location, batch: BatchHeader) -> [u8; BATCH_HEADER_BYTES] {
         self.seal(at, &[], |fields| {
             fields.put_u32_le(batch.entries as u32);
-            fields.put_u64_le(batch.len);
+            fields.put_u32_le(batch.len as u32);
+            fields.put_u32_le(batch.delay_ms);
         })
     }
 
     pub(super) fn decode_batch(&self, at: Location, bytes: &[u8]) -> Result<BatchHeader, Fault> {
         let mut fields = self.unseal(at, bytes, &[])?;
-        let (entries, len) = (fields.get_u32_le() as usize, fields.get_u64_le());
-        let lens = (BATCH_HEADER_BYTES + entries * ENTRY_BYTES) as u64..=u32::MAX.into();
-        let is_possible = (1..=self.subpartitions).contains(&entries) && lens.contains(&len);
-        if is_possible { Ok(BatchHeader { entries, len }) } else { Err("a batch is impossible") }
+        let (entries, len, delay_ms) =
+            (fields.get_u32_le() as usize, fields.get_u32_le().into(), fields.get_u32_le());
+        let is_possible = match entries {
+            0 => at.offset == self.batches_offset() && len == PREFACE_BYTES as u64,
+            _ => entries <= self.subpartitions && len >= (BATCH_HEADER_BYTES + entries * ENTRY_BYTES) as u64,
+        };
+        if is_possible { Ok(BatchHeader { entries, len, delay_ms }) } else { Err("a batch is impossible") }
     }
 
     pub(super) fn encode_entry(&self, at: Location, entry: &IndexEntry) -> [u8; ENTRY_BYTES] {
@@ -315,5 +392,5 @@ fn put_mark(fields: &mut &mut [u8], mark: &Mark) {
         fields.put_u64_le(field);
     }
     fields.put_u32_le(mark.remaining);
-    fields.put_slice(&[mark.barrier.is_some().into(), mark.ending.unwrap_or(0)]);
+    fields.put_slice(&[mark.barrier.is_some().into(), mark.ending.unwrap_or(0), mark.follows_record.into()]);
 }

@@ -1,9 +1,8 @@
 //! Finding the segments that a checkpoint replaces.
 
-use super::cursor::Found;
+use super::cursor::FileCursor;
 use super::log::Log;
 use super::seek;
-use crate::channel::PositionKind;
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it.
@@ -26,7 +25,8 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
     // A crash of the writer's host may have left the index of a barrier, and not the barrier.
     if index > 0 && !log.segments.is_written() {
         log.check_header(index)?;
-        (0..log.ends.len()).try_for_each(|subpartition| read_barrier(log, subpartition, id))?;
+        (0..log.ends.len())
+            .try_for_each(|subpartition| seek::walk_to_barrier(log, subpartition, id).map(drop))?;
     }
     Ok(log.segments.list()[index].number)
 }
@@ -35,27 +35,9 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
 fn starts_before(log: &mut Log, index: usize, id: u64) -> Result<bool> {
     let number = log.segments.list()[index].number;
     for subpartition in 0..log.ends.len() {
-        if log.segment_mark(number, subpartition)?.barrier >= Some(id) {
+        if FileCursor::at_segment(log, number, subpartition)?.mark.barrier >= Some(id) {
             return Ok(false);
         }
     }
     Ok(true)
-}
-
-/// Goes to barrier `id` as a consumer would, and so fails where that would.
-fn read_barrier(log: &mut Log, subpartition: usize, id: u64) -> Result<()> {
-    let goal = PositionKind::AfterBarrier(id);
-    let mut cursor = seek::start_for(log, subpartition, goal)?;
-    while seek::may_skip_to(&cursor.mark, goal) && cursor.mark.ending.is_none() {
-        match cursor.advance(log, |end| seek::may_skip_to(end, goal))? {
-            Found::Chunk(stored) => cursor.lend(log, &stored, |start, chunk| {
-                let mut end = *start;
-                end.pass(chunk.head, chunk.body);
-                Ok(end)
-            })?,
-            Found::End => return Err(log.unfinished()),
-            Found::Nothing | Found::Freed => {}
-        }
-    }
-    Ok(())
 }

@@ -1,8 +1,9 @@
 //! The stores that one node runs.
 
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
+use super::append::AppendPoint;
 use super::disk::DiskFiles;
 use super::log::Log;
 use super::pump::{Pump, WriterSide};
@@ -27,8 +28,11 @@ impl StoreList {
         let post = self.post.clone();
         // Under the lock, so that a shutdown either refuses the store or waits for it.
         let mut stores = lock(&self.stores);
-        let store =
-            RunningStore::start(Pump::new(&self.node, log, writer, Box::new(move |input| post(input)))?)?;
+        let starts = if writer.is_some() { AppendPoint::all(&log) } else { Box::default() };
+        let partition = writer.as_ref().map_or_else(Weak::new, |writer| Arc::downgrade(&writer.partition));
+        let pump = Pump::new(&self.node, log, writer, Box::new(move |input| post(input)))?;
+        let _ = pump.entry().partition.set(partition);
+        let store = RunningStore::start(pump, starts)?;
         stores.retain(|store| !store.has_stopped());
         stores.push(store.clone());
         Ok(store)

@@ -3,16 +3,20 @@
 use std::fmt::Display;
 use std::io::{self, IoSlice};
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
+use super::durable::DurableBarriers;
 use super::files::{Segment, SegmentFiles};
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, IndexEntry, Location, LogHeader};
-use super::format::{SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
+use super::format::{Generation, PREFACE_BYTES, Preface, SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
+use super::history::{History, unless_damaged};
 use super::mark::Mark;
 use super::segments::Segments;
+use super::sparse::{SPARSENESS, STRETCH_RUNS, SparseIndex, Stretch};
 use crate::record::tag;
-use crate::{Error, ErrorExt, ErrorKind, Result, limits};
+use crate::{Durability, Error, ErrorExt, ErrorKind, Result, limits};
 
 const LARGEST_DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
 /// What is read with a batch's header, and the most of its index that is read at once.
@@ -26,6 +30,7 @@ const KNOWN_BATCHES: usize = 64;
 pub struct DiskLimits {
     pub max_bytes: Option<u64>,
     pub keep_bytes: Option<u64>,
+    pub keep_for: Option<Duration>,
     pub segment_bytes: Option<u64>,
 }
 
@@ -36,6 +41,20 @@ pub struct Log {
     limits: DiskLimits,
     /// Where each subpartition ends in the files.
     pub(super) ends: Box<[Mark]>,
+    pub(super) history: History,
+    durable: DurableBarriers,
+    /// The time of the last batch, and the base time of the newest segment.
+    pub(super) last_ms: u64,
+    base_ms: u64,
+    /// The time of the newest segment's first batch, while more may follow.
+    first_batch_ms: Option<u64>,
+    /// When a segment is next to be closed or freed for its age.
+    expiry: Option<Instant>,
+    /// The size of the files when the quota last refused a write.
+    refused_at_bytes: Option<u64>,
+    pub(super) sparse: SparseIndex,
+    /// The preface that was read last, and its segment.
+    known_preface: Option<(u64, Option<Preface>)>,
     /// The last bytes that were read, and where they lie.
     cache: Vec<u8>,
     cached_segment: u64,
@@ -45,14 +64,25 @@ pub struct Log {
 }
 
 impl Log {
-    fn new(
+    /// It has read and written nothing yet.
+    pub(super) fn new(
         header: LogHeader,
         files: Box<dyn SegmentFiles>,
         segments: Vec<Segment>,
         limits: DiskLimits,
     ) -> Self {
+        let ends = Box::from(vec![Mark::default(); header.subpartitions]);
         Self {
-            ends: vec![Mark::default(); header.subpartitions].into(),
+            durable: DurableBarriers::up_to(&ends),
+            ends,
+            history: History::default(),
+            last_ms: 0,
+            base_ms: 0,
+            first_batch_ms: None,
+            expiry: None,
+            refused_at_bytes: None,
+            sparse: SparseIndex::default(),
+            known_preface: None,
             segments: Segments::new(files, segments, limits.keep_bytes),
             header,
             limits,
@@ -66,7 +96,7 @@ impl Log {
     /// Writes the first segment of a new log.
     pub fn create(header: LogHeader, files: Box<dyn SegmentFiles>, limits: DiskLimits) -> Result<Self> {
         let mut log = Self::new(header, files, Vec::new(), limits);
-        match log.start_segment(0) {
+        match log.start_segment(0, log.segments.files.now_ms()) {
             Ok(()) => Ok(log),
             Err(error) => {
                 let _ = log.segments.delete();
@@ -75,13 +105,68 @@ impl Log {
         }
     }
 
-    /// Opens a log that is written no more, given its segments, of which there is at least one.
+    /// Writes the first segment of a writer that goes on at [`Log::ends`], and blocks until that is durable.
+    pub(super) fn begin(&mut self, generation: Generation) -> Result<()> {
+        // Segments have been removed, and their numbers may be used again.
+        (self.cached, self.known_preface, self.known_batches) = Default::default();
+        if generation.number > 0 {
+            self.history.push(generation);
+            self.expire(Instant::now());
+            while self.awaits_room(self.header.front_bytes()) {
+                self.segments.await_sync();
+                self.segments.check()?;
+            }
+        }
+        self.start_segment(generation.first_segment, self.segments.files.now_ms())?;
+        self.durable = DurableBarriers::up_to(&self.ends);
+        self.segments.sync_now()
+    }
+
+    /// Deletes a log that nothing was ever written to.
+    pub(super) fn discard_if_new(&mut self) {
+        if self.history.current().number == 0 {
+            let _ = self.segments.delete();
+        }
+    }
+
+    /// Opens a log that is written no more, given its segments, of which there is at least one. It syncs
+    /// them, as their writer may have died first.
     pub fn open(mut files: Box<dyn SegmentFiles>, segments: Vec<Segment>, checks_sums: bool) -> Result<Self> {
         let header = read_header(&mut *files, segments[0], checks_sums)?;
         let mut log = Self::new(header, files, segments, DiskLimits::default());
         // Damage is left to the consumers that come to it, so that all before it can still be read.
-        let _ = log.find_ends();
+        if let Some(newest) = unless_damaged(log.load())? {
+            let _ = log.find_ends(newest);
+        }
+        if log.segments.sync_now().is_ok() {
+            log.durable.cover_all();
+        }
         Ok(log)
+    }
+
+    pub(super) fn set_header(&mut self, header: LogHeader) {
+        (self.ends, self.header) = (vec![Mark::default(); header.subpartitions].into(), header);
+    }
+
+    /// Reads the log's header and its history. Returns the index of the newest segment that a crash has not
+    /// left without its front.
+    pub(super) fn load(&mut self) -> Result<usize> {
+        let oldest = self.segments.oldest();
+        let header = read_header(&mut *self.segments.files, oldest, self.header.checks_sums)?;
+        self.set_header(header);
+        let mut index = self.segments.list().len() - 1;
+        loop {
+            let Segment { number, len, .. } = self.segments.list()[index];
+            // A writer's first segment is durable before it gets a batch. So if it has one, its writer counts.
+            let is_used = len > self.header.front_bytes() && matches!(self.preface(number), Ok(Some(_)));
+            match self.read_front(index) {
+                Err(error) if error.kind() == ErrorKind::InvalidState && is_used => break,
+                Err(error) if error.kind() == ErrorKind::InvalidState && index > 0 => index -= 1,
+                outcome => break outcome.map(drop)?,
+            }
+        }
+        self.history = History::read(self, index)?;
+        Ok(index)
     }
 
     /// Checks that the log would still open if the segment at `index` were its oldest.
@@ -90,25 +175,27 @@ impl Log {
         read_header(&mut *self.segments.files, segment, self.header.checks_sums).map(drop)
     }
 
-    fn find_ends(&mut self) -> Result<()> {
-        // After a crash the newest segments may have no marks.
-        let marked = (0..self.segments.list().len()).rev().find_map(|index| {
-            let segment = self.segments.list()[index];
-            let marks =
-                (0..self.ends.len()).map(|subpartition| self.segment_mark(segment.number, subpartition));
-            Some((segment, marks.collect::<Result<_>>().ok()?))
-        });
-        let Some((Segment { number, len }, marks)) = marked else { return Ok(()) };
-        self.ends = marks;
-        let mut offset = self.header.batches_offset();
-        while offset < len {
-            let batch = self.batch(number, offset)?;
-            self.check_range(number, offset..offset + batch.len)?;
+    /// Checks all of the segment at `index` that comes before its records, and returns its marks.
+    pub(super) fn read_front(&mut self, index: usize) -> Result<Box<[Mark]>> {
+        let number = self.segments.list()[index].number;
+        self.check_header(index)?;
+        self.preface(number)?;
+        (0..self.ends.len()).map(|subpartition| self.segment_mark(number, subpartition)).collect()
+    }
+
+    /// Goes by the index of the segment at `index`, and reads no records.
+    fn find_ends(&mut self, index: usize) -> Result<()> {
+        let Segment { number, len, .. } = self.segments.list()[index];
+        self.ends = self.read_front(index)?;
+        let mut at = Location { segment: number, offset: self.header.batches_offset() };
+        while at.offset < len {
+            let batch = self.batch(at)?;
+            self.check_range(number, at.offset..at.offset + batch.len)?;
             for index in 0..batch.entries {
-                let entry = self.entry(number, offset, batch, index)?;
+                let entry = self.entry(at, batch, index)?;
                 self.ends[entry.subpartition as usize] = entry.end;
             }
-            offset += batch.len;
+            at.offset += batch.len;
         }
         Ok(())
     }
@@ -122,27 +209,38 @@ impl Log {
 
     /// The size past which a new segment starts.
     pub(super) fn segment_bytes(&self) -> u64 {
-        let DiskLimits { max_bytes, keep_bytes, segment_bytes } = self.limits;
+        let DiskLimits { max_bytes, keep_bytes, segment_bytes, .. } = self.limits;
         let fractions = [max_bytes.map(|bytes| bytes / 8), keep_bytes.map(|bytes| bytes / 4)];
         let default_bytes = fractions.into_iter().flatten().fold(LARGEST_DEFAULT_SEGMENT_BYTES, u64::min);
+        // The quota must hold what is kept, the oldest segment with its last batch, and a new batch.
+        let spare_bytes = max_bytes.zip(keep_bytes).and_then(|(max, keep)| max.checked_sub(keep));
+        let bytes =
+            segment_bytes.unwrap_or(default_bytes).min(spare_bytes.map_or(u64::MAX, |bytes| bytes / 4));
         // Each segment starts with a mark for every subpartition, which must stay a small part of it.
-        let bytes = segment_bytes.unwrap_or(default_bytes).max(16 * self.header.batches_offset());
-        bytes.min(tidegate_shm::max_file_bytes() as u64 / 2)
+        bytes.max(16 * self.header.batches_offset()).min(tidegate_shm::max_file_bytes() as u64 / 2)
     }
 
-    /// Starts a new segment if the last is full, and says where a batch of up to `most_bytes` will lie.
-    /// `None` if it must wait for a sync.
-    pub(super) fn next_batch(&mut self, most_bytes: u64) -> Result<Option<Location>> {
+    /// Starts a new segment if the last is full, and says where a batch of up to `most_bytes` will lie, and
+    /// what its delay is if its time is `time_ms`. `None` if it must wait for a sync.
+    pub(super) fn next_batch(&mut self, most_bytes: u64, time_ms: u64) -> Result<Option<(Location, u32)>> {
         self.segments.check()?;
-        let (last, front_bytes) = (self.segments.newest(), self.header.batches_offset());
-        if last.len >= self.segment_bytes() && last.len > front_bytes {
-            if self.segments.is_behind() || self.awaits_room(front_bytes) {
-                return Ok(None);
-            }
-            self.start_segment(last.number + 1)?;
+        self.check_quota()?;
+        // The clock may have been set back.
+        let (last, time_ms) = (self.segments.newest(), time_ms.max(self.last_ms));
+        let is_full = last.len >= self.segment_bytes() && last.len > self.header.front_bytes();
+        if (is_full || time_ms > self.base_ms + u64::from(u32::MAX)) && !self.close_segment(time_ms)? {
+            return Ok(None);
         }
-        let Segment { number, len } = self.segments.newest();
-        Ok((!self.awaits_room(most_bytes)).then_some(Location { segment: number, offset: len }))
+        let delay_ms = time_ms.saturating_sub(self.base_ms) as u32;
+        Ok((!self.awaits_room(most_bytes)).then_some((self.segments.end(), delay_ms)))
+    }
+
+    /// Starts the next segment. False if that must wait for a sync.
+    fn close_segment(&mut self, time_ms: u64) -> Result<bool> {
+        if self.segments.is_behind() || self.awaits_room(self.header.front_bytes()) {
+            return Ok(false);
+        }
+        self.start_segment(self.segments.newest().number + 1, time_ms).map(|()| true)
     }
 
     /// The quota, if `bytes` more would exceed it.
@@ -154,26 +252,99 @@ impl Log {
         self.exceeded_quota(bytes).is_some() && self.segments.is_freeing()
     }
 
-    fn start_segment(&mut self, number: u64) -> Result<()> {
-        let bytes = self.header.encode_segment(number, &self.ends);
-        self.write(Segment { number, len: 0 }, &mut [IoSlice::new(&bytes)])
-    }
-
-    /// Writes the batch that [`Log::next_batch`] has placed.
-    pub(super) fn append(&mut self, parts: &mut [IoSlice<'_>], index: &[IndexEntry]) -> Result<()> {
-        self.write(self.segments.newest(), parts)?;
-        index.iter().for_each(|entry| self.ends[entry.subpartition as usize] = entry.end);
+    fn start_segment(&mut self, number: u64, base_ms: u64) -> Result<()> {
+        let preface = Preface {
+            generation: self.history.current(),
+            first_unsynced: self.segments.durable_end().segment,
+            earlier_ms: self.last_ms,
+            base_ms,
+        };
+        let bytes = self.header.encode_segment(number, &self.ends, &preface);
+        self.write(Location { segment: number, offset: 0 }, &mut [IoSlice::new(&bytes)])?;
+        (self.base_ms, self.first_batch_ms) = (base_ms, None);
         Ok(())
     }
 
-    fn write(&mut self, segment: Segment, parts: &mut [IoSlice<'_>]) -> Result<()> {
-        if let Some(quota) = self.exceeded_quota(parts.iter().map(|part| part.len() as u64).sum()) {
-            let (name, advice) = (&self.header.name, "raise max_bytes, or free what is no longer needed");
-            let message =
-                format!("partition \"{name}\" has reached its disk quota of {quota} bytes; {advice}");
-            return Err(Error::new(ErrorKind::Limit, message));
+    /// Writes the batch that [`Log::next_batch`] has placed.
+    pub(super) fn append(
+        &mut self,
+        parts: &mut [IoSlice<'_>],
+        index: &[IndexEntry],
+        delay_ms: u32,
+    ) -> Result<()> {
+        self.write(self.segments.end(), parts)?;
+        self.last_ms = self.base_ms + u64::from(delay_ms);
+        self.first_batch_ms.get_or_insert(self.last_ms);
+        for entry in index {
+            let before = std::mem::replace(&mut self.ends[entry.subpartition as usize], entry.end);
+            self.durable.on_written(&before, &entry.end);
         }
-        self.segments.append(segment, parts)
+        Ok(())
+    }
+
+    fn write(&mut self, at: Location, parts: &mut [IoSlice<'_>]) -> Result<()> {
+        let exceeded = self.exceeded_quota(parts.iter().map(|part| part.len() as u64).sum());
+        self.refused_at_bytes = exceeded.map(|_| self.segments.disk_bytes());
+        self.check_quota().and_then(|()| self.segments.append(at, parts))
+    }
+
+    /// Fails from when the quota has refused a write until something is freed.
+    pub(super) fn check_quota(&self) -> Result<()> {
+        let is_reached = self.refused_at_bytes.is_some_and(|bytes| self.segments.disk_bytes() >= bytes);
+        let Some(quota) = self.limits.max_bytes.filter(|_| is_reached) else { return Ok(()) };
+        let advice = match self.limits.keep_bytes {
+            Some(_) => "raise max_bytes, or lower keep_bytes",
+            None => "raise max_bytes, or free what is no longer needed",
+        };
+        let name = &self.header.name;
+        let message = format!("partition \"{name}\" has reached its disk quota of {quota} bytes; {advice}");
+        Err(Error::new(ErrorKind::Limit, message))
+    }
+
+    /// The log has all that it will ever have, and that is to be made durable.
+    pub(super) fn finish(&mut self) {
+        self.first_batch_ms = None;
+        self.segments.finish();
+    }
+
+    /// No more will be written, so other nodes may serve the log.
+    pub(super) fn stop_writing(&mut self) {
+        self.first_batch_ms = None;
+        self.segments.files.stop_writing();
+    }
+
+    /// Moves the syncing and the freeing on, without waiting. Returns whether anything has changed, and
+    /// whether the [`Log::durability`] of a subpartition may have.
+    pub(super) fn advance(&mut self, now: Instant) -> (bool, bool) {
+        let has_changed = self.segments.advance();
+        let has_failed = has_changed && self.segments.check().is_err();
+        self.expire(now);
+        let has_news = self.durable.advance(&mut self.segments, &self.ends, now);
+        (self.segments.advance() || has_changed || has_news, has_news || has_failed)
+    }
+
+    /// When [`Log::advance`] is due even if no sync ends.
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.durable.deadline().into_iter().chain(self.expiry).min()
+    }
+
+    pub(super) fn durability(&self, subpartition: usize) -> Durability {
+        let has_stopped = self.segments.check().and_then(|()| self.check_quota()).is_err();
+        Durability { below: self.durable.below(subpartition), has_stopped }
+    }
+
+    /// Frees the segments that are past their age. Only whole ones go, so the newest is closed at a quarter of it.
+    fn expire(&mut self, now: Instant) {
+        let Some(age) = self.limits.keep_for else { return };
+        let (age_ms, now_ms) = (age.as_millis().min(1 << 50) as u64, self.segments.files.now_ms());
+        let closes_ms = self.first_batch_ms.map(|first_ms| first_ms + age_ms / 4);
+        if closes_ms.is_some_and(|closes_ms| closes_ms <= now_ms) && self.segments.check().is_ok() {
+            // If this fails, so does the next batch, and that is reported.
+            let _ = self.close_segment(now_ms);
+        }
+        let frees_ms = self.segments.expire(now_ms, age_ms);
+        let next_ms = closes_ms.into_iter().chain(frees_ms).filter(|ms| *ms > now_ms).min();
+        self.expiry = next_ms.and_then(|ms| now.checked_add(Duration::from_millis(ms - now_ms)));
     }
 
     fn name_of(&self, number: u64) -> String {
@@ -195,16 +366,16 @@ impl Log {
         Error::new(ErrorKind::InvalidState, format!("{last} ends before the partition does: {causes}"))
     }
 
-    /// The size of segment `number`, which must not be before the oldest.
-    pub(super) fn segment_len(&self, number: u64) -> Result<u64> {
+    /// Segment `number`, which must not be before the oldest.
+    pub(super) fn segment(&self, number: u64) -> Result<Segment> {
         let index = self.segments.list().binary_search_by_key(&number, |segment| segment.number);
         let missing = |_| Error::new(ErrorKind::InvalidState, format!("{} is missing", self.name_of(number)));
-        index.map(|index| self.segments.list()[index].len).map_err(missing)
+        index.map(|index| self.segments.list()[index]).map_err(missing)
     }
 
     /// Checks that segment `number` has the bytes of `range`, and returns its size.
     fn check_range(&self, number: u64, range: Range<u64>) -> Result<u64> {
-        match self.segment_len(number)? {
+        match self.segment(number)?.len {
             len if range.end <= len => Ok(len),
             _ if number == self.segments.newest().number => Err(self.unfinished()),
             _ => Err(damaged(&self.name_of(number), SHORTENED)),
@@ -239,18 +410,81 @@ impl Log {
         Ok((&self.header, &self.cache[(start - self.cached.start) as usize..][..len]))
     }
 
-    /// Where `subpartition` stands at the start of segment `number`.
+    /// Where `subpartition` stood when segment `number` was begun. A later writer may have cut it before that.
     pub(super) fn segment_mark(&mut self, number: u64, subpartition: usize) -> Result<Mark> {
         let at = Location { segment: number, offset: self.header.mark_offset(subpartition) };
         let (header, bytes) = self.read(at, SEGMENT_MARK_BYTES, at.offset + INDEX_READ_BYTES)?;
         header.decode_segment_mark(at, bytes).map_err(|fault| self.damaged(at, fault))
     }
 
-    pub(super) fn batch(&mut self, number: u64, offset: u64) -> Result<BatchHeader> {
+    /// `None` for a segment of version 1.
+    pub(super) fn preface(&mut self, number: u64) -> Result<Option<Preface>> {
+        if let Some((_, preface)) = self.known_preface.filter(|(known, _)| *known == number) {
+            return Ok(preface);
+        }
+        let (mut at, mut preface) = (Location { segment: number, offset: 0 }, None);
+        if LogHeader::has_preface(self.read(at, SEGMENT_HEADER_BYTES, INDEX_READ_BYTES)?.1) {
+            at.offset = self.header.batches_offset();
+            let (header, bytes) = self.read(at, PREFACE_BYTES, 0)?;
+            preface = Some(header.decode_preface(at, bytes).map_err(|fault| self.damaged(at, fault))?);
+        }
+        self.known_preface = Some((number, preface));
+        Ok(preface)
+    }
+
+    /// A time by which all before the segment at `index` was written. Version 1 has only the files' own times.
+    pub(super) fn earlier_ms(&mut self, index: usize) -> Result<u64> {
+        let (number, before) =
+            (self.segments.list()[index].number, self.segments.list()[index.saturating_sub(1)]);
+        Ok(self.preface(number)?.map_or(before.modified_ms, |preface| preface.earlier_ms))
+    }
+
+    /// A time by which all of `batch` of segment `number` was written.
+    pub(super) fn batch_ms(&mut self, number: u64, batch: BatchHeader) -> Result<u64> {
+        match self.preface(number)? {
+            Some(preface) => Ok(preface.base_ms + u64::from(batch.delay_ms)),
+            None => self.segment(number).map(|segment| segment.modified_ms),
+        }
+    }
+
+    /// The offset of the batch at `at` or a later one. None of those in between holds `subpartition`.
+    pub(super) fn next_batch_with(&mut self, at: Location, subpartition: usize) -> u64 {
+        if let Some(offset) = self.sparse.find(at, subpartition) {
+            return offset;
+        }
+        let most_entries = self.header.subpartitions / SPARSENESS;
+        let is_sparse = |batch: &BatchHeader| (1..=most_entries).contains(&batch.entries);
+        if !self.batch(at).is_ok_and(|batch| is_sparse(&batch))
+            || !self.sparse.make_room(self.segments.oldest().number)
+        {
+            return at.offset;
+        }
+        let (mut next, mut runs) = (at, Vec::new());
+        // Damage only ends the stretch. The cursor that comes to it reports it.
+        while runs.len() < STRETCH_RUNS
+            && !self.sparse.has(next)
+            && let Ok(distance) = u32::try_from(next.offset - at.offset)
+            && self.read(next, BATCH_HEADER_BYTES, next.offset + INDEX_READ_BYTES).is_ok()
+            && let Some(batch) = self.batch(next).ok().filter(is_sparse)
+            && self.read(entry_location(next, 0), batch.entries * ENTRY_BYTES, 0).is_ok()
+            && self.check_range(next.segment, next.offset..next.offset + batch.len).is_ok()
+            && let Ok(entries) =
+                Result::<Vec<_>>::from_iter((0..batch.entries).map(|index| self.entry(next, batch, index)))
+        {
+            runs.extend(entries.iter().map(|entry| (entry.subpartition, distance)));
+            next.offset += batch.len;
+        }
+        if next > at {
+            self.sparse.insert(at, Stretch { end: next.offset, runs });
+        }
+        self.sparse.find(at, subpartition).unwrap_or(at.offset)
+    }
+
+    pub(super) fn batch(&mut self, at: Location) -> Result<BatchHeader> {
+        let Location { segment: number, offset } = at;
         if let Some(batch) = self.known_batches.get(&(number, offset)) {
             return Ok(*batch);
         }
-        let at = Location { segment: number, offset };
         let index_bytes = (self.header.subpartitions * ENTRY_BYTES) as u64;
         let ahead = if index_bytes < INDEX_READ_BYTES { offset + INDEX_READ_BYTES } else { 0 };
         let (header, bytes) = self.read(at, BATCH_HEADER_BYTES, ahead)?;
@@ -262,14 +496,9 @@ impl Log {
         Ok(batch)
     }
 
-    fn entry(
-        &mut self,
-        number: u64,
-        batch_offset: u64,
-        batch: BatchHeader,
-        index: usize,
-    ) -> Result<IndexEntry> {
-        let at = entry_location(Location { segment: number, offset: batch_offset }, index);
+    /// Entry `index` of the batch at `at`.
+    pub(super) fn entry(&mut self, at: Location, batch: BatchHeader, index: usize) -> Result<IndexEntry> {
+        let at = entry_location(at, index);
         let (header, bytes) = self.read(at, ENTRY_BYTES, 0)?;
         header.decode_entry(at, bytes, batch).map_err(|fault| self.damaged(at, fault))
     }
@@ -289,7 +518,7 @@ impl Log {
                 self.read(entry_location(at, places.start), places.len() * ENTRY_BYTES, 0)?;
             }
             let middle = places.start.midpoint(places.end);
-            let entry = self.entry(at.segment, at.offset, batch, middle)?;
+            let entry = self.entry(at, batch, middle)?;
             match (entry.subpartition as usize).cmp(&subpartition) {
                 std::cmp::Ordering::Equal => return Ok(Some(entry)),
                 std::cmp::Ordering::Less => places.start = middle + 1,
@@ -301,7 +530,7 @@ impl Log {
 }
 
 fn read_header(files: &mut dyn SegmentFiles, segment: Segment, checks_sums: bool) -> Result<LogHeader> {
-    let Segment { number, len } = segment;
+    let Segment { number, len, .. } = segment;
     let mut bytes = vec![0; len.min((SEGMENT_HEADER_BYTES + limits::NAME_BYTES) as u64) as usize];
     files.read(number, 0, &mut bytes).map_err(|error| unreadable(&files.name_of(number), &error))?;
     LogHeader::decode(number, &bytes, checks_sums).map_err(|fault| damaged(&files.name_of(number), fault))

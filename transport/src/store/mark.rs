@@ -11,7 +11,7 @@ pub(super) fn span(chunk: Chunk) -> u64 {
 }
 
 /// A point in a subpartition, by what comes before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Mark {
     /// The bytes of all bodies, and one more for each event. So no two points share an offset.
     pub(super) offset: u64,
@@ -24,6 +24,16 @@ pub(super) struct Mark {
     pub(super) remaining: u32,
     /// The tag of the last event, if the subpartition has ended.
     pub(super) ending: Option<u8>,
+    /// No event of the application has come since the last record. Version 1 of the files never says so.
+    pub(super) follows_record: bool,
+}
+
+impl PartialEq for Mark {
+    fn eq(&self, other: &Self) -> bool {
+        let fields =
+            |mark: &Self| (mark.offset, mark.records, mark.events, mark.barrier, mark.remaining, mark.ending);
+        fields(self) == fields(other)
+    }
 }
 
 impl Mark {
@@ -37,6 +47,7 @@ impl Mark {
             self.ending = Some(head.tag);
         }
         self.events = self.events.saturating_add(tag::is_applications(head.tag).into());
+        self.follows_record = head.records > 0 || self.follows_record && !tag::is_applications(head.tag);
         if head.tag == tag::BARRIER {
             self.barrier = self.barrier.max(record::barrier_id(body));
         }

@@ -7,16 +7,20 @@
 //!                                └─► replay ◄┘ ─► a ring of the serving pools
 //! ```
 //!
-//! Each file uses only those before it: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `log`,
-//! `staging`, `cursor`, `seek`, `freeing`, `pools`, `replay`, `intake`, `consumers`, `pump`, `thread`, `list`.
+//! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `sparse`, `log`,
+//! `history`, `staging`, `cursor`, `seek`, `freeing`, `append`, `pools`, `replay`, `intake`, `consumers`, `pump`,
+//! `thread`, `list`.
 
+mod append;
 mod consumers;
 mod cursor;
 mod disk;
+mod durable;
 mod files;
 mod folder;
 mod format;
 mod freeing;
+mod history;
 mod intake;
 mod list;
 mod log;
@@ -26,9 +30,11 @@ mod pump;
 mod replay;
 mod seek;
 mod segments;
+mod sparse;
 mod staging;
 mod thread;
 
+pub use append::{AppendPoint, append_to_log};
 pub use consumers::AnswerSender;
 pub use files::{Segment, SegmentFiles, SyncWork};
 pub use format::{LogHeader, STORE_VERSION};
@@ -36,6 +42,6 @@ pub(crate) use list::StoreList;
 pub use log::{DiskLimits, Log};
 pub use pump::{BATCH_TIME, Pump, WriterSide};
 pub use segments::{SyncJob, UNSYNCED_SEGMENTS};
-pub use thread::{RunningStore, StoreSettings};
+pub use thread::{OlderLog, RunningStore, StoreSettings};
 
 pub use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, StoreReport, Ticket};

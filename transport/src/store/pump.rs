@@ -14,6 +14,7 @@ use super::intake::{DRAINING_ROUNDS, Intake, Taken};
 use super::log::Log;
 use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
+use super::sparse::SparseIndex;
 use super::staging::{MIN_STAGING_BYTES, Staging};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::message::Refusal;
@@ -36,8 +37,10 @@ struct Writing {
     staging: Staging,
     /// When the staged batch is due, if it holds anything.
     due: Option<Instant>,
-    /// The batch cannot be written until a sync has ended.
+    /// The batch cannot be written until a sync has ended, or something is freed.
     awaits_sync: bool,
+    /// The writer has queued its last events, so it will not wait for room under the quota.
+    has_ended: bool,
     _charges: [Loan; 2],
 }
 
@@ -82,10 +85,11 @@ impl Pump {
         writer: Option<WriterSide>,
         answer: AnswerSender,
     ) -> Result<Self> {
-        let is_new = writer.is_some();
+        let is_written = writer.is_some();
         let Admission { entry, charge, writing } = Self::register(node, &log, writer).inspect_err(|_| {
-            is_new.then(|| log.segments.delete());
+            is_written.then(|| log.discard_if_new());
         })?;
+        log.sparse = SparseIndex::new(node.lender.loan());
         let (intake, writing) = writing.unzip();
         let mut pump = Self {
             node: node.clone(),
@@ -132,8 +136,14 @@ impl Pump {
             let (floating, more_bytes) = (node.lender.loan(), copies * more_bytes);
             let allowed_bytes = node.lender.allowance(0, more_bytes, node.lender.takers_for(more_bytes));
             floating.grow(more_bytes.min(allowed_bytes));
-            let staging = Staging::new(count, MIN_STAGING_BYTES + floating.bytes() / copies);
-            let writing = Writing { staging, due: None, awaits_sync: false, _charges: [minimum, floating] };
+            let staging = Staging::new(&log.ends, MIN_STAGING_BYTES + floating.bytes() / copies);
+            let writing = Writing {
+                staging,
+                due: None,
+                awaits_sync: false,
+                has_ended: false,
+                _charges: [minimum, floating],
+            };
             Intake::new(partition, header.alignment).map(|intake| (intake, writing))
         };
         let writing = partition.map(write).transpose()?;
@@ -153,7 +163,9 @@ impl Pump {
 
     /// When a turn is due even if no doorbell rings.
     pub fn deadline(&self) -> Option<Instant> {
-        self.writing.as_ref().filter(|writing| !writing.awaits_sync)?.due
+        let due =
+            self.writing.as_ref().filter(|writing| !writing.awaits_sync).and_then(|writing| writing.due);
+        due.into_iter().chain(self.log.deadline()).min()
     }
 
     /// A sync for another thread to force. That then posts [`StoreCommand::SyncEnded`].
@@ -184,7 +196,7 @@ impl Pump {
             return false;
         }
         worked |= self.take_in(Some(now)) != Taken::All;
-        worked |= self.advance_disk();
+        worked |= self.advance_disk(now);
         let (consumers, mut sources) = self.split(true);
         worked |= consumers.retry_full(&mut sources) | consumers.has_runnable();
         consumers.run(&mut sources, CONSUMERS_PER_TURN);
@@ -229,7 +241,11 @@ impl Pump {
         let is_last = intake.is_complete();
         if !writing.staging.is_empty() {
             let is_due = now.is_none_or(|now| *writing.due.get_or_insert(now + BATCH_TIME) <= now);
-            if is_due || is_last || taken == Taken::Full {
+            // Barriers that come during a sync share the next batch, and so the next sync.
+            let is_urgent = writing.staging.is_urgent() && !self.log.segments.is_syncing();
+            writing.staging.note_time(&self.log);
+            writing.has_ended |= is_last;
+            if is_due || is_urgent || is_last || writing.awaits_sync || taken == Taken::Full {
                 // Those that keep up get the end of the batch from memory too.
                 self.pass_on_staged();
                 match self.write_batch(now.is_none()) {
@@ -247,13 +263,16 @@ impl Pump {
             return taken;
         }
         (self.writing, self.is_complete) = (None, self.log.is_complete());
-        self.log.segments.finish();
+        self.log.finish();
         Taken::Some
     }
 
     /// Moves the syncing and the freeing on, and answers those who wait for either. False if nothing changed.
-    fn advance_disk(&mut self) -> bool {
-        let has_changed = self.log.segments.advance();
+    fn advance_disk(&mut self, now: Instant) -> bool {
+        let (has_changed, has_news) = self.log.advance(now);
+        if self.entry.set_quota(self.log.check_quota()) || has_news {
+            self.consumers.wake_all();
+        }
         let outcome = self.log.segments.check();
         let mut finished = None;
         match &outcome {
@@ -266,7 +285,7 @@ impl Pump {
             self.report();
         }
         if let Some(intake) = finished {
-            self.log.segments.files.stop_writing();
+            self.log.stop_writing();
             intake.conclude(Ok(()));
         }
         let is_over = |(goal, _): &mut (Goal, _)| outcome.is_err() || self.log.segments.has_reached(*goal);
@@ -282,15 +301,17 @@ impl Pump {
         consumers.run(&mut sources, usize::MAX);
     }
 
-    /// False if the batch must wait for a sync, and the call may not block.
+    /// False if the batch must wait for room under the quota, or for a sync if the call may not block.
     fn write_batch(&mut self, may_block: bool) -> Result<bool> {
         let Some(writing) = &mut self.writing else { return Ok(true) };
-        while !writing.staging.write_to(&mut self.log)? {
-            if !may_block {
-                writing.awaits_sync = true;
-                return Ok(false);
+        writing.awaits_sync = true;
+        loop {
+            match writing.staging.write_to(&mut self.log) {
+                Ok(true) => break,
+                Ok(false) if may_block => self.log.segments.await_sync(),
+                Err(error) if writing.has_ended || self.log.check_quota().is_ok() => return Err(error),
+                Ok(false) | Err(_) => return Ok(false),
             }
-            self.log.segments.await_sync();
         }
         (writing.due, writing.awaits_sync) = (None, false);
         Ok(true)
@@ -300,11 +321,11 @@ impl Pump {
     #[cold]
     fn fail(&mut self, error: Error) {
         log!(WARN, "partition \"{}\" is stored no further: {error}", Escaped(&self.entry.name));
-        self.log.segments.files.stop_writing();
+        self.log.stop_writing();
         self.intake.take().into_iter().for_each(|intake| intake.conclude(Err(error.clone())));
         self.writing.iter_mut().for_each(|writing| writing.due = None);
         self.failure.get_or_insert(error);
-        (0..self.entry.subpartitions).for_each(|subpartition| self.consumers.wake(subpartition));
+        self.consumers.wake_all();
     }
 
     /// Writes out what the writer has flushed. A writer that goes on meanwhile cannot hold this up for long.
@@ -332,7 +353,8 @@ impl Pump {
             }
             StoreCommand::Sync(reply) => {
                 self.write_out();
-                let goal = self.failure.clone().map_or_else(|| Ok(self.log.segments.sync()), Err);
+                let stored = self.failure.clone().map_or_else(|| self.log.check_quota(), Err);
+                let goal = stored.map(|()| self.log.segments.sync());
                 self.answer_at(goal, reply);
             }
             StoreCommand::Fail(error) => {
@@ -341,6 +363,7 @@ impl Pump {
                     self.fail(error);
                 }
             }
+            StoreCommand::WriterEnded => self.writing.iter_mut().for_each(|writing| writing.has_ended = true),
             StoreCommand::SyncEnded => {}
             StoreCommand::Close { delete, reply } => {
                 if !delete {
@@ -411,6 +434,7 @@ impl Pump {
         let before = std::mem::replace(&mut *lock(&self.entry.report), report);
         if is_busy(&before) != is_busy(&report) {
             self.node.registry.set_busy(&self.entry, is_busy(&report));
+            self.entry.wake_writer();
         }
     }
 }

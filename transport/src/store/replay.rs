@@ -17,8 +17,8 @@ use super::staging::{StagedCursor, Staging};
 use crate::channel::{ExactPosition, PositionKind};
 use crate::node::stored::ReplayRequest;
 use crate::proto::Fault;
-use crate::record::tag;
-use crate::{Error, ErrorExt, Result, limits};
+use crate::record::{OVERTAKEN, tag};
+use crate::{Durability, Error, ErrorExt, ErrorKind, Result, limits};
 
 /// One turn moves about this much, so that consumers take turns with each other and with the writer.
 const TURN_BYTES: u64 = 1 << 20;
@@ -34,7 +34,7 @@ pub(super) enum Pause {
     AtStart(ExactPosition),
     /// Its start cannot be reached.
     Refused(Error),
-    /// It has had all that is written so far.
+    /// It has had all that is written so far, or all but an ending that is not durable yet.
     CaughtUp,
     /// Its ring is full.
     Full,
@@ -69,8 +69,12 @@ pub(super) struct Replay {
     at: Mark,
     file: FileCursor,
     staged: Option<StagedCursor>,
-    /// An ending that is not in the log, while it waits for room: its tag and its body.
-    ending: Option<(u8, String)>,
+    /// An ending that is not in the log, while it waits for room: its tag, its value and its body.
+    ending: Option<(u8, u64, String)>,
+    /// The time that it starts at, until it has come to that.
+    start_ms: Option<u64>,
+    /// What its consumer was last told of the disk.
+    told: Option<Durability>,
 }
 
 /// Where a turn puts what it reads.
@@ -111,12 +115,21 @@ impl Replay {
             _ => (seek::start_for(sources.log, subpartition, start)?, None),
         };
         let at = staging.map_or(file.mark, |staging| *staging.end(subpartition));
-        Ok(Self { request, ring: None, at, file, staged: None, ending: None })
+        let start_ms = if let PositionKind::Time(ms) = start { Some(ms) } else { None };
+        Ok(Self { request, ring: None, at, file, staged: None, ending: None, start_ms, told: None })
+    }
+
+    /// What to tell its consumer of the disk, unless it knows that already.
+    #[inline]
+    pub(super) fn news(&mut self, sources: &Sources<'_>) -> Option<Durability> {
+        let mut news = sources.log.durability(self.request.subpartition);
+        news.has_stopped |= sources.failure.is_some() || self.ending.is_some();
+        (self.told.replace(news) != Some(news)).then_some(news)
     }
 
     /// Ends the channel with `reason` at its next turn.
     pub(super) fn fail(&mut self, reason: &str) {
-        self.ending.get_or_insert((tag::FAIL, limits::cut_reason(reason).into()));
+        self.ending.get_or_insert((tag::FAIL, 0, limits::cut_reason(reason).into()));
     }
 
     #[inline]
@@ -137,10 +150,17 @@ impl Replay {
             match outcome {
                 Ok(pause) if self.ending.is_none() => return pause,
                 Ok(_) => {}
+                Err(error) if error.kind() == ErrorKind::NoSuchPosition => {
+                    self.ending = Some((tag::FAIL, OVERTAKEN, error.to_string()));
+                }
                 Err(error) => self.fail(&error.to_string()),
             }
         }
-        match self.ending.as_ref().map(|(tag, body)| pool.write_event(ring, *tag, 0, body.as_bytes())) {
+        match self
+            .ending
+            .as_ref()
+            .map(|(tag, value, body)| pool.write_event(ring, *tag, *value, body.as_bytes()))
+        {
             Some(Err(Stall::Full(_) | Stall::Crowded(_))) => Pause::Full,
             Some(Err(Stall::NoMemory(_))) => {
                 pool.fail_without_reason(ring);
@@ -160,21 +180,26 @@ impl Replay {
         let (subpartition, mut spent_bytes) = (self.request.subpartition, 0);
         if let (Some(ending), Sink::Ring(..)) = (self.at.ending, &sink) {
             // It starts behind the subpartition's ending.
+            if !may_end(sources, subpartition)? {
+                return Ok(Pause::CaughtUp);
+            }
             let reason = if ending == tag::FAIL { "it had failed before this position" } else { "" };
-            self.ending = Some((ending, reason.into()));
+            self.ending = Some((ending, 0, reason.into()));
         }
         while spent_bytes < TURN_BYTES {
+            if let Some(start_ms) = self.start_ms {
+                match self.approach(start_ms, sources)? {
+                    Some(pause) => return Ok(pause),
+                    None => spent_bytes += STEP_BYTES,
+                }
+                continue;
+            }
             if let Sink::SkipTo(goal) = *sink {
-                let Mark { records, events, ending, .. } = self.at;
                 match seek::compare(&self.at, goal) {
                     Ordering::Equal => {
-                        let log = match goal {
-                            PositionKind::Exact(exact) => exact.log,
-                            _ => seek::position_id(&sources.log.header, subpartition),
-                        };
-                        return Ok(Pause::AtStart(ExactPosition { log, records, events }));
+                        return Ok(Pause::AtStart(seek::position(sources.log, subpartition, &self.at)));
                     }
-                    Ordering::Less if ending.is_none() => {}
+                    Ordering::Less if self.at.ending.is_none() => {}
                     _ => return Err(seek::missed(goal, &self.at)),
                 }
             } else if self.at.ending.is_some() {
@@ -189,6 +214,9 @@ impl Replay {
                     else {
                         return sources.failure.map_or(Ok(Pause::CaughtUp), |failure| Err(failure.clone()));
                     };
+                    if holds_back(head.tag, sink, sources, subpartition)? {
+                        return Ok(Pause::CaughtUp);
+                    }
                     let stall = sink.take(
                         &mut self.at,
                         &start,
@@ -198,7 +226,17 @@ impl Replay {
                     served.copied += self.at.offset - before;
                     stall.map_err(|fault| Error::protocol("its writer", fault))?
                 }
-                None if sources.may_read_files => self.read_file(sources.log, sink, served)?,
+                None if sources.may_read_files => match self.find_in_file(sources.log, sink)? {
+                    Some(stored) if holds_back(stored.head.tag, sink, sources, subpartition)? => {
+                        return Ok(Pause::CaughtUp);
+                    }
+                    Some(stored) => {
+                        let stall = self.read_chunk(sources.log, &stored, sink, served);
+                        served.from_files += self.at.offset - before;
+                        stall?
+                    }
+                    None => None,
+                },
                 None => break,
             };
             match stall {
@@ -220,31 +258,62 @@ impl Replay {
         })
     }
 
-    /// One step in the files.
-    fn read_file(
-        &mut self,
-        log: &mut Log,
-        sink: &mut Sink<'_>,
-        served: &mut ServedBytes,
-    ) -> Result<Option<Stall>> {
+    /// One step towards the first batch whose time is `start_ms` or later. `None` if the turn may go on.
+    #[cold]
+    fn approach(&mut self, start_ms: u64, sources: &mut Sources<'_>) -> Result<Option<Pause>> {
+        let (ReplayRequest { subpartition, start, .. }, log) = (self.request, &mut *sources.log);
+        if self.at.offset < log.ends[subpartition].offset {
+            if !sources.may_read_files {
+                return Ok(Some(Pause::Yielded));
+            }
+            self.file.first_ms = start_ms;
+            match self.file.advance(log, |end| end.offset <= self.at.offset)? {
+                Found::Chunk(_) => (self.start_ms, self.file.first_ms) = (None, 0),
+                Found::Nothing => {}
+                Found::End => return Err(log.unfinished()),
+                Found::Freed => self.file = seek::start_for(log, subpartition, start)?,
+            }
+            if self.file.mark.offset > self.at.offset {
+                self.at = self.file.mark;
+            }
+            return Ok(None);
+        }
+        self.file = FileCursor::at_end(log, subpartition);
+        if let Some(staging) = sources.staging {
+            let now_ms = log.segments.files.now_ms();
+            if staging.is_empty() || staging.time_ms(log) < start_ms {
+                self.at = *staging.end(subpartition);
+                if now_ms < start_ms && self.at.ending.is_none() && sources.failure.is_none() {
+                    return Ok(Some(Pause::CaughtUp));
+                }
+            }
+        }
+        self.start_ms = None;
+        Ok(None)
+    }
+
+    /// One step in the files, which may come to a chunk.
+    fn find_in_file(&mut self, log: &mut Log, sink: &Sink<'_>) -> Result<Option<StoredHead>> {
         let (at, goal) = (self.at, if let Sink::SkipTo(goal) = sink { Some(*goal) } else { None });
         let skips =
             |end: &Mark| end.offset <= at.offset || goal.is_some_and(|goal| seek::may_skip_to(end, goal));
         match self.file.advance(log, skips)? {
-            Found::Chunk(stored) => {
-                let stall = self.read_chunk(log, &stored, sink, served);
-                served.from_files += self.at.offset - at.offset;
-                return stall;
-            }
+            Found::Chunk(stored) => return Ok(Some(stored)),
             Found::End => return Err(log.unfinished()),
             Found::Nothing | Found::Freed if self.file.mark.offset <= at.offset => return Ok(None),
             Found::Nothing => {}
             Found::Freed => {
-                let (oldest, id) =
-                    (&self.file.mark, seek::position_id(&log.header, self.request.subpartition));
+                let (oldest, subpartition) = (&self.file.mark, self.request.subpartition);
                 match goal {
-                    Some(goal) => seek::check_kept(oldest, goal, id)?,
-                    None => return Err(seek::gone(PositionKind::AfterRecords(at.records), oldest, id)),
+                    Some(goal) => seek::check_kept(log, subpartition, oldest, goal)?,
+                    None => {
+                        return Err(seek::gone(
+                            log,
+                            subpartition,
+                            oldest,
+                            PositionKind::AfterRecords(at.records),
+                        ));
+                    }
                 }
             }
         }
@@ -281,4 +350,21 @@ impl Replay {
         served.copied += self.at.offset - before;
         Ok(stall)
     }
+}
+
+/// Whether a chunk with `tag` must wait for the disk.
+#[inline]
+fn holds_back(tag: u8, sink: &Sink<'_>, sources: &Sources<'_>, subpartition: usize) -> Result<bool> {
+    Ok(tag::is_last(tag) && matches!(sink, Sink::Ring(..)) && !may_end(sources, subpartition)?)
+}
+
+/// A consumer gets an ending only once it is durable, as a checkpoint takes it for every later barrier. If it
+/// never will be, the consumer gets the cause in its place.
+fn may_end(sources: &Sources<'_>, subpartition: usize) -> Result<bool> {
+    if sources.log.durability(subpartition).covers_all() {
+        return Ok(true);
+    }
+    sources.log.segments.check()?;
+    let is_written = sources.log.ends[subpartition].ending.is_some();
+    sources.failure.filter(|_| !is_written).map_or(Ok(false), |failure| Err(failure.clone()))
 }

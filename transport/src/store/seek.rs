@@ -2,8 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::cursor::FileCursor;
-use super::format::LogHeader;
+use super::cursor::{FileCursor, Found};
 use super::log::Log;
 use super::mark::Mark;
 use crate::channel::{ExactPosition, PositionKind};
@@ -17,7 +16,7 @@ pub(super) fn compare(mark: &Mark, goal: PositionKind) -> Ordering {
     match goal {
         PositionKind::Start => mark.offset.cmp(&0),
         // The search for these begins at their place, and only leaves the record that this may lie in.
-        PositionKind::Oldest | PositionKind::Latest => at_counts.reverse(),
+        PositionKind::Oldest | PositionKind::Latest | PositionKind::Time(_) => at_counts.reverse(),
         PositionKind::AfterRecords(records) => mark.records.cmp(&records).then(at_counts),
         PositionKind::AfterBarrier(id) => mark.barrier.cmp(&Some(id)),
         PositionKind::Exact(ExactPosition { records, events, .. }) => {
@@ -31,57 +30,119 @@ pub(super) fn compare(mark: &Mark, goal: PositionKind) -> Ordering {
 
 /// Whether all that comes before `mark` is before `goal` too, and so need not be read.
 pub(super) fn may_skip_to(mark: &Mark, goal: PositionKind) -> bool {
-    !matches!(goal, PositionKind::Oldest | PositionKind::Latest) && compare(mark, goal).is_lt()
+    !matches!(goal, PositionKind::Oldest | PositionKind::Latest | PositionKind::Time(_))
+        && compare(mark, goal).is_lt()
 }
 
-/// Stands for one subpartition of one log in the positions that consumers are given.
-pub(super) fn position_id(log: &LogHeader, subpartition: usize) -> u64 {
-    ExactPosition::log_of(log.id, subpartition)
+/// The position that a consumer is given for `mark`.
+pub(super) fn position(log: &Log, subpartition: usize, mark: &Mark) -> ExactPosition {
+    let id = ExactPosition::log_in(log.header.id, subpartition, log.history.current().number);
+    ExactPosition { log: id, records: mark.records, events: mark.events }
+}
+
+/// The index of the last segment that `is_early`, or else of the oldest.
+pub(super) fn last_segment(log: &mut Log, is_early: impl Fn(&mut Log, usize) -> Result<bool>) -> usize {
+    let mut later = 1..log.segments.list().len();
+    while !later.is_empty() {
+        let middle = later.start.midpoint(later.end);
+        // A damaged segment does not keep a consumer from those before it.
+        match is_early(log, middle) {
+            Ok(true) => later.start = middle + 1,
+            _ => later.end = middle,
+        }
+    }
+    later.start - 1
 }
 
 /// A cursor at the start of the last segment that begins before `goal`, or else of the oldest.
 pub(super) fn start_for(log: &mut Log, subpartition: usize, goal: PositionKind) -> Result<FileCursor> {
-    let id = position_id(&log.header, subpartition);
-    if matches!(goal, PositionKind::Exact(exact) if !exact.is_in(log.header.id, subpartition)) {
+    let at = |log: &mut Log, index: usize| {
+        FileCursor::at_segment(log, log.segments.list()[index].number, subpartition)
+    };
+    if let PositionKind::Exact(exact) = goal {
+        check_history(log, subpartition, exact)?;
+    }
+    let index = match goal {
+        PositionKind::Time(ms) => last_segment(log, |log, index| Ok(log.earlier_ms(index)? < ms)),
+        _ if goal.is_beginning() => 0,
+        _ => last_segment(log, |log, index| Ok(may_skip_to(&at(log, index)?.mark, goal))),
+    };
+    let mut cursor = at(log, index)?;
+    match goal {
+        PositionKind::Time(ms) if cursor.mark.offset == 0 || log.earlier_ms(index)? < ms => {
+            cursor.first_ms = ms
+        }
+        _ => check_kept(log, subpartition, &cursor.mark, goal)?,
+    }
+    Ok(cursor)
+}
+
+/// Checks that what a consumer had read up to `exact` is still what the log holds there.
+fn check_history(log: &mut Log, subpartition: usize, exact: ExactPosition) -> Result<()> {
+    let (goal, current) = (PositionKind::Exact(exact), log.history.current().number);
+    let Some(generation) = exact.generation_in(log.header.id, subpartition).filter(|own| *own <= current)
+    else {
         let cause = "it belongs to another partition or subpartition, or an earlier one of this name";
         return Err(no_such_position(goal, cause));
-    }
-    let mut later = 1..if goal.is_beginning() { 1 } else { log.segments.list().len() };
-    while !later.is_empty() {
-        let middle = later.start.midpoint(later.end);
-        // A damaged segment does not keep a consumer from those before it.
-        match log.segment_mark(log.segments.list()[middle].number, subpartition) {
-            Ok(mark) if may_skip_to(&mark, goal) => later.start = middle + 1,
-            _ => later.end = middle,
+    };
+    for earlier in generation..current {
+        let oldest = log.segments.oldest().number;
+        let Some(number) = log.history.first_segment(earlier + 1).filter(|number| *number >= oldest) else {
+            let mark = FileCursor::at_segment(log, oldest, subpartition)?.mark;
+            return Err(gone(log, subpartition, &mark, goal));
+        };
+        let Mark { records, events, .. } = log.segment_mark(number, subpartition)?;
+        if exact.records > records || exact.events > events {
+            let cause = format!(
+                "a restarted writer has taken back what followed {records} records and {events} events"
+            );
+            return Err(no_such_position(goal, &cause));
         }
     }
-    let cursor = FileCursor::at_segment(log, log.segments.list()[later.start - 1].number, subpartition)?;
-    check_kept(&cursor.mark, goal, id).map(|()| cursor)
+    Ok(())
+}
+
+/// Moves `cursor` on by whole chunks, until it is at `goal`, past it, or at the subpartition's ending.
+pub(super) fn walk(log: &mut Log, mut cursor: FileCursor, goal: PositionKind) -> Result<FileCursor> {
+    while may_skip_to(&cursor.mark, goal) && cursor.mark.ending.is_none() {
+        match cursor.advance(log, |end| may_skip_to(end, goal))? {
+            Found::Chunk(stored) => cursor.skip(log, &stored)?,
+            Found::End => return Err(log.unfinished()),
+            Found::Nothing | Found::Freed => {}
+        }
+    }
+    Ok(cursor)
+}
+
+/// Goes to barrier `id` as a consumer would, and so fails where that would.
+pub(super) fn walk_to_barrier(log: &mut Log, subpartition: usize, id: u64) -> Result<FileCursor> {
+    let goal = PositionKind::AfterBarrier(id);
+    start_for(log, subpartition, goal).and_then(|cursor| walk(log, cursor, goal))
 }
 
 /// Whether all that follows `goal` is kept, when the kept segments begin at `oldest`.
 fn is_kept(oldest: &Mark, goal: PositionKind) -> bool {
     match (compare(oldest, goal), goal) {
-        (Ordering::Greater, _) => false,
+        (Ordering::Greater, _) | (_, PositionKind::Latest | PositionKind::Time(_)) => false,
         // The barrier itself has been freed, and with it whatever followed it in its segment.
         (Ordering::Equal, PositionKind::AfterBarrier(_)) => false,
-        // A mark does not say which of the freed events came after the last freed record.
-        (Ordering::Equal, PositionKind::AfterRecords(_)) => oldest.events == 0,
+        // Events that came after the last freed record may have been freed too.
+        (Ordering::Equal, PositionKind::AfterRecords(_)) => oldest.follows_record || oldest.events == 0,
         _ => true,
     }
 }
 
-/// `id` is the subpartition's [`position_id`].
-pub(super) fn check_kept(oldest: &Mark, goal: PositionKind, id: u64) -> Result<()> {
-    if is_kept(oldest, goal) { Ok(()) } else { Err(gone(goal, oldest, id)) }
+pub(super) fn check_kept(log: &Log, subpartition: usize, oldest: &Mark, goal: PositionKind) -> Result<()> {
+    if is_kept(oldest, goal) { Ok(()) } else { Err(gone(log, subpartition, oldest, goal)) }
 }
 
 /// The error for a position that has been freed. It names the first one that can still be opened.
-pub(super) fn gone(goal: PositionKind, oldest: &Mark, id: u64) -> Error {
-    let Mark { records, events, remaining, .. } = *oldest;
-    let first = Some(PositionKind::AfterRecords(records.saturating_add((remaining > 0).into())))
-        .filter(|counted| is_kept(oldest, *counted))
-        .unwrap_or(PositionKind::Exact(ExactPosition { log: id, records, events }));
+pub(super) fn gone(log: &Log, subpartition: usize, oldest: &Mark, goal: PositionKind) -> Error {
+    let first = match oldest.remaining {
+        0 => Some(PositionKind::AfterRecords(oldest.records)).filter(|counted| is_kept(oldest, *counted)),
+        _ => Some(PositionKind::AfterRecords(oldest.records.saturating_add(1))),
+    };
+    let first = first.unwrap_or(PositionKind::Exact(position(log, subpartition, oldest)));
     no_such_position(goal, &format!("it is gone, and the oldest one kept is {}", first.position()))
 }
 

@@ -51,8 +51,12 @@ pub(super) struct Segments {
     list: VecDeque<Segment>,
     disk_bytes: u64,
     keep_bytes: Option<u64>,
-    /// The segments are appended here, and not only served.
+    /// The segments before this one are past their age.
+    expired_below: u64,
+    /// Segments are appended here, and not only served.
     is_written: bool,
+    /// All before this is durable, or is to be made so.
+    wanted_end: Location,
     goals: Goals,
     durable: Progress,
     /// The sync that is under way, and how far the log is durable once it has succeeded.
@@ -69,11 +73,13 @@ impl Segments {
         Self {
             files,
             disk_bytes: list.iter().map(|segment| segment.len).sum(),
-            is_written: list.is_empty(),
+            expired_below: 0,
+            is_written: false,
+            wanted_end: Location::default(),
             list: list.into(),
             keep_bytes,
             goals: Goals::default(),
-            durable: Progress { end: Location { segment: 0, offset: 0 }, goals: Goals::default() },
+            durable: Progress { end: Location::default(), goals: Goals::default() },
             running: None,
             unassigned: None,
             failure: None,
@@ -101,10 +107,19 @@ impl Segments {
         self.is_written
     }
 
-    /// Writes `parts` at the end of `segment`, which is the newest or, with no length, the next.
-    pub(super) fn append(&mut self, segment: Segment, parts: &mut [IoSlice<'_>]) -> Result<()> {
-        let (Segment { number, len }, added) =
-            (segment, parts.iter().map(|part| part.len() as u64).sum::<u64>());
+    pub(super) fn end(&self) -> Location {
+        Location { segment: self.newest().number, offset: self.newest().len }
+    }
+
+    /// All before this is durable.
+    pub(super) fn durable_end(&self) -> Location {
+        self.durable.end
+    }
+
+    /// Writes `parts` at `at`, which is the end of the newest segment or the start of the next.
+    pub(super) fn append(&mut self, at: Location, parts: &mut [IoSlice<'_>]) -> Result<()> {
+        let (Location { segment: number, offset: len }, added) =
+            (at, parts.iter().map(|part| part.len() as u64).sum::<u64>());
         if let Err(error) = self.files.append(number, len, parts) {
             if len == 0 {
                 // Nothing else knows of this file, so nothing else would remove it.
@@ -113,7 +128,8 @@ impl Segments {
             return Err(Error::os(format_args!("write {}", self.files.name_of(number)), &error));
         }
         self.list.pop_back_if(|newest| newest.number == number);
-        self.list.push_back(Segment { number, len: len + added });
+        self.list.push_back(Segment { number, len: len + added, modified_ms: self.files.now_ms() });
+        self.is_written = true;
         self.disk_bytes += added;
         Ok(())
     }
@@ -125,12 +141,14 @@ impl Segments {
 
     /// Whether the oldest segment is to go, now or after a sync.
     pub(super) fn is_freeing(&self) -> bool {
-        self.oldest().number < self.goals.free_below || self.has_surplus(1, 0)
+        self.oldest().number < self.goals.free_below.max(self.expired_below) || self.has_surplus(1, 0)
     }
 
     fn may_free_oldest(&self) -> bool {
-        self.oldest().number < self.durable.goals.free_below
-            || self.durable.end.segment > self.oldest().number && self.has_surplus(1, self.unsynced_bytes())
+        let oldest = self.oldest().number;
+        oldest < self.durable.goals.free_below
+            || self.durable.end.segment > oldest
+                && (oldest < self.expired_below || self.has_surplus(1, self.unsynced_bytes()))
     }
 
     /// Whether `keep_bytes` would remain without the `count` oldest segments and `less_bytes` more.
@@ -159,7 +177,40 @@ impl Segments {
         Goal::FreedBelow(number)
     }
 
-    /// Makes all that is written now durable. That is so once [`Segments::has_reached`] the returned goal.
+    /// Frees the segments that were last written `age_ms` ago or earlier, but never the newest. Returns when
+    /// the next is that old, if there is one.
+    pub(super) fn expire(&mut self, now_ms: u64, age_ms: u64) -> Option<u64> {
+        let older = self.list.range(..self.list.len() - 1);
+        let kept = older.copied().find(|segment| segment.modified_ms + age_ms > now_ms);
+        self.expired_below = kept.unwrap_or(self.newest()).number;
+        kept.map(|segment| segment.modified_ms + age_ms)
+    }
+
+    /// Makes all that is written now durable, and returns its end. It does not look for the older files.
+    pub(super) fn sync_end(&mut self) -> Location {
+        self.wanted_end = self.end();
+        self.wanted_end
+    }
+
+    /// Whether bytes were written that no sync has been asked for.
+    pub(super) fn has_new_bytes(&self) -> bool {
+        self.wanted_end < self.end()
+    }
+
+    pub(super) fn is_syncing(&self) -> bool {
+        self.running.is_some()
+    }
+
+    /// Blocks until all that is written is durable.
+    pub(super) fn sync_now(&mut self) -> Result<()> {
+        let end = self.sync_end();
+        while self.durable.end < end && self.failure.is_none() {
+            self.await_sync();
+        }
+        self.check()
+    }
+
+    /// Makes all that is written now durable, and checks every file. That is so once [`Segments::has_reached`] the returned goal.
     pub(super) fn sync(&mut self) -> Goal {
         self.goals.syncs += 1;
         Goal::Synced(self.goals.syncs)
@@ -220,7 +271,10 @@ impl Segments {
             self.disk_bytes -= self.list.pop_front().map_or(0, |segment| segment.len);
         }
         let holds_full_segment = self.is_written && self.durable.end.segment < self.newest().number;
-        let wants_bytes = holds_full_segment || self.goals != self.durable.goals || self.is_freeing();
+        let wants_bytes = holds_full_segment
+            || self.durable.end < self.wanted_end
+            || self.goals != self.durable.goals
+            || self.is_freeing();
         // While more may go, only names are synced. With the new bytes too, freeing would lag behind writing.
         if wants_bytes && !self.may_free_oldest() {
             self.sync_bytes();
@@ -232,17 +286,24 @@ impl Segments {
     }
 
     fn sync_bytes(&mut self) {
-        let (first_unsynced, Segment { number, len }) = (self.first_unsynced(), self.newest());
+        let (first_unsynced, end) = (self.first_unsynced(), self.sync_end());
         let (synced, unsynced) = self.list.make_contiguous().split_at(first_unsynced);
         // Checking the synced ones at every sync would take time that grows with the square of the log.
         let checked = if self.goals == self.durable.goals { &[] } else { synced };
         let work = self.files.sync(unsynced, checked);
-        self.start(work, Progress { end: Location { segment: number, offset: len }, goals: self.goals });
+        self.start(work, Progress { end, goals: self.goals });
     }
 
     fn start(&mut self, work: SyncWork, reached: Progress) {
         let job = Arc::new(LazyLock::new(work));
         (self.unassigned, self.running) = (Some(job.clone()), Some((job, reached)));
+    }
+
+    /// Removes the segments from `index` on, for good. No sync may have begun yet.
+    pub(super) fn remove_from(&mut self, index: usize) -> Result<()> {
+        let removed = Vec::from(self.list.split_off(index));
+        self.disk_bytes -= removed.iter().map(|segment| segment.len).sum::<u64>();
+        files::remove_all(&mut *self.files, &removed)
     }
 
     /// Removes every file. The log is of no use afterwards.

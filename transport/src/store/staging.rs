@@ -10,6 +10,7 @@ use super::format::{ChunkStart, IndexEntry};
 use super::log::{Log, entry_location};
 use super::mark::{Mark, span};
 use crate::proto::compression::Packer;
+use crate::record::tag;
 use crate::{Compression, Result};
 
 /// The least capacity, which holds the largest chunk.
@@ -57,19 +58,26 @@ pub(super) struct Staging {
     touched: Vec<u32>,
     /// Counts the batches, so that a cursor into an earlier one is known to be stale.
     batch: u64,
+    /// A time by which all of it was written. `None` if more has come since the clock was read.
+    time_ms: Option<u64>,
+    /// It holds a barrier or an ending, whose consumers wait for the disk.
+    is_urgent: bool,
     packer: Packer,
     scratch: Vec<u8>,
 }
 
 impl Staging {
-    pub(super) fn new(subpartitions: usize, capacity_bytes: usize) -> Self {
+    /// For a log whose subpartitions stand at `ends`.
+    pub(super) fn new(ends: &[Mark], capacity_bytes: usize) -> Self {
         Self {
             bytes: Vec::with_capacity(capacity_bytes),
             capacity_bytes,
             chunks: Vec::new(),
-            runs: vec![StagedRun::default(); subpartitions].into(),
+            runs: ends.iter().map(|&end| StagedRun { end, ..StagedRun::default() }).collect(),
             touched: Vec::new(),
             batch: 0,
+            time_ms: None,
+            is_urgent: false,
             packer: Packer::default(),
             scratch: Vec::new(),
         }
@@ -77,6 +85,20 @@ impl Staging {
 
     pub(super) fn is_empty(&self) -> bool {
         self.chunks.is_empty()
+    }
+
+    pub(super) fn is_urgent(&self) -> bool {
+        self.is_urgent
+    }
+
+    /// A time by which all of it was written.
+    pub(super) fn time_ms(&self, log: &Log) -> u64 {
+        self.time_ms.unwrap_or_else(|| log.segments.files.now_ms())
+    }
+
+    /// Reads the clock if more has come. The writer's thread never does, as that would cost each flush.
+    pub(super) fn note_time(&mut self, log: &Log) {
+        self.time_ms = Some(self.time_ms(log));
     }
 
     /// Where `subpartition` ends, with what is gathered here.
@@ -119,6 +141,8 @@ impl Staging {
         self.bytes.extend_from_slice(body);
         run.last_is_whole = is_whole;
         run.end.pass(head, body);
+        self.time_ms = None;
+        self.is_urgent |= head.tag == tag::BARRIER || tag::is_last(head.tag);
         true
     }
 
@@ -151,7 +175,9 @@ impl Staging {
     /// an error, it is all still here.
     pub(super) fn write_to(&mut self, log: &mut Log) -> Result<bool> {
         let mut len = BATCH_HEADER_BYTES + self.touched.len() * ENTRY_BYTES;
-        let Some(at) = log.next_batch((len + self.bytes.len()) as u64)? else { return Ok(false) };
+        let Some((at, delay_ms)) = log.next_batch((len + self.bytes.len()) as u64, self.time_ms(log))? else {
+            return Ok(false);
+        };
         self.touched.sort_unstable();
         let (mut index, mut parts, mut packed) =
             (Vec::with_capacity(self.touched.len()), Vec::new(), Vec::new());
@@ -162,8 +188,10 @@ impl Staging {
             index.push(IndexEntry { subpartition, start: len as u32, len: run_len as u32, end });
             len += run_len;
         }
-        let mut front =
-            log.header.encode_batch(at, BatchHeader { entries: index.len(), len: len as u64 }).to_vec();
+        let mut front = log
+            .header
+            .encode_batch(at, BatchHeader { entries: index.len(), len: len as u64, delay_ms })
+            .to_vec();
         for (place, entry) in index.iter().enumerate() {
             front.extend(log.header.encode_entry(entry_location(at, place), entry));
         }
@@ -171,12 +199,12 @@ impl Staging {
             |part: Part| IoSlice::new(&(if part.is_packed { &packed } else { &self.bytes })[part.range]);
         let mut slices =
             Vec::from_iter([IoSlice::new(&front)].into_iter().chain(parts.into_iter().map(slice)));
-        log.append(&mut slices, &index)?;
+        log.append(&mut slices, &index, delay_ms)?;
 
         self.touched.drain(..).for_each(|subpartition| self.runs[subpartition as usize].chunks = None);
         self.bytes.clear();
         self.chunks.clear();
-        self.batch += 1;
+        (self.batch, self.is_urgent) = (self.batch + 1, false);
         Ok(true)
     }
 

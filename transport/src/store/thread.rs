@@ -12,7 +12,9 @@ use std::time::{Duration, Instant};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use tidegate_shm::{Doorbell, Origin};
 
+use super::append::{AppendPoint, append_to_log};
 use super::disk::DiskFiles;
+use super::files::remove_all;
 use super::format::LogHeader;
 use super::log::{DiskLimits, Log};
 use super::pump::Pump;
@@ -28,7 +30,18 @@ use crate::{Compression, Error, ErrorExt, ErrorKind, Result, check_origin, lock}
 pub struct StoreSettings {
     pub folder: std::path::PathBuf,
     pub limits: DiskLimits,
-    pub replace: bool,
+    pub older_log: OlderLog,
+}
+
+/// What a writer does with a log that its folder holds already.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OlderLog {
+    /// It is an error.
+    Refuse,
+    /// It is removed.
+    Replace,
+    /// The writer goes on after the barrier with this id, or else after the last whole record or event.
+    Append(Option<u64>),
 }
 
 impl StoreSettings {
@@ -42,13 +55,20 @@ impl StoreSettings {
         let id = u64::from_le_bytes(random()?);
         let header =
             LogHeader { id, name: name.into(), subpartitions, alignment, compression, checks_sums: true };
-        Log::create(header, Box::new(DiskFiles::create(&self.folder, name, self.replace)?), self.limits)
+        let (mut files, segments) = DiskFiles::lock(&self.folder, name, self.older_log != OlderLog::Refuse)?;
+        if let OlderLog::Append(barrier) = self.older_log {
+            return append_to_log(header, Box::new(files), segments, self.limits, barrier);
+        }
+        remove_all(&mut files, &segments)?;
+        Log::create(header, Box::new(files), self.limits)
     }
 }
 
 /// A stored partition that a node serves.
 pub struct RunningStore {
     entry: Arc<StoreEntry>,
+    /// Where its writer began in each subpartition.
+    starts: Box<[AppendPoint]>,
     /// Its thread holds it too, so a forked child never drops it.
     origin: Origin,
     /// `None` once it has stopped.
@@ -59,9 +79,10 @@ pub struct RunningStore {
 }
 
 impl RunningStore {
-    pub(crate) fn start(pump: Pump) -> Result<Arc<Self>> {
+    pub(crate) fn start(pump: Pump, starts: Box<[AppendPoint]>) -> Result<Arc<Self>> {
         let store = Arc::new(Self {
             entry: pump.entry().clone(),
+            starts,
             origin: Origin::here(),
             pump: Mutex::new(Some(pump)),
             writer_passes_on: false.into(),
@@ -82,6 +103,11 @@ impl RunningStore {
     /// Its name and its report.
     pub fn entry(&self) -> &Arc<StoreEntry> {
         &self.entry
+    }
+
+    /// Where its writer began in `subpartition`.
+    pub fn append_point(&self, subpartition: usize) -> Option<AppendPoint> {
+        self.starts.get(subpartition).copied()
     }
 
     /// Fails in a forked child.

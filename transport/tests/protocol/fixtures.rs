@@ -141,6 +141,14 @@ fn every_control_message() {
         ("gate-gone", Message::GateGone { id }),
         ("memory", Message::Memory { id }),
         ("memory-gone", Message::MemoryGone { id }),
+        ("seeking", Message::Seeking { channel }),
+        (
+            "durable",
+            Message::Durable {
+                channel,
+                durability: tidegate_transport::Durability { below: 9, has_stopped: true },
+            },
+        ),
     ];
     for (name, message) in messages {
         assert_eq!(Message::decode(&recorded(&format!("message.{name}"), &message.encode())), Ok(message));

@@ -6,9 +6,12 @@ use std::path::{Path, PathBuf};
 
 use nix::libc;
 use tempfile::tempdir;
-use tidegate::{Barrier, ErrorKind, Event, Node, Partition, Result, Store};
+use tidegate::{
+    AbortReason, Address, Barrier, ErrorKind, Event, Input, InputEvent, InputItem, Node, Partition, Result,
+    Store,
+};
 
-use crate::common::Via;
+use crate::common::{Via, gate};
 use crate::support::assert_error;
 use crate::support::process::{become_user, can_run_as_root, isolated, role, run};
 use crate::support::seccomp::forbid;
@@ -138,5 +141,30 @@ fn a_failed_write_back_is_reported_though_another_descriptor_saw_it_first() {
         // The loop device lets go of its file a moment later.
         run(&format!("umount -l {disk} {backing}"));
         assert_error(&outcome.unwrap_err(), ErrorKind::Os, &[disk]);
+    });
+}
+
+#[test]
+fn a_checkpoint_whose_barrier_cannot_be_synced_does_not_complete() {
+    isolated(&[], [Via::Thread], |_| {
+        let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+        fail_every_sync();
+        let mut partition = open(&node, Store::new(folder.path())).unwrap();
+        let mut input = Input::builder(gate(&node, &Address::this_node(), "p", 1)).open().unwrap();
+        // The second barrier blocks the channel, so the input cannot read on to the store's failure.
+        (1..=2).for_each(|id| _ = partition.emit(&Event::Barrier(Barrier::new(id, 0))));
+        let mut outcomes = Vec::new();
+        let error = loop {
+            match input.next() {
+                Ok(Some(InputItem::Event(InputEvent::Snapshot(_)))) => {}
+                Ok(Some(InputItem::Event(InputEvent::Aborted { id, reason, .. }))) => {
+                    outcomes.push((id, reason))
+                }
+                Ok(other) => panic!("{other:?}"),
+                Err(error) => break error,
+            }
+        };
+        assert_eq!(outcomes[0], (1, AbortReason::NotDurable { channel: 0 }));
+        assert_error(&error, ErrorKind::ProducerFailed, &["Input/output error"]);
     });
 }

@@ -55,6 +55,7 @@ impl Stream {
             match gate.next()? {
                 Some(Item::Records(records)) => records.for_each(|record| self.check(record)),
                 Some(Item::Event { event: Event::End, .. }) => break,
+                Some(Item::Reconnecting { .. } | Item::Reconnected { .. }) => {}
                 other => panic!("unexpected {other:?}"),
             }
         }

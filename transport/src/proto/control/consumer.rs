@@ -23,7 +23,7 @@ use super::connections::{Attachment, ConnectionId, Connections, DialId, Medium, 
 use super::dialer::Dialer;
 use super::receiving::Receiving;
 use super::sent_sets::SentSets;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, PositionKind, Receipt, Source};
+use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, Durability, PositionKind, Receipt, Source};
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
@@ -43,6 +43,8 @@ struct RequestState {
     start: PositionKind,
     resumes: bool,
     phase: Phase,
+    /// Its connection has said that the partition is there, and that only the position is awaited.
+    is_seeking: bool,
     /// Where it was asked for, while that connection is up.
     connection: Option<ConnectionId>,
     /// The id of the ready set that it was asked for with.
@@ -99,6 +101,7 @@ impl Consumer {
             resumes: request.handle.resumes,
             request,
             phase: Phase::Unanswered,
+            is_seeking: false,
             connection: None,
             set: 0,
             failed_attempts: 0,
@@ -250,6 +253,14 @@ impl Consumer {
         Ok(())
     }
 
+    pub(super) fn on_seeking(&mut self, id: ConnectionId, channel: ChannelId) {
+        self.asked_on(id, channel).into_iter().for_each(|state| state.is_seeking = true);
+    }
+
+    pub(super) fn on_durable(&mut self, id: ConnectionId, channel: ChannelId, durability: Durability) {
+        self.asked_on(id, channel).inspect(|state| state.request.handle.set_durability(durability));
+    }
+
     pub(super) fn on_memory(
         &mut self,
         id: ConnectionId,
@@ -292,7 +303,10 @@ impl Consumer {
         }
         let is_as_asked = match state.start {
             _ if state.resumes => true,
-            PositionKind::Exact(_) => start.map(PositionKind::Exact) == Some(state.start),
+            // A log that has had another writer since names the same point differently.
+            PositionKind::Exact(at) => {
+                start.is_some_and(|start| (start.records, start.events) == (at.records, at.events))
+            }
             asked => start.is_some() || asked.is_beginning(),
         };
         if !is_as_asked {
@@ -397,7 +411,7 @@ impl Consumer {
         self.dialer.forget_routes(id);
         for channel in self.asked.remove(&id).unwrap_or_default().channels {
             let Some(state) = self.requests.get_mut(&channel) else { continue };
-            (state.connection, state.entry, state.remote) = (None, None, None);
+            (state.connection, state.entry, state.remote, state.is_seeking) = (None, None, None, false);
             if state.phase == Phase::Parked && state.request.handle.gate.retry_policy.reconnect {
                 state.phase = Phase::Unanswered;
             }
@@ -443,7 +457,7 @@ impl Consumer {
                 (&state.request.handle, state.deadline.is_some_and(|deadline| deadline <= now));
             let check = || handle.gate.retry_policy.check.as_ref().map_or(Ok(()), |check| check(handle));
             let error = match catch_unwind(AssertUnwindSafe(check)) {
-                Ok(Ok(())) if overdue => self.timeout_error(handle, state.start),
+                Ok(Ok(())) if overdue => self.timeout_error(state),
                 Ok(Ok(())) => {
                     self.set_timer(now, channel);
                     continue;
@@ -456,17 +470,20 @@ impl Consumer {
         self.dialer.on_time(out, now);
     }
 
-    fn timeout_error(&self, handle: &ChannelHandle, start: PositionKind) -> Error {
+    fn timeout_error(&self, state: &RequestState) -> Error {
+        let handle = &state.request.handle;
         let (partition, timeout) = (&handle.partition, handle.gate.retry_policy.timeout);
         let address = handle.address().cloned().unwrap_or_else(Address::this_node);
-        let Some(last_error) = self.dialer.last_error(handle.id, &address) else {
-            let or_short = if start.is_beginning() {
-                "".into()
-            } else {
-                format!(", or did not come to position {},", start.position())
-            };
+        if state.is_seeking {
+            let position = state.start.position();
             let message = format!(
-                "partition \"{partition}\" was not registered at {address}{or_short} within {timeout:?}; check its name"
+                "partition \"{partition}\" at {address} did not come to position {position} within {timeout:?}"
+            );
+            return Error::new(ErrorKind::NoSuchPosition, message);
+        }
+        let Some(last_error) = self.dialer.last_error(handle.id, &address) else {
+            let message = format!(
+                "partition \"{partition}\" was not registered at {address} within {timeout:?}; check its name"
             );
             return Error::new(ErrorKind::PartitionNotFound, message);
         };

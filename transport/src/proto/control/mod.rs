@@ -24,7 +24,7 @@ pub use served::ReplayRing;
 
 use super::Fault;
 use super::message::{Message, Refusal};
-use crate::channel::{ChannelCommand, ChannelId};
+use crate::channel::{ChannelCommand, ChannelId, Durability};
 use crate::node::stored::Ticket;
 use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
 use connections::{ConnectionInfo, Connections};
@@ -38,6 +38,8 @@ pub enum Input {
     Published(String),
     /// A store's answer to a consumer's request.
     Replay(Ticket, Result<ReplayRing, Refusal>),
+    /// A store's news for one consumer.
+    Durable(Ticket, Durability),
     /// The application has opened a gate with this channel.
     Request(Request),
     /// A gate has joined a union, and its ready set is forwarded.
@@ -96,6 +98,9 @@ impl Control {
         match input {
             Input::Published(name) => self.producer.on_published(out, &name),
             Input::Replay(ticket, answer) => self.producer.on_replay(out, ticket, answer),
+            Input::Durable(Ticket { connection, channel, .. }, durability) => {
+                out.send(connection, Message::Durable { channel, durability })
+            }
             Input::Request(request) => self.consumer.on_request(request),
             Input::Forwarded(ready) => self.consumer.on_forwarded(out, &ready),
             Input::Command(channel, command) => self.consumer.on_command(out, now, channel, command),
@@ -190,6 +195,8 @@ impl Control {
             }
             (Message::MemoryGone { id: memory }, _) => consumer.on_memory_gone(id, memory),
             (Message::Parked { channel }, _) => consumer.on_parked(id, channel)?,
+            (Message::Seeking { channel }, _) => consumer.on_seeking(id, channel),
+            (Message::Durable { channel, durability }, _) => consumer.on_durable(id, channel, durability),
             (Message::Opened { channel, opening }, attachment) => {
                 consumer.on_opened(out, id, channel, opening, attachment)?
             }

@@ -124,7 +124,11 @@ impl Producer {
         request: OpenRequest,
     ) -> bool {
         let outcome = match self.node.registry.find(&name) {
-            Lookup::Stored(store) => self.seek(id, channel, store, request),
+            Lookup::Stored(store) => self.seek(id, channel, store, request).inspect(|()| {
+                if !request.start.is_beginning() {
+                    out.send(id, Message::Seeking { channel });
+                }
+            }),
             Lookup::Live(_) if !request.start.is_beginning() && !request.resumes => {
                 Err(Refusal::Position("it is not stored, so it can be read only from its start".into()))
             }

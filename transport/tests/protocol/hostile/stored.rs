@@ -28,7 +28,7 @@ static LOG: LazyLock<Segments> = LazyLock::new(|| {
     while !script.is_written() {
         (0..3).for_each(|_| _ = script.step(&mut writer, alignment));
         rig.settle();
-        rig.now += BATCH_TIME;
+        rig.pass(BATCH_TIME);
     }
     rig.settle();
     files.0.lock().unwrap().segments.clone()

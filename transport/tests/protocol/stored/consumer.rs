@@ -1,10 +1,13 @@
 //! A simulated consumer, which checks each item against the script.
 
+use std::task::Poll;
+
 use tidegate_shm::DATA;
 use tidegate_transport::record::{self, tag};
 use tidegate_transport::store::Ticket;
 use tidegate_transport::{ChannelReader, Position};
 
+use super::disk::MemoryFiles;
 use super::script::{Item, Script};
 
 /// No consumer has this ticket, so its leaving only wakes the store.
@@ -17,16 +20,34 @@ pub struct Consumer {
     /// The index of the next item, once the channel is open.
     pub next: Option<usize>,
     parts: Vec<u8>,
+    /// The last barrier that it has read, and the number of items up to it.
+    barrier: Option<(u64, usize)>,
     pub outcome: Option<Result<(), String>>,
 }
 
 impl Consumer {
     pub fn new(reader: ChannelReader, subpartition: usize, start: Position) -> Self {
-        Self { reader, subpartition, start, next: None, parts: Vec::new(), outcome: None }
+        Self { reader, subpartition, start, next: None, parts: Vec::new(), barrier: None, outcome: None }
     }
 
     pub fn position(&self) -> Option<(usize, Position)> {
         self.next.and(self.reader.position_less(0, 0)).map(|position| (self.subpartition, position))
+    }
+
+    /// Binds the disk to what the consumer has been told is durable.
+    pub fn promise(&self, files: &MemoryFiles) {
+        let told = self.barrier.filter(|(id, _)| self.reader.handle().is_durable(*id) == Poll::Ready(true));
+        let ended = self.next.filter(|_| self.outcome == Some(Ok(())));
+        files
+            .0
+            .lock()
+            .unwrap()
+            .promise(self.subpartition, ended.or(told.map(|(_, items)| items)).unwrap_or(0));
+    }
+
+    /// Whether it still waits to hear that its last barrier is durable, or never will be.
+    pub fn awaits_news(&self) -> bool {
+        self.barrier.is_some_and(|(id, _)| self.reader.handle().is_durable(id).is_pending())
     }
 
     /// The number of items before the reader's position, which must agree with the script.
@@ -39,11 +60,16 @@ impl Consumer {
         before.len()
     }
 
-    fn check_start(&self, items: &[Item]) -> usize {
+    fn check_start(&self, script: &Script) -> usize {
+        let items = &script.items[self.subpartition];
         let (first, at) = (self.items_before(items), self.reader.position_less(0, 0).unwrap());
         match self.start.to_string().as_str() {
             "start" => assert_eq!(first, 0),
-            "oldest" => {}
+            "oldest" | "latest" => {}
+            text if text.starts_with("time:") => {
+                let (_, begun) = script.times.iter().find(|(time, _)| *time == self.start).unwrap();
+                assert!(first <= begun[self.subpartition], "an item of that time is left out");
+            }
             text if text.starts_with("record:") => {
                 assert_eq!(at.records(), self.start.records());
                 assert!(
@@ -54,7 +80,7 @@ impl Consumer {
             text if text.starts_with("barrier:") => {
                 assert_eq!(items[first - 1], Item::barrier(text[8..].parse().unwrap()))
             }
-            _ => assert_eq!(at, self.start),
+            text => assert_eq!(at.to_string().split('@').next(), text.split('@').next()),
         }
         first
     }
@@ -64,7 +90,7 @@ impl Consumer {
         let items = &script.items[self.subpartition];
         self.reader.apply_update();
         if self.next.is_none() && self.reader.ring().is_some() {
-            self.next = Some(self.check_start(items));
+            self.next = Some(self.check_start(script));
         }
         (0..chunks).take_while(|_| self.outcome.is_none() && self.read_chunk(items)).count() > 0
     }
@@ -98,6 +124,9 @@ impl Consumer {
                 assert!(self.parts.is_empty(), "an event interrupts a record");
                 let value = if bytes.is_empty() { chunk.value } else { chunk.value >> 32 << 32 };
                 expect(Item::Event { tag, value, body: bytes.to_vec() });
+                if tag == tag::BARRIER {
+                    self.barrier = Some((u64::from_le_bytes(*bytes.first_chunk().unwrap()), *next));
+                }
                 self.outcome = (tag == tag::END).then_some(Ok(()));
             }
         }

@@ -22,6 +22,7 @@ pub struct Promises {
 }
 
 /// What a power cut has left.
+#[derive(Clone)]
 pub struct Wreck {
     pub segments: Segments,
     pub promises: Promises,
@@ -29,8 +30,13 @@ pub struct Wreck {
     pub has_freed: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Disk {
+    /// The time of day.
+    pub now_ms: u64,
+    pub reads: usize,
+    /// The least time since its last write at which a segment was freed.
+    pub least_freed_age_ms: Option<u64>,
     /// What a program sees, and so what a kill would leave.
     pub segments: Segments,
     /// It takes this many more bytes, and then writes fail.
@@ -45,6 +51,7 @@ pub struct Disk {
     /// A cut at one of the moments so far, each as likely as the next.
     pub wreck: Option<Wreck>,
     moments: usize,
+    modified_ms: BTreeMap<u64, u64>,
     synced_lens: BTreeMap<u64, usize>,
     synced_names: BTreeSet<u64>,
     /// Files whose removal has not been synced.
@@ -54,6 +61,31 @@ pub struct Disk {
 }
 
 impl Disk {
+    /// A disk on which `segments` are durable.
+    pub fn holding(segments: Segments) -> Self {
+        let synced_lens = segments.iter().map(|(&number, bytes)| (number, bytes.len())).collect();
+        Self { synced_lens, synced_names: segments.keys().copied().collect(), segments, ..Self::default() }
+    }
+
+    pub fn list(&self) -> Vec<Segment> {
+        let segment = |(&number, bytes): (&u64, &Vec<u8>)| Segment {
+            number,
+            len: bytes.len() as u64,
+            modified_ms: self.now_ms,
+        };
+        self.segments.iter().map(segment).collect()
+    }
+
+    /// The first `items` of `subpartition` have been reported durable.
+    pub fn promise(&mut self, subpartition: usize, items: usize) {
+        let promised = &mut self.promises.durable_items;
+        if items > promised.get(subpartition).map_or(0, |items| *items) {
+            promised.resize(promised.len().max(subpartition + 1), 0);
+            promised[subpartition] = items;
+            self.pass_moment();
+        }
+    }
+
     /// Each name and each sector that is not synced is lost or not, whatever becomes of the others.
     pub fn cut_power(&self, rng: &mut Rng) -> Wreck {
         let mut segments = Segments::new();
@@ -78,6 +110,11 @@ impl Disk {
         Wreck { segments, promises: self.promises.clone(), has_freed: self.least_kept_bytes.is_some() }
     }
 
+    /// Forgets the moments so far.
+    pub fn restart_power(&mut self, rng: Rng) {
+        (self.power, self.wreck, self.moments) = (Some(rng), None, 0);
+    }
+
     /// The power may be cut now.
     pub fn pass_moment(&mut self) {
         let Some(mut rng) = self.power.take() else { return };
@@ -88,7 +125,7 @@ impl Disk {
         self.power = Some(rng);
     }
 
-    fn sync_file(&mut self, Segment { number, len }: Segment) -> io::Result<()> {
+    fn sync_file(&mut self, Segment { number, len, .. }: Segment) -> io::Result<()> {
         let fails = self.good_syncs == Some(0);
         self.good_syncs = self.good_syncs.and_then(|count| count.checked_sub(1));
         if fails {
@@ -110,8 +147,17 @@ impl SegmentFiles for MemoryFiles {
         format!("segment {number}")
     }
 
+    fn now_ms(&self) -> u64 {
+        self.0.lock().unwrap().now_ms
+    }
+
     fn append(&mut self, number: u64, offset: u64, parts: &mut [IoSlice<'_>]) -> io::Result<()> {
-        let Disk { segments, room_bytes, synced_lens, .. } = &mut *self.0.lock().unwrap();
+        let Disk { segments, room_bytes, synced_lens, modified_ms, now_ms, .. } =
+            &mut *self.0.lock().unwrap();
+        modified_ms.insert(number, *now_ms);
+        if offset == 0 {
+            synced_lens.remove(&number);
+        }
         let unsynced =
             segments.range(..number).filter(|(number, bytes)| synced_lens.get(number) != Some(&bytes.len()));
         assert!((unsynced.count() as u64) < UNSYNCED_SEGMENTS, "too many descriptors are open");
@@ -129,7 +175,8 @@ impl SegmentFiles for MemoryFiles {
     }
 
     fn read(&mut self, number: u64, offset: u64, bytes: &mut [u8]) -> io::Result<()> {
-        let disk = self.0.lock().unwrap();
+        let mut disk = self.0.lock().unwrap();
+        disk.reads += 1;
         let segment = disk.segments.get(&number).ok_or(io::ErrorKind::NotFound)?;
         let range = offset as usize..offset as usize + bytes.len();
         bytes.copy_from_slice(segment.get(range).ok_or(io::ErrorKind::UnexpectedEof)?);
@@ -139,7 +186,12 @@ impl SegmentFiles for MemoryFiles {
     fn remove(&mut self, number: u64) -> io::Result<()> {
         let disk = &mut *self.0.lock().unwrap();
         disk.removed.extend(disk.segments.remove_entry(&number));
-        if disk.segments.range(number..).next().is_some() {
+        // A log is deleted, and a wrecked end dropped, with the newest segment first.
+        let is_freed =
+            disk.segments.range(number..).next().is_some() && disk.segments.range(..number).next().is_none();
+        if is_freed {
+            let age_ms = disk.modified_ms.get(&number).map(|modified_ms| disk.now_ms - modified_ms);
+            disk.least_freed_age_ms = age_ms.into_iter().chain(disk.least_freed_age_ms).min();
             let named =
                 disk.synced_lens.range(number + 1..).filter(|(later, _)| disk.synced_names.contains(later));
             let kept_bytes: usize = named.map(|(_, len)| len).sum();

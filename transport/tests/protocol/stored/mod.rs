@@ -1,7 +1,8 @@
 //! A seeded simulation of a stored partition. A seed chooses the records, the limits and the faults, and
 //! then each step: who runs, where consumers start, when they stall or leave, what is freed, and when
-//! the power is cut.
+//! the power is cut. Later writers then append to what is left.
 
+mod appending;
 mod consumer;
 pub mod disk;
 mod power;
@@ -36,7 +37,9 @@ fn draw_start(rng: &mut Rng, script: &Script, subpartition: usize, saved: &[(usi
     let records =
         script.items[subpartition].iter().filter(|item| matches!(item, script::Item::Record(_))).count();
     let own = Vec::from_iter(saved.iter().filter(|(of, _)| *of == subpartition));
-    match rng.usize(..6) {
+    match rng.usize(..8) {
+        6 => Position::LATEST,
+        7 if !script.times.is_empty() => script.times[rng.usize(..script.times.len())].0,
         0 => Position::OLDEST,
         1 => Position::after_records(rng.u64(..=records as u64)),
         2 if script.barriers > 0 => Position::after_barrier(rng.u64(1..=script.barriers)),
@@ -60,6 +63,9 @@ fn drain(
         // A gate lets go of a channel that has ended, as this does.
         for ended in consumers.extract_if(.., |each| each.outcome.is_some()) {
             reached.push(ended.next);
+            rig.settle();
+            ended.promise(&rig.files);
+            assert!(!ended.awaits_news(), "a barrier's news never comes");
             let excuse = |error: String| {
                 excuses.iter().find(|words| error.contains(**words)).unwrap_or_else(|| panic!("{error}"))
             };
@@ -92,6 +98,7 @@ fn write(
     let limits = DiskLimits {
         max_bytes: one_in(rng, 10).then(|| 8192 + seeds::size(rng, 21) as u64),
         keep_bytes: one_in(rng, 4).then(|| seeds::size(rng, 20) as u64),
+        keep_for: one_in(rng, 6).then(|| BATCH_TIME * rng.u32(..8)),
         segment_bytes: rng.bool().then(|| seeds::size(rng, 18) as u64),
     };
     let pool = PoolConfig {
@@ -115,14 +122,15 @@ fn write(
         checks_sums: true,
     };
     let (files, frees) = (MemoryFiles::default(), one_in(rng, 3));
-    let (mut rig, mut writer, partition) = Rig::writing(budget_bytes, header, pool, &files, limits);
+    let (mut rig, mut writer, partition) = Rig::writing(budget_bytes, header.clone(), pool, &files, limits);
+    let retains = limits.keep_bytes.is_some() || limits.keep_for.is_some();
     let room_bytes = one_in(rng, 6).then(|| seeds::size(rng, 21));
     let (disk, good_syncs) = (|| files.0.lock().unwrap(), one_in(rng, 8).then(|| seeds::size(rng, 5)));
     disk().room_bytes = room_bytes;
     disk().good_syncs = good_syncs;
     disk().power = Some(rng.fork());
     excuses.extend(good_syncs.map(|_| "Input/output error"));
-    excuses.extend((frees || limits.keep_bytes.is_some()).then_some("the oldest one kept is"));
+    excuses.extend((frees || retains).then_some("the oldest one kept is"));
     excuses.extend(
         limits.max_bytes.map(|_| "disk quota").into_iter().chain(room_bytes.map(|_| "No space left")),
     );
@@ -138,7 +146,13 @@ fn write(
             0..=3 if !script.step(&mut writer, alignment) => {
                 // The writer waits for the store alone, whatever the consumers do.
                 rig.settle();
-                assert!(script.step(&mut writer, alignment) || partition.check_running().is_err());
+                let is_at_quota = rig.pump.entry().check_quota().is_err();
+                assert!(
+                    script.step(&mut writer, alignment) || partition.check_running().is_err() || is_at_quota
+                );
+                if is_at_quota && one_in(rng, 20) {
+                    break;
+                }
             }
             4 => writer.flush(),
             5 => {
@@ -149,13 +163,17 @@ fn write(
             }
             6 | 7 if one_in(rng, laziness[2]) => _ = rig.step_store(),
             8 => _ = rig.step_control(),
-            9 if one_in(rng, 4) => rig.now += BATCH_TIME,
+            9 if one_in(rng, 4) => {
+                rig.pass(BATCH_TIME);
+                script.note_time(disk().now_ms);
+            }
             10 if consumers.len() < 12 && one_in(rng, 3) => {
                 let start = draw_start(rng, &script, subpartition, &saved);
                 consumers.push(Consumer::new(rig.open(subpartition, start), subpartition, start));
             }
             11..=13 if !consumers.is_empty() && one_in(rng, laziness[chosen % 4]) => {
                 consumers[chosen].read(&script, rng.usize(1..20));
+                consumers[chosen].promise(&files);
             }
             14 if !consumers.is_empty() && one_in(rng, 8) => {
                 saved.extend(consumers.swap_remove(chosen).position())
@@ -177,10 +195,13 @@ fn write(
         if let Some(Ok(outcome)) = syncing.as_ref().map(|(answer, _)| answer.try_recv())
             && let (Some((_, items)), Ok(())) = (syncing.take(), outcome)
         {
-            disk().promises.durable_items = items;
-            disk().pass_moment();
+            items
+                .into_iter()
+                .enumerate()
+                .for_each(|(subpartition, items)| disk().promise(subpartition, items));
         }
     }
+    rig.pump.entry().post(StoreCommand::WriterEnded);
     drain(&mut rig, consumers, &script, excuses, seen);
     assert!(syncing.is_none_or(|(answer, _)| answer.try_recv().is_ok()), "a sync is never answered");
     match partition.check_running() {
@@ -195,13 +216,25 @@ fn write(
     }
     let segments = disk().segments.clone();
     assert!(segments.values().map(Vec::len).sum::<usize>() as u64 <= limits.max_bytes.unwrap_or(u64::MAX));
-    if let (Some(keep_bytes), Some(kept_bytes), false) = (limits.keep_bytes, disk().least_kept_bytes, frees) {
-        assert!(kept_bytes as u64 >= keep_bytes, "only {kept_bytes} bytes were durable");
+    let kept_bytes = disk().least_kept_bytes;
+    let freed_age_ms = disk().least_freed_age_ms;
+    match (limits.keep_bytes.zip(kept_bytes), limits.keep_for.zip(freed_age_ms)) {
+        _ if frees => {}
+        (Some((keep_bytes, kept_bytes)), None) => {
+            assert!(kept_bytes as u64 >= keep_bytes, "only {kept_bytes} bytes were durable");
+        }
+        (None, Some((age, age_ms))) => {
+            assert!(age_ms >= age.as_millis() as u64, "a segment was freed after {age_ms} ms");
+            *seen.entry("a segment past its age").or_default() += 1;
+        }
+        _ => {}
     }
     let earlier = disk().wreck.take();
     let last = disk().cut_power(rng);
+    let restarts = appending::Restarts { header, pool, limits };
+    restarts.run(rng, earlier.clone().unwrap_or(last.clone()), &script, &saved, seen);
     for wreck in earlier.into_iter().chain([last]) {
-        power::check(rng, wreck, &script, limits.keep_bytes.is_some(), seen);
+        power::check(rng, wreck, &script, retains, seen);
     }
 
     let node = rig.node.clone();
@@ -266,6 +299,11 @@ fn every_consumer_gets_exactly_the_rest_from_its_start_or_the_cause() {
             "a restart after a power cut",
             "a synced log after a power cut",
             "a finished log after a power cut",
+            "a segment past its age",
+            "an append",
+            "an append after a barrier",
+            "a position from before an append",
+            "a position that was taken back",
             "bytes from files",
             "bytes from memory",
         ];

@@ -11,8 +11,8 @@ use super::{DAMAGE, Seen, drain};
 
 const BUDGET_BYTES: usize = 256 << 20;
 
-/// Serves `wreck`. With `keeps_bytes`, the writer may have freed segments that no checkpoint replaces.
-pub fn check(rng: &mut Rng, wreck: Wreck, script: &Script, keeps_bytes: bool, seen: &mut Seen) {
+/// Serves `wreck`. With `retains`, the writer may have freed segments that no checkpoint replaces.
+pub fn check(rng: &mut Rng, wreck: Wreck, script: &Script, retains: bool, seen: &mut Seen) {
     let Wreck { segments, promises, has_freed } = wreck;
     let has_promised = has_freed || !promises.durable_items.is_empty();
     let mut rig = match (!segments.is_empty()).then(|| Rig::serving(BUDGET_BYTES, segments, true)) {
@@ -24,7 +24,7 @@ pub fn check(rng: &mut Rng, wreck: Wreck, script: &Script, keeps_bytes: bool, se
     };
     let subpartitions = rng.choose_multiple(0..script.items.len(), 4);
 
-    if has_freed && !keeps_bytes {
+    if has_freed && !retains {
         let mut can_restart = |id| {
             subpartitions.iter().all(|&subpartition| {
                 let start = Position::after_barrier(id);

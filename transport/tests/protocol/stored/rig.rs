@@ -9,13 +9,11 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, PoolConfig, Writer};
 use tidegate_transport::proto::control::{Control, Input};
-use tidegate_transport::store::{
-    DiskLimits, Log, LogHeader, Pump, Segment, StoreCommand, SyncJob, WriterSide,
-};
+use tidegate_transport::store::{DiskLimits, Log, LogHeader, Pump, StoreCommand, SyncJob, WriterSide};
 use tidegate_transport::{Address, ChannelReader, ChannelSpec, Config, NodeState, Position, PublishOptions};
 use tidegate_transport::{PublishedPartition, Result, RetryPolicy};
 
-use super::disk::{MemoryFiles, Segments};
+use super::disk::{Disk, MemoryFiles, Segments};
 
 pub const NAME: &str = "stored";
 
@@ -31,7 +29,8 @@ impl Wake for Flag {
 pub struct Rig {
     pub node: Arc<NodeState>,
     pub pump: Pump,
-    pub now: Instant,
+    pub files: MemoryFiles,
+    now: Instant,
     control: Control,
     post: Sender<Input>,
     inputs: Receiver<Input>,
@@ -41,12 +40,12 @@ pub struct Rig {
 }
 
 impl Rig {
-    fn new(node: Arc<NodeState>, log: Log, writer: Option<WriterSide>) -> Result<Self> {
+    fn new(node: Arc<NodeState>, log: Log, files: MemoryFiles, writer: Option<WriterSide>) -> Result<Self> {
         let (post, inputs) = mpsc::channel();
         let answers = post.clone();
         let pump = Pump::new(&node, log, writer, Box::new(move |input| _ = answers.send(input)))?;
         let (control, is_awake) = (Control::new(node.clone()), Arc::new(Flag(true.into())));
-        Ok(Self { node, pump, now: Instant::now(), control, post, inputs, is_awake, syncing: None })
+        Ok(Self { node, pump, files, now: Instant::now(), control, post, inputs, is_awake, syncing: None })
     }
 
     fn node(budget_bytes: usize) -> Arc<NodeState> {
@@ -61,20 +60,42 @@ impl Rig {
         files: &MemoryFiles,
         limits: DiskLimits,
     ) -> (Self, Writer, Arc<PublishedPartition>) {
+        Self::writing_to(
+            budget_bytes,
+            Log::create(header, Box::new(files.clone()), limits).unwrap(),
+            pool,
+            files,
+        )
+    }
+
+    pub fn writing_to(
+        budget_bytes: usize,
+        log: Log,
+        pool: PoolConfig,
+        files: &MemoryFiles,
+    ) -> (Self, Writer, Arc<PublishedPartition>) {
         let (node, writer) = (Self::node(budget_bytes), Writer::create(pool, FlushMode::Manual).unwrap());
         let partition = node.unnamed_partition(NAME, writer.shared(), PublishOptions::default());
-        let log = Log::create(header, Box::new(files.clone()), limits).unwrap();
         let side = WriterSide { partition: partition.clone(), on_task_event: None };
-        (Self::new(node, log, Some(side)).unwrap(), writer, partition)
+        (Self::new(node, log, files.clone(), Some(side)).unwrap(), writer, partition)
     }
 
     /// Serves `segments`, of which there is at least one.
     pub fn serving(budget_bytes: usize, segments: Segments, checks_sums: bool) -> Result<Self> {
-        let list =
-            segments.iter().map(|(&number, bytes)| Segment { number, len: bytes.len() as u64 }).collect();
-        let files = MemoryFiles::default();
-        files.0.lock().unwrap().segments = segments;
-        Self::new(Self::node(budget_bytes), Log::open(Box::new(files), list, checks_sums)?, None)
+        let disk = Disk::holding(segments);
+        let (list, files) = (disk.list(), MemoryFiles(Arc::new(disk.into())));
+        Self::new(
+            Self::node(budget_bytes),
+            Log::open(Box::new(files.clone()), list, checks_sums)?,
+            files,
+            None,
+        )
+    }
+
+    /// Moves both clocks on.
+    pub fn pass(&mut self, time: Duration) {
+        self.now += time;
+        self.files.0.lock().unwrap().now_ms += time.as_millis() as u64;
     }
 
     pub fn open(&mut self, subpartition: usize, start: Position) -> ChannelReader {

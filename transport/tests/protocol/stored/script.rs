@@ -1,9 +1,11 @@
 //! What a simulated writer writes, and writing it step by step.
 
 use std::collections::VecDeque;
+use std::time::{Duration, UNIX_EPOCH};
 
 use fastrand::Rng;
 use tidegate_shm::{EventRoom, RawEvent, Target, Writer};
+use tidegate_transport::Position;
 use tidegate_transport::record::tag;
 
 use crate::parts::framed;
@@ -18,6 +20,11 @@ pub enum Item {
 impl Item {
     pub fn barrier(id: u64) -> Self {
         Self::Event { tag: tag::BARRIER, value: (id % 2) << 32, body: [id.to_le_bytes(), [7; 8]].concat() }
+    }
+
+    pub fn barrier_id(&self) -> Option<u64> {
+        let Self::Event { tag: tag::BARRIER, body, .. } = self else { return None };
+        body.first_chunk().copied().map(u64::from_le_bytes)
     }
 
     fn plain(tag: u8, value: u64) -> Self {
@@ -38,18 +45,28 @@ pub struct Script {
     pub barriers: u64,
     /// For each subpartition, how many of its items have been written whole.
     pub written_items: Vec<usize>,
+    /// For each time that the clock has shown, how many items of each subpartition were begun before it.
+    pub times: Vec<(Position, Vec<usize>)>,
     writes: VecDeque<Write>,
 }
 
 impl Script {
     /// About `count` records and events, the records of up to `size_bits` bits.
     pub fn new(rng: &mut Rng, subpartitions: usize, alignment: usize, count: usize, size_bits: u32) -> Self {
-        let mut script = Self {
-            items: vec![Vec::new(); subpartitions],
-            barriers: 0,
-            written_items: vec![0; subpartitions],
-            writes: VecDeque::new(),
-        };
+        Self::after(rng, vec![Vec::new(); subpartitions], 0, alignment, count, size_bits)
+    }
+
+    /// The same, for a writer that finds `items` written, and no barrier above `barriers`.
+    pub fn after(
+        rng: &mut Rng,
+        items: Vec<Vec<Item>>,
+        barriers: u64,
+        alignment: usize,
+        count: usize,
+        size_bits: u32,
+    ) -> Self {
+        let (subpartitions, written_items) = (items.len(), items.iter().map(Vec::len).collect());
+        let mut script = Self { items, barriers, written_items, times: Vec::new(), writes: VecDeque::new() };
         for _ in 0..count {
             let (subpartition, bits) = (rng.usize(..subpartitions), rng.u32(..=size_bits));
             let mut payload = vec![rng.u8(..); rng.usize(..1 << bits)];
@@ -86,6 +103,15 @@ impl Script {
         if is_abandoned {
             self.writes.push_back(Write { subpartition, item: Item::plain(tag::ABANDON, 0), parts: None });
         }
+    }
+
+    /// The clock has come to `time_ms`.
+    pub fn note_time(&mut self, time_ms: u64) {
+        let mut begun = self.written_items.clone();
+        if let Some(Write { subpartition, parts: Some((1.., _)), .. }) = self.writes.front() {
+            begun[*subpartition] += 1;
+        }
+        self.times.push((Position::at_time(UNIX_EPOCH + Duration::from_millis(time_ms)), begun));
     }
 
     pub fn is_written(&self) -> bool {

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver};
+use std::task::Poll;
 
 use tidegate_shm::{EventRoom, PoolConfig, RawEvent, Target, Writer};
+use tidegate_transport::record::tag;
 use tidegate_transport::store::{BATCH_TIME, DiskLimits, LogHeader, StoreCommand, UNSYNCED_SEGMENTS};
-use tidegate_transport::{Compression, ErrorKind, PublishedPartition, Result};
+use tidegate_transport::{Compression, ErrorKind, Position, PublishedPartition, Result};
 
 use super::disk::MemoryFiles;
 use super::rig::{NAME, Rig};
@@ -45,7 +47,7 @@ impl SlowStore {
     /// Runs the store until it sleeps, past the time at which its batch is due.
     fn run(&mut self) {
         while self.rig.step_store() {
-            self.rig.now += BATCH_TIME;
+            self.rig.pass(BATCH_TIME);
         }
     }
 
@@ -97,6 +99,9 @@ fn segments_are_freed_one_sync_apart_once_every_subpartition_has_its_barrier_on_
 
     store.write_barrier(1, 1);
     let answer = store.free_before(1);
+    // The barrier's own sync began before the request, so it frees nothing.
+    store.rig.step_disk();
+    store.run();
     for oldest in 0..3 {
         assert!(store.segments() == Vec::from_iter(oldest..=3) && answer.try_recv().is_err());
         store.rig.step_disk();
@@ -117,7 +122,7 @@ fn a_store_that_is_far_ahead_of_its_disk_sleeps_until_a_sync_ends() {
 #[test]
 fn a_writer_at_its_quota_waits_for_the_segments_that_are_about_to_be_freed() {
     let [keep_bytes, max_bytes] = [2, 4].map(|records| Some((records * RECORD_BYTES) as u64));
-    let mut store = SlowStore::new(DiskLimits { keep_bytes, max_bytes, segment_bytes: None });
+    let mut store = SlowStore::new(DiskLimits { keep_bytes, max_bytes, ..DiskLimits::default() });
     store.write_records(4);
     assert_eq!(store.segments()[0], 0);
     store.rig.settle();
@@ -135,4 +140,76 @@ fn a_subpartition_that_fills_every_batch_does_not_keep_another_out_of_the_files(
     }
     let bytes = Vec::from_iter(store.files.0.lock().unwrap().segments.values().flatten().copied());
     assert!(bytes.windows(13).any(|window| window == b"the other one"));
+}
+
+#[test]
+fn a_flushed_record_is_synced_within_a_second() {
+    let mut store = SlowStore::new(DiskLimits::default());
+    for record in [b"the first", b"the later"] {
+        assert!(store.write(0, record));
+        store.rig.settle();
+        for _ in 0..10 {
+            store.rig.pass(BATCH_TIME);
+            store.rig.settle();
+        }
+        for seed in 0..20 {
+            let wreck = store.files.0.lock().unwrap().cut_power(&mut fastrand::Rng::with_seed(seed));
+            assert!(
+                wreck.segments.get(&0).is_some_and(|bytes| bytes.windows(9).any(|bytes| bytes == record))
+            );
+        }
+    }
+    assert_eq!(store.rig.pump.deadline(), None);
+}
+
+#[test]
+fn a_barrier_travels_at_once_and_its_news_and_the_end_wait_for_the_disk() {
+    let mut store = SlowStore::new(DiskLimits::default());
+    let mut reader = store.rig.open(0, Position::START);
+    store.rig.settle();
+    let Item::Event { tag, value, body } = Item::barrier(1) else { unreachable!() };
+    for (tag, value, body) in [(tag, value, &body[..]), (tag::END, 0, &[])] {
+        let event = RawEvent { tag, value, body, room: EventRoom::Reserved };
+        store.writer.write_event(Target::Subpartition(0), event).unwrap();
+        while store.rig.step_store() | store.rig.step_control() {}
+    }
+    reader.apply_update();
+    let mut next_tag = || reader.advance().unwrap().map(|chunk| (chunk.tag, reader.handle().is_durable(1)));
+    assert_eq!([next_tag(), next_tag()], [Some((tag::BARRIER, Poll::Pending)), None]);
+    // No time passes.
+    store.rig.settle();
+    assert_eq!(next_tag(), Some((tag::END, Poll::Ready(true))));
+}
+
+#[test]
+fn replaying_a_slowly_written_log_takes_reads_in_proportion_to_its_size() {
+    const SUBPARTITIONS: usize = 200;
+    const BATCHES: usize = 6 * SUBPARTITIONS;
+    let (alignment, compression, files) = (SMALL.alignment, Compression::None, MemoryFiles::default());
+    let header = LogHeader {
+        id: 1,
+        name: NAME.into(),
+        subpartitions: SUBPARTITIONS,
+        alignment,
+        compression,
+        checks_sums: true,
+    };
+    let pool = PoolConfig { subpartitions: SUBPARTITIONS, ..SMALL };
+    let (rig, writer, partition) = Rig::writing(64 << 20, header, pool, &files, DiskLimits::default());
+    let mut store = SlowStore { rig, writer, partition, files };
+    for batch in 0..BATCHES {
+        assert!(store.write(batch % SUBPARTITIONS, &[7; 200]));
+        store.rig.settle();
+        store.rig.pass(BATCH_TIME);
+        store.rig.settle();
+    }
+    for subpartition in 0..SUBPARTITIONS {
+        let mut reader = store.rig.open(subpartition, Position::START);
+        store.rig.settle();
+        reader.apply_update();
+        let records = std::iter::from_fn(|| reader.advance().unwrap()).map(|chunk| chunk.records);
+        assert_eq!(records.sum::<u32>(), 6);
+    }
+    let reads = store.files.0.lock().unwrap().reads;
+    assert!(reads < 4 * BATCHES, "{reads} reads");
 }

@@ -1,0 +1,58 @@
+//! A checkpoint that has all its barriers, and waits until those of stored channels are on the disk.
+//!
+//! Records flow meanwhile. The next snapshot waits, so that the application has one checkpoint at a time.
+
+use std::task::Poll;
+use std::time::{Duration, Instant};
+
+use super::aligner::DEFAULT_TIMEOUT;
+use super::item::{AbortReason, Checkpoint, InputEvent};
+use crate::Gate;
+
+pub(super) struct UnsyncedCheckpoint {
+    checkpoint: Checkpoint,
+    /// The channels whose barriers are not known to be durable.
+    channels: Vec<usize>,
+    pub deadline: Option<Instant>,
+    failure: Option<AbortReason>,
+}
+
+impl UnsyncedCheckpoint {
+    /// `timeout` counts from when the checkpoint began, and the default from `now`.
+    pub fn new(checkpoint: Checkpoint, gate: &Gate, timeout: Option<Duration>, now: Instant) -> Self {
+        let left = timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.saturating_sub(checkpoint.alignment));
+        let deadline = now.checked_add(left);
+        Self { checkpoint, channels: (0..gate.admitted_channels()).collect(), deadline, failure: None }
+    }
+
+    /// The channel has failed or is being cancelled, so it will bring no news.
+    pub fn lose(&mut self, channel: usize) {
+        if self.channels.contains(&channel) {
+            self.failure.get_or_insert(AbortReason::NotDurable { channel });
+        }
+    }
+
+    /// Takes in the channels' news. True once the checkpoint has its outcome.
+    pub fn update(&mut self, gate: &Gate) -> bool {
+        self.channels.retain(|&channel| {
+            let is_durable = gate.is_durable(channel, self.checkpoint.id());
+            if is_durable == Poll::Ready(false) {
+                self.failure.get_or_insert(AbortReason::NotDurable { channel });
+            }
+            is_durable.is_pending()
+        });
+        if !self.channels.is_empty() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+            self.failure.get_or_insert(AbortReason::TimedOut);
+        }
+        self.channels.is_empty() || self.failure.is_some()
+    }
+
+    pub fn into_outcome(self) -> InputEvent {
+        let (id, alignment) = (self.checkpoint.id(), self.checkpoint.alignment);
+        self.failure.map_or(InputEvent::Completed(self.checkpoint), |reason| InputEvent::Aborted {
+            id,
+            reason,
+            alignment,
+        })
+    }
+}

@@ -1,0 +1,108 @@
+//! A writer that goes on with the log of an earlier one. `faults/stored.rs` kills writers.
+
+use std::fs;
+
+use tempfile::tempdir;
+use tidegate::{ErrorKind, Gate, Item, Node, Position, Store};
+
+use crate::common::{Got, Pair, Via, deadline, on_every_transport};
+use crate::{after_barrier, assert_whole, barrier, open_at, read_from, sample, segments, store, write};
+
+/// Reads up to barrier `id`, and one item more.
+fn position_past(gate: &mut Gate, id: u64) -> Position {
+    while !matches!(gate.next().unwrap(), Some(Item::Event { event, .. }) if event == barrier(id)) {}
+    gate.next().unwrap();
+    gate.position(0).unwrap()
+}
+
+#[test]
+fn a_writer_goes_on_after_one_that_finished_failed_or_never_was() {
+    on_every_transport(|pair| {
+        let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
+        let mut starts = Vec::new();
+        for (run, part) in stream.chunks(102).enumerate() {
+            pair.producer.stored("p").inspect(|stored| stored.close().unwrap());
+            let store = Store::new(folder.path()).segment_bytes(300_000).append(true);
+            let mut partition = pair.producer.partition("p").store(store).open().unwrap();
+            let point = partition.append_point(0).unwrap();
+            assert_eq!((point.records, point.barrier), (100 * run as u64, (run > 0).then_some(run as u64)));
+            starts.push(point.position);
+            write(&mut partition, 0, part);
+            if run == 1 { partition.fail("its source is gone") } else { partition.finish() }.wait().unwrap();
+        }
+        for _ in 0..2 {
+            assert!(pair.producer.stored("p").unwrap().metrics().complete);
+            assert_whole(&read_from(pair, 0, Position::START), &stream);
+            assert_whole(&read_from(pair, 0, Position::after_barrier(2)), after_barrier(&stream, 2));
+            (0..3).for_each(|run| assert_whole(&read_from(pair, 0, starts[run]), &stream[102 * run..]));
+            pair.producer.stored("p").unwrap().close().unwrap();
+            pair.producer.serve(folder.path()).unwrap();
+        }
+    });
+}
+
+#[test]
+fn what_follows_a_named_barrier_is_taken_back_and_its_readers_are_refused() {
+    on_every_transport(|pair| {
+        let (folder, mut stream) = (tempdir().unwrap(), sample(0, 400));
+        store(Store::new(folder.path()).segment_bytes(300_000), &stream);
+        let served = pair.producer.serve(folder.path()).unwrap().remove(0);
+        let [early, late] = [1, 2].map(|id| position_past(&mut open_at(pair, 0, Position::START), id));
+        let unread = read_from(pair, 0, early).len() - 1 - after_barrier(&stream, 2).len();
+        served.close().unwrap();
+
+        // The new records are as many as the old ones, and bring the same barriers.
+        let other = sample(1, 400);
+        stream.splice(204.., after_barrier(&other, 2).iter().cloned());
+        store(Store::new(folder.path()).append_after_barrier(2), &stream[204..]);
+        store(Store::new(folder.path()).append(true), &[]);
+        pair.producer.serve(folder.path()).unwrap();
+        assert_whole(&read_from(pair, 0, Position::START), &stream);
+        assert_whole(&read_from(pair, 0, Position::after_barrier(3)), after_barrier(&other, 3));
+        assert_whole(&read_from(pair, 0, early), &stream[204 - unread..]);
+        assert_eq!(read_from(pair, 0, late), [Got::Error(ErrorKind::NoSuchPosition)]);
+    });
+}
+
+#[test]
+fn an_append_that_does_not_fit_is_refused_and_changes_nothing() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    let mut partition = node.partition("p").subpartitions(2).store(folder.path()).open().unwrap();
+    [1, 3].into_iter().for_each(|id| partition.emit(&barrier(id)).unwrap());
+    partition.finish_subpartition(0).unwrap();
+    partition.fail("before the next barrier").wait().unwrap();
+    node.stored("p").unwrap().close().unwrap();
+    let contents = || Vec::from_iter(segments(folder.path()).iter().map(|path| fs::read(path).unwrap()));
+    let (before, store) = (contents(), || Store::new(folder.path()));
+    let fitting = || node.partition("p").subpartitions(2);
+    for (builder, kind, cause) in [
+        (
+            node.partition("p").store(store().append(true)),
+            ErrorKind::InvalidState,
+            "subpartitions = 2, not 1",
+        ),
+        (fitting().alignment(8).store(store().append(true)), ErrorKind::InvalidState, "alignment = 4, not 8"),
+        (fitting().store(store().append_after_barrier(2)), ErrorKind::NoSuchPosition, "skips it"),
+        (fitting().store(store().append_after_barrier(4)), ErrorKind::NoSuchPosition, "subpartition 1 stops"),
+        (
+            node.partition("q").store(store().append_after_barrier(1)),
+            ErrorKind::NoSuchPosition,
+            "nothing is stored",
+        ),
+    ] {
+        let error = builder.open().unwrap_err();
+        assert!(error.kind() == kind && error.to_string().contains(cause), "{error}");
+        assert!(contents() == before);
+    }
+}
+
+#[test]
+fn a_file_that_a_writer_left_without_its_header_is_begun_again() {
+    let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+    store(folder.path(), &[]);
+    fs::write(&segments(folder.path())[0], "TGST").unwrap();
+    let stream = sample(0, 10);
+    store(Store::new(folder.path()).append(true), &stream);
+    pair.producer.serve(folder.path()).unwrap();
+    assert_whole(&read_from(&pair, 0, Position::START), &stream);
+}

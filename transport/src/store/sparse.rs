@@ -1,0 +1,79 @@
+//! Which small batches hold which subpartitions, in memory.
+//!
+//! A log that was written slowly has many batches, each with few of its subpartitions. Without this index
+//! every consumer would look into every batch. It is filled as consumers come to the batches, for as long as
+//! the budget lends it memory.
+
+use std::collections::BTreeMap;
+
+use tidegate_shm::Loan;
+
+use super::format::Location;
+
+/// A batch is indexed if it holds at most one in this many subpartitions.
+pub(super) const SPARSENESS: usize = 16;
+/// A stretch ends at the batch that takes it to this many runs, so that reading one takes milliseconds.
+pub(super) const STRETCH_RUNS: usize = 4096;
+/// More than any stretch takes.
+const STRETCH_BYTES: usize = 64 << 10;
+
+/// Adjacent batches of one segment.
+pub(super) struct Stretch {
+    /// The offset after the last.
+    pub(super) end: u64,
+    /// Each run's subpartition, and the distance of its batch from the first.
+    pub(super) runs: Vec<(u32, u32)>,
+}
+
+impl Stretch {
+    fn size_bytes(&self) -> usize {
+        2 * size_of::<(Location, Self)>() + size_of_val(&self.runs[..])
+    }
+}
+
+#[derive(Default)]
+pub(super) struct SparseIndex {
+    /// By their first batches.
+    stretches: BTreeMap<Location, Stretch>,
+    size_bytes: usize,
+    loan: Option<Loan>,
+}
+
+impl SparseIndex {
+    pub(super) fn new(loan: Loan) -> Self {
+        Self { loan: Some(loan), ..Self::default() }
+    }
+
+    /// If a stretch has the batch at `at`: the offset of its next batch with `subpartition`, or else its end.
+    pub(super) fn find(&self, at: Location, subpartition: usize) -> Option<u64> {
+        let (start, stretch) = self.stretches.range(..=at).next_back()?;
+        (start.segment == at.segment && at.offset < stretch.end).then(|| {
+            let from = (subpartition as u32, u32::try_from(at.offset - start.offset).unwrap_or(u32::MAX));
+            let run = stretch.runs.get(stretch.runs.partition_point(|run| *run < from));
+            run.filter(|run| run.0 == from.0).map_or(stretch.end, |run| start.offset + u64::from(run.1))
+        })
+    }
+
+    /// Whether a stretch starts at `at`.
+    pub(super) fn has(&self, at: Location) -> bool {
+        self.stretches.contains_key(&at)
+    }
+
+    /// Forgets the segments before `oldest`, and borrows room for one more stretch. False if there is none.
+    pub(super) fn make_room(&mut self, oldest: u64) -> bool {
+        while let Some(freed) = self.stretches.first_entry().filter(|first| first.key().segment < oldest) {
+            self.size_bytes -= freed.remove().size_bytes();
+        }
+        let bytes = self.size_bytes + STRETCH_BYTES;
+        let lends =
+            |loan: &Loan| bytes <= loan.lender().allowance(loan.bytes(), bytes, 1) && loan.resize(bytes);
+        self.loan.as_ref().is_some_and(lends)
+    }
+
+    pub(super) fn insert(&mut self, start: Location, mut stretch: Stretch) {
+        stretch.runs.sort_unstable();
+        stretch.runs.shrink_to_fit();
+        self.size_bytes += stretch.size_bytes();
+        self.stretches.insert(start, stretch);
+    }
+}
