@@ -32,6 +32,9 @@ pub enum Event {
     User(Bytes),
     /// The channel is finished. [`Partition::finish`](crate::Partition::finish) sends it.
     End,
+    /// A subscriber that [skips](crate::WhenBehind::Skip) has missed this many records here, and any events
+    /// among them. Only a gate makes it.
+    Gap(u64),
 }
 
 /// Divides a stream into what belongs to a checkpoint and what follows it.
@@ -139,6 +142,7 @@ impl Event {
             Self::Active => plain(tag::ACTIVE, 0),
             Self::EndOfData => plain(tag::END_OF_DATA, 0),
             Self::End => return Err(Error::invalid("the end is sent by `finish`, not as an event")),
+            Self::Gap(_) => return Err(Error::invalid("a gap is reported by a gate, and cannot be sent")),
         })
     }
 
@@ -162,6 +166,7 @@ impl Event {
             tag::ACTIVE => Self::Active,
             tag::END_OF_DATA => Self::EndOfData,
             tag::END => Self::End,
+            tag::GAP => Self::Gap(value),
             _ => return Err("an event is of an unknown kind"),
         })
     }

@@ -57,6 +57,7 @@ pub use input::{
 pub use keys::{Key, KeyGroups};
 pub use metrics::{
     ChannelMetrics, GateMetrics, NodeMetrics, PartitionMetrics, StoredMetrics, SubpartitionMetrics,
+    SubscriberMetrics,
 };
 pub use node::{Node, NodeBuilder};
 pub use partition::{
@@ -70,6 +71,7 @@ pub use tidegate_transport::Certificates;
 pub use tidegate_transport::store::AppendPoint;
 pub use tidegate_transport::{
     Address, Compression, Driver, Error, ErrorKind, Escaped, Position, Result, ToAddress, Transport,
+    WhenBehind,
 };
 pub use wait::Wait;
 
@@ -88,3 +90,7 @@ struct Guide;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/stored.md")]
 struct StoredManual;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/shared.md")]
+struct SharedManual;

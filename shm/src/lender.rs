@@ -138,6 +138,11 @@ impl Loan {
         self.bytes.fetch_sub(bytes, Relaxed);
         Self { lender: self.lender.clone(), bytes: bytes.into() }
     }
+
+    /// Undoes [`Loan::split_off`].
+    pub(crate) fn merge(&self, other: Self) {
+        self.bytes.fetch_add(other.bytes.swap(0, Relaxed), Relaxed);
+    }
 }
 
 impl Drop for Loan {

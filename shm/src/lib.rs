@@ -7,6 +7,9 @@
 //! one [`Reader`], in this process or another. A reader learns of data through its [`ReadySet`],
 //! and either side sleeps on a [`Doorbell`].
 //!
+//! The ring of a *shared* subpartition has any number of readers, its *subscribers*, and keeps its
+//! [`History`] until the writer needs the room.
+//!
 //! A comment of the form "Release: `f`" beside an atomic operation names the function or the operation
 //! that it synchronizes with.
 
@@ -37,14 +40,16 @@ pub use header::FORMAT_VERSION;
 pub use lender::{Lender, Loan};
 pub use reader::{Extent, Glance, Pin, Reader};
 pub use ring::Gauge;
-pub use ring::memory::Memory;
+pub use ring::memory::{Memory, ReaderId};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use signal::spin::{Awaited, SPIN, Spin, Spun};
 pub use writer::backlog::{RingState, SLOT_BYTES};
 pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;
+pub use writer::history::{History, LogPoint, PassedEvents};
 pub use writer::shared::{ReadLease, SharedWriter, Totals};
+pub use writer::subscribers::{JoinError, JoinTerms};
 pub use writer::timer::FlushMode;
 pub use writer::{RawEvent, Stall, Target, Writer};
 

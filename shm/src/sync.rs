@@ -19,7 +19,7 @@ mod real {
 
     pub(crate) use crossbeam_queue::ArrayQueue as Queue;
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, fence};
-    pub(crate) use std::sync::{Mutex, OnceLock};
+    pub(crate) use std::sync::{Mutex, MutexGuard, OnceLock};
 
     /// A non-blocking eventfd. It is *raised* while it is readable.
     pub(crate) struct WakeFd(OwnedFd);
@@ -76,8 +76,8 @@ mod model {
     use std::os::fd::{BorrowedFd, OwnedFd};
     use std::time::Duration;
 
-    pub(crate) use loom::sync::Mutex;
     pub(crate) use loom::sync::atomic::{AtomicBool, AtomicU8, fence};
+    pub(crate) use loom::sync::{Mutex, MutexGuard};
 
     /// loom lets a store come before another thread's compare-exchange that read an older value,
     /// which no processor does. A swap takes its proper place, and orders no more than the store.

@@ -44,6 +44,22 @@ impl Shadow {
     }
 }
 
+fn config(subpartitions: usize, buffers: usize, backlog_bytes: usize) -> PoolConfig {
+    PoolConfig {
+        subpartitions,
+        subscribers: 0,
+        slots: 4,
+        reserved_slots: 2,
+        buffer_bytes: 2 * RECORD_BYTES,
+        buffers,
+        max_claim_bytes: 64,
+        backlog_bytes,
+        overdraft_bytes: 0,
+        alignment: 4,
+        huge_pages: false,
+    }
+}
+
 /// A writer with one floating buffer, whose subpartitions are full with one sealed slot.
 struct Producer {
     writer: Writer,
@@ -60,18 +76,7 @@ impl Producer {
     }
 
     fn with_backlog(subpartitions: usize, buffers: usize, backlog_bytes: usize, mode: FlushMode) -> Self {
-        let config = PoolConfig {
-            subpartitions,
-            slots: 4,
-            reserved_slots: 2,
-            buffer_bytes: 2 * RECORD_BYTES,
-            buffers,
-            max_claim_bytes: 64,
-            backlog_bytes,
-            overdraft_bytes: 0,
-            alignment: 4,
-            huge_pages: false,
-        };
+        let config = config(subpartitions, buffers, backlog_bytes);
         Self { writer: Writer::create(config, mode).unwrap(), shadow: Shadow::default() }
     }
 
@@ -723,6 +728,83 @@ mod standing_in {
             }
             ringers.into_iter().for_each(|ringer| ringer.join().unwrap());
             work.ready.doorbell().prepare(None);
+        });
+    }
+}
+
+mod subscribers {
+    use tidegate_shm::{EventRoom, JoinTerms, Lender, RawEvent};
+
+    use super::*;
+
+    /// A writer that keeps one sealed slot, and has a buffer for each of a few more.
+    fn shared_producer() -> Producer {
+        let config = PoolConfig { subscribers: 2, ..config(1, 2, 1) };
+        Producer {
+            writer: Writer::create(config, FlushMode::EveryCommit).unwrap(),
+            shadow: Shadow::default(),
+        }
+    }
+
+    /// Joins at the oldest slot, and says how many records came before that.
+    fn subscribe(shared: &Arc<SharedWriter>, shadow: &Shadow, yields: bool) -> (Consumer, u64) {
+        let ready = ready_set(1);
+        let terms = JoinTerms { signal: signal(&ready, 0), yields, charge: Lender::new(0).loan() };
+        let (lease, before) =
+            shared.subscribe(0, terms, |history| Ok::<_, ()>(history.point().records)).unwrap();
+        (Consumer { reader: lease.read(()), ready, shadow: shadow.clone(), seen: Vec::new() }, before)
+    }
+
+    #[test]
+    fn one_that_joins_meanwhile_misses_nothing_after_its_start_and_both_sides_wake() {
+        model(2, || {
+            let mut producer = shared_producer();
+            let (shared, shadow) = (producer.shared(), producer.shadow.clone());
+            producer.write_sealed(0, 0);
+            let reading = spawn(move || {
+                let (mut consumer, before) = subscribe(&shared, &shadow, false);
+                consumer.read_until(2 - before as usize);
+                assert_eq!(consumer.seen, [0, 1][before as usize..]);
+            });
+            let doorbell = producer.shared().doorbell().clone();
+            sleep_until(&doorbell, || producer.try_write(0, 1).is_ok());
+            reading.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn what_one_has_entered_stays_put_when_it_is_lapped() {
+        model(2, || {
+            let mut producer = shared_producer();
+            let (mut consumer, _) = subscribe(&producer.shared(), &producer.shadow, true);
+            producer.write_sealed(0, 1);
+            let writing = spawn(move || (2..5).for_each(|value| producer.write_sealed(0, value)));
+            for expected in 1..3 {
+                match consumer.reader.advance() {
+                    Ok(Some(_)) => assert_eq!(consumer.shadow.read(consumer.reader.bytes()), [expected]),
+                    Ok(None) => break,
+                    Err(_) => assert!(consumer.reader.is_lapped()),
+                }
+            }
+            drop(consumer);
+            writing.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn an_event_that_one_has_found_ahead_stays_put_when_it_is_lapped() {
+        model(3, || {
+            let mut producer = shared_producer();
+            let (mut consumer, _) = subscribe(&producer.shared(), &producer.shadow, true);
+            let emit = |producer: &mut Producer, value| {
+                let event = RawEvent { tag: 1, value: 0, body: &[value; 8], room: EventRoom::Ordinary };
+                producer.writer.write_event(Target::All, event).unwrap();
+            };
+            emit(&mut producer, 1);
+            let writing = spawn(move || (2..5).for_each(|value| emit(&mut producer, value)));
+            let found = consumer.reader.scan_event().unwrap();
+            writing.join().unwrap();
+            assert!(found.is_none_or(|(_, extent)| consumer.reader.bytes_at(&extent) == [1; 8]));
         });
     }
 }

@@ -75,3 +75,9 @@ pub fn checkpoint_wait(gate: &tidegate::GateMetrics) -> Option<String> {
         first.subpartition,
     ))
 }
+
+/// A subscriber, and what it does when it is behind.
+pub fn subscriber_name(subscriber: &tidegate::SubscriberMetrics) -> String {
+    let lapped = if subscriber.lapped { ", lapped" } else { "" };
+    printable(&format!("{} ({}{lapped})", subscriber.peer, subscriber.when_behind))
+}

@@ -57,8 +57,10 @@ pub enum ErrorKind {
     Os,
     /// The value was inherited through `fork`, and only the parent process can use it.
     Forked,
-    /// A stored channel does not have the position that was asked for, or no longer has it.
+    /// A stored or shared channel does not have the position that was asked for, or no longer has it.
     NoSuchPosition,
+    /// A subscriber that chose to [fail](crate::WhenBehind::Fail) was so far behind that the writer took its room.
+    FellBehind,
 }
 
 /// A failure, with a message that names its cause. Peers' text in the message is escaped.

@@ -29,6 +29,7 @@ pub use address::{Address, ToAddress};
 pub use channel::{Acknowledgement, Durability, ExactPosition, Position, PositionKind, ReadCounts};
 pub use channel::{ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader};
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
+pub use channel::{Fallback, JoinRequest, Joined, WhenBehind};
 pub use error::{Error, ErrorExt, ErrorKind, Escaped, Result, check_origin};
 pub use io::{SharedLoop, Sockets, Stranger, loopback_stranger};
 pub use node::config::{Compression, Config, Driver};
@@ -36,6 +37,7 @@ pub use node::gate::Request;
 pub use node::partition::{PublishOptions, PublishedPartition, SubpartitionStatus, TaskEventHandler};
 pub use node::sizing::PoolRequest;
 pub use node::state::NodeState;
+pub use node::subscribers::SubscriberStatus;
 #[cfg(feature = "tls")]
 pub use node::tls::Certificates;
 pub use peer::{Peer, Routing, Transport};

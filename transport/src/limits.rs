@@ -40,6 +40,8 @@ pub const SNAPSHOT_BYTES: usize = 256 << 20;
 pub const REMEMBERED_PARTITIONS: usize = 4096;
 /// Consumers of one stored partition at once.
 pub const STORED_CONSUMERS: usize = 65_536;
+/// Subscribers of one shared partition at once.
+pub const SUBSCRIBERS: usize = 16_384;
 /// The smallest memory budget.
 pub const MIN_BUDGET_BYTES: usize = 512 << 10;
 /// What a TCP channel may always have on its way to its gate, and starts with.

@@ -38,15 +38,20 @@ pub mod tag {
     /// Body: the user's payload.
     pub const USER: u8 = 10;
 
+    /// On the wire: the writer has lapped this subscriber, which may ask for the channel again.
+    pub const LAPPED: u8 = 15;
+    /// Only from a channel's reader to its gate. Value: the records that a subscriber has missed.
+    pub const GAP: u8 = 16;
+
     /// Whether nothing may follow an event with this tag.
     pub fn is_last(tag: u8) -> bool {
-        tag == END || tag == FAIL
+        tag == END || tag == FAIL || tag == LAPPED
     }
 
     /// Whether this is the tag of an event that the application sent, which a position counts.
     #[inline]
     pub fn is_applications(tag: u8) -> bool {
-        tag > ABANDON
+        (BARRIER..=USER).contains(&tag)
     }
 }
 

@@ -262,11 +262,6 @@ impl Slab {
         self.memory.index()
     }
 
-    /// If it is of a pool: the size of a slab, and [`SlabPool::pinned_bytes`].
-    pub fn pool_bytes(&self) -> Option<(usize, usize)> {
-        self.memory.mapping().map(|mapping| (mapping.slab_bytes, mapping.pinned_bytes()))
-    }
-
     /// Whether it came from [`SlabPool::take_part`].
     pub fn is_part(&self) -> bool {
         !self.is_whole && self.index().is_some()
@@ -338,6 +333,25 @@ impl View {
     /// The index of the slab in its pool, if it has one.
     pub fn slab_index(&self) -> Option<usize> {
         self.memory.index()
+    }
+
+    /// If it lies in a pool: the size of a slab, and [`SlabPool::pinned_bytes`].
+    pub fn pool_bytes(&self) -> Option<(usize, usize)> {
+        self.memory.mapping().map(|mapping| (mapping.slab_bytes, mapping.pinned_bytes()))
+    }
+
+    /// The size of all that it keeps in use.
+    pub(crate) fn memory_bytes(&self) -> usize {
+        self.memory.len
+    }
+
+    /// `None` unless it has `range`.
+    pub(crate) fn part(&self, range: Range<usize>) -> Option<Self> {
+        self.as_ref().get(range.clone())?;
+        Some(Self {
+            memory: self.memory.clone(),
+            range: self.range.start + range.start..self.range.start + range.end,
+        })
     }
 
     /// Whether a channel whose kept records pin `slabs` others may pin this one too. Keeping shows no need,

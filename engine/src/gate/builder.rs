@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{ChannelSpec, Error, ErrorExt, Position, Result, ToAddress};
+use tidegate_transport::{ChannelSpec, Error, ErrorExt, Position, Result, ToAddress, WhenBehind};
 
 use super::channel::Channel;
 use super::channels::Channels;
@@ -51,6 +51,7 @@ impl GateBuilder {
             max_backoff: Duration::from_millis(100),
             producer_state: None,
             reconnect: false,
+            when_behind: WhenBehind::Wait,
         };
         Self {
             node,
@@ -94,9 +95,12 @@ impl GateBuilder {
     /// partition. If the writer has not come that far, the channel waits for it, within the
     /// [`request_timeout`](Self::request_timeout). A position that is gone or never comes gives
     /// [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition).
+    ///
+    /// A [shared](crate::PartitionBuilder::shared) partition has the positions that are in its memory now. Its
+    /// default is [`Position::LATEST`].
     pub fn starting_at(mut self, position: Position) -> Self {
         match self.sources.last_mut() {
-            Some(source) => source.start = position,
+            Some(source) => source.start = Some(position),
             None => {
                 _ = self
                     .error
@@ -106,12 +110,19 @@ impl GateBuilder {
         self
     }
 
-    /// Lets channels of stored partitions survive a lost connection. Once it has read what had arrived,
+    /// Lets channels of stored or shared partitions survive a lost connection. Once it has read what had arrived,
     /// such a channel dials again for up to the [`request_timeout`](Self::request_timeout), and goes on with
     /// no gap and no repeat. Reads give [`Item::Reconnecting`](crate::Item::Reconnecting) and
     /// [`Item::Reconnected`](crate::Item::Reconnected). Task events that were on their way may be lost. Off by default.
     pub fn reconnect(mut self, reconnect: bool) -> Self {
         self.retry.reconnect = reconnect;
+        self
+    }
+
+    /// What its channels of [shared](crate::PartitionBuilder::shared) partitions do when they are so far behind
+    /// that the writer needs their room. By default they hold the writer back, as other channels always do.
+    pub fn when_behind(mut self, when_behind: WhenBehind) -> Self {
+        self.retry.when_behind = when_behind;
         self
     }
 

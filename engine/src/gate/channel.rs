@@ -85,6 +85,8 @@ struct ChannelState {
     records_before: u64,
     /// Its position when it lost its reader.
     last_position: Option<Position>,
+    /// Likewise: see [`Channel::subscribed_at`].
+    subscribed_at: Option<Position>,
 }
 
 impl Channel {
@@ -101,6 +103,7 @@ impl Channel {
             leaving: None,
             records_before: 0,
             last_position: None,
+            subscribed_at: None,
         };
         Self {
             reader: Some(reader),
@@ -139,7 +142,7 @@ impl Channel {
         let turn = self.turn();
         let ChannelState { paused, announces, returned, assembly, .. } = &*self.state;
         let is_plain = !paused && !announces && returned.is_empty() && assembly.is_none();
-        self.needs_attention = !is_plain || self.reader.as_ref().is_none_or(ChannelReader::is_cut);
+        self.needs_attention = !is_plain || !self.reader.as_ref().is_some_and(ChannelReader::is_plain);
         // A paused ring needs watching only if its barriers are to be announced.
         self.is_polled = (!paused || *announces) && self.reader().and_then(ChannelReader::ring).is_some();
         self.reader.iter_mut().for_each(|reader| reader.set_polled(self.is_polled));
@@ -201,8 +204,8 @@ impl Channel {
         let reader = self.reader.as_mut().expect("it has just delivered");
         let body = reader.bytes();
         let outcome = match (chunk.tag, self.state.assembly.take()) {
-            (tag::ABANDON, _) if reader.is_open() => Ok(Turn::Busy),
-            (tag::ABANDON, _) => Ok(Turn::Connection { is_up: false }),
+            (tag::ABANDON, _) if reader.is_reconnecting() => Ok(Turn::Connection { is_up: false }),
+            (tag::ABANDON, _) => Ok(Turn::Busy),
             (tag::FAIL, _) => {
                 let reason = String::from_utf8_lossy(&body[..body.len().min(limits::REASON_BYTES)]);
                 let partition = &reader.handle().partition;
@@ -270,7 +273,7 @@ impl Channel {
     }
 
     fn take_reader(&mut self) -> Option<ChannelReader> {
-        self.reader.as_ref()?;
+        self.state.subscribed_at = self.reader.as_ref()?.subscribed_at();
         (self.state.last_position, self.needs_attention, self.is_polled) = (self.position(None), true, false);
         self.reader.take()
     }
@@ -286,6 +289,7 @@ impl Channel {
         for returned in &self.state.returned {
             match returned {
                 Returned::Records(run) => records += unread(run),
+                Returned::Event(Event::Gap(missed)) => records += missed,
                 Returned::Event(event) => events += u64::from(*event != Event::End),
                 Returned::Error(_) | Returned::EarlierError(_) => {}
             }
@@ -301,6 +305,11 @@ impl Channel {
             self.state.records_before = records.wrapping_sub(taken);
         }
         known.unwrap_or(Position::after_records(self.state.records_before.wrapping_add(taken)))
+    }
+
+    /// If it has turned out to read a shared partition: where it was asked to start. It stays known after the end.
+    pub(super) fn subscribed_at(&self) -> Option<Position> {
+        self.reader().map_or(self.state.subscribed_at, ChannelReader::subscribed_at)
     }
 
     /// Whether its end or its error is still to be reported.

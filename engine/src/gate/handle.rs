@@ -86,7 +86,8 @@ impl GateHandle {
         partition: impl Into<String>,
         subpartition: usize,
     ) -> Result<usize> {
-        self.add_channel_at(address, partition, subpartition, Position::START)
+        let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
+        self.table()?.add_channel(source, &self.probe)
     }
 
     /// [`add_channel`](Self::add_channel) for a channel that [starts at](crate::GateBuilder::starting_at) `position`.
@@ -98,7 +99,7 @@ impl GateHandle {
         position: Position,
     ) -> Result<usize> {
         let source = ChannelSpec::new(Some(address.to_address()?), partition, subpartition);
-        self.table()?.add_channel(ChannelSpec { start: position, ..source }, &self.probe)
+        self.table()?.add_channel(ChannelSpec { start: Some(position), ..source }, &self.probe)
     }
 
     /// Gives a failed channel a new producer. The channel keeps its number, its pause and its limit,
@@ -131,8 +132,8 @@ impl GateHandle {
             return Err(Error::new(ErrorKind::InvalidState, message).on_channel(channel));
         }
         match resume {
-            Resume::At(_) => (source.start, source.resumes) = (next, true),
-            Resume::From(position) => source.start = position,
+            Resume::At(_) => (source.start, source.resumes) = (Some(next), true),
+            Resume::From(position) => source.start = Some(position),
             Resume::AcceptGap => {}
         }
         table.open_channel(channel, true, source, &self.probe).map_err(|error| error.on_channel(channel))

@@ -41,7 +41,13 @@ impl Gate {
 
     /// The channel's position, if it is known to be stored.
     pub(crate) fn log_position(&self, channel: usize) -> Option<Position> {
-        self.position(channel).filter(|&position| matches!(position.into(), PositionKind::Exact(_)))
+        let position = self.position(channel).filter(|_| self.subscribed_at(channel).is_none());
+        position.filter(|&position| matches!(position.into(), PositionKind::Exact(_)))
+    }
+
+    /// Where the channel was asked to start, if it is known to read a shared partition.
+    pub(crate) fn subscribed_at(&self, channel: usize) -> Option<Position> {
+        self.channels[channel].subscribed_at()
     }
 
     /// Whether the channel's barrier `id` survives a power cut. After `Pending` the channel is signalled. The

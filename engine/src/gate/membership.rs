@@ -94,7 +94,7 @@ impl Gate {
             ChannelStatus::Ended { address, .. } => address.clone(),
         };
         let mut source = ChannelSpec::new(address, partition, subpartition);
-        source.start = start;
+        source.start = Some(start);
         let opened =
             table.open_channel(channel, true, source, &self.probe).map(|()| table.joining.pop_back());
         drop(table);

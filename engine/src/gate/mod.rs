@@ -248,11 +248,11 @@ impl Gate {
         Ok(())
     }
 
-    /// Where `channel` stands in its stored partition: after the records and events that were read, and
+    /// Where `channel` stands in its stored or shared partition: after the records and events that were read, and
     /// before those that were put back. A channel that [starts there](GateBuilder::starting_at) gives
     /// exactly the rest. It stays known after the channel's end or error.
     ///
-    /// `None` if there is no such channel, or its partition has turned out not to be stored.
+    /// `None` if there is no such channel, or its partition has turned out to be neither.
     pub fn position(&self, channel: usize) -> Option<Position> {
         self.channels.get(channel)?.position(Some(&*self.run).filter(|_| self.lent == Some(channel)))
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tidegate_transport::{
     Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, GateShared, NodeHandle, Result,
-    RetryPolicy, limits,
+    RetryPolicy, WhenBehind, limits,
 };
 
 use super::assembly::AssemblyBudget;
@@ -65,12 +65,14 @@ pub(super) struct RetrySettings {
     pub(super) max_backoff: Duration,
     pub(super) producer_state: Option<ProducerCallback>,
     pub(super) reconnect: bool,
+    pub(super) when_behind: WhenBehind,
 }
 
 impl RetrySettings {
     fn policy(&self) -> RetryPolicy {
-        let Self { timeout, initial_backoff, max_backoff, reconnect, .. } = *self;
-        let mut policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect };
+        let Self { timeout, initial_backoff, max_backoff, reconnect, when_behind, .. } = *self;
+        let mut policy =
+            RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect, when_behind };
         if let Some(callback) = self.producer_state.clone() {
             policy.check = Some(Box::new(move |handle| match callback(ChannelSource { handle }) {
                 ProducerState::Pending => Ok(()),

@@ -52,6 +52,14 @@ pub enum InputEvent {
         /// What the producer sent.
         payload: Bytes,
     },
+    /// A subscriber that [skips](crate::WhenBehind::Skip) has missed records. No checkpoint completes until
+    /// the application [accepts](super::Input::accept_gap) that.
+    Gap {
+        /// The channel's number.
+        channel: usize,
+        /// How many. Any events among them are lost too.
+        records: u64,
+    },
     /// A channel has finished.
     Finished {
         /// The channel's number.
@@ -79,7 +87,7 @@ impl InputEvent {
             Self::Snapshot(barrier) => Some(Event::Barrier(barrier.clone())),
             Self::Aborted { id, .. } => Some(Event::CancelCheckpoint(*id)),
             Self::EndOfData => Some(Event::EndOfData),
-            Self::Completed(_) | Self::User { .. } | Self::Finished { .. } => None,
+            Self::Completed(_) | Self::User { .. } | Self::Gap { .. } | Self::Finished { .. } => None,
             Self::Reconnecting { .. } | Self::Reconnected { .. } => None,
         }
     }
@@ -147,6 +155,12 @@ pub enum AbortReason {
     /// A channel failed, so records from before the barrier may be missing.
     #[error("channel {channel} failed")]
     ChannelFailed {
+        /// The channel's number.
+        channel: usize,
+    },
+    /// A channel has skipped records. That was while the checkpoint waited for it, or the gap is not accepted.
+    #[error("channel {channel} has a gap")]
+    Gap {
         /// The channel's number.
         channel: usize,
     },

@@ -219,6 +219,12 @@ impl Input {
         self.control(channel, |input| input.cancel_channel(channel))
     }
 
+    /// Lets checkpoints complete again after the [gaps](InputEvent::Gap) that `channel` has reported. Their
+    /// snapshots then lack the records that it missed, for good.
+    pub fn accept_gap(&mut self, channel: usize) -> Result<()> {
+        self.control(channel, |input| input.checkpoints.tracker().accept_gaps(channel))
+    }
+
     /// The gate, which goes on with the first record that the application has not read. Checkpoints
     /// that are under way get no outcome, and the barriers that they have taken do not come again.
     pub fn into_gate(mut self) -> Gate {
@@ -285,6 +291,7 @@ impl Input {
         self.replay.take(channel);
         self.set_paused(channel, false);
         self.checkpoints.tracker().recover(channel);
+        self.checkpoints.tracker().forget_gaps(channel);
         self.checkpoints.on_end(channel, position);
         self.checkpoints.lose(channel);
         self.progress.reach(channel, Event::EndOfData);

@@ -71,6 +71,7 @@ impl Progress {
             Event::Idle => self.merge.set_idle(channel, true, &mut self.events),
             Event::Active => self.merge.set_idle(channel, false, &mut self.events),
             Event::User(payload) => self.events.push_back(InputEvent::User { channel, payload }),
+            Event::Gap(records) => self.events.push_back(InputEvent::Gap { channel, records }),
             Event::EndOfData => self.end_data(channel),
             Event::End => {
                 self.end_data(channel);

@@ -55,6 +55,9 @@ impl Input {
                 }
             }
             if let Some(event) = self.progress.next_event() {
+                if let InputEvent::Gap { channel, .. } = event {
+                    self.checkpoints.tracker().report_gap(channel);
+                }
                 return Poll::Ready(Ok(Some(InputStep::Event(event))));
             }
             if self.deadline().is_some_and(|deadline| deadline <= Instant::now())
@@ -188,6 +191,16 @@ impl Input {
             Event::EndOfData => {
                 self.checkpoints.on_end_of_data(channel);
                 self.pass_on(channel, event);
+            }
+            Event::Gap(_) => {
+                self.checkpoints.tracker().skip(channel);
+                // No state may hold a gap, so the capture ends first.
+                self.decide();
+                if self.replay.holds(channel) {
+                    self.replay.push(channel, Ok(InFlight::Event(event)));
+                } else {
+                    self.reach(channel, event);
+                }
             }
             _ => return self.pass_on(channel, event),
         }

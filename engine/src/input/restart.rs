@@ -139,7 +139,9 @@ impl Input {
                 return Some(Ok(step));
             }
             (Question::FollowsCheckpoint, Ok(step)) if !self.restart_checks.repeating.contains(&channel) => {
-                match check.judge(&step, is_stored) {
+                let subscribed_at = self.gate.subscribed_at(channel);
+                check.asked = subscribed_at.or(check.asked);
+                match check.judge(&step, is_stored || subscribed_at.is_some()) {
                     Verdict::Open if !matches!(step, Step::Event { event: Event::End, .. }) => {
                         self.restart_checks.channels.insert(channel, check);
                     }
@@ -182,7 +184,7 @@ enum Verdict {
 }
 
 impl RestartCheck {
-    /// Only a channel that has given a step knows whether it `is_stored`.
+    /// Only a channel that has given a step knows whether it `is_stored`, or has positions because it is shared.
     fn judge(&mut self, step: &Step, is_stored: bool) -> Verdict {
         if !is_stored && !self.is_partial {
             return Verdict::Right;

@@ -3,7 +3,7 @@
 //! By itself this is at-least-once checkpointing. For exactly-once, the aligner lets it follow one
 //! checkpoint at a time, and pauses the channels.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use super::by_channel::put;
@@ -39,6 +39,13 @@ impl Pending {
     }
 }
 
+/// A channel's gaps that the application has not accepted.
+#[derive(Debug, Default)]
+struct Gaps {
+    /// Those that it has not been told of yet, and so cannot accept.
+    unreported: usize,
+}
+
 #[derive(Debug)]
 pub(super) struct Tracker {
     /// Oldest first.
@@ -51,6 +58,7 @@ pub(super) struct Tracker {
     owed: Vec<Option<u64>>,
     /// The channels that have failed and were not replaced, in the order of their failures.
     failed: Vec<usize>,
+    gaps: BTreeMap<usize, Gaps>,
     outcomes: VecDeque<Outcome>,
 }
 
@@ -63,6 +71,7 @@ impl Tracker {
             open: vec![true; channels],
             owed: vec![None; channels],
             failed: Vec::new(),
+            gaps: BTreeMap::new(),
             outcomes: VecDeque::new(),
         }
     }
@@ -112,8 +121,10 @@ impl Tracker {
                 .map_or((), |pending| pending.barrier = barrier.clone());
         }
         self.latest = Some(id);
-        if let Some(channel) = self.first_failed() {
-            let reason = AbortReason::ChannelFailed { channel };
+        let gap = self.gaps.keys().next().map(|&channel| AbortReason::Gap { channel });
+        if let Some(reason) =
+            self.first_failed().map(|channel| AbortReason::ChannelFailed { channel }).or(gap)
+        {
             return self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
         }
         // A producer has skipped any aligned checkpoint that is pending, which would block for ever.
@@ -187,6 +198,28 @@ impl Tracker {
     pub fn fail(&mut self, channel: usize) {
         self.failed.push(channel);
         self.abort_all(AbortReason::ChannelFailed { channel });
+    }
+
+    /// The channel has skipped records, and perhaps barriers. No checkpoint begins until that is accepted.
+    pub fn skip(&mut self, channel: usize) {
+        self.gaps.entry(channel).or_default().unreported += 1;
+        let crossed = self.pending.iter().any(|pending| pending.awaits(channel));
+        self.abort_oldest(if crossed { self.pending.len() } else { 0 }, AbortReason::Gap { channel });
+    }
+
+    /// The application has been told of the channel's next gap.
+    pub fn report_gap(&mut self, channel: usize) {
+        self.gaps.entry(channel).and_modify(|gaps| gaps.unreported = gaps.unreported.saturating_sub(1));
+    }
+
+    /// Accepts the channel's gaps, unless the application has yet to be told of one.
+    pub fn accept_gaps(&mut self, channel: usize) {
+        self.gaps.retain(|&other, gaps| other != channel || gaps.unreported > 0);
+    }
+
+    /// The application gives up the rest of the channel, and with it what it has missed.
+    pub fn forget_gaps(&mut self, channel: usize) {
+        self.gaps.remove(&channel);
     }
 
     pub fn abort_all(&mut self, reason: AbortReason) {

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use tidegate_transport::store::StoreEntry;
-use tidegate_transport::{Compression, Driver, Transport};
+use tidegate_transport::{Compression, Driver, Transport, WhenBehind};
 
 /// A node, with its partitions and gates.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -121,6 +121,8 @@ pub struct PartitionMetrics {
     pub id: u64,
     /// Its name.
     pub name: String,
+    /// Whether it has subscribers that come and go.
+    pub shared: bool,
     /// Whether it was finished or failed.
     pub finished: bool,
     /// The shared memory that it may use. Pages are committed only as they are needed.
@@ -155,7 +157,8 @@ pub struct SubpartitionMetrics {
     pub bytes: u64,
     /// Buffers filled.
     pub buffers: u64,
-    /// Bytes in filled buffers that are not read, or not sent, yet.
+    /// Bytes in filled buffers that are not read, or not sent, yet. In a shared partition, the largest lag
+    /// of a subscriber that is not lapped.
     pub queued_bytes: u64,
     /// Buffers in which a local consumer keeps records. Each holds a finished partition's memory.
     pub kept_buffers: u64,
@@ -164,6 +167,25 @@ pub struct SubpartitionMetrics {
     /// How long the writer has waited for this subpartition's consumer. A call that is refused for
     /// lack of room starts a wait too, which lasts until the writer asks for the same again and gets it.
     pub backpressured: Duration,
+    /// Those that read it now, if the partition is shared.
+    pub subscribers: Vec<SubscriberMetrics>,
+}
+
+/// One subscriber of a shared subpartition, as its producer sees it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct SubscriberMetrics {
+    /// Its node.
+    pub peer: String,
+    /// What carries it.
+    pub transport: Transport,
+    /// What it has chosen.
+    pub when_behind: WhenBehind,
+    /// Bytes in filled buffers that it has not read, or not been sent, yet. When the writer waits, it waits for
+    /// the largest lag among those that chose [`WhenBehind::Wait`].
+    pub lag_bytes: u64,
+    /// The writer has taken its room, and it has not noticed yet.
+    pub lapped: bool,
 }
 
 /// A gate or a union.
@@ -208,6 +230,8 @@ pub struct ChannelMetrics {
     pub address: Option<String>,
     /// What carries it, once it is open.
     pub transport: Option<Transport>,
+    /// Whether its partition has turned out to be shared.
+    pub shared: bool,
     /// Whether it has ended, in any way.
     pub ended: bool,
     /// The time since the gate's [pending checkpoint](GateMetrics::pending_checkpoint) began, if that waits
@@ -219,6 +243,8 @@ pub struct ChannelMetrics {
     pub reconnects: u64,
     /// Records read.
     pub records: u64,
+    /// Records that it has missed, as a subscriber that skips.
+    pub skipped_records: u64,
     /// Bytes read.
     pub bytes: u64,
     /// Buffers, or flushed parts of buffers, read.

@@ -11,7 +11,7 @@ use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
 use super::probe::next_id;
 use super::stopwatch::Stopwatch;
-use crate::{Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics};
+use crate::{Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics, SubscriberMetrics};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.
 pub(crate) struct PartitionProbe {
@@ -30,6 +30,9 @@ impl PartitionProbe {
         let is_awaited = |(index, status): (usize, &Arc<SubpartitionStatus>)| {
             published.writer.is_unread(index) && (status.consumer.get().is_some() || !published.has_failed())
         };
+        if published.writer.is_shared() {
+            return self.has_writer.load(Relaxed) || published.awaited_subscriber().is_some();
+        }
         self.has_writer.load(Relaxed)
             || published.writer.is_pinned()
             || published.subpartitions.iter().enumerate().any(is_awaited)
@@ -50,22 +53,33 @@ impl PartitionProbe {
                 records: totals.records,
                 bytes: totals.bytes,
                 buffers: totals.buffers,
-                queued_bytes: writer.gauge(index).queued_bytes(),
+                queued_bytes: if writer.is_shared() { 0 } else { writer.gauge(index).queued_bytes() },
                 kept_buffers: writer.pinned_buffers(index).into(),
                 credit_bytes: subpartitions[index].credit_bytes.load(Relaxed),
                 backpressured: self.backpressured[index].elapsed(),
+                subscribers: Vec::new(),
             }
         };
+        let mut all = Vec::from_iter((0..subpartitions.len()).map(subpartition));
+        for status in published.subscribers() {
+            let (lag_bytes, lapped) = (status.gauge.queued_bytes(), status.gauge.is_lapped());
+            let (peer, transport, when_behind) =
+                (status.peer.name.clone(), status.peer.transport, status.when_behind);
+            let metrics = &mut all[status.subpartition];
+            metrics.queued_bytes = metrics.queued_bytes.max(if lapped { 0 } else { lag_bytes });
+            metrics.subscribers.push(SubscriberMetrics { peer, transport, when_behind, lag_bytes, lapped });
+        }
         PartitionMetrics {
             id: self.id,
             retired: self.retired.load(Relaxed),
             name: name.clone(),
+            shared: writer.is_shared(),
             finished: writer.is_finished(),
             pool_bytes: writer.capacity_bytes() as u64,
             pool_used_bytes: writer.used_bytes(),
             charged_bytes: writer.charged_bytes() as u64,
             backpressured: self.backpressured[subpartitions.len()].elapsed(),
-            subpartitions: (0..subpartitions.len()).map(subpartition).collect(),
+            subpartitions: all,
         }
     }
 }

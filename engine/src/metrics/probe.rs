@@ -43,6 +43,8 @@ impl ChannelReport {
             reconnecting,
             reconnects: earlier.reconnects + reconnects,
             records: earlier.records + read.records,
+            skipped_records: earlier.skipped_records + read.skipped_records,
+            shared: handle.is_subscriber(),
             bytes: earlier.bytes + read.bytes,
             buffers: earlier.buffers + read.buffers,
             copied_bytes: earlier.copied_bytes + copied_bytes,

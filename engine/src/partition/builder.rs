@@ -70,6 +70,7 @@ impl PartitionBuilder {
     pub(crate) fn new(node: Arc<NodeInner>, name: String) -> Self {
         let pool = PoolRequest {
             subpartitions: 1,
+            shared: false,
             alignment: 4,
             pool_bytes: None,
             max_claim_bytes: 64 << 10,
@@ -111,6 +112,15 @@ impl PartitionBuilder {
     /// is compressed on disk too. Off by default.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.options.compression = compression;
+        self
+    }
+
+    /// Lets any number of *subscribers* join and leave each subpartition while it is written. With none, the
+    /// writer runs on. The [pool](Self::pool_bytes) keeps the newest records for those who come late, and each
+    /// subscriber [chooses](crate::GateBuilder::when_behind) whether it holds the writer back. Off by
+    /// default. A [stored](Self::store) partition has any number of consumers anyway, and ignores this.
+    pub fn shared(mut self, shared: bool) -> Self {
+        self.pool.shared = shared;
         self
     }
 
@@ -204,6 +214,7 @@ impl PartitionBuilder {
             Flush::Manual => None,
         };
         let max_reserve_bytes = pool.max_claim_bytes.min(node.rules.max_bytes);
+        pool.shared &= store.is_none();
         pool.alignment = pool.alignment.max(4);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 

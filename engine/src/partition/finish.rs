@@ -20,7 +20,8 @@ use super::writer::{PartitionWriter, WriteStep};
 /// Dropping this withdraws nothing: the node delivers for as long as it runs.
 ///
 /// For a [stored](crate::PartitionBuilder::store) partition, `Ok` means that all of it is durable, whether
-/// or not anybody has read it.
+/// or not anybody has read it. For a [shared](crate::PartitionBuilder::shared) one, it means that each subscriber
+/// has read the end or has left. More can join until then, or until this is dropped and the last has left.
 ///
 /// ```
 /// use tidegate::{Address, ErrorKind, Node};
@@ -53,7 +54,17 @@ struct FinishProgress {
 
 impl FinishProgress {
     fn step(&mut self, writer: &mut PartitionWriter) -> Result<WriteStep> {
-        while let Some(status) = writer.published.subpartitions.get(self.next) {
+        let is_shared = writer.pool.shared().is_shared();
+        if let Some(subpartition) = is_shared.then(|| writer.published.awaited_subscriber()).flatten() {
+            self.next = subpartition;
+            writer.check(Target::All)?;
+            writer.backpressure.refused(Target::All, Need::Record, subpartition);
+            return Ok(WriteStep::Full(subpartition));
+        } else if is_shared {
+            // A node that stops sends its subscribers away.
+            writer.check(Target::All)?;
+        }
+        while let Some(status) = writer.published.subpartitions.get(self.next).filter(|_| !is_shared) {
             let (subpartition, absent) = (self.next, status.consumer.get().is_none());
             let (state, released) = writer.pool.progress(subpartition);
             let read = released && writer.told_of_end[subpartition] || status.ending.is_finished();

@@ -316,6 +316,8 @@ impl PartitionWriter {
         self.store.iter().for_each(|store| _ = store.entry().post(StoreCommand::WriterEnded));
         match reason {
             Some(reason) => self.node.withdraw(&self.published, reason),
+            // Subscribers may still come, until the wait is over or given up.
+            None if self.pool.shared().is_shared() => self.node.report_if_spent(&self.published),
             None => self.node.end(&self.published),
         }
         self.drive();
@@ -344,6 +346,9 @@ impl Drop for PartitionWriter {
                 "its writer was dropped without finish"
             };
             self.end(Some(reason));
+        }
+        if self.pool.shared().is_shared() {
+            self.node.end(&self.published);
         }
     }
 }

@@ -178,6 +178,11 @@ impl Stage {
         self.0.input.cancel(channel)
     }
 
+    /// As [`Input::accept_gap`].
+    pub fn accept_gap(&mut self, channel: usize) -> Result<()> {
+        self.0.input.accept_gap(channel)
+    }
+
     fn next_before(&mut self, deadline: Option<Instant>) -> Poll<Next<'_>> {
         let mut step = self.0.advance(None, true);
         while step.is_pending() && self.0.wait_until(deadline) {

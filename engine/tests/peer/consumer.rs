@@ -27,6 +27,7 @@ fn open() -> Message {
         entry: 0,
         start: tidegate_transport::PositionKind::Start,
         resumes: false,
+        join: Default::default(),
     }
 }
 
@@ -82,6 +83,7 @@ fn frames_that_break_the_protocol_fail_the_subpartition_with_the_cause() {
                 entry: 0,
                 start: tidegate_transport::PositionKind::Start,
                 resumes: false,
+                join: Default::default(),
             });
         }),
     ];
@@ -167,7 +169,7 @@ fn a_consumer_that_pins_every_buffer_starves_nobody() {
         let facts = word::SLOTS_OF_TWO + 4 * slot + 1;
         poke(vandal.control.as_fd(), &[(facts, (slot + 1) << 57), (word::RELEASED, 2 * slot + 2)]);
     }
-    vandal.memory.cancel(0);
+    vandal.memory.cancel(tidegate_shm::ReaderId { subpartition: 0, subscriber: None });
     assert_eq!(victim.serve_sibling().kind(), ErrorKind::Cancelled);
 }
 

@@ -31,6 +31,7 @@ fn ask(peer: &mut Remote, channel: u64, partition: &str, subpartition: u32) -> M
         entry: 0,
         start: tidegate_transport::PositionKind::Start,
         resumes: false,
+        join: Default::default(),
     });
     peer.hear()
 }

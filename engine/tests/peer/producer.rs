@@ -217,6 +217,7 @@ impl Forger {
         let (Message::Open { channel, entry, .. }, []) = link.hear() else { panic!("the node did not ask") };
         let config = PoolConfig {
             subpartitions: 1,
+            subscribers: 0,
             slots: 8,
             reserved_slots: 2,
             buffer_bytes: 4096,

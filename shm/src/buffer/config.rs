@@ -11,6 +11,8 @@ pub(crate) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
 pub struct PoolConfig {
     /// The number of subpartitions.
     pub subpartitions: usize,
+    /// How many subscribers all of them may have together. At 0 they are not shared, and have one reader each.
+    pub subscribers: usize,
     /// Slots in each ring, a power of two.
     pub slots: usize,
     /// Slots that data leaves free for events.
@@ -35,6 +37,7 @@ impl PoolConfig {
     #[cfg(all(test, not(loom)))]
     pub(crate) const SMALL: Self = Self {
         subpartitions: 2,
+        subscribers: 0,
         slots: 8,
         reserved_slots: 2,
         buffer_bytes: 4096,

@@ -88,6 +88,12 @@ impl PoolLoan {
         self.loan.resize(self.loan.bytes().max(self.fixed_bytes + floating_bytes))
     }
 
+    /// Takes as much of `charge` as it lacks to pay for its size and `stranded_bytes`.
+    pub(crate) fn take_over(&self, charge: &Loan, stranded_bytes: usize) {
+        let needed_bytes = self.fixed_bytes + self.terms.wanted_bytes + stranded_bytes;
+        self.loan.merge(charge.split_off(needed_bytes.saturating_sub(self.loan.bytes()).min(charge.bytes())));
+    }
+
     /// One kept record holds all the pages of its pool, even after the writer has ended. So records are
     /// kept as copies while finished pools hold more than is free.
     pub(crate) fn allows_pins(&self) -> bool {

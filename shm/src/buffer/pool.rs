@@ -33,7 +33,7 @@ use super::config::{LARGEST_BUFFER_BYTES, UNIT_BYTES};
 use super::loan::PoolNeed;
 use super::region::PAGE_BYTES;
 use super::shares::Shares;
-use crate::{PoolConfig, PoolLoan};
+use crate::{Loan, PoolConfig, PoolLoan};
 
 /// The size of a subpartition's exclusive buffer: an odd number of cache lines, so that
 /// neighbouring ones fall into different cache sets.
@@ -236,7 +236,8 @@ impl Pool {
     }
 
     pub(crate) fn is_keepable(&self, block: Block) -> bool {
-        block.is_floating() && self.allows_pins
+        // A slot has room for the pin of one reader.
+        block.is_floating() && self.allows_pins && self.config.subscribers == 0
     }
 
     /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so much is
@@ -386,6 +387,15 @@ impl Pool {
         if owner == self.config.subpartitions || (block.arena() > EXCLUSIVE && owner != self.stranded()) {
             self.stranded_reserves += usize::from(!block.is_floating());
             self.transfer(block, self.stranded());
+        }
+    }
+
+    /// A lapped subscriber holds `block`. Its `charge` pays for a replacement.
+    pub(crate) fn strand_for(&mut self, block: Block, charge: &Loan) {
+        if self.arenas[block.arena()].uses[block.unit()].owner as usize != self.stranded() {
+            self.stranded_reserves += usize::from(!block.is_floating());
+            self.transfer(block, self.stranded());
+            self.loan.take_over(charge, self.shares.held_bytes(self.stranded()) + self.range(block).len());
         }
     }
 

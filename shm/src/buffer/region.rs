@@ -150,11 +150,18 @@ pub(crate) struct Words {
 }
 
 impl Words {
-    pub(crate) fn create(count: usize) -> io::Result<(Self, OwnedFd)> {
+    /// Creates `count` words, and `spare_count` more that must be [committed](Words::commit) before their use.
+    pub(crate) fn create(count: usize, spare_count: usize) -> io::Result<(Self, OwnedFd)> {
+        let size_bytes = (count + spare_count) * 8;
         let (region, fd) =
-            Region::create("tidegate-control", count * 8, MFdFlags::empty(), SealFlag::empty())?;
-        allocate(&fd, 0..count * 8)?;
+            Region::create("tidegate-control", size_bytes, MFdFlags::empty(), SealFlag::empty())?;
+        Self::commit(&fd, 0..count)?;
         Ok((Self::over(region), fd))
+    }
+
+    /// Backs `words` of the region `fd` with memory.
+    pub(crate) fn commit(fd: &OwnedFd, words: Range<usize>) -> Result<(), Errno> {
+        allocate(fd, words.start * 8..words.end * 8)
     }
 
     pub(crate) fn attach(fd: &OwnedFd) -> io::Result<Self> {

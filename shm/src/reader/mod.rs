@@ -17,7 +17,7 @@ pub use slots::Extent;
 use crate::cpu::prefetch;
 use crate::ring::{Cursor, Ring};
 use crate::word::Word;
-use crate::{Chunk, Corrupt, DATA, Gauge, Memory};
+use crate::{Chunk, Corrupt, DATA, Gauge, Memory, ReaderId};
 use slots::Slots;
 
 /// What a reader finds without leaving its slice.
@@ -30,7 +30,7 @@ pub enum Glance {
     Other,
 }
 
-/// The one reader of a subpartition. Dropping it cancels the subpartition.
+/// The one reader of a subpartition, or a subscriber of a shared one. Dropping it cancels it.
 pub struct Reader {
     flushed_word: Word,
     /// That word's value when it was last loaded.
@@ -56,17 +56,20 @@ unsafe impl Send for Reader {}
 unsafe impl Sync for Reader {}
 
 impl Reader {
-    pub(crate) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
+    pub(crate) fn new(memory: Arc<Memory>, ring: Ring, id: ReaderId, guard: Guard) -> Self {
+        let flushed_word = ring.flushed.clone();
+        let mut slots = Box::new(Slots::new(memory.clone(), ring, guard));
+        let at = if id.subscriber.is_some() { slots.subscribe() } else { Cursor::default() };
         Self {
-            flushed_word: ring.flushed.clone(),
-            flushed: Cursor::default(),
-            at: Cursor::default(),
+            flushed_word,
+            flushed: at,
+            at,
             slice: memory.payload.as_ptr(),
             limit: 0,
             current: 0..0,
             misalignment: memory.alignment() as u8 - 1,
             holds_slots: false,
-            slots: Slots::new(memory, ring, guard).into(),
+            slots,
         }
     }
 
@@ -74,11 +77,11 @@ impl Reader {
     /// bytes alone while `guard` lives, which is as long as the reader or any of its pins.
     pub fn attach(
         memory: Arc<Memory>,
-        subpartition: usize,
+        id: ReaderId,
         guard: impl Send + Sync + 'static,
     ) -> Result<Self, Corrupt> {
-        let ring = memory.ring(subpartition).ok_or(Corrupt("the partition has no such ring"))?;
-        Ok(Self::new(memory, ring, Box::new(guard)))
+        let ring = memory.ring_of(id).ok_or(Corrupt("the partition has no such ring"))?;
+        Ok(Self::new(memory, ring, id, Box::new(guard)))
     }
 
     /// Moves on within the slice. It releases no slot.
@@ -148,6 +151,10 @@ impl Reader {
             if !is_sealed {
                 let chunk = self.take(self.flushed.len() as u32, self.flushed.count())?;
                 self.at = self.flushed;
+                if self.slots.yields() {
+                    // A cursor's slot number wraps, so one that may be lapped cannot trust it unchecked.
+                    self.limit = 0;
+                }
                 return Ok(Some(chunk));
             }
             let chunk = match slot.tag {
@@ -227,10 +234,11 @@ impl Reader {
         }
     }
 
-    /// Looks ahead, past unread data, for the next event that no earlier call has returned.
+    /// Looks ahead, past unread data, for the next event that no earlier call has returned. A subscriber
+    /// may read only the body of the last one that it has found so, and finds none once it is lapped.
     pub fn scan_event(&mut self) -> Result<Option<(Chunk, Extent)>, Corrupt> {
         self.flushed = Cursor::load(&self.flushed_word);
-        self.slots.scan_event(self.flushed)
+        self.slots.scan_event(self.flushed).or_else(|fault| self.is_lapped().then_some(None).ok_or(fault))
     }
 
     /// The flushed bytes of data that are not read yet, once [`Reader::scan_event`] has returned `None`.
@@ -276,6 +284,17 @@ impl Reader {
     /// Limits the writer's backlog on this subpartition. At 0 it opens no new slice.
     pub fn set_window(&self, bytes: Option<u64>) {
         self.slots.set_window(bytes);
+    }
+
+    /// The subpartition's bytes of data before the next chunk.
+    pub fn position(&self) -> u64 {
+        self.slots.position() + self.at.len() as u64
+    }
+
+    /// Whether it is a subscriber that the writer has lapped. Then it has what it holds, and its reads give
+    /// errors or nothing. Its signal is raised when that happens.
+    pub fn is_lapped(&self) -> bool {
+        self.slots.is_lapped()
     }
 
     /// The subpartition's queue depth, for other threads.

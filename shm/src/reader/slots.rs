@@ -38,6 +38,15 @@ impl Extent {
     }
 }
 
+/// What a subscriber has told the writer that it reads. Those bytes stay put even if it is lapped.
+struct Hold {
+    entered_slots: u64,
+    peeked_slot: Option<u64>,
+    yields: bool,
+}
+
+const LAPPED: Corrupt = Corrupt("the writer has lapped the reader");
+
 pub(super) struct Slots {
     /// The slot that the reader stands in.
     at: SlotStart,
@@ -47,6 +56,8 @@ pub(super) struct Slots {
     /// How far [`Slots::scan_event`] has looked.
     scanned: SlotStart,
     is_polled: bool,
+    /// Only a subscriber has it.
+    hold: Option<Hold>,
     ring: Ring,
     memory: Arc<Memory>,
     pins: Pins,
@@ -56,7 +67,40 @@ impl Slots {
     pub(super) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
         let (start, pins) = (SlotStart::default(), Pins::new(memory.clone(), ring.clone(), guard));
         let entered = (start, 0, false);
-        Self { at: start, entered, released: 0, scanned: start, is_polled: false, ring, memory, pins }
+        Self {
+            at: start,
+            entered,
+            released: 0,
+            scanned: start,
+            is_polled: false,
+            hold: None,
+            ring,
+            memory,
+            pins,
+        }
+    }
+
+    /// Moves a subscriber to where it has joined, and returns that as a cursor.
+    pub(super) fn subscribe(&mut self) -> Cursor {
+        let (number, position, cursor, yields) = self.ring.subscriber_start();
+        // The bounds keep sums from overflowing, whatever a peer has written.
+        let start = SlotStart { number: number.min(u64::MAX / 4), position: position.min(u64::MAX / 4) };
+        (self.at, self.entered.0, self.scanned, self.released) = (start, start, start, start.number);
+        self.hold = Some(Hold { entered_slots: start.number, peeked_slot: None, yields });
+        cursor
+    }
+
+    #[inline]
+    pub(super) fn yields(&self) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.yields)
+    }
+
+    pub(super) fn position(&self) -> u64 {
+        self.at.position
+    }
+
+    pub(super) fn is_lapped(&self) -> bool {
+        self.hold.is_some() && self.ring.is_lapped()
     }
 
     pub(super) fn memory(&self) -> &Memory {
@@ -74,11 +118,15 @@ impl Slots {
     /// The slot that the reader stands in, and the pool from its offset on.
     pub(super) fn enter(&mut self, is_sealed: bool) -> Result<(Slot, *const [u8]), Corrupt> {
         let mut slot = self.ring.load_slot(self.at.number);
+        if let Some(hold) = &mut self.hold {
+            hold.entered_slots =
+                Some(self.at.number + 1).filter(|&count| self.ring.enter(count)).ok_or(LAPPED)?;
+        }
         if !is_sealed {
             // The writer may be sealing it right now, so only its offset counts.
             slot = Slot { value: slot.value, keepable: slot.keepable, ..Slot::default() };
         }
-        let (offset, payload) = (self.range_of(slot)?.start, &self.memory.payload);
+        let (offset, payload) = (self.memory.range_of(slot)?.start, &self.memory.payload);
         self.entered = (self.at, offset, slot.keepable);
         let len = (payload.len() - offset).min(u32::MAX as usize);
         Ok((slot, std::ptr::slice_from_raw_parts(payload.as_ptr().wrapping_add(offset), len)))
@@ -90,18 +138,6 @@ impl Slots {
         Cursor::at_slot(self.at.number)
     }
 
-    fn range_of(&self, slot: Slot) -> Result<Range<usize>, Corrupt> {
-        // An event without a body has a value in place of an offset.
-        let offset = if slot.tag != DATA && slot.len == 0 { 0 } else { slot.value as u32 as usize };
-        if offset + slot.len as usize > self.memory.payload.len() {
-            return Err(Corrupt("a slot points outside the pool"));
-        }
-        if slot.tag == DATA && !offset.is_multiple_of(self.memory.alignment()) {
-            return Err(Corrupt("a slot is empty or misaligned"));
-        }
-        Ok(offset..offset + slot.len as usize)
-    }
-
     pub(super) fn scan_event(&mut self, flushed: Cursor) -> Result<Option<(Chunk, Extent)>, Corrupt> {
         self.check(flushed)?;
         if self.scanned.number < self.at.number {
@@ -109,9 +145,13 @@ impl Slots {
         }
         while flushed.slots_after(self.scanned.number) > 0 {
             let (number, slot) = (self.scanned.number, self.ring.load_slot(self.scanned.number));
-            let range = self.range_of(slot)?;
+            let range = self.memory.range_of(slot)?;
             self.scanned = self.scanned.after(slot);
             if slot.tag != DATA {
+                if let Some(hold) = &mut self.hold {
+                    hold.peeked_slot = self.ring.peek(number).then_some(number);
+                    hold.peeked_slot.ok_or(LAPPED)?;
+                }
                 let extent = Extent { ring: self.ring.identity(), slot: number, range, next: self.scanned };
                 return Ok(Some((slot.event(), extent)));
             }
@@ -137,6 +177,8 @@ impl Slots {
             extent.ring == self.ring.identity() && extent.slot >= self.released,
             "the chunk was released"
         );
+        let is_held = |hold: &Hold| extent.slot < hold.entered_slots || hold.peeked_slot == Some(extent.slot);
+        assert!(self.hold.as_ref().is_none_or(is_held), "a later event was scanned");
         extent.range.clone()
     }
 
@@ -196,7 +238,7 @@ impl Slots {
     }
 
     pub(super) fn gauge(&self) -> Gauge {
-        Gauge(self.ring.clone())
+        Gauge::new(&self.ring, None)
     }
 }
 

@@ -10,10 +10,12 @@
 //!                6    record alignment
 //!                16   the writer's doorbell epoch
 //!                32   each ring's flushed word, then each one's wanted word, then the rest of each (`ring/mod.rs`)
+//!                     then, if it is shared, 32 words for each subscriber, up to the region's end
 //! payload   buffers, which only slots name (`buffer/pool.rs`); readers cannot write it
 //! ```
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,9 +23,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::buffer::pool;
 use crate::buffer::region::{HUGE_PAGE_BYTES, PAGE_BYTES, Region, Words};
 use crate::header::{check_header, write_header};
-use crate::ring::{CANCELLED, Ring};
+use crate::ring::{CANCELLED, Ring, SUBSCRIBER_WANTED, SUBSCRIBER_WORDS, Slot};
 use crate::word::Word;
-use crate::{Corrupt, Doorbell, PoolConfig};
+use crate::{Corrupt, DATA, Doorbell, PoolConfig};
 
 const MAGIC: &[u8; 8] = b"TGRINGS\0";
 const FIELDS: usize = 2;
@@ -62,6 +64,15 @@ impl PoolConfig {
     }
 }
 
+/// Names one reader of a partition to another process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ReaderId {
+    /// The subpartition that it reads.
+    pub subpartition: u32,
+    /// If that is shared: the place of its own words.
+    pub subscriber: Option<u32>,
+}
+
 /// A writer's regions, as mapped in this process.
 pub struct Memory {
     control: Arc<Words>,
@@ -78,7 +89,8 @@ impl Memory {
     /// A reader may pin `pin_buffers` of the floating buffers.
     pub(crate) fn create(config: &PoolConfig, pin_buffers: usize) -> io::Result<(Self, [OwnedFd; 2])> {
         assert!(config.payload_bytes() <= u32::MAX as usize, "offsets have 32 bits");
-        let (control, control_fd) = Words::create(config.control_words())?;
+        let (control, control_fd) =
+            Words::create(config.control_words(), config.subscribers * SUBSCRIBER_WORDS)?;
         let (payload, payload_fd) = Region::create_payload(config.payload_bytes(), config.huge_pages)?;
         write_header(&control, MAGIC);
         let fields = [config.subpartitions, config.slots, config.buffer_bytes, pin_buffers, config.alignment];
@@ -132,15 +144,49 @@ impl Memory {
             .then(|| Ring::new(word(RINGS), word(RINGS + flushed_words), rest()))
     }
 
+    /// Where in the control region the words of the subscriber at `place` lie.
+    pub(crate) fn subscriber_words(&self, place: usize) -> Range<usize> {
+        let start = control_words(self.subpartitions, self.slots) + place * SUBSCRIBER_WORDS;
+        start..start + SUBSCRIBER_WORDS
+    }
+
+    /// `subpartition`'s ring, as the subscriber at `place` has it.
+    pub(crate) fn subscriber_ring(&self, subpartition: usize, place: usize) -> Option<Ring> {
+        let words = Some(self.subscriber_words(place)).filter(|words| words.end <= self.control.len())?;
+        let wanted = Word::new(&self.control, words.start + SUBSCRIBER_WANTED);
+        Some(self.ring(subpartition)?.of_subscriber(wanted, self.control.part(words.start, words.len())))
+    }
+
+    pub(crate) fn ring_of(&self, ReaderId { subpartition, subscriber }: ReaderId) -> Option<Ring> {
+        match subscriber {
+            Some(place) => self.subscriber_ring(subpartition as usize, place as usize),
+            None => self.ring(subpartition as usize),
+        }
+    }
+
+    /// The bytes of the pool that `slot` names.
+    #[inline]
+    pub(crate) fn range_of(&self, slot: Slot) -> Result<Range<usize>, Corrupt> {
+        // An event without a body has a value in place of an offset.
+        let offset = if slot.tag != DATA && slot.len == 0 { 0 } else { slot.value as u32 as usize };
+        if offset + slot.len as usize > self.payload.len() {
+            return Err(Corrupt("a slot points outside the pool"));
+        }
+        if slot.tag == DATA && !offset.is_multiple_of(self.alignment) {
+            return Err(Corrupt("a slot is empty or misaligned"));
+        }
+        Ok(offset..offset + slot.len as usize)
+    }
+
     /// The alignment that the writer declared.
     #[inline]
     pub fn alignment(&self) -> usize {
         self.alignment
     }
 
-    /// Tells the writer that `subpartition`'s reader has cancelled. The buffers that it holds stay valid.
-    pub fn cancel(&self, subpartition: usize) {
-        if let Some(ring) = self.ring(subpartition) {
+    /// Tells the writer that `reader` has cancelled. The buffers that it holds stay valid.
+    pub fn cancel(&self, reader: ReaderId) {
+        if let Some(ring) = self.ring_of(reader) {
             ring.add_state(CANCELLED);
             self.doorbell.ring();
         }

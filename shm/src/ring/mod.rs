@@ -15,6 +15,14 @@
 //!      20   pins              reader          bit p: pin p + 1 is held
 //!      32   slots, two words each
 //!
+//! In a shared ring, each subscriber has words 16 to 20 for itself, apart from the ring, and these after them:
+//!
+//!      21   entered slots     reader          a count; bit 63, by the writer: it is lapped
+//!      22   peeked slot       reader          0: none, else an event ahead of it whose body it reads, plus 1
+//!      23   start             on joining      a cursor
+//!      24   yields            on joining      1: the writer does not wait for it
+//!      32   wanted            both            as above
+//!
 //! cursor    | 63  slot  44 | 43  count  26 | 25  length  0 |
 //! slot      | 63              aux  32 | 31        offset  0 |   or a 64-bit value, at length 0
 //!           | 63 pin 57 | 56 keepable | 55 tag 52 | 51 count 32 | 31 length 0 |
@@ -29,6 +37,7 @@
 
 pub(crate) mod memory;
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::Chunk;
@@ -38,13 +47,24 @@ use crate::word::Word;
 
 // Each side's words have a pair of cache lines to themselves: processors fetch lines in pairs.
 const SEALED_BYTES: usize = 0;
-const RELEASED: usize = 16;
-const RELEASED_BYTES: usize = 17;
-const STATE: usize = 18;
-const WINDOW: usize = 19;
-const PINS: usize = 20;
+const READER: usize = 16;
 const SLOTS: usize = 32;
-const _: () = assert!(RELEASED * 8 == 128 && SLOTS * 8 == 256);
+const _: () = assert!(READER * 8 == 128 && SLOTS * 8 == 256);
+
+// These count from the reader's first word.
+const RELEASED: usize = 0;
+const RELEASED_BYTES: usize = 1;
+const STATE: usize = 2;
+const WINDOW: usize = 3;
+const PINS: usize = 4;
+const ENTERED: usize = 5;
+const PEEKED: usize = 6;
+const START: usize = 7;
+const YIELDS: usize = 8;
+const SUBSCRIBER_WANTED: usize = 16;
+const SUBSCRIBER_WORDS: usize = 32;
+
+const LAPPED: u64 = 1 << 63;
 
 /// The reader wants its entry signalled at the next flush.
 pub(crate) const SIGNAL: u64 = 1;
@@ -140,6 +160,8 @@ pub(crate) struct Ring {
     pub(crate) flushed: Word,
     wanted: Word,
     words: Words,
+    /// The reader's words.
+    reader: Words,
     slots: u64,
 }
 
@@ -151,7 +173,12 @@ impl Ring {
     pub(crate) fn new(flushed: Word, wanted: Word, words: Words) -> Self {
         let slots = (words.len() - SLOTS) as u64 / 2;
         assert!(slots.is_power_of_two());
-        Self { flushed, wanted, words, slots }
+        Self { flushed, wanted, reader: words.part(READER, SLOTS - READER), words, slots }
+    }
+
+    /// The same ring, for the subscriber that has these words.
+    fn of_subscriber(self, wanted: Word, reader: Words) -> Self {
+        Self { wanted, reader, ..self }
     }
 
     #[inline]
@@ -162,7 +189,7 @@ impl Ring {
     /// A number that no other live ring of this process has: its address.
     #[inline]
     pub(crate) fn identity(&self) -> usize {
-        self.words.as_ptr().addr()
+        self.reader.as_ptr().addr()
     }
 
     #[inline]
@@ -206,6 +233,11 @@ impl Ring {
     pub(crate) fn take_wanted(&self) -> u64 {
         // Partners: the fences in `want` and `Doorbell::prepare`.
         fence(SeqCst);
+        self.take_wanted_after_fence()
+    }
+
+    #[inline(always)]
+    pub(crate) fn take_wanted_after_fence(&self) -> u64 {
         // Acquire, both: the swap in `want`.
         let wanted = self.wanted.load(Acquire);
         if wanted & SIGNAL == 0 { wanted } else { self.wanted.fetch_and(!SIGNAL, Acquire) }
@@ -213,7 +245,7 @@ impl Ring {
 
     pub(crate) fn released(&self) -> u64 {
         // Acquire: `release`.
-        self.words[RELEASED].load(Acquire)
+        self.reader[RELEASED].load(Acquire)
     }
 
     /// The pin that the reader put on a released slot, from 1, or 0.
@@ -223,19 +255,66 @@ impl Ring {
 
     pub(crate) fn pins(&self) -> u64 {
         // Acquire: `unpin`.
-        self.words[PINS].load(Acquire)
+        self.reader[PINS].load(Acquire)
     }
 
     pub(crate) fn state(&self) -> u64 {
         // Acquire: `add_state`.
-        self.words[STATE].load(Acquire)
+        self.reader[STATE].load(Acquire)
     }
 
     pub(crate) fn window(&self) -> Option<u64> {
-        self.words[WINDOW].load(Relaxed).checked_sub(1)
+        self.reader[WINDOW].load(Relaxed).checked_sub(1)
+    }
+
+    /// Makes a subscriber's words those of one that stands at `start`, in `slot`, which has `position` bytes of
+    /// data before it. Relaxed: handing the subscription to its reader and to the writer publishes them.
+    pub(crate) fn reset_subscriber(&self, slot: u64, position: u64, start: Cursor, yields: bool) {
+        let values = [
+            (RELEASED, slot),
+            (RELEASED_BYTES, position),
+            (ENTERED, slot),
+            (START, start.0),
+            (YIELDS, yields.into()),
+        ];
+        let zeros = [STATE, WINDOW, PEEKED, SUBSCRIBER_WANTED].map(|word| (word, 0));
+        values.into_iter().chain(zeros).for_each(|(word, value)| self.reader[word].store(value, Relaxed));
+    }
+
+    /// Lets a subscriber enter no more slots. Returns how many it has entered, and the one that it peeks at.
+    pub(crate) fn lap(&self) -> (u64, Option<u64>) {
+        // Acquire, both: `enter` and `peek`. So the reader's loads of the slots come before their reuse.
+        let entered = self.reader[ENTERED].fetch_or(LAPPED, Acquire);
+        (entered, self.reader[PEEKED].load(Acquire).checked_sub(1))
     }
 
     // The reader's side.
+
+    /// The arguments of `reset_subscriber`.
+    pub(crate) fn subscriber_start(&self) -> (u64, u64, Cursor, bool) {
+        let [slot, position, start, yields] =
+            [RELEASED, RELEASED_BYTES, START, YIELDS].map(|word| self.reader[word].load(Relaxed));
+        (slot, position, Cursor(start), yields != 0)
+    }
+
+    /// A subscriber has loaded the slots before `count`, and wants their bytes. False if it is lapped, and
+    /// then what it has loaded means nothing.
+    pub(crate) fn enter(&self, count: u64) -> bool {
+        // Release: `lap`.
+        self.reader[ENTERED].fetch_max(count, Release) & LAPPED == 0
+    }
+
+    /// The same for one slot further on, in place of the one that it peeked at before.
+    pub(crate) fn peek(&self, slot: u64) -> bool {
+        // Release: `lap`.
+        self.reader[PEEKED].store(slot.wrapping_add(1), Release);
+        self.enter(0)
+    }
+
+    /// Relaxed: a reader that has seen a later flush, or the signal that follows `lap`, sees this too.
+    pub(crate) fn is_lapped(&self) -> bool {
+        self.reader[ENTERED].load(Relaxed) & LAPPED != 0
+    }
 
     #[inline]
     pub(crate) fn flushed(&self) -> Cursor {
@@ -265,14 +344,14 @@ impl Ring {
     }
 
     pub(crate) fn release(&self, slots: u64, bytes: u64) {
-        self.words[RELEASED_BYTES].store(bytes, Relaxed);
+        self.reader[RELEASED_BYTES].store(bytes, Relaxed);
         // Release: `released`.
-        self.words[RELEASED].store(slots, Release);
+        self.reader[RELEASED].store(slots, Release);
     }
 
     /// Relaxed: the `release` of the slot, or `add_state`, publishes it.
     pub(crate) fn pin(&self, pin: u8) {
-        self.words[PINS].fetch_or(1 << (pin - 1), Relaxed);
+        self.reader[PINS].fetch_or(1 << (pin - 1), Relaxed);
     }
 
     /// Marks a sealed slot. Relaxed: as `pin`.
@@ -282,27 +361,40 @@ impl Ring {
 
     pub(crate) fn unpin(&self, pin: u8) {
         // Release: `pins`.
-        self.words[PINS].fetch_and(!(1 << (pin - 1)), Release);
+        self.reader[PINS].fetch_and(!(1 << (pin - 1)), Release);
     }
 
     pub(crate) fn add_state(&self, state: u64) {
         // Release: `state`.
-        self.words[STATE].fetch_or(state, Release);
+        self.reader[STATE].fetch_or(state, Release);
     }
 
     pub(crate) fn set_window(&self, bytes: Option<u64>) {
-        self.words[WINDOW].store(bytes.map_or(0, |bytes| bytes.saturating_add(1)), Relaxed);
+        self.reader[WINDOW].store(bytes.map_or(0, |bytes| bytes.saturating_add(1)), Relaxed);
     }
 }
 
 /// Reads a subpartition's queue depth from any thread.
 #[derive(Clone)]
-pub struct Gauge(pub(crate) Ring);
+pub struct Gauge {
+    ring: Ring,
+    /// Keeps a subscriber's words from going to another.
+    _guard: Option<Arc<dyn Send + Sync>>,
+}
 
 impl Gauge {
+    pub(crate) fn new(ring: &Ring, guard: Option<Arc<dyn Send + Sync>>) -> Self {
+        Self { ring: ring.clone(), _guard: guard }
+    }
+
     /// The bytes in sealed buffers that the reader has not released.
     pub fn queued_bytes(&self) -> u64 {
-        let words = &self.0.words;
-        words[SEALED_BYTES].load(Relaxed).saturating_sub(words[RELEASED_BYTES].load(Relaxed))
+        let Ring { words, reader, .. } = &self.ring;
+        words[SEALED_BYTES].load(Relaxed).saturating_sub(reader[RELEASED_BYTES].load(Relaxed))
+    }
+
+    /// Whether the reader is a subscriber that the writer has lapped.
+    pub fn is_lapped(&self) -> bool {
+        self.ring.is_lapped()
     }
 }

@@ -54,7 +54,7 @@ impl ReadySet {
 
     /// Creates a set whose queue has room for a signal from each of `channels`.
     pub fn new(channels: usize) -> io::Result<Self> {
-        let (words, fd) = Words::create(WORDS)?;
+        let (words, fd) = Words::create(WORDS, 0)?;
         write_header(&words, MAGIC);
         let words = Arc::new(words);
         let doorbell = Doorbell::new(Word::new(&words, EPOCH))?;

@@ -61,6 +61,10 @@ impl Allocator {
 
     /// Returns what `subpartition`'s reader has released to the pool.
     pub(super) fn reclaim(&mut self, subpartition: usize) {
+        if self.config.subscribers > 0 {
+            // A shared one keeps its slots until they are trimmed.
+            return;
+        }
         let backlog = &mut self.backlogs[subpartition];
         let was_open = backlog.is_open();
         backlog.reclaim(&self.shared.rings[subpartition], &mut self.pool);
@@ -157,9 +161,9 @@ impl Allocator {
         }
     }
 
-    /// A subpartition's own exclusive buffer is never stranded, so what fits there needs no replacement.
+    /// Only a subscriber strands a subpartition's own exclusive buffer. Else what fits there needs no replacement.
     fn take_replacement(&mut self, owner: usize, len: usize) -> Option<Block> {
-        (len > EXCLUSIVE_BYTES || owner == self.backlogs.len())
+        (len > EXCLUSIVE_BYTES || owner == self.backlogs.len() || self.config.subscribers > 0)
             .then(|| self.pool.take_replacement(owner, len))?
     }
 

@@ -65,6 +65,21 @@ impl Backlog {
         self.released + self.held.len() as u64
     }
 
+    /// The number of the first slot that is held.
+    pub(crate) fn oldest_slot(&self) -> u64 {
+        self.released
+    }
+
+    /// The block of `slot`, if that is held and has one.
+    pub(crate) fn block_of(&self, slot: u64) -> Option<Block> {
+        self.held.get(slot.checked_sub(self.released)? as usize)?.0
+    }
+
+    /// For a shared subpartition, whose slots no one reader releases.
+    pub(crate) fn drop_oldest(&mut self, pool: &mut Pool) {
+        self.take_back(0, pool);
+    }
+
     pub(crate) fn is_open(&self) -> bool {
         self.state == RingState::Open && !self.ended
     }

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::Waker;
 
 use super::SharedWriter;
+use super::subscribers::Roster;
 use crate::ring::Cursor;
 
 /// A caller that flushes after at most this many records is likely to do so again. So the writer flushes
@@ -33,6 +34,8 @@ pub(super) struct Flusher {
     dirty: Vec<(u32, Cursor)>,
     /// The caller's flushes. It wraps.
     batch: u32,
+    /// For each subpartition, if they are shared.
+    rosters: Box<[Roster]>,
     /// Called after each commit that readers can see at once.
     pub(super) after_commit: Option<Waker>,
 }
@@ -41,7 +44,8 @@ impl Flusher {
     pub(super) fn new(shared: Arc<SharedWriter>) -> Self {
         let targets = shared.subpartitions() + 1;
         let flushed = vec![Flushed::default(); targets].into();
-        Self { shared, flushed, dirty: Vec::with_capacity(targets), batch: 0, after_commit: None }
+        let rosters = vec![Roster::default(); shared.logs.len()].into();
+        Self { shared, flushed, rosters, dirty: Vec::with_capacity(targets), batch: 0, after_commit: None }
     }
 
     /// Sees to a commit of `cursor` at `index` that is not in the list, or that the timer may not know of.
@@ -60,12 +64,11 @@ impl Flusher {
 
     #[inline(always)]
     fn flush_commit(&mut self, index: usize, cursor: Cursor) {
-        match self.shared.rings.get(index) {
-            Some(shared_ring) => {
-                self.flushed[index].to_ring = cursor;
-                shared_ring.flush(cursor);
-            }
-            None => self.flush_target(index),
+        if index < self.shared.rings.len() {
+            self.flushed[index].to_ring = cursor;
+            self.flush_ring(index, cursor);
+        } else {
+            self.flush_target(index);
         }
         self.after_commit.iter().for_each(Waker::wake_by_ref);
     }
@@ -120,7 +123,18 @@ impl Flusher {
     #[inline(always)]
     pub(super) fn flush_to(&mut self, subpartition: usize, cursor: Cursor) {
         if std::mem::replace(&mut self.flushed[subpartition].to_ring, cursor) != cursor {
-            self.shared.rings[subpartition].flush(cursor);
+            self.flush_ring(subpartition, cursor);
+        }
+    }
+
+    #[inline(always)]
+    fn flush_ring(&mut self, subpartition: usize, cursor: Cursor) {
+        let shared_ring = &self.shared.rings[subpartition];
+        shared_ring.ring.store_flushed(cursor);
+        if !shared_ring.notify()
+            && let Some(roster) = self.rosters.get_mut(subpartition)
+        {
+            roster.notify(&self.shared.logs[subpartition]);
         }
     }
 }

@@ -7,9 +7,12 @@ pub(crate) mod claim;
 pub(crate) mod clearing;
 mod cursors;
 mod flusher;
+pub(crate) mod history;
 pub(crate) mod shared;
 mod slices;
+pub(crate) mod subscribers;
 pub(crate) mod timer;
+mod trim;
 
 use std::io;
 use std::ops::Range;
@@ -24,6 +27,7 @@ use crate::{Claim, Clear, EventRoom, FlushMode, PoolConfig, PoolLoan, RingState,
 use allocator::Allocator;
 use clearing::Clearing;
 use slices::Slices;
+use trim::Trimmer;
 
 /// When a reader limits its backlog to a window, slices are this fraction of that window.
 const WINDOW_STEPS: usize = 4;
@@ -77,6 +81,8 @@ pub struct Writer {
     allocator: Allocator,
     /// See [`Writer::clear_claims`].
     clearing: Option<Clearing>,
+    /// Only if the subpartitions are shared.
+    trimmer: Option<Box<Trimmer>>,
     config: PoolConfig,
 }
 
@@ -99,6 +105,7 @@ impl Writer {
         Ok(Self {
             slices: Slices::new(shared.clone()),
             prefetch_bytes: config.buffer_bytes.min(LARGEST_BUFFER_BYTES) / 32,
+            trimmer: (config.subscribers > 0).then(|| Trimmer::new(shared.clone()).into()),
             allocator: Allocator::new(config, shared),
             clearing: None,
             config,
@@ -271,13 +278,17 @@ impl Writer {
     }
 
     /// Runs `step`, which needs a block of `len` bytes. If it fails and has found readers gone, it runs
-    /// again with the blocks that were being filled for those.
+    /// again with the blocks that were being filled for those. In a shared partition it runs again after a trim.
     fn attempt<T>(&mut self, len: usize, step: impl Fn(&mut Self) -> Result<T, Stall>) -> Result<T, Stall> {
         loop {
             self.close_abandoned();
             self.allocator.pool.expect(len);
             let outcome = step(self);
-            if outcome.is_ok() || self.allocator.newly_closed.is_empty() {
+            let Err(stall) = outcome else { return outcome };
+            let Self { trimmer, slices, allocator, .. } = self;
+            if allocator.newly_closed.is_empty()
+                && !trimmer.as_mut().is_some_and(|trimmer| trimmer.make_room(slices, allocator, stall))
+            {
                 return outcome;
             }
         }

@@ -8,12 +8,14 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use nix::errno::Errno;
 
 use super::cursors::Cursors;
+use super::subscribers::{JoinError, JoinTerms, Places, SharedLog, Subscriber};
 use super::timer::{ARMED, DISARMED, FlushMode, Timer};
+use crate::buffer::region::Words;
 use crate::fork::ChildAction;
 use crate::reader::Guard;
-use crate::ring::{Cursor, Ring, SIGNAL, Slot, WAKE_UP};
+use crate::ring::{CANCELLED, Ring, SIGNAL, Slot, WAKE_UP};
 use crate::sync::{AtomicBool, OnceLock};
-use crate::{Doorbell, Gauge, Memory, PoolConfig, PoolLoan, Reader, Signal};
+use crate::{Doorbell, Gauge, History, Memory, PoolConfig, PoolLoan, Reader, ReaderId, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.
 type Counter = std::sync::atomic::AtomicU64;
@@ -31,22 +33,21 @@ pub(crate) struct SharedRing {
 }
 
 impl SharedRing {
-    /// The writer's own flush.
+    /// After a flush: signals or wakes the reader, if it wants that. False if the ring has no reader of its own.
     #[inline(always)]
-    pub(super) fn flush(&self, cursor: Cursor) {
-        self.ring.store_flushed(cursor);
-        self.notify();
-    }
-
-    /// After a flush: signals or wakes the reader, if it wants that.
-    #[inline(always)]
-    fn notify(&self) {
+    pub(super) fn notify(&self) -> bool {
         let wanted = self.ring.take_wanted();
-        match self.signal.get() {
-            Some(signal) if wanted & SIGNAL != 0 => signal.raise(),
-            Some(signal) if wanted & WAKE_UP != 0 => signal.wake(),
-            _ => {}
-        }
+        self.signal.get().map(|signal| answer(wanted, signal)).is_some()
+    }
+}
+
+/// Gives a reader what it `wanted` at a flush.
+#[inline(always)]
+pub(super) fn answer(wanted: u64, signal: &Signal) {
+    if wanted & SIGNAL != 0 {
+        signal.raise();
+    } else if wanted & WAKE_UP != 0 {
+        signal.wake();
     }
 }
 
@@ -94,6 +95,10 @@ pub struct SharedWriter {
     /// check of its own, and are refused.
     _close_slices: ChildAction,
     pub(crate) rings: Box<[SharedRing]>,
+    /// One for each ring, if they are shared.
+    pub(super) logs: Box<[SharedLog]>,
+    pub(super) places: Arc<std::sync::Mutex<Places>>,
+    keeps_all: AtomicBool,
     pub(crate) used_bytes: Counter,
     /// The writer has ended. Relaxed: it is only reported.
     pub(crate) finished: std::sync::atomic::AtomicBool,
@@ -125,6 +130,9 @@ impl SharedWriter {
             cursors,
             _close_slices: ChildAction::new(move || inherited.close_all()),
             timer: Timer::new(mode, rings.len()),
+            logs: rings.iter().filter(|_| config.subscribers > 0).map(|_| SharedLog::default()).collect(),
+            places: Arc::default(),
+            keeps_all: AtomicBool::new(false),
             rings,
             used_bytes: Counter::new(0),
             finished: false.into(),
@@ -136,6 +144,10 @@ impl SharedWriter {
 
     pub(crate) fn commit_payload(&self, range: Range<usize>) -> Result<(), Errno> {
         self.memory.payload.commit(&self.regions[1], range)
+    }
+
+    pub(super) fn commit_subscriber(&self, place: usize) -> Result<(), Errno> {
+        Words::commit(&self.regions[0], self.memory.subscriber_words(place))
     }
 
     /// The descriptors that [`Memory::attach`] needs.
@@ -154,10 +166,47 @@ impl SharedWriter {
     }
 
     /// Gives `subpartition` its one reader, who is told of data through `signal`.
-    /// `None` if there is no such subpartition, or it has had a reader.
+    /// `None` if there is no such subpartition, or it is shared, or it has had a reader.
     pub fn lend(self: &Arc<Self>, subpartition: usize, signal: Signal) -> Option<ReadLease> {
-        self.rings.get(subpartition)?.signal.set(signal).ok()?;
-        Some(ReadLease { shared: self.clone(), subpartition, returns: true })
+        self.rings.get(subpartition).filter(|_| !self.is_shared())?.signal.set(signal).ok()?;
+        Some(ReadLease { shared: self.clone(), subpartition, subscriber: None, returns: true })
+    }
+
+    /// Whether its subpartitions have subscribers, in place of one reader each.
+    pub fn is_shared(&self) -> bool {
+        !self.logs.is_empty()
+    }
+
+    /// Gives the shared `subpartition` one more reader, which starts where `seek` has walked to.
+    pub fn subscribe<T, E>(
+        self: &Arc<Self>,
+        subpartition: usize,
+        terms: JoinTerms,
+        seek: impl FnOnce(&mut History<'_>) -> Result<T, E>,
+    ) -> Result<(ReadLease, T), JoinError<E>> {
+        let (subscriber, found) = self.join(subpartition, terms, seek)?;
+        Ok((
+            ReadLease { shared: self.clone(), subpartition, subscriber: Some(subscriber), returns: true },
+            found,
+        ))
+    }
+
+    /// While this is set, shared subpartitions drop nothing, as if a subscriber stood at their oldest slot.
+    pub fn keep_all(&self, keeps_all: bool) {
+        // Release: the load in `keeps_all`.
+        self.keeps_all.store(keeps_all, Release);
+        self.doorbell().ring();
+    }
+
+    /// See [`SharedWriter::keep_all`].
+    pub fn keeps_all(&self) -> bool {
+        // Acquire: the store in `keep_all`.
+        self.keeps_all.load(Acquire)
+    }
+
+    /// The most that a subscriber holds while it reads records of a usual size.
+    pub fn buffer_bytes(&self) -> usize {
+        self.config.buffer_bytes
     }
 
     /// What `subpartition` has carried. No figure ever goes down.
@@ -177,7 +226,7 @@ impl SharedWriter {
 
     /// `subpartition`'s queue depth.
     pub fn gauge(&self, subpartition: usize) -> Gauge {
-        Gauge(self.rings[subpartition].ring.clone())
+        Gauge::new(&self.rings[subpartition].ring, None)
     }
 
     /// The payload memory in use when the writer last looked.
@@ -242,7 +291,10 @@ impl SharedWriter {
                 return;
             };
             if shared_ring.ring.replace_flushed(flushed, cursor) {
-                return shared_ring.notify();
+                if !shared_ring.notify() {
+                    self.logs.get(subpartition).into_iter().for_each(SharedLog::notify);
+                }
+                return;
             }
         }
     }
@@ -253,33 +305,55 @@ impl SharedWriter {
 pub struct ReadLease {
     shared: Arc<SharedWriter>,
     subpartition: usize,
+    /// Set if the subpartition is shared.
+    subscriber: Option<Arc<Subscriber>>,
     /// Whether dropping the lease lets the writer reuse what the reader held.
     returns: bool,
 }
 
 impl ReadLease {
-    /// Whether its reader has cancelled the ring.
-    pub fn is_cancelled(&self) -> bool {
-        self.shared.rings[self.subpartition].ring.state() & crate::ring::CANCELLED != 0
+    fn ring(&self) -> &Ring {
+        self.subscriber.as_ref().map_or(&self.shared.rings[self.subpartition].ring, |it| &it.ring)
     }
 
-    /// Cancels the subpartition, but does not reuse what its reader holds, as that may still be alive.
+    /// What [`Reader::attach`] needs in another process.
+    pub fn id(&self) -> ReaderId {
+        let subscriber = self.subscriber.as_ref().map(|subscriber| subscriber.place as u32);
+        ReaderId { subpartition: self.subpartition as u32, subscriber }
+    }
+
+    /// How far its reader is behind.
+    pub fn gauge(&self) -> Gauge {
+        Gauge::new(self.ring(), self.subscriber.clone().map(|subscriber| subscriber as _))
+    }
+
+    /// Whether its reader has cancelled the ring.
+    pub fn is_cancelled(&self) -> bool {
+        self.ring().state() & CANCELLED != 0
+    }
+
+    /// Cancels the reader, but does not reuse what it holds, as it may still be alive.
     pub fn revoke(mut self) {
         self.returns = false;
-        self.shared.memory.cancel(self.subpartition);
+        self.ring().add_state(CANCELLED);
     }
 
     /// Reads the subpartition in this process. `guard` lives as long as the reader or any of its pins.
     pub fn read(self, guard: impl Send + Sync + 'static) -> Reader {
-        let (memory, ring) = (self.shared.memory.clone(), self.shared.rings[self.subpartition].ring.clone());
-        Reader::new(memory, ring, Box::new((guard, self)) as Guard)
+        let (memory, ring, id) = (self.shared.memory.clone(), self.ring().clone(), self.id());
+        Reader::new(memory, ring, id, Box::new((guard, self)) as Guard)
     }
 }
 
 impl Drop for ReadLease {
     fn drop(&mut self) {
-        // Release: the load in `Backlog::reclaim`.
-        self.shared.rings[self.subpartition].returned.store(self.returns, Release);
+        match &self.subscriber {
+            Some(subscriber) if self.returns => self.shared.logs[self.subpartition].leave(subscriber),
+            // It stays listed until the writer laps it.
+            Some(_) => {}
+            // Release: the load in `Backlog::reclaim`.
+            None => self.shared.rings[self.subpartition].returned.store(self.returns, Release),
+        }
         self.shared.doorbell().ring_always();
     }
 }

@@ -104,6 +104,9 @@ pub struct Options {
     /// Each partition's pool [default: the library's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
     pub pool: Option<usize>,
+    /// Use shared partitions, so that every consumer subscribes to all records
+    #[arg(long, global = true)]
+    pub shared: bool,
     /// Compress on TCP, where it pays
     #[arg(long, global = true, value_name = "METHOD", default_value = "none")]
     pub compress: crate::node::CompressionChoice,

@@ -31,6 +31,7 @@ fn divide(case: &Case, args: &PerfArgs, has_io_threads: bool) -> Vec<Vec<Task>> 
         size_bytes: case.size_bytes,
         subpartitions,
         pool_bytes: args.options.pool,
+        shared: args.options.shared,
         compress: args.options.compress,
         spin: args.options.wait == Wait::Spin,
         cpu: None,
@@ -39,9 +40,11 @@ fn divide(case: &Case, args: &PerfArgs, has_io_threads: bool) -> Vec<Vec<Task>> 
     };
     match case.test {
         Test::Throughput { producers, consumers } => {
-            let width = consumers * channels;
+            let shares = if args.options.shared { 1 } else { consumers };
+            let width = shares * channels;
             let produce = |p| vec![task(Role::Produce, width, Some(name("data", p)), vec![])];
-            let consume = |c| {
+            let consume = |c: usize| {
+                let c = c % shares;
                 let share = |p| input("data", p, c * channels..(c + 1) * channels);
                 let inputs = (0..producers).map(share).collect();
                 vec![task(Role::Consume, width, None, inputs)]

@@ -122,7 +122,11 @@ pub fn run(
     if server_at == Some(0) {
         counters.reverse();
     }
-    stop(crew, tasks)?;
+    let readers = match case.test {
+        Test::Throughput { consumers, .. } if args.options.shared => consumers,
+        _ => 1,
+    };
+    stop(crew, tasks, readers as u64)?;
 
     let over_tcp = |(_, after): &(_, Counters)| after.transport.as_deref() == Some("tcp");
     ensure!(
@@ -187,7 +191,8 @@ fn observe(crew: &mut Crew, test: Test, length: Duration, mut observer: Observer
     Ok(whole)
 }
 
-fn stop(mut crew: Crew, tasks: usize) -> Result<()> {
+/// Each record has this many `readers`.
+fn stop(mut crew: Crew, tasks: usize, readers: u64) -> Result<()> {
     crew.tell_all(&Request::Stop)?;
     let totals = crew.gather(tasks, |reply| match reply {
         Reply::Finished { written, read } => Some((written, read)),
@@ -195,6 +200,9 @@ fn stop(mut crew: Crew, tasks: usize) -> Result<()> {
     })?;
     let written: u64 = totals.iter().map(|total| total.0).sum();
     let read: u64 = totals.iter().map(|total| total.1).sum();
-    ensure!(written == read, "{written} records were written, but {read} were read");
+    ensure!(
+        written * readers == read,
+        "{written} records were written for {readers} readers each, but {read} were read"
+    );
     crew.dismiss()
 }

@@ -155,6 +155,7 @@ pub struct Task {
     /// The number of subpartitions in every partition that this task writes or reads.
     pub subpartitions: usize,
     pub pool_bytes: Option<usize>,
+    pub shared: bool,
     pub compress: node::CompressionChoice,
     pub spin: bool,
     pub cpu: Option<usize>,

@@ -8,7 +8,7 @@ use std::time::Instant;
 use std::{mem, thread};
 
 use anyhow::{Context, Result, bail};
-use tidegate::{Address, Gate, Node, NodeBuilder, Partition, Wait};
+use tidegate::{Address, Gate, Node, NodeBuilder, Partition, Position, Wait};
 
 use super::machine::{Machine, pin};
 use super::memory::Memory;
@@ -110,8 +110,11 @@ fn open_partition(node: &Node, task: &Task) -> Result<Option<Partition>> {
     let Some(name) = &task.output else {
         return Ok(None);
     };
-    let mut builder =
-        node.partition(name).subpartitions(task.subpartitions).compression(task.compress.into());
+    let mut builder = node
+        .partition(name)
+        .subpartitions(task.subpartitions)
+        .shared(task.shared)
+        .compression(task.compress.into());
     if let Some(bytes) = task.pool_bytes {
         builder = builder.pool_bytes(bytes);
     }
@@ -131,7 +134,7 @@ fn open_gate(node: &Node, task: &Task, addresses: &[Option<String>]) -> Result<O
             Some(_) => bail!("a producer has no address"),
         };
         for subpartition in input.subpartitions.clone() {
-            builder = builder.channel(&address, &input.partition, subpartition);
+            builder = builder.channel(&address, &input.partition, subpartition).starting_at(Position::START);
         }
     }
     Ok(Some(builder.open()?))

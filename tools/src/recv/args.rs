@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use clap::builder::{NonEmptyStringValueParser, RangedU64ValueParser};
-use tidegate::{Address, Position};
+use tidegate::{Address, Position, WhenBehind};
 
 use crate::format::Format;
 use crate::store::StoreArgs;
@@ -20,15 +20,18 @@ pub struct RecvArgs {
     /// Stop after this many records
     #[arg(long, value_name = "N", value_parser = units::parse_count)]
     pub count: Option<u64>,
-    /// Start after this many records of a stored channel
+    /// Start after this many records of a stored or shared channel
     #[arg(long, value_name = "N", value_parser = units::parse_count)]
     skip: Option<u64>,
-    /// Start a stored channel at `oldest`, `latest` or `time:2026-12-31T09:00:00Z`, or after `barrier:ID`
+    /// Start a stored or shared channel at `oldest` or `latest`, after `barrier:ID`, or a stored one at `time:2026-12-31T09:00:00Z`
     #[arg(long, value_name = "POSITION", conflicts_with = "skip")]
     from: Option<Position>,
-    /// Go on with a stored channel after a lost connection
+    /// Go on with a stored or shared channel after a lost connection
     #[arg(long)]
     pub reconnect: bool,
+    /// When too far behind a shared sender: `wait` holds it back, `fail` gives up, `skip` goes to its latest record
+    #[arg(long, value_name = "WHAT", default_value = "wait")]
+    pub when_behind: WhenBehind,
     #[command(flatten)]
     pub storing: StoreArgs,
     /// The partition to read
@@ -46,9 +49,9 @@ pub struct RecvArgs {
 }
 
 impl RecvArgs {
-    pub fn start(&self) -> Position {
-        let skipped = self.skip.filter(|&count| count > 0).map(Position::after_records);
-        self.from.or(skipped).unwrap_or(Position::START)
+    pub fn start(&self) -> Option<Position> {
+        let skipped = |count| if count > 0 { Position::after_records(count) } else { Position::START };
+        self.from.or(self.skip.map(skipped))
     }
 
     pub fn timeout(&self) -> Duration {

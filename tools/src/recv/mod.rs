@@ -10,7 +10,7 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use tidegate::{Event, Gate, Item};
+use tidegate::{Event, Gate, GateBuilder, Item};
 
 use crate::failure::Exit;
 use crate::format::{Format, Framing};
@@ -46,6 +46,10 @@ fn print(mut gate: Gate, senders: &mut Senders<'_>, mut printer: Printer) -> Res
             Poll::Ready(Ok(Some(Item::Event { event: Event::End, .. }))) => {
                 printer.flush()?;
                 gate.acknowledge()?;
+            }
+            Poll::Ready(Ok(Some(Item::Event { channel, event: Event::Gap(records) }))) => {
+                printer.flush()?;
+                senders.on_gap(channel, records);
             }
             Poll::Ready(Ok(Some(Item::Event { channel, event }))) => {
                 Framing::of(&event).map_or(Ok(()), |framing| senders.on_framing(channel, framing))?;
@@ -85,13 +89,15 @@ pub fn run(args: &RecvArgs, settings: &node::Settings) -> Result<()> {
     let lookout = Lookout::new(args.addresses.len());
     let mut gate = node.gate().name("recv").request_timeout(args.timeout()).producer_state(lookout.verdict());
     for address in &args.addresses {
-        gate = gate.channel(address, &args.partition, args.subpartition).starting_at(args.start());
+        gate = gate.channel(address, &args.partition, args.subpartition);
+        gate = args.start().into_iter().fold(gate, GateBuilder::starting_at);
     }
     // A sender succeeds only once its records are printed or on the disk.
-    let gate = gate.reconnect(args.reconnect).defer_acknowledgements(true).open()?;
+    let gate =
+        gate.reconnect(args.reconnect).when_behind(args.when_behind).defer_acknowledgements(true).open()?;
     let _looking = lookout.start(node.clone(), gate.handle(), args.addresses.clone())?;
 
-    let mut senders = Senders::new(args, &node, lookout);
+    let mut senders = Senders::new(args, &node, gate.handle(), lookout);
     let outcome = match recording {
         Some(partition) => {
             let stored = node.stored(&args.partition).context("the recording has stopped")?;

@@ -37,9 +37,16 @@ impl Source {
             Some(InputItem::Event(InputEvent::Reconnected { channel })) => {
                 return Ok(Poll::Ready(Some(Item::Reconnected { channel })));
             }
+            Some(InputItem::Event(InputEvent::Gap { channel, records })) => {
+                (channel, Some(Event::Gap(records)))
+            }
             Some(InputItem::Event(event)) => (0, event.downstream()),
         };
         Ok(event.map_or(Poll::Pending, |event| Poll::Ready(Some(Item::Event { channel, event }))))
+    }
+
+    fn accept_gap(&mut self, channel: usize) -> tidegate::Result<()> {
+        if let Self::Merged(input) = self { input.accept_gap(channel) } else { Ok(()) }
     }
 
     fn acknowledge(&mut self) -> tidegate::Result<()> {
@@ -112,6 +119,10 @@ fn copy(
                     stored.sync()?;
                     source.acknowledge()?;
                 }
+            }
+            Ok(Poll::Ready(Some(Item::Event { channel, event: Event::Gap(records) }))) => {
+                senders.on_gap(channel, records);
+                source.accept_gap(channel)?;
             }
             Ok(Poll::Ready(Some(Item::Event { channel, event }))) => match Framing::of(&event) {
                 Some(framing) => senders.on_framing(channel, framing)?,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::task::Poll;
 
 use anyhow::{Result, ensure};
-use tidegate::{Item, Node, Position, Records};
+use tidegate::{GateHandle, Item, Node, Position, Records, WhenBehind};
 
 use super::args::RecvArgs;
 use super::lookout::Lookout;
@@ -25,6 +25,7 @@ struct Sender {
 pub struct Senders<'a> {
     args: &'a RecvArgs,
     node: &'a Node,
+    gate: GateHandle,
     lookout: Lookout,
     channels: Vec<Sender>,
     /// The first header that came.
@@ -40,12 +41,13 @@ pub struct Senders<'a> {
 }
 
 impl<'a> Senders<'a> {
-    pub fn new(args: &'a RecvArgs, node: &'a Node, lookout: Lookout) -> Self {
+    pub fn new(args: &'a RecvArgs, node: &'a Node, gate: GateHandle, lookout: Lookout) -> Self {
         let (channels, wanted) =
             (vec![Sender::default(); args.addresses.len()], args.count.unwrap_or(u64::MAX));
         Self {
             args,
             node,
+            gate,
             lookout,
             channels,
             header: None,
@@ -85,22 +87,20 @@ impl<'a> Senders<'a> {
         if let Some(framing) = self.channels[channel].framing {
             return Ok(framing);
         }
-        let first = if self.args.start() == Position::START {
-            Framing::default()
-        } else {
-            self.first_framing(channel)?
-        };
+        let may_be_late = self.args.start().is_some_and(|start| start != Position::START)
+            || self.gate.metrics().channels[channel].shared;
+        let first = if may_be_late { self.first_framing(channel)? } else { Framing::default() };
         self.on_framing(channel, Framing { has_header: false, ..first })?;
         self.framing(channel)
     }
 
-    /// A channel that starts late has missed its framing, so this reads the stored channel's start too.
+    /// A channel that starts late has missed its framing, so this reads the channel's start too.
     /// If that has been freed, the records are taken to be in the format that the user asked for.
     #[cold]
     fn first_framing(&self, channel: usize) -> Result<Framing> {
         let args = self.args;
-        let mut gate =
-            self.node.gate().channel(&args.addresses[channel], &args.partition, args.subpartition).open()?;
+        let gate = self.node.gate().channel(&args.addresses[channel], &args.partition, args.subpartition);
+        let mut gate = gate.starting_at(Position::START).when_behind(WhenBehind::Fail).open()?;
         for _ in 0..MAX_EVENTS_BEFORE_FRAMING {
             match gate.next_timeout(args.timeout()) {
                 Poll::Ready(Ok(Some(Item::Event { event, .. }))) => match Framing::of(&event) {
@@ -136,6 +136,13 @@ impl<'a> Senders<'a> {
             _ => return,
         };
         message(format_args!("tidegate: {news} to {}", self.args.addresses[channel]));
+    }
+
+    pub fn on_gap(&self, channel: usize, records: u64) {
+        match &self.args.addresses[..] {
+            [_] => message(format_args!("skipped {records} records")),
+            addresses => message(format_args!("skipped {records} records of {}", addresses[channel])),
+        }
     }
 
     /// One sender's failure is reported at once, and the others are still read.

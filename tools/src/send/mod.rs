@@ -43,6 +43,9 @@ pub struct SendArgs {
     listen: Option<Address>,
     #[command(flatten)]
     storing: StoreArgs,
+    /// Let any number of receivers come and go. With none, the input runs on
+    #[arg(long, conflicts_with = "store")]
+    shared: bool,
     /// What a record is
     #[arg(long, default_value = "lines")]
     format: Format,
@@ -117,7 +120,8 @@ impl SendArgs {
     }
 
     fn open_partition(&self, node: &Node) -> Result<Partition> {
-        let mut builder = node.partition(&self.partition).subpartitions(self.subpartitions);
+        let mut builder =
+            node.partition(&self.partition).subpartitions(self.subpartitions).shared(self.shared);
         if let Some(bytes) = self.pool {
             builder = builder.pool_bytes(bytes);
         }

@@ -117,7 +117,7 @@ impl Output {
     pub fn fail(self, reason: String) {
         // A receiver that started first may be between two attempts to connect.
         let start = Instant::now();
-        let is_absent = |subpartition: &SubpartitionMetrics| subpartition.peer.is_none();
+        let is_absent = |it: &SubpartitionMetrics| it.peer.is_none() && it.subscribers.is_empty();
         while self.partition.metrics().subpartitions.iter().any(is_absent) && start.elapsed() < GRACE {
             std::thread::sleep(GRACE / 100);
         }

@@ -80,8 +80,15 @@ fn partition(partition: &PartitionMetrics) -> String {
             time(sub.backpressured),
         ]
     });
+    let subscribers = Vec::from_iter(partition.subpartitions.iter().flat_map(|sub| {
+        sub.subscribers.iter().map(|it| {
+            [sub.index.to_string(), it.transport.to_string(), table::subscriber_name(it), bytes(it.lag_bytes)]
+        })
+    }));
+    let subscribers =
+        (!subscribers.is_empty()).then(|| table::render(["#", "via", "subscriber", "lag"], 3, subscribers));
     format!(
-        "\npartition {:?}: {}pool {} of {}, holds {} of the budget, back-pressured for {}\n{}",
+        "\npartition {:?}: {}pool {} of {}, holds {} of the budget, back-pressured for {}\n{}{}",
         partition.name,
         if partition.finished { "finished, " } else { "" },
         bytes(partition.pool_used_bytes),
@@ -89,6 +96,7 @@ fn partition(partition: &PartitionMetrics) -> String {
         bytes(partition.charged_bytes),
         time(partition.backpressured),
         table::render(header, 3, rows),
+        subscribers.unwrap_or_default(),
     )
 }
 

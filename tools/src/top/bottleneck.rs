@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use tidegate::Transport;
+
 use super::model::{Group, Member, Model, Watched};
 
 /// A writer that waits for less of its time than this is not held back.
@@ -37,14 +39,22 @@ fn leads_to(address: &str, consumer: &Watched, producer: &Watched) -> bool {
 }
 
 fn reader<'a>(model: &'a Model, producer: &Watched, written: &Member) -> Option<(&'a Watched, &'a Group)> {
-    model.watched().find_map(|node| {
+    // Of a shared subpartition's readers, only those in the laggard's process can be the cause.
+    let may_be_cause = |node: &&Watched| match written.laggard() {
+        Some(laggard) if laggard.transport == Transport::Thread => std::ptr::eq(*node, producer),
+        Some(laggard) => node.snapshot.local_pid.is_some_and(|pid| laggard.peer == format!("process {pid}")),
+        None => written.subscribers.is_empty(),
+    };
+    model.watched().filter(may_be_cause).find_map(|node| {
         let reads = |channel: &Member| {
             channel.subpartition == written.subpartition
                 && channel.partition == written.partition
                 && (channel.peer.as_ref()).is_some_and(|peer| leads_to(peer, node, producer))
         };
-        let mut gates = node.groups.iter().filter(|group| group.key.is_gate);
-        Some((node, gates.find(|gate| gate.members.iter().any(reads))?))
+        let gates = node.groups.iter().filter(|group| group.key.is_gate);
+        let lag =
+            |gate: &Group| gate.members.iter().filter(|it| reads(it)).map(|it| it.flow.queued_bytes).max();
+        Some((node, gates.filter(|gate| lag(gate).is_some()).max_by_key(|gate| lag(gate))?))
     })
 }
 
@@ -94,7 +104,7 @@ impl Bottleneck<'_> {
     /// Two lines: which consumer it is, and how much it holds its producer back.
     pub fn describe(&self, width: usize) -> [String; 2] {
         let written = self.subpartition;
-        let who = match (self.reader, &written.peer) {
+        let who = match (self.reader, written.laggard().map(|it| &it.peer).or(written.peer.as_ref())) {
             (Some((node, gate)), _) => format!(
                 "gate {} in {}",
                 gate.key.name,

@@ -1,8 +1,10 @@
 //! The text of each row.
 
+use tidegate::SubscriberMetrics;
+
 use super::model::{Flow, Group, Member, Watched};
 use super::rows::Row;
-use crate::table::{or_dash, printable};
+use crate::table::{or_dash, printable, subscriber_name};
 use crate::units;
 
 pub const HEADER: [&str; 11] =
@@ -105,6 +107,16 @@ pub fn member_cells(group: &Group, member: &Member, history: usize) -> Cells {
     cells(name, via, &member.flow, history, [String::new(), wait])
 }
 
+/// Its lag stands under QUEUED.
+pub fn subscriber_cells(subscriber: &SubscriberMetrics) -> Cells {
+    HEADER.map(|title| match title {
+        "NAME" => format!("      {}", subscriber_name(subscriber)),
+        "VIA" => subscriber.transport.to_string(),
+        "QUEUED" => units::bytes(subscriber.lag_bytes as f64).replace(' ', ""),
+        _ => String::new(),
+    })
+}
+
 fn held_credit(flow: &Flow) -> String {
     match flow.borrowed_bytes {
         0 => String::new(),
@@ -139,6 +151,9 @@ pub fn details(address: &str, row: &Row<'_>) -> String {
                     "Partition {name}. Subpartitions: {count}. Holds {held}. WAIT is its time back-pressured."
                 ),
             }
+        }
+        Row::Subscriber(group, subscriber) => {
+            format!("Subscriber {} of {}. QUEUED is its lag.", subscriber_name(subscriber), group.key.name)
         }
         Row::Member(group, member) => format!(
             "{}[{}] {} {}.{}",

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Duration;
 
-use tidegate::{Compression, NodeMetrics, Transport};
+use tidegate::{Compression, NodeMetrics, SubscriberMetrics, Transport, WhenBehind};
 
 use super::watch::{FetchOutcome, Report, Snapshot};
 use crate::table::{checkpoint_wait, via};
@@ -59,7 +59,22 @@ pub struct Member {
     /// What is shown in place of its transport, if it carries nothing.
     pub state: Option<&'static str>,
     pub kept_buffers: u64,
+    /// Those of a shared subpartition, the furthest behind first.
+    pub subscribers: Vec<SubscriberMetrics>,
     pub flow: Flow,
+}
+
+impl Member {
+    /// The subscriber that its writer waits for, when it does.
+    pub fn laggard(&self) -> Option<&SubscriberMetrics> {
+        self.subscribers.iter().find(|subscriber| subscriber.when_behind == WhenBehind::Wait)
+    }
+}
+
+fn by_lag(subscribers: &[SubscriberMetrics]) -> Vec<SubscriberMetrics> {
+    let mut subscribers = subscribers.to_vec();
+    subscribers.sort_by_key(|subscriber| std::cmp::Reverse(subscriber.lag_bytes));
+    subscribers
 }
 
 #[derive(Default)]
@@ -140,6 +155,7 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
             transport: via(channel.transport, Compression::None).map(with_tls),
             state: channel.ended.then_some("ended").or(channel.reconnecting.then_some("redials")),
             kept_buffers: 0,
+            subscribers: Vec::new(),
             flow: Flow {
                 records: channel.records,
                 bytes: channel.bytes,
@@ -161,10 +177,14 @@ fn groups(node: &NodeMetrics) -> Vec<Group> {
         let members = partition.subpartitions.iter().map(|sub| Member {
             partition: partition.name.clone(),
             subpartition: sub.index,
-            peer: sub.peer.clone(),
+            peer: sub
+                .peer
+                .clone()
+                .or(partition.shared.then(|| format!("subscribers: {}", sub.subscribers.len()))),
             transport: via(sub.transport, sub.compression).map(with_tls),
             state: None,
             kept_buffers: sub.kept_buffers,
+            subscribers: by_lag(&sub.subscribers),
             flow: Flow {
                 records: sub.records,
                 bytes: sub.bytes,

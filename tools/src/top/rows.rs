@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use tidegate::StoredMetrics;
+use tidegate::{StoredMetrics, SubscriberMetrics};
 
 use super::model::{Group, GroupKey, Member, Model, Watched};
 
@@ -58,6 +58,7 @@ pub enum Row<'a> {
     /// What a gate's checkpoint waits for.
     Checkpoint(&'a Group, &'a str),
     Member(&'a Group, &'a Member),
+    Subscriber(&'a Group, &'a SubscriberMetrics),
     Hidden(&'a Group, usize),
 }
 
@@ -67,6 +68,7 @@ impl<'a> Row<'a> {
             Self::Group(group)
             | Self::Checkpoint(group, _)
             | Self::Member(group, _)
+            | Self::Subscriber(group, _)
             | Self::Hidden(group, _) => Some(group),
             Self::Node(_) | Self::Failed(_) | Self::Stored(_) => None,
         }
@@ -95,11 +97,24 @@ pub fn all<'a>(model: &'a Model, order: Order, unfolded: &HashSet<GroupId>) -> V
             let mut members: Vec<_> = group.members.iter().collect();
             members.sort_by_key(|member| std::cmp::Reverse(order.rank(member)));
             let hidden = members.len().saturating_sub(FOLDED_MEMBERS);
-            let folded = hidden > 1 && !unfolded.contains(&(address.clone(), group.key.clone()));
+            let may_fold = !unfolded.contains(&(address.clone(), group.key.clone()));
+            let folded = hidden > 1 && may_fold;
             if folded {
                 members.truncate(FOLDED_MEMBERS);
             }
-            members.into_iter().for_each(|m| push(Row::Member(group, m)));
+            for member in members {
+                push(Row::Member(group, member));
+                let is_shown = |&(rank, subscriber): &(usize, &SubscriberMetrics)| {
+                    !may_fold
+                        || rank < FOLDED_MEMBERS
+                        || member.laggard().is_some_and(|it| std::ptr::eq(it, subscriber))
+                };
+                let shown = member.subscribers.iter().enumerate().filter(is_shown);
+                let count = shown.map(|(_, subscriber)| push(Row::Subscriber(group, subscriber))).count();
+                if count < member.subscribers.len() {
+                    push(Row::Hidden(group, member.subscribers.len() - count));
+                }
+            }
             if folded {
                 push(Row::Hidden(group, hidden));
             }

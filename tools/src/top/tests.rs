@@ -67,6 +67,32 @@ fn blames_the_end_of_a_chain() {
 }
 
 #[test]
+fn shows_each_subscribers_lag_and_names_the_one_that_holds_the_writer_back() {
+    let node = start_node();
+    let mut feed = node.partition("feed").shared(true).pool_bytes(256 << 10).open().unwrap();
+    let subscribe = |name, when_behind| {
+        let gate = node.gate().name(name).channel(tidegate::Address::this_node(), "feed", 0);
+        gate.starting_at(tidegate::Position::START).when_behind(when_behind).open().unwrap()
+    };
+    let mut gates = ["quick", "stuck", "brisk"].map(|name| subscribe(name, tidegate::WhenBehind::Wait));
+    let other = start_node();
+    let skipping =
+        other.gate().channel(&node.addresses()[0], "feed", 0).when_behind(tidegate::WhenBehind::Skip);
+    let _skipping = skipping.open().unwrap();
+    while feed.metrics().subpartitions[0].subscribers.len() < 4 || feed.try_write(0, &[0; 1000]).is_ok() {}
+    for index in [0, 2, 1] {
+        while gates[index].metrics().channels[0].transport.is_none() {}
+        while index != 1 && gates[index].try_next().is_ready() {}
+    }
+    let (mut model, mut view) = (Model::default(), View::default());
+    watch(&mut model, &node, Some((0, 900)));
+    let text = screen(&mut view, &model, 120, 30);
+    let lags = Vec::from_iter(text.lines().filter(|line| line.contains("this node (wait)")));
+    assert!(lags.len() == 3 && lags[0].contains("KiB") && lags[2].contains("0B"), "{text}");
+    assert!(text.contains("(skip)") && text.contains("Bottleneck: gate stuck in"), "{text}");
+}
+
+#[test]
 fn a_gate_keeps_its_own_rate_when_another_of_its_name_closes() {
     let (node, mut model, now) = (start_node(), Model::default(), Instant::now());
     let [first, _second] = ["a", "b"].map(|p| node.gate().name("g").unknown_channel(p, 0).open().unwrap());

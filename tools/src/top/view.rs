@@ -11,7 +11,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
 
 use super::bottleneck::{self, Bottleneck, HELD_BACK_SHARE};
-use super::cells::{Cells, HEADER, details, group_cells, member_cells, node_line};
+use super::cells::{Cells, HEADER, details, group_cells, member_cells, node_line, subscriber_cells};
 use super::model::{Flow, Group, HISTORY, Model};
 use super::rows::{self, GroupId, Order, Row};
 use crate::table::{printable, stored_state};
@@ -182,6 +182,15 @@ fn draw_row(
                 reader.is_some_and(|(_, gate)| std::ptr::eq(gate, group)),
                 is_pressed(group, &group.flow),
                 Style::new().bold(),
+            )
+        }
+        Row::Subscriber(_, subscriber) => {
+            let laggard = found.and_then(|found| found.subpartition.laggard());
+            (
+                subscriber_cells(subscriber),
+                laggard.is_some_and(|it| std::ptr::eq(it, subscriber)),
+                false,
+                Style::new(),
             )
         }
         Row::Member(group, member) => (

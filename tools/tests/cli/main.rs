@@ -6,6 +6,7 @@ mod formats;
 mod host;
 mod observe;
 mod perf;
+mod shared;
 mod stored;
 mod support;
 mod tls;

@@ -18,16 +18,18 @@ pub struct ReadCounts {
     pub buffers: u64,
     /// The application's events.
     pub events: u64,
+    /// The records that a subscriber has missed.
+    pub skipped_records: u64,
 }
 
 /// [`ReadCounts`] that the gate writes and any thread reads. Relaxed: they guard no memory.
 #[derive(Default)]
-pub(super) struct SharedCounts([AtomicU64; 4]);
+pub(super) struct SharedCounts([AtomicU64; 5]);
 
 impl SharedCounts {
     #[inline(always)]
     pub(super) fn pass(&self, chunk: Chunk) {
-        let [records, bytes, buffers, events] = &self.0;
+        let [records, bytes, buffers, events, _] = &self.0;
         let add = |count: &AtomicU64, more| count.store(count.load(Relaxed).wrapping_add(more), Relaxed);
         if chunk.tag == DATA {
             add(records, chunk.records.into());
@@ -42,9 +44,14 @@ impl SharedCounts {
         self.0[0].fetch_sub(records.into(), Relaxed);
     }
 
+    pub(super) fn skip(&self, records: u64) {
+        self.0[4].fetch_add(records, Relaxed);
+    }
+
     pub(super) fn load(&self) -> ReadCounts {
-        let [records, bytes, buffers, events] = self.0.each_ref().map(|count| count.load(Relaxed));
-        ReadCounts { records, bytes, buffers, events }
+        let [records, bytes, buffers, events, skipped_records] =
+            self.0.each_ref().map(|count| count.load(Relaxed));
+        ReadCounts { records, bytes, buffers, events, skipped_records }
     }
 }
 

@@ -14,6 +14,7 @@ use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::Receipt;
 use super::source::Source;
+use super::subscription::{Joined, WhenBehind};
 use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Routing, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
@@ -28,24 +29,24 @@ pub struct ChannelSpec {
     pub partition: String,
     /// The subpartition that it reads.
     pub subpartition: usize,
-    /// Where it starts.
-    pub start: Position,
+    /// Where it starts. By default that is the start, or in a shared partition the latest record.
+    pub start: Option<Position>,
     /// It goes on from a failed channel. An ordinary partition is then taken to begin at `start`, and a
     /// stored one need not be the log that `start` names.
     pub resumes: bool,
 }
 
 impl ChannelSpec {
-    /// A channel that is read from its start.
+    /// A channel that starts at the default position.
     pub fn new(address: Option<Address>, partition: impl Into<String>, subpartition: usize) -> Self {
-        Self { address, partition: partition.into(), subpartition, start: Position::START, resumes: false }
+        Self { address, partition: partition.into(), subpartition, start: None, resumes: false }
     }
 }
 
 /// Asks the host application about a channel's producer. An error is the producer's reason.
 pub type ProducerCheck = Box<dyn Fn(&ChannelHandle) -> Result<(), String> + Send + Sync>;
 
-/// How a gate waits for producers that are not there yet. `tidegate::GateBuilder` documents each field.
+/// How a gate waits for producers that are not there yet, and goes on after a break. `tidegate::GateBuilder` documents each field.
 #[allow(missing_docs)]
 pub struct RetryPolicy {
     pub timeout: Duration,
@@ -53,6 +54,7 @@ pub struct RetryPolicy {
     pub max_backoff: Duration,
     pub check: Option<ProducerCheck>,
     pub reconnect: bool,
+    pub when_behind: WhenBehind,
 }
 
 impl RetryPolicy {
@@ -68,6 +70,8 @@ pub enum ChannelCommand {
     Locate,
     /// Its connection was lost and its gate has read up to here, so ask the producer for the rest.
     Reopen(ExactPosition),
+    /// The writer has lapped it here, so ask for what is left, on the connection that it has.
+    Rejoin(ExactPosition),
     /// Send this to the producer.
     TaskEvent(Vec<u8>),
     /// The gate is done with it, and with every record that it kept.
@@ -109,8 +113,10 @@ impl Drop for CloseGuard {
 pub(super) struct ChannelUpdate {
     /// The channel is open, and this reads it.
     pub(super) opened: Option<Source>,
-    /// Where that starts, if the partition is stored.
+    /// Where that starts, if the partition is stored or shared.
     pub(super) start: Option<ExactPosition>,
+    /// Set if it is shared.
+    pub(super) joined: Option<Joined>,
     /// No more chunks will arrive.
     pub(super) cut: Option<Error>,
 }
@@ -139,7 +145,7 @@ pub struct ChannelHandle {
     /// The subpartition that it reads.
     pub subpartition: usize,
     /// Where it was asked to start.
-    pub(crate) start: PositionKind,
+    pub(crate) start: Option<PositionKind>,
     pub(crate) resumes: bool,
     pub(crate) id: ChannelId,
     pub(crate) gate: Arc<GateShared>,
@@ -152,6 +158,8 @@ pub struct ChannelHandle {
     address: OnceLock<Address>,
     peer: OnceLock<Arc<Peer>>,
     routing: OnceLock<Option<Routing>>,
+    /// Relaxed: it is only reported.
+    is_subscriber: AtomicBool,
     exchange: Mutex<Exchange>,
     has_update: AtomicBool,
 }
@@ -161,7 +169,7 @@ impl ChannelHandle {
         Self {
             partition: spec.partition.clone(),
             subpartition: spec.subpartition,
-            start: spec.start.0,
+            start: spec.start.map(|start| start.0),
             resumes: spec.resumes,
             id,
             gate,
@@ -172,6 +180,7 @@ impl ChannelHandle {
             address: OnceLock::new(),
             peer: OnceLock::new(),
             routing: OnceLock::new(),
+            is_subscriber: false.into(),
             exchange: Mutex::default(),
             has_update: false.into(),
         }
@@ -195,6 +204,11 @@ impl ChannelHandle {
     /// How its producer spreads keys, once it is open and if the producer has said so.
     pub fn routing(&self) -> Option<Routing> {
         *self.routing.get()?
+    }
+
+    /// Whether its partition has turned out to be shared.
+    pub fn is_subscriber(&self) -> bool {
+        self.is_subscriber.load(Relaxed)
     }
 
     /// What carries it, once it is open.
@@ -282,15 +296,17 @@ impl ChannelHandle {
     pub(crate) fn attach(
         &self,
         source: Source,
-        start: Option<ExactPosition>,
+        (start, joined): (Option<ExactPosition>, Option<Joined>),
         routing: Option<Routing>,
         peer: Arc<Peer>,
     ) {
         let _ = self.routing.set(routing);
         let _ = self.peer.set(peer);
+        self.is_subscriber.store(joined.is_some(), Relaxed);
         self.post(|exchange| {
             (exchange.meter, exchange.is_reconnecting) = (Some(source.meter()), false);
-            (exchange.update.opened, exchange.update.start) = (Some(source), start);
+            let update = &mut exchange.update;
+            (update.opened, update.start, update.joined) = (Some(source), start, joined);
         });
     }
 
@@ -318,6 +334,12 @@ impl ChannelHandle {
         true
     }
 
+    /// Asks for a lapped subscriber's channel again. Its old words may then go to another subscriber.
+    pub(super) fn rejoin(&self, place: ExactPosition) {
+        lock(&self.exchange).meter = None;
+        self.command(ChannelCommand::Rejoin(place));
+    }
+
     /// `None` if nothing was posted since the last call.
     #[inline]
     pub(super) fn take_update(&self) -> Option<ChannelUpdate> {
@@ -325,7 +347,7 @@ impl ChannelHandle {
         self.has_update.load(Acquire).then(|| {
             let update = &mut lock(&self.exchange).update;
             self.has_update.store(false, Relaxed);
-            ChannelUpdate { opened: update.opened.take(), start: update.start, cut: update.cut.clone() }
+            ChannelUpdate { opened: update.opened.take(), cut: update.cut.clone(), ..*update }
         })
     }
 

@@ -14,6 +14,7 @@ mod reader;
 mod receipt;
 pub(crate) mod remote;
 mod source;
+mod subscription;
 
 use std::sync::atomic;
 
@@ -30,3 +31,4 @@ pub use position::{ExactPosition, Position, PositionKind};
 pub use reader::ChannelReader;
 pub use receipt::{Acknowledgement, Receipt};
 pub(crate) use source::Source;
+pub use subscription::{Fallback, JoinRequest, Joined, WhenBehind};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidegate_shm::{Chunk, Corrupt, Glance, Reader};
+use tidegate_shm::{Chunk, Corrupt, DATA, Glance, Reader};
 
 use super::announcement::{Announcement, BarrierScan};
 use super::ending::EndReason;
@@ -11,8 +11,9 @@ use super::handle::{ChannelCommand, ChannelHandle, CloseGuard};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::{Acknowledgement, Receipt};
 use super::source::Source;
+use super::subscription::{Arrival, WhenBehind};
 use crate::record::{barrier_flags, barrier_id, tag};
-use crate::{Error, ErrorExt, ErrorKind, Result};
+use crate::{Error, ErrorExt, ErrorKind, Escaped, Result};
 
 /// The reading end of a channel. Dropping it before the end cancels the channel.
 pub struct ChannelReader {
@@ -27,8 +28,15 @@ struct Lifecycle {
     /// Why no more chunks will arrive. Those that have arrived are still read, and may hold the end.
     cut: Option<Error>,
     window: Option<u64>,
-    /// In a stored partition: the position at which the channel's counts are zero.
+    /// In a stored or shared partition: the position at which the channel's counts are zero.
     start: Option<ExactPosition>,
+    /// It was lapped, and has asked for its channel again.
+    is_rejoining: bool,
+    arrival: Option<Arrival>,
+    /// As a subscriber, it has come to a whole record once.
+    has_arrived: bool,
+    /// The highest checkpoint whose barrier or cancel marker was read.
+    checkpoint: Option<u64>,
     scan: BarrierScan,
     /// The id of the last barrier that was announced, and of the last before the channel was reopened.
     announced: Option<u64>,
@@ -43,6 +51,10 @@ impl ChannelReader {
             cut: None,
             window: None,
             start: None,
+            is_rejoining: false,
+            arrival: None,
+            has_arrived: false,
+            checkpoint: None,
             scan: BarrierScan::default(),
             announced: None,
             announced_earlier: None,
@@ -56,7 +68,7 @@ impl ChannelReader {
         &self.handle
     }
 
-    /// See [`Reader::glance`]. It does not look whether the channel [is cut](Self::is_cut).
+    /// See [`Reader::glance`]. Only for a channel that [is plain](Self::is_plain).
     #[inline(always)]
     pub fn glance(&mut self) -> Glance {
         let Source::Ring(ring) = &mut self.source else { return Glance::Other };
@@ -67,27 +79,122 @@ impl ChannelReader {
         glance
     }
 
-    /// Releases the current chunk and moves to the next. An error comes after every chunk that preceded its
-    /// cause, and ends the channel.
-    pub fn advance(&mut self) -> Result<Option<Chunk>> {
+    #[inline(always)]
+    fn read(&mut self) -> Result<Option<Chunk>, Corrupt> {
         let chunk = match &mut self.source {
-            Source::Ring(ring) => ring.advance().map_err(|Corrupt(fault)| self.protocol_error(fault))?,
+            Source::Ring(ring) => ring.advance()?,
             Source::Remote(remote) => remote.advance(),
             Source::Closed => None,
         };
-        let (None, Some(cut)) = (chunk, self.life.cut.clone()) else {
-            return Ok(chunk.inspect(|&chunk| self.handle.counts.pass(chunk)));
+        Ok(chunk.inspect(|&chunk| self.handle.counts.pass(chunk)))
+    }
+
+    /// What a read means for the channel.
+    #[inline(never)]
+    fn conclude(&mut self, read: Result<Option<Chunk>, Corrupt>) -> Result<Option<Chunk>> {
+        let cut = match (read, &self.life.cut) {
+            (Err(_) | Ok(None), _) if self.ring().is_some_and(Reader::is_lapped) => return self.on_lapped(),
+            (Ok(Some(Chunk { tag: tag::LAPPED, .. })), _) if self.handle.is_subscriber() => {
+                return self.on_lapped();
+            }
+            (Ok(Some(Chunk { tag: tag::GAP, .. })), _) => {
+                return Err(self.protocol_error("it has sent a gap"));
+            }
+            (Err(Corrupt(fault)), _) => return Err(self.protocol_error(fault)),
+            (Ok(None), Some(cut)) => cut.clone(),
+            (Ok(Some(chunk @ Chunk { tag: tag::BARRIER | tag::CANCEL, .. })), _) => {
+                self.life.checkpoint =
+                    self.life.checkpoint.max(barrier_id(self.bytes()).or(Some(chunk.value)));
+                return Ok(Some(chunk));
+            }
+            (Ok(chunk), _) => return Ok(chunk),
         };
         // A stored channel may go on over a new connection. The gate must then drop what it has of a record.
         let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
         match self.place() {
-            Some(place) if may_reopen && self.is_open() && self.handle.reopen(place) => {
-                (self.source, self.life.cut) = (Source::Closed, None);
-                (self.life.announced_earlier, self.life.scan) = (self.life.announced, BarrierScan::default());
-                Ok(Some(Chunk { tag: tag::ABANDON, ..Chunk::default() }))
+            Some(place)
+                if may_reopen && (self.is_open() || self.life.is_rejoining) && self.handle.reopen(place) =>
+            {
+                (self.life.cut, self.life.is_rejoining) = (None, false);
+                Ok(Some(self.leave_source()))
             }
             _ => Err(self.broken(cut)),
         }
+    }
+
+    /// Lets go of the source, before the channel is asked for again. The chunk makes the gate drop what it
+    /// has of a record.
+    fn leave_source(&mut self) -> Chunk {
+        (self.source, self.life.arrival) = (Source::Closed, None);
+        (self.life.announced_earlier, self.life.scan) = (self.life.announced, BarrierScan::default());
+        Chunk { tag: tag::ABANDON, ..Chunk::default() }
+    }
+
+    /// The writer has taken the room of records that this subscriber has not read.
+    #[cold]
+    fn on_lapped(&mut self) -> Result<Option<Chunk>> {
+        match (
+            self.handle.gate.retry_policy.when_behind,
+            self.place().filter(|_| self.handle.is_subscriber()),
+        ) {
+            (WhenBehind::Skip, Some(place)) => {
+                let chunk = self.leave_source();
+                self.life.is_rejoining = true;
+                self.handle.rejoin(place);
+                Ok(Some(chunk))
+            }
+            (WhenBehind::Fail, Some(place)) => {
+                let (name, records) = (Escaped(&self.handle.partition), place.records);
+                let message = format!(
+                    "it fell behind the writer of \"{name}\" after record {records}; read faster, or raise that \
+                     partition's pool_bytes"
+                );
+                Err(self.broken(Error::new(ErrorKind::FellBehind, message)))
+            }
+            // A writer also laps one whose connection is down.
+            _ => Err(match self.life.cut.clone() {
+                Some(cut) => self.broken(cut),
+                None => {
+                    self.broken(Error::peer_lost("the producer", "it has stopped waiting for this consumer"))
+                }
+            }),
+        }
+    }
+
+    /// Releases the current chunk and moves to the next. An error comes after every chunk that preceded its
+    /// cause, and ends the channel.
+    pub fn advance(&mut self) -> Result<Option<Chunk>> {
+        if self.life.arrival.is_some()
+            && let Some(event) = self.next_on_arrival()
+        {
+            return Ok(Some(event));
+        }
+        let read = self.read();
+        if let (Ok(Some(chunk)), Some(arrival)) = (read, &mut self.life.arrival)
+            && arrival.drops(chunk)
+        {
+            self.discount(chunk);
+            self.release();
+            return Ok(Some(Chunk { tag: tag::ABANDON, ..Chunk::default() }));
+        }
+        match read {
+            Ok(Some(chunk @ Chunk { tag: DATA, .. })) => Ok(Some(chunk)),
+            read => self.conclude(read),
+        }
+    }
+
+    #[cold]
+    fn next_on_arrival(&mut self) -> Option<Chunk> {
+        let (before, read) = (self.place()?, self.handle.counts());
+        let arrival = self.life.arrival.as_mut()?;
+        if let Some(at) = arrival.settle(before, &mut self.life.checkpoint) {
+            let (records, events) =
+                (at.records.wrapping_sub(read.records), at.events.wrapping_sub(read.events));
+            (self.life.start, self.life.has_arrived) = (Some(ExactPosition { records, events, ..at }), true);
+        }
+        let event = arrival.next_event();
+        self.life.arrival.take_if(|arrival| arrival.is_over());
+        event.inspect(|event| self.handle.counts.skip(if event.tag == tag::GAP { event.value } else { 0 }))
     }
 
     /// The bytes of the current chunk, where they lie. Empty once it is released.
@@ -165,8 +272,12 @@ impl ChannelReader {
     pub fn apply_update(&mut self) -> bool {
         let Some(update) = self.handle.take_update() else { return false };
         self.life.cut = update.cut;
-        let is_back = update.opened.is_some() && self.life.start.is_some();
+        let is_back = update.opened.is_some() && self.life.start.is_some() && !self.life.is_rejoining;
         if let Some(source) = update.opened {
+            let is_first = !self.life.has_arrived;
+            self.life.arrival =
+                update.start.zip(update.joined).map(|(at, joined)| Arrival::new(at, joined, is_first));
+            self.life.is_rejoining = false;
             // A channel that is reopened goes on where it was, so the counts of its first start stand.
             let first = self.life.start;
             self.life.start = update
@@ -179,14 +290,26 @@ impl ChannelReader {
         is_back
     }
 
-    /// Whether it has a producer. It has none before it opens, and while it reconnects.
-    pub fn is_open(&self) -> bool {
+    /// Whether it has lost its connection, and waits for another.
+    pub fn is_reconnecting(&self) -> bool {
+        self.life.start.is_some() && !self.is_open() && !self.life.is_rejoining
+    }
+
+    fn is_open(&self) -> bool {
         !matches!(self.source, Source::Closed)
     }
 
-    /// Whether an error waits behind the chunks that have arrived.
-    pub fn is_cut(&self) -> bool {
-        self.life.cut.is_some()
+    /// False if an error waits behind the chunks that have arrived, or an event before them. Then read with
+    /// [`ChannelReader::advance`].
+    pub fn is_plain(&self) -> bool {
+        self.life.cut.is_none() && self.life.arrival.is_none()
+    }
+
+    /// Where it was asked to start, if it has turned out to read a shared partition.
+    pub fn subscribed_at(&self) -> Option<Position> {
+        self.handle
+            .is_subscriber()
+            .then(|| self.handle.start.map_or(Position::LATEST, PositionKind::position))
     }
 
     /// The next barrier or cancel marker that waits behind unread data.
@@ -228,9 +351,12 @@ impl ChannelReader {
     }
 
     /// The position at the end of the current chunk, less so many `records` and `events`. `None` if the
-    /// channel has turned out not to be stored.
+    /// channel has turned out to be neither stored nor shared.
     pub fn position_less(&self, records: u64, events: u64) -> Option<Position> {
-        let Some(at) = self.place() else { return (!self.is_open()).then(|| self.handle.start.position()) };
+        let Some(at) = self.place() else {
+            return (!self.is_open())
+                .then(|| self.handle.start.map_or(Position::START, PositionKind::position));
+        };
         let (records, events) = (at.records.saturating_sub(records), at.events.saturating_sub(events));
         Some(PositionKind::Exact(ExactPosition { records, events, ..at }).position())
     }

@@ -10,6 +10,7 @@ pub(crate) mod registry;
 pub(crate) mod sizing;
 pub(crate) mod state;
 pub(crate) mod stored;
+pub(crate) mod subscribers;
 pub(crate) mod tcp_stats;
 pub(crate) mod thread;
 #[cfg(feature = "tls")]

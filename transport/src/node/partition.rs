@@ -1,13 +1,14 @@
 //! A partition as its node serves it: its rings, who reads each, and how each ended.
 
+use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use tidegate_shm::{RingState, SharedWriter};
 
 use crate::channel::{EndReason, Ending};
-use crate::{Compression, Error, ErrorExt, Peer, Result, Routing};
+use crate::{Compression, Error, ErrorExt, Peer, Result, Routing, SubscriberStatus, lock};
 
 /// Called with a subpartition and a task event's payload.
 pub type TaskEventHandler = Box<dyn Fn(usize, &[u8]) + Send + Sync>;
@@ -53,8 +54,12 @@ pub struct PublishedPartition {
     pub(crate) ending: Ending,
     pub(crate) node_ending: Arc<Ending>,
     pub(crate) options: PublishOptions,
-    /// Subpartitions whose consumer has not left yet, and one more while the writer writes.
+    /// Subpartitions whose consumer has not left yet, and one more while the writer writes. In a shared
+    /// partition: its subscribers, its writer, and one until the requests that waited for it are served.
     pub(crate) users: AtomicUsize,
+    /// If it is shared: the id of its log in positions, and who is there, in the order that they came.
+    pub(crate) log: u64,
+    pub(crate) subscribers: Mutex<BTreeMap<u64, Arc<SubscriberStatus>>>,
 }
 
 impl PublishedPartition {
@@ -101,6 +106,23 @@ impl PublishedPartition {
             EndReason::Broken(error) => Some(error.to_string()),
             EndReason::Finished | EndReason::Cancelled => None,
         }
+    }
+
+    /// Those that read it now, if it is shared.
+    pub fn subscribers(&self) -> Vec<Arc<SubscriberStatus>> {
+        lock(&self.subscribers).values().cloned().collect()
+    }
+
+    /// The subpartition of a subscriber that the end of a shared partition has yet to reach.
+    pub fn awaited_subscriber(&self) -> Option<usize> {
+        // In this order, as those that waited for the partition are listed before it stops keeping all.
+        let is_admitting = self.writer.keeps_all() && !self.has_failed();
+        lock(&self.subscribers).values().next().map(|first| first.subpartition).or(is_admitting.then_some(0))
+    }
+
+    /// Whether it owes nothing to anybody, though a subscriber could still come.
+    pub(crate) fn is_spent(&self) -> bool {
+        self.writer.is_shared() && self.writer.is_finished() && self.awaited_subscriber().is_none()
     }
 
     /// Counts out one consumer, or the writer. True for the last.

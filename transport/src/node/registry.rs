@@ -37,7 +37,8 @@ struct RegistryState {
 
 impl RegistryState {
     fn any_live(&self) -> Option<String> {
-        self.live.keys().chain(&self.busy).next().cloned()
+        let live = self.live.iter().filter(|(_, partition)| !partition.is_spent());
+        live.map(|(name, _)| name).chain(&self.busy).next().cloned()
     }
 
     /// Keeps the outcome of partition `id` for those who ask for its name later.
@@ -158,7 +159,17 @@ impl Registry {
             return;
         }
         state.live.remove(&partition.name);
-        state.remember(digest(&partition.name), partition.id, partition.failure_reason().map(Into::into));
+        match partition.failure_reason() {
+            // A subscriber that comes too late waits for the next partition of that name.
+            None if partition.writer.is_shared() => _ = state.outcomes.remove(&digest(&partition.name)),
+            failure => state.remember(digest(&partition.name), partition.id, failure.map(Into::into)),
+        }
+        self.retired.notify_all();
+    }
+
+    /// Makes [`Registry::wait_until_empty`] look again.
+    pub(crate) fn wake_waiters(&self) {
+        let _state = lock(&self.state);
         self.retired.notify_all();
     }
 

@@ -3,7 +3,7 @@
 use tidegate_shm::{FlushMode, PoolConfig, PoolLoan, PoolTerms, Writer, max_file_bytes};
 use tidegate_shm::{HUGE_PAGE_BYTES, PAGE_BYTES, SLOT_BYTES, UNIT_BYTES};
 
-use crate::{Error, ErrorExt, NodeState, Result};
+use crate::{Error, ErrorExt, NodeState, Result, limits};
 
 /// The slots of a ring that are part of the minimum.
 const MIN_SLOTS: usize = 128;
@@ -14,6 +14,10 @@ const RESERVED_SLOTS: usize = 16;
 const BACKLOG_BYTES_PER_SLOT: usize = 1024;
 /// The writer's private account of one subpartition.
 const ACCOUNT_BYTES: usize = 1536;
+/// What a shared one takes besides, for the sums of what it has dropped.
+const SHARED_ACCOUNT_BYTES: usize = 640;
+/// The most by which a pool grows for the buffers that lapped subscribers hold.
+const MAX_STRANDED_BYTES: usize = 1 << 30;
 /// The default size of a pool: this much for each subpartition, but at least what one busy channel needs.
 const POOL_BYTES_PER_SUBPARTITION: usize = 24 << 10;
 const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
@@ -23,6 +27,7 @@ const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
 #[allow(missing_docs)]
 pub struct PoolRequest {
     pub subpartitions: usize,
+    pub shared: bool,
     pub alignment: usize,
     pub pool_bytes: Option<usize>,
     pub max_claim_bytes: usize,
@@ -40,10 +45,13 @@ impl PoolRequest {
         mode: FlushMode,
     ) -> Result<Writer> {
         let (lender, count) = (&node.lender, self.subpartitions);
+        // A pool of huge pages cannot grow around a subscriber that has stalled.
+        let huge_pages = huge_pages && !self.shared;
         // With an overdraft, the minimum also covers one small floating buffer for each subpartition.
         let base_bytes = if self.overdraft_bytes > 0 { (count + 1) * UNIT_BYTES } else { 0 };
         let smallest = self.layout(0, 0);
-        let minimum_bytes = smallest.size_bytes() + count * ACCOUNT_BYTES + base_bytes + PAGE_BYTES;
+        let account_bytes = ACCOUNT_BYTES + if self.shared { SHARED_ACCOUNT_BYTES } else { 0 };
+        let minimum_bytes = smallest.size_bytes() + count * account_bytes + base_bytes + PAGE_BYTES;
         let what = format!("partition \"{name}\" with {count} subpartitions");
         let loan = node.reserve_for_partition(minimum_bytes, &what)?;
 
@@ -77,7 +85,9 @@ impl PoolRequest {
         let large_bytes = (lender.total_bytes() / 8 + PAGE_BYTES).min(Writer::MAX_CLAIM_BYTES);
         if !huge_pages {
             // Room to grow for large records and stranded buffers. It costs only address space.
-            config.buffers += (3 * large_bytes).min(region_bytes - floating_bytes) / config.buffer_bytes;
+            let stranded_bytes = if self.shared { lender.total_bytes().min(MAX_STRANDED_BYTES) } else { 0 };
+            config.buffers += (3 * large_bytes).max(stranded_bytes).min(region_bytes - floating_bytes)
+                / config.buffer_bytes;
         }
         let terms = PoolTerms {
             wanted_bytes: size_bytes,
@@ -108,6 +118,12 @@ impl PoolRequest {
         };
         PoolConfig {
             subpartitions: self.subpartitions,
+            // Their words take a quarter of a kibibyte each, and must stay well within `ulimit -f`.
+            subscribers: if self.shared {
+                (max_file_bytes() / 1024).clamp(1, limits::SUBSCRIBERS)
+            } else {
+                0
+            },
             slots: MIN_SLOTS,
             reserved_slots: RESERVED_SLOTS,
             buffer_bytes,
@@ -134,6 +150,7 @@ mod tests {
 
     const DEFAULT: PoolRequest = PoolRequest {
         subpartitions: 1,
+        shared: false,
         alignment: 4,
         pool_bytes: None,
         max_claim_bytes: 65_536,

@@ -88,6 +88,8 @@ impl NodeState {
         options: PublishOptions,
     ) -> Result<Arc<PublishedPartition>> {
         let partition = self.unnamed_partition(name, writer, options);
+        // Those that wait for a shared partition get it from its first record, however fast its writer is.
+        writer.keep_all(writer.is_shared());
         self.registry.insert(&partition).map(|()| partition)
     }
 
@@ -98,22 +100,35 @@ impl NodeState {
         writer: &Arc<tidegate_shm::SharedWriter>,
         options: PublishOptions,
     ) -> Arc<PublishedPartition> {
+        let id = self.new_id();
         Arc::new(PublishedPartition {
             name: name.to_owned(),
             writer: writer.clone(),
             subpartitions: (0..writer.subpartitions()).map(|_| Arc::default()).collect(),
-            id: self.new_id(),
+            id,
             ending: Ending::default(),
             node_ending: self.registry.node_ending.clone(),
             options,
-            users: AtomicUsize::new(writer.subpartitions() + 1),
+            users: AtomicUsize::new(if writer.is_shared() { 2 } else { writer.subpartitions() + 1 }),
+            // The ids of its subpartitions' logs follow it.
+            log: (self.incarnation as u64).wrapping_add(id.wrapping_mul(limits::SUBPARTITIONS as u64 + 1)),
+            subscribers: Mutex::default(),
         })
     }
 
-    /// The writer of `partition` has written its last. Its name is free once its consumers have left.
+    /// One user of `partition` is done with it, such as its writer. Its name is free after the last.
     pub fn end(&self, partition: &PublishedPartition) {
         if partition.leave() {
             self.retire(partition);
+        } else {
+            self.report_if_spent(partition);
+        }
+    }
+
+    /// Tells a graceful shutdown that it need not wait for a shared `partition`, if that is so.
+    pub fn report_if_spent(&self, partition: &PublishedPartition) {
+        if partition.is_spent() {
+            self.registry.wake_waiters();
         }
     }
 

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::frame::{Header, Kind};
-use super::inbound::FrameBody;
 use super::liveness::Liveness;
 use super::message::Message;
 use super::pacer::MOST_BYTES;
+use super::repeats::RetainedBodies;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::{ChannelId, Receipt};
-use crate::{Error, ErrorExt, Result, limits};
+use crate::{Error, ErrorExt, Result, View, limits};
 
 /// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
 /// thread's ready set that stands for the channel.
@@ -45,6 +45,7 @@ pub struct Connection {
     is_held_back: bool,
     /// Received channels that got a frame in the current read.
     touched: Vec<ChannelId>,
+    retained: RetainedBodies,
     send_queue: SendQueue,
     batch_bytes: usize,
     liveness: Liveness,
@@ -65,6 +66,7 @@ impl Connection {
             to_visit_first: VecDeque::new(),
             is_held_back: false,
             touched: Vec::new(),
+            retained: RetainedBodies::default(),
             send_queue: SendQueue::default(),
             batch_bytes: MOST_BYTES / 2,
             liveness: Liveness::new(liveness_timeout, peer_liveness_timeout),
@@ -171,7 +173,8 @@ impl Connection {
     pub fn add_outbound(&mut self, channel: ChannelId, outbound: Outbound) {
         self.may_pack |= outbound.packer.is_some();
         // A peer that uses a number twice loses the second channel.
-        self.outbound.entry(channel).or_insert(outbound);
+        self.outbound.entry(channel).or_insert(outbound).report_position(channel, &mut self.send_queue);
+        self.settle_retention();
         self.on_flushed(channel);
     }
 
@@ -179,9 +182,18 @@ impl Connection {
     pub fn remove_outbound(&mut self, channel: ChannelId) {
         if let Some(outbound) = self.outbound.get_mut(&channel) {
             outbound.stopped = true;
+            outbound.report_position(channel, &mut self.send_queue);
             if outbound.lent_bodies == 0 {
                 self.outbound.remove(&channel);
             }
+            self.settle_retention();
+        }
+    }
+
+    /// Tells the peer if it should retain more or less.
+    fn settle_retention(&mut self) {
+        if let Some(kind) = self.send_queue.sent.settle().filter(|_| !self.closing) {
+            self.send_queue.push(kind, 0, &[]);
         }
     }
 
@@ -252,6 +264,7 @@ impl Connection {
                 self.to_visit.push_back(channel);
             }
         }
+        self.settle_retention();
         Ok(self.send_queue.payload_bytes - before)
     }
 
@@ -312,10 +325,7 @@ impl Connection {
                     }
                     Ok(())
                 }
-                _ => {
-                    let body = FrameBody { slab: recv_buffer.slab(), range: body, moved_bytes };
-                    self.on_channel_frame(&header, body, now)
-                }
+                _ => self.on_frame(&header, recv_buffer.slab().view(body), moved_bytes, now),
             };
             if let Err(fault) = handled {
                 break Err(Error::protocol(&self.peer, fault));
@@ -336,11 +346,42 @@ impl Connection {
         outcome.map(|()| has_chunks)
     }
 
-    fn on_channel_frame(&mut self, header: &Header, body: FrameBody<'_>, now: Instant) -> Result<(), Fault> {
+    /// Takes a frame of a received channel, or one that concerns what is retained.
+    fn on_frame(
+        &mut self,
+        header: &Header,
+        body: View,
+        moved_bytes: usize,
+        now: Instant,
+    ) -> Result<(), Fault> {
+        let (kind, body) = match header.kind {
+            Kind::Retain { bytes } => {
+                let lent_bytes =
+                    self.retained.resize(bytes, self.inbound.values().next().map(Inbound::lender));
+                if bytes > 0 && !self.closing {
+                    self.send_queue.push(Kind::Retaining { bytes: lent_bytes }, 0, &[]);
+                }
+                return Ok(());
+            }
+            Kind::Retaining { bytes } => {
+                return self.send_queue.sent.on_retaining(bytes).map(|()| self.settle_retention());
+            }
+            Kind::Forget { bodies } => return self.retained.forget(bodies),
+            Kind::Shared { alignment, packed } => {
+                self.copied_bytes += (self.retained.add(body, alignment, packed)? + moved_bytes) as u64;
+                return Ok(());
+            }
+            Kind::Repeat { alignment, sequence, records, remaining, backlog } => (
+                Kind::Data { alignment, sequence, records, remaining, backlog, packed: false },
+                self.retained.repeat(body.as_ref(), alignment)?,
+            ),
+            kind => (kind, body),
+        };
         // Frames can be on their way while their channel closes.
         let Some(inbound) = self.inbound.get_mut(&header.channel) else { return Ok(()) };
-        inbound.admit(header.kind, body.range.len())?;
-        self.copied_bytes += inbound.accept(header.kind, body, now)? as u64;
+        inbound.admit(kind, body.as_ref().len())?;
+        let moved_bytes = if kind == header.kind { moved_bytes } else { 0 };
+        self.copied_bytes += inbound.accept(kind, body, moved_bytes, now)? as u64;
         if !std::mem::replace(&mut inbound.touched, true) {
             self.touched.push(header.channel);
         }

@@ -16,12 +16,18 @@
 //! 8 goodbye                                                                 a reason
 //! 9 refund                                       bytes
 //! 10 packed     as for data                                                 size: u32, an LZ4 block
+//! 11 shared     alignment                                                   as for data; 12 is packed
+//! 13 repeat     as for data                                                 body, offset, length: u32
+//! 14 retain                                      bytes
+//! 15 retaining                                   bytes
+//! 16 forget                            bodies
 //! ```
 //!
 //! Integers are little-endian. The padding puts a data frame's body at a multiple of its alignment,
 //! counted from the first frame's first byte.
 
 use super::Fault;
+use super::repeats::Repeat;
 use crate::channel::ChannelId;
 use crate::limits;
 use crate::record::is_alignment;
@@ -73,6 +79,31 @@ pub enum Kind {
     Refund {
         bytes: u64,
     },
+    /// Data for several subscribers, which the receiver retains. It is for no channel, and takes no credit.
+    Shared {
+        alignment: u8,
+        packed: bool,
+    },
+    /// As `Data`, whose bytes are retained. Its body says where.
+    Repeat {
+        alignment: u8,
+        sequence: u32,
+        records: u32,
+        remaining: u32,
+        backlog: u32,
+    },
+    /// Asks the receiver to forget all that it retains, and to retain up to `bytes` from now on.
+    Retain {
+        bytes: u64,
+    },
+    /// The answer, unless that was 0.
+    Retaining {
+        bytes: u64,
+    },
+    /// The oldest retained `bodies` will not be repeated again.
+    Forget {
+        bodies: u32,
+    },
 }
 
 /// The start of a frame.
@@ -111,6 +142,13 @@ impl Header {
             Kind::Heartbeat => (7, 0, 0, 0, 0),
             Kind::Goodbye => (8, 0, 0, 0, 0),
             Kind::Refund { bytes } => (9, 0, 0, 0, bytes),
+            Kind::Shared { alignment, packed } => (11 + u8::from(packed), alignment, 0, 0, 0),
+            Kind::Repeat { alignment, sequence, records, remaining, backlog } => {
+                (13, alignment, sequence, records, u64::from(backlog) << 32 | u64::from(remaining))
+            }
+            Kind::Retain { bytes } => (14, 0, 0, 0, bytes),
+            Kind::Retaining { bytes } => (15, 0, 0, 0, bytes),
+            Kind::Forget { bodies } => (16, 0, 0, bodies, 0),
         };
         let first = u64::from_le_bytes([kind, self.pad, a, 0, 0, 0, 0, 0]) | u64::from(self.len) << 32;
         let words = [first, self.channel, u64::from(c) << 32 | u64::from(b), d].map(u64::to_le_bytes);
@@ -122,16 +160,15 @@ impl Header {
         let [first, channel, bc, d] =
             std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
         let (pad, a, len, b, c) = (bytes[1], bytes[2], (first >> 32) as u32, bc as u32, (bc >> 32) as u32);
-        let packed = bytes[0] == 10;
+        let (packed, remaining, backlog) = (matches!(bytes[0], 10 | 12), d as u32, (d >> 32) as u32);
+        let is_aligned =
+            is_alignment(a.into()) && len > 0 && (packed || bytes[0] == 13 || len.is_multiple_of(a.into()));
         let (kind, limit_bytes) = match bytes[0] {
-            1 | 10 if is_alignment(a.into()) && len > 0 && (packed || len.is_multiple_of(a.into())) => {
-                let (remaining, backlog) = (d as u32, (d >> 32) as u32);
-                (
-                    Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog, packed },
-                    limits::FRAME_BYTES,
-                )
-            }
-            1 | 10 => return Err("a data frame is empty or misaligned"),
+            1 | 10..=13 if !is_aligned => return Err("a data frame is empty or misaligned"),
+            1 | 10 => (
+                Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog, packed },
+                limits::FRAME_BYTES,
+            ),
             2 => (Kind::Event { tag: a, sequence: b, value: d }, limits::EVENT_BODY_BYTES),
             3 => (Kind::Announce { position: d, flags: a }, limits::EVENT_BODY_BYTES),
             4 => (Kind::Backlog { backlog: c }, 0),
@@ -140,6 +177,11 @@ impl Header {
             7 => (Kind::Heartbeat, 0),
             8 => (Kind::Goodbye, limits::REASON_BYTES),
             9 => (Kind::Refund { bytes: d }, 0),
+            11 | 12 => (Kind::Shared { alignment: a, packed }, limits::FRAME_BYTES),
+            13 => (Kind::Repeat { alignment: a, sequence: b, records: c, remaining, backlog }, Repeat::BYTES),
+            14 => (Kind::Retain { bytes: d }, 0),
+            15 => (Kind::Retaining { bytes: d }, 0),
+            16 => (Kind::Forget { bodies: c }, 0),
             _ => return Err("a frame is of an unknown kind"),
         };
         if len as usize > limit_bytes || pad >= 64 {

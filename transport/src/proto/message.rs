@@ -4,7 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::channel::{ChannelId, Durability, ExactPosition, PositionKind};
+use crate::channel::{ChannelId, Durability, ExactPosition, JoinRequest, Joined, PositionKind};
 use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 
 /// What two nodes tell each other about their channels.
@@ -12,7 +12,7 @@ use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 #[allow(missing_docs)]
 pub enum Message {
     /// Asks for a subpartition from `start` on, where `resumes` is as in a `ChannelSpec`. On shared memory,
-    /// data is signalled at `entry` of `gate`.
+    /// data is signalled at `entry` of `gate`. A subscriber that was lapped asks again under the same number.
     Open {
         channel: ChannelId,
         partition: String,
@@ -21,6 +21,7 @@ pub enum Message {
         entry: u32,
         start: PositionKind,
         resumes: bool,
+        join: JoinRequest,
     },
     /// The partition is not there yet. The request waits for it.
     Parked { channel: ChannelId },
@@ -70,8 +71,10 @@ pub struct Opening {
     pub memory: u64,
     /// The number of that ring.
     pub ring: u32,
-    /// Where the channel starts, if its partition is stored.
+    /// Where the channel starts, if its partition is stored or shared.
     pub start: Option<ExactPosition>,
+    /// Set if it is shared.
+    pub joined: Option<Joined>,
     /// How the producer spreads keys, if it has said so.
     pub routing: Option<Routing>,
 }
@@ -112,6 +115,16 @@ impl Message {
 }
 
 impl Refusal {
+    /// The refusal that passes `error` on.
+    pub(crate) fn of(error: &Error) -> Self {
+        let text = limits::cut_reason(&error.to_string()).to_owned();
+        match error.kind() {
+            ErrorKind::NoSuchPosition => Self::Position(text),
+            ErrorKind::Budget | ErrorKind::Limit => Self::Limit(text),
+            _ => Self::Failed(text),
+        }
+    }
+
     pub(crate) fn into_error(self, peer: &str, partition: &str, subpartition: usize) -> Error {
         let what = format!("subpartition {subpartition} of \"{partition}\" at {peer}");
         match self {

@@ -21,6 +21,7 @@ mod outbound;
 mod pacer;
 pub(crate) mod peers;
 mod recv_buffer;
+mod repeats;
 mod send_queue;
 mod signals;
 mod stream;

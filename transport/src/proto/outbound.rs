@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_shm::{Chunk, Corrupt, DATA, Reader};
+use tidegate_shm::{Chunk, Corrupt, DATA, Reader, Signal};
 
 use super::MIN_CREDIT_BYTES;
 use super::compression::Packer;
@@ -25,12 +25,22 @@ struct Unframed {
     part_bytes: usize,
 }
 
+/// What a channel of a shared partition has besides.
+struct Subscriber {
+    /// Brings the channel its next visit.
+    signal: Signal,
+    /// The id of its subpartition's log, and that log's bytes of data before the next frame.
+    log: u64,
+    position: u64,
+}
+
 /// One channel that a connection serves.
 pub struct Outbound {
     reader: Reader,
     barriers: BarrierScan,
     status: Arc<SubpartitionStatus>,
     current: Option<Unframed>,
+    subscriber: Option<Subscriber>,
     /// Only if the partition asks for compression.
     pub(super) packer: Option<Packer>,
     sequence: u32,
@@ -63,6 +73,7 @@ impl Outbound {
             barriers: BarrierScan::default(),
             status,
             current: None,
+            subscriber: None,
             packer: None,
             sequence: 0,
             sent: 0,
@@ -84,6 +95,21 @@ impl Outbound {
     pub fn with_packing(self, packing: bool) -> Self {
         self.status.may_pack.store(packing, Relaxed);
         Self { packer: packing.then(Packer::default), ..self }
+    }
+
+    /// Its reader is a subscriber of `log` that has this `signal`, and may start `in_record`.
+    pub fn subscribe(&mut self, log: u64, signal: Signal, in_record: bool) {
+        self.subscriber = Some(Subscriber { signal, log, position: self.reader.position() });
+        self.spanning = in_record;
+    }
+
+    /// Tells the connection which bytes it has yet to send, if it is a subscriber.
+    pub(super) fn report_position(&self, channel: ChannelId, queue: &mut SendQueue) {
+        match self.subscriber {
+            Some(Subscriber { log, .. }) if self.ended || self.stopped => queue.sent.remove(log, channel),
+            Some(Subscriber { log, position, .. }) => queue.sent.set_position(log, channel, position),
+            None => {}
+        }
     }
 
     /// True if a chunk waits for the credit. Otherwise the writer's next flush brings a signal.
@@ -129,6 +155,9 @@ impl Outbound {
             self.reader.release_through(&body.extent);
         }
         self.release_unused();
+        if self.lent_bodies == 0 && self.reader.is_lapped() {
+            self.subscriber.iter().for_each(|subscriber| subscriber.signal.raise());
+        }
     }
 
     /// Events and packed frames are copied into the send queue, so without lent bodies only the current chunk is in use.
@@ -151,6 +180,25 @@ impl Outbound {
         if self.ended {
             return Ok(false);
         }
+        let outcome = self.queue_next(channel, queue, turn_bytes);
+        if !self.reader.is_lapped() || self.ended {
+            return outcome;
+        }
+        // The peer may ask for the channel again as soon as it is told, and by then nothing may borrow from this one.
+        if self.lent_bodies == 0 {
+            self.current = None;
+            self.reader.release();
+            self.queue_event(Chunk { tag: tag::LAPPED, ..Chunk::default() }, channel, queue);
+        }
+        Ok(false)
+    }
+
+    fn queue_next(
+        &mut self,
+        channel: ChannelId,
+        queue: &mut SendQueue,
+        turn_bytes: usize,
+    ) -> Result<bool, Corrupt> {
         self.look_ahead(channel, queue)?;
         if self.current.is_none() {
             self.current = self.next_chunk()?;
@@ -211,7 +259,8 @@ impl Outbound {
         self.sent += cost(body.len());
         if self.ended {
             // It is never released, or the writer would take it for read. The consumer's `Close` says that.
-            self.status.end_sent.store(true, Relaxed);
+            self.status.end_sent.store(tag != tag::LAPPED, Relaxed);
+            self.report_position(channel, queue);
         } else {
             self.current = None;
         }
@@ -227,8 +276,11 @@ impl Outbound {
         let Some(current) = &mut self.current else { return Ok(false) };
         let rest = &self.reader.bytes()[current.framed_bytes..];
         let credit = self.limit.saturating_sub(self.sent + FRAME_COST_BYTES);
-        let wanted =
-            if current.part_bytes > 0 { current.part_bytes } else { rest.len() }.min(limits::FRAME_BYTES);
+        // A frame that the peer retains is repeated as far as it goes. That takes nobody's turn.
+        let retained = self.subscriber.as_ref().and_then(|it| queue.sent.find(it.log, it.position));
+        let (most_bytes, turn_bytes) =
+            retained.map_or((limits::FRAME_BYTES, turn_bytes), |it| (it.len, it.len));
+        let wanted = if current.part_bytes > 0 { current.part_bytes } else { rest.len() }.min(most_bytes);
         // Cutting costs a walk over the records, or the receiver a copy, so it is the last resort.
         let room = if credit >= wanted as u64 {
             wanted
@@ -270,15 +322,46 @@ impl Outbound {
         if body.ends_chunk {
             self.current = None;
         }
-        let (sequence, backlog) = (self.sequence, self.backlog());
-        let kind =
-            |packed| Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog, packed };
-        let bytes = &self.reader.bytes()[body.range.clone()];
-        if !self.packer.as_mut().is_some_and(|packer| queue.push_packed(kind(true), channel, bytes, packer)) {
-            queue.push_data(kind(false), alignment, body);
-            self.lent_bodies += 1;
+        let (alignment, sequence, backlog) = (alignment as u8, self.sequence, self.backlog());
+        let repeat = retained.or_else(|| {
+            let Subscriber { log, position, .. } = *self.subscriber.as_ref()?;
+            queue.sent.retain(log, position, len)
+        });
+        match repeat {
+            None => self.queue_body(body, queue, |packed| Kind::Data {
+                alignment,
+                sequence,
+                records,
+                remaining,
+                backlog,
+                packed,
+            }),
+            Some(repeat) => {
+                if retained.is_none() {
+                    queue.sent.take_forgotten().into_iter().for_each(|forget| queue.push(forget, 0, &[]));
+                    self.queue_body(body, queue, |packed| Kind::Shared { alignment, packed });
+                }
+                let kind = Kind::Repeat { alignment, sequence, records, remaining, backlog };
+                queue.push(kind, channel, &repeat.cut_to(len).encode());
+            }
         }
+        self.subscriber.iter_mut().for_each(|subscriber| subscriber.position += len as u64);
+        self.report_position(channel, queue);
         (self.sent, self.scarce) = (self.sent + cost(len), false);
         Ok(true)
+    }
+
+    /// Queues a frame with bytes of the current chunk. Its `kind` depends on whether they are packed.
+    #[inline]
+    fn queue_body(&mut self, body: Body, queue: &mut SendQueue, kind: impl Fn(bool) -> Kind) {
+        let bytes = &self.reader.bytes()[body.range.clone()];
+        if !self
+            .packer
+            .as_mut()
+            .is_some_and(|packer| queue.push_packed(kind(true), body.channel, bytes, packer))
+        {
+            queue.push_data(kind(false), self.reader.alignment(), body);
+            self.lent_bodies += 1;
+        }
     }
 }

@@ -12,6 +12,7 @@ use tidegate_shm::Extent;
 
 use super::compression::Packer;
 use super::frame::{HEADER_BYTES, Header, Kind};
+use super::repeats::SentBodies;
 use crate::channel::{ChannelId, Receipt};
 
 const MAX_SLICES: usize = 256;
@@ -80,6 +81,8 @@ pub(super) struct SendQueue {
     pub(super) payload_bytes: u64,
     /// The link is faster than the compressor.
     pub(super) skips_packing: bool,
+    /// What the peer retains, once it has received all that is queued.
+    pub(super) sent: SentBodies,
     scratch: Vec<u8>,
 }
 

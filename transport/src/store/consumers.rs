@@ -11,7 +11,7 @@ use super::replay::{Pause, Replay, ServedBytes, Sources};
 use crate::node::stored::{ReplayRequest, Ticket};
 use crate::proto::control::{Input, ReplayRing};
 use crate::proto::message::Refusal;
-use crate::{Error, ErrorKind, NodeState, limits};
+use crate::{NodeState, limits};
 
 /// Carries a store's answer to the node's state machine.
 pub type AnswerSender = Box<dyn Fn(Input) + Send>;
@@ -66,7 +66,7 @@ impl Consumers {
                 self.replays.insert(request.ticket.serial, replay);
                 self.runnable.push_back(request.ticket.serial);
             }
-            Err(error) => self.refuse(request.ticket, refusal(&error)),
+            Err(error) => self.refuse(request.ticket, Refusal::of(&error)),
         }
     }
 
@@ -137,7 +137,7 @@ impl Consumers {
             },
         };
         self.remove(serial);
-        self.refuse(ticket, refusal(&error));
+        self.refuse(ticket, Refusal::of(&error));
     }
 
     /// The doorbells that ring when a full ring may have room.
@@ -165,14 +165,5 @@ impl Consumers {
                 }
             }
         }
-    }
-}
-
-fn refusal(error: &Error) -> Refusal {
-    let text = limits::cut_reason(&error.to_string()).to_owned();
-    match error.kind() {
-        ErrorKind::NoSuchPosition => Refusal::Position(text),
-        ErrorKind::Budget | ErrorKind::Limit => Refusal::Limit(text),
-        _ => Refusal::Failed(text),
     }
 }

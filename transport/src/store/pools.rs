@@ -81,6 +81,7 @@ impl ServingPool {
     fn open(node: &NodeState, log: &LogHeader, rings: usize) -> Result<Self> {
         let request = PoolRequest {
             subpartitions: rings,
+            shared: false,
             alignment: log.alignment,
             pool_bytes: None,
             max_claim_bytes: EXCLUSIVE_BYTES,

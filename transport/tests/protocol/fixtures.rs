@@ -96,6 +96,16 @@ fn every_kind_of_frame() {
         ("message", Kind::Message, 0, 2),
         ("heartbeat", Kind::Heartbeat, 0, 0),
         ("goodbye", Kind::Goodbye, 0, 7),
+        ("shared", Kind::Shared { alignment: 16, packed: false }, 8, 0x60),
+        (
+            "repeat",
+            Kind::Repeat { alignment: 16, sequence: 0x21, records: 0x31, remaining: 0x40, backlog: 0x50 },
+            0,
+            12,
+        ),
+        ("retain", Kind::Retain { bytes: 0x4142_4344 }, 0, 0),
+        ("retaining", Kind::Retaining { bytes: 0x4142_4344 }, 0, 0),
+        ("forget", Kind::Forget { bodies: 0x3132 }, 0, 0),
     ];
     for (name, kind, pad, len) in frames {
         let header = Header { kind, channel: 0x1112_1314_1516, pad, len };
@@ -124,6 +134,7 @@ fn every_control_message() {
                 entry: 4,
                 start: tidegate_transport::PositionKind::Start,
                 resumes: false,
+                join: Default::default(),
             },
         ),
         ("parked", Message::Parked { channel }),
@@ -220,7 +231,8 @@ fn a_ring_with_records() {
     let [control, payload, _] = writer.shared().descriptors();
     let control = sealed_region(&recorded("ring.written", &contents(control)));
     let regions = [control.try_clone().unwrap().into(), sealed_region(&contents(payload)).into(), doorbell()];
-    let mut reader = Reader::attach(Arc::new(Memory::attach(regions).unwrap()), 0, ()).unwrap();
+    let mut reader =
+        Reader::attach(Arc::new(Memory::attach(regions).unwrap()), Default::default(), ()).unwrap();
     while reader.scan_event().unwrap().is_some() {}
     let (mut chunks, mut first) = (Vec::new(), None);
     while let Some(chunk) = reader.advance_holding().unwrap() {

@@ -6,6 +6,7 @@ mod hostile;
 mod neighbours;
 mod parts;
 mod properties;
+mod repeats;
 mod retries;
 mod seeds;
 mod simulation;

@@ -15,6 +15,7 @@ pub const EVENT_OVERDRAFT_BYTES: u64 = 25 << 10;
 /// A pool that fills after a few records.
 pub const SMALL: PoolConfig = PoolConfig {
     subpartitions: 2,
+    subscribers: 0,
     slots: 8,
     reserved_slots: 3,
     buffer_bytes: 1024,

@@ -19,6 +19,7 @@ fn first_wait(incarnation: u128) -> Duration {
         max_backoff: BACKOFF,
         check: None,
         reconnect: false,
+        when_behind: Default::default(),
     };
     let (sender, commands) = mpsc::channel();
     let post = Box::new(move |channel, command| _ = sender.send(Input::Command(channel, command)));

@@ -9,6 +9,7 @@
 //!
 //! A refusal, a timeout or any other loss of the connection cuts the channel. Closing it removes it
 //! from any state. A stored channel whose connection was lost can be reopened, which starts it over at Dialing.
+//! A subscriber that was lapped asks again on its connection, and is Rejoining until it is Open again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,18 +18,21 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tidegate_shm::{Memory, Reader, ReadySet};
+use tidegate_shm::{Memory, Reader, ReaderId, ReadySet};
 
 use super::connections::{Attachment, ConnectionId, Connections, DialId, Medium, Route, THIS_NODE};
 use super::dialer::Dialer;
 use super::receiving::Receiving;
 use super::sent_sets::SentSets;
-use crate::channel::{ChannelCommand, ChannelHandle, ChannelId, Durability, PositionKind, Receipt, Source};
+use crate::channel::{
+    ChannelCommand, ChannelHandle, ChannelId, Durability, Fallback, JoinRequest, PositionKind, Receipt,
+    Source,
+};
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
 use crate::proto::{ConnectionCommand, Fault, RemoteReader};
-use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, NodeState, Result, Transport, limits};
+use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, NodeState, Result, Transport, WhenBehind, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
@@ -36,12 +40,14 @@ enum Phase {
     Unanswered,
     Parked,
     Open,
+    Rejoining,
 }
 
 struct RequestState {
     request: Request,
     start: PositionKind,
     resumes: bool,
+    fallback: Fallback,
     phase: Phase,
     /// Its connection has said that the partition is there, and that only the position is awaited.
     is_seeking: bool,
@@ -55,7 +61,7 @@ struct RequestState {
     entry: Option<SignalEntry>,
     remote: Option<RemoteReader>,
     /// On shared memory: the partition and the ring, once it is open.
-    memory: Option<(Arc<Memory>, usize)>,
+    memory: Option<(Arc<Memory>, ReaderId)>,
     /// Task events that were sent on its connection, and are not handled yet.
     sent_events: usize,
     /// Task events that wait for it to open.
@@ -97,7 +103,8 @@ impl Consumer {
 
     pub(super) fn on_request(&mut self, request: Request) {
         let state = RequestState {
-            start: request.handle.start,
+            start: request.handle.start.unwrap_or(PositionKind::Start),
+            fallback: if request.handle.start.is_none() { Fallback::Always } else { Fallback::Never },
             resumes: request.handle.resumes,
             request,
             phase: Phase::Unanswered,
@@ -138,7 +145,19 @@ impl Consumer {
                 (state.start, state.phase, state.memory) =
                     (PositionKind::Exact(place), Phase::Unanswered, None);
                 (state.failed_attempts, state.timer_count, state.resumes) = (0, 0, false);
+                let skips = handle.gate.retry_policy.when_behind == WhenBehind::Skip;
+                state.fallback = if skips { Fallback::IfGone } else { Fallback::Never };
                 self.on_command(out, now, channel, ChannelCommand::Locate);
+            }
+            ChannelCommand::Rejoin(place) => {
+                state.memory = None;
+                // Without a connection it is cut already.
+                let Some(id) = state.connection else { return };
+                (state.start, state.phase) = (PositionKind::Exact(place), Phase::Rejoining);
+                (state.fallback, state.resumes) = (Fallback::IfGone, false);
+                let (earlier_set, _) = (state.set, state.entry.take());
+                self.ask(out, channel, id);
+                self.asked.entry(id).or_default().sets.remove(out, id, earlier_set);
             }
             ChannelCommand::Locate => {
                 state.deadline = now.checked_add(handle.gate.retry_policy.timeout);
@@ -228,9 +247,20 @@ impl Consumer {
         asked.channels.insert(channel);
         let (partition, subpartition) = (handle.partition.clone(), handle.subpartition as u32);
         let (gate, entry, resumes) = (state.set, signal.entry() as u32, state.resumes);
+        let join =
+            JoinRequest { when_behind: handle.gate.retry_policy.when_behind, fallback: state.fallback };
         out.send(
             id,
-            Message::Open { channel, partition, subpartition, gate, entry, start: state.start, resumes },
+            Message::Open {
+                channel,
+                partition,
+                subpartition,
+                gate,
+                entry,
+                start: state.start,
+                resumes,
+                join,
+            },
         );
     }
 
@@ -289,7 +319,7 @@ impl Consumer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        Opening { memory, ring, start, routing }: Opening,
+        Opening { memory, ring, start, joined, routing }: Opening,
         attachment: Option<Attachment>,
     ) -> Result<(), Fault> {
         let mapped = self.asked.get(&id).and_then(|asked| asked.memories.get(&memory)).cloned();
@@ -302,7 +332,11 @@ impl Consumer {
             return Err("it opened a channel twice");
         }
         let is_as_asked = match state.start {
+            _ if joined.is_some() && start.is_none() => false,
             _ if state.resumes => true,
+            PositionKind::Exact(asked) if joined.is_some() && state.fallback == Fallback::IfGone => {
+                start.is_some_and(|at| at.log == asked.log && at.records >= asked.records)
+            }
             // A log that has had another writer since names the same point differently.
             PositionKind::Exact(at) => {
                 start.is_some_and(|start| (start.records, start.events) == (at.records, at.events))
@@ -316,7 +350,7 @@ impl Consumer {
             (Some(Attachment::Ring(lease, partition)), _) => Source::Ring(lease.read((guard, partition))),
             (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
                 Ok(memory) => {
-                    let ring = ring as usize;
+                    let ring = ReaderId { subpartition: ring, subscriber: joined.map(|joined| joined.place) };
                     let reader = Reader::attach(memory.clone(), ring, (guard, socket));
                     state.memory = Some((memory, ring));
                     Source::Ring(reader.map_err(|fault| fault.0)?)
@@ -337,7 +371,7 @@ impl Consumer {
         if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
-        state.request.handle.attach(source, start, routing, connection.peer);
+        state.request.handle.attach(source, (start, joined), routing, connection.peer);
         state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {
             out.send(id, Message::TaskEvent { channel, payload });
@@ -412,6 +446,10 @@ impl Consumer {
         for channel in self.asked.remove(&id).unwrap_or_default().channels {
             let Some(state) = self.requests.get_mut(&channel) else { continue };
             (state.connection, state.entry, state.remote, state.is_seeking) = (None, None, None, false);
+            if state.phase == Phase::Rejoining {
+                // Its gate decides whether to reconnect, as for any channel that was open.
+                state.phase = Phase::Open;
+            }
             if state.phase == Phase::Parked && state.request.handle.gate.retry_policy.reconnect {
                 state.phase = Phase::Unanswered;
             }

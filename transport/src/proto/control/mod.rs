@@ -175,13 +175,13 @@ impl Control {
                 producer.on_gate_forwarded(id, gate, to, entry)?
             }
             (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
-            (Message::Open { channel, partition, subpartition, gate, entry, start, resumes }, _) => {
+            (Message::Open { channel, partition, subpartition, gate, entry, start, resumes, join }, _) => {
                 producer.on_open(
                     out,
                     id,
                     channel,
                     partition,
-                    OpenRequest { subpartition, gate, entry, start, resumes },
+                    OpenRequest { subpartition, gate, entry, start, resumes, join },
                 )?;
             }
             (Message::TaskEvent { channel, payload }, _) => {

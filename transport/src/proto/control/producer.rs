@@ -7,7 +7,7 @@
 //!                                      └─ it is stored ─► Seeking ─ a ring ────┘
 //! ```
 //!
-//! A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
+//! A subscriber that was lapped sends `Open` again, and is served anew. A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,9 +19,10 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
 use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChannel, ServedRing};
-use crate::channel::{ChannelId, EndReason, PositionKind};
+use crate::channel::{ChannelId, EndReason, ExactPosition, Fallback, PositionKind};
 use crate::node::registry::Lookup;
 use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
+use crate::node::subscribers::Subscription;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::{ConnectionCommand, Fault, Outbound};
 use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, limits};
@@ -97,7 +98,7 @@ impl Producer {
     ) -> Result<(), Fault> {
         let channels = &self.client(id).channels;
         let refusal = match channels.len() {
-            _ if channels.contains_key(&channel) => return Err("it asked for a channel twice"),
+            _ if channels.contains_key(&channel) => return self.rejoin(out, id, channel, request),
             _ if !out.up.get(&id).is_some_and(|connection| connection.admitted) => Refusal::NotListening,
             limits::CONNECTION_CHANNELS.. => Refusal::Limit(format!(
                 "a connection carries at most {} channels",
@@ -111,6 +112,33 @@ impl Producer {
             }
         };
         refuse(out, id, channel, refusal);
+        Ok(())
+    }
+
+    /// Serves a subscriber that was lapped from the same partition again, whatever has its name by now.
+    fn rejoin(
+        &mut self,
+        out: &mut Connections,
+        id: ConnectionId,
+        channel: ChannelId,
+        request: OpenRequest,
+    ) -> Result<(), Fault> {
+        let client = self.client(id);
+        // The old subscription and the peer's mapping stay until the new one stands. So the writer's wait
+        // does not end in between.
+        let (ring, _old) = match client.channels.get(&channel) {
+            Some(ServedChannel::Served {
+                ring: ServedRing { partition, index, subscription: Some(old), .. },
+                ..
+            }) if old.status.gauge.is_lapped() => (ServedRing::new(partition.clone(), *index), old.clone()),
+            _ => return Err("it asked for a channel twice"),
+        };
+        let memory = Some(ring.partition.id).filter(|&memory| client.memories.contains(memory));
+        memory.inspect(|&memory| _ = client.memories.add(memory));
+        self.end(out, id, channel, EndReason::Cancelled, true);
+        self.serve(out, id, channel, ring, request)
+            .unwrap_or_else(|refusal| refuse(out, id, channel, refusal));
+        memory.into_iter().for_each(|memory| self.withdraw_memory(out, id, memory));
         Ok(())
     }
 
@@ -129,13 +157,20 @@ impl Producer {
                     out.send(id, Message::Seeking { channel });
                 }
             }),
-            Lookup::Live(_) if !request.start.is_beginning() && !request.resumes => {
-                Err(Refusal::Position("it is not stored, so it can be read only from its start".into()))
+            Lookup::Live(partition)
+                if !partition.writer.is_shared() && !request.start.is_beginning() && !request.resumes =>
+            {
+                Err(Refusal::Position(
+                    "it is not stored or shared, so it can be read only from its start".into(),
+                ))
             }
-            Lookup::Live(partition) => {
-                let ring = ServedRing { partition, index: request.subpartition as usize, replay: None };
-                self.serve(out, id, channel, ring, request)
-            }
+            Lookup::Live(partition) => self.serve(
+                out,
+                id,
+                channel,
+                ServedRing::new(partition, request.subpartition as usize),
+                request,
+            ),
             Lookup::Consumed => Err(Refusal::Consumed),
             Lookup::Failed(reason) => Err(Refusal::Failed(reason)),
             Lookup::Unknown if self.parked_count >= limits::PARKED_REQUESTS => {
@@ -154,10 +189,24 @@ impl Producer {
     }
 
     pub(super) fn on_published(&mut self, out: &mut Connections, name: &str) {
-        for ((id, channel), request) in self.parked.remove(name).into_iter().flatten() {
+        let shared = match self.node.registry.find(name) {
+            Lookup::Live(partition) if partition.writer.keeps_all() => Some(partition),
+            _ => None,
+        };
+        for ((id, channel), mut request) in self.parked.remove(name).into_iter().flatten() {
+            if shared.is_some()
+                && (request.start == PositionKind::Latest || request.join.fallback == Fallback::Always)
+            {
+                // All that the partition has was written after the request.
+                (request.start, request.join.fallback) = (PositionKind::Start, Fallback::Never);
+            }
             self.parked_count -= 1;
             self.client(id).channels.remove(&channel);
             self.look_up(out, id, channel, name.into(), request);
+        }
+        if let Some(partition) = shared {
+            partition.writer.keep_all(false);
+            self.node.end(&partition);
         }
     }
 
@@ -209,7 +258,7 @@ impl Producer {
                 out,
                 id,
                 channel,
-                ServedRing { partition: pool, index: ring, replay: Some((guard, start)) },
+                ServedRing { replay: Some((guard, start)), ..ServedRing::new(pool, ring) },
                 request,
             )
         });
@@ -221,38 +270,70 @@ impl Producer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        ring: ServedRing,
+        mut ring: ServedRing,
         request: OpenRequest,
     ) -> Result<(), Refusal> {
-        let (Some(connection), client) = (out.get(id), self.client(id)) else { return Ok(()) };
-        let (partition, subpartition, count) =
-            (&ring.partition, ring.index, ring.partition.subpartitions.len());
-        let status =
-            partition.subpartitions.get(subpartition).ok_or(Refusal::NoSuchSubpartition(count as u32))?;
+        let Some(connection) = out.get(id) else { return Ok(()) };
+        let (client, partition) = (self.clients.entry(id).or_default(), ring.partition.clone());
+        let count = partition.subpartitions.len() as u32;
+        let status = partition.subpartitions.get(ring.index).ok_or(Refusal::NoSuchSubpartition(count))?;
         if status.consumer.get().is_some() {
             return Err(Refusal::Consumed);
         }
-        let lend = |signal| {
-            let lease = partition.writer.lend(subpartition, signal).ok_or(Refusal::Consumed)?;
-            let _ = status.consumer.set(connection.peer.clone());
-            Ok(lease)
-        };
-        let gate_signal = || {
+        let limit = |limit: &str| Refusal::Limit(limit.into());
+        let (signal, entry) = if let Medium::Tcp(signals) = &connection.medium {
+            let entry = signals.take();
+            let entry =
+                entry.ok_or_else(|| limit("the producer's I/O thread carries as many channels as it may"))?;
+            (entry.signal.clone(), Some(entry))
+        } else {
             let ready = client.gates.get(&request.gate).cloned().transpose().map_err(Refusal::Limit)?;
             let signal = ready.and_then(|ready| Signal::new(&ready, request.entry as usize));
-            signal.ok_or_else(|| Refusal::Limit("the gate has no such channel".into()))
+            (signal.ok_or_else(|| limit("the gate has no such channel"))?, None)
         };
-        let (start, routing) = (ring.replay.as_ref().map(|(_, start)| *start), partition.options.routing);
-        let opening = Opening { memory: partition.id, ring: subpartition as u32, start, routing };
+        let lease = if partition.writer.is_shared() {
+            let log = ExactPosition::log_of(partition.log, ring.index);
+            let start = match request.start {
+                PositionKind::Exact(at) if request.resumes && at.log != log => {
+                    PositionKind::AfterRecords(at.records)
+                }
+                start => start,
+            };
+            let asked = (start, request.join);
+            let opened =
+                Subscription::open(&self.node, &partition, ring.index, &connection.peer, signal, asked);
+            let (subscription, lease) = opened.map_err(|error| Refusal::of(&error))?;
+            ring.subscription = Some(subscription.into());
+            lease
+        } else {
+            partition.writer.lend(ring.index, signal).ok_or(Refusal::Consumed)?
+        };
+        let _ = ring.status().consumer.set(connection.peer.clone());
+
+        let (joined, routing) = (ring.subscription.as_ref().map(|it| it.joined), partition.options.routing);
+        let opening =
+            Opening { memory: partition.id, ring: ring.index as u32, start: ring.start(), joined, routing };
         let opened = Message::Opened { channel, opening };
-        let reader = match &connection.medium {
-            Medium::Loopback => {
-                out.loopback
-                    .push_back((opened, Some(Attachment::Ring(lend(gate_signal()?)?, partition.clone()))));
+        let reader = match (entry, &connection.medium) {
+            (Some(entry), _) => {
+                let packing = partition.options.compression == Compression::Lz4;
+                let mut outbound =
+                    Outbound::new(lease.read(partition), ring.status().clone()).with_packing(packing);
+                if let (Some(start), Some(joined)) = (ring.start(), joined) {
+                    outbound.subscribe(start.log, entry.signal.clone(), joined.in_record);
+                }
+                let outbound = Box::new(outbound);
+                out.command(
+                    id,
+                    ConnectionCommand::Serve { channel, entry: entry.signal.entry(), outbound, opened },
+                );
+                RingReader::Sender { _entry: entry }
+            }
+            (None, Medium::Loopback) => {
+                out.loopback.push_back((opened, Some(Attachment::Ring(lease, partition))));
                 RingReader::Gate
             }
-            Medium::Unix(_) => {
-                let lease = lend(gate_signal()?)?;
+            (None, _) => {
                 if client.memories.add(partition.id) {
                     let enclosure = Enclosure::Memory(partition.writer.clone());
                     out.actions.push_back(Action::Unix(
@@ -263,19 +344,6 @@ impl Producer {
                 }
                 out.send(id, opened);
                 RingReader::Process(lease)
-            }
-            Medium::Tcp(signals) => {
-                let limit =
-                    || Refusal::Limit("the producer's I/O thread carries as many channels as it may".into());
-                let entry = signals.take().ok_or_else(limit)?;
-                let reader = lend(entry.signal.clone())?.read(partition.clone());
-                let packing = partition.options.compression == Compression::Lz4;
-                let outbound = Box::new(Outbound::new(reader, status.clone()).with_packing(packing));
-                out.command(
-                    id,
-                    ConnectionCommand::Serve { channel, entry: entry.signal.entry(), outbound, opened },
-                );
-                RingReader::Sender { _entry: entry }
             }
         };
         client.channels.insert(channel, ServedChannel::Served { ring, reader });
@@ -329,7 +397,7 @@ impl Producer {
         if let Some(ServedChannel::Served { ring, reader: RingReader::Sender { .. } }) =
             self.client(id).channels.get(&channel)
             && finished
-            && !ring.partition.subpartitions[ring.index].end_sent.load(Relaxed)
+            && !ring.status().end_sent.load(Relaxed)
         {
             return Err("it acknowledged an end that was not sent");
         }
@@ -355,31 +423,32 @@ impl Producer {
         reason: EndReason,
         vacated: bool,
     ) {
-        let (ServedRing { partition, index: subpartition, replay: _replay }, reader) =
-            match self.client(id).channels.remove(&channel) {
-                Some(ServedChannel::Served { ring, reader }) => (ring, reader),
-                Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
-                Some(ServedChannel::Seeking(_)) | None => return,
-            };
+        let (ring, reader) = match self.client(id).channels.remove(&channel) {
+            Some(ServedChannel::Served { ring, reader }) => (ring, reader),
+            Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
+            Some(ServedChannel::Seeking(_)) | None => return,
+        };
         // A local consumer that cancels in its ring and then exits has still cancelled.
         let cancelled_first = matches!((&reader, &reason), (RingReader::Process(lease), EndReason::Broken(error))
             if error.kind() == ErrorKind::PeerLost && lease.is_cancelled());
-        partition.subpartitions[subpartition].ending.set(if cancelled_first {
-            EndReason::Cancelled
-        } else {
-            reason
-        });
+        ring.status().ending.set(if cancelled_first { EndReason::Cancelled } else { reason });
         match reader {
             RingReader::Gate => {}
             RingReader::Process(lease) if vacated => drop(lease),
             RingReader::Process(lease) => lease.revoke(),
             RingReader::Sender { .. } => out.command(id, ConnectionCommand::StopServing(channel)),
         }
-        if self.client(id).memories.remove(partition.id) {
-            out.send(id, Message::MemoryGone { id: partition.id });
+        self.withdraw_memory(out, id, ring.partition.id);
+        // A subscription counts itself out.
+        if ring.subscription.is_none() {
+            self.node.end(&ring.partition);
         }
-        if partition.leave() {
-            self.node.registry.retire(&partition);
+    }
+
+    /// One channel fewer uses the peer's mapping of a partition, if it has one.
+    fn withdraw_memory(&mut self, out: &mut Connections, id: ConnectionId, memory: u64) {
+        if self.client(id).memories.remove(memory) {
+            out.send(id, Message::MemoryGone { id: memory });
         }
     }
 

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use tidegate_shm::ReadLease;
 
-use crate::PublishedPartition;
-use crate::channel::{ExactPosition, PositionKind};
+use crate::channel::{ExactPosition, JoinRequest, PositionKind};
 use crate::node::stored::{StoreCommand, StoreEntry, Ticket};
+use crate::node::subscribers::Subscription;
 use crate::proto::signals::SignalEntry;
+use crate::{PublishedPartition, SubpartitionStatus};
 
 /// What a consumer asks for within a partition, and where it wants its signals.
 #[derive(Clone, Copy)]
@@ -17,6 +18,7 @@ pub(super) struct OpenRequest {
     pub(super) entry: u32,
     pub(super) start: PositionKind,
     pub(super) resumes: bool,
+    pub(super) join: JoinRequest,
 }
 
 pub(super) enum ServedChannel {
@@ -47,9 +49,24 @@ pub(super) struct ServedRing {
     pub(super) index: usize,
     /// If a store fills the ring: the request to it, and where the ring starts.
     pub(super) replay: Option<(ReplayGuard, ExactPosition)>,
+    /// Set once it is served, if the partition is shared.
+    pub(super) subscription: Option<Arc<Subscription>>,
 }
 
 impl ServedRing {
+    pub(super) fn new(partition: Arc<PublishedPartition>, index: usize) -> Self {
+        Self { partition, index, replay: None, subscription: None }
+    }
+
+    pub(super) fn status(&self) -> &Arc<SubpartitionStatus> {
+        self.subscription.as_ref().map_or(&self.partition.subpartitions[self.index], |it| &it.status.channel)
+    }
+
+    /// Where it starts, if it is stored or shared.
+    pub(super) fn start(&self) -> Option<ExactPosition> {
+        self.replay.as_ref().map(|(_, start)| *start).or(self.subscription.as_ref().map(|it| it.start))
+    }
+
     /// Runs the application's handler, which may panic.
     pub(super) fn on_task_event(&self, payload: &[u8]) {
         let (handler, subpartition) = match &self.replay {

@@ -49,7 +49,7 @@ impl CreditLoan {
         Self { loan: gate.lender.loan(), gate, bytes: 0 }
     }
 
-    pub(super) fn lender(&self) -> &Lender {
+    pub(super) fn lender(&self) -> &Arc<Lender> {
         &self.gate.lender
     }
 

@@ -70,7 +70,7 @@ impl Credit {
         }
     }
 
-    pub(super) fn lender(&self) -> &Lender {
+    pub(super) fn lender(&self) -> &Arc<Lender> {
         self.loan.lender()
     }
 

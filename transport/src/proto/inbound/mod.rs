@@ -2,28 +2,19 @@
 
 mod storage;
 
-use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
-use tidegate_shm::{Chunk, DATA, Signal};
+use tidegate_shm::{Chunk, DATA, Lender, Signal};
 
 use super::compression::{unpack, unpacked_len};
 use super::credit::{Credit, EVENT_OVERDRAFT_BYTES, FRAME_COST_BYTES, cost};
 use super::frame::Kind;
 use super::{Announcement, Fault, GateCredit, MIN_CREDIT_BYTES, RemoteQueue, RemoteReader};
 use crate::record::tag;
-use crate::{Slab, View, limits};
+use crate::{View, limits};
 use storage::Storage;
-
-/// A frame's body, where it was read.
-pub(super) struct FrameBody<'a> {
-    pub(super) slab: &'a Slab,
-    pub(super) range: Range<usize>,
-    /// The part of it that was copied there from another slab.
-    pub(super) moved_bytes: usize,
-}
 
 /// One channel that a connection receives.
 pub struct Inbound {
@@ -41,6 +32,10 @@ impl Inbound {
         let (queue, credit) = (Arc::new(RemoteQueue::new()), Credit::new(gate_credit));
         let reader = RemoteReader::new(queue.clone(), io_thread);
         (Self { queue, gate, credit, storage: Storage::default(), sequence: 0, touched: false }, reader)
+    }
+
+    pub(super) fn lender(&self) -> &Arc<Lender> {
+        self.credit.lender()
     }
 
     /// Checks a frame by its header alone, before anything is set aside for its body.
@@ -66,23 +61,31 @@ impl Inbound {
         }
     }
 
-    /// Takes a frame that [`Inbound::admit`] let in. Returns the bytes of data that were copied for it.
-    pub(super) fn accept(&mut self, kind: Kind, body: FrameBody<'_>, now: Instant) -> Result<usize, Fault> {
-        let FrameBody { slab, range: body, moved_bytes } = body;
-        let len = body.len();
+    /// Takes a frame that [`Inbound::admit`] let in. `moved_bytes` of its body were copied to where it lies.
+    /// Returns the bytes of data that were copied for it.
+    pub(super) fn accept(
+        &mut self,
+        kind: Kind,
+        body: View,
+        moved_bytes: usize,
+        now: Instant,
+    ) -> Result<usize, Fault> {
+        let (bytes, len) = (body.as_ref(), body.as_ref().len());
         match kind {
-            Kind::Data { alignment, packed: false, .. } if !body.start.is_multiple_of(alignment.into()) => {
+            Kind::Data { alignment, packed: false, .. }
+                if !bytes.as_ptr().addr().is_multiple_of(alignment.into()) =>
+            {
                 return Err("a data frame is padded wrongly");
             }
             Kind::Data { alignment, records, remaining, backlog, packed, .. } => {
                 let (view, copied_bytes) = if packed {
-                    let len = unpacked_len(&slab.filled()[body.clone()], alignment.into())?;
+                    let len = unpacked_len(bytes, alignment.into())?;
                     self.admit(kind, len)?;
-                    (unpack(&slab.filled()[body], len)?, len)
-                } else if self.leave_in(slab, len) {
-                    (slab.view(body), moved_bytes)
+                    (unpack(bytes, len)?, len)
+                } else if self.leave_in_place(&body) {
+                    (body, moved_bytes)
                 } else {
-                    (self.copy(slab, body, alignment.into()), moved_bytes + len)
+                    (self.copy(bytes, alignment.into()), moved_bytes + len)
                 };
                 let chunk = Chunk { tag: DATA, len: view.as_ref().len(), records, value: remaining.into() };
                 self.push(chunk, Some(view), alignment);
@@ -93,14 +96,14 @@ impl Inbound {
                 return Ok(copied_bytes);
             }
             Kind::Event { tag, value, .. } => {
-                let body = (len > 0).then(|| self.copy(slab, body, 1));
+                let body = (len > 0).then(|| self.copy(bytes, 1));
                 self.push(Chunk { tag, len, records: 0, value }, body, 0);
                 if tag::is_last(tag) {
                     self.credit.on_end();
                 }
             }
             Kind::Announce { position, flags } => {
-                self.queue.announce(Announcement { body: slab.filled()[body].to_vec(), position, flags });
+                self.queue.announce(Announcement { body: bytes.to_vec(), position, flags });
             }
             Kind::Backlog { backlog } => self.credit.on_backlog(backlog),
             Kind::Refund { bytes } => self.credit.on_refund(bytes)?,
@@ -109,20 +112,20 @@ impl Inbound {
         Ok(0)
     }
 
-    /// Leaves the next frame's `len` bytes in `slab`, if the channel may pin that.
-    fn leave_in(&mut self, slab: &Slab, len: usize) -> bool {
-        let (consumed, start) = (self.queue.consumed.count(), self.credit.received);
+    /// Leaves the next frame's `body` in its slab, if the channel may pin that.
+    fn leave_in_place(&mut self, body: &View) -> bool {
+        let (consumed, start, len) = (self.queue.consumed.count(), self.credit.received, body.as_ref().len());
         self.storage.on_consumed(consumed);
         let shown_bytes = (consumed > 0).then(|| self.credit.shown_bytes(consumed));
-        let stays = self.storage.may_stay(slab, len, shown_bytes, self.credit.lender());
-        if let (true, Some(index)) = (stays, slab.index()) {
+        let stays = self.storage.may_stay(body, shown_bytes, self.credit.lender());
+        if let (true, Some(index)) = (stays, body.slab_index()) {
             self.storage.pin(index, len, start..start + cost(len));
         }
         stays
     }
 
-    fn copy(&mut self, slab: &Slab, body: Range<usize>, alignment: usize) -> View {
-        self.storage.copy(&slab.filled()[body], alignment, self.queue.queued_bytes())
+    fn copy(&mut self, bytes: &[u8], alignment: usize) -> View {
+        self.storage.copy(bytes, alignment, self.queue.queued_bytes())
     }
 
     fn push(&mut self, chunk: Chunk, body: Option<View>, alignment: u8) {

@@ -30,20 +30,14 @@ pub(super) struct Storage {
 }
 
 impl Storage {
-    /// Whether a data frame of `len` bytes may stay in `slab`. One unread frame pins a whole slab, so slabs
+    /// Whether a data frame's `body` may stay in its slab. One unread frame pins a whole slab, so slabs
     /// are lent. `shown_bytes` is the window that the channel has shown a need for, if its gate has read.
-    pub(super) fn may_stay(
-        &self,
-        slab: &Slab,
-        len: usize,
-        shown_bytes: Option<u64>,
-        lender: &Lender,
-    ) -> bool {
-        if self.slabs.back().is_some_and(|last| slab.index() == Some(last.index)) {
+    pub(super) fn may_stay(&self, body: &View, shown_bytes: Option<u64>, lender: &Lender) -> bool {
+        if self.slabs.back().is_some_and(|last| body.slab_index() == Some(last.index)) {
             return true;
         }
-        let Some((slab_bytes, pinned_bytes)) = slab.pool_bytes() else {
-            return len >= slab.capacity() / 4 * 3;
+        let Some((slab_bytes, pinned_bytes)) = body.pool_bytes() else {
+            return body.as_ref().len() >= body.memory_bytes() / 4 * 3;
         };
         // A channel whose window fills a fair part of a slab is a taker of its own. Its frames start and end
         // anywhere in a slab. The others share slabs, and together count as three takers.

@@ -232,7 +232,7 @@ impl Bench<'_> {
         let accepted = self.delivered.iter().map(VecDeque::len).sum();
         for (header, body) in frames(&self.stream[..self.read_bytes]).flatten() {
             let tag = match header.kind {
-                Kind::Data { .. } => DATA,
+                Kind::Data { .. } | Kind::Repeat { .. } => DATA,
                 Kind::Event { tag, .. } => tag,
                 _ => continue,
             };
@@ -240,7 +240,8 @@ impl Bench<'_> {
                 let is_packed = matches!(header.kind, Kind::Data { packed: true, .. });
                 let unpacked = is_packed.then(|| lz4_flex::block::decompress_size_prepended(body).unwrap());
                 let body = unpacked.as_deref().unwrap_or(body);
-                assert!(got.0 == tag && got.1 == body, "a frame changed on its way");
+                let is_repeat = matches!(header.kind, Kind::Repeat { .. });
+                assert!(got.0 == tag && (got.1 == body || is_repeat), "a frame changed on its way");
             }
         }
         assert!(self.delivered.iter().all(VecDeque::is_empty), "a frame was delivered that was never sent");

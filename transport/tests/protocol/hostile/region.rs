@@ -69,7 +69,8 @@ fn forged_partition(choices: &mut Choices<'_>) -> usize {
     let regions = [control.try_clone().unwrap(), payload].map(OwnedFd::from);
     let [control_fd, payload_fd] = regions;
     let Ok(memory) = Memory::attach([control_fd, payload_fd, doorbell()]) else { return 0 };
-    let Ok(mut reader) = Reader::attach(Arc::new(memory), choices.nearly(0) as usize, ()) else { return 0 };
+    let id = tidegate_shm::ReaderId { subpartition: choices.nearly(0) as u32, subscriber: None };
+    let Ok(mut reader) = Reader::attach(Arc::new(memory), id, ()) else { return 0 };
     let (mut slot, mut pins, mut accepted) = (0, Vec::new(), 0);
     while choices.are_left() {
         let [offset, len] = [(); 2].map(|()| choices.number(6) * alignment);

@@ -10,6 +10,7 @@ mod network;
 mod node;
 mod producer;
 mod setup;
+mod subscribers;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

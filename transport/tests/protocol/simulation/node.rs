@@ -83,7 +83,22 @@ impl Node {
         timeout: Duration,
     ) -> (Arc<tidegate_shm::ReadySet>, Vec<ChannelReader>) {
         let (initial_backoff, max_backoff) = (Duration::from_millis(1), Duration::from_millis(100));
-        let policy = RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect: false };
+        let policy = RetryPolicy {
+            timeout,
+            initial_backoff,
+            max_backoff,
+            check: None,
+            reconnect: false,
+            when_behind: Default::default(),
+        };
+        self.open_gate_with(channels, policy)
+    }
+
+    pub fn open_gate_with(
+        &self,
+        channels: Vec<ChannelSpec>,
+        policy: RetryPolicy,
+    ) -> (Arc<tidegate_shm::ReadySet>, Vec<ChannelReader>) {
         let mailbox = Arc::downgrade(&self.mailbox);
         let commands = Box::new(move |channel, command| {
             let mail = Mail::Input(Input::Command(channel, command));

@@ -112,6 +112,7 @@ impl Producer {
         let slots = 8 << rng.u32(..5);
         let config = PoolConfig {
             subpartitions,
+            subscribers: 0,
             slots,
             reserved_slots: rng.usize(4..=slots / 2),
             buffer_bytes: if huge { 128 << 10 } else { 64 * (1 + size(rng, 9)) },

@@ -103,6 +103,7 @@ fn write(
     };
     let pool = PoolConfig {
         subpartitions,
+        subscribers: 0,
         slots: 32,
         reserved_slots: 4,
         buffer_bytes: UNIT_BYTES << rng.usize(..6),

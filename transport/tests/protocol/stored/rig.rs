@@ -106,9 +106,13 @@ impl Rig {
             max_backoff: backoff,
             check: None,
             reconnect: false,
+            when_behind: Default::default(),
         };
         let name = &self.pump.entry().name;
-        let spec = ChannelSpec { start, ..ChannelSpec::new(Some(Address::this_node()), name, subpartition) };
+        let spec = ChannelSpec {
+            start: Some(start),
+            ..ChannelSpec::new(Some(Address::this_node()), name, subpartition)
+        };
         let commands = Box::new(move |channel, command| _ = post.send(Input::Command(channel, command)));
         let submit = |request| self.post.send(Input::Request(request)).unwrap();
         self.node.open_gate(vec![spec], policy, commands, submit).unwrap().1.remove(0)

@@ -1,0 +1,124 @@
+//! Makes room in a shared partition. Its subpartitions keep what they have carried until a write finds no
+//! room, and then drop their oldest slots.
+//!
+//! A slot stays while a subscriber that holds the writer back has not released it. Any other subscriber is
+//! *lapped*: it reads no further. It may still be looking at the slots that it had entered, so their blocks
+//! are stranded until it lets go, and the pool grows in their place.
+
+use std::sync::{Arc, PoisonError};
+
+use super::allocator::Allocator;
+use super::slices::Slices;
+use super::subscribers::{Roster, Subscriber};
+use super::{SharedWriter, Stall};
+use crate::buffer::pool::Block;
+
+/// One trim drops this fraction of a subpartition's slots, so that the lock is not taken for each buffer.
+const TRIM_STEPS: usize = 8;
+
+/// A block that a lapped subscriber may be reading.
+struct Stranded {
+    subscriber: Arc<Subscriber>,
+    slot: u64,
+    block: Block,
+}
+
+pub(super) struct Trimmer {
+    shared: Arc<SharedWriter>,
+    rosters: Box<[Roster]>,
+    stranded: Vec<Stranded>,
+}
+
+impl Trimmer {
+    pub(super) fn new(shared: Arc<SharedWriter>) -> Self {
+        Self { rosters: vec![Roster::default(); shared.logs.len()].into(), stranded: Vec::new(), shared }
+    }
+
+    /// Frees something that may end `stall`. False if the writer must wait for a subscriber.
+    #[inline(never)]
+    pub(super) fn make_room(&mut self, slices: &mut Slices, allocator: &mut Allocator, stall: Stall) -> bool {
+        let subpartitions = match stall {
+            Stall::Full(subpartition) if allocator.backlogs[subpartition].slots() > 0 => {
+                subpartition..subpartition + 1
+            }
+            Stall::Full(_) | Stall::Crowded(_) => 0..self.rosters.len(),
+            Stall::Closed(_) | Stall::NoRun | Stall::NoMemory(_) => return false,
+        };
+        if self.shared.keeps_all() {
+            return false;
+        }
+        self.take_back(allocator)
+            | [false, true].into_iter().any(|may_lap| {
+                subpartitions.clone().any(|subpartition| self.trim(slices, allocator, subpartition, may_lap))
+            })
+    }
+
+    /// Returns the blocks that lapped subscribers have let go of. False if there is none.
+    fn take_back(&mut self, allocator: &mut Allocator) -> bool {
+        let is_free = |it: &mut Stranded| it.subscriber.is_gone() || it.subscriber.ring.released() > it.slot;
+        self.stranded.extract_if(.., is_free).map(|it| allocator.pool.release(it.block)).count() > 0
+    }
+
+    /// Drops the oldest slots of `subpartition`. False if a subscriber needs the very oldest.
+    fn trim(
+        &mut self,
+        slices: &mut Slices,
+        allocator: &mut Allocator,
+        subpartition: usize,
+        may_lap: bool,
+    ) -> bool {
+        let (log, backlog) = (&self.shared.logs[subpartition], &allocator.backlogs[subpartition]);
+        let oldest = backlog.oldest_slot();
+        let most = oldest + backlog.slots().div_ceil(TRIM_STEPS) as u64;
+        let first_needed = |subscribers: &[Arc<Subscriber>]| {
+            let in_the_way = subscribers.iter().filter(|it| (!may_lap || it.holds_back()) && !it.is_gone());
+            in_the_way.map(|it| it.ring.released()).fold(most, u64::min)
+        };
+        if first_needed(self.rosters[subpartition].current(log)) <= oldest {
+            return false;
+        }
+        if may_lap {
+            // A subscriber may have entered the open slice too, and only a sealed one is in the backlog.
+            slices.close(allocator, subpartition);
+        }
+        let mut state = log.lock();
+        let end = first_needed(&state.subscribers);
+        let is_behind = |it: &&Arc<Subscriber>| it.ring.released() < end && end > oldest;
+        let lapped = Vec::from_iter(state.subscribers.iter().filter(is_behind).cloned());
+        if !lapped.is_empty() {
+            let before = state.subscribers.clone();
+            let stays = |it: &&Arc<Subscriber>| !lapped.iter().any(|lapped| Arc::ptr_eq(it, lapped));
+            log.set_subscribers(&mut state, before.iter().filter(stays).cloned());
+            lapped.iter().for_each(|it| lap(it, allocator, subpartition, &mut self.stranded));
+        }
+        for slot in oldest..end {
+            state.oldest.pass(self.shared.rings[subpartition].ring.load_slot(slot), &self.shared.memory);
+            allocator.backlogs[subpartition].drop_oldest(&mut allocator.pool);
+        }
+        drop(state);
+        lapped.iter().for_each(|subscriber| subscriber.signal.raise());
+        end > oldest
+    }
+}
+
+/// Stops `subscriber`, and keeps the blocks that it may be reading out of use.
+fn lap(
+    subscriber: &Arc<Subscriber>,
+    allocator: &mut Allocator,
+    subpartition: usize,
+    all: &mut Vec<Stranded>,
+) {
+    let (entered, peeked) = subscriber.ring.lap();
+    if subscriber.is_gone() {
+        return;
+    }
+    let Allocator { backlogs, pool, .. } = allocator;
+    let backlog = &backlogs[subpartition];
+    let held = subscriber.ring.released().max(backlog.oldest_slot())..entered.min(backlog.next_slot());
+    for slot in held.chain(peeked) {
+        if let Some(block) = backlog.block_of(slot) {
+            pool.strand_for(block, &subscriber.charge.lock().unwrap_or_else(PoisonError::into_inner));
+            all.push(Stranded { subscriber: subscriber.clone(), slot, block: pool.share(block) });
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! `send --shared`, and the receivers that come and go.
+
+use std::io::Write;
+
+use nix::sys::signal::Signal;
+
+use crate::support::{eventually, run, shm_address, start};
+
+/// Waits until the sender has written `records` and has `subscribers`.
+fn await_sender(address: &str, records: u64, subscribers: usize) {
+    eventually(|| {
+        let stat = run(&format!("stat {address} --json"));
+        let node: serde_json::Value = serde_json::from_slice(&stat.stdout).ok()?;
+        let feed = &node["partitions"][0]["subpartitions"][0];
+        (feed["records"] == records && feed["subscribers"].as_array()?.len() == subscribers).then_some(())
+    });
+}
+
+#[test]
+fn receivers_join_at_the_latest_or_the_oldest_record_and_with_none_the_input_runs_on() {
+    start(&format!("send --shared --listen {}", shm_address())).fed("nobody\n".repeat(2_000_000)).end().ok();
+
+    let address = shm_address();
+    let mut sender = start(&format!("send --shared --format csv --listen {address}"));
+    let mut input = sender.input();
+    input.write_all(b"a,1\r\n").unwrap();
+    await_sender(&address, 1, 0);
+    let receivers =
+        ["", "--from latest", "--from oldest"].map(|from| start(&format!("recv {address} {from}")));
+    await_sender(&address, 1, 3);
+    assert!(run(&format!("stat {address}")).text().contains("lag"));
+    input.write_all(b"b,2\r\n").unwrap();
+    drop(input);
+    assert_eq!(receivers.map(|receiver| receiver.end().text()), ["b,2\r\n", "b,2\r\n", "a,1\r\nb,2\r\n"]);
+    sender.end().ok();
+}
+
+#[test]
+fn a_receiver_that_is_behind_skips_or_fails_as_it_has_chosen() {
+    const LINES: u64 = 200_000;
+    let address = shm_address();
+    let mut sender = start(&format!("send --shared --pool 64KiB --listen {address}"));
+    let [skipping, failing] = ["skip", "fail"].map(|it| start(&format!("recv {address} --when-behind {it}")));
+    await_sender(&address, 0, 2);
+    [&skipping, &failing].into_iter().for_each(|receiver| receiver.signal(Signal::SIGSTOP));
+    let mut input = sender.input();
+    input.write_all("line\n".repeat(LINES as usize).as_bytes()).unwrap();
+    drop(input);
+    await_sender(&address, LINES, 2);
+    [&skipping, &failing].into_iter().for_each(|receiver| receiver.signal(Signal::SIGCONT));
+
+    failing.end().fails(1, "fell behind");
+    let ended = skipping.end();
+    let count = |line: &str| line.strip_prefix("skipped ")?.strip_suffix(" records")?.parse::<u64>().ok();
+    let skipped: u64 = ended.stderr.lines().filter_map(count).sum();
+    assert!(skipped > 0);
+    assert_eq!(ended.text().lines().count() as u64 + skipped, LINES);
+    sender.end().ok();
+}
+
+#[test]
+fn perf_measures_subscribers() {
+    for test in ["throughput --consumers 3", "latency"] {
+        let outcome = run(&format!("perf {test} --shared --seconds 0.05 --warmup 0 --json")).json();
+        assert!(outcome["shared"] == true && outcome["records"].as_u64() > Some(0), "{outcome}");
+    }
+}
