@@ -123,6 +123,12 @@ fn a_full_disk_and_a_read_only_one_are_named() {
         let folder = root.path().to_str().unwrap();
         run(&format!("mount -t tmpfs -o size=4m tmpfs {folder}"));
         fill(root.path(), "No space left");
+        // The room for a new log is that of the one that it replaces.
+        let replacing = Node::builder().start().unwrap();
+        let partition = replacing.partition("p").store(Store::new(folder).replace(true)).open().unwrap();
+        partition.finish().wait().unwrap();
+        replacing.stored("p").unwrap().delete().unwrap();
+        fill(root.path(), "No space left");
         run(&format!("mount -o remount,ro,bind {folder}"));
         let node = Node::builder().start().unwrap();
         let error = node.partition("q").store(folder).open().unwrap_err().to_string();

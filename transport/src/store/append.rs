@@ -10,8 +10,8 @@ use super::format::{Generation, Location, LogHeader};
 use super::history::unless_damaged;
 use super::log::{DiskLimits, Log};
 use super::mark::Mark;
-use super::seek;
 use super::segments::UNSYNCED_SEGMENTS;
+use super::{opening, seek};
 use crate::channel::{ExactPosition, PositionKind};
 use crate::record::tag;
 use crate::{Error, ErrorExt, ErrorKind, Escaped, Position, Result};
@@ -54,8 +54,8 @@ pub fn append_to_log(
     let mut log = Log::new(header.clone(), files, segments, limits);
     let newest = match log.segments.list().is_empty() {
         true => None,
-        false if is_empty => unless_damaged(log.load())?,
-        false => Some(log.load()?),
+        false if is_empty => unless_damaged(opening::load(&mut log))?,
+        false => Some(opening::load(&mut log)?),
     };
     let Some(newest) = newest else {
         if let Some(id) = barrier {
@@ -113,7 +113,7 @@ fn check_tail(log: &mut Log, newest: usize) -> Result<usize> {
         None => number.saturating_sub(UNSYNCED_SEGMENTS),
     };
     let mut index = log.segments.list().partition_point(|segment| segment.number < first_unsynced);
-    log.ends = log.read_front(index)?;
+    log.ends = opening::read_front(log, index)?;
     log.last_ms = log.earlier_ms(index)?;
     loop {
         let Segment { number, len, .. } = log.segments.list()[index];
@@ -125,7 +125,7 @@ fn check_tail(log: &mut Log, newest: usize) -> Result<usize> {
         }
         let next = log.segments.list().get(index + 1).map(|next| next.number);
         if at.offset == len && next == Some(number + 1) {
-            if unless_damaged(log.read_front(index + 1))?.is_some_and(|marks| marks == log.ends) {
+            if unless_damaged(opening::read_front(log, index + 1))?.is_some_and(|marks| marks == log.ends) {
                 index += 1;
                 continue;
             }

@@ -8,6 +8,7 @@ use super::format::{CHUNK_HEADER_BYTES, ChunkStart, IndexEntry, Location, Stored
 use super::history::{self, Cut};
 use super::log::Log;
 use super::mark::{ChunkRest, Mark, span};
+use super::sparse;
 use crate::proto::compression::{unpack, unpacked_len};
 use crate::{Error, Result};
 
@@ -119,7 +120,7 @@ impl FileCursor {
             };
         }
         let at = Location { segment: self.segment, offset: self.next_batch };
-        self.next_batch = log.next_batch_with(at, self.subpartition);
+        self.next_batch = sparse::next_batch_with(log, at, self.subpartition);
         if self.next_batch > at.offset {
             return Ok(Found::Nothing);
         }

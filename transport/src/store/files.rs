@@ -10,7 +10,7 @@ pub type SyncWork = Box<dyn FnOnce() -> Result<()> + Send>;
 /// One segment file.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
-    /// Segments are numbered from 0 in the order of their writing.
+    /// Segments are numbered in the order of their writing.
     pub number: u64,
     /// Its size.
     pub len: u64,

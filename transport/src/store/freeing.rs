@@ -2,7 +2,7 @@
 
 use super::cursor::FileCursor;
 use super::log::Log;
-use super::seek;
+use super::{opening, seek};
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it.
@@ -24,7 +24,7 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
     }
     // A crash of the writer's host may have left the index of a barrier, and not the barrier.
     if index > 0 && !log.segments.is_written() {
-        log.check_header(index)?;
+        opening::check_header(log, index)?;
         (0..log.ends.len())
             .try_for_each(|subpartition| seek::walk_to_barrier(log, subpartition, id).map(drop))?;
     }

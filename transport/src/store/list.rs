@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, Weak};
 use super::append::AppendPoint;
 use super::disk::DiskFiles;
 use super::log::Log;
+use super::opening::open_log;
 use super::pump::{Pump, WriterSide};
 use super::thread::RunningStore;
 use crate::proto::control::Input;
@@ -41,7 +42,7 @@ impl StoreList {
     /// Serves each log in `folder` that can be served, and gives the cause for each other. There is at
     /// least one outcome, and those that are served are in the order of their names.
     pub(crate) fn serve(&self, folder: &Path) -> Result<Vec<Result<Arc<RunningStore>>>> {
-        let open = |(files, segments)| Log::open(Box::new(files), segments, true);
+        let open = |(files, segments)| open_log(Box::new(files), segments, true);
         let found = DiskFiles::open_all(folder)?.into_iter();
         let mut logs = Vec::from_iter(found.map(|(digest, found)| (digest, found.and_then(open))));
         if logs.is_empty() {

@@ -8,19 +8,19 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::durable::DurableBarriers;
-use super::files::{Segment, SegmentFiles};
+use super::files::{Segment, SegmentFiles, remove_all};
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, IndexEntry, Location, LogHeader};
 use super::format::{Generation, PREFACE_BYTES, Preface, SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
-use super::history::{History, unless_damaged};
+use super::history::History;
 use super::mark::Mark;
 use super::segments::Segments;
-use super::sparse::{SPARSENESS, STRETCH_RUNS, SparseIndex, Stretch};
+use super::sparse::SparseIndex;
 use crate::record::tag;
-use crate::{Durability, Error, ErrorExt, ErrorKind, Result, limits};
+use crate::{Durability, Error, ErrorExt, ErrorKind, Result};
 
 const LARGEST_DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
 /// What is read with a batch's header, and the most of its index that is read at once.
-const INDEX_READ_BYTES: u64 = 4096;
+pub(super) const INDEX_READ_BYTES: u64 = 4096;
 /// How many batch headers are remembered. Every subpartition's consumer passes the same ones.
 const KNOWN_BATCHES: usize = 64;
 
@@ -42,7 +42,7 @@ pub struct Log {
     /// Where each subpartition ends in the files.
     pub(super) ends: Box<[Mark]>,
     pub(super) history: History,
-    durable: DurableBarriers,
+    pub(super) durable: DurableBarriers,
     /// The time of the last batch, and the base time of the newest segment.
     pub(super) last_ms: u64,
     base_ms: u64,
@@ -105,6 +105,27 @@ impl Log {
         }
     }
 
+    /// Starts a new log in the place of the `older` segments, of which there is at least one. They are removed
+    /// only once its first segment is durable, unless the disk has no room for that beside them.
+    pub(super) fn replace(
+        header: LogHeader,
+        files: Box<dyn SegmentFiles>,
+        older: &[Segment],
+        limits: DiskLimits,
+    ) -> Result<Self> {
+        let mut log = Self::new(header, files, Vec::new(), limits);
+        let first = Generation { first_segment: older[older.len() - 1].number + 1, ..Generation::default() };
+        let begun = log.begin(first);
+        if let Err(error) = &begun
+            && !(is_disk_full(error) && log.segments.list().is_empty())
+        {
+            let _ = log.segments.remove_from(0);
+            return Err(error.clone());
+        }
+        remove_all(&mut *log.segments.files, older)?;
+        begun.or_else(|_| log.begin(first)).map(|()| log)
+    }
+
     /// Writes the first segment of a writer that goes on at [`Log::ends`], and blocks until that is durable.
     pub(super) fn begin(&mut self, generation: Generation) -> Result<()> {
         // Segments have been removed, and their numbers may be used again.
@@ -129,75 +150,8 @@ impl Log {
         }
     }
 
-    /// Opens a log that is written no more, given its segments, of which there is at least one. It syncs
-    /// them, as their writer may have died first.
-    pub fn open(mut files: Box<dyn SegmentFiles>, segments: Vec<Segment>, checks_sums: bool) -> Result<Self> {
-        let header = read_header(&mut *files, segments[0], checks_sums)?;
-        let mut log = Self::new(header, files, segments, DiskLimits::default());
-        // Damage is left to the consumers that come to it, so that all before it can still be read.
-        if let Some(newest) = unless_damaged(log.load())? {
-            let _ = log.find_ends(newest);
-        }
-        if log.segments.sync_now().is_ok() {
-            log.durable.cover_all();
-        }
-        Ok(log)
-    }
-
     pub(super) fn set_header(&mut self, header: LogHeader) {
         (self.ends, self.header) = (vec![Mark::default(); header.subpartitions].into(), header);
-    }
-
-    /// Reads the log's header and its history. Returns the index of the newest segment that a crash has not
-    /// left without its front.
-    pub(super) fn load(&mut self) -> Result<usize> {
-        let oldest = self.segments.oldest();
-        let header = read_header(&mut *self.segments.files, oldest, self.header.checks_sums)?;
-        self.set_header(header);
-        let mut index = self.segments.list().len() - 1;
-        loop {
-            let Segment { number, len, .. } = self.segments.list()[index];
-            // A writer's first segment is durable before it gets a batch. So if it has one, its writer counts.
-            let is_used = len > self.header.front_bytes() && matches!(self.preface(number), Ok(Some(_)));
-            match self.read_front(index) {
-                Err(error) if error.kind() == ErrorKind::InvalidState && is_used => break,
-                Err(error) if error.kind() == ErrorKind::InvalidState && index > 0 => index -= 1,
-                outcome => break outcome.map(drop)?,
-            }
-        }
-        self.history = History::read(self, index)?;
-        Ok(index)
-    }
-
-    /// Checks that the log would still open if the segment at `index` were its oldest.
-    pub(super) fn check_header(&mut self, index: usize) -> Result<()> {
-        let segment = self.segments.list()[index];
-        read_header(&mut *self.segments.files, segment, self.header.checks_sums).map(drop)
-    }
-
-    /// Checks all of the segment at `index` that comes before its records, and returns its marks.
-    pub(super) fn read_front(&mut self, index: usize) -> Result<Box<[Mark]>> {
-        let number = self.segments.list()[index].number;
-        self.check_header(index)?;
-        self.preface(number)?;
-        (0..self.ends.len()).map(|subpartition| self.segment_mark(number, subpartition)).collect()
-    }
-
-    /// Goes by the index of the segment at `index`, and reads no records.
-    fn find_ends(&mut self, index: usize) -> Result<()> {
-        let Segment { number, len, .. } = self.segments.list()[index];
-        self.ends = self.read_front(index)?;
-        let mut at = Location { segment: number, offset: self.header.batches_offset() };
-        while at.offset < len {
-            let batch = self.batch(at)?;
-            self.check_range(number, at.offset..at.offset + batch.len)?;
-            for index in 0..batch.entries {
-                let entry = self.entry(at, batch, index)?;
-                self.ends[entry.subpartition as usize] = entry.end;
-            }
-            at.offset += batch.len;
-        }
-        Ok(())
     }
 
     /// Whether every subpartition has its end, and no segment is missing.
@@ -374,7 +328,7 @@ impl Log {
     }
 
     /// Checks that segment `number` has the bytes of `range`, and returns its size.
-    fn check_range(&self, number: u64, range: Range<u64>) -> Result<u64> {
+    pub(super) fn check_range(&self, number: u64, range: Range<u64>) -> Result<u64> {
         match self.segment(number)?.len {
             len if range.end <= len => Ok(len),
             _ if number == self.segments.newest().number => Err(self.unfinished()),
@@ -447,39 +401,6 @@ impl Log {
         }
     }
 
-    /// The offset of the batch at `at` or a later one. None of those in between holds `subpartition`.
-    pub(super) fn next_batch_with(&mut self, at: Location, subpartition: usize) -> u64 {
-        if let Some(offset) = self.sparse.find(at, subpartition) {
-            return offset;
-        }
-        let most_entries = self.header.subpartitions / SPARSENESS;
-        let is_sparse = |batch: &BatchHeader| (1..=most_entries).contains(&batch.entries);
-        if !self.batch(at).is_ok_and(|batch| is_sparse(&batch))
-            || !self.sparse.make_room(self.segments.oldest().number)
-        {
-            return at.offset;
-        }
-        let (mut next, mut runs) = (at, Vec::new());
-        // Damage only ends the stretch. The cursor that comes to it reports it.
-        while runs.len() < STRETCH_RUNS
-            && !self.sparse.has(next)
-            && let Ok(distance) = u32::try_from(next.offset - at.offset)
-            && self.read(next, BATCH_HEADER_BYTES, next.offset + INDEX_READ_BYTES).is_ok()
-            && let Some(batch) = self.batch(next).ok().filter(is_sparse)
-            && self.read(entry_location(next, 0), batch.entries * ENTRY_BYTES, 0).is_ok()
-            && self.check_range(next.segment, next.offset..next.offset + batch.len).is_ok()
-            && let Ok(entries) =
-                Result::<Vec<_>>::from_iter((0..batch.entries).map(|index| self.entry(next, batch, index)))
-        {
-            runs.extend(entries.iter().map(|entry| (entry.subpartition, distance)));
-            next.offset += batch.len;
-        }
-        if next > at {
-            self.sparse.insert(at, Stretch { end: next.offset, runs });
-        }
-        self.sparse.find(at, subpartition).unwrap_or(at.offset)
-    }
-
     pub(super) fn batch(&mut self, at: Location) -> Result<BatchHeader> {
         let Location { segment: number, offset } = at;
         if let Some(batch) = self.known_batches.get(&(number, offset)) {
@@ -529,13 +450,6 @@ impl Log {
     }
 }
 
-fn read_header(files: &mut dyn SegmentFiles, segment: Segment, checks_sums: bool) -> Result<LogHeader> {
-    let Segment { number, len, .. } = segment;
-    let mut bytes = vec![0; len.min((SEGMENT_HEADER_BYTES + limits::NAME_BYTES) as u64) as usize];
-    files.read(number, 0, &mut bytes).map_err(|error| unreadable(&files.name_of(number), &error))?;
-    LogHeader::decode(number, &bytes, checks_sums).map_err(|fault| damaged(&files.name_of(number), fault))
-}
-
 /// Where entry `index` of the batch at `at` lies.
 pub(super) fn entry_location(Location { segment: number, offset }: Location, index: usize) -> Location {
     Location { segment: number, offset: offset + (BATCH_HEADER_BYTES + index * ENTRY_BYTES) as u64 }
@@ -543,13 +457,20 @@ pub(super) fn entry_location(Location { segment: number, offset }: Location, ind
 
 const SHORTENED: &str = "it was shortened";
 
-fn damaged(file: &str, fault: impl Display) -> Error {
+pub(super) fn damaged(file: &str, fault: impl Display) -> Error {
     Error::new(ErrorKind::InvalidState, format!("{file} is damaged: {fault}"))
 }
 
-fn unreadable(file: &str, error: &io::Error) -> Error {
+pub(super) fn unreadable(file: &str, error: &io::Error) -> Error {
     match error.kind() {
         io::ErrorKind::UnexpectedEof => damaged(file, SHORTENED),
         _ => Error::os(format_args!("read {file}"), error),
     }
+}
+
+fn is_disk_full(error: &Error) -> bool {
+    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
+    cause.is_some_and(|cause| {
+        matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
+    })
 }

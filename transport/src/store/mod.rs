@@ -7,9 +7,9 @@
 //!                                └─► replay ◄┘ ─► a ring of the serving pools
 //! ```
 //!
-//! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `sparse`, `log`,
-//! `history`, `staging`, `cursor`, `seek`, `freeing`, `append`, `pools`, `replay`, `intake`, `consumers`, `pump`,
-//! `thread`, `list`.
+//! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `log`, `sparse`,
+//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `append`, `pools`, `replay`, `intake`, `consumers`,
+//! `pump`, `thread`, `list`.
 
 mod append;
 mod consumers;
@@ -25,6 +25,7 @@ mod intake;
 mod list;
 mod log;
 mod mark;
+mod opening;
 mod pools;
 mod pump;
 mod replay;
@@ -40,6 +41,7 @@ pub use files::{Segment, SegmentFiles, SyncWork};
 pub use format::{LogHeader, STORE_VERSION};
 pub(crate) use list::StoreList;
 pub use log::{DiskLimits, Log};
+pub use opening::open_log;
 pub use pump::{BATCH_TIME, Pump, WriterSide};
 pub use segments::{SyncJob, UNSYNCED_SEGMENTS};
 pub use thread::{OlderLog, RunningStore, StoreSettings};

@@ -14,7 +14,6 @@ use tidegate_shm::{Doorbell, Origin};
 
 use super::append::{AppendPoint, append_to_log};
 use super::disk::DiskFiles;
-use super::files::remove_all;
 use super::format::LogHeader;
 use super::log::{DiskLimits, Log};
 use super::pump::Pump;
@@ -55,12 +54,14 @@ impl StoreSettings {
         let id = u64::from_le_bytes(random()?);
         let header =
             LogHeader { id, name: name.into(), subpartitions, alignment, compression, checks_sums: true };
-        let (mut files, segments) = DiskFiles::lock(&self.folder, name, self.older_log != OlderLog::Refuse)?;
-        if let OlderLog::Append(barrier) = self.older_log {
-            return append_to_log(header, Box::new(files), segments, self.limits, barrier);
+        let (files, segments) = DiskFiles::lock(&self.folder, name, self.older_log != OlderLog::Refuse)?;
+        match self.older_log {
+            OlderLog::Append(barrier) => {
+                append_to_log(header, Box::new(files), segments, self.limits, barrier)
+            }
+            _ if segments.is_empty() => Log::create(header, Box::new(files), self.limits),
+            _ => Log::replace(header, Box::new(files), &segments, self.limits),
         }
-        remove_all(&mut files, &segments)?;
-        Log::create(header, Box::new(files), self.limits)
     }
 }
 

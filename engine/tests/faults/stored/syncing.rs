@@ -71,6 +71,9 @@ fn a_folder_is_synced_when_it_is_freed_deleted_or_replaced() {
         let replacing = open(&node, Store::new(replaced.path()).replace(true)).map(drop);
         assert_error(&replacing.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
 
+        let kept = Node::builder().start().unwrap().serve(replaced.path()).unwrap().remove(0).metrics();
+        assert!(kept.complete && first_segment(replaced.path()).is_some(), "{kept:?}");
+
         // Nothing in the files says whether their writer lived to sync them.
         let stored = node.serve(served.path()).unwrap().remove(0);
         let freed = stored.free_before_checkpoint(2);

@@ -9,7 +9,9 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, PoolConfig, Writer};
 use tidegate_transport::proto::control::{Control, Input};
-use tidegate_transport::store::{DiskLimits, Log, LogHeader, Pump, StoreCommand, SyncJob, WriterSide};
+use tidegate_transport::store::{
+    DiskLimits, Log, LogHeader, Pump, StoreCommand, SyncJob, WriterSide, open_log,
+};
 use tidegate_transport::{Address, ChannelReader, ChannelSpec, Config, NodeState, Position, PublishOptions};
 use tidegate_transport::{PublishedPartition, Result, RetryPolicy};
 
@@ -86,7 +88,7 @@ impl Rig {
         let (list, files) = (disk.list(), MemoryFiles(Arc::new(disk.into())));
         Self::new(
             Self::node(budget_bytes),
-            Log::open(Box::new(files.clone()), list, checks_sums)?,
+            open_log(Box::new(files.clone()), list, checks_sums)?,
             files,
             None,
         )
