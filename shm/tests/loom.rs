@@ -270,12 +270,11 @@ mod ring {
                 let mut producer = Producer::new(1, FlushMode::EveryCommit);
                 let mut consumer = producer.consumer(0);
                 let writing = spawn(move || [1, 2].map(|value| producer.try_write(0, value).unwrap()));
-                consumer.reader.set_polled(true);
                 if starts_with_a_signal {
                     consumer.reader.want_signal();
                 }
                 while consumer.seen != [1, 2] {
-                    sleep_until(consumer.ready.doorbell(), || consumer.reader.has_news());
+                    sleep_until(consumer.ready.doorbell(), || !consumer.reader.want_wake_up());
                     consumer.look();
                 }
                 writing.join().unwrap();
@@ -526,12 +525,11 @@ mod ready {
     fn a_flush_that_races_the_forwarding_wakes_the_reader_that_polls() {
         model(2, || {
             let mut producer = Producer::new(1, FlushMode::EveryCommit);
-            let (mut consumer, new) = (producer.consumer(0), ready_set(1));
-            consumer.reader.set_polled(true);
+            let (consumer, new) = (producer.consumer(0), ready_set(1));
             let (old, to) = (consumer.ready.clone(), signal(&new, 5));
             let writing = spawn(move || producer.try_write(0, 1).unwrap());
             let forwarding = spawn(move || old.forward(&to).unwrap());
-            sleep_until(new.doorbell(), || consumer.reader.has_news());
+            sleep_until(new.doorbell(), || !consumer.reader.want_wake_up());
             [writing, forwarding].into_iter().for_each(|thread| thread.join().unwrap());
         });
     }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tidegate_shm::{Chunk, DATA, Glance, prefetch};
+use tidegate_shm::{Chunk, DATA, Glance, Reader, prefetch};
 use tidegate_transport::record::{OVERTAKEN, barrier_flags, tag};
 use tidegate_transport::{
     Acknowledgement, ChannelReader, Error, ErrorExt, ErrorKind, Position, Result, limits,
@@ -145,7 +145,6 @@ impl Channel {
         self.needs_attention = !is_plain || !self.reader.as_ref().is_some_and(ChannelReader::is_plain);
         // A paused ring needs watching only if its barriers are to be announced.
         self.is_polled = (!paused || *announces) && self.reader().and_then(ChannelReader::ring).is_some();
-        self.reader.iter_mut().for_each(|reader| reader.set_polled(self.is_polled));
         turn
     }
 
@@ -375,6 +374,11 @@ impl Channel {
     /// Asks for a signal when more comes. False if more has come already.
     pub(super) fn want_signal(&self) -> bool {
         self.reader().is_none_or(ChannelReader::want_signal)
+    }
+
+    /// Asks its ring's next flush to ring the doorbell. False if more has come already.
+    pub(super) fn want_wake_up(&self) -> bool {
+        self.reader().and_then(ChannelReader::ring).is_none_or(Reader::want_wake_up)
     }
 
     /// Whether its ring was flushed since the last turn. With `prefetches`, the cache misses on the next

@@ -140,10 +140,12 @@ impl Scheduler {
         self.poll_rings(IDLE_ROUNDS as usize / 2, signals, channels)
     }
 
-    /// [`Scheduler::poll`], for every active ring. A sleep may follow if the doorbell was prepared before.
+    /// [`Scheduler::poll`], for every active ring. After false, the next flush of each rings the doorbell,
+    /// which must be prepared before.
     pub(super) fn poll_all(&mut self, signals: &Signals, channels: &Channels) -> bool {
         self.polled = 0;
         self.poll_rings(self.active.len(), signals, channels)
+            || !self.active.iter().all(|&channel| channels[channel as usize].want_wake_up())
     }
 
     #[inline(always)]

@@ -15,7 +15,7 @@ pub use pin::Pin;
 pub use slots::Extent;
 
 use crate::cpu::prefetch;
-use crate::ring::{Cursor, Ring};
+use crate::ring::{Cursor, Ring, SIGNAL, WAKE_UP};
 use crate::word::Word;
 use crate::{Chunk, Corrupt, DATA, Gauge, Memory, ReaderId};
 use slots::Slots;
@@ -272,13 +272,15 @@ impl Reader {
 
     /// Asks for a signal at the next flush. False if there was one since the reader last looked.
     pub fn want_signal(&self) -> bool {
-        self.slots.want_signal();
+        self.slots.want(SIGNAL);
         !self.has_news()
     }
 
-    /// Whether every flush wakes the reader's thread if that sleeps. One that polls the ring needs no more.
-    pub fn set_polled(&mut self, is_polled: bool) {
-        self.slots.set_polled(is_polled);
+    /// [`Reader::want_signal`] for a reader that polls the ring, and has prepared its doorbell. The flush
+    /// rings that, and does not mark the ready set.
+    pub fn want_wake_up(&self) -> bool {
+        self.slots.want(WAKE_UP);
+        !self.has_news()
     }
 
     /// Limits the writer's backlog on this subpartition. At 0 it opens no new slice.

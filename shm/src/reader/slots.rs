@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::pin::{Guard, Pin, Pins};
-use crate::ring::{CANCELLED, Cursor, DETACHED, PARTING_PIN_SHIFT, Ring, SIGNAL, Slot, WAKE_UP};
+use crate::ring::{CANCELLED, Cursor, DETACHED, PARTING_PIN_SHIFT, Ring, Slot};
 use crate::{Chunk, Corrupt, DATA, Gauge, Memory};
 
 /// The start of a slot: its number, and the subpartition's bytes of data before it.
@@ -55,7 +55,6 @@ pub(super) struct Slots {
     released: u64,
     /// How far [`Slots::scan_event`] has looked.
     scanned: SlotStart,
-    is_polled: bool,
     /// Only a subscriber has it.
     hold: Option<Hold>,
     ring: Ring,
@@ -67,17 +66,7 @@ impl Slots {
     pub(super) fn new(memory: Arc<Memory>, ring: Ring, guard: Guard) -> Self {
         let (start, pins) = (SlotStart::default(), Pins::new(memory.clone(), ring.clone(), guard));
         let entered = (start, 0, false);
-        Self {
-            at: start,
-            entered,
-            released: 0,
-            scanned: start,
-            is_polled: false,
-            hold: None,
-            ring,
-            memory,
-            pins,
-        }
+        Self { at: start, entered, released: 0, scanned: start, hold: None, ring, memory, pins }
     }
 
     /// Moves a subscriber to where it has joined, and returns that as a cursor.
@@ -217,14 +206,8 @@ impl Slots {
         }
     }
 
-    pub(super) fn want_signal(&self) {
-        self.ring.want(SIGNAL | if self.is_polled { WAKE_UP } else { 0 });
-    }
-
-    pub(super) fn set_polled(&mut self, is_polled: bool) {
-        if std::mem::replace(&mut self.is_polled, is_polled) != is_polled {
-            self.ring.want(if is_polled { WAKE_UP } else { 0 });
-        }
+    pub(super) fn want(&self, wanted: u64) {
+        self.ring.want(wanted);
     }
 
     pub(super) fn set_window(&self, bytes: Option<u64>) {

@@ -3,7 +3,7 @@
 //! ```text
 //!           content           written by
 //! flushed   cursor            writer, timer   how far the reader may read
-//! wanted    1: a signal       both            what the reader wants at a flush; a signal is given once
+//! wanted    1: a signal       both            what the reader wants at the next flush
 //!           2: a wake-up
 //!
 //! word 0    sealed bytes      writer          for gauges only
@@ -68,7 +68,7 @@ const LAPPED: u64 = 1 << 63;
 
 /// The reader wants its entry signalled at the next flush.
 pub(crate) const SIGNAL: u64 = 1;
-/// The reader polls the ring, and wants to be woken at any flush that finds it asleep.
+/// The reader polls the ring, and only wants the next flush to end its sleep.
 pub(crate) const WAKE_UP: u64 = 2;
 
 /// The reader has cancelled, but may still be reading the slots that it has not released.
@@ -228,7 +228,7 @@ impl Ring {
         self.flushed.compare_exchange(old.0, new.0, Release, Relaxed).is_ok()
     }
 
-    /// After a flush: what the reader wants. A request for a signal is answered only once.
+    /// After a flush: what the reader wants. A request is answered only once.
     #[inline(always)]
     pub(crate) fn take_wanted(&self) -> u64 {
         // Partners: the fences in `want` and `Doorbell::prepare`.
@@ -238,9 +238,8 @@ impl Ring {
 
     #[inline(always)]
     pub(crate) fn take_wanted_after_fence(&self) -> u64 {
-        // Acquire, both: the swap in `want`.
-        let wanted = self.wanted.load(Acquire);
-        if wanted & SIGNAL == 0 { wanted } else { self.wanted.fetch_and(!SIGNAL, Acquire) }
+        // Acquire, both: the `fetch_or` in `want`.
+        if self.wanted.load(Acquire) == 0 { 0 } else { self.wanted.swap(0, Acquire) }
     }
 
     pub(crate) fn released(&self) -> u64 {
@@ -334,11 +333,11 @@ impl Ring {
         }
     }
 
-    /// Asks for a [`SIGNAL`], a [`WAKE_UP`], both or neither. Look at the cursor again afterwards.
+    /// Asks for a [`SIGNAL`] or a [`WAKE_UP`]. Look at the cursor again afterwards.
     pub(crate) fn want(&self, wanted: u64) {
-        // Release: `take_wanted`, whose caller then finds the signal. A swap, so
-        // that it cannot be ordered before a `take_wanted` that missed it.
-        self.wanted.swap(wanted, Release);
+        // Release: `take_wanted`, whose caller then finds the signal, and the doorbell prepared. It is written
+        // even if it is set, so that it cannot be ordered before a `take_wanted` that missed it.
+        self.wanted.fetch_or(wanted, Release);
         // Partner: the fence in `take_wanted`.
         fence(SeqCst);
     }

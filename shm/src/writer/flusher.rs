@@ -36,7 +36,7 @@ pub(super) struct Flusher {
     batch: u32,
     /// For each subpartition, if they are shared.
     rosters: Box<[Roster]>,
-    /// Called after each commit that readers can see at once.
+    /// See [`Writer::wake_after_commits`](super::Writer::wake_after_commits).
     pub(super) after_commit: Option<Waker>,
 }
 
@@ -70,7 +70,6 @@ impl Flusher {
         } else {
             self.flush_target(index);
         }
-        self.after_commit.iter().for_each(Waker::wake_by_ref);
     }
 
     /// Leaves the commit to the caller's next flush or to the timer, unless every commit is to be flushed.
@@ -78,7 +77,8 @@ impl Flusher {
     fn defer(&mut self, index: usize, cursor: Cursor) {
         let write_cursor = self.shared.cursors.at(index);
         if !self.shared.timer.arm(write_cursor, index) {
-            return self.flush_commit(index, cursor);
+            self.flush_commit(index, cursor);
+            return self.after_commit.iter().for_each(Waker::wake_by_ref);
         }
         if write_cursor.is_dirty.load(Relaxed) == 0 {
             write_cursor.is_dirty.store(1, Relaxed);

@@ -112,8 +112,7 @@ impl Writer {
         })
     }
 
-    /// Calls `waker` on this thread after each commit that readers can see at once. With
-    /// [`FlushMode::EveryCommit`], that is all of them.
+    /// With [`FlushMode::EveryCommit`]: calls `waker` on this thread after each commit.
     pub fn wake_after_commits(&mut self, waker: Waker) {
         self.slices.flusher.after_commit = Some(waker);
     }

@@ -248,13 +248,6 @@ impl ChannelReader {
         if let Source::Remote(remote) = &self.source { Some(remote.io_thread()) } else { None }
     }
 
-    /// See [`Reader::set_polled`].
-    pub fn set_polled(&mut self, is_polled: bool) {
-        if let Source::Ring(ring) = &mut self.source {
-            ring.set_polled(is_polled);
-        }
-    }
-
     /// Asks for a signal when more comes. False if more has come already.
     pub fn want_signal(&self) -> bool {
         self.ring().is_none_or(Reader::want_signal)
