@@ -65,11 +65,16 @@ impl GateWaiter {
         let (awaited, mut sockets) = match self.frame {
             None => (Awaited::Memory, None),
             Some(Frame { bytes: BULK_BYTES.., .. }) => (Awaited::Stream, None),
-            Some(_) => (Awaited::Socket, self.io_loop().and_then(SharedLoop::lease)),
+            Some(_) => match self.io_loop().and_then(SharedLoop::lease) {
+                None => (Awaited::Thread, None),
+                sockets => (Awaited::Socket, sockets),
+            },
         };
         let ready = || {
-            sockets.take_if(|sockets| !sockets.receive());
-            scheduler.poll(&self.signals, channels) || self.is_interrupted()
+            // A gate that never sleeps starts over when it gives the sockets up, as it must yield from then on.
+            (sockets.take_if(|sockets| !sockets.receive()).is_some() && self.wait == Wait::Spin)
+                || scheduler.poll(&self.signals, channels)
+                || self.is_interrupted()
         };
         let mut last_seen = None;
         let spin = Spin { awaited, never_sleeps: self.wait == Wait::Spin, deadline };

@@ -14,8 +14,10 @@ const POLLS_PER_CLOCK_READ: u32 = 64;
 pub enum Awaited {
     /// A store by a thread that is probably running.
     Memory,
-    /// Bytes on a socket. Another thread may have to run first, so it yields between polls.
+    /// Bytes on a socket that it reads itself. It yields once at the start, in case their sender shares its core.
     Socket,
+    /// Another thread's system calls. That may need this core, so it yields between polls.
+    Thread,
     /// The next buffer of a stream on a socket. Spinning would take the core from the I/O thread.
     Stream,
 }
@@ -47,8 +49,9 @@ impl Spin {
             CROWDING.set(Crowding::NONE);
         }
         let (mut start, mut yields, mut is_crowded) = (None, self.awaited != Awaited::Memory, false);
+        yields &= !(self.awaited == Awaited::Socket && self.never_sleeps);
         loop {
-            for _ in 0..if yields { 1 } else { POLLS_PER_CLOCK_READ } {
+            for _ in 0..if yields || self.awaited == Awaited::Socket { 1 } else { POLLS_PER_CLOCK_READ } {
                 if ready() {
                     return Spun::Ready;
                 }
@@ -68,7 +71,7 @@ impl Spin {
                 if waited >= SPIN || is_crowded || self.awaited == Awaited::Stream {
                     return Spun::Sleep;
                 }
-                yields |= waited >= YIELD_AFTER;
+                yields = waited >= YIELD_AFTER || self.awaited == Awaited::Thread;
             }
         }
     }

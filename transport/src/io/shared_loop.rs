@@ -70,7 +70,7 @@ impl SharedLoop {
             if spin_until.is_some() {
                 drop(guard);
                 let is_due = || signals.ready.has_signals() || !poller.ready(&mut events[..1]).is_empty();
-                let spin = Spin { awaited: Awaited::Socket, never_sleeps: false, deadline: spin_until };
+                let spin = Spin { awaited: Awaited::Thread, never_sleeps: false, deadline: spin_until };
                 spin_until.take_if(|until| *until <= now || spin.until(is_due, drop) != Spun::Ready);
             } else if self.prepare_to_sleep() {
                 let deadline = io_loop.deadline();
