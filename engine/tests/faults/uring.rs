@@ -141,10 +141,22 @@ fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
         }
     }
     assert!(kept.iter().all(|(index, record)| record[..] == [*index; 30_000]));
-    let metrics = pair.consumer.metrics();
-    assert_eq!(metrics.registered_bytes > 6 << 20, is_exempt, "{metrics:?}");
+    assert_eq!(pair.consumer.metrics().registered_bytes, 1 << 20, "a short stream registers one slab");
+
+    let (mut partition, mut gate) = (pair.producer.partition("d").open().unwrap(), pair.gate("d", 1));
+    let mut stream = |records| {
+        for _ in 0..records {
+            partition.write(0, &[0; 120_000]).unwrap();
+            partition.flush();
+            gate.next().unwrap();
+        }
+        pair.consumer.metrics()
+    };
+    let (before, after) = (stream(4500), stream(100));
+    assert_eq!(after.registered_bytes > 6 << 20, is_exempt, "{after:?}");
     assert_eq!(log.lines_with("registered buffers").len(), usize::from(!is_exempt));
-    assert!(!is_exempt || metrics.fixed_read_bytes > metrics.received_bytes / 10 * 9, "{metrics:?}");
+    let fixed_bytes = after.fixed_read_bytes - before.fixed_read_bytes;
+    assert!(!is_exempt || fixed_bytes > (after.received_bytes - before.received_bytes) / 10 * 9, "{after:?}");
 }
 
 #[test]

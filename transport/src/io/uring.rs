@@ -122,9 +122,9 @@ impl IoDriver for UringDriver {
             io::Result::Ok(outcomes)
         })?;
         for (id, is_fixed, outcome) in outcomes {
-            if let (Ok(len), true) = (&outcome, is_fixed) {
-                io_loop.node.counters.fixed_read_bytes.fetch_add(*len as u64, Relaxed);
-            }
+            let len = *outcome.as_ref().unwrap_or(&0);
+            self.registration.streamed_bytes += len;
+            io_loop.node.counters.fixed_read_bytes.fetch_add(if is_fixed { len as u64 } else { 0 }, Relaxed);
             io_loop.on_read(id, outcome);
         }
         Ok(())

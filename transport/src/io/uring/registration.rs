@@ -1,7 +1,7 @@
 //! Which receive slabs are registered with the kernel.
 //!
-//! Registering commits and locks a slab's pages. So a slab is registered when a stream is first read into it,
-//! as far as the locked-memory limit allows.
+//! Registering commits and locks a slab's pages. So a slab is registered once a stream is read into it, as
+//! far as the locked-memory limit allows.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -13,6 +13,10 @@ use tokio_uring::buf::fixed::FixedBufRegistry;
 use tokio_uring::buf::{IoBuf, IoBufMut};
 
 use crate::{NodeState, SlabPool};
+
+/// After the first slab, at most this fraction of what streams have brought is registered. Committing a page
+/// costs many times as much as reading into it, and many connections reach many slabs at once.
+const STREAMED_DIVISOR: usize = 32;
 
 /// A slab's address, for the registry alone, which never reads or writes it.
 struct Registered(*mut u8, usize);
@@ -50,11 +54,13 @@ pub(super) struct Registration {
     count: usize,
     /// The locked-memory limit allows no more, or no more slabs keep their pages.
     is_at_limit: bool,
+    /// What has been read through the ring.
+    pub(super) streamed_bytes: usize,
 }
 
 impl Registration {
     pub(super) fn new(node: Arc<NodeState>) -> Self {
-        Self { node, registered: None, count: 0, is_at_limit: false }
+        Self { node, registered: None, count: 0, is_at_limit: false, streamed_bytes: 0 }
     }
 
     pub(super) fn covers(&self, index: usize) -> bool {
@@ -63,6 +69,7 @@ impl Registration {
 
     /// Registers the slabs up to `index`, if it may. tokio-uring can only replace them all.
     pub(super) fn extend_to(&mut self, index: usize, slabs: &mut SlabPool) -> io::Result<()> {
+        let index = index.min(self.streamed_bytes / STREAMED_DIVISOR / slabs.slab_bytes());
         if self.covers(index) || self.is_at_limit {
             return Ok(());
         }
