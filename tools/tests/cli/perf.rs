@@ -135,7 +135,7 @@ fn a_clients_settings_reach_the_server_which_logs_its_clients() {
     let reversed = &measure(&format!("throughput {connect} --reverse"))[0];
     assert!(server.message("client ").contains("throughput to the server"));
     assert_eq!(reversed["server"]["congestion_control"], reversed["client"]["congestion_control"]);
-    assert_eq!(measure(&format!("latency {connect} --wait spin"))[0]["server"]["driver"], "poll");
+    assert_eq!(measure(&format!("latency {connect} --caller-driven"))[0]["server"]["driver"], "poll");
 }
 
 #[test]

@@ -14,7 +14,7 @@ use tidegate_shm::SPIN;
 
 use super::driver::{IoDriver, PollDriver};
 use super::mailbox::IoEvent;
-use super::poller::{MOST_READY, Poller};
+use super::poller::{MOST_SOCKETS, Poller};
 use super::tcp::{LentWrites, TcpConnection, WriteId};
 use crate::channel::ChannelId;
 use crate::proto::control::ConnectionId;
@@ -236,7 +236,7 @@ impl IoLoop {
         driver: &mut dyn IoDriver,
         ready: &[EpollEvent],
     ) -> io::Result<Received> {
-        let (mut readable, mut count) = ([0; MOST_READY], 0);
+        let (mut readable, mut count) = ([0; MOST_SOCKETS], 0);
         for event in ready {
             if event.events() != EpollFlags::EPOLLIN {
                 self.connections.get_mut(&event.data()).into_iter().for_each(TcpConnection::on_writable);

@@ -1,8 +1,6 @@
 //! A TCP connection during its handshake, inside TLS if the node asks for that.
 
-use std::time::Duration;
-
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpStream, UnixStream};
 
 use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
@@ -13,10 +11,6 @@ use crate::proto::handshake::{
     BINDING_BYTES, HELLO_BYTES, Hello, MAGIC, TLS_HANDSHAKE, bare_hello, check_version, uses_tls,
 };
 use crate::{NodeState, Peer, Result, Transport};
-
-/// How long, and for how many bytes, a refused client is heard out.
-const PARTING_TIME: Duration = Duration::from_millis(500);
-const PARTING_BYTES: u64 = 64 << 10;
 
 pub(super) trait NetSocket: AsyncSocket {
     /// The bare socket, and the stream that must wrap whatever is sent on it.
@@ -47,8 +41,7 @@ impl Secured {
     pub(super) async fn connect(node: &NodeState, socket: TcpStream, host: &str, peer: &str) -> Result<Self> {
         #[cfg(feature = "tls")]
         if let Some(credentials) = &node.credentials {
-            let session = super::tls::connect(credentials, socket, host, peer).await?;
-            return Ok(session.into());
+            return super::tls::connect(credentials, socket, host, peer).await;
         }
         Ok(Self::plain(socket))
     }
@@ -71,15 +64,7 @@ impl Secured {
         begins_tls.then(on_tls);
         #[cfg(feature = "tls")]
         if let Some(credentials) = &node.credentials {
-            return match super::tls::accept(credentials, socket, peer).await {
-                Ok(session) => Ok(session.into()),
-                Err((error, socket)) => {
-                    if let Some(socket) = socket {
-                        close_gently(socket, b"", node).await;
-                    }
-                    Err(error)
-                }
-            };
+            return super::tls::accept(node, credentials, socket, peer).await;
         }
         if begins_tls {
             // This is no TLS record, from which the client can tell what is wrong.
@@ -122,39 +107,13 @@ impl Greeting<UnixStream> {
     }
 }
 
-#[cfg(feature = "tls")]
-mod with_tls {
-    use super::*;
-    use crate::io::tls::Session;
-    use crate::proto::tls::TlsStream;
-
-    impl NetSocket for tokio_rustls::TlsStream<TcpStream> {
-        fn into_parts(self: Box<Self>, peer: &str) -> (TcpStream, Option<Box<dyn Stream>>) {
-            fn split(parts: (TcpStream, impl Into<rustls::Connection>)) -> (TcpStream, rustls::Connection) {
-                (parts.0, parts.1.into())
-            }
-            let (socket, session) = match *self {
-                Self::Client(stream) => split(stream.into_inner()),
-                Self::Server(stream) => split(stream.into_inner()),
-            };
-            (socket, Some(Box::new(TlsStream::new(session, peer.into()))))
-        }
-    }
-
-    impl From<Session> for Secured {
-        fn from(Session { stream, binding, certificate }: Session) -> Self {
-            Self { stream: Box::new(stream), binding: Some(binding), certificate }
-        }
-    }
-}
-
 /// Sends `last`, and reads until the client closes. Closing with bytes unread would reset the connection,
 /// and the client might never see why it was refused.
-async fn close_gently(mut socket: TcpStream, last: &[u8], node: &NodeState) {
+pub(super) async fn close_gently(mut socket: TcpStream, last: &[u8], node: &NodeState) {
     let part = async {
         socket.write_all(last).await?;
         socket.shutdown().await?;
-        tokio::io::copy(&mut (&mut socket).take(PARTING_BYTES), &mut tokio::io::sink()).await
+        tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
     };
-    let _ = tokio::time::timeout(PARTING_TIME.min(node.config.handshake_timeout / 2), part).await;
+    let _ = tokio::time::timeout(node.config.handshake_timeout / 10, part).await;
 }

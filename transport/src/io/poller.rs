@@ -12,8 +12,8 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 
 use crate::proto::control::ConnectionId;
 
-/// The most sockets that one turn reads.
-pub(super) const MOST_READY: usize = 64;
+/// The most sockets that one turn reads, and that one system call writes.
+pub(super) const MOST_SOCKETS: usize = 64;
 
 pub(super) struct Poller {
     sockets: Epoll,

@@ -16,7 +16,7 @@ use tidegate_shm::{Awaited, Doorbell, SPIN, Spin, Spun};
 use super::driver::{IoDriver, PollDriver};
 use super::io_loop::{IoLoop, IoShared};
 use super::lease::SocketLease;
-use super::poller::MOST_READY;
+use super::poller::MOST_SOCKETS;
 use crate::lock;
 use crate::node::thread::{as_own, is_own};
 
@@ -46,7 +46,7 @@ impl SharedLoop {
     /// The I/O thread's work, until it is told to stop.
     pub(super) fn run(self: &Arc<Self>, driver: &mut dyn IoDriver) -> io::Result<()> {
         let IoShared { poller, signals, .. } = &*self.shared;
-        let (mut events, mut spin_until) = ([EpollEvent::empty(); MOST_READY], None);
+        let (mut events, mut spin_until) = ([EpollEvent::empty(); MOST_SOCKETS], None);
         loop {
             let mut guard = self.io_loop.lock().expect("a caller panicked while it ran the loop");
             let io_loop = guard.as_mut().expect("only this thread takes the loop");
@@ -106,7 +106,7 @@ impl SharedLoop {
     /// Takes in what has arrived, without a wait. False if that is all that this caller should do for now:
     /// a gate has got something, or the loop is busy.
     pub fn receive(&self) -> bool {
-        let mut events = [EpollEvent::empty(); MOST_READY];
+        let mut events = [EpollEvent::empty(); MOST_SOCKETS];
         // Asked without the lock, so that a caller that spins here keeps no sender out.
         let ready = self.shared.poller.ready(&mut events);
         let turn = |io_loop: &mut IoLoop| {

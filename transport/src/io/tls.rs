@@ -8,19 +8,26 @@ use tokio::net::TcpStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::greeting::lost;
+use super::net_socket::{NetSocket, Secured, close_gently};
 use crate::node::tls::Credentials;
+use crate::proto::Stream;
 use crate::proto::handshake::BINDING_BYTES;
-use crate::{Error, ErrorExt, ErrorKind, Result};
+use crate::proto::tls::TlsStream;
+use crate::{Error, ErrorExt, ErrorKind, NodeState, Result};
 
 const EXPORTER_LABEL: &[u8] = b"EXPORTER-tidegate-secret-proof";
 
-/// A connection whose TLS handshake is over.
-pub(super) struct Session {
-    pub(super) stream: tokio_rustls::TlsStream<TcpStream>,
-    /// What the TLS exporter gives. Only the two ends of this session can know it.
-    pub(super) binding: [u8; BINDING_BYTES],
-    /// The peer's own certificate, if it was verified.
-    pub(super) certificate: Option<Vec<u8>>,
+impl NetSocket for tokio_rustls::TlsStream<TcpStream> {
+    fn into_parts(self: Box<Self>, peer: &str) -> (TcpStream, Option<Box<dyn Stream>>) {
+        fn split(parts: (TcpStream, impl Into<rustls::Connection>)) -> (TcpStream, rustls::Connection) {
+            (parts.0, parts.1.into())
+        }
+        let (socket, session) = match *self {
+            Self::Client(stream) => split(stream.into_inner()),
+            Self::Server(stream) => split(stream.into_inner()),
+        };
+        (socket, Some(Box::new(TlsStream::new(session, peer.into()))))
+    }
 }
 
 pub(super) async fn connect(
@@ -28,7 +35,7 @@ pub(super) async fn connect(
     socket: TcpStream,
     host: &str,
     peer: &str,
-) -> Result<Session> {
+) -> Result<Secured> {
     let name = match credentials {
         Credentials::Certificates(_) => server_name(host)?,
         // Nothing checks it, and an address is not sent to the listener as a name would be.
@@ -40,16 +47,23 @@ pub(super) async fn connect(
     session(credentials, stream.into(), binding, peer)
 }
 
-/// With an error comes the socket, if the client has been sent an alert on it.
 pub(super) async fn accept(
+    node: &NodeState,
     credentials: &Credentials,
     socket: TcpStream,
     peer: &str,
-) -> Result<Session, (Error, Option<TcpStream>)> {
-    let stream = TlsAcceptor::from(credentials.current().listener).accept(socket).into_fallible().await;
-    let stream = stream.map_err(|(error, socket)| (lost(peer)(error), Some(socket)))?;
+) -> Result<Secured> {
+    let stream = match TlsAcceptor::from(credentials.current().listener).accept(socket).into_fallible().await
+    {
+        Ok(stream) => stream,
+        Err((error, socket)) => {
+            // The client has been sent an alert.
+            close_gently(socket, b"", node).await;
+            return Err(lost(peer)(error));
+        }
+    };
     let binding = stream.get_ref().1.export_keying_material([0; BINDING_BYTES], EXPORTER_LABEL, None);
-    session(credentials, stream.into(), binding, peer).map_err(|error| (error, None))
+    session(credentials, stream.into(), binding, peer)
 }
 
 fn session(
@@ -57,12 +71,12 @@ fn session(
     stream: tokio_rustls::TlsStream<TcpStream>,
     binding: Result<[u8; BINDING_BYTES], rustls::Error>,
     peer: &str,
-) -> Result<Session> {
+) -> Result<Secured> {
     let binding = binding.map_err(|error| lost(peer)(io::Error::other(error)))?;
     let chain = stream.get_ref().1.peer_certificates();
     let chain = chain.filter(|_| matches!(credentials, Credentials::Certificates(_)));
     let certificate = chain.and_then(<[_]>::first).map(|certificate| certificate.to_vec());
-    Ok(Session { stream, binding, certificate })
+    Ok(Secured { stream: Box::new(stream), binding: Some(binding), certificate })
 }
 
 fn server_name(host: &str) -> Result<ServerName<'static>> {

@@ -18,10 +18,10 @@ use tokio_uring::{OneshotOutputTransform, UnsubmittedOneshot};
 
 use super::driver::{IoDriver, PollDriver};
 use super::io_loop::IoLoop;
-use super::poller::MOST_READY;
+use super::poller::MOST_SOCKETS;
 use crate::proto::control::ConnectionId;
 use registration::Registration;
-use send_ring::{MOST_SENDS, SendRing};
+use send_ring::SendRing;
 
 /// What tokio-uring supports. Older kernels make a ring, but lack operations or block a thread on each.
 const OLDEST_KERNEL: (u32, u32) = (5, 10);
@@ -50,7 +50,7 @@ pub(super) fn probe() -> io::Result<()> {
 /// The driver for `io_loop`. It stays on this thread, and must be dropped before the loop's slabs are.
 pub(super) fn open(io_loop: &IoLoop) -> io::Result<Box<dyn IoDriver>> {
     probe()?;
-    let runtime = tokio_uring::Runtime::new(tokio_uring::builder().entries(MOST_READY as u32))?;
+    let runtime = tokio_uring::Runtime::new(tokio_uring::builder().entries(MOST_SOCKETS as u32))?;
     let make = || SendRing::new(Some(io_loop.shared.signals.ready.doorbell().fd()));
     let ring = io_loop.node.config.zero_copy_send.then(make).and_then(|ring| {
         ring.inspect_err(|error| log!(WARN, "sends are copied, as zero-copy send failed: {error}")).ok()
@@ -142,7 +142,7 @@ impl IoDriver for UringDriver {
             .then(|| self.send_ring.get_or_insert_with(|| SendRing::new(None).ok()).as_mut());
         let Some(ring) = ring.flatten() else { return PollDriver.send(io_loop, ids) };
         self.batched.retain(|&id| io_loop.with(id, |connection| connection.fill_batch()).is_some());
-        for ids in self.batched.chunks(MOST_SENDS) {
+        for ids in self.batched.chunks(MOST_SOCKETS) {
             for sent in ring.send(ids.iter().map(|id| (*id, &io_loop.connections[id])))? {
                 if let (Ok(len), Some(_)) = (&sent.outcome, sent.lent) {
                     io_loop.node.counters.zero_copy_bytes.fetch_add(*len as u64, Relaxed);

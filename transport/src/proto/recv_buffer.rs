@@ -4,8 +4,8 @@
 //! finish the frame in progress, so frames of a usual size are never copied. A byte's offset in
 //! its slab equals its offset in the stream, modulo 64, so the sender's padding aligns it here.
 //!
-//! A read that waits holds its memory, and only a few connections can each hold a slab. The others
-//! wait for a header in a private buffer, and then take a part of a shared slab to suit the frame.
+//! Only a few connections can each hold a slab between their reads. The others
+//! read a header into a private buffer, and then take a part of a shared slab to suit the frame.
 
 use std::ops::Range;
 

@@ -11,14 +11,12 @@ use foldhash::HashMap;
 use io_uring::types::Fd;
 use io_uring::{IoUring, cqueue, opcode};
 
+use crate::io::io_loop::IoLoop;
+use crate::io::poller::MOST_SOCKETS;
 use crate::io::tcp::{SEND_FLAGS, TcpConnection, WriteId};
 use crate::proto::Slices;
 use crate::proto::control::ConnectionId;
 
-/// The most sends in one system call.
-pub(super) const MOST_SENDS: usize = 256;
-/// Below this, pinning pages and taking a notice cost more than the copy.
-const LEAST_ZERO_COPY_BYTES: usize = 16 << 10;
 /// Marks the completion that says that the kernel is done with a write's bytes.
 const IORING_CQE_F_NOTIF: u32 = 1 << 3;
 
@@ -50,7 +48,7 @@ pub(super) struct SendRing {
 impl SendRing {
     /// With `notices`, large writes are not copied, and that eventfd is raised when a notice comes.
     pub(super) fn new(notices: Option<BorrowedFd<'_>>) -> io::Result<Self> {
-        let ring = IoUring::new(MOST_SENDS as u32)?;
+        let ring = IoUring::new(MOST_SOCKETS as u32)?;
         if let Some(eventfd) = notices {
             let mut probe = io_uring::Probe::new();
             ring.submitter().register_probe(&mut probe)?;
@@ -59,23 +57,23 @@ impl SendRing {
             }
             ring.submitter().register_eventfd(eventfd.as_raw_fd())?;
         }
-        let (parts, writes, messages, sent, lent, notices_so_far) = Default::default();
-        let (zero_copy, is_over_lock_limit) = (notices.is_some(), false);
+        let ((parts, writes, messages, sent), zero_copy) = (Default::default(), notices.is_some());
+        let (next_id, is_over_lock_limit, lent, notices) = Default::default();
         Ok(Self {
             ring,
             zero_copy,
             is_over_lock_limit,
-            next_id: 0,
+            next_id,
             parts,
             writes,
             messages,
             sent,
             lent,
-            notices: notices_so_far,
+            notices,
         })
     }
 
-    /// Writes the batches of up to [`MOST_SENDS`] connections. After an error the ring must be dropped.
+    /// Writes the batches of up to [`MOST_SOCKETS`] connections. After an error the ring must be dropped.
     pub(super) fn send<'a>(
         &mut self,
         connections: impl Iterator<Item = (ConnectionId, &'a TcpConnection)>,
@@ -84,7 +82,7 @@ impl SendRing {
         self.parts.clear();
         self.writes.clear();
         connections.for_each(|(id, connection)| self.gather(id, connection));
-        assert!(self.writes.len() <= MOST_SENDS);
+        assert!(self.writes.len() <= MOST_SOCKETS);
         self.messages.clear();
         let mut parts = self.parts.as_mut_ptr();
         for &(_, count, _) in &self.writes {
@@ -128,7 +126,8 @@ impl SendRing {
         let in_pool = || slices.iter().enumerate().map(|(index, slice)| (slices.is_in_pool(index), slice));
         let pool_bytes =
             || in_pool().filter(|(in_pool, _)| *in_pool).map(|(_, slice)| slice.len()).sum::<usize>();
-        let zero_copy = self.zero_copy && !self.is_over_lock_limit && pool_bytes() >= LEAST_ZERO_COPY_BYTES;
+        // For a little, pinning pages and taking a notice cost more than the copy.
+        let zero_copy = self.zero_copy && !self.is_over_lock_limit && IoLoop::is_much(pool_bytes());
         let mut headers = Vec::new();
         if zero_copy {
             in_pool().filter(|(in_pool, _)| !in_pool).for_each(|(_, slice)| headers.extend_from_slice(slice));
