@@ -239,18 +239,23 @@ impl NodeBuilder {
     /// if there is one, is checked too. The node never falls back to plain TCP.
     ///
     /// ```no_run
-    /// use std::fs::read;
     /// use tidegate::{Certificates, Node};
     ///
-    /// let certificates = Certificates::from_pem(&read("node.pem")?, &read("node.key")?, &read("ca.pem")?)?;
-    /// let node = Node::builder().listen("0.0.0.0:7400").certificates(certificates.clone()).start()?;
-    /// // Later, when the files have been renewed:
-    /// certificates.rotate(&read("node.pem")?, &read("node.key")?, &read("ca.pem")?)?;
+    /// // When the files are renewed, new connections use the new ones.
+    /// let certificates = Certificates::from_files("node.pem", "node.key", "ca.pem")?;
+    /// let node = Node::builder().listen("0.0.0.0:7400").certificates(certificates).start()?;
     /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
     #[cfg(feature = "tls")]
     pub fn certificates(mut self, certificates: crate::Certificates) -> Self {
         self.config.certificates = Some(certificates);
+        self
+    }
+
+    /// The name to check in every listener's certificate, in place of the host that was dialed. It serves where
+    /// the certificate names a service, and the address is a pod's or a tunnel's.
+    pub fn tls_name(mut self, name: impl Into<String>) -> Self {
+        self.config.tls_name = Some(name.into());
         self
     }
 

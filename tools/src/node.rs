@@ -1,5 +1,6 @@
 //! The options that every subcommand gives to its node.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::Read;
 use std::path::{Path, PathBuf};
@@ -62,6 +63,9 @@ pub struct Args {
     /// The authorities that peers' certificates must come from, in PEM
     #[arg(long, global = true, value_name = "FILE")]
     tls_ca: Option<PathBuf>,
+    /// The name to check in the listener's certificate [default: the host that is dialed]
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_name: Option<String>,
     /// Without a secret or certificates: listen beyond loopback, and admit every user of this host
     #[arg(long, global = true)]
     insecure: bool,
@@ -92,14 +96,23 @@ pub struct Settings {
     pub congestion_control: Option<String>,
     secret: Option<Vec<u8>>,
     no_encrypt: bool,
-    /// The chain, the key and the authorities.
-    pem: Option<(Vec<u8>, Vec<u8>, Vec<u8>)>,
+    pem: Option<Pem>,
+    tls_name: Option<String>,
     connections: usize,
     pub insecure: bool,
     pub allowed_users: Vec<u32>,
     pub driver: Option<DriverChoice>,
     budget_bytes: Option<usize>,
     pub max_record_bytes: usize,
+}
+
+/// The chain, the key and the authorities.
+#[derive(Clone, Serialize, Deserialize)]
+enum Pem {
+    /// The library follows them when they are renewed.
+    Files([OsString; 3]),
+    /// One came through a pipe, which can be read only once.
+    Bytes([Vec<u8>; 3]),
 }
 
 impl Args {
@@ -113,14 +126,18 @@ impl Args {
             |path: PathBuf| read_secret(&path).with_context(|| format!("cannot use --secret-file {path:?}"));
         let pem = match (&self.tls_cert, &self.tls_key, &self.tls_ca) {
             (None, None, None) => None,
-            (Some(chain), Some(key), Some(authorities)) => {
+            (Some(chain), Some(key), Some(ca)) if [chain, key, ca].iter().all(|path| path.is_file()) => {
+                Some(Pem::Files([chain, key, ca].map(OsString::from)))
+            }
+            (Some(chain), Some(key), Some(ca)) => {
                 let read = |flag, path| {
                     read_up_to(path, MAX_PEM_BYTES).with_context(|| format!("cannot use {flag} {path:?}"))
                 };
-                Some((read("--tls-cert", chain)?, read("--tls-key", key)?, read("--tls-ca", authorities)?))
+                Some(Pem::Bytes([read("--tls-cert", chain)?, read("--tls-key", key)?, read("--tls-ca", ca)?]))
             }
             _ => bail!(usage("--tls-cert, --tls-key and --tls-ca go together")),
         };
+        ensure!(pem.is_some() || self.tls_name.is_none(), usage("--tls-name needs --tls-cert"));
         let has_credential = pem.is_some() || self.secret_file.is_some();
         ensure!(has_credential || !self.encrypt, usage("--encrypt needs --secret-file"));
         Ok(Settings {
@@ -128,6 +145,7 @@ impl Args {
             congestion_control: self.congestion_control,
             no_encrypt: self.no_encrypt,
             pem,
+            tls_name: self.tls_name,
             connections: self.connections,
             secret: self.secret_file.map(read).transpose()?,
             insecure: self.insecure,
@@ -165,8 +183,12 @@ impl Settings {
         if let Some(name) = &self.congestion_control {
             builder = builder.congestion_control(name);
         }
-        if let Some((chain, key, authorities)) = &self.pem {
-            builder = builder.certificates(Certificates::from_pem(chain, key, authorities)?);
+        builder = self.tls_name.iter().fold(builder, NodeBuilder::tls_name);
+        if let Some(pem) = &self.pem {
+            builder = builder.certificates(match pem {
+                Pem::Files([chain, key, authorities]) => Certificates::from_files(chain, key, authorities)?,
+                Pem::Bytes([chain, key, authorities]) => Certificates::from_pem(chain, key, authorities)?,
+            });
         }
         match self.driver {
             Some(DriverChoice::Uring) => builder = builder.driver(Driver::Uring),

@@ -60,3 +60,5 @@ pub(crate) fn cost(len: usize) -> u64 {
 pub fn cut_reason(reason: &str) -> &str {
     &reason[..reason.floor_char_boundary(REASON_BYTES)]
 }
+/// The size of a file of certificates or of a key.
+pub const PEM_BYTES: u64 = 4 << 20;

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use crate::support::{run, spawn, start};
+use crate::support::{run, shell, spawn, start};
 
 /// Runs the first shell block of that page in a new folder.
 fn make_certificates() -> tempfile::TempDir {
@@ -81,4 +81,105 @@ fn the_secret_alone_encrypts_and_half_a_setting_is_refused() {
     run("recv localhost:1 --no-encrypt --tls-cert a --tls-key b --tls-ca c").fails(2, "--no-encrypt");
     run("recv localhost:1 --encrypt").fails(2, "--secret-file");
     run("recv localhost:1 --tls-cert node.pem").fails(2, "--tls-key");
+}
+
+fn in_folder(folder: &tempfile::TempDir, script: &str) {
+    spawn(Command::new("sh").args(["-ec", script]).current_dir(folder)).end().ok();
+}
+
+fn options(folder: &tempfile::TempDir, [chain, key, ca]: [&str; 3]) -> String {
+    let at = folder.path().display();
+    format!("--tls-cert {at}/{chain} --tls-key {at}/{key} --tls-ca {at}/{ca}")
+}
+
+const USUAL: [&str; 3] = ["node.pem", "node.key", "ca.pem"];
+
+#[test]
+fn renewed_files_are_picked_up_and_broken_ones_leave_the_old_in_force() {
+    let (old, new, volume) = (make_certificates(), make_certificates(), tempfile::tempdir().unwrap());
+    // A Kubernetes volume changes all its files at once, by a link to their folder.
+    let switch = |to: &tempfile::TempDir| in_folder(&volume, &format!("ln -sfn {:?} data", to.path()));
+    switch(&old);
+    let files = options(&volume, ["data/node.pem", "data/node.key", "data/ca.pem"]);
+    let sender = start(&format!("send --listen tcp://127.0.0.1:0 {files}"));
+    let address = sender.address();
+    let look = |folder| run(&format!("stat {address} {}", options(folder, USUAL)));
+    look(&old).ok();
+
+    let changing = tempfile::tempdir().unwrap();
+    switch(&changing);
+    let (from, before) = (new.path(), old.path());
+    for step in [
+        "true".into(),
+        format!("cp {before:?}/* .; cp {from:?}/node.pem ."),
+        format!("cp {from:?}/node.key .; head -c 300 {from:?}/ca.pem >> ca.pem"),
+    ] {
+        in_folder(&changing, &step);
+        look(&old).ok();
+        look(&new).fails(1, "not signed by an authority");
+    }
+    switch(&new);
+    look(&old).fails(1, "not signed by an authority");
+    let receiver = start(&format!("recv {address} {}", options(&new, USUAL)));
+    let log = sender.fed("one\n").end().stderr;
+    assert_eq!(receiver.end().text(), "one\n");
+    let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("stay in force")));
+    assert_eq!(warnings.len(), 3, "{log}");
+    for (warning, cause) in warnings.iter().zip(["No such file", "does not belong", "cut short"]) {
+        assert!(warning.contains(cause), "{warning}");
+    }
+}
+
+#[test]
+fn another_name_can_be_checked_and_a_key_can_come_through_a_pipe() {
+    let folder = make_certificates();
+    let (tls, at) = (options(&folder, USUAL), folder.path().display());
+    let sender = start(&format!("send --listen tcp://127.0.0.2:0 {tls}")).fed("one\n");
+    let address = sender.address();
+    run(&format!("recv {address} {tls}")).fails(1, "--tls-name");
+    run(&format!("recv {address} {tls} --tls-name web2")).fails(1, "wrong name");
+    run(&format!("recv {address} --tls-name web1")).fails(2, "--tls-cert");
+    let piped = format!("--tls-cert {at}/node.pem --tls-key <(cat {at}/node.key) --tls-ca {at}/ca.pem");
+    assert_eq!(shell(&format!("$0 recv {address} {piped} --tls-name web1")).end().text(), "one\n");
+    sender.end().ok();
+}
+
+#[test]
+fn what_openssl_makes_is_used_or_refused_with_what_to_do() {
+    let (folder, other) = (make_certificates(), make_certificates());
+    let script = format!(
+        "openssl req -new -key node.key -subj /CN=web1 -out request.pem
+         openssl x509 -req -in request.pem -CA ca.pem -CAkey ca.key -outform DER -out node.der
+         openssl x509 -in ca.pem -trustout -addtrust serverAuth -out trusted.pem
+         openssl ec -in node.key -aes128 -passout pass:word -out old.key
+         openssl pkey -in node.key -aes128 -passout pass:word -out new.key
+         openssl ecparam -name secp256k1 -genkey -out k1.key
+         echo subjectAltName=IP:127.0.0.1 > names
+         openssl x509 -req -in request.pem -CA ca.pem -CAkey ca.key -extfile names -sha1 -out sha1.pem
+         printf 'friendlyName: M\\374ller\\n%s' \"$(cat {:?}/ca.pem)\" | cat - ca.pem > joined.pem",
+        other.path()
+    );
+    in_folder(&folder, &script);
+    for (files, advice) in [
+        (["ca.pem", "ca.key", "ca.pem"], "basicConstraints=CA:FALSE"),
+        (["node.pem", "old.key", "ca.pem"], "openssl pkey"),
+        (["node.pem", "new.key", "ca.pem"], "openssl pkey"),
+        (["node.pem", "k1.key", "ca.pem"], "P-256"),
+        (["node.der", "node.key", "ca.pem"], "convert DER"),
+        (["request.pem", "node.key", "ca.pem"], "CERTIFICATE REQUEST"),
+        (["node.pem", "node.key", "trusted.pem"], "trust settings"),
+    ] {
+        run(&format!("recv 127.0.0.1:1 {}", options(&folder, files))).fails(1, advice);
+    }
+    let receive = |shown| {
+        let sender =
+            start(&format!("send --listen tcp://127.0.0.1:0 {}", options(&folder, shown))).fed("one\n");
+        run(&format!(
+            "recv {} {}",
+            sender.address(),
+            options(&folder, ["node.pem", "node.key", "joined.pem"])
+        ))
+    };
+    assert_eq!(receive(USUAL).text(), "one\n");
+    receive(["sha1.pem", "node.key", "ca.pem"]).fails(1, "SHA-256");
 }

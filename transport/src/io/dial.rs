@@ -170,8 +170,9 @@ impl Connector {
                 Err(error) => log!(DEBUG, "{address} stays on TCP: {error}"),
             }
         }
+        let name = self.context.node.config.name_to_check(host);
         let find = |fits| {
-            self.context.peers.borrow().find(incarnation, |shown| Secured::may_be(shown, host) == fits)
+            self.context.peers.borrow().find(incarnation, |shown| Secured::may_be(shown, name) == fits)
         };
         // A connection that claims this node under another name must neither be used nor keep this one out.
         let is_extra = find(false).is_some();

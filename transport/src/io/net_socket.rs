@@ -41,7 +41,7 @@ impl Secured {
     pub(super) async fn connect(node: &NodeState, socket: TcpStream, host: &str, peer: &str) -> Result<Self> {
         #[cfg(feature = "tls")]
         if let Some(credentials) = &node.credentials {
-            return super::tls::connect(credentials, socket, host, peer).await;
+            return super::tls::connect(credentials, socket, node.config.name_to_check(host), peer).await;
         }
         Ok(Self::plain(socket))
     }

@@ -56,6 +56,7 @@ pub struct Config {
     pub encrypt: Option<bool>,
     #[cfg(feature = "tls")]
     pub certificates: Option<crate::Certificates>,
+    pub tls_name: Option<String>,
     pub allowed_users: Vec<u32>,
     pub observable: bool,
     pub serve_dialed_peers: bool,
@@ -82,6 +83,7 @@ impl Default for Config {
             encrypt: None,
             #[cfg(feature = "tls")]
             certificates: None,
+            tls_name: None,
             allowed_users: Vec::new(),
             observable: true,
             serve_dialed_peers: false,
@@ -117,6 +119,11 @@ impl Config {
         self.has_certificates() || (self.secret.is_some() && self.encrypt != Some(false))
     }
 
+    /// The name that the certificate of a listener at `host` must have.
+    pub(crate) fn name_to_check<'a>(&'a self, host: &'a str) -> &'a str {
+        self.tls_name.as_deref().unwrap_or(host)
+    }
+
     /// Whether the node listens only on loopback, and lets in only those users there that `shm://` would.
     pub(crate) fn is_private(&self) -> bool {
         !self.authenticates() && !self.insecure
@@ -143,6 +150,8 @@ impl Config {
             "encrypt needs the cargo feature `tls`"
         } else if self.encrypt == Some(true) && !self.authenticates() {
             "encrypt needs a shared secret or certificates, or anybody could be the peer"
+        } else if self.tls_name.is_some() && !self.has_certificates() {
+            "tls_name needs certificates"
         } else if self.secret.as_ref().is_some_and(Vec::is_empty) {
             "the secret is empty"
         } else if self.max_window_bytes.is_some_and(|bytes| bytes < limits::MIN_CREDIT_BYTES as usize) {

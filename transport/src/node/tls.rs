@@ -1,16 +1,17 @@
 //! What a node shows and trusts in a TLS handshake: certificates, or a throwaway key.
 
 mod authorities;
+mod certificates;
+mod pem_files;
 mod provider;
 
 use std::fmt;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, KeyPair};
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms};
-use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::AlwaysResolvesServerRawPublicKeys;
 use rustls::sign::CertifiedKey;
@@ -18,41 +19,14 @@ use rustls::{
     ClientConfig, ConfigBuilder, DigitallySignedStruct, ServerConfig, SignatureScheme, WantsVerifier,
 };
 
-use crate::{Error, ErrorExt, Result, lock};
+use crate::proto::tls::explain_certificate;
+use crate::{Error, ErrorExt, Result};
 use authorities::Authorities;
+pub use certificates::Certificates;
 
 /// The protocol names that both ends offer. They differ, so that a mix of the two ways is refused by name.
 const WITH_CERTIFICATES: &[u8] = b"tidegate";
 const WITH_SECRET: &[u8] = b"tidegate-secret";
-
-/// A node's certificate chain and private key, and the authorities whose certificates it accepts.
-///
-/// Clones share the value, so keep one to [`rotate`](Certificates::rotate) a running node's.
-#[derive(Clone)]
-pub struct Certificates(Arc<Mutex<TlsConfigs>>);
-
-impl Certificates {
-    /// Reads PEM: this node's certificate followed by any intermediate ones, its unencrypted private
-    /// key, and one or more authorities. The certificate must be valid for servers and for clients.
-    ///
-    /// An authority counts only while it is valid. A self-signed certificate in that list that is not an
-    /// authority's, such as one with `CA:FALSE`, vouches for itself alone.
-    pub fn from_pem(chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<Self> {
-        TlsConfigs::with_certificates(chain, key, authorities).map(|configs| Self(Arc::new(configs.into())))
-    }
-
-    /// Replaces all three for the connections that open from now on. Those that are open go on. After
-    /// an error nothing has changed.
-    pub fn rotate(&self, chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<()> {
-        TlsConfigs::with_certificates(chain, key, authorities).map(|configs| *lock(&self.0) = configs)
-    }
-}
-
-impl fmt::Debug for Certificates {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Certificates").finish_non_exhaustive()
-    }
-}
 
 /// The source of the rustls settings for each new connection.
 pub(crate) enum Credentials {
@@ -71,7 +45,7 @@ impl Credentials {
 
     pub(crate) fn current(&self) -> TlsConfigs {
         match self {
-            Self::Certificates(certificates) => lock(&certificates.0).clone(),
+            Self::Certificates(certificates) => certificates.current(),
             Self::Secret(configs) => configs.clone(),
         }
     }
@@ -85,9 +59,9 @@ pub(crate) struct TlsConfigs {
 
 impl TlsConfigs {
     fn with_certificates(chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<Self> {
-        let chain = read_pem::<CertificateDer>(chain, "the TLS certificate", "certificate")?;
-        let key = read_pem::<PrivateKeyDer>(key, "the TLS key", "unencrypted private key")?.remove(0);
-        let authorities = read_pem(authorities, "the TLS authorities", "certificate")?;
+        let chain = pem_files::chain(chain).map_err(unusable("the TLS certificate"))?;
+        let key = pem_files::key(key).map_err(unusable("the TLS key"))?;
+        let authorities = pem_files::certificates(authorities).map_err(unusable("the TLS authorities"))?;
         let provider = provider::current();
         let authorities = Authorities::new(authorities, provider.signature_verification_algorithms);
         let authorities = Arc::new(authorities.map_err(unusable("the TLS authorities"))?);
@@ -101,8 +75,13 @@ impl TlsConfigs {
             .with_client_auth_cert(chain, key);
         match (dialer, listener) {
             (Ok(dialer), Ok(listener)) => Ok(Self::new(dialer, listener, WITH_CERTIFICATES)),
-            (Err(rustls::Error::InconsistentKeys(_)), _) => {
-                Err(Error::invalid("the TLS key does not belong to the first certificate of the chain"))
+            (Err(rustls::Error::InconsistentKeys(_)), _) => Err(Error::invalid(
+                "the TLS key does not belong to the first certificate of the chain; put this node's own \
+                     certificate first, and give the key that it was made for",
+            )),
+            (Err(rustls::Error::General(why)), _) => Err(unusable("the TLS key")(why)),
+            (Err(rustls::Error::InvalidCertificate(fault)), _) => {
+                Err(unusable("the TLS certificate")(format!("it {}", explain_certificate(&fault))))
             }
             (Err(error), _) | (_, Err(error)) => Err(unusable("the TLS certificate and key")(error)),
         }
@@ -153,20 +132,6 @@ fn builders(provider: &Arc<CryptoProvider>) -> Result<(Builder<ClientConfig>, Bu
 
 fn unusable<E: fmt::Display>(what: &str) -> impl Fn(E) -> Error {
     move |error| Error::invalid(format!("cannot use {what}: {error}"))
-}
-
-/// The sections of one type in `pem`, of which there is at least one.
-fn read_pem<T: PemObject>(pem: &[u8], what: &str, section: &str) -> Result<Vec<T>> {
-    let text = str::from_utf8(pem).map_err(|_| unusable(what)("it is not PEM text in ASCII or UTF-8"))?;
-    // The parser would take a section that follows a byte-order mark or an indent for a comment.
-    let lines = text.split(['\r', '\n', '\u{feff}']).map(str::trim);
-    let clean = Vec::from_iter(lines).join("\n");
-    match T::pem_slice_iter(clean.as_bytes()).collect::<Result<Vec<T>, _>>() {
-        Ok(found) if found.is_empty() => Err(unusable(what)(format!("it holds no {section} in PEM form"))),
-        Ok(found) => Ok(found),
-        // The parser's own message may quote a line of the key.
-        Err(_) => Err(unusable(what)("a PEM section is damaged or cut short")),
-    }
 }
 
 /// Accepts whichever key the listener shows, if it holds that key.

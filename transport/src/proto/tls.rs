@@ -1,7 +1,9 @@
 //! Frames inside a TLS session, and what a session's failures mean to the user.
 
 use std::io::{self, IoSlice, Read, Write};
+use std::time::{Duration, UNIX_EPOCH};
 
+use rustls::pki_types::UnixTime;
 use rustls::{AlertDescription, CertificateError};
 
 use super::Stream;
@@ -83,32 +85,82 @@ pub(crate) fn explain_io(error: &io::Error, peer: &str) -> Option<Error> {
         Tls::NoApplicationProtocol | Tls::AlertReceived(Alert::NoApplicationProtocol) => {
             "one side uses certificates and the other does not; give both nodes certificates".into()
         }
-        Tls::NoCertificatesPresented => "it showed no certificate".into(),
-        Tls::InvalidCertificate(Fault::Expired | Fault::ExpiredContext { .. }) => {
-            format!("its certificate has expired, or that of its authority has ({error})")
-        }
-        Tls::InvalidCertificate(Fault::NotValidYet | Fault::NotValidYetContext { .. }) => {
-            format!("its certificate is not valid yet, or that of its authority is not ({error})")
-        }
-        Tls::InvalidCertificate(Fault::InvalidPurpose) => "its certificate is not for both server and client use".into(),
-        Tls::InvalidCertificate(Fault::NotValidForName | Fault::NotValidForNameContext { .. }) => {
-            format!("its certificate has the wrong name ({error})")
-        }
-        Tls::InvalidCertificate(Fault::UnknownIssuer | Fault::BadSignature) => {
-            "its certificate is not signed by an authority that this node trusts; a listed certificate that may not \
-             sign others vouches for itself alone".into()
-        }
+        Tls::NoCertificatesPresented => "it showed no certificate; give it one".into(),
+        Tls::InvalidCertificate(fault) => format!("its certificate {}", explain_certificate(fault)),
         Tls::AlertReceived(Alert::CertificateExpired) => {
-            "it says that this node's certificate has expired or is not valid yet, or that of its authority".into()
+            "it says that this node's certificate has expired or is not valid yet, or that of its authority; renew \
+             it, or set the clocks".into()
         }
         Tls::AlertReceived(Alert::UnknownCA | Alert::DecryptError) => {
-            "this node's certificate is not signed by an authority that it trusts".into()
+            "this node's certificate is not signed by an authority that it trusts; list that authority there, and \
+             any intermediate ones in this node's chain".into()
         }
         Tls::AlertReceived(Alert::UnsupportedCertificate) => {
-            "it says that this node's certificate is not for both server and client use".into()
+            format!("it says that this node's certificate {}", explain_certificate(&Fault::InvalidPurpose))
+        }
+        Tls::AlertReceived(Alert::BadCertificate | Alert::CertificateUnknown | Alert::DecodeError) => {
+            "it has refused this node's certificate; its log says why".into()
         }
         Tls::DecryptError | Tls::AlertReceived(Alert::BadRecordMac) => return Some(broken(error, peer)),
         _ => error.to_string(),
     };
     Some(Error::new(ErrorKind::Denied, format!("no TLS session with {peer}: {why}")))
+}
+
+/// What is wrong with a certificate and what to do, as the rest of a sentence about it.
+pub(crate) fn explain_certificate(fault: &CertificateError) -> String {
+    use {CertificateError as Fault, webpki::Error as Detail};
+    let date = |time: &UnixTime| humantime::format_rfc3339(UNIX_EPOCH + Duration::from_secs(time.as_secs()));
+    let detail = if let Fault::Other(other) = fault { other.0.downcast_ref::<Detail>() } else { None };
+    let words = match (fault, detail) {
+        (Fault::ExpiredContext { not_after, .. }, _) => {
+            return format!("has expired, or that of its authority has, at {}; renew it", date(not_after));
+        }
+        (Fault::NotValidYetContext { not_before, .. }, _) => {
+            let start = date(not_before);
+            return format!(
+                "is not valid yet, or that of its authority is not, until {start}; check the clocks"
+            );
+        }
+        (Fault::NotValidForName | Fault::NotValidForNameContext { .. }, _) => {
+            return format!(
+                "has the wrong name ({fault}); add the name to its subjectAltName, or set tls_name (--tls-name) \
+                 to one that it has"
+            );
+        }
+        (Fault::InvalidPurpose | Fault::InvalidPurposeContext { .. }, _) => {
+            "is not for both server and client use; make it with extendedKeyUsage=serverAuth,clientAuth"
+        }
+        (Fault::UnknownIssuer | Fault::BadSignature, _) => {
+            "is not signed by an authority that this node trusts; list that authority here, and any intermediate \
+             ones in its chain; a listed certificate that may not sign others vouches for itself alone"
+        }
+        (_, Some(Detail::CaUsedAsEndEntity)) => {
+            "is an authority's (CA:TRUE); make it with basicConstraints=CA:FALSE"
+        }
+        (_, Some(Detail::UnsupportedCertVersion)) => {
+            "is not of X.509 version 3; make it with a subjectAltName"
+        }
+        (_, Some(Detail::PathLenConstraintViolated | Detail::MaximumPathDepthExceeded)) => {
+            "has more intermediate authorities than are allowed; have it signed nearer to the root"
+        }
+        (_, Some(Detail::NameConstraintViolation)) => {
+            "has a name that its authority may not sign for; leave that out"
+        }
+        (_, Some(Detail::UnsupportedCriticalExtension)) => {
+            "has an unknown critical extension; make it without that"
+        }
+        (Fault::UnsupportedSignatureAlgorithmContext { .. }, _)
+        | (Fault::UnsupportedSignatureAlgorithmForPublicKeyContext { .. }, _)
+        | (_, Some(Detail::UnsupportedSignatureAlgorithmContext(_)))
+        | (_, Some(Detail::UnsupportedSignatureAlgorithmForPublicKeyContext(_))) => {
+            "is signed in a way that is too weak or unknown; have it signed with SHA-256 or better"
+        }
+        _ => {
+            return format!(
+                "is malformed ({fault}); see what `openssl x509 -text` says of it, and make it again"
+            );
+        }
+    };
+    words.into()
 }

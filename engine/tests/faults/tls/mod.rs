@@ -199,7 +199,7 @@ fn pem_is_read_as_people_save_it_or_refused_with_the_cause() {
         Certificates::from_pem(&change(&pem.chain), &change(&pem.key), &change(&pem.authorities))
     };
     load(&|text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into()).unwrap();
-    load(&|text| format!("Grüße\n\n  {}", text.replace('\n', " \n\n  ").trim()).into()).unwrap();
+    load(&|text| format!("Grüße\n\n  {}", text.replace('\n', " \n  ").trim()).into()).unwrap();
     let refused = |outcome: Result<_, _>, cause| {
         assert_error(&outcome.unwrap_err(), ErrorKind::InvalidArgument, &[cause])
     };
@@ -207,10 +207,21 @@ fn pem_is_read_as_people_save_it_or_refused_with_the_cause() {
         load(&|text| [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()),
         "UTF-8",
     );
+    refused(load(&|text| text.replace('\n', "\n\n").into()), "empty line");
     refused(load(&|_| Vec::new()), "no certificate");
     refused(load(&|text| text[..100].into()), "cut short");
     let with_key =
         |key: &str| Certificates::from_pem(pem.chain.as_bytes(), key.as_bytes(), pem.authorities.as_bytes());
     refused(with_key(&other.key), "does not belong");
-    refused(with_key(&pem.key.replace("PRIVATE", "ENCRYPTED PRIVATE")), "no unencrypted private key");
+    refused(with_key(&pem.key.replace("PRIVATE", "ENCRYPTED PRIVATE")), "passphrase");
+
+    // The last of these five bytes is the certificate's version, counted from 0.
+    let mut der = pem::parse(&pem.chain).unwrap().into_contents();
+    assert_eq!(der[8..13], [0xa0, 3, 2, 1, 2]);
+    der[12] = 0;
+    let first_version = pem::encode(&pem::Pem::new("CERTIFICATE", der));
+    refused(
+        Certificates::from_pem(first_version.as_bytes(), pem.key.as_bytes(), pem.authorities.as_bytes()),
+        "version 3",
+    );
 }

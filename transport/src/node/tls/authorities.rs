@@ -84,8 +84,9 @@ impl Authorities {
     ) -> Result<Self, String> {
         let mut all = Self { anchors: Vec::new(), mandates: Vec::new(), subjects: Vec::new(), algorithms };
         for (number, certificate) in (1..).zip(listed) {
-            let malformed =
-                |error: &dyn std::fmt::Display| format!("certificate {number} is malformed: {error}");
+            let malformed = |error: &dyn std::fmt::Display| {
+                format!("certificate {number} is malformed ({error}); take it off the list")
+            };
             let anchor = webpki::anchor_from_trusted_cert(&certificate).map_err(|error| malformed(&error))?;
             all.subjects.push(DistinguishedName::in_sequence(&anchor.subject));
             all.anchors.push(anchor.to_owned());

@@ -39,7 +39,7 @@ pub(super) struct KeyLoader;
 
 impl KeyProvider for KeyLoader {
     fn load_private_key(&self, der: PrivateKeyDer<'static>) -> Result<Arc<dyn SigningKey>, Error> {
-        let kinds = "it is not a key of RSA with 2048 to 8192 bits, P-256, P-384, P-521, Ed25519 or ML-DSA";
+        let kinds = "it is not a key of RSA with 2048 to 8192 bits, P-256, P-384, P-521, Ed25519 or ML-DSA; make one of those";
         let (scheme, pair) = Pair::parse(der.secret_der()).ok_or_else(|| Error::General(kinds.into()))?;
         Ok(Arc::new(NodeKey { scheme, pair: pair.into() }))
     }
