@@ -15,6 +15,8 @@ pub enum Format {
     Nul,
     /// A CSV row, with quotes and any line ending
     Csv,
+    /// A line that holds one JSON value
+    Json,
     /// Any bytes, copied as they are
     Raw,
 }
@@ -28,7 +30,7 @@ impl Format {
     /// What messages call one record.
     pub fn noun(self) -> &'static str {
         match self {
-            Self::Lines => "line",
+            Self::Lines | Self::Json => "line",
             Self::Nul | Self::Csv | Self::Raw => "record",
         }
     }

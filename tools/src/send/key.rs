@@ -1,7 +1,6 @@
 //! Finds a record's key.
 
 use std::borrow::Cow;
-use std::str::FromStr;
 
 use anyhow::{Result, anyhow, bail};
 use memchr::memmem::Finder;
@@ -20,16 +19,9 @@ pub enum FieldChoice {
     Name(String),
 }
 
-impl FromStr for FieldChoice {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        match text.parse() {
-            _ if text.is_empty() => Err("expected a number or a name"),
-            Ok(0) => Err("fields are counted from 1"),
-            Ok(number) => Ok(Self::Number(number)),
-            Err(_) => Ok(Self::Name(text.into())),
-        }
+impl From<&str> for FieldChoice {
+    fn from(text: &str) -> Self {
+        text.parse().map_or_else(|_| Self::Name(text.into()), Self::Number)
     }
 }
 

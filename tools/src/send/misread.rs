@@ -35,7 +35,7 @@ impl MisreadCheck {
         match self.format {
             Format::Csv => self.check_stray_byte(memchr(0, record), record, key),
             Format::Lines => self.check_stray_byte(memchr2(b'\r', 0, record), record, key),
-            Format::Nul | Format::Raw => Ok(()),
+            Format::Nul | Format::Json | Format::Raw => Ok(()),
         }
     }
 

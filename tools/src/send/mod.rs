@@ -1,6 +1,7 @@
 //! `tidegate send`: files to records.
 
 mod csv;
+mod json;
 mod key;
 mod misread;
 mod output;
@@ -21,6 +22,7 @@ use crate::stdio::{self, Blocking};
 use crate::store::{self, StoreArgs};
 use crate::{node, units};
 use csv::CsvSplitter;
+use json::JsonKey;
 use key::{FieldChoice, KeyField};
 use output::{Output, Route};
 use records::{ReadBuffer, RecordReader, Splitter, Terminator};
@@ -61,9 +63,10 @@ pub struct SendArgs {
     /// Which receiver gets a record
     #[arg(long, default_value = "round-robin")]
     by: By,
-    /// The key's field: its number from 1, or its name, which implies --header [default: the whole record]
-    #[arg(long, value_name = "K")]
-    key_field: Option<FieldChoice>,
+    /// The key's field: its number from 1, or its name, which implies --header. For json, a member's name
+    /// or a JSON pointer [default: the whole record]
+    #[arg(long, value_name = "K", value_parser = NonEmptyStringValueParser::new())]
+    key_field: Option<String>,
     /// The character between fields [default: a tab, or for csv a comma]
     #[arg(long, value_name = "C", value_parser = units::parse_character)]
     delimiter: Option<char>,
@@ -80,9 +83,16 @@ pub struct SendArgs {
 
 impl SendArgs {
     fn framing(&self) -> Framing {
-        let has_header = self.header || matches!(self.key_field, Some(FieldChoice::Name(_)));
+        let has_header = self.header || matches!(self.field(), Some(FieldChoice::Name(_)));
         let keyed_subpartitions = (self.by == By::Key).then_some(self.subpartitions);
-        Framing { format: self.format, has_header, keyed_subpartitions }
+        // To a receiver, JSON lines are lines like any others.
+        let format = if self.format == Format::Json { Format::Lines } else { self.format };
+        Framing { format, has_header, keyed_subpartitions }
+    }
+
+    /// The key's field in a record that is split at a delimiter.
+    fn field(&self) -> Option<FieldChoice> {
+        self.key_field.as_deref().filter(|_| self.format != Format::Json).map(FieldChoice::from)
     }
 
     fn delimiter(&self) -> char {
@@ -92,7 +102,12 @@ impl SendArgs {
     fn route(&self) -> Result<Route> {
         let delimiter = self.delimiter();
         ensure!(self.key_field.is_none() || self.by == By::Key, usage("--key-field needs --by key"));
+        ensure!(!matches!(self.field(), Some(FieldChoice::Number(0))), usage("fields are counted from 1"));
         match self.format {
+            Format::Json => ensure!(
+                !self.header && self.delimiter.is_none(),
+                usage("--format json has neither --header nor --delimiter")
+            ),
             Format::Csv => ensure!(
                 delimiter.is_ascii() && !"\"\r\n".contains(delimiter),
                 usage("with --format csv, --delimiter must be ASCII, and neither a quote nor a line ending")
@@ -110,8 +125,11 @@ impl SendArgs {
             Format::Lines | Format::Nul => {}
         }
         Ok(match self.by {
+            By::Key if self.format == Format::Json => {
+                Route::Json(JsonKey::new(self.key_field.clone()), KeyGroups::new(self.subpartitions)?)
+            }
             By::Key => Route::Key(
-                KeyField::new(self.key_field.clone(), self.format, self.delimiter),
+                KeyField::new(self.field(), self.format, self.delimiter),
                 KeyGroups::new(self.subpartitions)?,
             ),
             By::RoundRobin => Route::RoundRobin { next: 0 },
@@ -170,7 +188,7 @@ impl Transfer<'_> {
     fn send_file(&mut self, path: &Path) -> Result<()> {
         let input = open_input(path)?;
         match self.args.format {
-            Format::Lines => self.send_records(input, Terminator(b'\n')),
+            Format::Lines | Format::Json => self.send_records(input, Terminator(b'\n')),
             Format::Nul => self.send_records(input, Terminator(0)),
             Format::Csv => self.send_records(input, CsvSplitter::new(self.args.delimiter() as u8)),
             Format::Raw => self.send_bytes(input),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use tidegate::{ErrorKind, KeyGroups, Partition, SubpartitionMetrics};
 
+use super::json::JsonKey;
 use super::key::KeyField;
 use crate::failure::Exit;
 use crate::format::bare_header;
@@ -19,6 +20,7 @@ pub enum Route {
     RoundRobin { next: usize },
     Broadcast,
     Key(KeyField, KeyGroups),
+    Json(JsonKey, KeyGroups),
 }
 
 pub struct Output {
@@ -44,6 +46,7 @@ impl Output {
                 current
             }
             Route::Key(field, groups) => groups.subpartition(&*field.of(record)?),
+            Route::Json(member, groups) => groups.subpartition(&*member.of(record)?),
             Route::Broadcast => return self.broadcast(record),
         };
         if self.left[subpartition] {
@@ -61,12 +64,13 @@ impl Output {
     /// Sends an input's first record. A header goes to every receiver, and only once.
     #[cold]
     pub fn send_first(&mut self, record: &[u8], is_header: bool) -> Result<()> {
+        ensure!(
+            !matches!(self.route, Route::Key(..) | Route::Json(..))
+                || !UTF_16_MARKS.iter().any(|mark| record.starts_with(mark)),
+            "the input starts with a UTF-16 byte-order mark, and keys are read as UTF-8; \
+             convert it with `iconv -f UTF-16 -t UTF-8`"
+        );
         if let Route::Key(field, _) = &mut self.route {
-            ensure!(
-                !UTF_16_MARKS.iter().any(|mark| record.starts_with(mark)),
-                "the input starts with a UTF-16 byte-order mark, and keys are read as UTF-8; \
-                 convert it with `iconv -f UTF-16 -t UTF-8`"
-            );
             field.check.restart();
             if is_header {
                 field.read_header(record)?;

@@ -176,3 +176,49 @@ fn non_blocking_input_and_output_lose_nothing() {
     output.read_to_string(&mut got).unwrap();
     assert!(got == rest && sender.wait().unwrap().success() && receiver.wait().unwrap().success());
 }
+
+#[test]
+fn json_lines_go_by_a_members_value_however_it_is_spelled_and_arrive_as_written() {
+    let groups = KeyGroups::new(3).unwrap();
+    for (field, before, after) in [("0", r#"{"k": {"0": 1}, "0": "#, "}"), ("/k/0", r#"{"k":{"0":"#, "}}")] {
+        let (mut input, mut expected) = (String::new(), vec![String::new(); 3]);
+        for n in 0..20 {
+            let (number, text, object) = (n.to_string(), format!("é{n}"), format!("{{a:{n},b:null}}"));
+            let spellings = [
+                (&number, format!("{n}")),
+                (&number, format!("{n}.0")),
+                (&number, format!("{n}e0")),
+                (&text, format!(r#""é{n}""#)),
+                (&text, format!(r#""\u00e9{n}""#)),
+                (&object, format!(r#"{{"b": null, "a": {n}.0}}"#)),
+            ];
+            for (key, spelled) in spellings {
+                let bom = if input.is_empty() { "\u{feff}" } else { "" };
+                let line = format!("{bom}{before}{spelled}{after}\r\n");
+                expected[groups.subpartition(&**key)] += &line;
+                input += &line;
+            }
+        }
+        expected[groups.subpartition("")] += "\r\n";
+        assert_eq!(
+            shares(&format!("--format json --by key --key-field {field}"), &(input + "\r\n")),
+            expected
+        );
+    }
+}
+
+#[test]
+fn a_keyed_send_names_what_is_not_a_json_line_with_the_member() {
+    let cases: [(&[u8], &str); 6] = [
+        (b"{\"k\":1}\n{\"key\":1}\n", r#"line 2: no member "k", only ["key"]"#),
+        (b"{\n  \"k\": 1\n}\n", "line 1: not one JSON value"),
+        (b"{\"k\":1}\r{\"k\":2}\r", "trailing characters at column 9"),
+        (b"[{\"k\":1}]\n", "lines of an array"),
+        (b"{\"k\":\"\xe9\"}\n", "must be UTF-8"),
+        (b"\xff\xfe{\0}\0\n\0", "UTF-16"),
+    ];
+    let send = || start(&format!("send --listen {} --format json --by key --key-field k", shm_address()));
+    for (sender, cause) in cases.map(|(input, cause)| (send().fed(input), cause)) {
+        sender.end().fails(1, cause);
+    }
+}
