@@ -53,3 +53,20 @@ fn the_first_process_of_a_container_ends_on_a_signal() {
         assert_eq!(container.end().code, Some(128 + signal as i32));
     }
 }
+
+#[test]
+fn doctor_outlives_a_filter_that_kills_at_io_uring_and_says_so() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, apply_filter};
+    let (calls, arch) =
+        ([(nix::libc::SYS_io_uring_setup, vec![])], std::env::consts::ARCH.try_into().unwrap());
+    let filter = SeccompFilter::new(calls.into(), SeccompAction::Allow, SeccompAction::KillProcess, arch);
+    // The filter binds this thread, and the processes that it starts.
+    let doctor = std::thread::spawn(|| {
+        apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+        run("doctor")
+    });
+    let report = String::from_utf8(doctor.join().unwrap().fails(1, "does not work on this host")).unwrap();
+    for line in ["ok    tcp", "FAIL  io_uring: a seccomp filter kills", "SystemCallErrorNumber", "cpus"] {
+        assert!(report.contains(line), "{report}");
+    }
+}
