@@ -1,16 +1,21 @@
 //! How long an unaligned checkpoint takes through a whole job whose sink is ten times too slow.
 //!
-//! `cargo bench -p tidegate-benches --bench job_checkpoint [-- thread|shm|tcp frequent|rare]`
+//! `cargo bench -p tidegate-benches --bench job_checkpoint [-- thread|shm|tcp frequent|rare|stored]`
 //!
 //! Two sources offer a million records a second to two keyed window stages. Those send each
 //! window's records on when it closes, to a sink that takes a tenth of that rate. Every stage is a
 //! thread with default pools, and has its own node unless the transport is `thread`.
+//!
+//! In `stored` every edge is stored, in the temporary folder, and the sources slow down to the sink's rate once
+//! it is 100 MB behind. The times then include the syncs, so set `TMPDIR=/dev/shm` to leave the disk out.
 //!
 //! The clock starts before the coordinator emits the barrier. It stops when the coordinator has
 //! every stage's completed state, and once more when it has turned them all into bytes. The
 //! placement is probed between checkpoints.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -37,7 +42,12 @@ const WARM_UP: Duration = Duration::from_secs(2);
 
 /// A source's records from one watermark to the next, which is also the length of a window. With
 /// rare ones, each worker sends 10 MB at once.
-const SCENARIOS: [(&str, i64); 2] = [("frequent", 100), ("rare", 160_000)];
+const SCENARIOS: [(&str, i64); 3] = [("frequent", 100), ("rare", 160_000), ("stored", 100)];
+
+/// The records that the sources have written and the sink has not read.
+static BACKLOG: AtomicI64 = AtomicI64::new(0);
+/// With stored edges nothing else holds the sources back.
+const MOST_BACKLOG: i64 = 100_000_000 / RECORD_BYTES as i64;
 
 /// What a stage does with everything but its checkpoints.
 enum Operator {
@@ -55,7 +65,9 @@ fn record(key: u64) -> [u8; RECORD_BYTES] {
 impl Operator {
     fn handle(&mut self, item: StageItem<'_>, outputs: &mut [Output], window: i64) -> Result<()> {
         match (self, item) {
+            (Self::Source { .. }, StageItem::Timer) if BACKLOG.load(Relaxed) >= MOST_BACKLOG => {}
             (Self::Source { key_prefix, offset }, StageItem::Timer) => {
+                BACKLOG.fetch_add(BATCH_RECORDS, Relaxed);
                 for _ in 0..BATCH_RECORDS {
                     let key = *key_prefix | *offset as u64;
                     outputs[0].write_keyed(key, Record::new(&record(key)).with_timestamp(*offset))?;
@@ -80,6 +92,7 @@ impl Operator {
                 snapshot.clone_from(keys)
             }
             (Self::Sink { busy_until }, StageItem::Records(records)) => {
+                BACKLOG.fetch_sub(records.len() as i64, Relaxed);
                 // Oversleeping is made up for, but no more than a millisecond of it.
                 let earliest = Instant::now() - Duration::from_millis(1);
                 *busy_until = earliest.max(*busy_until) + SINK_TIME_PER_RECORD * records.count() as u32;
@@ -119,10 +132,13 @@ struct Job {
     states: Receiver<Result<InputState>>,
     stages: Vec<JoinHandle<Option<Stage>>>,
     nodes: Vec<Node>,
+    folder: Option<tempfile::TempDir>,
 }
 
 impl Job {
-    fn start(transport: Transport, window: i64) -> Result<Self> {
+    fn start(transport: Transport, window: i64, is_stored: bool) -> Result<Self> {
+        let folder = is_stored.then(tempfile::tempdir).transpose()?;
+        BACKLOG.store(0, Relaxed);
         let mut nodes = vec![Node::builder().listen("127.0.0.1:0").start()?];
         let address_of = |node: &Node| match transport {
             Transport::Thread => Address::this_node(),
@@ -143,8 +159,9 @@ impl Job {
                 let gate = inputs.iter().fold(node.gate(), |gate, (at, from)| gate.channel(at, from, index));
                 let input = Input::builder(gate.open()?).mode(CheckpointMode::Unaligned).consumers(count);
                 let partition = format!("{name}-{index}");
-                let output =
-                    (consumers > 0).then(|| node.partition(&partition).subpartitions(consumers).open());
+                let output = node.partition(&partition).subpartitions(consumers);
+                let output = folder.iter().fold(output, |output, folder| output.store(folder.path()));
+                let output = (consumers > 0).then(|| output.open());
                 let (stage, sender) = (Stage::open(input, output.transpose()?)?, sender.clone());
                 let operator = match name {
                     "source" => Operator::Source { key_prefix: (index as u64) << 48, offset: 0 },
@@ -158,7 +175,7 @@ impl Job {
                 nodes.push(node);
             }
         }
-        Ok(Self { barriers, states, stages, nodes })
+        Ok(Self { barriers, states, stages, nodes, folder })
     }
 
     fn checkpoint(&mut self, id: u64) -> Result<Vec<InputState>> {
@@ -184,6 +201,9 @@ struct Samples {
 
 fn measure(mut job: Job) -> Result<BTreeMap<Placement, Samples>> {
     thread::sleep(WARM_UP);
+    while job.folder.is_some() && BACKLOG.load(Relaxed) < MOST_BACKLOG - 10 * BATCH_RECORDS {
+        thread::sleep(CHECKPOINT_INTERVAL);
+    }
     let (mut placed, mut placement) = (BTreeMap::<_, Samples>::new(), Placement::probe());
     for id in 1..=CHECKPOINTS {
         let start = Instant::now();
@@ -204,10 +224,10 @@ fn measure(mut job: Job) -> Result<BTreeMap<Placement, Samples>> {
 fn main() -> Result<()> {
     let names = chosen(&SCENARIOS.map(|(name, _)| name));
     println!("                                                 complete, ms  as bytes, ms  largest state,");
-    println!("transport  watermarks  placement  checkpoints     p50    max     p50    max  MB in all");
+    println!("transport  scenario    placement  checkpoints     p50    max     p50    max  MB in all");
     for transport in chosen_transports() {
         for (name, window) in SCENARIOS.into_iter().filter(|(name, _)| names.contains(name)) {
-            for (placement, samples) in measure(Job::start(transport, window)?)? {
+            for (placement, samples) in measure(Job::start(transport, window, name == "stored")?)? {
                 let count = samples.complete_ms.len();
                 print!("{:<9}  {name:<10}  {placement:<9}  {count:>11}", transport.to_string());
                 for times in [&samples.complete_ms, &samples.stored_ms] {

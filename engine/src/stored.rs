@@ -142,7 +142,8 @@ impl StoredPartition {
         self.0.sync()
     }
 
-    /// Makes the barrier of checkpoint `id` durable, and then frees the files that end before it. Call it
+    /// Makes the barrier of checkpoint `id` durable, and then frees the files that end before it, except
+    /// those that an input had not read at its snapshot, and so needs for a restore. Call it
     /// once that checkpoint is complete. It fails with [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition)
     /// if neither that barrier nor a later one was written. It blocks until the files are removed, while the
     /// writer and the consumers go on.

@@ -26,7 +26,7 @@ mod slab;
 pub mod store;
 
 pub use address::{Address, ToAddress};
-pub use channel::{Acknowledgement, Durability, ExactPosition, Position, PositionKind, ReadCounts};
+pub use channel::{Acknowledgement, Durability, ExactPosition, Hold, Position, PositionKind, ReadCounts};
 pub use channel::{ChannelCommand, ChannelGauges, ChannelHandle, ChannelId, ChannelReader};
 pub use channel::{ChannelSpec, CommandSender, EndReason, Ending, GateShared, ProducerCheck, RetryPolicy};
 pub use channel::{Fallback, JoinRequest, Joined, WhenBehind};

@@ -4,50 +4,63 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
-use tidegate::{Barrier, Event, Node, Partition};
+use tidegate::{Barrier, Event, InputState, KeyGroups, Node, Partition, Place};
 
-use super::process::{PARTITION, RESULTS_FILE, Role};
-use super::rescaling::rescale;
+use super::process::{PARTITION, RESULTS_FILE, Role, SUBPARTITIONS};
 use super::source::{self, EVENTS, SOURCES};
 use super::store::{Receipt, StoredCheckpoint};
-use super::window;
+use super::window::{self, Windows};
 use crate::worker::{Result, Worker};
 
 const CHECKPOINT_INTERVAL: Duration = Duration::from_millis(20);
 
-pub struct Outcome {
-    /// The sink's lines, sorted.
-    pub results: Vec<String>,
-    /// The records in flight in the window workers' part of the checkpoint that was rescaled.
-    pub moved_records: u64,
-}
-
-/// Runs the job to its end. `launch` gives a command that starts a process which calls
-/// [`work`](super::process::work).
-pub fn run(launch: &dyn Fn() -> Command) -> Result<Outcome> {
+/// Runs the job to its end, and returns the sink's lines, sorted. `launch` gives a command that starts a
+/// process which calls [`work`](super::process::work).
+pub fn run(launch: &dyn Fn() -> Command) -> Result<Vec<String>> {
     let folder = tempfile::tempdir()?;
-    let start = StoredCheckpoint { folder: folder.path().into(), id: 0, workers: 2 };
-    let mut coordinator = Coordinator { launch, latest: start, last_id: 0 };
+    let latest = StoredCheckpoint { folder: folder.path().into(), id: 0 };
+    let mut coordinator = Coordinator { launch, latest, last_id: 0 };
 
-    coordinator.crash_after(|_| true)?;
-    let in_flight =
-        |receipts: &[Receipt]| receipts[SOURCES..][..2].iter().map(|it| it.records_in_flight).sum::<u64>();
-    let moved_records = in_flight(&coordinator.crash_after(|receipts| in_flight(receipts) > 0)?);
-    coordinator.latest = rescale(&coordinator.latest, 3)?;
-    coordinator.crash_after(|_| true)?;
+    // The processes die in any order, in the middle of the second checkpoint.
+    let mut attempt = coordinator.start()?;
+    coordinator.checkpoint(&mut attempt)?;
+    coordinator.begin_checkpoint(&mut attempt)?;
+    fastrand::shuffle(&mut attempt.processes);
+    attempt.processes.clear();
 
-    // From here on the sources store their output, and outlive a crash of the stages after them.
-    let mut attempt = coordinator.start(true)?;
-    coordinator.checkpoint_until(&mut attempt, |_| true)?;
-    coordinator.restart_all_but_sources(&mut attempt)?;
-    coordinator.checkpoint_until(&mut attempt, |_| false)?;
+    // The workers and the sink die too, and the sources run on. Their logs hold the abandoned barrier.
+    let mut attempt = coordinator.start()?;
+    coordinator.checkpoint(&mut attempt)?;
+    coordinator.begin_checkpoint(&mut attempt)?;
+    attempt.processes.truncate(SOURCES);
+    attempt.processes.iter_mut().try_for_each(|source| next_report(source).map(drop))?;
+    rescale(&coordinator.latest, 2, 3)?;
+    coordinator.start_after_sources(&mut attempt, 3)?;
+
+    while !coordinator.checkpoint(&mut attempt)?.is_final {}
     attempt.barriers.finish().wait()?;
     attempt.processes.iter_mut().try_for_each(|process| next_report(process).map(drop))?;
-
     let text = std::fs::read_to_string(folder.path().join(RESULTS_FILE))?;
     let mut results = Vec::from_iter(text.lines().map(String::from));
     results.sort();
-    Ok(Outcome { results, moved_records })
+    Ok(results)
+}
+
+/// Rewrites a checkpoint of `old` window workers for `new` ones.
+fn rescale(checkpoint: &StoredCheckpoint, old: usize, new: usize) -> Result<()> {
+    let (snapshots, states): (Vec<Windows>, Vec<_>) =
+        (0..old).map(|index| checkpoint.load::<Windows>("window", index)).collect::<Result<_>>()?;
+    let (keys, owners) = (KeyGroups::new(SUBPARTITIONS)?, KeyGroups::with_groups(new, SUBPARTITIONS)?);
+    for (index, state) in InputState::rescale(&states, new)?.iter().enumerate() {
+        let mut own = Vec::from_iter(snapshots.iter().flatten());
+        own.retain(|((_, key), _)| owners.owner(keys.subpartition(key)) == Some(index));
+        checkpoint.save("window", index, &own, state)?;
+    }
+
+    // The sink has a channel for each worker. Channel 0 exists at every scale.
+    let (size_bytes, state): (u64, _) = checkpoint.load("sink", 0)?;
+    let states = InputState::redistribute(&[state], 1, |_| [(0, Place::Channel(0))])?;
+    checkpoint.save("sink", 0, &size_bytes, &states[0])
 }
 
 /// The results, worked out without Tidegate.
@@ -83,32 +96,33 @@ struct Attempt {
 
 impl Coordinator<'_> {
     /// Starts the whole job from the latest checkpoint.
-    fn start(&self, sources_store: bool) -> Result<Attempt> {
+    fn start(&self) -> Result<Attempt> {
         let node = Node::builder().listen("127.0.0.1:0").start()?;
         let barriers = node.partition(PARTITION).subpartitions(SOURCES).open()?;
-        let (mut processes, upstream) = (Vec::new(), vec![node.addresses()[0].to_string()]);
-        let role = Role { stores_output: sources_store, ..self.role("source", SOURCES, upstream) };
-        let source_addresses = self.start_stage(role, &mut processes)?;
+        let (mut processes, upstream) = (Vec::new(), [node.addresses()[0].to_string()]);
+        let source_addresses = self.start_stage("source", SOURCES, &upstream, &mut processes)?;
         let mut attempt = Attempt { barriers, processes, source_addresses, _node: node };
-        self.start_after_sources(&mut attempt, None).map(|()| attempt)
+        self.start_after_sources(&mut attempt, 2).map(|()| attempt)
     }
 
-    fn start_after_sources(&self, attempt: &mut Attempt, first_barrier_id: Option<u64>) -> Result<()> {
-        let role = self.role("window", self.latest.workers, attempt.source_addresses.clone());
-        let windows = self.start_stage(Role { first_barrier_id, ..role }, &mut attempt.processes)?;
-        self.start_stage(self.role("sink", 1, windows), &mut attempt.processes).map(drop)
-    }
-
-    fn role(&self, stage: &str, count: usize, upstream: Vec<String>) -> Role {
-        let (stage, from) = (stage.into(), self.latest.clone());
-        Role { stage, index: 0, count, upstream, from, stores_output: false, first_barrier_id: None }
+    fn start_after_sources(&self, attempt: &mut Attempt, workers: usize) -> Result<()> {
+        let windows =
+            self.start_stage("window", workers, &attempt.source_addresses, &mut attempt.processes)?;
+        self.start_stage("sink", 1, &windows, &mut attempt.processes).map(drop)
     }
 
     /// Returns the addresses of the stage's processes.
-    fn start_stage(&self, mut role: Role, processes: &mut Vec<Worker>) -> Result<Vec<String>> {
+    fn start_stage(
+        &self,
+        stage: &str,
+        count: usize,
+        upstream: &[String],
+        processes: &mut Vec<Worker>,
+    ) -> Result<Vec<String>> {
         let mut addresses = Vec::new();
-        for index in 0..role.count {
-            role.index = index;
+        for index in 0..count {
+            let (stage, upstream, from) = (stage.into(), upstream.into(), self.latest.clone());
+            let role = Role { stage, index, count, upstream, from, first_barrier_id: self.last_id + 1 };
             let mut process = Worker::spawn((self.launch)(), &[&serde_json::to_string(&role)?])?;
             addresses.push(next_report(&mut process)?);
             processes.push(process);
@@ -122,43 +136,18 @@ impl Coordinator<'_> {
         Ok(attempt.barriers.emit(&Event::Barrier(Barrier::new(self.last_id, 0)))?)
     }
 
-    /// Takes checkpoints until one `is_enough` or is the final one, and returns its receipts.
-    fn checkpoint_until(
-        &mut self,
-        attempt: &mut Attempt,
-        is_enough: impl Fn(&[Receipt]) -> bool,
-    ) -> Result<Vec<Receipt>> {
+    /// Takes checkpoints until one completes, and returns the sink's receipt.
+    fn checkpoint(&mut self, attempt: &mut Attempt) -> Result<Receipt> {
         loop {
             self.begin_checkpoint(attempt)?;
             let receipt = |process: &mut Worker| Ok(serde_json::from_str(&next_report(process)?)?);
-            let receipts: Vec<Receipt> = attempt.processes.iter_mut().map(receipt).collect::<Result<_>>()?;
+            let mut receipts: Vec<Receipt> =
+                attempt.processes.iter_mut().map(receipt).collect::<Result<_>>()?;
             if receipts.iter().all(|receipt| receipt.completed) {
                 self.latest.id = self.last_id;
-                if is_enough(&receipts) || receipts.last().is_some_and(|sink| sink.is_final) {
-                    return Ok(receipts);
-                }
+                return Ok(receipts.pop().ok_or("the job has no sink")?);
             }
         }
-    }
-
-    /// Runs the job until a checkpoint `is_enough`. The processes then die in any order, in the middle
-    /// of the next one.
-    fn crash_after(&mut self, is_enough: impl Fn(&[Receipt]) -> bool) -> Result<Vec<Receipt>> {
-        let mut attempt = self.start(false)?;
-        let receipts = self.checkpoint_until(&mut attempt, is_enough)?;
-        self.begin_checkpoint(&mut attempt)?;
-        fastrand::shuffle(&mut attempt.processes);
-        attempt.processes.iter_mut().for_each(Worker::kill);
-        Ok(receipts)
-    }
-
-    /// Kills the window workers and the sink in the middle of a checkpoint, and starts them from the
-    /// latest one. The sources run on, and their files hold the abandoned barrier.
-    fn restart_all_but_sources(&mut self, attempt: &mut Attempt) -> Result<()> {
-        self.begin_checkpoint(attempt)?;
-        attempt.processes.truncate(SOURCES);
-        attempt.processes.iter_mut().try_for_each(|source| next_report(source).map(drop))?;
-        self.start_after_sources(attempt, Some(self.last_id + 1))
     }
 }
 

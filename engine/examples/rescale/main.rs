@@ -7,9 +7,8 @@
 //! ```
 //!
 //! Each stage is a process, and its file shows its whole loop: `source.rs`, `window.rs` and
-//! `sink.rs`. `store.rs` keeps their checkpoints, and `job.rs` coordinates. The job starts with two
-//! window workers. `rescaling.rs` deals an unaligned checkpoint of those out to three.
-//! At last the workers and the sink restart alone, from the sources' stored output: see `process.rs`.
+//! `sink.rs`. `store.rs` keeps their checkpoints, and `job.rs` coordinates. The sources store their output.
+//! The whole job is killed and restored once. Then the two window workers become three, while the sources run on.
 //!
 //! ```text
 //! cargo run --release --example rescale
@@ -17,7 +16,6 @@
 
 mod job;
 mod process;
-mod rescaling;
 mod sink;
 mod source;
 mod store;
@@ -32,13 +30,12 @@ fn main() -> worker::Result<()> {
     if let Some(role) = worker::role() {
         return process::work(&role);
     }
-    println!("killing the job four times; processes that outlive a neighbour may report PeerLost");
+    println!("killing the job; processes that outlive a neighbour may report PeerLost");
     let program = std::env::current_exe()?;
-    let outcome = job::run(&|| Command::new(&program))?;
-    println!("rescaled from 2 to 3 workers with {} records in flight", outcome.moved_records);
-    if outcome.results != job::expected_results() {
+    let results = job::run(&|| Command::new(&program))?;
+    if results != job::expected_results() {
         return Err("the results are wrong".into());
     }
-    println!("all {} windowed counts are exact", outcome.results.len());
+    println!("all {} windowed counts are exact", results.len());
     Ok(())
 }

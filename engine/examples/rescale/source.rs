@@ -3,7 +3,7 @@
 
 use std::time::{Duration, Instant};
 
-use tidegate::{Destination, Event, InputBuilder, Partition, Record, Stage, StageItem};
+use tidegate::{Destination, Event, InputBuilder, PartitionBuilder, Record, Stage, StageItem};
 
 use super::store::Store;
 use crate::worker::Result;
@@ -20,9 +20,9 @@ pub fn event(source: usize, offset: u64) -> (i64, u64) {
     (offset as i64, fastrand::Rng::with_seed((source as u64) << 32 | offset).u64(..KEYS))
 }
 
-pub fn run(source: usize, input: InputBuilder, output: Partition, mut store: Store) -> Result<()> {
+pub fn run(source: usize, input: InputBuilder, output: PartitionBuilder, mut store: Store) -> Result<()> {
     let (mut offset, input): (u64, _) = store.restore(input)?;
-    let mut stage = Stage::open(input, [output])?;
+    let mut stage = Stage::build(input, [output])?;
     stage.set_timer(Instant::now());
     while let Some((item, outputs)) = stage.next()? {
         match item {

@@ -10,17 +10,16 @@ use tidegate::{InputBuilder, InputEvent, InputState};
 
 use crate::worker::{self, Result};
 
-/// A checkpoint at one scale. Id 0 is the job's start, which has no files.
+/// A checkpoint. Id 0 is the job's start, which has no files.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct StoredCheckpoint {
     pub folder: PathBuf,
     pub id: u64,
-    pub workers: usize,
 }
 
 impl StoredCheckpoint {
     fn path(&self, stage: &str, index: usize) -> PathBuf {
-        self.folder.join(format!("{}-at-{}-{stage}-{index}", self.id, self.workers))
+        self.folder.join(format!("{}-{stage}-{index}", self.id))
     }
 
     pub fn load<T: DeserializeOwned>(&self, stage: &str, index: usize) -> Result<(T, InputState)> {
@@ -45,7 +44,6 @@ impl StoredCheckpoint {
 #[derive(Serialize, Deserialize)]
 pub struct Receipt {
     pub completed: bool,
-    pub records_in_flight: u64,
     /// The stage had reached the end of its input's data.
     pub is_final: bool,
 }
@@ -81,16 +79,11 @@ impl Store {
                 return Ok(());
             }
             InputEvent::Completed(done) => {
-                let state = done.state();
                 self.checkpoint.id = done.id();
-                self.checkpoint.save(&self.stage, self.index, &self.snapshot, state)?;
-                Receipt {
-                    completed: true,
-                    records_in_flight: state.records(),
-                    is_final: state.has_data_ended(),
-                }
+                self.checkpoint.save(&self.stage, self.index, &self.snapshot, done.state())?;
+                Receipt { completed: true, is_final: done.state().has_data_ended() }
             }
-            InputEvent::Aborted { .. } => Receipt { completed: false, records_in_flight: 0, is_final: false },
+            InputEvent::Aborted { .. } => Receipt { completed: false, is_final: false },
             _ => return Ok(()),
         };
         worker::report(serde_json::to_string(&receipt)?);

@@ -2,35 +2,34 @@
 
 use std::collections::BTreeMap;
 
-use tidegate::{InputBuilder, InputEvent, Partition, Stage, StageItem};
+use tidegate::{InputBuilder, InputEvent, PartitionBuilder, Stage, StageItem};
 
 use super::store::Store;
 use crate::worker::Result;
 
 pub const WINDOW: i64 = 1000;
 
-/// Counts by key, for each open window's start.
-pub type Windows = BTreeMap<i64, BTreeMap<u64, u64>>;
+/// The count of each open window's start and key. JSON has no such keys, so it is stored as a list.
+pub type Windows = Vec<((i64, u64), u64)>;
 
-pub fn run(input: InputBuilder, output: Partition, mut store: Store) -> Result<()> {
-    let (mut windows, input): (Windows, _) = store.restore(input)?;
-    let mut stage = Stage::open(input, [output])?;
+pub fn run(input: InputBuilder, output: PartitionBuilder, mut store: Store) -> Result<()> {
+    let (counts, input): (Windows, _) = store.restore(input)?;
+    let mut counts = BTreeMap::from_iter(counts);
+    let mut stage = Stage::build(input, [output])?;
     while let Some((item, outputs)) = stage.next()? {
         match item {
             StageItem::Records(records) => {
                 for (time, key) in records.timestamped() {
                     let (time, key) = (time.ok_or("no timestamp")?, u64::from_le_bytes(key.try_into()?));
-                    *windows.entry(time - time % WINDOW).or_default().entry(key).or_default() += 1;
+                    *counts.entry((time - time % WINDOW, key)).or_default() += 1;
                 }
             }
             StageItem::Event(InputEvent::Watermark(time)) => {
-                for (start, counts) in windows.extract_if(.., |start, _| start + WINDOW <= time) {
-                    for (key, count) in counts {
-                        outputs[0].send(0, &format!("{start} {key} {count}\n"))?;
-                    }
+                for ((start, key), count) in counts.extract_if(.., |(start, _), _| start + WINDOW <= time) {
+                    outputs[0].send(0, &format!("{start} {key} {count}\n"))?;
                 }
             }
-            StageItem::Event(event) => store.on_event(&event, &windows)?,
+            StageItem::Event(event) => store.on_event(&event, &Vec::from_iter(&counts))?,
             _ => {}
         }
     }

@@ -4,7 +4,7 @@
 use std::task::{Poll, Waker};
 use std::time::Instant;
 
-use tidegate_transport::{Position, PositionKind};
+use tidegate_transport::{Hold, Position, PositionKind};
 
 use super::channel::Returned;
 use super::records::Run;
@@ -54,6 +54,16 @@ impl Gate {
     /// end of a stored channel is durable when it comes.
     pub(crate) fn is_durable(&self, channel: usize, id: u64) -> Poll<bool> {
         self.channels[channel].reader().map_or(Poll::Ready(true), |reader| reader.handle().is_durable(id))
+    }
+
+    /// Asks the channel's store to keep its log from `position` on for a checkpoint. [`Gate::is_durable`] then
+    /// waits for that too.
+    pub(crate) fn hold(&self, channel: usize, checkpoint: u64, position: Position) {
+        if let (Some(reader), PositionKind::Exact(position)) =
+            (self.channels[channel].reader(), position.into())
+        {
+            reader.handle().hold(Hold { checkpoint, position });
+        }
     }
 
     pub(crate) fn is_paused(&self, channel: usize) -> bool {

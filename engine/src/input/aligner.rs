@@ -145,6 +145,17 @@ impl Aligner {
         self.tracker.oldest()
     }
 
+    /// Whether the oldest checkpoint's snapshot was taken ahead of its barriers.
+    pub fn is_capturing(&self) -> bool {
+        self.capturing
+    }
+
+    /// The id of the newest checkpoint that waits for the channel's barrier and may overtake its records.
+    pub fn overtaker(&self, channel: usize) -> Option<u64> {
+        let mut awaiting = self.tracker.pending().filter(|pending| pending.awaits(channel));
+        awaiting.rfind(|pending| self.may_overtake(&pending.barrier)).map(|pending| pending.barrier.id())
+    }
+
     /// The checkpoint that blocks the channels which have delivered its barrier, if one does.
     pub fn blocking(&self) -> Option<&Pending> {
         // An aligned checkpoint is the newest, as any newer one aborts it.

@@ -9,7 +9,7 @@ use super::Input;
 use super::fit::Layout;
 use super::saved_channel::Feed;
 use super::settings::{CheckpointMode, Settings};
-use super::state::InputState;
+use super::state::{Dealt, InputState};
 use crate::{Gate, Position};
 
 /// Sets up an [`Input`].
@@ -79,6 +79,7 @@ impl InputBuilder {
     /// active until it says otherwise.
     pub fn restore(mut self, state: InputState) -> Self {
         self.settings.restored_id = Some(state.checkpoint_id);
+        self.settings.lacks_positions = state.id.is_none();
         self.restored = Some(state);
         self
     }
@@ -127,6 +128,11 @@ impl InputBuilder {
 
     pub(crate) fn settings(&self) -> Settings {
         self.settings
+    }
+
+    /// The barrier after which the outputs of its stage go on, if they go on from those of an earlier stage.
+    pub(crate) fn output_barrier(&self) -> Option<u64> {
+        self.restored.as_ref().filter(|state| state.dealt != Dealt::ByChannel).map(InputState::checkpoint_id)
     }
 
     pub(crate) fn start(mut self, state: InputState) -> Input {

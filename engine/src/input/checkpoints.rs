@@ -1,12 +1,12 @@
 //! How an input acts on barriers: it feeds them to the aligner, turns the aligner's decisions into
 //! events, and captures the data that a checkpoint overtakes.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use super::aligner::{Aligner, Decision};
 use super::by_channel::put;
 use super::item::{AbortReason, Checkpoint, InputEvent};
+use super::log_positions::LogPositions;
 use super::progress::Progress;
 use super::replay::ReplayQueues;
 use super::saved_channel::{Feed, InFlight, LogPosition, SavedChannel};
@@ -32,8 +32,7 @@ pub(super) struct Checkpoints {
     consumers: Option<usize>,
     /// For each channel. Only one that has finished has its position here.
     feeds: Vec<Feed>,
-    /// Where the stored channels go on after each pending checkpoint, by its id and the channel.
-    positions: BTreeMap<(u64, usize), LogPosition>,
+    positions: LogPositions,
     /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
     end_of_data_taken: Vec<bool>,
     /// The newest checkpoint that is not the final one, and the first channel that has said so.
@@ -64,7 +63,7 @@ impl Checkpoints {
             timeout: settings.alignment_timeout,
             consumers: state.consumers,
             feeds: state.channels.iter().map(feed).collect(),
-            positions: BTreeMap::new(),
+            positions: LogPositions::default(),
             end_of_data_taken: state.channels.iter().map(SavedChannel::has_end_of_data).collect(),
             max_state_bytes: settings.max_state_bytes,
             shown: None,
@@ -97,10 +96,23 @@ impl Checkpoints {
         self.unsynced.is_some()
     }
 
-    /// Whether a checkpoint that waited for the disk has its outcome now.
+    /// Lets a pending checkpoint overtake the stored `channel`, which is at `position`.
+    pub fn overtake_log(&mut self, channel: usize, position: Position, gate: &Gate) {
+        // A channel has one hold at a time, and the checkpoint before may still wait for its own.
+        if !self.awaits_disk() {
+            self.positions.overtake(channel, position, &self.aligner, gate);
+        }
+    }
+
+    /// Takes the answers of the stores of overtaken channels, and says if there was one that counts.
+    pub fn take_store_news(&mut self, gate: &Gate, is_paused: impl Fn(usize) -> bool) -> bool {
+        self.positions.take_news(&mut self.aligner, gate, is_paused)
+    }
+
+    /// Whether a checkpoint that waited for a disk can go on now.
     #[inline]
     pub fn has_synced(&mut self, gate: &Gate) -> bool {
-        self.unsynced.as_mut().is_some_and(|unsynced| unsynced.update(gate))
+        self.unsynced.as_mut().is_some_and(|unsynced| unsynced.update(gate)) || self.positions.has_news(gate)
     }
 
     /// The channel has failed or is being cancelled.
@@ -134,7 +146,7 @@ impl Checkpoints {
         feed.log = feed.log.or(position.map(|position| LogPosition { position, is_behind: false }));
         if let Some(Capture { state, .. }) = &mut self.capture
             && self.aligner.oldest().is_some_and(|oldest| oldest.awaits(channel))
-            && !self.positions.contains_key(&(state.checkpoint_id, channel))
+            && !self.positions.has(state.checkpoint_id, channel)
         {
             state.channels[channel].feed = feed.clone();
         }
@@ -163,11 +175,7 @@ impl Checkpoints {
     /// `position` is the one after the barrier, if the channel is stored.
     pub fn on_barrier(&mut self, channel: usize, barrier: &Barrier, position: Option<Position>) {
         self.observe(channel, barrier, false);
-        if let Some(position) = position {
-            self.positions
-                .entry((barrier.id(), channel))
-                .or_insert(LogPosition { position, is_behind: false });
-        }
+        position.into_iter().for_each(|position| self.positions.note(barrier.id(), channel, position, false));
         self.aligner.tracker().barrier(channel, barrier, Instant::now());
     }
 
@@ -220,6 +228,7 @@ impl Checkpoints {
         loop {
             if let Some(synced) = self.unsynced.take_if(|unsynced| unsynced.update(gate)) {
                 progress.report(synced.into_outcome());
+                has_decided = true;
             }
             let Some(decision) = self.unsynced.is_none().then(|| self.aligner.next_decision(now)).flatten()
             else {
@@ -243,10 +252,7 @@ impl Checkpoints {
                 }
                 Decision::Complete { alignment, unaligned, .. } => {
                     let mut state = capture.expect("a snapshot comes before a completion").state;
-                    let id = state.checkpoint_id;
-                    for (&(_, channel), &position) in self.positions.range((id, 0)..=(id, usize::MAX)) {
-                        state.channels[channel].feed.log.get_or_insert(position);
-                    }
+                    self.positions.save(state.checkpoint_id, &mut state.channels);
                     let known =
                         (0..self.end_of_data_taken.len()).filter_map(|channel| gate.key_groups(channel));
                     state.key_groups = known.map(|groups| groups.groups()).min();
@@ -265,10 +271,7 @@ impl Checkpoints {
             // A state that is being captured may hold records of a channel that has ended since.
             gate.free_numbers();
         }
-        let is_over = |id| self.aligner.oldest().is_none_or(|oldest| id < oldest.barrier.id());
-        while let Some(entry) = self.positions.first_entry().filter(|entry| is_over(entry.key().0)) {
-            entry.remove();
-        }
+        self.positions.forget_concluded(&self.aligner);
         let oldest = self.aligner.oldest().map(|oldest| (oldest.barrier.id(), oldest.began));
         if std::mem::replace(&mut self.shown, oldest) != oldest {
             gate.set_checkpoint(oldest);

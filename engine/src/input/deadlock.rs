@@ -53,6 +53,9 @@ impl Input {
         let pending = aligner.blocking()?;
         let needs_queues_read = !aligner.may_overtake(&pending.barrier);
         let mut paused = self.flow.paused().iter().copied();
-        paused.find(|&channel| self.replay.holds(channel) && (needs_queues_read || pending.awaits(channel)))
+        paused.find(|&channel| match self.replay.holds(channel) {
+            true => needs_queues_read || pending.awaits(channel),
+            false => self.flow.is_stored(channel) && pending.awaits(channel),
+        })
     }
 }

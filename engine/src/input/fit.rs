@@ -100,7 +100,7 @@ impl Layout<'_> {
     }
 
     /// Channels at the merged watermark, with the records of `routed`. Those that read one of the stored
-    /// channels in `old` go on from it, if the logs are known to be the same.
+    /// channels in `old` go on at its position. Its time and its end count only if the logs are known to be the same.
     fn spread(
         &self,
         state: &InputState,
@@ -108,10 +108,11 @@ impl Layout<'_> {
         old: &[SavedChannel],
     ) -> Result<Vec<SavedChannel>, String> {
         let keeps_logs = self.keeps_logs || old.iter().any(|channel| channel.feed.is_behind());
-        let mut logs = Unclaimed::new(old.iter().filter(|channel| keeps_logs && channel.feed.log.is_some()));
+        let mut logs = Unclaimed::new(old.iter().filter(|channel| channel.feed.log.is_some()));
         let channel = |(index, feed): (usize, &Feed)| {
             let mut channel = match logs.claim(feed) {
-                Some(log) => log.moved_to(state.watermark),
+                Some(log) if keeps_logs => log.moved_to(state.watermark),
+                Some(log) => SavedChannel::at(state.watermark, Feed { finished: false, ..log.feed.clone() }),
                 None => SavedChannel::at(state.watermark, feed.clone()),
             };
             let records = routed.get(index).into_iter().flat_map(|routed| routed.in_flight.iter().cloned());

@@ -21,6 +21,8 @@ struct ChannelControl {
     paused: bool,
     /// Its next run must wait, so it is paused until the application takes records again.
     withheld: bool,
+    /// It is known to be stored, so a checkpoint need not read it.
+    is_stored: bool,
     /// The limit that the application set on the gate.
     limit_bytes: Option<usize>,
     /// The application has read from its replay queue since the last [`FlowControl::find_stalls`].
@@ -70,7 +72,24 @@ impl FlowControl {
     /// How the current checkpoint wants the channel to be read.
     #[inline]
     pub fn of(&self, channel: usize, aligner: &Aligner) -> Flow {
-        aligner.flow(channel, self.channels[channel].paused)
+        let ChannelControl { paused, is_stored, .. } = self.channels[channel];
+        match aligner.flow(channel, paused) {
+            Flow::Captured if is_stored => Flow::Free,
+            flow => flow,
+        }
+    }
+
+    /// Whether a checkpoint would overtake the channel's records, or read past them.
+    pub fn is_overtaken(&self, channel: usize, aligner: &Aligner) -> bool {
+        aligner.flow(channel, self.channels[channel].paused) == Flow::Captured
+    }
+
+    pub fn is_stored(&self, channel: usize) -> bool {
+        self.channels[channel].is_stored
+    }
+
+    pub fn set_stored(&mut self, channel: usize, is_stored: bool) {
+        self.channels[channel].is_stored = is_stored;
     }
 
     /// The application pauses or resumes the channel.
@@ -153,7 +172,10 @@ impl FlowControl {
         let waits = control.paused || control.withheld || replay.holds(channel);
         gate.set_paused(channel, is_blocked || (waits && flow != Flow::Captured));
         // A paused channel's barrier and a blocked one's cancel marker may never be read in their turn.
-        gate.set_announces(channel, self.is_unaligned || control.paused || is_blocked);
+        gate.set_announces(
+            channel,
+            self.is_unaligned || control.paused || is_blocked || aligner.is_capturing(),
+        );
         gate.set_awaited(channel, aligner.waits_for(channel, replay.holds(channel)));
 
         control.is_stalled &= flow == Flow::Captured;
@@ -170,10 +192,6 @@ impl FlowControl {
 
     pub fn apply_to_all(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
         (0..self.channels.len()).for_each(|channel| self.apply(channel, aligner, replay, gate));
-    }
-
-    pub fn apply_to_paused(&mut self, aligner: &Aligner, replay: &ReplayQueues, gate: &mut Gate) {
-        self.paused.clone().into_iter().for_each(|channel| self.apply(channel, aligner, replay, gate));
     }
 
     /// Hands the replay queues back to the gate, and leaves it with the application's own pauses and

@@ -6,7 +6,8 @@
 //! limits the channels, and [`reading`] runs them all over a gate. [`deadlock`] keeps a checkpoint and a pause
 //! from waiting for each other, and a checkpoint that is [`unsynced`] waits for the disk.
 //!
-//! What a barrier overtakes waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
+//! Of a stored channel, a checkpoint keeps only one of the [`log_positions`].
+//! What a barrier overtakes elsewhere waits in the [`replay`] queues, and is part of the checkpoint's [`state`],
 //! which has a [`saved_channel`] for each channel and a stored [`format`]. A state also holds what is [`unsent`]
 //! in a stage's [`output_queue`]. [`rescale`] and [`redistribute`] deal states out to another number of
 //! consumers. [`fit`] matches a restored state with the gate, and [`restart`] starts the channels in the right place.
@@ -21,6 +22,7 @@ mod fit;
 mod flow;
 mod format;
 mod item;
+mod log_positions;
 mod output_queue;
 mod progress;
 mod reading;

@@ -142,6 +142,11 @@ impl Input {
                 return None;
             }
         }
+        let channel = step.channel();
+        if matches!(step, Step::Records { .. }) && self.is_captured(channel) && self.overtake_log(channel) {
+            self.update_flow(channel);
+            return None;
+        }
         match step {
             Step::Records { channel } if self.is_captured(channel) => self.capture_run(channel),
             Step::Records { channel } if self.withholds() => {
@@ -164,6 +169,10 @@ impl Input {
                 self.decide();
             }
         }
+        // Only a step tells that a channel has opened, and so whether it is stored.
+        if self.is_captured(channel) && self.overtake_log(channel) {
+            self.update_flow(channel);
+        }
         None
     }
 
@@ -179,6 +188,8 @@ impl Input {
     }
 
     fn on_event(&mut self, channel: usize, event: Event) {
+        // A channel that was added before this event was sent counts for the checkpoint that the event completes.
+        self.admit_channels();
         match event {
             Event::Barrier(barrier) => {
                 self.checkpoints.on_barrier(channel, &barrier, self.gate.log_position(channel))
@@ -308,17 +319,44 @@ impl Input {
         if self.flow.deadline().is_some_and(|deadline| deadline <= Instant::now()) {
             self.flow.find_stalls(self.checkpoints.aligner(), &self.replay, &mut self.gate);
         }
+        let has_news =
+            self.checkpoints.take_store_news(&self.gate, |channel| self.flow.paused().contains(&channel));
         self.decide();
+        if has_news {
+            self.update_all_flows();
+        }
     }
 
     /// Acts on what the checkpoints have been told.
     pub(super) fn decide(&mut self) {
         if self.checkpoints.decide(&mut self.replay, &mut self.progress, &mut self.gate) {
-            self.flow.apply_to_all(self.checkpoints.aligner(), &self.replay, &mut self.gate);
+            self.update_all_flows();
         } else {
-            // A checkpoint that has just begun must read past the paused channels' data.
-            self.flow.apply_to_paused(self.checkpoints.aligner(), &self.replay, &mut self.gate);
+            // A checkpoint that has just begun must get past the paused channels' data.
+            for channel in self.flow.paused().clone() {
+                self.overtake_log(channel);
+                self.update_flow(channel);
+            }
         }
+    }
+
+    fn update_all_flows(&mut self) {
+        for channel in 0..self.gate.admitted_channels() {
+            self.overtake_log(channel);
+            self.update_flow(channel);
+        }
+    }
+
+    /// If a checkpoint overtakes the channel and that is stored, its records stay in the log. False if not.
+    fn overtake_log(&mut self, channel: usize) -> bool {
+        let is_overtaken = self.flow.is_overtaken(channel, self.checkpoints.aligner())
+            && !self.restart_checks.doubts(channel);
+        let Some(position) = is_overtaken.then(|| self.gate.log_position(channel)).flatten() else {
+            return false;
+        };
+        self.flow.set_stored(channel, true);
+        self.checkpoints.overtake_log(channel, position, &self.gate);
+        true
     }
 
     /// Whether what the channel gives goes to its replay queue.
@@ -374,6 +412,7 @@ impl Input {
     fn replace_channel(&mut self, channel: usize, feed: Feed) {
         // The gate has checked where the replacement starts.
         self.restart_checks.remove(channel);
+        self.flow.set_stored(channel, false);
         self.checkpoints.replace_channel(channel, feed);
         self.activate(channel);
         self.progress.recover(channel);

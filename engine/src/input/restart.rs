@@ -64,7 +64,7 @@ impl RestartChecks {
                 }
                 None => Some(Question::FollowsCheckpoint),
             };
-            let has_brought_records = false;
+            let (is_partial, has_brought_records) = (is_partial && settings.lacks_positions, false);
             let check = |question| RestartCheck {
                 question,
                 checkpoint_id,
@@ -84,6 +84,11 @@ impl RestartChecks {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.channels.is_empty() && self.repeating.is_empty()
+    }
+
+    /// Whether the channel may yet be opened again, or turn out to be in the wrong place.
+    pub fn doubts(&self, channel: usize) -> bool {
+        self.channels.contains_key(&channel)
     }
 
     pub fn remove(&mut self, channel: usize) {
@@ -169,7 +174,7 @@ struct RestartCheck {
     checkpoint_id: u64,
     /// Where the channel stood when the input opened. `None` if it is known not to be stored.
     asked: Option<Position>,
-    /// The channel's producer has run on, so its log holds what the checkpoint covers.
+    /// The channel's producer may have run on, so that its log holds what the checkpoint covers.
     is_partial: bool,
     /// The state has the end of the channel's data, so its log may have no barrier of the checkpoint.
     has_ended: bool,

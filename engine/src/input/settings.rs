@@ -30,6 +30,8 @@ pub(crate) struct Settings {
     pub first_barrier_id: Option<u64>,
     /// The id of the checkpoint that it starts from.
     pub restored_id: Option<u64>,
+    /// That checkpoint is of a version without positions, so any of its channels may have been stored.
+    pub lacks_positions: bool,
 }
 
 impl Default for Settings {
@@ -42,6 +44,7 @@ impl Default for Settings {
             debloat_target: None,
             first_barrier_id: None,
             restored_id: None,
+            lacks_positions: false,
         }
     }
 }

@@ -141,10 +141,15 @@ impl Tracker {
 
     pub fn barrier(&mut self, channel: usize, barrier: &Barrier, now: Instant) {
         self.begin(barrier, now);
-        if let Some(pending) = self.pending.iter_mut().find(|p| p.barrier.id() == barrier.id()) {
+        self.arrive(channel, barrier.id());
+    }
+
+    /// The channel counts as having delivered the barrier of `id`.
+    pub fn arrive(&mut self, channel: usize, id: u64) {
+        if let Some(pending) = self.pending.iter_mut().find(|pending| pending.barrier.id() == id) {
             pending.arrive(channel);
         }
-        self.pass(channel, barrier.id());
+        self.pass(channel, id);
     }
 
     /// The channel has delivered the barrier or the cancel marker of `id`.

@@ -179,6 +179,16 @@ impl PartitionBuilder {
         self
     }
 
+    pub(crate) fn subpartition_count(&self) -> usize {
+        self.pool.subpartitions
+    }
+
+    /// If it is stored, it goes on after the barrier of checkpoint `id`.
+    pub(crate) fn append_after_barrier(mut self, id: u64) -> Self {
+        self.store = self.store.map(|store| store.append_after_barrier(id));
+        self
+    }
+
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
         let Self { node, name, mut pool, flush, key_groups, random_first_turn, mut options, store } = self;

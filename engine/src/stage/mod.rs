@@ -14,13 +14,13 @@ use std::os::fd::OwnedFd;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
-use tidegate_transport::Result;
+use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 pub use output::Output;
 
 use crate::wait::deadline_after;
-use crate::{Input, InputBuilder, InputEvent, Partition, Records, RefusedInput};
-use running::{StageLoop, StageStep};
+use crate::{Input, InputBuilder, InputEvent, Partition, PartitionBuilder, Records, RefusedInput};
+use running::{StageLoop, StageStep, of_output};
 
 /// What a [`Stage`] asks its application to handle.
 #[derive(Debug)]
@@ -89,14 +89,39 @@ impl Stage {
     ///
     /// What a [restored](InputBuilder::restore) state holds for the outputs is sent first, and then
     /// its watermark is reported again. It is refused if an output that it holds data for now has
-    /// another number of subpartitions. A refusal hands the input's builder back, and fails the outputs.
+    /// another number of subpartitions, or if a stored one goes on after another barrier. A refusal hands the input's builder back, and fails the outputs.
     pub fn open(
         mut input: InputBuilder,
         outputs: impl IntoIterator<Item = Partition>,
     ) -> Result<Self, RefusedInput> {
         let partitions = Vec::from_iter(outputs);
-        match input.first_state(&Vec::from_iter(partitions.iter().map(Partition::subpartitions))) {
+        let subpartitions = Vec::from_iter(partitions.iter().map(Partition::subpartitions));
+        match check_logs(&input, &partitions).and_then(|()| input.first_state(&subpartitions)) {
             Ok(state) => Ok(Self(StageLoop::new(input, state, partitions))),
+            Err(error) => Err(input.refuse(error)),
+        }
+    }
+
+    /// Like [`open`](Self::open), and opens the outputs too. If the input [restores](InputBuilder::restore) a
+    /// state, each stored output [appends after](crate::Store::append_after_barrier) that checkpoint's barrier.
+    /// So the same call starts a stage and restarts it. No log is changed if the state does not fit.
+    ///
+    /// After [`InputState::rescale`](crate::InputState::rescale) the outputs belong to new consumers, so
+    /// they open as they are set up.
+    pub fn build(
+        mut input: InputBuilder,
+        outputs: impl IntoIterator<Item = PartitionBuilder>,
+    ) -> Result<Self, RefusedInput> {
+        let (outputs, barrier) = (Vec::from_iter(outputs), input.output_barrier());
+        let open = |(index, output): (usize, PartitionBuilder)| {
+            let output = barrier.into_iter().fold(output, PartitionBuilder::append_after_barrier);
+            output.open().map_err(|error| of_output(index, error))
+        };
+        let opened = input
+            .first_state(&Vec::from_iter(outputs.iter().map(PartitionBuilder::subpartition_count)))
+            .and_then(|state| Ok((state, outputs.into_iter().enumerate().map(open).collect::<Result<_>>()?)));
+        match opened {
+            Ok((state, partitions)) => Ok(Self(StageLoop::new(input, state, partitions))),
             Err(error) => Err(input.refuse(error)),
         }
     }
@@ -205,6 +230,24 @@ impl Stage {
         };
         (item, outputs)
     }
+}
+
+/// A stored output of a restored stage must be new, or go on after the checkpoint's barrier.
+fn check_logs(input: &InputBuilder, outputs: &[Partition]) -> Result<()> {
+    let Some(id) = input.output_barrier() else { return Ok(()) };
+    for (index, output) in outputs.iter().enumerate() {
+        let mut points =
+            (0..output.subpartitions()).filter_map(|subpartition| output.append_point(subpartition));
+        if let Some(point) = points.find(|point| point.barrier.map_or(point.records > 0, |last| last != id)) {
+            let message = format!(
+                "its log goes on at `{}`, and not after the barrier of the restored checkpoint, {id}; open \
+                 the stage with `Stage::build`",
+                point.position
+            );
+            return Err(of_output(index, Error::new(ErrorKind::InvalidState, message)));
+        }
+    }
+    Ok(())
 }
 
 impl fmt::Debug for Stage {

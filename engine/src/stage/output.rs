@@ -36,6 +36,10 @@ pub struct Output {
 impl Output {
     pub(super) fn new(partition: Partition, restored: Vec<Unsent>, max_queued_bytes: usize) -> Self {
         let mut queue = OutputQueue::default();
+        if partition.append_point(0).is_some_and(|point| point.barrier.is_some()) {
+            // A stage starts active, and its log may end idle.
+            queue.push(Unsent::Event(None, Event::Active));
+        }
         restored.into_iter().for_each(|entry| queue.push(entry));
         let flush_when_sent = !queue.is_empty();
         Self {

@@ -60,7 +60,7 @@ pub(super) struct StageLoop {
 
 /// Names the output in `error`. It drops the error's channel number, which a caller would take for one
 /// of the input's channels.
-fn of_output(index: usize, error: Error) -> Error {
+pub(super) fn of_output(index: usize, error: Error) -> Error {
     let text = error.to_string();
     let text = if error.channel().is_some() { text.replacen("channel", "subpartition", 1) } else { text };
     Error::new(error.kind(), format!("output {index}: {text}"))

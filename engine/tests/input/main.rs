@@ -8,6 +8,7 @@ mod control;
 mod deadlocks;
 mod debloat;
 mod exactly_once;
+mod logs;
 mod membership;
 mod orders;
 mod overdraft;

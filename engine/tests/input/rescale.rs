@@ -4,8 +4,6 @@
 mod job;
 #[path = "../../examples/rescale/process.rs"]
 mod process;
-#[path = "../../examples/rescale/rescaling.rs"]
-mod rescaling;
 #[path = "../../examples/rescale/sink.rs"]
 mod sink;
 #[path = "../../examples/rescale/source.rs"]
@@ -19,14 +17,13 @@ use crate::common::{Child, deadline};
 use crate::worker;
 
 #[test]
-fn a_job_that_is_killed_rescaled_and_restarted_in_part_gives_exact_results() {
+fn a_job_that_is_killed_and_then_rescaled_under_running_sources_gives_exact_results() {
     if let Some(role) = worker::role() {
         return process::work(&role).unwrap();
     }
     let _deadline = deadline();
-    let outcome = job::run(&|| Child::command("stage")).unwrap();
-    assert!(outcome.moved_records > 0);
+    let results = job::run(&|| Child::command("stage")).unwrap();
     let expected = job::expected_results();
-    assert_eq!(outcome.results.len(), expected.len());
-    assert!(outcome.results == expected);
+    assert_eq!(results.len(), expected.len());
+    assert!(results == expected);
 }

@@ -1,12 +1,13 @@
 //! Barriers and cancel markers, ahead of their place in the stream.
 
+use serde::{Deserialize, Serialize};
 use tidegate_shm::{Corrupt, Reader};
 
 use crate::limits;
 use crate::record::{barrier_flags, tag};
 
 /// A barrier or a cancel marker that waits behind unread data.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Announcement {
     /// The body of its event, or the id of a cancel marker.
     pub body: Vec<u8>,

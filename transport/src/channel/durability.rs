@@ -4,6 +4,8 @@ use std::task::Poll;
 
 use serde::{Deserialize, Serialize};
 
+use super::position::ExactPosition;
+
 /// How far a stored subpartition is durable. Its end needs no news, as that is sent only once it is durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Durability {
@@ -26,4 +28,13 @@ impl Durability {
     pub(crate) fn of(self, id: u64) -> Poll<bool> {
         if self.covers(id) || self.has_stopped { Poll::Ready(self.covers(id)) } else { Poll::Pending }
     }
+}
+
+/// A consumer's word that a checkpoint needs a stored subpartition from a position before its barrier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hold {
+    /// The checkpoint's id.
+    pub checkpoint: u64,
+    /// Where a restore goes on.
+    pub position: ExactPosition,
 }

@@ -8,13 +8,15 @@ use std::time::Duration;
 
 use tidegate_shm::{ReadySet, Signal};
 
+use super::announcement::Announcement;
 use super::counts::{ChannelGauges, ReadCounts, SharedCounts};
-use super::durability::Durability;
+use super::durability::{Durability, Hold};
 use super::ending::{EndReason, Ending};
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::Receipt;
 use super::source::Source;
 use super::subscription::{Joined, WhenBehind};
+use crate::record::barrier_flags;
 use crate::{Address, Error, ErrorExt, ErrorKind, Peer, Result, Routing, Transport, limits, lock};
 
 /// A consumer's number for a channel. A node never uses one twice.
@@ -72,6 +74,8 @@ pub enum ChannelCommand {
     Reopen(ExactPosition),
     /// The writer has lapped it here, so ask for what is left, on the connection that it has.
     Rejoin(ExactPosition),
+    /// Tell its store, now and whenever the channel opens.
+    Hold(Hold),
     /// Send this to the producer.
     TaskEvent(Vec<u8>),
     /// The gate is done with it, and with every record that it kept.
@@ -117,6 +121,8 @@ pub(super) struct ChannelUpdate {
     pub(super) start: Option<ExactPosition>,
     /// Set if it is shared.
     pub(super) joined: Option<Joined>,
+    /// From its store: the newest barrier and the newest cancel marker that are beyond its ring.
+    pub(super) announcements: [Option<Announcement>; 2],
     /// No more chunks will arrive.
     pub(super) cut: Option<Error>,
 }
@@ -132,6 +138,8 @@ struct Exchange {
     is_forgotten: bool,
     /// `None` unless its partition is stored.
     durability: Option<Durability>,
+    /// The checkpoint of a hold that its store has not answered.
+    unanswered_hold: Option<u64>,
     /// It was reopened, and its producer has not answered yet.
     is_reconnecting: bool,
     /// How often it was reopened.
@@ -247,9 +255,32 @@ impl ChannelHandle {
     /// yet, and then the channel is signalled. A channel that is not stored has nothing to lose.
     pub fn is_durable(&self, id: u64) -> Poll<bool> {
         let exchange = lock(&self.exchange);
+        let is_lost = exchange.update.cut.is_some() || exchange.is_reconnecting;
+        if exchange.unanswered_hold == Some(id) {
+            return if is_lost { Poll::Ready(false) } else { Poll::Pending };
+        }
         let Some(mut durability) = exchange.durability else { return Poll::Ready(true) };
-        durability.has_stopped |= exchange.update.cut.is_some() || exchange.is_reconnecting;
+        durability.has_stopped |= is_lost;
         durability.of(id)
+    }
+
+    /// Asks its store to keep what a checkpoint needs. [`is_durable`](Self::is_durable) then also waits for
+    /// that, and answers although the gate has not read the barrier.
+    pub fn hold(&self, hold: Hold) {
+        lock(&self.exchange).unanswered_hold = Some(hold.checkpoint);
+        self.command(ChannelCommand::Hold(hold));
+    }
+
+    pub(crate) fn on_held(&self, checkpoint: u64, durability: Durability) {
+        self.post(|exchange| {
+            exchange.durability = Some(durability);
+            exchange.unanswered_hold.take_if(|unanswered| *unanswered == checkpoint);
+        });
+    }
+
+    pub(crate) fn announce(&self, announcement: Announcement) {
+        let index = usize::from(announcement.flags & barrier_flags::CANCEL != 0);
+        self.post(|exchange| exchange.update.announcements[index] = Some(announcement));
     }
 
     pub(crate) fn set_durability(&self, durability: Durability) {
@@ -347,7 +378,8 @@ impl ChannelHandle {
         self.has_update.load(Acquire).then(|| {
             let update = &mut lock(&self.exchange).update;
             self.has_update.store(false, Relaxed);
-            ChannelUpdate { opened: update.opened.take(), cut: update.cut.clone(), ..*update }
+            let announcements = std::mem::take(&mut update.announcements);
+            ChannelUpdate { opened: update.opened.take(), announcements, cut: update.cut.clone(), ..*update }
         })
     }
 

@@ -19,7 +19,7 @@ mod subscription;
 use std::sync::atomic;
 
 pub use counts::{ChannelGauges, ReadCounts};
-pub use durability::Durability;
+pub use durability::{Durability, Hold};
 pub use ending::{EndReason, Ending};
 pub(crate) use handle::CloseGuard;
 pub use handle::{

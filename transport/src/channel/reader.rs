@@ -41,6 +41,8 @@ struct Lifecycle {
     /// The id of the last barrier that was announced, and of the last before the channel was reopened.
     announced: Option<u64>,
     announced_earlier: Option<u64>,
+    /// What its store has announced. The ring or the connection may announce the same later.
+    from_store: [Option<Announcement>; 2],
     _close_guard: Arc<CloseGuard>,
 }
 
@@ -58,6 +60,7 @@ impl ChannelReader {
             scan: BarrierScan::default(),
             announced: None,
             announced_earlier: None,
+            from_store: Default::default(),
             _close_guard: close_guard,
         };
         Self { source: Source::Closed, handle, life: life.into() }
@@ -265,6 +268,9 @@ impl ChannelReader {
     pub fn apply_update(&mut self) -> bool {
         let Some(update) = self.handle.take_update() else { return false };
         self.life.cut = update.cut;
+        for (kept, new) in self.life.from_store.iter_mut().zip(update.announcements) {
+            *kept = new.or(kept.take());
+        }
         let is_back = update.opened.is_some() && self.life.start.is_some() && !self.life.is_rejoining;
         if let Some(source) = update.opened {
             let is_first = !self.life.has_arrived;
@@ -298,11 +304,15 @@ impl ChannelReader {
         self.life.cut.is_none() && self.life.arrival.is_none()
     }
 
-    /// Where it was asked to start, if it has turned out to read a shared partition.
+    /// Where it was asked to start, if it has turned out to read a shared partition. The latest position of
+    /// one that had no record yet is its beginning.
     pub fn subscribed_at(&self) -> Option<Position> {
-        self.handle
-            .is_subscriber()
-            .then(|| self.handle.start.map_or(Position::LATEST, PositionKind::position))
+        self.handle.is_subscriber().then(|| match self.handle.start.unwrap_or(PositionKind::Latest) {
+            PositionKind::Latest if self.life.start.is_some_and(|start| start.records == 0) => {
+                Position::after_records(0)
+            }
+            start => start.position(),
+        })
     }
 
     /// The next barrier or cancel marker that waits behind unread data.
@@ -314,7 +324,7 @@ impl ChannelReader {
                 Source::Closed => Ok(None),
             };
             let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
-                return Ok(None);
+                return Ok(self.life.from_store.iter_mut().find_map(Option::take));
             };
             if next.flags & barrier_flags::CANCEL != 0 {
                 return Ok(Some(next));

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use tidegate_shm::{Doorbell, ReadySet};
 
 use super::partition::{PublishedPartition, TaskEventHandler};
-use crate::channel::{ChannelId, PositionKind};
+use crate::channel::{ChannelId, Hold, PositionKind};
 use crate::{Error, ErrorExt, Result, lock};
 
 /// Names one consumer's request to a store.
@@ -42,6 +42,8 @@ pub enum StoreCommand {
     FreeBefore(u64, Sender<Result<()>>),
     /// Make all that the writer has flushed durable.
     Sync(Sender<Result<()>>),
+    /// Keep what the checkpoint of a consumer of this subpartition needs, and answer when its barrier is durable.
+    Hold(Ticket, usize, Hold),
     /// Fail the writer, if it is still writing.
     Fail(Error),
     /// The writer has queued its last events. From now on the quota fails it for good.

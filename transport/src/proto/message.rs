@@ -4,7 +4,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::channel::{ChannelId, Durability, ExactPosition, JoinRequest, Joined, PositionKind};
+use crate::channel::announcement::Announcement;
+use crate::channel::{ChannelId, Durability, ExactPosition, Hold, JoinRequest, Joined, PositionKind};
 use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 
 /// What two nodes tell each other about their channels.
@@ -53,6 +54,12 @@ pub enum Message {
     Seeking { channel: ChannelId },
     /// How far a stored channel is on the disk. The first comes before `Opened`.
     Durable { channel: ChannelId, durability: Durability },
+    /// A barrier or a cancel marker of a stored channel is further ahead than its ring.
+    Announce { channel: ChannelId, announcement: Announcement },
+    /// The consumer's checkpoint needs a part of the log before its barrier.
+    Hold { channel: ChannelId, hold: Hold },
+    /// The store keeps that part, and the barrier is durable or never will be.
+    Held { channel: ChannelId, checkpoint: u64, durability: Durability },
 }
 
 /// These two copy a payload at once, where serde would visit each byte. The encoding is the same.

@@ -19,7 +19,7 @@ pub type AnswerSender = Box<dyn Fn(Input) + Send>;
 /// Each replay is in one of the four lists, by the serial number of its ticket.
 pub(super) struct Consumers {
     node: Arc<NodeState>,
-    answer: AnswerSender,
+    pub(super) answer: AnswerSender,
     replays: HashMap<u64, Replay>,
     runnable: VecDeque<u64>,
     /// For each subpartition, those that wait for the writer.
@@ -118,6 +118,12 @@ impl Consumers {
             && let Some(news) = replay.news(sources)
         {
             (self.answer)(Input::Durable(ticket, news));
+        }
+        if replay.ring.is_some() && matches!(pause, Pause::Yielded | Pause::Full) {
+            replay
+                .announcements(sources)
+                .into_iter()
+                .for_each(|news| (self.answer)(Input::Announce(ticket, news)));
         }
         let error = match pause {
             Pause::Yielded => return self.runnable.push_back(serial),

@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tidegate_shm::{Chunk, Doorbell, Reader, ReadySet, Signal};
+use tidegate_shm::{Chunk, DATA, Doorbell, Reader, ReadySet, Signal};
 
+use super::announcer::Announcer;
 use super::format::CHUNK_BYTES;
 use super::mark::{ChunkRest, Mark, span};
 use super::staging::Staging;
@@ -92,6 +93,7 @@ impl Intake {
     pub(super) fn take(
         &mut self,
         staging: &mut Staging,
+        announcer: &mut Announcer,
         mut on_staged: impl FnMut(usize, u64),
     ) -> Result<Taken> {
         self.ready.collect(|subpartition| {
@@ -106,7 +108,7 @@ impl Intake {
             let subpartition = self.queue[0] as usize;
             let before = staging.end(subpartition).offset;
             let taken = self
-                .take_from(subpartition, staging)
+                .take_from(subpartition, staging, announcer)
                 .map_err(|fault| Error::protocol("its writer", fault))?;
             if staging.end(subpartition).offset > before {
                 on_staged(subpartition, staging.end(subpartition).offset - before);
@@ -125,7 +127,12 @@ impl Intake {
     }
 
     #[inline]
-    fn take_from(&mut self, subpartition: usize, staging: &mut Staging) -> Result<Taken, Fault> {
+    fn take_from(
+        &mut self,
+        subpartition: usize,
+        staging: &mut Staging,
+        announcer: &mut Announcer,
+    ) -> Result<Taken, Fault> {
         let reader = &mut self.rings[subpartition].reader;
         for chunks in self.turn_chunks..TURN_CHUNKS {
             // The last event is not released, or the writer would take it for durable.
@@ -148,6 +155,9 @@ impl Intake {
                     (self.unfinished, self.turn_chunks) = (Some((head, start)), chunks);
                     return Ok(Taken::Full);
                 }
+            }
+            if head.tag != DATA {
+                announcer.observe(subpartition, staging.end(subpartition).offset, head, chunk.body);
             }
             self.open_subpartitions -= usize::from(staging.end(subpartition).ending.is_some());
         }

@@ -8,9 +8,10 @@
 //! ```
 //!
 //! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `log`, `sparse`,
-//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `append`, `pools`, `replay`, `intake`, `consumers`,
-//! `pump`, `thread`, `list`.
+//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `pools`, `replay`,
+//! `intake`, `consumers`, `pump`, `thread`, `list`.
 
+mod announcer;
 mod append;
 mod consumers;
 mod cursor;
@@ -21,6 +22,7 @@ mod folder;
 mod format;
 mod freeing;
 mod history;
+mod holds;
 mod intake;
 mod list;
 mod log;

@@ -7,9 +7,11 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{Doorbell, Loan};
 
+use super::announcer::Announcer;
 use super::consumers::{AnswerSender, Consumers};
 use super::format::CHUNK_BYTES;
 use super::freeing;
+use super::holds::Holds;
 use super::intake::{DRAINING_ROUNDS, Intake, Taken};
 use super::log::Log;
 use super::replay::Sources;
@@ -17,6 +19,7 @@ use super::segments::{Goal, SyncJob};
 use super::sparse::SparseIndex;
 use super::staging::{MIN_STAGING_BYTES, Staging};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
+use crate::proto::control::Input;
 use crate::proto::message::Refusal;
 use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
 use crate::{Escaped, TaskEventHandler};
@@ -64,6 +67,8 @@ pub struct Pump {
     /// The callers that wait for the disk.
     waiting: Vec<(Goal, Sender<Result<()>>)>,
     consumers: Consumers,
+    announcer: Announcer,
+    holds: Holds,
     is_complete: bool,
     is_stopped: bool,
     _charge: Loan,
@@ -94,6 +99,8 @@ impl Pump {
         let mut pump = Self {
             node: node.clone(),
             consumers: Consumers::new(node.clone(), entry.subpartitions, answer),
+            announcer: Announcer::default(),
+            holds: Holds::new(&log, is_written),
             is_complete: log.is_complete(),
             entry,
             log,
@@ -197,6 +204,9 @@ impl Pump {
         }
         worked |= self.take_in(Some(now)) != Taken::All;
         worked |= self.advance_disk(now);
+        self.holds.answer(&self.log, self.failure.is_some(), |ticket, checkpoint, durability| {
+            (self.consumers.answer)(Input::Held(ticket, checkpoint, durability))
+        });
         let (consumers, mut sources) = self.split(true);
         worked |= consumers.retry_full(&mut sources) | consumers.has_runnable();
         consumers.run(&mut sources, CONSUMERS_PER_TURN);
@@ -217,13 +227,16 @@ impl Pump {
     fn split(&mut self, may_read_files: bool) -> (&mut Consumers, Sources<'_>) {
         let (staging, failure) =
             (self.writing.as_ref().map(|writing| &writing.staging), self.failure.as_ref());
-        (&mut self.consumers, Sources { log: &mut self.log, staging, failure, may_read_files })
+        (
+            &mut self.consumers,
+            Sources { log: &mut self.log, staging, failure, announcer: &self.announcer, may_read_files },
+        )
     }
 
     #[inline]
     fn stage(&mut self) -> Taken {
         let (Some(intake), Some(writing)) = (&mut self.intake, &mut self.writing) else { return Taken::All };
-        let taken = intake.take(&mut writing.staging, |subpartition, bytes| {
+        let taken = intake.take(&mut writing.staging, &mut self.announcer, |subpartition, bytes| {
             self.consumers.served.copied += bytes;
             self.consumers.wake(subpartition);
         });
@@ -346,7 +359,13 @@ impl Pump {
                 let (consumers, mut sources) = self.split(true);
                 consumers.add(request, &mut sources);
             }
-            StoreCommand::Leave(ticket) => self.consumers.remove(ticket.serial),
+            StoreCommand::Leave(ticket) => {
+                self.consumers.remove(ticket.serial);
+                self.holds.leave(ticket);
+            }
+            StoreCommand::Hold(ticket, subpartition, hold) => {
+                self.holds.add(&mut self.log, ticket, subpartition, hold)
+            }
             StoreCommand::FreeBefore(id, reply) => {
                 let goal = self.free_before(id);
                 self.answer_at(goal, reply);
@@ -395,7 +414,7 @@ impl Pump {
         }
         self.log.segments.check()?;
         let oldest_needed = freeing::oldest_needed(&mut self.log, id)?;
-        Ok(self.log.segments.free_below(oldest_needed))
+        Ok(self.log.segments.free_below(oldest_needed.min(self.holds.oldest_needed(id).unwrap_or(u64::MAX))))
     }
 
     /// Leaves the registry, and fails the writer and the consumers with `cause`. Without one the node is

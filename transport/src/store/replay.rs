@@ -7,6 +7,7 @@ use std::cmp::Ordering;
 
 use tidegate_shm::{Stall, Target};
 
+use super::announcer::Announcer;
 use super::cursor::{FileCursor, Found, LARGE_CHUNK_BYTES};
 use super::format::StoredHead;
 use super::log::Log;
@@ -14,6 +15,7 @@ use super::mark::{ChunkRest, Mark, span};
 use super::pools::{RingId, ServingPool, ServingPools};
 use super::seek;
 use super::staging::{StagedCursor, Staging};
+use crate::channel::announcement::Announcement;
 use crate::channel::{ExactPosition, PositionKind};
 use crate::node::stored::ReplayRequest;
 use crate::proto::Fault;
@@ -49,6 +51,7 @@ pub(super) struct Sources<'a> {
     pub(super) staging: Option<&'a Staging>,
     /// Why no more will be staged, if the writer has not ended every subpartition.
     pub(super) failure: Option<&'a Error>,
+    pub(super) announcer: &'a Announcer,
     /// If not, a replay that needs the files yields.
     pub(super) may_read_files: bool,
 }
@@ -75,6 +78,8 @@ pub(super) struct Replay {
     start_ms: Option<u64>,
     /// What its consumer was last told of the disk.
     told: Option<Durability>,
+    /// The offset up to which its consumer has been told of barriers and cancel markers, or has them in its ring.
+    announced: u64,
 }
 
 /// Where a turn puts what it reads.
@@ -116,7 +121,17 @@ impl Replay {
         };
         let at = staging.map_or(file.mark, |staging| *staging.end(subpartition));
         let start_ms = if let PositionKind::Time(ms) = start { Some(ms) } else { None };
-        Ok(Self { request, ring: None, at, file, staged: None, ending: None, start_ms, told: None })
+        Ok(Self {
+            request,
+            ring: None,
+            at,
+            file,
+            staged: None,
+            ending: None,
+            start_ms,
+            told: None,
+            announced: 0,
+        })
     }
 
     /// What to tell its consumer of the disk, unless it knows that already.
@@ -125,6 +140,12 @@ impl Replay {
         let mut news = sources.log.durability(self.request.subpartition);
         news.has_stopped |= sources.failure.is_some() || self.ending.is_some();
         (self.told.replace(news) != Some(news)).then_some(news)
+    }
+
+    /// The barriers and cancel markers that it has not come to, each once.
+    pub(super) fn announcements(&mut self, sources: &Sources<'_>) -> Vec<Announcement> {
+        self.announced = self.announced.max(self.at.offset);
+        sources.announcer.news(self.request.subpartition, &mut self.announced)
     }
 
     /// Ends the channel with `reason` at its next turn.

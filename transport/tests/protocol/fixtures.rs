@@ -152,6 +152,35 @@ fn every_control_message() {
         ("gate-gone", Message::GateGone { id }),
         ("memory", Message::Memory { id }),
         ("memory-gone", Message::MemoryGone { id }),
+        (
+            "announce",
+            Message::Announce {
+                channel,
+                announcement: tidegate_transport::proto::Announcement {
+                    body: vec![7; 8],
+                    position: 9,
+                    flags: 4,
+                },
+            },
+        ),
+        (
+            "hold",
+            Message::Hold {
+                channel,
+                hold: tidegate_transport::Hold {
+                    checkpoint: 7,
+                    position: tidegate_transport::ExactPosition { log: 1, records: 2, events: 3 },
+                },
+            },
+        ),
+        (
+            "held",
+            Message::Held {
+                channel,
+                checkpoint: 7,
+                durability: tidegate_transport::Durability { below: 8, has_stopped: false },
+            },
+        ),
         ("seeking", Message::Seeking { channel }),
         (
             "durable",

@@ -25,13 +25,13 @@ use super::dialer::Dialer;
 use super::receiving::Receiving;
 use super::sent_sets::SentSets;
 use crate::channel::{
-    ChannelCommand, ChannelHandle, ChannelId, Durability, Fallback, JoinRequest, PositionKind, Receipt,
+    ChannelCommand, ChannelHandle, ChannelId, Durability, Fallback, Hold, JoinRequest, PositionKind, Receipt,
     Source,
 };
 use crate::node::gate::Request;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::signals::SignalEntry;
-use crate::proto::{ConnectionCommand, Fault, RemoteReader};
+use crate::proto::{Announcement, ConnectionCommand, Fault, RemoteReader};
 use crate::{Address, Error, ErrorExt, ErrorKind, Escaped, NodeState, Result, Transport, WhenBehind, limits};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -66,6 +66,8 @@ struct RequestState {
     sent_events: usize,
     /// Task events that wait for it to open.
     held_events: Vec<Vec<u8>>,
+    /// Its newest hold. A store that it opens later has not heard of it.
+    hold: Option<Hold>,
     /// When the request times out.
     deadline: Option<Instant>,
     /// Its place in [`Consumer::timers`], and how often that has fired.
@@ -117,6 +119,7 @@ impl Consumer {
             memory: None,
             sent_events: 0,
             held_events: Vec::new(),
+            hold: None,
             deadline: None,
             timer: None,
             timer_count: 0,
@@ -163,6 +166,12 @@ impl Consumer {
                 state.deadline = now.checked_add(handle.gate.retry_policy.timeout);
                 self.set_timer(now, channel);
                 self.route(out, now, &handle, None);
+            }
+            ChannelCommand::Hold(hold) => {
+                state.hold = Some(hold);
+                if let (Phase::Open, Some(id)) = (state.phase, state.connection) {
+                    out.send(id, Message::Hold { channel, hold });
+                }
             }
             ChannelCommand::TaskEvent(payload) => match (state.phase, state.connection) {
                 (Phase::Open, Some(id)) => {
@@ -291,6 +300,31 @@ impl Consumer {
         self.asked_on(id, channel).inspect(|state| state.request.handle.set_durability(durability));
     }
 
+    pub(super) fn on_announce(
+        &mut self,
+        id: ConnectionId,
+        channel: ChannelId,
+        announcement: Announcement,
+    ) -> Result<(), Fault> {
+        if announcement.body.len() > limits::EVENT_BODY_BYTES {
+            return Err("an event is over its size limit");
+        }
+        if let Some(state) = self.asked_on(id, channel).filter(|state| state.phase == Phase::Open) {
+            state.request.handle.announce(announcement);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_held(
+        &mut self,
+        id: ConnectionId,
+        channel: ChannelId,
+        checkpoint: u64,
+        durability: Durability,
+    ) {
+        self.asked_on(id, channel).inspect(|state| state.request.handle.on_held(checkpoint, durability));
+    }
+
     pub(super) fn on_memory(
         &mut self,
         id: ConnectionId,
@@ -372,6 +406,7 @@ impl Consumer {
             state.request.minimum = None;
         }
         state.request.handle.attach(source, (start, joined), routing, connection.peer);
+        state.hold.into_iter().for_each(|hold| out.send(id, Message::Hold { channel, hold }));
         state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {
             out.send(id, Message::TaskEvent { channel, payload });

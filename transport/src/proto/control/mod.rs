@@ -22,8 +22,8 @@ use tidegate_shm::ReadySet;
 pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, Route, THIS_NODE};
 pub use served::ReplayRing;
 
-use super::Fault;
 use super::message::{Message, Refusal};
+use super::{Announcement, Fault};
 use crate::channel::{ChannelCommand, ChannelId, Durability};
 use crate::node::stored::Ticket;
 use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
@@ -40,6 +40,10 @@ pub enum Input {
     Replay(Ticket, Result<ReplayRing, Refusal>),
     /// A store's news for one consumer.
     Durable(Ticket, Durability),
+    /// A store's announcement for one consumer.
+    Announce(Ticket, Announcement),
+    /// A store's answer to a consumer's hold for this checkpoint.
+    Held(Ticket, u64, Durability),
     /// The application has opened a gate with this channel.
     Request(Request),
     /// A gate has joined a union, and its ready set is forwarded.
@@ -100,6 +104,12 @@ impl Control {
             Input::Replay(ticket, answer) => self.producer.on_replay(out, ticket, answer),
             Input::Durable(Ticket { connection, channel, .. }, durability) => {
                 out.send(connection, Message::Durable { channel, durability })
+            }
+            Input::Announce(Ticket { connection, channel, .. }, announcement) => {
+                out.send(connection, Message::Announce { channel, announcement })
+            }
+            Input::Held(Ticket { connection, channel, .. }, checkpoint, durability) => {
+                out.send(connection, Message::Held { channel, checkpoint, durability })
             }
             Input::Request(request) => self.consumer.on_request(request),
             Input::Forwarded(ready) => self.consumer.on_forwarded(out, &ready),
@@ -188,6 +198,7 @@ impl Control {
                 producer.on_task_event(out, id, channel, &payload);
                 out.send(id, Message::TaskEventHandled { channel });
             }
+            (Message::Hold { channel, hold }, _) => producer.on_hold(id, channel, hold),
             (Message::Close { channel, finished }, _) => producer.on_close(out, id, channel, finished)?,
 
             (Message::Memory { id: memory }, Some(Attachment::Memory(mapped))) => {
@@ -197,6 +208,12 @@ impl Control {
             (Message::Parked { channel }, _) => consumer.on_parked(id, channel)?,
             (Message::Seeking { channel }, _) => consumer.on_seeking(id, channel),
             (Message::Durable { channel, durability }, _) => consumer.on_durable(id, channel, durability),
+            (Message::Announce { channel, announcement }, _) => {
+                consumer.on_announce(id, channel, announcement)?
+            }
+            (Message::Held { channel, checkpoint, durability }, _) => {
+                consumer.on_held(id, channel, checkpoint, durability)
+            }
             (Message::Opened { channel, opening }, attachment) => {
                 consumer.on_opened(out, id, channel, opening, attachment)?
             }

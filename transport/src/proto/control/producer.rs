@@ -19,7 +19,7 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
 use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChannel, ServedRing};
-use crate::channel::{ChannelId, EndReason, ExactPosition, Fallback, PositionKind};
+use crate::channel::{ChannelId, EndReason, ExactPosition, Fallback, Hold, PositionKind};
 use crate::node::registry::Lookup;
 use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
 use crate::node::subscribers::Subscription;
@@ -371,6 +371,15 @@ impl Producer {
         failed.wake_writer();
         self.node.registry.retire(&failed);
         self.report_failures(out, |partition| partition.id == failed.id);
+    }
+
+    /// Only a store has anything to keep.
+    pub(super) fn on_hold(&mut self, id: ConnectionId, channel: ChannelId, hold: Hold) {
+        if let Some(ServedChannel::Served { ring, .. }) = self.client(id).channels.get(&channel)
+            && let Some((guard, _)) = &ring.replay
+        {
+            guard.store.post(StoreCommand::Hold(guard.ticket, guard.request.subpartition as usize, hold));
+        }
     }
 
     /// Sends the consumers of failed partitions the reason, ahead of the data that precedes it.
