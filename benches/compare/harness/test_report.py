@@ -33,9 +33,9 @@ class Report(unittest.TestCase):
         self.assertEqual(self.judged("shm, 8 B"), {"Flink": (15, "met"), "Aeron": (2.5, "short")})
 
     def test_a_longer_round_trip_is_short(self) -> None:
-        self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100], socket=[60])
+        self.store("latency/tcp", "p50_ns", tidegate=[60], flink=[100], socket=[80])
         self.assertEqual(
-            self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short"), "Bare socket": (1, "met")}
+            self.judged("tcp round trip, default wait, p50"), {"Flink": (0.6, "short"), "Bare socket": (0.75, "met")}
         )
 
     def test_a_channel_beside_neighbours_is_judged_against_a_socket_only_with_delay(self) -> None:

@@ -181,11 +181,12 @@ pub struct SubscriberMetrics {
     pub transport: Transport,
     /// What it has chosen.
     pub when_behind: WhenBehind,
-    /// Bytes in filled buffers that it has not read, or not been sent, yet. When the writer waits, it waits for
-    /// the largest lag among those that chose [`WhenBehind::Wait`].
+    /// Bytes in filled buffers that it has not read, or not been sent, yet.
     pub lag_bytes: u64,
     /// The writer has taken its room, and it has not noticed yet.
     pub lapped: bool,
+    /// The writer waits for it now: it has the largest lag among those that chose [`WhenBehind::Wait`].
+    pub holds_writer_back: bool,
 }
 
 /// A gate or a union.

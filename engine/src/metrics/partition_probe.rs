@@ -11,7 +11,9 @@ use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
 use super::probe::next_id;
 use super::stopwatch::Stopwatch;
-use crate::{Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics, SubscriberMetrics};
+use crate::{
+    Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics, SubscriberMetrics, WhenBehind,
+};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.
 pub(crate) struct PartitionProbe {
@@ -67,7 +69,21 @@ impl PartitionProbe {
                 (status.peer.name.clone(), status.peer.transport, status.when_behind);
             let metrics = &mut all[status.subpartition];
             metrics.queued_bytes = metrics.queued_bytes.max(if lapped { 0 } else { lag_bytes });
-            metrics.subscribers.push(SubscriberMetrics { peer, transport, when_behind, lag_bytes, lapped });
+            let holds_writer_back = false;
+            metrics.subscribers.push(SubscriberMetrics {
+                peer,
+                transport,
+                when_behind,
+                lag_bytes,
+                lapped,
+                holds_writer_back,
+            });
+        }
+        for metrics in all.iter_mut().filter(|metrics| self.backpressured[metrics.index].is_running()) {
+            let awaited = metrics.subscribers.iter_mut().filter(|it| it.when_behind == WhenBehind::Wait);
+            if let Some(laggard) = awaited.max_by_key(|it| it.lag_bytes) {
+                laggard.holds_writer_back = laggard.lag_bytes > 0;
+            }
         }
         PartitionMetrics {
             id: self.id,

@@ -46,7 +46,21 @@ const SUBPARTITION: &[Series<SubpartitionMetrics>] = &[
     ("tidegate_subpartition_queued_bytes", "Bytes that wait for the consumer.", Gauge(Unit::Bytes, |m| m.queued_bytes as f64)),
     ("tidegate_subpartition_kept_buffers", "Buffers in which the consumer keeps records.", Gauge(Unit::Count, |m| m.kept_buffers as f64)),
     ("tidegate_subpartition_credit_bytes", "Bytes that the consumer has room for.", Gauge(Unit::Bytes, |m| m.credit_bytes as f64)),
+    ("tidegate_subpartition_subscribers", "Those that read it now, if it is shared.", Gauge(Unit::Count, |m| m.subscribers.len() as f64)),
     ("tidegate_subpartition_backpressured_seconds", "All the time that the writer has waited for this consumer.", Gauge(Unit::Seconds, |m| m.backpressured.as_secs_f64())),
+];
+
+/// The subscribers of one subpartition that are on the same node.
+#[derive(Default)]
+struct Subscribers {
+    lag_bytes: u64,
+    hold_writer_back: bool,
+}
+
+#[rustfmt::skip]
+const SUBSCRIBERS: &[Series<Subscribers>] = &[
+    ("tidegate_subscriber_lag_bytes", "Bytes that it has not read, or not been sent.", Gauge(Unit::Bytes, |m| m.lag_bytes as f64)),
+    ("tidegate_subscriber_holds_writer_back", "1 while the writer waits for it.", Gauge(Unit::Count, |m| f64::from(m.hold_writer_back))),
 ];
 
 #[rustfmt::skip]
@@ -71,6 +85,7 @@ const GATE: &[Series<GateMetrics>] = &[
 #[rustfmt::skip]
 const CHANNEL: &[Series<ChannelMetrics>] = &[
     ("tidegate_channel_records_total", "Records read.", Counter(Unit::Count, |m| m.records)),
+    ("tidegate_channel_skipped_records_total", "Records that it has missed, as a subscriber that skips.", Counter(Unit::Count, |m| m.skipped_records)),
     ("tidegate_channel_bytes_total", "Bytes read, with headers and padding.", Counter(Unit::Bytes, |m| m.bytes)),
     ("tidegate_channel_buffers_total", "Buffers read.", Counter(Unit::Count, |m| m.buffers)),
     ("tidegate_channel_copied_bytes_total", "Payload bytes copied for this channel.", Counter(Unit::Bytes, |m| m.copied_bytes)),
@@ -160,6 +175,19 @@ impl Recording {
         }
     }
 
+    fn record_subscribers(&mut self, subpartition: &SubpartitionMetrics, owner: u64, labels: &[Label]) {
+        let mut by_peer = HashMap::<&str, Subscribers>::new();
+        for subscriber in &subpartition.subscribers {
+            let all = by_peer.entry(&subscriber.peer).or_default();
+            all.lag_bytes = all.lag_bytes.max(subscriber.lag_bytes);
+            all.hold_writer_back |= subscriber.holds_writer_back;
+        }
+        for (peer, all) in by_peer {
+            let labels = [labels, &[Label::new("subscriber", peer.to_owned())]].concat();
+            self.record(SUBSCRIBERS, &all, &Default::default(), owner, &labels);
+        }
+    }
+
     fn record_node(&mut self, node: &NodeMetrics) {
         self.record(NODE, node, &Default::default(), 0, &[]);
         for partition in node.partitions.iter().filter(|partition| !partition.retired) {
@@ -168,6 +196,7 @@ impl Recording {
             for subpartition in &partition.subpartitions {
                 let labels = [name.clone(), Label::new("subpartition", subpartition.index.to_string())];
                 self.record(SUBPARTITION, subpartition, &Default::default(), partition.id, &labels);
+                self.record_subscribers(subpartition, partition.id, &labels);
             }
         }
         for stored in &node.stored {
@@ -221,6 +250,7 @@ impl NodeMetrics {
         describe(NODE);
         describe(PARTITION);
         describe(SUBPARTITION);
+        describe(SUBSCRIBERS);
         describe(STORED);
         describe(GATE);
         describe(CHANNEL);

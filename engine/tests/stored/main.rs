@@ -5,6 +5,7 @@
 mod common;
 
 mod appending;
+mod feed;
 mod files;
 mod fixture;
 mod freeing;

@@ -66,6 +66,7 @@ pub fn summary(outcomes: &[Outcome]) -> String {
             Some(latency) => Some(latency_details(only, latency)),
             None => tcp_details(only),
         });
+        parts.extend(subscriber_details(only));
     }
     parts.extend(hosts(outcomes));
     parts.join("\n")
@@ -81,6 +82,12 @@ fn hosts(outcomes: &[Outcome]) -> Option<String> {
         text += &format!("{retransmits} retransmits\n");
     }
     (outcome.driver.is_some() || outcome.server.is_some()).then_some(text)
+}
+
+fn subscriber_details(outcome: &Outcome) -> Option<String> {
+    let (subscribers, each) = (outcome.consumers, outcome.records_per_second / outcome.consumers as f64);
+    (outcome.shared && subscribers > 1)
+        .then(|| format!("each of {subscribers} subscribers read {} records a second\n", count(each)))
 }
 
 fn tcp_details(outcome: &Outcome) -> Option<String> {

@@ -82,7 +82,9 @@ fn partition(partition: &PartitionMetrics) -> String {
     });
     let subscribers = Vec::from_iter(partition.subpartitions.iter().flat_map(|sub| {
         sub.subscribers.iter().map(|it| {
-            [sub.index.to_string(), it.transport.to_string(), table::subscriber_name(it), bytes(it.lag_bytes)]
+            let name = table::subscriber_name(it)
+                + if it.holds_writer_back { ", holds the writer back" } else { "" };
+            [sub.index.to_string(), it.transport.to_string(), name, bytes(it.lag_bytes)]
         })
     }));
     let subscribers =

@@ -59,7 +59,38 @@ fn a_receiver_that_is_behind_skips_or_fails_as_it_has_chosen() {
 }
 
 #[test]
+fn a_receiver_that_waits_holds_the_sender_back_and_is_named() {
+    const LINES: usize = 200_000;
+    let address = shm_address();
+    let sender = start(&format!("send --shared --pool 64KiB --listen {address}"));
+    let [quick, stopped] = ["", "--when-behind wait"].map(|it| start(&format!("recv {address} {it}")));
+    await_sender(&address, 0, 2);
+    stopped.signal(Signal::SIGSTOP);
+    let sender = sender.fed("line\n".repeat(LINES));
+    let series = |name: &str, pid: u32| {
+        let labels = format!(r#"partition="lines",subpartition="0",subscriber="process {pid}""#);
+        format!("tidegate_subscriber_{name}{{{labels}}}")
+    };
+    let holds = |pid, value| format!("{} {value}\n", series("holds_writer_back", pid));
+    let page = eventually(|| {
+        Some(run(&format!("stat {address} --prometheus")).text())
+            .filter(|it| it.contains(&holds(stopped.pid(), 1)))
+    });
+    assert!(page.contains(&holds(quick.pid(), 0)), "{page}");
+    let lag = page.lines().find_map(|line| line.strip_prefix(&series("lag_bytes", stopped.pid())));
+    assert!(lag.is_some_and(|bytes| bytes != " 0"), "{page}");
+    let named = format!("process {} (wait), holds the writer back", stopped.pid());
+    eventually(|| run(&format!("stat {address}")).text().contains(&named).then_some(()));
+
+    stopped.signal(Signal::SIGCONT);
+    assert_eq!([quick, stopped].map(|receiver| receiver.end().text().lines().count()), [LINES; 2]);
+    sender.end().ok();
+}
+
+#[test]
 fn perf_measures_subscribers() {
+    let text = run("perf throughput --shared --consumers 2 --transport tcp --seconds 0.05 --warmup 0").text();
+    assert!(text.contains("each of 2 subscribers read"), "{text}");
     for test in ["throughput --consumers 3", "latency"] {
         let outcome = run(&format!("perf {test} --shared --seconds 0.05 --warmup 0 --json")).json();
         assert!(outcome["shared"] == true && outcome["records"].as_u64() > Some(0), "{outcome}");

@@ -180,3 +180,14 @@ fn a_receiver_says_that_it_reconnects_to_a_sender_that_was_killed_and_appends() 
     receiver.message("tidegate: reconnected to");
     assert_eq!(receiver.end().text(), "after it\n");
 }
+
+#[test]
+fn a_running_sender_frees_what_is_older_than_it_keeps() {
+    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let mut sender =
+        start(&format!("send --store {} --listen {address} --keep-for 50ms", folder.path().display()));
+    let mut input = sender.input();
+    input.write_all(b"old\n").unwrap();
+    let refusal = || run(&format!("recv {address} --count 1")).stderr;
+    crate::support::eventually(|| refusal().contains("the oldest one kept is record:1").then_some(()));
+}
