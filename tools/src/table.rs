@@ -1,5 +1,6 @@
 //! Results as text.
 
+use comfy_table::{CellAlignment, Table, presets};
 use tidegate::{Compression, StoredMetrics, Transport};
 
 use crate::units;
@@ -19,25 +20,17 @@ pub fn render<const N: usize>(
     text_columns: usize,
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> String {
-    let mut lines = vec![header.map(String::from)];
-    lines.extend(rows);
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        let widths = lines.iter().map(|line| line[column].chars().count());
-        widths.max().unwrap_or(0)
-    });
-    let mut text = String::new();
-    for line in &lines {
-        for (column, (cell, width)) in line.iter().zip(widths).enumerate() {
-            text += &if column < text_columns {
-                format!("{cell:<width$}  ")
-            } else {
-                format!("{cell:>width$}  ")
-            };
-        }
-        text.truncate(text.trim_end().len());
-        text.push('\n');
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        column.set_cell_alignment(if index < text_columns {
+            CellAlignment::Left
+        } else {
+            CellAlignment::Right
+        });
     }
-    text
+    table.trim_fmt() + "\n"
 }
 
 /// What carries a channel.
@@ -80,4 +73,13 @@ pub fn checkpoint_wait(gate: &tidegate::GateMetrics) -> Option<String> {
 pub fn subscriber_name(subscriber: &tidegate::SubscriberMetrics) -> String {
     let lapped = if subscriber.lapped { ", lapped" } else { "" };
     printable(&format!("{} ({}{lapped})", subscriber.peer, subscriber.when_behind))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn columns_line_up_after_wide_characters() {
+        let rows = [["東京", "7"], ["Oslo1", "1000"]].map(|row| row.map(String::from));
+        assert_eq!(super::render(["name", "n"], 1, rows), "name      n\n東京      7\nOslo1  1000\n");
+    }
 }

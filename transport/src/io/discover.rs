@@ -1,26 +1,19 @@
 //! Finding this user's nodes in this network namespace, without connecting to any.
-//!
-//! The kernel's socket diagnostics give each listener's name and owner:
-//!
-//! ```text
-//! request    0 family: u8   4 states: u32   8 inode: u32   12 attributes to show: u32   16 cookie: 8 bytes
-//! answer     0 the socket's summary: 16 bytes   16 attributes
-//! attribute  0 length: u16   2 type: u16   4 value
-//! ```
-//!
-//! Attributes are padded to four bytes, and all numbers are in the host's byte order.
 
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use super::sock_diag::{self, Scope, field, take};
+use netlink_packet_core::Nla as _;
+use netlink_packet_sock_diag::SockDiagMessage;
+use netlink_packet_sock_diag::unix::nlas::UnixDiagName;
+use netlink_packet_sock_diag::unix::{ShowFlags, StateFlags, UnixRequest};
+
+use super::sock_diag::{self, Scope};
 use crate::{Address, Error, ErrorExt, Result};
 
-const SUMMARY_BYTES: usize = 16;
-const STATE_LISTEN: u32 = 1 << 10;
-const SHOW_NAME_AND_UID: u32 = 0x01 | 0x40;
-const ATTRIBUTE_NAME: u16 = 0;
-const ATTRIBUTE_UID: u16 = 7;
+/// The flag that asks for a socket's owner, and the attribute that answers. The crate has neither.
+const UDIAG_SHOW_UID: ShowFlags = ShowFlags::from_bits_retain(0x40);
+const UNIX_DIAG_UID: u16 = 7;
 
 /// The inspection addresses of this user's nodes, in the order of their process ids.
 pub(crate) fn nodes() -> Result<Vec<Address>> {
@@ -34,29 +27,20 @@ pub(crate) fn nodes() -> Result<Vec<Address>> {
 
 /// It needs Linux 5.3, with `unix_diag`.
 fn by_socket_owner(uid: u32) -> io::Result<Vec<(Address, u32)>> {
-    let mut request = [0; 24];
-    request[0] = libc::AF_UNIX as u8;
-    request[4..8].copy_from_slice(&STATE_LISTEN.to_ne_bytes());
-    request[12..16].copy_from_slice(&SHOW_NAME_AND_UID.to_ne_bytes());
-    let answers = sock_diag::ask(&request, Scope::AllThatMatch)?;
-    answers.iter().filter_map(|answer| node_of(answer, uid).transpose()).collect()
-}
-
-/// The node that an answer describes, if the socket is a node's and `uid` owns it.
-fn node_of(answer: &[u8], uid: u32) -> io::Result<Option<(Address, u32)>> {
-    let (mut attributes, mut name, mut owner) = (answer.get(SUMMARY_BYTES..).unwrap_or_default(), None, None);
-    while !attributes.is_empty() {
-        let (len, kind) =
-            (u16::from_ne_bytes(field(attributes, 0)?), u16::from_ne_bytes(field(attributes, 2)?));
-        let value = take(&mut attributes, 4, len.into())?;
-        match kind {
-            ATTRIBUTE_NAME => name = value.strip_prefix(b"\0").and_then(|name| str::from_utf8(name).ok()),
-            ATTRIBUTE_UID => owner = Some(u32::from_ne_bytes(field(value, 0)?)),
-            _ => {}
+    let (state_flags, show_flags) = (StateFlags::LISTEN, ShowFlags::NAME | UDIAG_SHOW_UID);
+    let request = UnixRequest { state_flags, inode: 0, show_flags, cookie: [0; 8] };
+    let mut nodes = Vec::new();
+    for answer in sock_diag::ask(SockDiagMessage::UnixRequest(request), Scope::AllThatMatch)? {
+        let SockDiagMessage::UnixResponse(socket) = answer else { continue };
+        let attribute = socket.nlas.iter().find(|it| (it.kind(), it.value_len()) == (UNIX_DIAG_UID, 4));
+        let mut owner = [0; 4];
+        attribute.ok_or(io::ErrorKind::Unsupported)?.emit_value(&mut owner);
+        if let Some(UnixDiagName::Abstract(name)) = socket.name().filter(|_| u32::from_ne_bytes(owner) == uid)
+        {
+            nodes.extend(str::from_utf8(name).ok().and_then(Address::from_abstract_name));
         }
     }
-    let is_own = owner.ok_or(io::ErrorKind::Unsupported)? == uid;
-    Ok(name.filter(|_| is_own).and_then(Address::from_abstract_name))
+    Ok(nodes)
 }
 
 /// A guess from the process id in each name, which may be one of another PID namespace. So a node is left

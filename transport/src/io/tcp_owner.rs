@@ -1,20 +1,13 @@
 //! Which user owns a TCP socket of this network namespace, such as the far end of a loopback connection.
-//!
-//! ```text
-//! request  0 family: u8   1 protocol: u8   4 states: u32   8 port   10 peer's port   12 address: 16 bytes
-//!         28 peer's address   44 interface: u32   48 cookie: 8 bytes
-//! answer   1 state: u8   64 user: u32   68 inode: u32
-//! ```
-//!
-//! Ports and addresses are in network byte order, and the rest in the host's.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
 
-use super::sock_diag::{self, Scope, field};
+use netlink_packet_sock_diag::inet::{ExtensionFlags, InetRequest, SocketId, StateFlags};
+use netlink_packet_sock_diag::{AF_INET, AF_INET6, IPPROTO_TCP, SockDiagMessage, TCP_LISTEN};
 
-const STATE_LISTEN: u8 = 10;
+use super::sock_diag::{self, Scope};
 
 #[derive(Debug, PartialEq)]
 pub(super) struct TcpOwner {
@@ -36,21 +29,30 @@ impl TcpOwner {
     }
 
     fn from_netlink(at: SocketAddr, to: SocketAddr) -> io::Result<Option<Self>> {
-        let mut request = [0; 56];
-        request[0] = if at.is_ipv4() { libc::AF_INET } else { libc::AF_INET6 } as u8;
-        request[1] = libc::IPPROTO_TCP as u8;
-        for (end, port_at, address_at) in [(at, 8, 12), (to, 10, 28)] {
-            let address = octets(end.ip());
-            request[port_at..][..2].copy_from_slice(&end.port().to_be_bytes());
-            request[address_at..][..address.len()].copy_from_slice(&address);
-        }
-        // Any state, and any cookie.
-        request[4..8].fill(0xff);
-        request[48..].fill(0xff);
-        let answer = sock_diag::ask(&request, Scope::One)?.concat();
-        let (uid, inode) = (u32::from_ne_bytes(field(&answer, 64)?), u32::from_ne_bytes(field(&answer, 68)?));
+        let socket_id = SocketId {
+            source_address: at.ip(),
+            source_port: at.port(),
+            destination_address: to.ip(),
+            destination_port: to.port(),
+            interface_id: 0,
+            // This value matches any cookie.
+            cookie: [0xff; 8],
+        };
+        let request = SockDiagMessage::InetRequest(InetRequest {
+            family: if at.is_ipv4() { AF_INET } else { AF_INET6 },
+            protocol: IPPROTO_TCP,
+            extensions: ExtensionFlags::empty(),
+            states: StateFlags::all(),
+            socket_id,
+        });
+        let Some(SockDiagMessage::InetResponse(answer)) = sock_diag::ask(request, Scope::One)?.pop() else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
         // Without such a connection, the kernel answers with whatever listens on that port.
-        Ok(Self { uid, inode: inode.into() }.if_held().filter(|_| answer[1] != STATE_LISTEN))
+        let socket = answer.header;
+        Ok(Self { uid: socket.uid, inode: socket.inode.into() }
+            .if_held()
+            .filter(|_| socket.state != TCP_LISTEN))
     }
 
     fn from_tables(at: SocketAddr, to: SocketAddr) -> io::Result<Option<Self>> {

@@ -26,6 +26,9 @@
 //! Integers are little-endian. The padding puts a data frame's body at a multiple of its alignment,
 //! counted from the first frame's first byte.
 
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes, transmute};
+
 use super::Fault;
 use super::repeats::Repeat;
 use crate::channel::ChannelId;
@@ -33,7 +36,22 @@ use crate::limits;
 use crate::record::is_alignment;
 
 /// The size of a header.
-pub const HEADER_BYTES: usize = 32;
+pub const HEADER_BYTES: usize = size_of::<HeaderFields>();
+
+/// A header as the diagram above shows it.
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct HeaderFields {
+    kind: u8,
+    pad: u8,
+    a: u8,
+    zero: u8,
+    len: U32,
+    channel: U64,
+    b: U32,
+    c: U32,
+    d: U64,
+}
 
 /// What a frame says besides its body.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -150,20 +168,28 @@ impl Header {
             Kind::Retaining { bytes } => (15, 0, 0, 0, bytes),
             Kind::Forget { bodies } => (16, 0, 0, bodies, 0),
         };
-        let first = u64::from_le_bytes([kind, self.pad, a, 0, 0, 0, 0, 0]) | u64::from(self.len) << 32;
-        let words = [first, self.channel, u64::from(c) << 32 | u64::from(b), d].map(u64::to_le_bytes);
-        words.as_flattened().try_into().expect("four words make a header")
+        let (len, channel) = (self.len.into(), self.channel.into());
+        transmute!(HeaderFields {
+            kind,
+            pad: self.pad,
+            a,
+            zero: 0,
+            len,
+            channel,
+            b: b.into(),
+            c: c.into(),
+            d: d.into()
+        })
     }
 
     /// Reads a header, and refuses a length over its kind's limit.
     pub fn decode(bytes: &[u8; HEADER_BYTES]) -> Result<Self, Fault> {
-        let [first, channel, bc, d] =
-            std::array::from_fn(|word| u64::from_le_bytes(bytes.as_chunks().0[word]));
-        let (pad, a, len, b, c) = (bytes[1], bytes[2], (first >> 32) as u32, bc as u32, (bc >> 32) as u32);
-        let (packed, remaining, backlog) = (matches!(bytes[0], 10 | 12), d as u32, (d >> 32) as u32);
+        let HeaderFields { kind, pad, a, len, channel, b, c, d, .. } = transmute!(*bytes);
+        let (len, channel, b, c, d) = (len.get(), channel.get(), b.get(), c.get(), d.get());
+        let (packed, remaining, backlog) = (matches!(kind, 10 | 12), d as u32, (d >> 32) as u32);
         let is_aligned =
-            is_alignment(a.into()) && len > 0 && (packed || bytes[0] == 13 || len.is_multiple_of(a.into()));
-        let (kind, limit_bytes) = match bytes[0] {
+            is_alignment(a.into()) && len > 0 && (packed || kind == 13 || len.is_multiple_of(a.into()));
+        let (kind, limit_bytes) = match kind {
             1 | 10..=13 if !is_aligned => return Err("a data frame is empty or misaligned"),
             1 | 10 => (
                 Kind::Data { alignment: a, sequence: b, records: c, remaining, backlog, packed },
