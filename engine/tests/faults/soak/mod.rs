@@ -1,6 +1,8 @@
 //! Five processes shuffle records over every kind of channel, while two of them are killed and
 //! restarted at random. The test hands out the work in rounds, and judges what the workers report.
 
+mod feeds;
+
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,6 +22,8 @@ use crate::support::{is_full, report, scaled, via_named};
 const WORKERS: usize = 5;
 /// The first workers, one for each driver, are never killed.
 const SURVIVORS: usize = Via::TCP.len();
+/// Each feed, and the worker that writes it.
+const FEEDS: [(&str, usize); 2] = [(feeds::SHARED, 0), (feeds::STORED, SURVIVORS)];
 const SHUFFLES_PER_ROUND: usize = 2;
 /// The long run rests so as to take this share of one core.
 const CPU_SHARE: f64 = 0.2;
@@ -118,6 +122,7 @@ fn work(role: &[String], configure: Configure) {
             node.metrics()
                 .stored
                 .iter()
+                .filter(|stored| stored.name != feeds::STORED)
                 .for_each(|stored| node.stored(&stored.name).unwrap().delete().unwrap());
             continue;
         }
@@ -128,6 +133,14 @@ fn work(role: &[String], configure: Configure) {
             match words[..] {
                 ["produce", ..] => say(format!("{line}\t{}", produce(&node, number(1), number(2)))),
                 ["consume", ..] => say(format!("{line}\t{}", consume(&node, number(1), &words[2..]))),
+                ["feed", name] => feeds::run(&node, name, &FOLDER.get().unwrap().with_file_name(name)),
+                ["follow", address, name, _] => {
+                    let outcome = feeds::follow(&node, address, name);
+                    say(format!(
+                        "{line}\t{}",
+                        outcome.map_or_else(|error| error.to_string(), |()| "finished".into())
+                    ));
+                }
                 ["fail", name] => drop(node.partition(name).open().unwrap().fail("it was restarted")),
                 _ => LAST_ROUND_IS_OVER.store(true, Ordering::Relaxed),
             }
@@ -176,6 +189,9 @@ impl Supervisor {
         let (voice, reports) = (process.take_voice(), self.reports.0.clone());
         let relay = std::thread::spawn(move || voice.for_each(|line| _ = reports.send(line)));
         self.workers.insert(worker, (process, relay));
+        for (name, _) in FEEDS.iter().filter(|(_, writer)| *writer == worker) {
+            self.tell(worker, &format!("feed {name}"));
+        }
     }
 
     fn tell(&mut self, worker: usize, line: &str) {
@@ -262,6 +278,15 @@ impl Supervisor {
                 self.rng.choose_multiple(0..WORKERS, count)
             });
             partitions.extend(self.shuffle(&producers, &consumers));
+        }
+        for (name, writer) in FEEDS {
+            for worker in self.rng.choose_multiple(0..WORKERS, 2) {
+                let address = &self.addresses[writer][self.rng.usize(..4)];
+                self.assign(
+                    format!("follow {address} {name} {worker}"),
+                    Task { worker, peers: vec![writer] },
+                );
+            }
         }
         if self.rng.bool() {
             // From the first handshake to the last record.
