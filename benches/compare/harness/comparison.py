@@ -78,6 +78,7 @@ def _summary(results: Results, case: plan.Case, names: list[str]) -> str:
     is_in_bytes = plan.section_of(case.name) in ("neighbours", "network", "stored", "command")
     key, unit, text = {
         "latency": ("p50_ns", 1e3, "p50, µs"),
+        "idle": ("cpu_percent", 1, "% of a core"),
         "capacity": ("records", 1, "records"),
         "instructions": ("instructions", 1, "instructions"),
     }.get(case.test, (targets.BYTE_RATE, 1e6, "MB/s") if is_in_bytes else (targets.RATE, 1e6, "M/s"))
@@ -118,7 +119,8 @@ def run(options: argparse.Namespace, chosen: plan.Chosen) -> int:
         times = {"seconds": max(options.seconds, first.least_seconds), **warmups}
         times["warmup_seconds"] = max(options.warmup, first.least_warmup_seconds)
         method = facts | times | {"runs": options.runs}
-        if first.test in ("capacity", "instructions") or first.round_trip_ms or first.transport in ("link", "flows"):
+        is_count = first.test in ("capacity", "idle", "instructions")
+        if is_count or first.round_trip_ms or first.transport in ("link", "flows"):
             # The link or a count decides these, and not the placement.
             share_seconds = patience_seconds = 0
         turns, errors, repeated_seconds = _take_turns(group, times, options.runs, share_seconds, patience_seconds)

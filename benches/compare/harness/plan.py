@@ -34,6 +34,8 @@ DRIVER_CASES = {
 # Registering buffers and growing windows take a while.
 DRIVER_WARMUP_SECONDS = 1
 SPARSE_PAUSE_SECONDS = 0.01
+# Long enough to take in a heartbeat.
+IDLE_SECONDS = 3
 ORDINARY_SIDES = ("tidegate-blocking", "tidegate-reserve", "tidegate-async", "tidegate-stream", "socket")
 KEYED_SIDES = ("tidegate-blocking", "socket")
 ORDINARY_WORK = {"8": "8 B", "64": "64 B", "1024": "1 KiB", "keyed": "Keyed, 16 to 264 B"}
@@ -122,6 +124,7 @@ def _conversation_cases() -> Iterator[Case]:
     sides = ("tidegate", "socket", "tidegate-tls", "rustls")
     yield Case("conversation/quick", "latency", "tcp", (*sides, "tidegate-beside-sleeper"))
     yield Case("conversation/sparse", "latency", "tcp", sides, least_seconds=1, pause_seconds=SPARSE_PAUSE_SECONDS)
+    yield Case("conversation/idle", "idle", "tcp", ("tidegate",), least_seconds=IDLE_SECONDS)
 
 
 def _ordinary_case(transport: str, work: str) -> Case:

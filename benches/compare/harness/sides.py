@@ -202,7 +202,9 @@ def tidegate_beside(side: str, conditions: Conditions) -> Iterator[Run]:
 @contextlib.contextmanager
 def tidegate_conversation(side: str, conditions: Conditions) -> Iterator[Run]:
     flags = [side.replace("tidegate", "-", 1)] if side != "tidegate" else []
-    command = [install.NEIGHBOURS, "conversation", "--pause", conditions.case.pause_seconds, *flags]
+    case = conditions.case
+    test = ["idle"] if case.test == "idle" else ["conversation", "--pause", case.pause_seconds]
+    command = [install.NEIGHBOURS, *test, *flags]
     yield lambda _placement: run_once(command, *conditions.stretched())
 
 

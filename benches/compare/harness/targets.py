@@ -135,6 +135,8 @@ def _drivers() -> Iterator[Target]:
     uring, poll = plan.DRIVER_SIDES
     for case, title in plan.DRIVER_CASES.items():
         yield from _versus(title, case, RATE, {poll: 1.05 if "connections" in case else 0.95}, uring)
+    for size in (1024, 32768):
+        yield from _versus(f"One channel on defaults, {units.size(size)}", f"sizes/tcp-{size}", RATE, {"socket": 0.8})
     peers = ("drivers/64-peers", uring)
     yield Target("64 peers, read into registered buffers", "All reads", (*peers, registered_share), None, 0.9, True)
     yield Target("64 peers, bytes copied", "The payload", (*peers, copied_share), None, 0.05, at_least=False)
@@ -149,6 +151,8 @@ def _conversations() -> Iterator[Target]:
     yield from _versus("TLS, a record every 10 ms, p50", sparse, "p50_ns", {"rustls": 1.25}, tls)
     # Twice a round trip through both I/O threads, which is 1.5 times a socket's.
     yield from _versus("Beside a gate that sleeps, p50", quick, "p50_ns", {"socket": 3}, "tidegate-beside-sleeper")
+    idle = ("conversation/idle", "tidegate", "cpu_percent")
+    yield Target("Fallen silent, CPU time of both nodes", "One core", idle, None, 0.1, at_least=False, suffix="%")
 
 
 def _ratio(

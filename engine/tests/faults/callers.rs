@@ -17,7 +17,7 @@ use crate::common::{Pair, Via};
 use crate::forks::in_child;
 use crate::support::process::{Process, Usage, isolated, listen, role_as, say};
 use crate::support::stream::Stream;
-use crate::support::{assert_error, await_open, each, exchange, explode, scaled, until, via_named};
+use crate::support::{assert_error, each, exchange, explode, scaled, until, via_named};
 
 const DRIVERS: [Via; 2] = [Via::Uring, Via::Poll];
 
@@ -37,9 +37,22 @@ fn pairs(via: Via) -> [Pair; 3] {
 struct Sender(Partition, Stream);
 
 impl Sender {
+    fn try_send(&mut self) -> Result<()> {
+        self.1.write(&mut self.0, 0, 1).map(|()| self.0.flush())
+    }
+
     fn send(&mut self) {
-        self.1.write(&mut self.0, 0, 1).unwrap();
-        self.0.flush();
+        self.try_send().unwrap();
+    }
+
+    /// Sends until that fails, slowly enough to make each send itself.
+    fn trickle(&mut self) -> ErrorKind {
+        loop {
+            match self.try_send() {
+                Ok(()) => std::thread::sleep(Duration::from_micros(60)),
+                Err(error) => return error.kind(),
+            }
+        }
     }
 }
 
@@ -190,6 +203,76 @@ fn a_node_that_shuts_down_ends_the_wait_of_a_reader_on_its_sockets() {
 }
 
 #[test]
+fn a_cancel_or_a_drop_reaches_the_other_end_wherever_a_reader_is() {
+    each(DRIVERS, |via| {
+        for (pair, point) in POINTS.into_iter().flat_map(|point| pairs(via).map(|pair| (pair, point))) {
+            let (sender, mut receiver) = channel(&pair, "p", point.wait());
+            let (mut to_cancelled, mut cancelled) = channel(&pair, "cancelled", Wait::Default);
+            let (mut to_dropped, dropped) = channel(&pair, "dropped", Wait::Default);
+            scope(|scope| {
+                let reader = point.reach(scope, || receiver.receive().unwrap_err());
+                cancelled.0.cancel(0).unwrap();
+                drop(dropped);
+                assert_eq!([to_cancelled.trickle(), to_dropped.trickle()], [ErrorKind::Cancelled; 2]);
+                drop(sender);
+                assert_error(&reader.join().unwrap(), ErrorKind::ProducerFailed, &[]);
+            });
+        }
+    });
+}
+
+#[test]
+fn a_writer_that_sends_for_itself_learns_of_each_ending_and_outlasts_a_fork() {
+    isolated(&[], DRIVERS, |via| {
+        type End = fn(&Pair, Receiver) -> Option<Receiver>;
+        let endings: [(End, ErrorKind); 4] = [
+            (|_, mut receiver| receiver.0.cancel(0).map(|()| receiver).ok(), ErrorKind::Cancelled),
+            (|_, _| None, ErrorKind::Cancelled),
+            (|pair, receiver| (pair.producer.shutdown(), Some(receiver)).1, ErrorKind::Shutdown),
+            (|pair, receiver| (pair.consumer.shutdown(), Some(receiver)).1, ErrorKind::PeerLost),
+        ];
+        for (end, expected) in endings {
+            for pair in pairs(via) {
+                let (mut sender, mut receiver) = channel(&pair, "p", Wait::Default);
+                scope(|scope| {
+                    let writer = scope.spawn(|| sender.trickle());
+                    receiver.1.read_to(&mut receiver.0, fastrand::u64(2..10)).unwrap();
+                    let mut receiver = in_child(receiver, drop);
+                    receiver.1.read_to(&mut receiver.0, 20).unwrap();
+                    let _receiver = end(&pair, receiver);
+                    assert_eq!(writer.join().unwrap(), expected);
+                });
+            }
+        }
+    });
+}
+
+#[test]
+fn a_writer_that_sends_for_itself_learns_that_its_reader_was_killed_wherever_that_was() {
+    if let Some(role) = role_as("consumer") {
+        let (node, point) = (without_timers(via_named(&role[0]).builder()).start().unwrap(), &role[2]);
+        let point = POINTS[point.parse::<usize>().unwrap()];
+        let mut receiver = Receiver::open(&node, &role[1].parse().unwrap(), "p", point.wait());
+        receiver.receive().unwrap();
+        return scope(|scope| {
+            point.reach(scope, || receiver.1.read(&mut receiver.0));
+            say("there");
+        });
+    }
+    each(DRIVERS, |via| {
+        for point in 0..POINTS.len() {
+            let node = without_timers(via.listening()).start().unwrap();
+            let mut sender = Sender(node.partition("p").open().unwrap(), Stream::new(0, 20));
+            sender.send();
+            let mut consumer = Process::spawn(format!("consumer {via:?} {} {point}", node.addresses()[0]));
+            consumer.hear();
+            consumer.signal(Signal::SIGKILL);
+            assert_eq!(sender.trickle(), ErrorKind::PeerLost);
+        }
+    });
+}
+
+#[test]
 fn a_reader_on_its_sockets_learns_that_its_producer_was_killed() {
     if let Some(role) = role_as("producer") {
         let node = without_timers(via_named(&role[0]).listening()).start().unwrap();
@@ -236,12 +319,28 @@ fn a_fork_takes_nothing_from_a_reader_on_its_sockets_or_from_its_neighbour() {
 }
 
 /// A task's waker, which may be run by a reader of another gate.
+#[derive(Default)]
 struct Runs(Mutex<Option<Box<dyn FnOnce() + Send>>>);
 
 impl Wake for Runs {
     fn wake(self: Arc<Self>) {
-        let action = self.0.lock().unwrap().take();
+        let action = self.0.lock().unwrap().replace(Box::new(|| ()));
         action.into_iter().for_each(|action| action());
+    }
+}
+
+impl Runs {
+    /// Has the next wake-up of `gate`'s task run `action`. A signal for a record that was read already may
+    /// still wake the task, even from inside the poll.
+    fn on_wake_of(gate: &mut Gate, action: impl FnOnce() + Send + 'static) {
+        loop {
+            let runs = Arc::new(Self::default());
+            let waker = Waker::from(runs.clone());
+            assert!(pin!(gate.next_async()).poll(&mut Context::from_waker(&waker)).is_pending());
+            if let slot @ None = &mut *runs.0.lock().unwrap() {
+                return *slot = Some(Box::new(action));
+            }
+        }
     }
 }
 
@@ -252,17 +351,15 @@ fn a_waker_that_a_reader_runs_may_panic_or_shut_the_node_down() {
             let pair = Pair::with(via, without_timers);
             let (mut sender, mut receiver) = channel(&pair, "p", Wait::Default);
             let (mut to_task, mut task) = channel(&pair, "task", Wait::Default);
-            await_open(&task.0);
             let ((woken, was_woken), node) = (mpsc::channel(), pair.consumer.clone());
-            let action = move || {
-                woken.send(()).unwrap();
-                if panics { explode() } else { node.shutdown() }
-            };
-            let waker = Waker::from(Arc::new(Runs(Mutex::new(Some(Box::new(action))))));
-            assert!(pin!(task.0.next_async()).poll(&mut Context::from_waker(&waker)).is_pending());
             scope(|scope| {
                 let reader = Point::Asleep.reach(scope, || receiver.receive());
-                to_task.send();
+                Runs::on_wake_of(&mut task.0, move || {
+                    woken.send(()).unwrap();
+                    if panics { explode() } else { node.shutdown() }
+                });
+                // An early wake-up may have shut the consumer down.
+                let _ = to_task.try_send();
                 was_woken.recv().unwrap();
                 panics.then(|| sender.send());
                 assert_eq!(

@@ -141,7 +141,9 @@ fn more_buffers_are_registered_as_reads_reach_them_if_the_limit_allows() {
         }
     }
     assert!(kept.iter().all(|(index, record)| record[..] == [*index; 30_000]));
-    assert_eq!(pair.consumer.metrics().registered_bytes, 1 << 20, "a short stream registers one slab");
+    let metrics = pair.consumer.metrics();
+    assert_eq!(metrics.registered_bytes, 1 << 20, "a short stream registers one slab");
+    assert!(metrics.driver == Some(Driver::Uring) && metrics.fixed_read_bytes > 0, "{metrics:?}");
 
     let (mut partition, mut gate) = (pair.producer.partition("d").open().unwrap(), pair.gate("d", 1));
     let mut stream = |records| {

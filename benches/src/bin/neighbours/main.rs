@@ -78,6 +78,8 @@ enum Case {
         #[arg(long)]
         beside_sleeper: bool,
     },
+    /// The CPU time that both nodes use after a conversation, while each has a reader that waits.
+    Idle,
     /// The rate at which a writer that never waits broadcasts 64 B records.
     Broadcast {
         #[arg(long)]
@@ -180,6 +182,7 @@ fn main() -> Result<()> {
         Case::Conversation { pause, beside_sleeper } => {
             round_trip::converse(&nodes, &options.run, pause, beside_sleeper)
         }
+        Case::Idle => round_trip::fall_silent(&nodes, &options.run),
         Case::Broadcast { consumers } => costs::broadcast(&nodes, &options.run, consumers),
         Case::Added { idle } => costs::beside_added(&nodes, &options.run, idle),
     }?;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use nix::time::ClockId;
 use serde_json::{Value, json};
 use tidegate::{Gate, Item, Partition};
 use tidegate_benches::nodes::{Nodes, RunOptions};
@@ -110,6 +111,19 @@ pub fn converse(nodes: &Nodes, options: &RunOptions, pause: Duration, beside_sle
     // Closing it would fail the far end's thread.
     std::mem::forget(near);
     Ok(report(start.elapsed().as_secs_f64(), &nanos))
+}
+
+pub fn fall_silent(nodes: &Nodes, options: &RunOptions) -> Result<Value> {
+    let [mut near, far] = channels(nodes)?;
+    echo(nodes, far);
+    let records = round_trips(&mut near, options.warmup, || Duration::ZERO)?.len();
+    let cpu_time = || ClockId::CLOCK_PROCESS_CPUTIME_ID.now().map(Duration::from);
+    let before = cpu_time()?;
+    ensure!(near.1.next_timeout(options.length).is_pending(), "something came unasked");
+    let cpu_percent = 100.0 * (cpu_time()? - before).div_duration_f64(options.length);
+    // Closing it would fail the far end's thread.
+    std::mem::forget(near);
+    Ok(json!({ "seconds": options.length.as_secs_f64(), "records": records, "cpu_percent": cpu_percent }))
 }
 
 fn echo(nodes: &Nodes, mut far: impl Endpoint) {
