@@ -67,6 +67,11 @@ impl Framing {
     }
 }
 
+/// The partition in which a shared sender keeps its [`Framing`] event, which `partition` itself soon overwrites.
+pub fn framing_partition(partition: &str) -> String {
+    format!("{partition}.format")
+}
+
 /// A record without its `\n`, `\r\n` or `\r`.
 pub fn without_line_ending(record: &[u8]) -> &[u8] {
     let record = record.strip_suffix(b"\n").unwrap_or(record);

@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::task::Poll;
 
 use anyhow::{Result, ensure};
-use tidegate::{GateHandle, Item, Node, Position, Records, WhenBehind};
+use tidegate::{Address, GateHandle, Item, Node, Position, Records, WhenBehind};
 
 use super::args::RecvArgs;
 use super::lookout::Lookout;
 use crate::failure::describe;
-use crate::format::{Format, Framing, bare_header};
+use crate::format::{Format, Framing, bare_header, framing_partition};
 use crate::progress::{complain, message};
 
 /// How many events may come before a stored channel's framing, as in a recording.
@@ -94,24 +94,41 @@ impl<'a> Senders<'a> {
         self.framing(channel)
     }
 
-    /// A channel that starts late has missed its framing, so this reads the channel's start too.
-    /// If that has been freed, the records are taken to be in the format that the user asked for.
+    /// A channel that starts late has missed its framing, so this reads the channel's start too, or else the copy
+    /// that a shared sender keeps. Without either, the records are taken to be in the format that the user asked for.
     #[cold]
     fn first_framing(&self, channel: usize) -> Result<Framing> {
-        let args = self.args;
-        let gate = self.node.gate().channel(&args.addresses[channel], &args.partition, args.subpartition);
+        let (args, address) = (self.args, &self.args.addresses[channel]);
+        let mut found = self.read_framing(address, &args.partition, args.subpartition)?;
+        let copy = framing_partition(&args.partition);
+        if found.is_none()
+            && self.node.inspect(address).is_ok_and(|node| node.partitions.iter().any(|it| it.name == copy))
+        {
+            found = self.read_framing(address, &copy, 0)?;
+        }
+        Ok(found.unwrap_or(Framing { format: args.format.unwrap_or_default(), ..Framing::default() }))
+    }
+
+    /// `None` if the subpartition's start is gone.
+    fn read_framing(
+        &self,
+        address: &Address,
+        partition: &str,
+        subpartition: usize,
+    ) -> Result<Option<Framing>> {
+        let gate = self.node.gate().channel(address, partition, subpartition);
         let mut gate = gate.starting_at(Position::START).when_behind(WhenBehind::Fail).open()?;
         for _ in 0..MAX_EVENTS_BEFORE_FRAMING {
-            match gate.next_timeout(args.timeout()) {
+            match gate.next_timeout(self.args.timeout()) {
                 Poll::Ready(Ok(Some(Item::Event { event, .. }))) => match Framing::of(&event) {
-                    Some(framing) => return Ok(framing),
                     None => continue,
+                    found => return Ok(found),
                 },
-                Poll::Ready(Ok(_)) => return Ok(Framing::default()),
+                Poll::Ready(Ok(_)) => return Ok(Some(Framing::default())),
                 Poll::Ready(Err(_)) | Poll::Pending => break,
             }
         }
-        Ok(Framing { format: args.format.unwrap_or_default(), ..Framing::default() })
+        Ok(None)
     }
 
     /// Which of `records` to pass on: not a header that another sender has brought, and none past `--count`.

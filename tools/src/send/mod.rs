@@ -16,7 +16,7 @@ use clap::builder::NonEmptyStringValueParser;
 use tidegate::{Address, KeyGroups, Node, NodeBuilder, Partition, PartitionBuilder};
 
 use crate::failure::{self, Exit, usage};
-use crate::format::{Format, Framing};
+use crate::format::{Format, Framing, framing_partition};
 use crate::progress::{self, Progress};
 use crate::stdio::{self, Blocking};
 use crate::store::{self, StoreArgs};
@@ -30,6 +30,7 @@ use records::{ReadBuffer, RecordReader, Splitter, Terminator};
 pub const DEFAULT_PARTITION: &str = "lines";
 /// The most that one record of `--format raw` holds.
 const RAW_RECORD_BYTES: usize = 64 << 10;
+const FRAMING_POOL_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum By {
@@ -135,6 +136,16 @@ impl SendArgs {
             By::RoundRobin => Route::RoundRobin { next: 0 },
             By::Broadcast => Route::Broadcast,
         })
+    }
+
+    /// Lets receivers that join late learn the format, for as long as the result is kept.
+    fn publish_framing(&self, node: &Node) -> Result<Option<Partition>> {
+        let Some(event) = self.framing().event(false).filter(|_| self.shared) else { return Ok(None) };
+        let builder = node.partition(framing_partition(&self.partition));
+        let mut partition = builder.shared(true).pool_bytes(FRAMING_POOL_BYTES).open()?;
+        partition.emit(&event)?;
+        partition.flush();
+        Ok(Some(partition))
     }
 
     fn open_partition(&self, node: &Node) -> Result<Partition> {
@@ -244,6 +255,7 @@ pub fn run(args: &SendArgs, settings: &node::Settings) -> Result<()> {
     let sizes = files.iter().map(|path| input_bytes(path)).collect::<Result<Vec<_>>>()?;
     let node = args.listen.iter().fold(settings.builder()?, NodeBuilder::listen).start()?;
     let output = Output::new(args.open_partition(&node)?, route);
+    let _framing = args.publish_framing(&node)?;
     args.listen.iter().for_each(|listen| node::announce_if_needed(&node, listen));
 
     let is_typed = files.iter().any(|path| is_standard_input(path)) && io::stdin().is_terminal();

@@ -36,6 +36,22 @@ fn receivers_join_at_the_latest_or_the_oldest_record_and_with_none_the_input_run
 }
 
 #[test]
+fn a_late_receiver_learns_the_format_after_the_streams_start_has_left_the_pool() {
+    const RECORDS: u64 = 100_000;
+    let address = shm_address();
+    let mut sender = start(&format!("send --shared --format nul --pool 64KiB --listen {address}"));
+    let mut input = sender.input();
+    input.write_all("early\0".repeat(RECORDS as usize).as_bytes()).unwrap();
+    await_sender(&address, RECORDS, 0);
+    let receiver = start(&format!("recv {address} --from record:{RECORDS}"));
+    await_sender(&address, RECORDS, 1);
+    input.write_all(b"late\0").unwrap();
+    drop(input);
+    assert_eq!(receiver.end().text(), "late\0");
+    sender.end().ok();
+}
+
+#[test]
 fn a_receiver_that_is_behind_skips_or_fails_as_it_has_chosen() {
     const LINES: u64 = 200_000;
     let address = shm_address();
