@@ -1,6 +1,7 @@
 //! How an input acts on barriers: it feeds them to the aligner, turns the aligner's decisions into
 //! events, and captures the data that a checkpoint overtakes.
 
+use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use super::aligner::{Aligner, Decision};
@@ -118,6 +119,27 @@ impl Checkpoints {
     /// The channel has failed or is being cancelled.
     pub fn lose(&mut self, channel: usize) {
         self.unsynced.iter_mut().for_each(|unsynced| unsynced.lose(channel));
+    }
+
+    /// Aborts a checkpoint whose snapshot has `channel` as open, unless that has nothing more to give to it.
+    pub fn before_cancel(&mut self, channel: usize, gate: &Gate) {
+        let Some(oldest) = self.aligner.oldest().filter(|_| self.is_capturing()) else { return };
+        let reason = if oldest.awaits(channel) {
+            AbortReason::ChannelCancelled { channel }
+        } else if gate.is_durable(channel, oldest.barrier.id()) != Poll::Ready(true) {
+            AbortReason::NotDurable { channel }
+        } else {
+            return;
+        };
+        self.aligner.tracker().abort_all(reason);
+    }
+
+    /// Whether the oldest checkpoint waits for the channel: for its barrier, its queue or its disk.
+    pub fn waits_for(&self, channel: usize, has_queue: bool) -> bool {
+        match &self.unsynced {
+            Some(unsynced) => unsynced.waits_for(channel),
+            None => self.aligner.waits_for(channel, has_queue),
+        }
     }
 
     /// Whether a checkpoint is between its snapshot and its last barrier.
@@ -273,6 +295,7 @@ impl Checkpoints {
         }
         self.positions.forget_concluded(&self.aligner);
         let oldest = self.aligner.oldest().map(|oldest| (oldest.barrier.id(), oldest.began));
+        let oldest = self.unsynced.as_ref().map(|unsynced| unsynced.id_and_beginning()).or(oldest);
         if std::mem::replace(&mut self.shown, oldest) != oldest {
             gate.set_checkpoint(oldest);
             return true;

@@ -176,7 +176,6 @@ impl FlowControl {
             channel,
             self.is_unaligned || control.paused || is_blocked || aligner.is_capturing(),
         );
-        gate.set_awaited(channel, aligner.waits_for(channel, replay.holds(channel)));
 
         control.is_stalled &= flow == Flow::Captured;
         let stops = !control.is_stalled && replay.holds_producer_back(channel, self.crowded_bytes);

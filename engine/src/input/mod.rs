@@ -284,10 +284,7 @@ impl Input {
 
     /// Ends the channel as if it had finished, and drops what is queued of it.
     fn cancel_channel(&mut self, channel: usize) {
-        if self.checkpoints.is_capturing() && self.is_captured(channel) {
-            // The snapshot is from before the cancel, and its state would lack this channel's rest.
-            self.checkpoints.tracker().abort_all(AbortReason::ChannelCancelled { channel });
-        }
+        self.checkpoints.before_cancel(channel, &self.gate);
         let position = self.gate.log_position(channel);
         self.gate.cancel_channel(channel);
         self.replay.take(channel);

@@ -381,6 +381,7 @@ impl Input {
 
     pub(super) fn update_flow(&mut self, channel: usize) {
         self.flow.apply(channel, self.checkpoints.aligner(), &self.replay, &mut self.gate);
+        self.gate.set_awaited(channel, self.checkpoints.waits_for(channel, self.replay.holds(channel)));
     }
 
     /// Takes in the channels that handles have added or replaced.

@@ -11,7 +11,8 @@ use crate::Gate;
 
 pub(super) struct UnsyncedCheckpoint {
     checkpoint: Checkpoint,
-    /// The channels whose barriers are not known to be durable.
+    began: Instant,
+    /// The channels whose barriers are not known to be durable, in order.
     channels: Vec<usize>,
     pub deadline: Option<Instant>,
     failure: Option<AbortReason>,
@@ -22,12 +23,21 @@ impl UnsyncedCheckpoint {
     pub fn new(checkpoint: Checkpoint, gate: &Gate, timeout: Option<Duration>, now: Instant) -> Self {
         let left = timeout.map_or(DEFAULT_TIMEOUT, |timeout| timeout.saturating_sub(checkpoint.alignment));
         let deadline = now.checked_add(left);
-        Self { checkpoint, channels: (0..gate.admitted_channels()).collect(), deadline, failure: None }
+        let (began, channels) = (now - checkpoint.alignment, (0..gate.admitted_channels()).collect());
+        Self { checkpoint, began, channels, deadline, failure: None }
+    }
+
+    pub fn id_and_beginning(&self) -> (u64, Instant) {
+        (self.checkpoint.id(), self.began)
+    }
+
+    pub fn waits_for(&self, channel: usize) -> bool {
+        self.channels.binary_search(&channel).is_ok()
     }
 
     /// The channel has failed or is being cancelled, so it will bring no news.
     pub fn lose(&mut self, channel: usize) {
-        if self.channels.contains(&channel) {
+        if self.waits_for(channel) {
             self.failure.get_or_insert(AbortReason::NotDurable { channel });
         }
     }
@@ -39,6 +49,7 @@ impl UnsyncedCheckpoint {
             if is_durable == Poll::Ready(false) {
                 self.failure.get_or_insert(AbortReason::NotDurable { channel });
             }
+            gate.set_awaited(channel, is_durable.is_pending());
             is_durable.is_pending()
         });
         if !self.channels.is_empty() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {

@@ -62,8 +62,15 @@ fn an_aligning_sink_behind_an_unaligned_stage_gets_the_barrier_of_a_late_source(
     for via in [Via::Thread, Via::Poll] {
         let outcome = diamond(via, |stage| stage.max_state_bytes(24 << 20));
         assert!(matches!(outcome, InputEvent::Completed(_)), "{outcome:?}");
-        let outcome = diamond(via, |stage| stage.max_state_bytes(2 << 20));
-        assert!(matches!(outcome, InputEvent::Aborted { reason: AbortReason::Cancelled, .. }), "{outcome:?}");
+        for outcome in [
+            diamond(via, |stage| stage.max_state_bytes(2 << 20)),
+            diamond(via, |stage| stage.alignment_timeout(Duration::from_micros(200))),
+        ] {
+            assert!(
+                matches!(outcome, InputEvent::Aborted { reason: AbortReason::Cancelled, .. }),
+                "{outcome:?}"
+            );
+        }
     }
 }
 

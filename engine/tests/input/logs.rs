@@ -114,6 +114,21 @@ fn a_cancel_marker_is_announced_however_far_ahead_it_is() {
 }
 
 #[test]
+fn cancelling_a_stored_channel_ahead_of_its_barrier_aborts_the_checkpoint() {
+    on_each_distance(|pair, folder| {
+        let (mut writer, mut other) =
+            (log(pair, folder).open().unwrap(), pair.producer.partition("other").open().unwrap());
+        let mut input = unaligned(input(pair, &["log", "other"])).open().unwrap();
+        write(&mut writer, 0..1);
+        read(&mut input, 0..1);
+        other.emit(&barrier(1)).unwrap();
+        assert!(matches!(input.next().unwrap(), Some(InputItem::Event(InputEvent::Snapshot(_)))));
+        input.cancel(0).unwrap();
+        assert_eq!(outcome(&mut input), Err(AbortReason::ChannelCancelled { channel: 0 }));
+    });
+}
+
+#[test]
 fn a_join_takes_every_checkpoint_while_its_stored_probe_side_is_paused() {
     for mode in [CheckpointMode::ExactlyOnce, CheckpointMode::AtLeastOnce, CheckpointMode::Unaligned] {
         let (pair, _deadline, folder) = (Pair::new(Via::Poll), deadline(), tempfile::tempdir().unwrap());

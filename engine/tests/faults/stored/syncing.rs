@@ -3,18 +3,20 @@
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::task::Poll;
+use std::time::Duration;
 
 use nix::libc;
 use tempfile::tempdir;
 use tidegate::{
-    AbortReason, Address, Barrier, ErrorKind, Event, Input, InputEvent, InputItem, Node, Partition, Result,
-    Store,
+    AbortReason, Address, Barrier, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem, Node,
+    Partition, Result, Store,
 };
 
 use crate::common::{Via, gate};
 use crate::support::assert_error;
 use crate::support::process::{become_user, can_run_as_root, isolated, role, run};
-use crate::support::seccomp::forbid;
+use crate::support::seccomp::{forbid, stall_syncs};
 use crate::support::stream::Stream;
 
 fn open(node: &Node, store: Store) -> Result<Partition> {
@@ -169,5 +171,57 @@ fn a_checkpoint_whose_barrier_cannot_be_synced_does_not_complete() {
         };
         assert_eq!(outcomes[0], (1, AbortReason::NotDurable { channel: 0 }));
         assert_error(&error, ErrorKind::ProducerFailed, &["Input/output error"]);
+    });
+}
+
+/// Runs `test` on an unaligned input whose channel 0 is stored and has delivered barrier 1, which never reaches
+/// the disk. Channel 1 comes from the partition that `test` is given.
+fn with_unsynced_barrier(test: impl FnOnce(&mut Input, &mut Partition)) {
+    isolated(&[], [Via::Thread], |_| {
+        let (folder, node, here) =
+            (tempdir().unwrap(), Node::builder().start().unwrap(), Address::this_node());
+        let stall = stall_syncs();
+        let mut stored = open(&node, Store::new(folder.path())).unwrap();
+        let mut other = node.partition("other").open().unwrap();
+        let gate = node.gate().channel(&here, "p", 0).channel(&here, "other", 0).open().unwrap();
+        let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
+        stored.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        read_until_it_waits_for(&mut input, [false, true]);
+        test(&mut input, &mut other);
+        drop(stall);
+    });
+}
+
+/// Until the metrics say that checkpoint 1 waits for exactly these channels.
+fn read_until_it_waits_for(input: &mut Input, channels: [bool; 2]) {
+    loop {
+        match input.next_timeout(Duration::from_millis(1)) {
+            Poll::Pending | Poll::Ready(Ok(Some(InputItem::Event(InputEvent::Snapshot(_))))) => {}
+            other => panic!("{other:?}"),
+        }
+        let gate = input.handle().metrics();
+        let awaited = gate.channels.iter().map(|channel| !channel.checkpoint_wait.is_zero());
+        if gate.pending_checkpoint == Some(1) && awaited.eq(channels) {
+            return;
+        }
+    }
+}
+
+#[test]
+fn the_metrics_name_the_channel_whose_disk_a_checkpoint_waits_for() {
+    with_unsynced_barrier(|input, other| {
+        other.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        read_until_it_waits_for(input, [true, false]);
+    });
+}
+
+#[test]
+fn cancelling_a_channel_whose_barrier_is_not_synced_aborts_the_checkpoint() {
+    with_unsynced_barrier(|input, other| {
+        input.cancel(0).unwrap();
+        other.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        let Some(InputItem::Event(outcome)) = input.next().unwrap() else { panic!("an outcome is due") };
+        let expected = AbortReason::NotDurable { channel: 0 };
+        assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
     });
 }
