@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use tidegate::{
     Address, CheckpointMode, Compression, Event, Finish, GateHandle, Input, InputState, KeyGroups, Node,
-    NodeBuilder, Partition, PartitionBuilder, Stage, Store, Transport,
+    NodeBuilder, Partition, PartitionBuilder, SavedChannel, Stage, Store, Transport,
 };
 
 use super::plan::{Edge, Plan, RECORDS_PER_SOURCE, SUBPARTITIONS};
@@ -104,6 +104,7 @@ impl Cluster {
     }
 
     fn edge_node(&mut self, edge: usize) -> (Node, Address) {
+        let edge = self.plan.owner(edge);
         let Edge { to, transport, .. } = self.plan.edges[edge];
         let node = match transport {
             Transport::Thread => return (self.gate_node(to), Address::this_node()),
@@ -115,7 +116,7 @@ impl Cluster {
     }
 
     fn name(&self, edge: usize, worker: usize) -> String {
-        format!("edge-{edge}-{}-{worker}", self.generations[self.plan.edges[edge].from])
+        format!("edge-{}-{}-{worker}", self.plan.owner(edge), self.generations[self.plan.edges[edge].from])
     }
 
     /// A worker's outputs. Unless it goes on from a checkpoint, it replaces what it has stored.
@@ -124,7 +125,7 @@ impl Cluster {
         (stage, worker): WorkerId,
         store: impl Fn(Store) -> Store,
     ) -> Vec<PartitionBuilder> {
-        let edges = Vec::from_iter(self.plan.outputs(stage));
+        let edges = Vec::from_iter(self.plan.partitions(stage));
         let output = |edge| {
             let Edge { is_compressed, is_stored, is_shared, .. } = self.plan.edges[edge];
             let partition =
@@ -143,6 +144,16 @@ impl Cluster {
         let own = subpartitions_of(worker, self.plan.stages[stage].workers);
         let names = self.workers(self.plan.edges[edge].from).map(|(_, producer)| self.name(edge, producer));
         names.flat_map(|name| own.clone().map(move |subpartition| (name.clone(), subpartition))).collect()
+    }
+
+    /// A worker's first channel that has the edge and the subpartition of `old`, whose producers may be gone.
+    pub fn successor(&self, old: &SavedChannel, worker: WorkerId) -> usize {
+        let edge_of = |name: &str| name.split('-').nth(1).map(String::from);
+        let mut channels = self.plan.inputs(worker.0).flat_map(|edge| self.channels(edge, worker));
+        let suits = |(name, subpartition): (String, usize)| {
+            edge_of(&name) == edge_of(old.partition()) && subpartition == old.subpartition()
+        };
+        channels.position(suits).expect("the worker still reads that edge")
     }
 
     /// Opens a stage from `checkpoint`. It reads no stage in `absent`. With `first_barrier_id`, some of its
@@ -274,7 +285,7 @@ impl Cluster {
 
     pub fn stored_by(&self, (stage, worker): WorkerId) -> Vec<tidegate::StoredPartition> {
         let node = |edge| self.edge_nodes.get(&edge).or(self.gate_nodes.get(&self.plan.edges[edge].to));
-        self.plan.outputs(stage).filter_map(|edge| node(edge)?.stored(&self.name(edge, worker))).collect()
+        self.plan.partitions(stage).filter_map(|edge| node(edge)?.stored(&self.name(edge, worker))).collect()
     }
 
     /// Sends `event` to every source. One that has finished early no longer listens.

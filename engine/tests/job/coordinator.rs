@@ -125,17 +125,9 @@ impl Coordinator {
             let ended = || Ok(Saved { counts: self.ended[&worker].clone(), state: None });
             self.outcomes.get(&(id, worker)).cloned().unwrap_or_else(ended).map(|saved| (worker, saved))
         };
-        match workers.into_iter().map(outcome).collect() {
-            Ok(workers) => self.latest = Checkpoint { id, workers },
-            Err(reason) => {
-                let stages = &self.cluster.plan.stages;
-                let may_abort = stages
-                    .iter()
-                    .any(|stage| stage.timeout.is_some() || (is_savepoint && stage.pause != Pause::Never));
-                assert!(may_abort, "checkpoint {id} was aborted: {reason}");
-                return false;
-            }
-        }
+        self.check_aborts(is_savepoint);
+        let Ok(workers) = workers.into_iter().map(outcome).collect() else { return false };
+        self.latest = Checkpoint { id, workers };
         for (&worker, Saved { state, .. }) in &self.latest.workers {
             let Some(state) = state else { continue };
             assert!(!is_savepoint || state.records() == 0, "{worker:?} has records in savepoint {id}");
@@ -145,6 +137,25 @@ impl Coordinator {
                 .for_each(|stored| stored.free_before_checkpoint(id).unwrap());
         }
         true
+    }
+
+    /// Each abort of the last checkpoint must have its cause at that stage, or in an abort before it.
+    fn check_aborts(&self, is_savepoint: bool) {
+        let (id, plan) = (self.last_id, &self.cluster.plan);
+        let outcomes = self.outcomes.range((id, (0, 0))..);
+        let aborts =
+            outcomes.filter_map(|((_, (stage, _)), outcome)| Some((*stage, outcome.as_ref().err()?)));
+        for (stage, reason) in aborts.clone() {
+            let has_cause = match reason {
+                AbortReason::TimedOut => plan.stages[stage].timeout.is_some(),
+                AbortReason::ChannelPaused { .. } => is_savepoint && plan.stages[stage].pause != Pause::Never,
+                AbortReason::Cancelled => {
+                    aborts.clone().any(|(from, _)| from < stage && plan.paths(from, stage) > 0)
+                }
+                _ => false,
+            };
+            assert!(has_cause, "checkpoint {id} was aborted at stage {stage}: {reason}");
+        }
     }
 
     fn wait_until(&mut self, what: &str, is_done: impl Fn(&Self) -> bool) {
@@ -244,11 +255,14 @@ impl Coordinator {
         self.cluster.generations[stage] += 1;
         for &consumer in consumers {
             let (counts, states) = self.take_saved(consumer);
-            let states = InputState::redistribute(&states, states.len(), |record| match record.place {
-                Place::Channel(_) => [(record.state, Place::Channel(0))],
-                Place::Output { .. } => [(record.state, record.place)],
+            let moved = InputState::redistribute(&states, states.len(), |record| match record.place {
+                Place::Channel(channel) => {
+                    let old = &states[record.state].channels()[channel];
+                    [(record.state, Place::Channel(self.cluster.successor(old, (consumer, record.state))))]
+                }
+                output => [(record.state, output)],
             });
-            self.put_saved(consumer, counts, states.unwrap());
+            self.put_saved(consumer, counts, moved.unwrap());
         }
     }
 

@@ -26,6 +26,8 @@ pub enum Feature {
     Compression,
     Stored,
     Shared,
+    /// Another stage reads the same stored or shared partition.
+    OtherReader,
     Pause,
     Savepoint,
     Added,
@@ -44,8 +46,8 @@ impl Feature {
         use Feature::*;
         #[rustfmt::skip]
         let all = [
-            ExactlyOnce, AtLeastOnce, Unaligned, Timeout, Thread, Shm, Tcp, Tls, Compression, Stored, Shared, Pause,
-            Savepoint, Added, Kill, PartialRestart, Rescale, EarlyEnd, Diamond,
+            ExactlyOnce, AtLeastOnce, Unaligned, Timeout, Thread, Shm, Tcp, Tls, Compression, Stored, Shared,
+            OtherReader, Pause, Savepoint, Added, Kill, PartialRestart, Rescale, EarlyEnd, Diamond,
         ];
         pairs_of(&all.into()).filter(|&(_, second)| second > Unaligned).collect()
     }
@@ -98,6 +100,8 @@ pub struct Edge {
     pub is_compressed: bool,
     pub is_stored: bool,
     pub is_shared: bool,
+    /// The earlier edge whose partitions it reads too, if it has none of its own.
+    pub joins: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -144,9 +148,35 @@ impl Plan {
             plan.late = Some((late, rng.usize(..STEPS)));
             plan.edges.sort_by_key(|edge| edge.from == late);
         }
+        plan.draw_other_readers(rng);
         plan.draw_join(rng);
         plan.script = (0..STEPS).map(|_| draw_action(rng, sources..count)).collect();
         plan
+    }
+
+    /// Lets edges read the partitions of earlier ones, where those can have several readers on several nodes.
+    fn draw_other_readers(&mut self, rng: &mut Rng) {
+        for index in 0..self.edges.len() {
+            let Edge { from, to, .. } = self.edges[index];
+            let suits = |edge: &Edge| {
+                let is_reachable = edge.transport != Transport::Thread
+                    && self.stages[edge.to].has_secret == self.stages[to].has_secret;
+                edge.from == from && (edge.is_stored || edge.is_shared) && is_reachable
+            };
+            if let Some(first) = self.edges[..index].iter().position(suits).filter(|_| rng.u8(..4) > 0) {
+                self.edges[index] = Edge { to, joins: Some(first), ..self.edges[first] };
+            }
+        }
+    }
+
+    /// The edge whose partitions `edge` reads.
+    pub fn owner(&self, edge: usize) -> usize {
+        self.edges[edge].joins.unwrap_or(edge)
+    }
+
+    /// The outputs of a stage that have partitions of their own.
+    pub fn partitions(&self, stage: usize) -> impl Iterator<Item = usize> {
+        self.outputs(stage).filter(|&edge| self.owner(edge) == edge)
     }
 
     /// A join must not stall its own build side, which would stop the job without any checkpoint too.
@@ -194,6 +224,7 @@ impl Plan {
         let any = |test: &dyn Fn(&Edge) -> bool| self.inputs(stage).any(|edge| test(&self.edges[edge]));
         let ends_early =
             |from: usize| self.stages[from].source.is_some_and(|(count, _)| count < RECORDS_PER_SOURCE);
+        let has_other_reader = |edge| self.edges.iter().any(|other| other.joins == Some(self.owner(edge)));
         let features = [
             (Feature::ExactlyOnce, mode == CheckpointMode::ExactlyOnce),
             (Feature::AtLeastOnce, mode == CheckpointMode::AtLeastOnce),
@@ -209,6 +240,7 @@ impl Plan {
             ),
             (Feature::Stored, any(&|edge| edge.is_stored)),
             (Feature::Shared, any(&|edge| edge.is_shared)),
+            (Feature::OtherReader, self.inputs(stage).any(has_other_reader)),
             (Feature::Pause, pause != Pause::Never),
             (Feature::Added, any(&|edge| self.late.is_some_and(|(late, _)| late == edge.from))),
             (Feature::EarlyEnd, any(&|edge| ends_early(edge.from))),
@@ -291,6 +323,7 @@ fn draw_edge(rng: &mut Rng, from: usize, to: usize) -> Edge {
         is_compressed: rng.u8(..3) == 0,
         is_stored,
         is_shared: !is_stored && rng.bool(),
+        joins: None,
     }
 }
 
