@@ -6,7 +6,7 @@
 //! exactly-once 2: b1@0 b2@1=abort:1 b2@0=checkpoint:2
 //! ```
 //!
-//! `docs/checkpoints.md` describes the notation.
+//! `docs/inputs.md` describes the notation.
 
 mod player;
 mod trace;
