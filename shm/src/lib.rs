@@ -48,7 +48,7 @@ pub use writer::backlog::{RingState, SLOT_BYTES};
 pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;
 pub use writer::history::{History, LogPoint, PassedEvents};
-pub use writer::shared::{ReadLease, SharedWriter, Totals};
+pub use writer::shared::{ReadLease, ReaderStand, SharedWriter, Totals};
 pub use writer::subscribers::{JoinError, JoinTerms};
 pub use writer::timer::FlushMode;
 pub use writer::{RawEvent, Stall, Target, Writer};

@@ -48,6 +48,7 @@ fn config(subpartitions: usize, buffers: usize, backlog_bytes: usize) -> PoolCon
     PoolConfig {
         subpartitions,
         subscribers: 0,
+        is_shared: false,
         slots: 4,
         reserved_slots: 2,
         buffer_bytes: 2 * RECORD_BYTES,
@@ -737,7 +738,7 @@ mod subscribers {
 
     /// A writer that keeps one sealed slot, and has a buffer for each of a few more.
     fn shared_producer() -> Producer {
-        let config = PoolConfig { subscribers: 2, ..config(1, 2, 1) };
+        let config = PoolConfig { subscribers: 2, is_shared: true, ..config(1, 2, 1) };
         Producer {
             writer: Writer::create(config, FlushMode::EveryCommit).unwrap(),
             shadow: Shadow::default(),
@@ -785,6 +786,63 @@ mod subscribers {
                 }
             }
             drop(consumer);
+            writing.join().unwrap();
+        });
+    }
+
+    /// A writer whose ring has a reader of its own too.
+    fn stored_producer() -> (Producer, Consumer) {
+        let config = PoolConfig { subscribers: 2, slots: 8, ..config(1, 2, 2 * RECORD_BYTES) };
+        let writer = Writer::create(config, FlushMode::EveryCommit).unwrap();
+        let producer = Producer { writer, shadow: Shadow::default() };
+        let own = producer.consumer(0);
+        (producer, own)
+    }
+
+    #[test]
+    fn what_the_own_reader_has_released_stays_put_for_one_that_joins_meanwhile() {
+        model(2, || {
+            let (mut producer, mut own) = stored_producer();
+            let (shared, shadow) = (producer.shared(), producer.shadow.clone());
+            producer.write_sealed(0, 0);
+            own.read_until(1);
+            let writing = spawn(move || {
+                for value in 1..4 {
+                    producer.write_sealed(0, value);
+                    own.read_until(value as usize + 1);
+                }
+            });
+            let (mut consumer, before) = subscribe(&shared, &shadow, true);
+            match consumer.reader.advance() {
+                Ok(Some(_)) => assert_eq!(consumer.shadow.read(consumer.reader.bytes()), [before as u8]),
+                Ok(None) => {}
+                Err(_) => assert!(consumer.reader.is_lapped()),
+            }
+            drop(consumer);
+            writing.join().unwrap();
+        });
+    }
+
+    #[test]
+    fn one_whose_ring_loses_its_own_reader_wakes_and_has_all_that_this_had() {
+        model(2, || {
+            let (mut producer, mut own) = stored_producer();
+            let (shared, shadow) = (producer.shared(), producer.shadow.clone());
+            let writing = spawn(move || {
+                producer.try_write(0, 1).unwrap();
+                own.read_until(1);
+            });
+            let (mut consumer, _) = subscribe(&shared, &shadow, true);
+            loop {
+                consumer.look();
+                if consumer.reader.has_outlasted_reader() {
+                    break;
+                }
+                if consumer.reader.want_signal() {
+                    sleep_until(consumer.ready.doorbell(), || !collect(&consumer.ready).is_empty());
+                }
+            }
+            assert_eq!(consumer.seen, [1]);
             writing.join().unwrap();
         });
     }

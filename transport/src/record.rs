@@ -38,7 +38,7 @@ pub mod tag {
     /// Body: the user's payload.
     pub const USER: u8 = 10;
 
-    /// On the wire: the writer has lapped this subscriber, which may ask for the channel again.
+    /// The consumer may ask for the channel again: the writer has lapped it, or its store moves it.
     pub const LAPPED: u8 = 15;
     /// Only from a channel's reader to its gate. Value: the records that a subscriber has missed.
     pub const GAP: u8 = 16;

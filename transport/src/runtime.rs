@@ -104,6 +104,7 @@ impl NodeRuntime {
             .as_ref()
             .map(|_| Pump::reserve(state, name, request.subpartitions, options.compression, true))
             .transpose()?;
+        let request = PoolRequest { stored: store.is_some(), ..request };
         let writer = request.open(state, name, state.config.huge_pages, mode)?;
         drop(held);
         let (partition, store) = match store {
@@ -116,7 +117,8 @@ impl NodeRuntime {
                     request.alignment,
                     options.compression,
                 )?;
-                let partition = state.unnamed_partition(name, writer.shared(), PublishOptions::default());
+                let served = PublishOptions { compression: options.compression, ..Default::default() };
+                let partition = state.unnamed_partition(name, writer.shared(), served);
                 let side = WriterSide { partition: partition.clone(), on_task_event: options.on_task_event };
                 (partition, Some(self.stores.start(log, Some(side))?))
             }

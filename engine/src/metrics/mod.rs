@@ -89,7 +89,7 @@ pub struct StoredMetrics {
     pub consumers: usize,
     /// What consumers were given from the files.
     pub file_read_bytes: u64,
-    /// What they were given from memory, as they kept up with the writer.
+    /// What they were given from the batch that was not in the files yet. Nothing is copied for a live consumer.
     pub memory_read_bytes: u64,
     /// Tells it from earlier ones of its name. Only a snapshot of the whole node sets it.
     pub(crate) id: u64,

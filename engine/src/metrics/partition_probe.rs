@@ -63,7 +63,7 @@ impl PartitionProbe {
             }
         };
         let mut all = Vec::from_iter((0..subpartitions.len()).map(subpartition));
-        for status in published.subscribers() {
+        for status in published.subscribers().into_iter().filter(|_| writer.is_shared()) {
             let (lag_bytes, lapped) = (status.gauge.queued_bytes(), status.gauge.is_lapped());
             let (peer, transport, when_behind) =
                 (status.peer.name.clone(), status.peer.transport, status.when_behind);

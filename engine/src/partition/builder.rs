@@ -71,6 +71,7 @@ impl PartitionBuilder {
         let pool = PoolRequest {
             subpartitions: 1,
             shared: false,
+            stored: false,
             alignment: 4,
             pool_bytes: None,
             max_claim_bytes: 64 << 10,
@@ -224,7 +225,6 @@ impl PartitionBuilder {
             Flush::Manual => None,
         };
         let max_reserve_bytes = pool.max_claim_bytes.min(node.rules.max_bytes);
-        pool.shared &= store.is_none();
         pool.alignment = pool.alignment.max(4);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
@@ -241,9 +241,6 @@ impl PartitionBuilder {
             node.rules.max_bytes,
             max_reserve_bytes,
         );
-        if let (Some(store), Some(Duration::ZERO)) = (&store, interval) {
-            writer.pool.wake_after_commits(store.clone().into());
-        }
         writer.store = store;
         let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
         let round_robin = RoundRobin { next: turn % pool.subpartitions, subpartitions: pool.subpartitions };

@@ -244,7 +244,6 @@ impl Partition {
         let writer = &mut self.waiter.writer;
         if !writer.origin().is_inherited() {
             writer.pool.flush();
-            writer.drive();
         }
     }
 

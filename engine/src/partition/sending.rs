@@ -88,9 +88,7 @@ impl PendingWrite<'_> {
             Element::Event(Event::Barrier(_)) if self.target != Target::All => {
                 Err(Error::invalid("a barrier goes to every subpartition: use `emit`"))
             }
-            Element::Event(event) => {
-                writer.write_event(self.target, event.encode()?.raw()).inspect(|_| writer.drive())
-            }
+            Element::Event(event) => writer.write_event(self.target, event.encode()?.raw()),
         }
     }
 }

@@ -40,7 +40,7 @@ pub(crate) struct PartitionWriter {
     pub(super) max_reserve_bytes: usize,
     pub(super) published: Arc<PublishedPartition>,
     pub(super) node: NodeHandle,
-    /// The one consumer of every subpartition, if the partition is stored.
+    /// The own reader of every subpartition, if the partition is stored.
     pub(super) store: Option<Arc<RunningStore>>,
     /// The target and the position of a record that is partly written. Any other write abandons it.
     spanning: Option<(Target, FramePosition)>,
@@ -166,6 +166,7 @@ impl PartitionWriter {
                 return outcome.map(|()| WriteStep::Done).map_err(|stall| self.error_of(stall));
             }
         };
+        self.hurry_store();
         self.backpressure.refused(target, need, blamed);
         Ok(WriteStep::Full(if target == Target::All { blamed } else { subpartition }))
     }
@@ -270,6 +271,9 @@ impl PartitionWriter {
     pub(crate) fn write_event(&mut self, target: Target, event: RawEvent<'_>) -> Result<WriteStep> {
         self.begin(target)?;
         let outcome = self.pool.write_event(target, event);
+        if event.tag == tag::BARRIER {
+            self.hurry_store();
+        }
         self.conclude(target, Need::Event, outcome)
     }
 
@@ -298,7 +302,7 @@ impl PartitionWriter {
         self.begin(target)?;
         self.write_last(target, reason).map_err(|stall| self.error_of(stall))?;
         self.pool.end(subpartition);
-        self.drive();
+        self.hurry_store();
         Ok(())
     }
 
@@ -320,15 +324,10 @@ impl PartitionWriter {
             None if self.pool.shared().is_shared() => self.node.report_if_spent(&self.published),
             None => self.node.end(&self.published),
         }
-        self.drive();
     }
 
-    /// Moves what is flushed on, through the partition's store.
-    #[inline]
-    pub(super) fn drive(&self) {
-        if let Some(store) = &self.store {
-            store.pass_on();
-        }
+    fn hurry_store(&self) {
+        self.store.iter().for_each(|store| store.entry().hurry());
     }
 
     pub(super) fn why_closed(&mut self, subpartition: usize) -> Error {

@@ -1,5 +1,6 @@
 //! Stored partitions when the writer is killed, the connection is cut, or the disk is bad.
 
+mod churn;
 mod restarting;
 mod syncing;
 

@@ -4,6 +4,7 @@ mod added;
 #[path = "../common/mod.rs"]
 mod common;
 mod counting;
+mod departed;
 mod large;
 mod union;
 mod unread;

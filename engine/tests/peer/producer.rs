@@ -218,6 +218,7 @@ impl Forger {
         let config = PoolConfig {
             subpartitions: 1,
             subscribers: 0,
+            is_shared: false,
             slots: 8,
             reserved_slots: 2,
             buffer_bytes: 4096,

@@ -9,6 +9,7 @@ mod feed;
 mod files;
 mod fixture;
 mod freeing;
+mod live;
 mod reading;
 mod times;
 mod vanishing;

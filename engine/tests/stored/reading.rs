@@ -102,42 +102,6 @@ fn a_position_of_an_earlier_run_or_a_partition_with_no_store_is_refused() {
 }
 
 #[test]
-fn a_consumer_reads_memory_falls_behind_to_the_file_and_rejoins() {
-    on_every_transport(|pair| {
-        let folder = tempdir().unwrap();
-        let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
-        let (stored, mut gate) = (pair.producer.stored("p").unwrap(), pair.gate("p", 1));
-        let mut stalled = pair.gate("p", 1);
-        let (mut written, mut read) = (0u64, 0u64);
-        let mut exchange = |count, len: usize| {
-            for _ in 0..count {
-                partition.write(0, &written.to_le_bytes().repeat(len / 8)).unwrap();
-                written += 1;
-            }
-            partition.flush();
-            while read < written {
-                let Some(Item::Records(records)) = gate.next().unwrap() else { panic!("it ended") };
-                for record in records {
-                    assert!(record == read.to_le_bytes().repeat(len / 8));
-                    read += 1;
-                }
-            }
-        };
-        exchange(1, 64);
-        exchange(2_000, 32_000);
-        // A reply comes only after the store's thread has published its figures.
-        let settled = || stored.free_before_checkpoint(0).map_err(|_| stored.metrics()).unwrap_err();
-        let behind = settled();
-        assert!(behind.file_read_bytes > 30 << 20, "{behind:?}");
-        (0..100).for_each(|_| exchange(1, 64));
-        assert!(settled().memory_read_bytes >= behind.memory_read_bytes + 100 * 64, "{behind:?}");
-
-        partition.finish().wait().unwrap();
-        assert_eq!(drain(&mut stalled)[0].len(), 2_102);
-    });
-}
-
-#[test]
 fn a_consumer_waits_for_a_position_that_is_not_written_yet() {
     on_every_transport(|pair| {
         let (folder, stream) = (tempdir().unwrap(), sample(0, 300));
@@ -313,7 +277,7 @@ fn a_stage_with_a_stored_output_ends_only_when_its_connected_consumers_have_read
 
 #[test]
 fn checkpoints_of_a_live_stored_channel_complete_one_at_a_time_in_every_mode() {
-    use tidegate::{CheckpointMode, InputEvent};
+    use tidegate::{AbortReason, CheckpointMode, InputEvent};
     for mode in [CheckpointMode::ExactlyOnce, CheckpointMode::Unaligned] {
         on_every_transport(|pair| {
             let folder = tempdir().unwrap();
@@ -332,11 +296,27 @@ fn checkpoints_of_a_live_stored_channel_complete_one_at_a_time_in_every_mode() {
                             steps.push(("snapshot", barrier.id()))
                         }
                         InputItem::Event(InputEvent::Completed(done)) => steps.push(("completed", done.id())),
+                        // Unaligned, no channel is blocked. So its next barrier may pass the other channel's.
+                        InputItem::Event(InputEvent::Aborted {
+                            id,
+                            reason: AbortReason::Subsumed { .. },
+                            ..
+                        }) if mode == CheckpointMode::Unaligned => steps.push(("subsumed", id)),
                         InputItem::Event(other) => panic!("{other:?}"),
                         InputItem::Records(_) => {}
                     }
                 }
-                assert_eq!(steps, Vec::from_iter(ids.flat_map(|id| [("snapshot", id), ("completed", id)])));
+                if mode == CheckpointMode::ExactlyOnce {
+                    assert_eq!(
+                        steps,
+                        Vec::from_iter(ids.flat_map(|id| [("snapshot", id), ("completed", id)]))
+                    );
+                }
+                // Each snapshot has its outcome before the next is taken.
+                let is_concluded = |pair: &[(&str, u64)]| {
+                    pair[0].0 != "snapshot" || pair[1].0 != "snapshot" && pair[1].1 == pair[0].1
+                };
+                assert!(steps.windows(2).all(is_concluded), "{steps:?}");
             }
         });
     }

@@ -11,8 +11,11 @@ pub(crate) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
 pub struct PoolConfig {
     /// The number of subpartitions.
     pub subpartitions: usize,
-    /// How many subscribers all of them may have together. At 0 they are not shared, and have one reader each.
+    /// How many subscribers all of them may have together.
     pub subscribers: usize,
+    /// They have only subscribers, and keep what they have carried until the room is needed. Otherwise each
+    /// has one reader of its own, and keeps only what that reader or a subscriber has not released.
+    pub is_shared: bool,
     /// Slots in each ring, a power of two.
     pub slots: usize,
     /// Slots that data leaves free for events.
@@ -38,6 +41,7 @@ impl PoolConfig {
     pub(crate) const SMALL: Self = Self {
         subpartitions: 2,
         subscribers: 0,
+        is_shared: false,
         slots: 8,
         reserved_slots: 2,
         buffer_bytes: 4096,

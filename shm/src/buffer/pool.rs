@@ -129,6 +129,8 @@ pub(crate) struct Pool {
     buffer_bytes: usize,
     /// Whether the budget allowed pins then.
     allows_pins: bool,
+    /// It allows none, whatever the budget says.
+    pub(crate) forbids_pins: bool,
     /// Where the next search for a floating buffer starts.
     next_unit: usize,
     /// The stranded blocks that are not floating.
@@ -158,6 +160,8 @@ impl Pool {
             limit_units: 0,
             buffer_bytes: 0,
             allows_pins: true,
+            // A slot has room for the pin of one reader.
+            forbids_pins: config.subscribers > 0,
             next_unit: 0,
             stranded_reserves: 0,
             committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
@@ -236,8 +240,7 @@ impl Pool {
     }
 
     pub(crate) fn is_keepable(&self, block: Block) -> bool {
-        // A slot has room for the pin of one reader.
-        block.is_floating() && self.allows_pins && self.config.subscribers == 0
+        block.is_floating() && self.allows_pins && !self.forbids_pins
     }
 
     /// The size of the floating buffer that `owner`'s share allows for a claim of `len` bytes, if so much is

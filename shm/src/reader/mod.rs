@@ -299,6 +299,16 @@ impl Reader {
         self.slots.is_lapped()
     }
 
+    /// Whether it is a subscriber of a ring whose own reader has left. Its signal is raised when that happens.
+    pub fn is_orphaned(&self) -> bool {
+        self.slots.is_orphaned()
+    }
+
+    /// Whether it [is orphaned](Self::is_orphaned), and has read at least all that the ring's own reader had.
+    pub fn has_outlasted_reader(&self) -> bool {
+        self.is_orphaned() && Cursor::load(&self.flushed_word) == self.at
+    }
+
     /// The subpartition's queue depth, for other threads.
     pub fn gauge(&self) -> Gauge {
         self.slots.gauge()

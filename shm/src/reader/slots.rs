@@ -92,6 +92,10 @@ impl Slots {
         self.hold.is_some() && self.ring.is_lapped()
     }
 
+    pub(super) fn is_orphaned(&self) -> bool {
+        self.hold.is_some() && self.ring.is_deserted()
+    }
+
     pub(super) fn memory(&self) -> &Memory {
         &self.memory
     }

@@ -15,7 +15,7 @@
 //!      20   pins              reader          bit p: pin p + 1 is held
 //!      32   slots, two words each
 //!
-//! In a shared ring, each subscriber has words 16 to 20 for itself, apart from the ring, and these after them:
+//! Each subscriber has words 16 to 20 for itself, apart from the ring, and these after them:
 //!
 //!      21   entered slots     reader          a count; bit 63, by the writer: it is lapped
 //!      22   peeked slot       reader          0: none, else an event ahead of it whose body it reads, plus 1
@@ -313,6 +313,12 @@ impl Ring {
     /// Relaxed: a reader that has seen a later flush, or the signal that follows `lap`, sees this too.
     pub(crate) fn is_lapped(&self) -> bool {
         self.reader[ENTERED].load(Relaxed) & LAPPED != 0
+    }
+
+    /// For a subscriber: whether the ring's own reader has left.
+    pub(crate) fn is_deserted(&self) -> bool {
+        // Acquire: `add_state`. So the subscriber then sees every flush that this reader has seen.
+        self.words[READER + STATE].load(Acquire) != 0
     }
 
     #[inline]

@@ -61,13 +61,17 @@ impl Allocator {
 
     /// Returns what `subpartition`'s reader has released to the pool.
     pub(super) fn reclaim(&mut self, subpartition: usize) {
-        if self.config.subscribers > 0 {
+        if self.config.is_shared {
             // A shared one keeps its slots until they are trimmed.
             return;
         }
         let backlog = &mut self.backlogs[subpartition];
         let was_open = backlog.is_open();
-        backlog.reclaim(&self.shared.rings[subpartition], &mut self.pool);
+        if self.config.subscribers > 0 {
+            super::trim::drop_released(&self.shared, subpartition, backlog, &mut self.pool);
+        } else {
+            backlog.reclaim(&self.shared.rings[subpartition], &mut self.pool);
+        }
         if was_open && !backlog.is_open() {
             self.newly_closed.push(subpartition);
         }

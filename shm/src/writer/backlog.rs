@@ -75,7 +75,7 @@ impl Backlog {
         self.held.get(slot.checked_sub(self.released)? as usize)?.0
     }
 
-    /// For a shared subpartition, whose slots no one reader releases.
+    /// For a subpartition with subscribers, whose slots no one reader releases.
     pub(crate) fn drop_oldest(&mut self, pool: &mut Pool) {
         self.take_back(0, pool);
     }
@@ -123,14 +123,7 @@ impl Backlog {
                 (0..newly).for_each(|_| self.take_back(ring.pin_of(self.released), pool));
             }
         }
-        if self.state == RingState::Open && (returned || state != 0) {
-            self.state = match state {
-                0 => RingState::Lost,
-                CANCELLED => RingState::Cancelled,
-                _ if state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED => RingState::Cancelled,
-                _ => RingState::Corrupt,
-            };
-        }
+        self.note_leaving(returned, state);
         // A reader that is dead, or has broken the protocol, loses its pins too.
         let forfeited = returned || self.state == RingState::Corrupt;
         if !self.reader_gone && (forfeited || state & DETACHED != 0) {
@@ -144,6 +137,30 @@ impl Backlog {
         if !self.pinned.is_empty() {
             let pins = if forfeited { 0 } else { ring.pins() };
             self.unpin(pool, |pin| pins >> (pin - 1) & 1 == 0);
+        }
+    }
+
+    /// In place of [`Backlog::reclaim`], if subscribers may read the slots too: updates `state`, and returns
+    /// the first slot that the ring's own reader has not released.
+    pub(crate) fn check_reader(&mut self, SharedRing { ring, returned, .. }: &SharedRing) -> u64 {
+        // Acquire: the drop of the `ReadLease`.
+        self.note_leaving(returned.load(Acquire), ring.state());
+        let released = ring.released();
+        if !(self.released..=self.next_slot()).contains(&released) {
+            self.state = RingState::Corrupt;
+            return self.released;
+        }
+        released
+    }
+
+    fn note_leaving(&mut self, returned: bool, state: u64) {
+        if self.state == RingState::Open && (returned || state != 0) {
+            self.state = match state {
+                0 => RingState::Lost,
+                CANCELLED => RingState::Cancelled,
+                _ if state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED => RingState::Cancelled,
+                _ => RingState::Corrupt,
+            };
         }
     }
 

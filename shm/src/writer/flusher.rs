@@ -3,7 +3,6 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use super::SharedWriter;
 use super::subscribers::Roster;
@@ -34,10 +33,8 @@ pub(super) struct Flusher {
     dirty: Vec<(u32, Cursor)>,
     /// The caller's flushes. It wraps.
     batch: u32,
-    /// For each subpartition, if they are shared.
+    /// For each subpartition, if they may have subscribers.
     rosters: Box<[Roster]>,
-    /// See [`Writer::wake_after_commits`](super::Writer::wake_after_commits).
-    pub(super) after_commit: Option<Waker>,
 }
 
 impl Flusher {
@@ -45,7 +42,7 @@ impl Flusher {
         let targets = shared.subpartitions() + 1;
         let flushed = vec![Flushed::default(); targets].into();
         let rosters = vec![Roster::default(); shared.logs.len()].into();
-        Self { shared, flushed, rosters, dirty: Vec::with_capacity(targets), batch: 0, after_commit: None }
+        Self { shared, flushed, rosters, dirty: Vec::with_capacity(targets), batch: 0 }
     }
 
     /// Sees to a commit of `cursor` at `index` that is not in the list, or that the timer may not know of.
@@ -77,8 +74,7 @@ impl Flusher {
     fn defer(&mut self, index: usize, cursor: Cursor) {
         let write_cursor = self.shared.cursors.at(index);
         if !self.shared.timer.arm(write_cursor, index) {
-            self.flush_commit(index, cursor);
-            return self.after_commit.iter().for_each(Waker::wake_by_ref);
+            return self.flush_commit(index, cursor);
         }
         if write_cursor.is_dirty.load(Relaxed) == 0 {
             write_cursor.is_dirty.store(1, Relaxed);
@@ -131,9 +127,8 @@ impl Flusher {
     fn flush_ring(&mut self, subpartition: usize, cursor: Cursor) {
         let shared_ring = &self.shared.rings[subpartition];
         shared_ring.ring.store_flushed(cursor);
-        if !shared_ring.notify()
-            && let Some(roster) = self.rosters.get_mut(subpartition)
-        {
+        shared_ring.notify();
+        if let Some(roster) = self.rosters.get_mut(subpartition) {
             roster.notify(&self.shared.logs[subpartition]);
         }
     }

@@ -18,7 +18,6 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::Waker;
 
 use crate::buffer::config::LARGEST_BUFFER_BYTES;
 use crate::buffer::pool::Block;
@@ -81,7 +80,7 @@ pub struct Writer {
     allocator: Allocator,
     /// See [`Writer::clear_claims`].
     clearing: Option<Clearing>,
-    /// Only if the subpartitions are shared.
+    /// Only if the subpartitions may have subscribers.
     trimmer: Option<Box<Trimmer>>,
     config: PoolConfig,
 }
@@ -112,9 +111,9 @@ impl Writer {
         })
     }
 
-    /// With [`FlushMode::EveryCommit`]: calls `waker` on this thread after each commit.
-    pub fn wake_after_commits(&mut self, waker: Waker) {
-        self.slices.flusher.after_commit = Some(waker);
+    /// From now on, readers cannot [pin](crate::Reader::pin) what is written.
+    pub fn forbid_pins(&mut self) {
+        self.allocator.pool.forbids_pins = true;
     }
 
     /// From now on, claims hold none of the bytes that `rule` names.
@@ -277,7 +276,7 @@ impl Writer {
     }
 
     /// Runs `step`, which needs a block of `len` bytes. If it fails and has found readers gone, it runs
-    /// again with the blocks that were being filled for those. In a shared partition it runs again after a trim.
+    /// again with the blocks that were being filled for those. If they may have subscribers it runs again after a trim.
     fn attempt<T>(&mut self, len: usize, step: impl Fn(&mut Self) -> Result<T, Stall>) -> Result<T, Stall> {
         loop {
             self.close_abandoned();
@@ -417,7 +416,6 @@ impl Writer {
     #[cold]
     fn seal_with(&mut self, by: u64, remaining: u32) {
         self.slices.seal_recipients(&mut self.allocator, by, remaining);
-        self.slices.flusher.after_commit.iter().for_each(Waker::wake_by_ref);
     }
 
     /// Clears what `owner` may not find in `range`, the usable part of the `block` that it has just taken.

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, PoisonError};
 
 use nix::errno::Errno;
 
@@ -14,7 +14,7 @@ use crate::buffer::region::Words;
 use crate::fork::ChildAction;
 use crate::reader::Guard;
 use crate::ring::{CANCELLED, Ring, SIGNAL, Slot, WAKE_UP};
-use crate::sync::{AtomicBool, OnceLock};
+use crate::sync::{AtomicBool, Mutex, OnceLock};
 use crate::{Doorbell, Gauge, History, Memory, PoolConfig, PoolLoan, Reader, ReaderId, Signal};
 
 // Gauges and the writer's own fields order nothing, so loom need not explore them.
@@ -23,7 +23,7 @@ type Counter = std::sync::atomic::AtomicU64;
 /// One subpartition's ring, and what other threads may know of it.
 pub(crate) struct SharedRing {
     pub(crate) ring: Ring,
-    signal: OnceLock<Signal>,
+    signal: OnceLock<ReaderSignal>,
     /// Its [`ReadLease`] was dropped, so nobody can be reading this subpartition.
     pub(crate) returned: AtomicBool,
     /// What its sealed slots have carried.
@@ -33,12 +33,38 @@ pub(crate) struct SharedRing {
 }
 
 impl SharedRing {
-    /// After a flush: signals or wakes the reader, if it wants that. False if the ring has no reader of its own.
+    /// After a flush: signals or wakes the reader, if it wants that.
     #[inline(always)]
-    pub(super) fn notify(&self) -> bool {
+    pub(super) fn notify(&self) {
         let wanted = self.ring.take_wanted();
-        self.signal.get().map(|signal| answer(wanted, signal)).is_some()
+        match self.signal.get() {
+            Some(ReaderSignal::Kept(signal)) => answer(wanted, signal),
+            Some(ReaderSignal::WhileLent(signal)) if wanted != 0 => answer_if_lent(wanted, signal),
+            _ => {}
+        }
     }
+}
+
+/// A signal keeps its set's descriptors open.
+enum ReaderSignal {
+    Kept(Signal),
+    /// See [`SharedWriter::drop_signals_with_leases`].
+    WhileLent(Box<Mutex<Option<Signal>>>),
+}
+
+#[inline(never)]
+fn answer_if_lent(wanted: u64, signal: &Mutex<Option<Signal>>) {
+    // Raising a signal may run its reader, which may drop its lease.
+    let signal = signal.lock().unwrap_or_else(PoisonError::into_inner).clone();
+    signal.iter().for_each(|signal| answer(wanted, signal));
+}
+
+/// What a reader has given back, and how much it takes. Each change may make room for a write.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct ReaderStand {
+    released: u64,
+    pins: u64,
+    window: Option<u64>,
 }
 
 /// Gives a reader what it `wanted` at a flush.
@@ -95,10 +121,12 @@ pub struct SharedWriter {
     /// check of its own, and are refused.
     _close_slices: ChildAction,
     pub(crate) rings: Box<[SharedRing]>,
-    /// One for each ring, if they are shared.
+    /// One for each ring, if they may have subscribers.
     pub(super) logs: Box<[SharedLog]>,
     pub(super) places: Arc<std::sync::Mutex<Places>>,
     keeps_all: AtomicBool,
+    /// Relaxed: it is set before the writer is shared.
+    drops_signals: std::sync::atomic::AtomicBool,
     pub(crate) used_bytes: Counter,
     /// The writer has ended. Relaxed: it is only reported.
     pub(crate) finished: std::sync::atomic::AtomicBool,
@@ -133,6 +161,7 @@ impl SharedWriter {
             logs: rings.iter().filter(|_| config.subscribers > 0).map(|_| SharedLog::default()).collect(),
             places: Arc::default(),
             keeps_all: AtomicBool::new(false),
+            drops_signals: false.into(),
             rings,
             used_bytes: Counter::new(0),
             finished: false.into(),
@@ -168,16 +197,31 @@ impl SharedWriter {
     /// Gives `subpartition` its one reader, who is told of data through `signal`.
     /// `None` if there is no such subpartition, or it is shared, or it has had a reader.
     pub fn lend(self: &Arc<Self>, subpartition: usize, signal: Signal) -> Option<ReadLease> {
+        let signal = match self.drops_signals.load(Relaxed) {
+            true => ReaderSignal::WhileLent(Mutex::new(Some(signal)).into()),
+            false => ReaderSignal::Kept(signal),
+        };
         self.rings.get(subpartition).filter(|_| !self.is_shared())?.signal.set(signal).ok()?;
         Some(ReadLease { shared: self.clone(), subpartition, subscriber: None, returns: true })
     }
 
+    /// Lets go of each reader's signal when its lease is dropped, at the price of a lock for each wake-up.
+    /// For a writer that outlasts many readers. Call it before the first [`lend`](Self::lend).
+    pub fn drop_signals_with_leases(&self) {
+        self.drops_signals.store(true, Relaxed);
+    }
+
     /// Whether its subpartitions have subscribers, in place of one reader each.
     pub fn is_shared(&self) -> bool {
+        self.config.is_shared
+    }
+
+    /// Whether they may have subscribers, with or without a reader of their own.
+    pub fn takes_subscribers(&self) -> bool {
         !self.logs.is_empty()
     }
 
-    /// Gives the shared `subpartition` one more reader, which starts where `seek` has walked to.
+    /// Gives `subpartition` one more subscriber, which starts where `seek` has walked to.
     pub fn subscribe<T, E>(
         self: &Arc<Self>,
         subpartition: usize,
@@ -189,6 +233,12 @@ impl SharedWriter {
             ReadLease { shared: self.clone(), subpartition, subscriber: Some(subscriber), returns: true },
             found,
         ))
+    }
+
+    /// While the result lives, `subpartition` keeps what its own reader releases from now on, until the
+    /// writer needs the room. So a subscriber can still join there. `None` if it takes no subscribers.
+    pub fn keep_history(&self, subpartition: usize) -> Option<Arc<()>> {
+        Some(self.logs.get(subpartition)?.history_holders.clone())
     }
 
     /// While this is set, shared subpartitions drop nothing, as if a subscriber stood at their oldest slot.
@@ -268,6 +318,14 @@ impl SharedWriter {
         !returned.load(Relaxed) && ring.state() == 0 && ring.flushed().slots_after(ring.released()) > 0
     }
 
+    /// Where the reader stands, if `subpartition` [is unread](Self::is_unread). A write that has stalled
+    /// since can wait until this changes.
+    pub fn reader_stand(&self, subpartition: usize) -> Option<ReaderStand> {
+        let ring = &self.rings[subpartition].ring;
+        let stand = ReaderStand { released: ring.released(), pins: ring.pins(), window: ring.window() };
+        self.is_unread(subpartition).then_some(stand)
+    }
+
     /// Whether [`SharedWriter::flush_armed`] has work.
     pub fn is_scheduled(&self) -> bool {
         self.timer.is_scheduled()
@@ -291,9 +349,8 @@ impl SharedWriter {
                 return;
             };
             if shared_ring.ring.replace_flushed(flushed, cursor) {
-                if !shared_ring.notify() {
-                    self.logs.get(subpartition).into_iter().for_each(SharedLog::notify);
-                }
+                shared_ring.notify();
+                self.logs.get(subpartition).into_iter().for_each(SharedLog::notify);
                 return;
             }
         }
@@ -305,7 +362,7 @@ impl SharedWriter {
 pub struct ReadLease {
     shared: Arc<SharedWriter>,
     subpartition: usize,
-    /// Set if the subpartition is shared.
+    /// Set if it is a subscriber's.
     subscriber: Option<Arc<Subscriber>>,
     /// Whether dropping the lease lets the writer reuse what the reader held.
     returns: bool,
@@ -351,8 +408,17 @@ impl Drop for ReadLease {
             Some(subscriber) if self.returns => self.shared.logs[self.subpartition].leave(subscriber),
             // It stays listed until the writer laps it.
             Some(_) => {}
-            // Release: the load in `Backlog::reclaim`.
-            None => self.shared.rings[self.subpartition].returned.store(self.returns, Release),
+            None => {
+                let SharedRing { signal, returned, .. } = &self.shared.rings[self.subpartition];
+                if let Some(ReaderSignal::WhileLent(signal)) = signal.get() {
+                    let signal = signal.lock().unwrap_or_else(PoisonError::into_inner).take();
+                    drop(signal);
+                }
+                // Release: the load in `Backlog::reclaim`.
+                returned.store(self.returns, Release);
+                // They may have to go on without it: see `Reader::is_orphaned`.
+                self.shared.logs.get(self.subpartition).into_iter().for_each(SharedLog::signal_all);
+            }
         }
         self.shared.doorbell().ring_always();
     }
@@ -390,21 +456,5 @@ mod tests {
         assert_eq!(wakes.0.load(Relaxed), 1);
         (0..3).for_each(|_| commit(&mut writer));
         assert!(wakes.0.load(Relaxed) == 2 && shared.is_scheduled());
-    }
-
-    #[test]
-    fn every_kind_of_commit_calls_the_waker_of_a_writer_that_flushes_them_all() {
-        for target in [Target::Subpartition(0), Target::All] {
-            for is_part in [false, true] {
-                let wakes = Arc::new(WakeCount::default());
-                let mut writer = Writer::create(PoolConfig::SMALL, FlushMode::EveryCommit).unwrap();
-                writer.wake_after_commits(wakes.clone().into());
-                match is_part {
-                    false => writer.claim(target, 4).unwrap().commit(),
-                    true => writer.claim_part(target, 4).unwrap().commit_part(0),
-                }
-                assert_ne!(wakes.0.load(Relaxed), 0);
-            }
-        }
     }
 }

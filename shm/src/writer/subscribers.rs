@@ -1,4 +1,5 @@
-//! The readers of a shared subpartition. They come and go while the writer runs, and all read its one ring.
+//! A subpartition's subscribers. They come and go while the writer runs, and all read its one ring. In a
+//! stored partition they do so beside the ring's own reader, which is the store.
 //!
 //! A subscriber joins under the subpartition's lock, so that the slots that it starts in are not dropped
 //! meanwhile (`trim.rs`). For all else the writer uses a [`Roster`], which is its own copy of the list.
@@ -92,6 +93,8 @@ pub(super) struct SharedLog {
     state: Mutex<LogState>,
     /// Rises with each change of the subscribers.
     version: AtomicU64,
+    /// See [`SharedWriter::keep_history`].
+    pub(super) history_holders: Arc<()>,
 }
 
 impl SharedLog {
@@ -122,6 +125,12 @@ impl SharedLog {
         // A waker is the application's code, which must not run under the lock.
         let subscribers = self.lock().subscribers.clone();
         notify(&subscribers);
+    }
+
+    /// Signals each subscriber, whether or not it has asked.
+    pub(super) fn signal_all(&self) {
+        let subscribers = self.lock().subscribers.clone();
+        subscribers.iter().for_each(|subscriber| subscriber.signal.raise_always());
     }
 }
 

@@ -4,14 +4,17 @@
 //! A slot stays while a subscriber that holds the writer back has not released it. Any other subscriber is
 //! *lapped*: it reads no further. It may still be looking at the slots that it had entered, so their blocks
 //! are stranded until it lets go, and the pool grows in their place.
+//!
+//! A subpartition that has a reader of its own too waits for that one, and does not keep what all have released.
 
 use std::sync::{Arc, PoisonError};
 
 use super::allocator::Allocator;
+use super::backlog::Backlog;
 use super::slices::Slices;
-use super::subscribers::{Roster, Subscriber};
+use super::subscribers::{LogState, Roster, Subscriber};
 use super::{SharedWriter, Stall};
-use crate::buffer::pool::Block;
+use crate::buffer::pool::{Block, Pool};
 
 /// One trim drops this fraction of a subpartition's slots, so that the lock is not taken for each buffer.
 const TRIM_STEPS: usize = 8;
@@ -67,9 +70,12 @@ impl Trimmer {
         subpartition: usize,
         may_lap: bool,
     ) -> bool {
-        let (log, backlog) = (&self.shared.logs[subpartition], &allocator.backlogs[subpartition]);
+        let (log, backlog) = (&self.shared.logs[subpartition], &mut allocator.backlogs[subpartition]);
         let oldest = backlog.oldest_slot();
-        let most = oldest + backlog.slots().div_ceil(TRIM_STEPS) as u64;
+        let mut most = oldest + backlog.slots().div_ceil(TRIM_STEPS) as u64;
+        if !self.shared.is_shared() {
+            most = most.min(backlog.check_reader(&self.shared.rings[subpartition]));
+        }
         let first_needed = |subscribers: &[Arc<Subscriber>]| {
             let in_the_way = subscribers.iter().filter(|it| (!may_lap || it.holds_back()) && !it.is_gone());
             in_the_way.map(|it| it.ring.released()).fold(most, u64::min)
@@ -91,13 +97,42 @@ impl Trimmer {
             log.set_subscribers(&mut state, before.iter().filter(stays).cloned());
             lapped.iter().for_each(|it| lap(it, allocator, subpartition, &mut self.stranded));
         }
-        for slot in oldest..end {
-            state.oldest.pass(self.shared.rings[subpartition].ring.load_slot(slot), &self.shared.memory);
-            allocator.backlogs[subpartition].drop_oldest(&mut allocator.pool);
-        }
+        let Allocator { backlogs, pool, .. } = allocator;
+        drop_before(end, &self.shared, subpartition, &mut state, &mut backlogs[subpartition], pool);
         drop(state);
         lapped.iter().for_each(|subscriber| subscriber.signal.raise());
         end > oldest
+    }
+}
+
+/// Drops the slots that `subpartition`'s own reader and all its subscribers have released.
+#[inline(never)]
+pub(super) fn drop_released(
+    shared: &SharedWriter,
+    subpartition: usize,
+    backlog: &mut Backlog,
+    pool: &mut Pool,
+) {
+    let (log, released) = (&shared.logs[subpartition], backlog.check_reader(&shared.rings[subpartition]));
+    // The count is read after the release, so it shows a holder that came before it.
+    if released > backlog.oldest_slot() && Arc::strong_count(&log.history_holders) == 1 {
+        let mut state = log.lock();
+        let end = state.subscribers.iter().map(|it| it.ring.released()).fold(released, u64::min);
+        drop_before(end, shared, subpartition, &mut state, backlog, pool);
+    }
+}
+
+fn drop_before(
+    end: u64,
+    shared: &SharedWriter,
+    subpartition: usize,
+    state: &mut LogState,
+    backlog: &mut Backlog,
+    pool: &mut Pool,
+) {
+    for slot in backlog.oldest_slot()..end {
+        state.oldest.pass(shared.rings[subpartition].ring.load_slot(slot), &shared.memory);
+        backlog.drop_oldest(pool);
     }
 }
 

@@ -72,7 +72,7 @@ pub enum ChannelCommand {
     Locate,
     /// Its connection was lost and its gate has read up to here, so ask the producer for the rest.
     Reopen(ExactPosition),
-    /// The writer has lapped it here, so ask for what is left, on the connection that it has.
+    /// It was lapped or moved here, so ask for what is left, on the connection that it has.
     Rejoin(ExactPosition),
     /// Tell its store, now and whenever the channel opens.
     Hold(Hold),
@@ -121,6 +121,8 @@ pub(super) struct ChannelUpdate {
     pub(super) start: Option<ExactPosition>,
     /// Set if it is shared.
     pub(super) joined: Option<Joined>,
+    /// It is stored, and that reads the writer's pool.
+    pub(super) is_live: bool,
     /// From its store: the newest barrier and the newest cancel marker that are beyond its ring.
     pub(super) announcements: [Option<Announcement>; 2],
     /// No more chunks will arrive.
@@ -283,6 +285,11 @@ impl ChannelHandle {
         self.post(|exchange| exchange.update.announcements[index] = Some(announcement));
     }
 
+    /// Whether all of a stored channel, with its ending, survives a power cut. `Pending` if it may yet.
+    pub(super) fn is_ending_durable(&self) -> Poll<bool> {
+        lock(&self.exchange).durability.map_or(Poll::Ready(true), |durability| durability.of(u64::MAX))
+    }
+
     pub(crate) fn set_durability(&self, durability: Durability) {
         self.post(|exchange| exchange.durability = Some(durability));
     }
@@ -327,7 +334,7 @@ impl ChannelHandle {
     pub(crate) fn attach(
         &self,
         source: Source,
-        (start, joined): (Option<ExactPosition>, Option<Joined>),
+        (start, joined, is_live): (Option<ExactPosition>, Option<Joined>, bool),
         routing: Option<Routing>,
         peer: Arc<Peer>,
     ) {
@@ -338,6 +345,7 @@ impl ChannelHandle {
             (exchange.meter, exchange.is_reconnecting) = (Some(source.meter()), false);
             let update = &mut exchange.update;
             (update.opened, update.start, update.joined) = (Some(source), start, joined);
+            update.is_live = is_live;
         });
     }
 
@@ -365,7 +373,7 @@ impl ChannelHandle {
         true
     }
 
-    /// Asks for a lapped subscriber's channel again. Its old words may then go to another subscriber.
+    /// Asks for a channel again that was lapped or moved. Its old words may then go to another subscriber.
     pub(super) fn rejoin(&self, place: ExactPosition) {
         lock(&self.exchange).meter = None;
         self.command(ChannelCommand::Rejoin(place));

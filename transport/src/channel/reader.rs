@@ -1,6 +1,7 @@
 //! One channel as its gate reads it, from before it opens until it ends.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use bytes::Bytes;
 use tidegate_shm::{Chunk, Corrupt, DATA, Glance, Reader};
@@ -30,8 +31,13 @@ struct Lifecycle {
     window: Option<u64>,
     /// In a stored or shared partition: the position at which the channel's counts are zero.
     start: Option<ExactPosition>,
-    /// It was lapped, and has asked for its channel again.
+    /// It was lapped or moved, and has asked for its channel again.
     is_rejoining: bool,
+    /// It reads a stored partition in the writer's pool.
+    is_live: bool,
+    /// The ending that it has found there. That is given only once it is durable, as a checkpoint takes it for
+    /// every later barrier.
+    withheld: Option<Chunk>,
     arrival: Option<Arrival>,
     /// As a subscriber, it has come to a whole record once.
     has_arrived: bool,
@@ -54,6 +60,8 @@ impl ChannelReader {
             window: None,
             start: None,
             is_rejoining: false,
+            is_live: false,
+            withheld: None,
             arrival: None,
             has_arrived: false,
             checkpoint: None,
@@ -97,7 +105,17 @@ impl ChannelReader {
     fn conclude(&mut self, read: Result<Option<Chunk>, Corrupt>) -> Result<Option<Chunk>> {
         let cut = match (read, &self.life.cut) {
             (Err(_) | Ok(None), _) if self.ring().is_some_and(Reader::is_lapped) => return self.on_lapped(),
-            (Ok(Some(Chunk { tag: tag::LAPPED, .. })), _) if self.handle.is_subscriber() => {
+            (Ok(Some(Chunk { tag: tag::LAPPED, .. })), _) if self.life.start.is_some() => {
+                return self.on_lapped();
+            }
+            (Ok(Some(ending @ Chunk { tag: tag::END | tag::FAIL, .. })), _) if self.life.is_live => {
+                self.life.withheld = Some(ending);
+                return self.give_ending(ending);
+            }
+            // Its store has stopped, and says why.
+            (Ok(None), None)
+                if self.life.withheld.is_none() && self.ring().is_some_and(Reader::has_outlasted_reader) =>
+            {
                 return self.on_lapped();
             }
             (Ok(Some(Chunk { tag: tag::GAP, .. })), _) => {
@@ -125,21 +143,32 @@ impl ChannelReader {
         }
     }
 
+    /// Gives the withheld `ending` if it is durable. If it never will be, the store has the cause.
+    #[cold]
+    fn give_ending(&mut self, ending: Chunk) -> Result<Option<Chunk>> {
+        match self.handle.is_ending_durable() {
+            Poll::Ready(true) => Ok(Some(ending)),
+            Poll::Ready(false) => self.on_lapped(),
+            Poll::Pending => self.conclude(Ok(None)),
+        }
+    }
+
     /// Lets go of the source, before the channel is asked for again. The chunk makes the gate drop what it
     /// has of a record.
     fn leave_source(&mut self) -> Chunk {
-        (self.source, self.life.arrival) = (Source::Closed, None);
+        (self.source, self.life.arrival, self.life.withheld) = (Source::Closed, None, None);
         (self.life.announced_earlier, self.life.scan) = (self.life.announced, BarrierScan::default());
         Chunk { tag: tag::ABANDON, ..Chunk::default() }
     }
 
-    /// The writer has taken the room of records that this subscriber has not read.
+    /// The writer has taken the room of records that it has not read, or its store moves it.
     #[cold]
     fn on_lapped(&mut self) -> Result<Option<Chunk>> {
-        match (
-            self.handle.gate.retry_policy.when_behind,
-            self.place().filter(|_| self.handle.is_subscriber()),
-        ) {
+        // A stored channel asks again as one that skips does, and misses nothing.
+        let is_stored = !self.handle.is_subscriber();
+        let when_behind =
+            if is_stored { WhenBehind::Skip } else { self.handle.gate.retry_policy.when_behind };
+        match (when_behind, self.place()) {
             (WhenBehind::Skip, Some(place)) => {
                 let chunk = self.leave_source();
                 self.life.is_rejoining = true;
@@ -171,6 +200,9 @@ impl ChannelReader {
             && let Some(event) = self.next_on_arrival()
         {
             return Ok(Some(event));
+        }
+        if let Some(ending) = self.life.withheld {
+            return self.give_ending(ending);
         }
         let read = self.read();
         if let (Ok(Some(chunk)), Some(arrival)) = (read, &mut self.life.arrival)
@@ -276,7 +308,7 @@ impl ChannelReader {
             let is_first = !self.life.has_arrived;
             self.life.arrival =
                 update.start.zip(update.joined).map(|(at, joined)| Arrival::new(at, joined, is_first));
-            self.life.is_rejoining = false;
+            (self.life.is_rejoining, self.life.is_live) = (false, update.is_live);
             // A channel that is reopened goes on where it was, so the counts of its first start stand.
             let first = self.life.start;
             self.life.start = update
@@ -294,6 +326,11 @@ impl ChannelReader {
         self.life.start.is_some() && !self.is_open() && !self.life.is_rejoining
     }
 
+    /// Whether it reads a stored partition in the writer's pool.
+    pub fn is_live(&self) -> bool {
+        self.life.is_live && self.is_open()
+    }
+
     fn is_open(&self) -> bool {
         !matches!(self.source, Source::Closed)
     }
@@ -301,7 +338,9 @@ impl ChannelReader {
     /// False if an error waits behind the chunks that have arrived, or an event before them. Then read with
     /// [`ChannelReader::advance`].
     pub fn is_plain(&self) -> bool {
-        self.life.cut.is_none() && self.life.arrival.is_none()
+        let Lifecycle { cut, arrival, withheld, is_live, .. } = &*self.life;
+        let is_orphaned = *is_live && self.ring().is_some_and(Reader::is_orphaned);
+        cut.is_none() && arrival.is_none() && withheld.is_none() && !is_orphaned
     }
 
     /// Where it was asked to start, if it has turned out to read a shared partition. The latest position of
@@ -324,7 +363,7 @@ impl ChannelReader {
                 Source::Closed => Ok(None),
             };
             let Some(next) = next.map_err(|Corrupt(fault)| self.protocol_error(fault))? else {
-                return Ok(self.life.from_store.iter_mut().find_map(Option::take));
+                return Ok(self.next_from_store());
             };
             if next.flags & barrier_flags::CANCEL != 0 {
                 return Ok(Some(next));
@@ -336,6 +375,16 @@ impl ChannelReader {
                 return Ok(Some(next));
             }
         }
+    }
+
+    /// A store cannot tell whether a live consumer has been lapped, so it also announces what that has found.
+    fn next_from_store(&mut self) -> Option<Announcement> {
+        let Lifecycle { from_store, checkpoint, announced, .. } = &mut *self.life;
+        let is_new = |it: &Announcement| match it.flags & barrier_flags::CANCEL {
+            0 => barrier_id(&it.body) > (*checkpoint).max(*announced),
+            _ => barrier_id(&it.body) >= *checkpoint,
+        };
+        from_store.iter_mut().filter_map(Option::take).find(is_new)
     }
 
     /// Limits the data in flight.

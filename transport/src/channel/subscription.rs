@@ -68,8 +68,6 @@ pub enum Fallback {
 /// What a subscriber learns of the stream before its start.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Joined {
-    /// On shared memory: the place of its own words.
-    pub place: u32,
     /// It starts inside a record whose first part is gone.
     pub in_record: bool,
     /// The last watermark.

@@ -14,7 +14,7 @@ const RESERVED_SLOTS: usize = 16;
 const BACKLOG_BYTES_PER_SLOT: usize = 1024;
 /// The writer's private account of one subpartition.
 const ACCOUNT_BYTES: usize = 1536;
-/// What a shared one takes besides, for the sums of what it has dropped.
+/// What one with subscribers takes besides, for the sums of what it has dropped.
 const SHARED_ACCOUNT_BYTES: usize = 640;
 /// The most by which a pool grows for the buffers that lapped subscribers hold.
 const MAX_STRANDED_BYTES: usize = 1 << 30;
@@ -28,6 +28,7 @@ const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
 pub struct PoolRequest {
     pub subpartitions: usize,
     pub shared: bool,
+    pub stored: bool,
     pub alignment: usize,
     pub pool_bytes: Option<usize>,
     pub max_claim_bytes: usize,
@@ -46,11 +47,11 @@ impl PoolRequest {
     ) -> Result<Writer> {
         let (lender, count) = (&node.lender, self.subpartitions);
         // A pool of huge pages cannot grow around a subscriber that has stalled.
-        let huge_pages = huge_pages && !self.shared;
+        let huge_pages = huge_pages && !self.has_subscribers();
         // With an overdraft, the minimum also covers one small floating buffer for each subpartition.
         let base_bytes = if self.overdraft_bytes > 0 { (count + 1) * UNIT_BYTES } else { 0 };
         let smallest = self.layout(0, 0);
-        let account_bytes = ACCOUNT_BYTES + if self.shared { SHARED_ACCOUNT_BYTES } else { 0 };
+        let account_bytes = ACCOUNT_BYTES + if self.has_subscribers() { SHARED_ACCOUNT_BYTES } else { 0 };
         let minimum_bytes = smallest.size_bytes() + count * account_bytes + base_bytes + PAGE_BYTES;
         let what = format!("partition \"{name}\" with {count} subpartitions");
         let loan = node.reserve_for_partition(minimum_bytes, &what)?;
@@ -85,7 +86,8 @@ impl PoolRequest {
         let large_bytes = (lender.total_bytes() / 8 + PAGE_BYTES).min(Writer::MAX_CLAIM_BYTES);
         if !huge_pages {
             // Room to grow for large records and stranded buffers. It costs only address space.
-            let stranded_bytes = if self.shared { lender.total_bytes().min(MAX_STRANDED_BYTES) } else { 0 };
+            let stranded_bytes =
+                if self.has_subscribers() { lender.total_bytes().min(MAX_STRANDED_BYTES) } else { 0 };
             config.buffers += (3 * large_bytes).max(stranded_bytes).min(region_bytes - floating_bytes)
                 / config.buffer_bytes;
         }
@@ -98,6 +100,11 @@ impl PoolRequest {
         };
         Writer::with_loan(config, mode, PoolLoan::new(loan, terms))
             .map_err(|error| Error::os(format_args!("open partition \"{name}\""), &error))
+    }
+
+    /// Those of a stored partition are its live consumers.
+    fn has_subscribers(&self) -> bool {
+        self.shared || self.stored
     }
 
     fn slots(&self, floating_bytes: usize) -> usize {
@@ -119,11 +126,12 @@ impl PoolRequest {
         PoolConfig {
             subpartitions: self.subpartitions,
             // Their words take a quarter of a kibibyte each, and must stay well within `ulimit -f`.
-            subscribers: if self.shared {
+            subscribers: if self.has_subscribers() {
                 (max_file_bytes() / 1024).clamp(1, limits::SUBSCRIBERS)
             } else {
                 0
             },
+            is_shared: self.shared && !self.stored,
             slots: MIN_SLOTS,
             reserved_slots: RESERVED_SLOTS,
             buffer_bytes,
@@ -151,6 +159,7 @@ mod tests {
     const DEFAULT: PoolRequest = PoolRequest {
         subpartitions: 1,
         shared: false,
+        stored: false,
         alignment: 4,
         pool_bytes: None,
         max_claim_bytes: 65_536,

@@ -93,7 +93,7 @@ impl NodeState {
         self.registry.insert(&partition).map(|()| partition)
     }
 
-    /// A partition that consumers cannot ask for, as a store stands between it and them.
+    /// A partition that consumers cannot ask for, as a store hands it out.
     pub fn unnamed_partition(
         &self,
         name: &str,

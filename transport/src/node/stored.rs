@@ -34,8 +34,10 @@ pub struct ReplayRequest {
 
 /// What a store is asked to do.
 pub enum StoreCommand {
-    /// Find the start, and answer with a ring.
+    /// Find the start, and answer with a ring. A consumer that moves asks again with the same ticket.
     Replay(ReplayRequest),
+    /// That consumer could not join the writer's pool, and reads its ring.
+    Fill(Ticket),
     /// That consumer has left.
     Leave(Ticket),
     /// Free what comes before the barrier with this id.
@@ -153,6 +155,11 @@ impl StoreEntry {
 
     pub(crate) fn wake_writer(&self) {
         self.partition.get().and_then(Weak::upgrade).inspect(|partition| partition.wake_writer());
+    }
+
+    /// Ends its thread's rest, as somebody waits for what the writer has flushed to be stored.
+    pub fn hurry(&self) {
+        self.doorbell.ring();
     }
 
     /// Rung for each command.

@@ -1,4 +1,5 @@
-//! The subscribers of a shared partition, as its node sees them: where each starts, and who is there.
+//! A partition's subscribers, as its node sees them: where each starts, and who is there. Those of a stored
+//! partition are its live consumers.
 
 use std::io;
 use std::sync::Arc;
@@ -35,6 +36,10 @@ pub(crate) struct Subscription {
 }
 
 impl Subscription {
+    pub(crate) fn charge_bytes(partition: &PublishedPartition, yields: bool) -> usize {
+        ACCOUNT_BYTES + if yields { partition.writer.buffer_bytes() } else { 0 }
+    }
+
     /// Adds `peer` to a subpartition that `partition` has.
     pub(crate) fn open(
         node: &Arc<NodeState>,
@@ -45,7 +50,7 @@ impl Subscription {
         (goal, JoinRequest { when_behind, fallback }): (PositionKind, JoinRequest),
     ) -> Result<(Self, ReadLease)> {
         let yields = when_behind != WhenBehind::Wait;
-        let bytes = ACCOUNT_BYTES + if yields { partition.writer.buffer_bytes() } else { 0 };
+        let bytes = Self::charge_bytes(partition, yields);
         let terms = JoinTerms { signal, yields, charge: node.reserve_for_partition(bytes, "a subscriber")? };
         let log = ExactPosition::log_of(partition.log, subpartition);
         let seek = |history: &mut History<'_>| {
@@ -60,7 +65,6 @@ impl Subscription {
             Arc::new(SubscriberStatus { subpartition, peer, when_behind, gauge, channel: Arc::default() });
         partition.users.fetch_add(1, Relaxed);
         lock(&partition.subscribers).insert(id, status.clone());
-        let joined = Joined { place: lease.id().subscriber.unwrap_or_default(), ..joined };
         Ok((Self { node: node.clone(), partition: partition.clone(), id, status, start, joined }, lease))
     }
 }
@@ -98,7 +102,6 @@ fn joined(point: &LogPoint) -> Joined {
     let last = |tag: u8| Some(point.events[usize::from(tag)]).filter(|events| events.count > 0);
     let slot_of = |tag| last(tag).map(|events| events.last_slot);
     Joined {
-        place: 0,
         in_record: point.remaining > 0,
         watermark: last(tag::WATERMARK).map(|events| events.last_value.cast_signed()),
         is_idle: slot_of(tag::IDLE).map(|slot| Some(slot) > slot_of(tag::ACTIVE)),

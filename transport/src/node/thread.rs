@@ -3,12 +3,8 @@
 use std::cell::Cell;
 use std::io;
 use std::thread::{Builder, JoinHandle};
-use std::time::Duration;
 
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-
-/// While callers do the work of a store's thread, they do not wake it. It looks this often instead.
-pub(crate) const STAND_BACK_TIME: Duration = Duration::from_millis(1);
 
 /// Signals that a thread brings on itself, and a profiler's. Each must reach the thread that it is for.
 const PER_THREAD_SIGNALS: [Signal; 7] = [

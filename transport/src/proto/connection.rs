@@ -37,6 +37,9 @@ pub struct Connection {
     peer: Arc<str>,
     inbound: HashMap<ChannelId, Inbound>,
     outbound: HashMap<ChannelId, Outbound>,
+    /// Channels that were asked for again, each with its `Opened`. They wait until no bytes of their
+    /// earlier rings are lent.
+    successors: HashMap<ChannelId, (Box<Outbound>, Message)>,
     /// Served channels that may have something to send, in turn.
     to_visit: VecDeque<ChannelId>,
     /// Those that had nothing when their turn last came. They get one turn ahead of `to_visit`.
@@ -62,6 +65,7 @@ impl Connection {
             peer,
             inbound: HashMap::default(),
             outbound: HashMap::default(),
+            successors: HashMap::default(),
             to_visit: VecDeque::new(),
             to_visit_first: VecDeque::new(),
             is_held_back: false,
@@ -148,12 +152,27 @@ impl Connection {
                 self.send_message(&Message::Close { channel, finished });
                 receipt.into_iter().for_each(|receipt| self.send_queue.push_receipt(receipt));
             }
+            ConnectionCommand::Serve { channel, outbound, opened, .. }
+                if self.outbound.contains_key(&channel) =>
+            {
+                self.successors.insert(channel, (outbound, opened));
+            }
             ConnectionCommand::Serve { channel, outbound, opened, .. } => {
                 self.send_message(&opened);
                 self.add_outbound(channel, *outbound);
             }
             ConnectionCommand::StopServing(channel) => self.remove_outbound(channel),
-            ConnectionCommand::Send(message) => self.send_message(&message),
+            ConnectionCommand::Send(message) => {
+                // A store announces only its newest barrier, which must not pass those that the ring has.
+                if let Message::Announce { channel, .. } = message
+                    && let Some(outbound) =
+                        self.outbound.get_mut(&channel).filter(|it| !it.stopped && !self.closing)
+                {
+                    // The channel's next visit finds the same fault.
+                    let _ = outbound.look_ahead(channel, &mut self.send_queue);
+                }
+                self.send_message(&message)
+            }
         }
     }
 
@@ -172,7 +191,6 @@ impl Connection {
     /// Starts to serve a channel.
     pub fn add_outbound(&mut self, channel: ChannelId, outbound: Outbound) {
         self.may_pack |= outbound.packer.is_some();
-        // A peer that uses a number twice loses the second channel.
         self.outbound.entry(channel).or_insert(outbound).report_position(channel, &mut self.send_queue);
         self.settle_retention();
         self.on_flushed(channel);
@@ -180,6 +198,7 @@ impl Connection {
 
     /// Stops serving a channel, and lets go of its ring once none of its bytes is lent.
     pub fn remove_outbound(&mut self, channel: ChannelId) {
+        self.successors.remove(&channel);
         if let Some(outbound) = self.outbound.get_mut(&channel) {
             outbound.stopped = true;
             outbound.report_position(channel, &mut self.send_queue);
@@ -285,13 +304,19 @@ impl Connection {
 
     /// Nothing reads the next `len` written bytes any more, so their buffers go back to their writers.
     pub fn on_reusable(&mut self, len: usize) {
+        let mut due = Vec::new();
         self.send_queue.on_reusable(len, |body| {
             let outbound = self.outbound.get_mut(&body.channel).expect("a channel outlives its lent bodies");
             outbound.on_reusable(&body);
             if outbound.stopped && outbound.lent_bodies == 0 {
                 self.outbound.remove(&body.channel);
+                due.extend(self.successors.remove_entry(&body.channel));
             }
         });
+        for (channel, (outbound, opened)) in due {
+            self.send_message(&opened);
+            self.add_outbound(channel, *outbound);
+        }
     }
 
     /// Handles the frames that a read has completed in `recv_buffer`, and passes on control messages.

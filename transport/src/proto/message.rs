@@ -13,7 +13,7 @@ use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 #[allow(missing_docs)]
 pub enum Message {
     /// Asks for a subpartition from `start` on, where `resumes` is as in a `ChannelSpec`. On shared memory,
-    /// data is signalled at `entry` of `gate`. A subscriber that was lapped asks again under the same number.
+    /// data is signalled at `entry` of `gate`. One that was lapped or moved asks again under the same number.
     Open {
         channel: ChannelId,
         partition: String,
@@ -54,7 +54,7 @@ pub enum Message {
     Seeking { channel: ChannelId },
     /// How far a stored channel is on the disk. The first comes before `Opened`.
     Durable { channel: ChannelId, durability: Durability },
-    /// A barrier or a cancel marker of a stored channel is further ahead than its ring.
+    /// A barrier or a cancel marker of a stored channel may be further ahead than its ring.
     Announce { channel: ChannelId, announcement: Announcement },
     /// The consumer's checkpoint needs a part of the log before its barrier.
     Hold { channel: ChannelId, hold: Hold },
@@ -78,6 +78,9 @@ pub struct Opening {
     pub memory: u64,
     /// The number of that ring.
     pub ring: u32,
+    /// If it reads that ring as a subscriber: the place of its own words. Without `joined`, it is a live
+    /// consumer of a stored partition.
+    pub subscriber: Option<u32>,
     /// Where the channel starts, if its partition is stored or shared.
     pub start: Option<ExactPosition>,
     /// Set if it is shared.

@@ -4,7 +4,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use tidegate_shm::{Chunk, Corrupt, DATA, Reader, Signal};
+use tidegate_shm::{Chunk, Corrupt, DATA, Reader};
 
 use super::MIN_CREDIT_BYTES;
 use super::compression::Packer;
@@ -25,10 +25,8 @@ struct Unframed {
     part_bytes: usize,
 }
 
-/// What a channel of a shared partition has besides.
+/// What a channel has besides if it reads its ring as a subscriber.
 struct Subscriber {
-    /// Brings the channel its next visit.
-    signal: Signal,
     /// The id of its subpartition's log, and that log's bytes of data before the next frame.
     log: u64,
     position: u64,
@@ -97,9 +95,9 @@ impl Outbound {
         Self { packer: packing.then(Packer::default), ..self }
     }
 
-    /// Its reader is a subscriber of `log` that has this `signal`, and may start `in_record`.
-    pub fn subscribe(&mut self, log: u64, signal: Signal, in_record: bool) {
-        self.subscriber = Some(Subscriber { signal, log, position: self.reader.position() });
+    /// Its reader is a subscriber of `log`, and may start `in_record`.
+    pub fn subscribe(&mut self, log: u64, in_record: bool) {
+        self.subscriber = Some(Subscriber { log, position: self.reader.position() });
         self.spanning = in_record;
     }
 
@@ -155,9 +153,6 @@ impl Outbound {
             self.reader.release_through(&body.extent);
         }
         self.release_unused();
-        if self.lent_bodies == 0 && self.reader.is_lapped() {
-            self.subscriber.iter().for_each(|subscriber| subscriber.signal.raise());
-        }
     }
 
     /// Events and packed frames are copied into the send queue, so without lent bodies only the current chunk is in use.
@@ -181,15 +176,13 @@ impl Outbound {
             return Ok(false);
         }
         let outcome = self.queue_next(channel, queue, turn_bytes);
-        if !self.reader.is_lapped() || self.ended {
+        let is_stranded = self.current.is_none() && self.reader.has_outlasted_reader();
+        if !(self.reader.is_lapped() || is_stranded) || self.ended {
             return outcome;
         }
-        // The peer may ask for the channel again as soon as it is told, and by then nothing may borrow from this one.
-        if self.lent_bodies == 0 {
-            self.current = None;
-            self.reader.release();
-            self.queue_event(Chunk { tag: tag::LAPPED, ..Chunk::default() }, channel, queue);
-        }
+        self.current = None;
+        self.release_unused();
+        self.queue_event(Chunk { tag: tag::LAPPED, ..Chunk::default() }, channel, queue);
         Ok(false)
     }
 
@@ -247,7 +240,7 @@ impl Outbound {
         channel: ChannelId,
         queue: &mut SendQueue,
     ) -> bool {
-        let body = self.reader.bytes();
+        let body = if tag == tag::LAPPED { &[] } else { self.reader.bytes() };
         self.ended = tag::is_last(tag);
         if !self.ended
             && tag != tag::ABANDON

@@ -280,7 +280,7 @@ impl LogHeader {
         let [offset, records, events, barrier] = [(); 4].map(|()| fields.get_u64_le());
         let (remaining, has_barrier, ending) = (fields.get_u32_le(), fields.get_u8(), fields.get_u8());
         if !self.is_remainder(remaining.into())
-            || (ending != 0 && !tag::is_last(ending))
+            || !matches!(ending, 0 | tag::END | tag::FAIL)
             || offset > u64::MAX / 2
         {
             return Err("a mark is impossible");
@@ -376,6 +376,7 @@ impl LogHeader {
                     && self.is_remainder(value)
             }
             _ if records > 0 => false,
+            tag::LAPPED => false,
             _ if tag::is_last(tag) => len <= limits::REASON_BYTES,
             _ => tag < 16 && len <= limits::EVENT_BODY_BYTES,
         };

@@ -1,4 +1,4 @@
-//! A store's side of its writer: it is the consumer of every subpartition, and stages what it reads.
+//! A store's side of its writer: it is the reader of every subpartition, and stages what it reads.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -7,6 +7,7 @@ use tidegate_shm::{Chunk, DATA, Doorbell, Reader, ReadySet, Signal};
 
 use super::announcer::Announcer;
 use super::format::CHUNK_BYTES;
+use super::live::LivePool;
 use super::mark::{ChunkRest, Mark, span};
 use super::staging::Staging;
 use crate::channel::EndReason;
@@ -38,6 +39,7 @@ pub(super) enum Taken {
 
 pub(super) struct Intake {
     partition: Arc<PublishedPartition>,
+    pub(super) live: Option<LivePool>,
     alignment: usize,
     ready: Arc<ReadySet>,
     rings: Box<[IntakeRing]>,
@@ -52,7 +54,7 @@ pub(super) struct Intake {
 }
 
 impl Intake {
-    pub(super) fn new(partition: Arc<PublishedPartition>, alignment: usize) -> Result<Self> {
+    pub(super) fn new(partition: Arc<PublishedPartition>, alignment: usize, ends: &[Mark]) -> Result<Self> {
         let count = partition.subpartitions.len();
         let ready =
             Arc::new(ReadySet::new(count).map_err(|error| Error::os("open a stored partition", &error))?);
@@ -66,6 +68,7 @@ impl Intake {
         };
         let (rings, queue) = ((0..count).map(ring).collect(), (0..count as u32).collect());
         Ok(Self {
+            live: LivePool::new(&partition, ends),
             partition,
             alignment,
             ready,

@@ -1,14 +1,14 @@
-//! Stored partitions. A *store* is the consumer of all its writer's rings, keeps what it reads in a *log*,
-//! and writes to a new ring for each consumer. So neither the writer nor the consumers know of the files.
+//! Stored partitions. A *store* is the reader of all its writer's rings, and keeps what it reads in a *log*.
+//! A consumer that keeps up reads the same rings in place. For one that is behind, the store fills a ring.
 //!
 //! ```text
 //! writer's rings ─► intake ─► staging ─► log ─► files
-//!                                │        │ cursor
-//!                                └─► replay ◄┘ ─► a ring of the serving pools
+//!    │                           │        │ cursor
+//!    └─► live consumers          └─► replay ◄┘ ─► a ring of the serving pools
 //! ```
 //!
 //! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `log`, `sparse`,
-//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `pools`, `replay`,
+//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `pools`, `live`, `replay`,
 //! `intake`, `consumers`, `pump`, `thread`, `list`.
 
 mod announcer;
@@ -25,6 +25,7 @@ mod history;
 mod holds;
 mod intake;
 mod list;
+mod live;
 mod log;
 mod mark;
 mod opening;

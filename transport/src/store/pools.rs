@@ -1,13 +1,15 @@
-//! The rings through which a store serves its consumers, and writing chunks to them.
+//! The rings through which a store serves the consumers that are not live, and writing chunks to them.
 //!
-//! A ring has one reader for life, so each consumer gets a new one. Rings come in pools, each about as
-//! large as all the others together. A pool goes when its last consumer has left.
+//! A ring has one reader for life. Rings come in pools, each about as large as all the others together. A pool
+//! goes when its last consumer has left. A live consumer has a ring set aside, so that a short budget cannot end
+//! it when it falls behind. That ring has no buffer until it is written to.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidegate_shm::{
-    Chunk, DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReadySet, Signal, Stall, Target, Writer,
+    Chunk, DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReaderStand, ReadySet, Signal, Stall,
+    Target, Writer,
 };
 
 use super::format::LogHeader;
@@ -31,6 +33,8 @@ pub(super) struct ServingPool {
     pub(super) published: Arc<PublishedPartition>,
     /// The rings before this one have had a consumer.
     used_rings: usize,
+    /// Those of them that came back unused.
+    unused_rings: Vec<usize>,
     consumers: usize,
     /// The signal of rings whose consumers left before they were attached.
     nobody: Option<Arc<ReadySet>>,
@@ -45,31 +49,49 @@ impl ServingPools {
         self.0.get_mut(&id).expect("a pool stays while it has a consumer")
     }
 
-    /// A ring for a new consumer. `consumers` is how many the store has, that one included.
-    pub(super) fn take(&mut self, node: &NodeState, log: &LogHeader, consumers: usize) -> Result<RingId> {
+    pub(super) fn reader_stand(&mut self, id: RingId) -> Option<ReaderStand> {
+        self.get(id.pool).writer.shared().reader_stand(id.ring)
+    }
+
+    /// A new ring. `consumers` is how many the store has, with the one that it is for. If the log `is_written`
+    /// they may move to the writer's pool, which gives a ring up, so they cannot keep records in it.
+    pub(super) fn take(
+        &mut self,
+        node: &NodeState,
+        log: &LogHeader,
+        consumers: usize,
+        is_written: bool,
+    ) -> Result<RingId> {
         let has_room = |(&pool, serving): (&u64, &ServingPool)| {
-            (serving.used_rings < serving.published.subpartitions.len()).then_some(pool)
+            (serving.used_rings < serving.published.subpartitions.len() || !serving.unused_rings.is_empty())
+                .then_some(pool)
         };
         let pool = match self.0.iter().find_map(has_room) {
             Some(pool) => pool,
             None => {
-                let serving = ServingPool::open(node, log, consumers.min(POOL_RINGS))
+                let mut serving = ServingPool::open(node, log, consumers.min(POOL_RINGS))
                     .or_else(|_| ServingPool::open(node, log, 1))?;
+                is_written.then(|| serving.writer.forbid_pins());
                 let pool = serving.published.id;
                 self.0.insert(pool, serving);
                 pool
             }
         };
         let serving = self.get(pool);
-        let id = RingId { pool, ring: serving.used_rings };
-        (serving.used_rings, serving.consumers) = (serving.used_rings + 1, serving.consumers + 1);
-        Ok(id)
+        let ring = serving.unused_rings.pop().unwrap_or(serving.used_rings);
+        (serving.used_rings, serving.consumers) = (serving.used_rings.max(ring + 1), serving.consumers + 1);
+        Ok(RingId { pool, ring })
     }
 
-    pub(super) fn give_back(&mut self, id: RingId) {
+    /// A ring that `was_used` is ended. Any other goes to the next consumer.
+    pub(super) fn give_back(&mut self, id: RingId, was_used: bool) {
         let serving = self.get(id.pool);
-        serving.writer.end(id.ring);
-        serving.reclaim_if_unread(id.ring);
+        if was_used {
+            serving.writer.end(id.ring);
+            serving.reclaim_if_unread(id.ring);
+        } else {
+            serving.unused_rings.push(id.ring);
+        }
         serving.consumers -= 1;
         if serving.consumers == 0 {
             self.0.remove(&id.pool);
@@ -82,15 +104,17 @@ impl ServingPool {
         let request = PoolRequest {
             subpartitions: rings,
             shared: false,
+            stored: false,
             alignment: log.alignment,
             pool_bytes: None,
             max_claim_bytes: EXCLUSIVE_BYTES,
             overdraft_bytes: 0,
         };
         let writer = request.open(node, &log.name, false, FlushMode::Manual)?;
+        writer.shared().drop_signals_with_leases();
         let options = PublishOptions { compression: log.compression, ..Default::default() };
         let published = node.unnamed_partition(&log.name, writer.shared(), options);
-        Ok(Self { writer, published, used_rings: 0, consumers: 0, nobody: None })
+        Ok(Self { writer, published, used_rings: 0, unused_rings: Vec::new(), consumers: 0, nobody: None })
     }
 
     /// A ring that never had a reader would hold what was written to it for the life of the pool. Taking
@@ -150,7 +174,7 @@ impl ServingPool {
 
     pub(super) fn write_event(&mut self, ring: usize, tag: u8, value: u64, body: &[u8]) -> Result<(), Stall> {
         let room = match tag {
-            tag::END | tag::FAIL => EventRoom::Last,
+            _ if tag::is_last(tag) => EventRoom::Last,
             tag::ABANDON => EventRoom::AfterData,
             tag::BARRIER | tag::CANCEL | tag::END_OF_DATA => EventRoom::Reserved,
             _ => EventRoom::Ordinary,

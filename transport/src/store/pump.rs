@@ -1,5 +1,5 @@
 //! A store's work, as turns that wait for nobody: from the writer's rings into the log, and from the log into
-//! the consumers' rings. It reads no clock and starts no thread, so the simulation runs it too.
+//! the rings of consumers that are behind. It reads no clock and starts no thread, so the simulation runs it too.
 
 use std::sync::Arc;
 use std::sync::mpsc::Sender;
@@ -18,6 +18,7 @@ use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
 use super::sparse::SparseIndex;
 use super::staging::{MIN_STAGING_BYTES, Staging};
+use crate::channel::PositionKind;
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::control::Input;
 use crate::proto::message::Refusal;
@@ -71,6 +72,7 @@ pub struct Pump {
     holds: Holds,
     is_complete: bool,
     is_stopped: bool,
+    has_staged: bool,
     _charge: Loan,
 }
 
@@ -109,6 +111,7 @@ impl Pump {
             failure: None,
             waiting: Vec::new(),
             is_stopped: false,
+            has_staged: false,
             _charge: charge,
         };
         pump.report();
@@ -151,7 +154,7 @@ impl Pump {
                 has_ended: false,
                 _charges: [minimum, floating],
             };
-            Intake::new(partition, header.alignment).map(|intake| (intake, writing))
+            Intake::new(partition, header.alignment, &log.ends).map(|intake| (intake, writing))
         };
         let writing = partition.map(write).transpose()?;
         node.registry.insert_stored(&entry)?;
@@ -214,29 +217,32 @@ impl Pump {
         worked
     }
 
-    /// Passes what the writer has flushed on to the consumers that keep up. It touches no file, so the
-    /// writer's thread may call it. False if more is left to do than that.
-    #[inline]
-    pub fn pass_on(&mut self) -> bool {
-        let taken = self.stage();
-        self.pass_on_staged();
-        taken == Taken::All && !self.consumers.has_runnable()
+    /// Whether it has staged anything since the last call.
+    pub fn take_has_staged(&mut self) -> bool {
+        std::mem::take(&mut self.has_staged)
     }
 
-    #[inline]
     fn split(&mut self, may_read_files: bool) -> (&mut Consumers, Sources<'_>) {
         let (staging, failure) =
             (self.writing.as_ref().map(|writing| &writing.staging), self.failure.as_ref());
+        let live = self.intake.as_ref().and_then(|intake| intake.live.as_ref());
         (
             &mut self.consumers,
-            Sources { log: &mut self.log, staging, failure, announcer: &self.announcer, may_read_files },
+            Sources {
+                log: &mut self.log,
+                staging,
+                failure,
+                announcer: &self.announcer,
+                live,
+                may_read_files,
+            },
         )
     }
 
-    #[inline]
     fn stage(&mut self) -> Taken {
         let (Some(intake), Some(writing)) = (&mut self.intake, &mut self.writing) else { return Taken::All };
         let taken = intake.take(&mut writing.staging, &mut self.announcer, |subpartition, bytes| {
+            self.has_staged = true;
             self.consumers.served.copied += bytes;
             self.consumers.wake(subpartition);
         });
@@ -259,7 +265,7 @@ impl Pump {
             writing.staging.note_time(&self.log);
             writing.has_ended |= is_last;
             if is_due || is_urgent || is_last || writing.awaits_sync || taken == Taken::Full {
-                // Those that keep up get the end of the batch from memory too.
+                // Those that have nearly caught up get the end of the batch from memory too.
                 self.pass_on_staged();
                 match self.write_batch(now.is_none()) {
                     Ok(true) => {}
@@ -299,6 +305,8 @@ impl Pump {
         }
         if let Some(intake) = finished {
             self.log.stop_writing();
+            // The writer may stop its node next, so live consumers hear first that their ends are durable.
+            self.pass_on_staged();
             intake.conclude(Ok(()));
         }
         let is_over = |(goal, _): &mut (Goal, _)| outcome.is_err() || self.log.segments.has_reached(*goal);
@@ -308,7 +316,6 @@ impl Pump {
         has_changed
     }
 
-    #[inline]
     fn pass_on_staged(&mut self) {
         let (consumers, mut sources) = self.split(false);
         consumers.run(&mut sources, usize::MAX);
@@ -355,7 +362,13 @@ impl Pump {
 
     fn obey(&mut self, command: StoreCommand) {
         match command {
+            StoreCommand::Fill(ticket) => {
+                self.consumers.fill(ticket.serial, self.log.segments.files.now_ms())
+            }
             StoreCommand::Replay(request) => {
+                if request.start == PositionKind::Latest {
+                    self.stage();
+                }
                 let (consumers, mut sources) = self.split(true);
                 consumers.add(request, &mut sources);
             }

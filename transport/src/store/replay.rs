@@ -10,6 +10,7 @@ use tidegate_shm::{Stall, Target};
 use super::announcer::Announcer;
 use super::cursor::{FileCursor, Found, LARGE_CHUNK_BYTES};
 use super::format::StoredHead;
+use super::live::{LivePool, MoveTimer};
 use super::log::Log;
 use super::mark::{ChunkRest, Mark, span};
 use super::pools::{RingId, ServingPool, ServingPools};
@@ -36,7 +37,7 @@ pub(super) enum Pause {
     AtStart(ExactPosition),
     /// Its start cannot be reached.
     Refused(Error),
-    /// It has had all that is written so far, or all but an ending that is not durable yet.
+    /// It has had all that is written so far, or all but an ending that is not durable yet. Or it is live.
     CaughtUp,
     /// Its ring is full.
     Full,
@@ -52,6 +53,7 @@ pub(super) struct Sources<'a> {
     /// Why no more will be staged, if the writer has not ended every subpartition.
     pub(super) failure: Option<&'a Error>,
     pub(super) announcer: &'a Announcer,
+    pub(super) live: Option<&'a LivePool>,
     /// If not, a replay that needs the files yields.
     pub(super) may_read_files: bool,
 }
@@ -65,11 +67,27 @@ pub(super) struct ServedBytes {
     pub(super) copied: u64,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum ReplayStage {
+    /// It looks for its start.
+    Seeking,
+    /// The store writes to its ring.
+    Filling,
+    /// It reads the writer's pool, or is on its way there.
+    Live,
+}
+
 pub(super) struct Replay {
     pub(super) request: ReplayRequest,
-    /// `None` until it has come to its start.
+    pub(super) stage: ReplayStage,
+    /// The ring that it reads, or has yet to read to its end.
     pub(super) ring: Option<RingId>,
-    at: Mark,
+    /// The ring that it gets next. Nothing is written to it.
+    pub(super) spare: Option<RingId>,
+    pub(super) moves: MoveTimer,
+    /// It has read another ring or the writer's pool before.
+    pub(super) has_moved: bool,
+    pub(super) at: Mark,
     file: FileCursor,
     staged: Option<StagedCursor>,
     /// An ending that is not in the log, while it waits for room: its tag, its value and its body.
@@ -123,7 +141,11 @@ impl Replay {
         let start_ms = if let PositionKind::Time(ms) = start { Some(ms) } else { None };
         Ok(Self {
             request,
+            stage: ReplayStage::Seeking,
             ring: None,
+            spare: None,
+            moves: MoveTimer::default(),
+            has_moved: false,
             at,
             file,
             staged: None,
@@ -132,6 +154,13 @@ impl Replay {
             told: None,
             announced: 0,
         })
+    }
+
+    /// From now on the store writes to its spare ring, unless it has had a ring.
+    pub(super) fn fill(&mut self) {
+        if self.ring.is_none() {
+            (self.stage, self.ring) = (ReplayStage::Filling, self.spare.take());
+        }
     }
 
     /// What to tell its consumer of the disk, unless it knows that already.
@@ -160,6 +189,9 @@ impl Replay {
         pools: &mut ServingPools,
         served: &mut ServedBytes,
     ) -> Pause {
+        if self.stage == ReplayStage::Live {
+            return Pause::CaughtUp;
+        }
         let Some(RingId { pool, ring }) = self.ring else {
             let mut sink = Sink::SkipTo(self.request.start);
             return self.read(sources, &mut sink, &mut ServedBytes::default()).unwrap_or_else(Pause::Refused);

@@ -1,4 +1,4 @@
-//! The next batch of a log, while it is gathered in memory. Consumers that keep up read it here.
+//! The next batch of a log, while it is gathered in memory. Consumers that are catching up read it here.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -96,7 +96,7 @@ impl Staging {
         self.time_ms.unwrap_or_else(|| log.segments.files.now_ms())
     }
 
-    /// Reads the clock if more has come. The writer's thread never does, as that would cost each flush.
+    /// Reads the clock if more has come.
     pub(super) fn note_time(&mut self, log: &Log) {
         self.time_ms = Some(self.time_ms(log));
     }

@@ -1,11 +1,8 @@
 //! A store's thread, and the handle through which the application and the writer reach it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, LazyLock, Mutex};
-use std::task::Wake;
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -20,8 +17,12 @@ use super::pump::Pump;
 use super::segments::SyncJob;
 use crate::node::state::random;
 use crate::node::stored::{StoreCommand, StoreEntry};
-use crate::node::thread::{STAND_BACK_TIME, is_own, spawn};
+use crate::node::thread::{is_own, spawn};
 use crate::{Compression, Error, ErrorExt, ErrorKind, Result, check_origin, lock};
+
+/// While the writer is busy its flushes do not wake the store, for which no live consumer waits. The store looks
+/// this often instead, and at once when it is [hurried](StoreEntry::hurry).
+const STAND_BACK_TIME: Duration = Duration::from_millis(1);
 
 /// Where and how a partition is stored. `tidegate::Store` documents each field.
 #[derive(Clone, Debug)]
@@ -74,8 +75,6 @@ pub struct RunningStore {
     origin: Origin,
     /// `None` once it has stopped.
     pump: Mutex<Option<Pump>>,
-    /// The writer has called [`RunningStore::pass_on`] since the thread last looked. Relaxed: it is a hint.
-    writer_passes_on: AtomicBool,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
@@ -86,7 +85,6 @@ impl RunningStore {
             starts,
             origin: Origin::here(),
             pump: Mutex::new(Some(pump)),
-            writer_passes_on: false.into(),
             thread: Mutex::default(),
         });
         let own = store.clone();
@@ -114,17 +112,6 @@ impl RunningStore {
     /// Fails in a forked child.
     pub fn check_origin(&self) -> Result<()> {
         check_origin(self.origin)
-    }
-
-    /// For the writer, after a flush: hands the records to the consumers that keep up, without a switch
-    /// of threads. It never waits.
-    pub fn pass_on(&self) {
-        if !self.writer_passes_on.load(Relaxed) {
-            self.writer_passes_on.store(true, Relaxed);
-        }
-        if !self.pump.try_lock().is_ok_and(|mut pump| pump.as_mut().is_none_or(Pump::pass_on)) {
-            self.entry.doorbell().ring();
-        }
     }
 
     /// Makes the barrier of checkpoint `id` durable, and then frees the segments that end before it.
@@ -201,7 +188,7 @@ impl RunningStore {
         if pump.turn(Instant::now()) || pump.is_stopped() {
             return !pump.is_stopped();
         }
-        let stands_back = self.writer_passes_on.swap(false, Relaxed);
+        let stands_back = pump.take_has_staged();
         let mut doorbells = pump.other_doorbells();
         doorbells.extend(pump.writer_doorbell().filter(|_| !stands_back));
         doorbells.iter().for_each(|doorbell| doorbell.prepare(None));
@@ -214,16 +201,6 @@ impl RunningStore {
         }
         doorbells.iter().for_each(|doorbell| doorbell.cancel());
         true
-    }
-}
-
-impl Wake for RunningStore {
-    fn wake(self: Arc<Self>) {
-        self.pass_on();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.pass_on();
     }
 }
 

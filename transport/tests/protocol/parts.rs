@@ -16,6 +16,7 @@ pub const EVENT_OVERDRAFT_BYTES: u64 = 25 << 10;
 pub const SMALL: PoolConfig = PoolConfig {
     subpartitions: 2,
     subscribers: 0,
+    is_shared: false,
     slots: 8,
     reserved_slots: 3,
     buffer_bytes: 1024,

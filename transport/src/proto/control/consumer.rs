@@ -9,7 +9,7 @@
 //!
 //! A refusal, a timeout or any other loss of the connection cuts the channel. Closing it removes it
 //! from any state. A stored channel whose connection was lost can be reopened, which starts it over at Dialing.
-//! A subscriber that was lapped asks again on its connection, and is Rejoining until it is Open again.
+//! One that was lapped, or that its store moves, asks again on its connection, and is Rejoining until it is Open again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -309,7 +309,9 @@ impl Consumer {
         if announcement.body.len() > limits::EVENT_BODY_BYTES {
             return Err("an event is over its size limit");
         }
-        if let Some(state) = self.asked_on(id, channel).filter(|state| state.phase == Phase::Open) {
+        if let Some(state) =
+            self.asked_on(id, channel).filter(|state| matches!(state.phase, Phase::Open | Phase::Rejoining))
+        {
             state.request.handle.announce(announcement);
         }
         Ok(())
@@ -353,7 +355,7 @@ impl Consumer {
         out: &mut Connections,
         id: ConnectionId,
         channel: ChannelId,
-        Opening { memory, ring, start, joined, routing }: Opening,
+        Opening { memory, ring, subscriber, start, joined, routing }: Opening,
         attachment: Option<Attachment>,
     ) -> Result<(), Fault> {
         let mapped = self.asked.get(&id).and_then(|asked| asked.memories.get(&memory)).cloned();
@@ -366,7 +368,7 @@ impl Consumer {
             return Err("it opened a channel twice");
         }
         let is_as_asked = match state.start {
-            _ if joined.is_some() && start.is_none() => false,
+            _ if (joined.is_some() || subscriber.is_some()) && start.is_none() => false,
             _ if state.resumes => true,
             PositionKind::Exact(asked) if joined.is_some() && state.fallback == Fallback::IfGone => {
                 start.is_some_and(|at| at.log == asked.log && at.records >= asked.records)
@@ -384,7 +386,7 @@ impl Consumer {
             (Some(Attachment::Ring(lease, partition)), _) => Source::Ring(lease.read((guard, partition))),
             (_, Medium::Unix(socket)) => match mapped.ok_or("it named a partition that it did not send")? {
                 Ok(memory) => {
-                    let ring = ReaderId { subpartition: ring, subscriber: joined.map(|joined| joined.place) };
+                    let ring = ReaderId { subpartition: ring, subscriber };
                     let reader = Reader::attach(memory.clone(), ring, (guard, socket));
                     state.memory = Some((memory, ring));
                     Source::Ring(reader.map_err(|fault| fault.0)?)
@@ -405,7 +407,8 @@ impl Consumer {
         if connection.peer.transport != Transport::Tcp && !state.request.handle.gate.retry_policy.reconnect {
             state.request.minimum = None;
         }
-        state.request.handle.attach(source, (start, joined), routing, connection.peer);
+        let is_live = subscriber.is_some() && joined.is_none();
+        state.request.handle.attach(source, (start, joined, is_live), routing, connection.peer);
         state.hold.into_iter().for_each(|hold| out.send(id, Message::Hold { channel, hold }));
         state.sent_events += state.held_events.len();
         for payload in std::mem::take(&mut state.held_events) {

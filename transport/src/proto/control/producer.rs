@@ -7,7 +7,8 @@
 //!                                      └─ it is stored ─► Seeking ─ a ring ────┘
 //! ```
 //!
-//! A subscriber that was lapped sends `Open` again, and is served anew. A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
+//! A subscriber that was lapped sends `Open` again, and is served anew. So does the consumer of a stored partition
+//! that moves between the writer's pool and a ring of the store. A `Close`, the loss of the connection and the node's stop all lead to [`Producer::end`].
 
 use std::collections::BTreeMap;
 use std::io;
@@ -19,13 +20,13 @@ use tidegate_shm::{ReadySet, Signal};
 
 use super::connections::{Action, Attachment, ConnectionId, Connections, Enclosure, Medium, UseCounts};
 use super::served::{OpenRequest, ReplayGuard, ReplayRing, RingReader, ServedChannel, ServedRing};
-use crate::channel::{ChannelId, EndReason, ExactPosition, Fallback, Hold, PositionKind};
+use crate::channel::{ChannelId, EndReason, ExactPosition, Fallback, Hold, JoinRequest, PositionKind};
 use crate::node::registry::Lookup;
 use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, Ticket};
 use crate::node::subscribers::Subscription;
 use crate::proto::message::{Message, Opening, Refusal};
 use crate::proto::{ConnectionCommand, Fault, Outbound};
-use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, limits};
+use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, WhenBehind, limits};
 
 /// What one peer has asked of this node.
 #[derive(Default)]
@@ -115,7 +116,7 @@ impl Producer {
         Ok(())
     }
 
-    /// Serves a subscriber that was lapped from the same partition again, whatever has its name by now.
+    /// Serves a channel that was lapped or moved from the same partition again, whatever has its name by now.
     fn rejoin(
         &mut self,
         out: &mut Connections,
@@ -124,6 +125,14 @@ impl Producer {
         request: OpenRequest,
     ) -> Result<(), Fault> {
         let client = self.client(id);
+        if let Some(ServedChannel::Served { ring: ServedRing { replay: Some((guard, _)), .. }, .. }) =
+            client.channels.get(&channel)
+        {
+            let guard = guard.clone();
+            self.end(out, id, channel, EndReason::Cancelled, true);
+            self.ask_store(guard, request).unwrap_or_else(|refusal| refuse(out, id, channel, refusal));
+            return Ok(());
+        }
         // The old subscription and the peer's mapping stay until the new one stands. So the writer's wait
         // does not end in between.
         let (ring, _old) = match client.channels.get(&channel) {
@@ -216,25 +225,32 @@ impl Producer {
         id: ConnectionId,
         channel: ChannelId,
         store: Arc<StoreEntry>,
-        request: OpenRequest,
+        mut request: OpenRequest,
     ) -> Result<(), Refusal> {
         let subpartition = request.subpartition as usize;
-        let start = match request.start {
-            PositionKind::Exact(at) if request.resumes && !at.is_in(store.log, subpartition) => {
-                PositionKind::AfterRecords(at.records)
-            }
-            start => start,
-        };
+        if let PositionKind::Exact(at) = request.start
+            && request.resumes
+            && !at.is_in(store.log, subpartition)
+        {
+            request.start = PositionKind::AfterRecords(at.records);
+        }
         if subpartition >= store.subpartitions {
             return Err(Refusal::NoSuchSubpartition(store.subpartitions as u32));
         }
         let ticket = Ticket { connection: id, channel, serial: self.node.new_id() };
-        if !store.post(StoreCommand::Replay(ReplayRequest { ticket, subpartition, start })) {
+        self.ask_store(ReplayGuard { store, ticket, subpartition }.into(), request)
+    }
+
+    fn ask_store(&mut self, guard: Arc<ReplayGuard>, request: OpenRequest) -> Result<(), Refusal> {
+        let ReplayGuard { ticket, subpartition, .. } = *guard;
+        let command = StoreCommand::Replay(ReplayRequest { ticket, subpartition, start: request.start });
+        // If the node stops, the consumer learns that from its connection, and so may reconnect.
+        if !guard.store.post(command) && self.node.registry.check_running().is_ok() {
             return Err(Refusal::Failed("the stored partition was closed".into()));
         }
-        self.client(id)
+        self.client(ticket.connection)
             .channels
-            .insert(channel, ServedChannel::Seeking(ReplayGuard { store, ticket, request }));
+            .insert(ticket.channel, ServedChannel::Seeking(guard, request));
         Ok(())
     }
 
@@ -246,21 +262,25 @@ impl Producer {
     ) {
         let Ticket { connection: id, channel, .. } = ticket;
         // The consumer may have left meanwhile, and even asked again under the same number.
-        let is_awaited = |_: &ChannelId, state: &mut ServedChannel| matches!(state, ServedChannel::Seeking(guard) if guard.ticket == ticket);
+        let is_awaited = |_: &ChannelId, state: &mut ServedChannel| matches!(state, ServedChannel::Seeking(guard, _) if guard.ticket == ticket);
         let awaited = self
             .clients
             .get_mut(&id)
             .and_then(|client| client.channels.extract_if(channel..=channel, is_awaited).next());
-        let Some((_, ServedChannel::Seeking(guard))) = awaited else { return };
-        let outcome = answer.and_then(|ReplayRing { pool, ring, start }| {
-            let request = guard.request;
-            self.serve(
-                out,
-                id,
-                channel,
-                ServedRing { replay: Some((guard, start)), ..ServedRing::new(pool, ring) },
-                request,
-            )
+        let Some((_, ServedChannel::Seeking(guard, request))) = awaited else { return };
+        let outcome = answer.and_then(|ReplayRing { pool, ring, start, live }| {
+            let replay = Some((guard.clone(), start));
+            if let Some((partition, at)) = live {
+                let join = JoinRequest { when_behind: WhenBehind::Skip, fallback: Fallback::Never };
+                let request = OpenRequest { start: PositionKind::Exact(at), join, ..request };
+                let ring =
+                    ServedRing { replay: replay.clone(), ..ServedRing::new(partition, guard.subpartition) };
+                if self.serve(out, id, channel, ring, request).is_ok() {
+                    return Ok(());
+                }
+                guard.store.post(StoreCommand::Fill(ticket));
+            }
+            self.serve(out, id, channel, ServedRing { replay, ..ServedRing::new(pool, ring) }, request)
         });
         outcome.unwrap_or_else(|refusal| refuse(out, id, channel, refusal));
     }
@@ -277,7 +297,8 @@ impl Producer {
         let (client, partition) = (self.clients.entry(id).or_default(), ring.partition.clone());
         let count = partition.subpartitions.len() as u32;
         let status = partition.subpartitions.get(ring.index).ok_or(Refusal::NoSuchSubpartition(count))?;
-        if status.consumer.get().is_some() {
+        let subscribes = partition.writer.takes_subscribers();
+        if status.consumer.get().is_some() && !subscribes {
             return Err(Refusal::Consumed);
         }
         let limit = |limit: &str| Refusal::Limit(limit.into());
@@ -291,7 +312,7 @@ impl Producer {
             let signal = ready.and_then(|ready| Signal::new(&ready, request.entry as usize));
             (signal.ok_or_else(|| limit("the gate has no such channel"))?, None)
         };
-        let lease = if partition.writer.is_shared() {
+        let lease = if subscribes {
             let log = ExactPosition::log_of(partition.log, ring.index);
             let start = match request.start {
                 PositionKind::Exact(at) if request.resumes && at.log != log => {
@@ -310,17 +331,24 @@ impl Producer {
         };
         let _ = ring.status().consumer.set(connection.peer.clone());
 
-        let (joined, routing) = (ring.subscription.as_ref().map(|it| it.joined), partition.options.routing);
-        let opening =
-            Opening { memory: partition.id, ring: ring.index as u32, start: ring.start(), joined, routing };
+        // The consumer of a stored partition misses nothing, and so need not be told what came before.
+        let joined = ring.subscription.as_ref().filter(|_| ring.replay.is_none()).map(|it| it.joined);
+        let opening = Opening {
+            memory: partition.id,
+            ring: ring.index as u32,
+            subscriber: lease.id().subscriber,
+            start: ring.start(),
+            joined,
+            routing: partition.options.routing,
+        };
         let opened = Message::Opened { channel, opening };
         let reader = match (entry, &connection.medium) {
             (Some(entry), _) => {
                 let packing = partition.options.compression == Compression::Lz4;
                 let mut outbound =
                     Outbound::new(lease.read(partition), ring.status().clone()).with_packing(packing);
-                if let (Some(start), Some(joined)) = (ring.start(), joined) {
-                    outbound.subscribe(start.log, entry.signal.clone(), joined.in_record);
+                if let Some(subscription) = &ring.subscription {
+                    outbound.subscribe(subscription.start.log, subscription.joined.in_record);
                 }
                 let outbound = Box::new(outbound);
                 out.command(
@@ -378,7 +406,7 @@ impl Producer {
         if let Some(ServedChannel::Served { ring, .. }) = self.client(id).channels.get(&channel)
             && let Some((guard, _)) = &ring.replay
         {
-            guard.store.post(StoreCommand::Hold(guard.ticket, guard.request.subpartition as usize, hold));
+            guard.store.post(StoreCommand::Hold(guard.ticket, guard.subpartition, hold));
         }
     }
 
@@ -386,7 +414,7 @@ impl Producer {
     fn report_failures(&self, out: &mut Connections, concerned: impl Fn(&PublishedPartition) -> bool) {
         for (&id, client) in &self.clients {
             for (&channel, state) in &client.channels {
-                if let ServedChannel::Served { ring: ServedRing { partition, .. }, .. } = state
+                if let ServedChannel::Served { ring: ServedRing { partition, replay: None, .. }, .. } = state
                     && concerned(partition)
                     && let Some(reason) = partition.failure_reason()
                 {
@@ -435,7 +463,7 @@ impl Producer {
         let (ring, reader) = match self.client(id).channels.remove(&channel) {
             Some(ServedChannel::Served { ring, reader }) => (ring, reader),
             Some(ServedChannel::Parked(name)) => return self.unpark(&name, id, channel),
-            Some(ServedChannel::Seeking(_)) | None => return,
+            Some(ServedChannel::Seeking(..)) | None => return,
         };
         // A local consumer that cancels in its ring and then exits has still cancelled.
         let cancelled_first = matches!((&reader, &reason), (RingReader::Process(lease), EndReason::Broken(error))

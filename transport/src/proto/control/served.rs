@@ -25,7 +25,7 @@ pub(super) enum ServedChannel {
     /// It waits for the partition of this name.
     Parked(String),
     /// It waits for a store to find its start.
-    Seeking(ReplayGuard),
+    Seeking(Arc<ReplayGuard>, OpenRequest),
     Served {
         ring: ServedRing,
         reader: RingReader,
@@ -47,9 +47,9 @@ pub(super) struct ServedRing {
     /// The writer's partition, or one of a store's pools.
     pub(super) partition: Arc<PublishedPartition>,
     pub(super) index: usize,
-    /// If a store fills the ring: the request to it, and where the ring starts.
-    pub(super) replay: Option<(ReplayGuard, ExactPosition)>,
-    /// Set once it is served, if the partition is shared.
+    /// If it is stored: the request to its store, and where it starts.
+    pub(super) replay: Option<(Arc<ReplayGuard>, ExactPosition)>,
+    /// Set once it is served, if it is a subscriber.
     pub(super) subscription: Option<Arc<Subscription>>,
 }
 
@@ -70,7 +70,7 @@ impl ServedRing {
     /// Runs the application's handler, which may panic.
     pub(super) fn on_task_event(&self, payload: &[u8]) {
         let (handler, subpartition) = match &self.replay {
-            Some((guard, _)) => (&guard.store.on_task_event, guard.request.subpartition as usize),
+            Some((guard, _)) => (&guard.store.on_task_event, guard.subpartition),
             None => (&self.partition.options.on_task_event, self.index),
         };
         handler.iter().for_each(|handler| handler(subpartition, payload));
@@ -85,13 +85,16 @@ pub struct ReplayRing {
     pub ring: usize,
     /// Where in the subpartition it starts.
     pub start: ExactPosition,
+    /// The writer's partition, and the start as that counts, if the consumer may read there instead. The ring
+    /// then stays empty until the store gets [`StoreCommand::Fill`].
+    pub live: Option<(Arc<PublishedPartition>, ExactPosition)>,
 }
 
 /// A consumer's request to a store. Dropping it tells the store that the consumer has left.
 pub(super) struct ReplayGuard {
     pub(super) store: Arc<StoreEntry>,
     pub(super) ticket: Ticket,
-    pub(super) request: OpenRequest,
+    pub(super) subpartition: usize,
 }
 
 impl Drop for ReplayGuard {

@@ -113,6 +113,7 @@ impl Producer {
         let config = PoolConfig {
             subpartitions,
             subscribers: 0,
+            is_shared: false,
             slots,
             reserved_slots: rng.usize(4..=slots / 2),
             buffer_bytes: if huge { 128 << 10 } else { 64 * (1 + size(rng, 9)) },

@@ -53,6 +53,7 @@ impl Feed {
         let config = PoolConfig {
             subpartitions: 1,
             subscribers: 64,
+            is_shared: true,
             slots: 8 << rng.u32(..4),
             buffers: 1000,
             backlog_bytes: 1 + size(rng, 14),

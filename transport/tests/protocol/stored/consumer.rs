@@ -4,14 +4,10 @@ use std::task::Poll;
 
 use tidegate_shm::DATA;
 use tidegate_transport::record::{self, tag};
-use tidegate_transport::store::Ticket;
 use tidegate_transport::{ChannelReader, Position};
 
 use super::disk::MemoryFiles;
 use super::script::{Item, Script};
-
-/// No consumer has this ticket, so its leaving only wakes the store.
-pub const NOBODY: Ticket = Ticket { connection: 0, channel: 0, serial: 0 };
 
 pub struct Consumer {
     reader: ChannelReader,
@@ -23,11 +19,24 @@ pub struct Consumer {
     /// The last barrier that it has read, and the number of items up to it.
     barrier: Option<(u64, usize)>,
     pub outcome: Option<Result<(), String>>,
+    /// How often it has left the writer's pool, and a ring of the store.
+    pub falls: usize,
+    pub rejoins: usize,
 }
 
 impl Consumer {
     pub fn new(reader: ChannelReader, subpartition: usize, start: Position) -> Self {
-        Self { reader, subpartition, start, next: None, parts: Vec::new(), barrier: None, outcome: None }
+        Self {
+            reader,
+            subpartition,
+            start,
+            next: None,
+            parts: Vec::new(),
+            barrier: None,
+            outcome: None,
+            falls: 0,
+            rejoins: 0,
+        }
     }
 
     pub fn position(&self) -> Option<(usize, Position)> {
@@ -96,11 +105,15 @@ impl Consumer {
     }
 
     fn read_chunk(&mut self, items: &[Item]) -> bool {
+        let (was_open, was_live) = (self.reader.ring().is_some(), self.reader.is_live());
         let chunk = match self.reader.advance() {
             Ok(Some(chunk)) => chunk,
             Ok(None) => return false,
             Err(error) => return self.outcome.replace(Err(error.to_string())).is_none(),
         };
+        if was_open && self.reader.ring().is_none() {
+            *if was_live { &mut self.falls } else { &mut self.rejoins } += 1;
+        }
         let (bytes, next) = (self.reader.bytes(), self.next.as_mut().unwrap());
         let mut expect = |item: Item| {
             assert!(items[*next] == item, "item {next} is wrong");

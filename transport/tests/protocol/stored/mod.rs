@@ -63,6 +63,8 @@ fn drain(
         // A gate lets go of a channel that has ended, as this does.
         for ended in consumers.extract_if(.., |each| each.outcome.is_some()) {
             reached.push(ended.next);
+            *seen.entry("a fall from the pool").or_default() += ended.falls;
+            *seen.entry("a move to the pool").or_default() += ended.rejoins;
             rig.settle();
             ended.promise(&rig.files);
             assert!(!ended.awaits_news(), "a barrier's news never comes");
@@ -103,13 +105,14 @@ fn write(
     };
     let pool = PoolConfig {
         subpartitions,
-        subscribers: 0,
+        subscribers: if budget_bytes > 2 << 20 { 64 } else { 0 },
+        is_shared: false,
         slots: 32,
         reserved_slots: 4,
         buffer_bytes: UNIT_BYTES << rng.usize(..6),
         buffers: 8,
         max_claim_bytes: 1 << 20,
-        backlog_bytes: 256 << 10,
+        backlog_bytes: 256 << rng.usize(6..=10),
         overdraft_bytes: 0,
         alignment,
         huge_pages: false,
@@ -155,13 +158,7 @@ fn write(
                     break;
                 }
             }
-            4 => writer.flush(),
-            5 => {
-                writer.flush();
-                if !rig.pump.pass_on() {
-                    rig.pump.entry().post(StoreCommand::Leave(consumer::NOBODY));
-                }
-            }
+            4 | 5 => writer.flush(),
             6 | 7 if one_in(rng, laziness[2]) => _ = rig.step_store(),
             8 => _ = rig.step_control(),
             9 if one_in(rng, 4) => {
@@ -245,7 +242,7 @@ fn write(
     rig.step_store();
     answer.try_recv().unwrap().unwrap();
     assert!(disk().cut_power(rng).segments.is_empty(), "a deleted segment is back");
-    drop(rig);
+    drop((rig, writer, partition));
     assert_eq!(node.lender.used_bytes(), 0);
     (script, segments, saved)
 }
@@ -307,6 +304,8 @@ fn every_consumer_gets_exactly_the_rest_from_its_start_or_the_cause() {
             "a position that was taken back",
             "bytes from files",
             "bytes from memory",
+            "a fall from the pool",
+            "a move to the pool",
         ];
         assert!(outcomes.iter().all(|outcome| seen.get(outcome) > Some(&0)), "{seen:?}");
     }

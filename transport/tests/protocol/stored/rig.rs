@@ -7,7 +7,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{FlushMode, PoolConfig, Writer};
+use tidegate_shm::{FlushMode, PoolConfig, PoolLoan, PoolTerms, Writer};
 use tidegate_transport::proto::control::{Control, Input};
 use tidegate_transport::store::{
     DiskLimits, Log, LogHeader, Pump, StoreCommand, SyncJob, WriterSide, open_log,
@@ -76,7 +76,27 @@ impl Rig {
         pool: PoolConfig,
         files: &MemoryFiles,
     ) -> (Self, Writer, Arc<PublishedPartition>) {
-        let (node, writer) = (Self::node(budget_bytes), Writer::create(pool, FlushMode::Manual).unwrap());
+        let node = Self::node(budget_bytes);
+        let writer = if pool.subscribers == 0 {
+            Writer::create(pool, FlushMode::Manual)
+        } else {
+            // It grows around the live consumers that it laps.
+            let bytes = pool.buffers * pool.buffer_bytes;
+            let terms = PoolTerms {
+                wanted_bytes: bytes,
+                base_bytes: bytes,
+                paid_bytes: bytes,
+                takers: 1,
+                large_record_bytes: 0,
+            };
+            let loan = PoolLoan::new(node.lender.reserve(bytes, 0).unwrap(), terms);
+            Writer::with_loan(
+                PoolConfig { buffers: (16 << 20) / pool.buffer_bytes, ..pool },
+                FlushMode::Manual,
+                loan,
+            )
+        };
+        let writer = writer.unwrap();
         let partition = node.unnamed_partition(NAME, writer.shared(), PublishOptions::default());
         let side = WriterSide { partition: partition.clone(), on_task_event: None };
         (Self::new(node, log, files.clone(), Some(side)).unwrap(), writer, partition)

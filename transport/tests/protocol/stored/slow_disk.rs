@@ -27,8 +27,11 @@ struct SlowStore {
 
 impl SlowStore {
     fn new(limits: DiskLimits) -> Self {
-        let (subpartitions, alignment, compression) =
-            (SMALL.subpartitions, SMALL.alignment, Compression::None);
+        Self::packing(Compression::None, limits)
+    }
+
+    fn packing(compression: Compression, limits: DiskLimits) -> Self {
+        let (subpartitions, alignment) = (SMALL.subpartitions, SMALL.alignment);
         let header =
             LogHeader { id: 1, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true };
         let (files, limits) = (MemoryFiles::default(), DiskLimits { segment_bytes: Some(0), ..limits });
@@ -212,4 +215,35 @@ fn replaying_a_slowly_written_log_takes_reads_in_proportion_to_its_size() {
     }
     let reads = store.files.0.lock().unwrap().reads;
     assert!(reads < 4 * BATCHES, "{reads} reads");
+}
+
+#[test]
+fn a_stopped_reader_costs_no_read_until_it_goes_on() {
+    let mut store = SlowStore::packing(Compression::Lz4, DiskLimits::default());
+    let write = |store: &mut SlowStore, subpartition, count| {
+        for _ in 0..count {
+            assert!(store.write(subpartition, &[7; RECORD_BYTES]));
+            store.rig.settle();
+            store.rig.pass(BATCH_TIME);
+            store.rig.settle();
+        }
+        store.files.0.lock().unwrap().reads
+    };
+    write(&mut store, 0, 100);
+    // They stop in different files, so that neither finds its next chunk cached.
+    let mut readers = [0, 50].map(|records| store.rig.open(0, Position::after_records(records)));
+    readers.iter_mut().for_each(|reader| reader.set_window(Some(1)));
+    while store.rig.step_control() | store.rig.step_store() {
+        readers.iter_mut().for_each(|reader| _ = reader.apply_update());
+    }
+    assert_eq!(write(&mut store, 1, 1), write(&mut store, 1, 20));
+
+    for (mut reader, mut left) in readers.into_iter().zip([100, 50]) {
+        while left > 0 {
+            match reader.advance().unwrap() {
+                Some(chunk) => left -= chunk.records,
+                None => assert!(store.rig.settle(), "{left} records are left"),
+            }
+        }
+    }
 }
