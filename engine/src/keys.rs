@@ -76,6 +76,20 @@ impl<K: Key + ?Sized> Key for &K {
     }
 }
 
+/// `None` is Java's `null`, which hashes to 0.
+impl<K: Key> Key for Option<K> {
+    fn hash_code(&self) -> i32 {
+        self.as_ref().map_or(0, K::hash_code)
+    }
+}
+
+/// As Flink's tuples. `((a, b), c)` hashes as `Tuple3`, and so on for any number of fields.
+impl<A: Key, B: Key> Key for (A, B) {
+    fn hash_code(&self) -> i32 {
+        self.0.hash_code().wrapping_mul(31).wrapping_add(self.1.hash_code())
+    }
+}
+
 /// Maps keys to key groups, and ranges of groups to consumers. A key keeps its group when the
 /// number of consumers changes, as long as the number of groups does not.
 ///
@@ -208,6 +222,12 @@ mod tests {
         assert_eq!(numbers.map(|number| number.hash_code()), [0, 1, i32::MIN, 0, 1_078_698_846]);
         assert_eq!([b"".hash_code(), vec![0].hash_code(), [0xff, 0x80, 0x7f].hash_code()], [1, 31, 24_989]);
         assert_eq!(Bytes::from("naïve tide gate").hash_code(), -166_670_972);
+    }
+
+    #[test]
+    fn null_and_composite_keys_hash_by_their_fields() {
+        assert_eq!([None::<i64>.hash_code(), Some("a").hash_code()], [0, 97]);
+        assert_eq!(((2, None::<i64>), "a").hash_code(), 2 * 31 * 31 + 97);
     }
 
     #[test]

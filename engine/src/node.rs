@@ -218,8 +218,12 @@ impl NodeBuilder {
     /// A secret that every peer must prove it knows, and is proved to. It is never sent. With it every
     /// TCP connection runs inside TLS 1.3, unless [`encrypt`](Self::encrypt) turns that off. The proof
     /// is bound to the session, so a relay in the middle fails.
+    ///
+    /// White space at either end and a byte-order mark do not count, so a key file can be passed as it is.
     pub fn secret(mut self, secret: impl Into<Vec<u8>>) -> Self {
-        self.config.secret = Some(secret.into());
+        let secret = secret.into();
+        self.config.secret =
+            Some(secret.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&secret).trim_ascii().to_vec());
         self
     }
 

@@ -203,3 +203,42 @@ fn records_after_a_flush_arrive_without_one() {
         }
     }
 }
+
+#[test]
+fn a_consumer_that_never_comes_ends_the_waits_for_its_subpartition_alone() {
+    on_every_transport(|pair| {
+        let builder =
+            pair.producer.partition("p").subpartitions(2).consumer_timeout(Duration::from_millis(20));
+        let mut partition = builder.open().unwrap();
+        let mut present = pair.gate("p", 1);
+        partition.emit_to(0, &Event::Idle).unwrap();
+        assert!(matches!(present.next(), Ok(Some(Item::Event { .. }))));
+
+        let overdue = (0..).find_map(|_| partition.write(1, &[1; 1000]).err()).unwrap();
+        assert_eq!((overdue.kind(), overdue.channel()), (ErrorKind::Unreachable, Some(1)));
+        partition.write(0, "goes on").unwrap();
+        let mut finish = partition.finish();
+        assert_eq!(finish.wait_timeout(Duration::ZERO).unwrap_err().kind(), ErrorKind::TimedOut);
+        assert_eq!(drain(&mut present), [[Got::record("goes on"), Got::END]]);
+        let overdue = finish.wait().unwrap_err();
+        assert_eq!((overdue.kind(), overdue.channel()), (ErrorKind::Unreachable, Some(1)));
+    });
+}
+
+#[test]
+fn the_deadline_for_a_consumer_wakes_an_event_loop() {
+    let _deadline = deadline();
+    let node = Node::builder().start().unwrap();
+    let mut partition = node.partition("p").consumer_timeout(Duration::from_millis(100)).open().unwrap();
+    let descriptor = partition.readiness_fd().unwrap();
+    let overdue = loop {
+        partition.clear_readiness();
+        match (0..).find_map(|_| partition.try_write(0, &[1; 1000]).err()).unwrap() {
+            full if full.kind() == ErrorKind::Full => {
+                poll(&mut [PollFd::new(descriptor.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
+            }
+            error => break error,
+        }
+    };
+    assert_eq!(overdue.kind(), ErrorKind::Unreachable);
+}

@@ -126,6 +126,15 @@ impl InputBuilder {
         self.gate
     }
 
+    /// Refuses what neither an input nor a stage would open with, for a caller that opens it later.
+    #[doc(hidden)]
+    pub fn check(&mut self) -> Result<()> {
+        if self.restored.as_ref().is_some_and(|state| !state.outputs.is_empty()) {
+            return self.check_settings();
+        }
+        self.first_state(&[]).map(drop)
+    }
+
     pub(crate) fn settings(&self) -> Settings {
         self.settings
     }

@@ -14,6 +14,7 @@ use super::round_robin::RoundRobin;
 use super::waiting::Waiter;
 use super::writer::PartitionWriter;
 use crate::node_inner::{NodeInner, check_name};
+use crate::wait::deadline_after;
 use crate::{KeyGroups, Partition, Store};
 
 const MAX_RESERVE_BYTES: usize = 32 << 20;
@@ -62,6 +63,7 @@ pub struct PartitionBuilder {
     flush: Flush,
     key_groups: Option<usize>,
     random_first_turn: bool,
+    consumer_timeout: Duration,
     options: PublishOptions,
     store: Option<Store>,
 }
@@ -84,6 +86,7 @@ impl PartitionBuilder {
             flush: Flush::default(),
             key_groups: None,
             random_first_turn: false,
+            consumer_timeout: Duration::MAX,
             options: PublishOptions::default(),
             store: None,
         }
@@ -172,6 +175,15 @@ impl PartitionBuilder {
         self
     }
 
+    /// How long after [`open`](Self::open) a consumer may still come. Past that, a write or a
+    /// [`Finish`](crate::Finish) that would wait for a subpartition without one gives
+    /// [`Unreachable`](crate::ErrorKind::Unreachable). By default they wait for ever. A stored or a shared
+    /// partition waits for no absent consumer anyway.
+    pub fn consumer_timeout(mut self, timeout: Duration) -> Self {
+        self.consumer_timeout = timeout;
+        self
+    }
+
     /// Subscribes to the consumers' task events, which are dropped otherwise. `handler` gets the
     /// subpartition and the payload. It runs on the node's control thread, so it must not block.
     /// If it panics, the partition fails.
@@ -192,7 +204,17 @@ impl PartitionBuilder {
 
     /// Reserves the partition's memory and offers it to consumers. It does not wait for any.
     pub fn open(self) -> Result<Partition> {
-        let Self { node, name, mut pool, flush, key_groups, random_first_turn, mut options, store } = self;
+        let Self {
+            node,
+            name,
+            mut pool,
+            flush,
+            key_groups,
+            random_first_turn,
+            consumer_timeout,
+            mut options,
+            store,
+        } = self;
         check_name(&name)?;
         for (setting, value, range) in [
             ("subpartitions", pool.subpartitions, 1..=limits::SUBPARTITIONS),
@@ -241,6 +263,9 @@ impl PartitionBuilder {
             node.rules.max_bytes,
             max_reserve_bytes,
         );
+        if store.is_none() && !pool.shared {
+            writer.consumer_deadline = deadline_after(consumer_timeout).map(|at| (at, consumer_timeout));
+        }
         writer.store = store;
         let turn = if random_first_turn { RandomState::new().hash_one(&name) as usize } else { 0 };
         let round_robin = RoundRobin { next: turn % pool.subpartitions, subpartitions: pool.subpartitions };

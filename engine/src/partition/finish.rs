@@ -47,6 +47,8 @@ struct FinishProgress {
     failed: bool,
     /// A stored partition's wait lasts while it has consumers.
     awaits_consumers: bool,
+    /// A consumer has not come in time.
+    has_given_up: bool,
     /// The first subpartition that is still waited for.
     next: usize,
     error: Option<Error>,
@@ -70,17 +72,25 @@ impl FinishProgress {
             let read = released && writer.told_of_end[subpartition] || status.ending.is_finished();
             if !(read || self.failed && absent) {
                 writer.check(Target::All)?;
-                if state == RingState::Open {
+                let error = if state != RingState::Open {
+                    writer.why_closed(subpartition)
+                } else if let Err(overdue) = writer.check_consumer(subpartition) {
+                    self.has_given_up = true;
+                    overdue
+                } else {
                     writer.backpressure.refused(Target::All, Need::Record, subpartition);
                     return Ok(WriteStep::Full(subpartition));
-                }
-                self.error.get_or_insert_with(|| writer.why_closed(subpartition));
+                };
+                self.error.get_or_insert(error);
             }
             self.next += 1;
         }
         writer.backpressure.served(Target::All, Need::Record);
         if self.awaits_consumers && writer.store.as_ref().is_some_and(|store| store.entry().has_consumers()) {
             return Ok(WriteStep::Full(0));
+        }
+        if self.has_given_up {
+            writer.node.withdraw(&writer.published, "the consumer came after the consumer_timeout");
         }
         writer.node.retire(&writer.published);
         self.error.clone().map_or(Ok(WriteStep::Done), Err)
@@ -97,6 +107,7 @@ impl Finish {
             progress: FinishProgress {
                 failed: reason.is_some(),
                 awaits_consumers: false,
+                has_given_up: false,
                 next: 0,
                 error: None,
             },

@@ -1,4 +1,4 @@
-//! What a [`Stage`](crate::Stage) needs from a partition, to write elements that it has queued.
+//! What a [`Stage`](crate::Stage) and the Python package need from a partition, to write elements that they hold.
 
 use std::task::{Context, Poll};
 
@@ -15,7 +15,8 @@ fn target_of(subpartition: Option<usize>) -> Target {
 impl Partition {
     /// The subpartition that `to` stands for now, or `None` for all. A turn is used up.
     #[inline]
-    pub(crate) fn resolve(&mut self, to: Destination) -> Option<usize> {
+    #[doc(hidden)]
+    pub fn resolve(&mut self, to: Destination) -> Option<usize> {
         match to {
             Destination::Subpartition(subpartition) => Some(subpartition),
             Destination::RoundRobin => {
@@ -37,8 +38,10 @@ impl Partition {
     }
 
     /// One poll of a write. The caller keeps `written_bytes`, which starts at 0, between polls.
+    /// While that is above 0, no other record may begin on the same subpartitions.
     #[inline]
-    pub(crate) fn poll_element(
+    #[doc(hidden)]
+    pub fn poll_element(
         &mut self,
         cx: &mut Context<'_>,
         to: Option<usize>,

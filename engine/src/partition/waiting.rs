@@ -149,11 +149,7 @@ impl Waiter {
             return Poll::Ready(outcome);
         }
         self.relay.get_or_insert_with(|| self.writer.node.relay(self.writer.pool.shared().doorbell()));
-        let outcome = self.attempt_before_sleep(Some(cx), &mut step);
-        if let Some(at) = self.writer.retry_at {
-            self.alarm.set(&self.writer.node, self.writer.pool.shared().doorbell(), at);
-        }
-        outcome
+        self.attempt_before_sleep(Some(cx), &mut step)
     }
 
     /// Arms the doorbell and tries once more, so that no release between the two is missed.
@@ -162,8 +158,12 @@ impl Waiter {
         cx: Option<&mut Context<'_>>,
         step: &mut impl FnMut(&mut PartitionWriter) -> Result<WriteStep>,
     ) -> Poll<Result<()>> {
+        let sleeps_elsewhere = cx.is_some() || self.watched;
         self.writer.pool.shared().doorbell().prepare(cx.map(|cx| cx.waker()));
         let outcome = self.attempt(step);
+        if let Some(at) = self.writer.retry_at.filter(|_| sleeps_elsewhere) {
+            self.alarm.set(&self.writer.node, self.writer.pool.shared().doorbell(), at);
+        }
         // An event loop may still be waiting to retry an earlier write, so its doorbell stays armed.
         if outcome.is_ready() && !self.watched {
             self.writer.pool.shared().doorbell().cancel();

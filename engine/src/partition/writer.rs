@@ -42,8 +42,11 @@ pub(crate) struct PartitionWriter {
     pub(super) node: NodeHandle,
     /// The own reader of every subpartition, if the partition is stored.
     pub(super) store: Option<Arc<RunningStore>>,
-    /// The target and the position of a record that is partly written. Any other write abandons it.
-    spanning: Option<(Target, FramePosition)>,
+    /// The target and the position of each record that is partly written. Another write to one of its
+    /// subpartitions abandons it.
+    spanning: Vec<(Target, FramePosition)>,
+    /// When to stop waiting for consumers that have not come, and the setting behind that.
+    pub(super) consumer_deadline: Option<(Instant, Duration)>,
     /// When the [`SIBLING_WAIT`] ends. It stays set until a large record fits whole again, so that a
     /// series of them waits only once.
     sibling_wait_ends: Option<Instant>,
@@ -82,7 +85,8 @@ impl PartitionWriter {
             backpressure: Backpressure::new(probe),
             node,
             store: None,
-            spanning: None,
+            spanning: Vec::new(),
+            consumer_deadline: None,
             sibling_wait_ends: None,
             retry_at: None,
             ended: false,
@@ -139,13 +143,14 @@ impl PartitionWriter {
     }
 
     fn begin(&mut self, target: Target) -> Result<()> {
-        self.abandon();
+        self.abandon(target);
         self.check(target)
     }
 
-    /// Tells the consumers to drop a record that is partly written.
-    fn abandon(&mut self) {
-        if let Some((target, _)) = self.spanning.take() {
+    /// Tells the consumers to drop each record that is partly written to a subpartition of `next`.
+    fn abandon(&mut self, next: Target) {
+        let is_in_the_way = |target| target == next || target == Target::All || next == Target::All;
+        for (target, _) in self.spanning.extract_if(.., |(target, _)| is_in_the_way(*target)) {
             // A slot is reserved for this event, so it fails only if nobody is left to read it.
             let _ = self.pool.write_event(
                 target,
@@ -154,10 +159,27 @@ impl PartitionWriter {
         }
     }
 
+    /// Before a wait for `subpartition`: fails if its consumer is overdue, or else has the wait end by then.
+    pub(super) fn check_consumer(&mut self, subpartition: usize) -> Result<()> {
+        let is_absent = self.published.subpartitions[subpartition].consumer.get().is_none();
+        let Some((deadline, timeout)) = self.consumer_deadline.filter(|_| is_absent) else { return Ok(()) };
+        if Instant::now() < deadline {
+            self.retry_at = Some(self.retry_at.map_or(deadline, |at| at.min(deadline)));
+            return Ok(());
+        }
+        let name = &self.published.name;
+        let message =
+            format!("no consumer came for partition \"{name}\" within its consumer_timeout of {timeout:?}");
+        Err(Error::new(ErrorKind::Unreachable, message).on_channel(subpartition))
+    }
+
     /// Turns the pool's answer into a [`WriteStep`] or an error, and updates the backpressure metrics.
     fn conclude(&mut self, target: Target, need: Need, outcome: Result<(), Stall>) -> Result<WriteStep> {
         let (subpartition, blamed) = match outcome {
-            Err(Stall::Full(subpartition)) => (subpartition, subpartition),
+            Err(Stall::Full(subpartition)) => {
+                self.check_consumer(subpartition).inspect_err(|_| self.backpressure.served(target, need))?;
+                (subpartition, subpartition)
+            }
             Err(Stall::Crowded(subpartition)) => {
                 (subpartition, self.pool.largest_holder(need == Need::Event).unwrap_or(subpartition))
             }
@@ -192,7 +214,7 @@ impl PartitionWriter {
     }
 
     /// Writes `record`. With `written`, which starts at 0, it may go in parts over several steps.
-    /// It starts again if anything else was written between two of those.
+    /// It starts again if anything else was written to its subpartitions between two of those.
     pub(crate) fn write(
         &mut self,
         target: Target,
@@ -200,7 +222,8 @@ impl PartitionWriter {
         written: Option<&mut usize>,
     ) -> Result<WriteStep> {
         self.check_size(record)?;
-        let resumes = self.spanning.is_some() && written.as_deref().is_some_and(|&written| written > 0);
+        let resumes = written.as_deref().is_some_and(|&written| written > 0)
+            && self.spanning.iter().any(|(begun, _)| *begun == target);
         let outcome = match written {
             Some(written) if resumes => {
                 self.check(target)?;
@@ -241,13 +264,19 @@ impl PartitionWriter {
 
     fn write_parts(&mut self, target: Target, record: &Record<'_>, written: &mut usize) -> Result<(), Stall> {
         let stride = record.stride(record.len(), self.alignment);
-        let mut at = self.spanning.map_or(FramePosition::default(), |(_, at)| at);
+        let begun = self.spanning.extract_if(.., |(begun, _)| *begun == target).next();
+        let mut at = begun.map_or(FramePosition::default(), |(_, at)| at);
         while *written < stride {
-            let mut claim = self.pool.claim_part(target, stride - *written)?;
+            let mut claim = match self.pool.claim_part(target, stride - *written) {
+                Ok(claim) => claim,
+                Err(stall) => {
+                    self.spanning.extend((*written > 0).then_some((target, at)));
+                    return Err(stall);
+                }
+            };
             record.frame_part(self.alignment, &mut at, claim.bytes(), &mut self.copier);
             *written += claim.as_slice().len();
             claim.commit_part((stride - *written) as u32);
-            self.spanning = (*written < stride).then_some((target, at));
         }
         Ok(())
     }
@@ -308,7 +337,7 @@ impl PartitionWriter {
 
     /// Queues the end, or with a `reason` the failure, of every subpartition that is still open.
     pub(super) fn end(&mut self, reason: Option<&str>) {
-        self.abandon();
+        self.abandon(Target::All);
         self.ended = true;
         if self.published.check_running().is_err() {
             // Whoever stopped it has told the consumers why.
