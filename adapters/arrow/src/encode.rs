@@ -8,11 +8,11 @@
 //! merge its records with another writer's. Nor can it tell that a dictionary is unchanged from its address, as
 //! the owner may have refilled the memory.
 
-use arrow::array::RecordBatch;
-use arrow::buffer::Buffer;
-use arrow::error::ArrowError;
-use arrow::ipc::root_as_message;
-use arrow::ipc::writer::StreamEncoder;
+use arrow_array::RecordBatch;
+use arrow_buffer::Buffer;
+use arrow_ipc::root_as_message;
+use arrow_ipc::writer::StreamEncoder;
+use arrow_schema::ArrowError;
 
 use crate::trim;
 

@@ -29,6 +29,7 @@
 
 mod decode;
 mod encode;
+mod keyed;
 mod reader;
 mod trim;
 mod views;
@@ -36,6 +37,7 @@ mod writer;
 
 pub use decode::Decoder;
 pub use encode::EncodedBatch;
+pub use keyed::Splitter;
 pub use reader::{BatchReader, Received};
 pub use writer::BatchWriter;
 
@@ -51,13 +53,16 @@ pub enum Error {
     Channel(#[from] tidegate::Error),
     /// Arrow's IPC format cannot hold the batch.
     #[error("cannot encode the batch: {0}")]
-    Encode(arrow::error::ArrowError),
+    Encode(arrow_schema::ArrowError),
+    /// The columns of a key are missing, or of a type that is no key.
+    #[error("cannot key the batch: {0}")]
+    Key(String),
     /// A record is not valid Arrow data. The reader has cancelled its channel.
     #[error("channel {channel} does not carry valid Arrow batches: {cause}")]
     Decode {
         /// The channel's index in its gate.
         channel: usize,
         /// What is wrong with the record.
-        cause: arrow::error::ArrowError,
+        cause: arrow_schema::ArrowError,
     },
 }

@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use arrow::array::RecordBatch;
-use arrow::buffer::Buffer;
+use arrow_array::RecordBatch;
+use arrow_buffer::Buffer;
 use futures_core::Stream;
 use tidegate::{Event, Gate, GateStream, Message};
 

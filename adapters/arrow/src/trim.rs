@@ -8,17 +8,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayData, ArrayRef, AsArray, FixedSizeListArray, GenericByteViewArray, GenericListArray,
-    GenericListViewArray, MapArray, OffsetSizeTrait, PrimitiveArray, RecordBatch, RunArray, StructArray,
-    UnionArray, make_array,
+use arrow_array::cast::AsArray;
+use arrow_array::types::{ByteViewType, Int16Type, Int32Type, Int64Type, RunEndIndexType};
+use arrow_array::{
+    Array, ArrayRef, FixedSizeListArray, GenericByteViewArray, GenericListArray, GenericListViewArray,
+    MapArray, OffsetSizeTrait, PrimitiveArray, RecordBatch, RunArray, StructArray, UnionArray, make_array,
 };
-use arrow::buffer::{OffsetBuffer, ScalarBuffer};
-use arrow::datatypes::{ByteViewType, DataType, Field, Int16Type, Int32Type, Int64Type, RunEndIndexType};
-use arrow::error::Result;
+use arrow_buffer::{OffsetBuffer, ScalarBuffer};
+use arrow_data::ArrayData;
+use arrow_schema::{ArrowError, DataType, Field};
 use arrow_select::dictionary::garbage_collect_any_dictionary;
 
 use crate::views::assemble;
+
+type Result<T> = std::result::Result<T, ArrowError>;
 
 /// A dictionary up to this size always travels whole.
 const SMALL_DICTIONARY_BYTES: usize = 4 << 10;

@@ -2,11 +2,10 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, AsArray, BinaryViewArray, MAX_INLINE_VIEW_LEN, RecordBatch, RecordBatchOptions, StringViewArray,
-};
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
-use arrow::error::ArrowError;
+use arrow_array::cast::AsArray;
+use arrow_array::{ArrayRef, BinaryViewArray, RecordBatch, RecordBatchOptions, StringViewArray};
+use arrow_data::MAX_INLINE_VIEW_LEN;
+use arrow_schema::{ArrowError, DataType, Field, Schema, SchemaRef};
 
 /// `schema` with its string view columns declared as binary views.
 ///

@@ -1,10 +1,10 @@
 //! The producer's side.
 
-use arrow::array::RecordBatch;
+use arrow_array::RecordBatch;
 use tidegate::{Finish, Partition, Record};
 
-use crate::Error;
 use crate::encode::EncodedBatch;
+use crate::{Error, Splitter};
 
 /// Writes record batches to a partition, one record each.
 ///
@@ -12,12 +12,13 @@ use crate::encode::EncodedBatch;
 /// arrives whole, at the price of a copy.
 pub struct BatchWriter {
     partition: Partition,
+    splitter: Splitter,
 }
 
 impl BatchWriter {
     /// Takes a partition that was opened with [`ALIGNMENT_BYTES`](crate::ALIGNMENT_BYTES).
     pub fn new(partition: Partition) -> Self {
-        Self { partition }
+        Self { partition, splitter: Splitter::default() }
     }
 
     /// Writes `batch`, waiting under backpressure.
@@ -30,6 +31,26 @@ impl BatchWriter {
     pub async fn write_async(&mut self, subpartition: usize, batch: &RecordBatch) -> Result<(), Error> {
         let record = EncodedBatch::new(batch).map_err(Error::Encode)?;
         Ok(self.partition.write_async(subpartition, Record::vectored(&record.parts())).await?)
+    }
+
+    /// Writes each row to the owner of its key in `columns`, as [`Splitter`] says. Every consumer learns the
+    /// schema, also one that gets no row. If a subpartition fails, the others still get their rows, and the
+    /// first error is returned.
+    pub fn write_keyed(&mut self, batch: &RecordBatch, columns: &[&str]) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for (owner, rows) in self.splitter.split(batch, columns, self.partition.key_groups())? {
+            outcome = outcome.and(self.write(owner, &rows));
+        }
+        outcome.inspect(|()| self.splitter.delivered(batch))
+    }
+
+    /// [`write_keyed`](Self::write_keyed) for a task. If the future is dropped, some owners may have their rows.
+    pub async fn write_keyed_async(&mut self, batch: &RecordBatch, columns: &[&str]) -> Result<(), Error> {
+        let mut outcome = Ok(());
+        for (owner, rows) in self.splitter.split(batch, columns, self.partition.key_groups())? {
+            outcome = outcome.and(self.write_async(owner, &rows).await);
+        }
+        outcome.inspect(|()| self.splitter.delivered(batch))
     }
 
     /// The partition, for its events, flushes and metrics.

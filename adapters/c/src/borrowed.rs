@@ -43,7 +43,8 @@ impl Text {
 }
 
 /// Strings of the form "name=value", with NULL after the last. NULL itself means no options.
-/// Sizes are in bytes, times in seconds, and switches "true" or "false". An unknown name is refused.
+/// Sizes are in bytes, times in seconds, switches "true" or "false", and lists have commas.
+/// An unknown name is refused.
 #[repr(transparent)]
 pub struct Options(*const Text);
 

@@ -40,7 +40,7 @@ pub enum Code {
     TidegateBudget = -5,
     /// A record or a payload is over its limit. Nothing was written.
     TidegateRecordTooLarge = -6,
-    /// No node answered at the address before the deadline.
+    /// No node answered at the address, or no consumer came, before the deadline.
     TidegateUnreachable = -7,
     /// The secret, the certificate, the user or the protocol version was refused.
     TidegateDenied = -8,
@@ -68,8 +68,12 @@ pub enum Code {
     TidegateOs = -19,
     /// The handle was inherited through fork.
     TidegateForked = -20,
-    /// A stored partition no longer holds the position, or never will.
+    /// A stored or shared partition no longer holds the position, or never will.
     TidegateNoSuchPosition = -21,
+    /// A subscriber with when_behind=fail was so far behind that the writer took its room.
+    TidegateFellBehind = -22,
+    /// A record could not be encoded or decoded.
+    TidegateCodec = -23,
 }
 
 struct Failure {
@@ -84,7 +88,7 @@ thread_local! {
 /// The result of a call's body. Whoever makes the `Err` has noted its message.
 pub(crate) type Outcome<T = ()> = Result<T, Code>;
 /// Where a call puts a result.
-type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+pub(crate) type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 impl Code {
     /// Notes why the call ends with this code.
@@ -123,6 +127,8 @@ impl From<Error> for Code {
             ErrorKind::Os => Self::TidegateOs,
             ErrorKind::Forked => Self::TidegateForked,
             ErrorKind::NoSuchPosition => Self::TidegateNoSuchPosition,
+            ErrorKind::FellBehind => Self::TidegateFellBehind,
+            ErrorKind::Codec => Self::TidegateCodec,
             _ => Self::TidegateFailed,
         };
         code.because(&error, error.channel())
@@ -155,10 +161,7 @@ pub(crate) fn channel_number(channel: Option<usize>) -> i64 {
 pub(crate) fn guard(body: impl FnOnce() -> Outcome) -> Code {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(outcome) => outcome.err().unwrap_or(Code::TidegateOk),
-        Err(panic) => {
-            let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-            Code::TidegatePanicked.because(format_args!("a call panicked: {}", text.unwrap_or("")), None)
-        }
+        Err(panic) => tidegate_binding::panicked(&*panic).into(),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Events in C's form.
 
-use tidegate::{Barrier, InputEvent};
+use tidegate::Barrier;
+use tidegate_binding::Notice;
 
 use crate::borrowed::Bytes;
 use crate::code::{Outcome, invalid};
@@ -29,6 +30,14 @@ pub const TIDEGATE_SNAPSHOT: u32 = 9;
 pub const TIDEGATE_COMPLETED: u32 = 10;
 /// From an input: checkpoint `id` will never complete. `payload` says why, in UTF-8.
 pub const TIDEGATE_ABORTED: u32 = 11;
+/// A subscriber with when_behind=skip has missed `id` records here. It cannot be emitted.
+pub const TIDEGATE_GAP: u32 = 12;
+/// The channel has lost its connection, and dials again.
+pub const TIDEGATE_RECONNECTING: u32 = 13;
+/// The channel has a producer again, and goes on with no gap and no repeat.
+pub const TIDEGATE_RECONNECTED: u32 = 14;
+/// From a stage: its timer is due.
+pub const TIDEGATE_TIMER: u32 = 15;
 
 /// A barrier's flag: every input must align it, whatever its mode, as for a savepoint.
 pub const TIDEGATE_ALIGNED: u32 = 1;
@@ -56,50 +65,42 @@ impl Event {
         (Self { payload: Bytes::lend(&payload), ..self }, payload)
     }
 
-    /// Stands for something that a later version of the library has added.
-    pub(crate) fn unknown() -> LentEvent {
-        Self::plain(u32::MAX).with(tidegate::Bytes::new())
-    }
-
     fn of_barrier(kind: u32, barrier: &Barrier) -> LentEvent {
         let flags = if barrier.is_aligned() { TIDEGATE_ALIGNED } else { 0 };
         let event = Self { flags, id: barrier.id(), timestamp: barrier.timestamp(), ..Self::plain(kind) };
         event.with(tidegate::Bytes::copy_from_slice(barrier.payload()))
     }
 
-    pub(crate) fn of_gate(event: tidegate::Event) -> LentEvent {
-        let event = match event {
-            tidegate::Event::Barrier(barrier) => return Self::of_barrier(TIDEGATE_BARRIER, &barrier),
-            tidegate::Event::User(payload) => return Self::plain(TIDEGATE_USER_EVENT).with(payload),
-            tidegate::Event::CancelCheckpoint(id) => Self { id, ..Self::plain(TIDEGATE_CANCEL_CHECKPOINT) },
-            tidegate::Event::Watermark(timestamp) => Self { timestamp, ..Self::plain(TIDEGATE_WATERMARK) },
-            tidegate::Event::Idle => Self::plain(TIDEGATE_IDLE),
-            tidegate::Event::Active => Self::plain(TIDEGATE_ACTIVE),
-            tidegate::Event::EndOfData => Self::plain(TIDEGATE_END_OF_DATA),
-            tidegate::Event::End => Self::plain(TIDEGATE_CHANNEL_END),
-            _ => return Self::unknown(),
+    pub(crate) fn of(notice: Notice) -> LentEvent {
+        use tidegate::Event as Sent;
+        let event = match notice {
+            Notice::Event(Sent::Barrier(barrier)) => return Self::of_barrier(TIDEGATE_BARRIER, &barrier),
+            Notice::Event(Sent::User(payload)) => return Self::plain(TIDEGATE_USER_EVENT).with(payload),
+            Notice::Event(Sent::CancelCheckpoint(id)) => {
+                Self { id, ..Self::plain(TIDEGATE_CANCEL_CHECKPOINT) }
+            }
+            Notice::Event(Sent::Watermark(timestamp)) => {
+                Self { timestamp, ..Self::plain(TIDEGATE_WATERMARK) }
+            }
+            Notice::Event(Sent::Idle) => Self::plain(TIDEGATE_IDLE),
+            Notice::Event(Sent::Active) => Self::plain(TIDEGATE_ACTIVE),
+            Notice::Event(Sent::EndOfData) => Self::plain(TIDEGATE_END_OF_DATA),
+            Notice::Event(Sent::End) => Self::plain(TIDEGATE_CHANNEL_END),
+            Notice::Event(Sent::Gap(id)) => Self { id, ..Self::plain(TIDEGATE_GAP) },
+            Notice::Snapshot(barrier) => return Self::of_barrier(TIDEGATE_SNAPSHOT, &barrier),
+            Notice::Completed(checkpoint) => {
+                let state = checkpoint.state().to_bytes();
+                return Self { id: checkpoint.id(), ..Self::plain(TIDEGATE_COMPLETED) }.with(state.into());
+            }
+            Notice::Aborted(id, reason, _) => {
+                return Self { id, ..Self::plain(TIDEGATE_ABORTED) }.with(reason.to_string().into());
+            }
+            Notice::Reconnecting => Self::plain(TIDEGATE_RECONNECTING),
+            Notice::Reconnected => Self::plain(TIDEGATE_RECONNECTED),
+            Notice::Timer => Self::plain(TIDEGATE_TIMER),
+            Notice::Event(_) | Notice::Unknown => Self::plain(u32::MAX),
         };
         event.with(tidegate::Bytes::new())
-    }
-
-    /// The event, and its channel if it belongs to one.
-    pub(crate) fn of_input(event: InputEvent) -> (Option<usize>, LentEvent) {
-        let merged = match event {
-            InputEvent::User { channel, payload } => {
-                return (Some(channel), Self::of_gate(tidegate::Event::User(payload)));
-            }
-            InputEvent::Finished { channel } => return (Some(channel), Self::of_gate(tidegate::Event::End)),
-            InputEvent::Snapshot(barrier) => Self::of_barrier(TIDEGATE_SNAPSHOT, &barrier),
-            InputEvent::Completed(checkpoint) => {
-                Self { id: checkpoint.id(), ..Self::plain(TIDEGATE_COMPLETED) }
-                    .with(checkpoint.state().to_bytes().into())
-            }
-            InputEvent::Aborted { id, reason, .. } => {
-                Self { id, ..Self::plain(TIDEGATE_ABORTED) }.with(reason.to_string().into())
-            }
-            other => other.downstream().map_or_else(Self::unknown, Self::of_gate),
-        };
-        (None, merged)
     }
 
     pub(crate) fn get(&self) -> Outcome<tidegate::Event> {

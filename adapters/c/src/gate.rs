@@ -4,62 +4,52 @@ use std::ffi::{CString, c_char, c_int};
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
 
-use tidegate::{Address, GateBuilder, Wait};
+use tidegate::GateHandle;
+use tidegate_binding::{Source, settings};
 
 use crate::borrowed::{Options, Text, slice};
 use crate::code::{Code, Outcome, create, free, give, guard, invalid, required};
 use crate::node::Node;
-use crate::options::{self, Setting};
 use crate::reader::{Item, Kept, Reader};
 
 /// One consumer's input: any mix of local and remote channels, read fairly as one.
 /// One thread at a time may use it.
 pub struct Gate {
-    pub(crate) reader: Reader<tidegate::Gate>,
+    pub(crate) reader: Reader,
+    pub(crate) handle: GateHandle,
     position: CString,
 }
 
 /// One subpartition to read.
 #[repr(C)]
 pub struct Channel {
-    /// Where its node listens. NULL is the gate's own node.
+    /// Where its node listens. NULL is the gate's own node, and "unknown" leaves it to tidegate_locate.
     address: Text,
     partition: Text,
     subpartition: usize,
-    /// NULL, or where to start in a stored partition: "start", "oldest", "record:N", "barrier:ID", or
-    /// what tidegate_gate_position gave.
+    /// NULL, or where to start in a stored or shared partition: "start", "oldest", "latest", "record:N",
+    /// "barrier:ID", "time:2026-12-31T09:00:00Z", or what tidegate_gate_position gave.
     position: Text,
 }
 
-impl Gate {
-    pub(crate) fn new(gate: tidegate::Gate) -> Self {
-        Self { reader: Reader::new(gate), position: CString::default() }
+impl Channel {
+    pub(crate) fn get(&self) -> Outcome<settings::Channel<'_>> {
+        Ok(settings::Channel {
+            address: self.address.optional("address")?,
+            partition: self.partition.get("partition")?,
+            subpartition: self.subpartition,
+            position: self.position.optional("position")?,
+        })
     }
 }
 
-fn source(gate: Option<&mut Gate>) -> Outcome<&mut tidegate::Gate> {
+fn source(gate: Option<&mut Gate>) -> Outcome<&mut Source> {
     Ok(required(gate, "gate")?.reader.source())
 }
 
-fn add(builder: GateBuilder, channel: &Channel) -> Outcome<GateBuilder> {
-    let address = channel.address.optional("address")?.map_or(Ok(Address::this_node()), str::parse)?;
-    let builder = builder.channel(address, channel.partition.get("partition")?, channel.subpartition);
-    let position = channel.position.optional("position")?.map(str::parse).transpose()?;
-    Ok(position.into_iter().fold(builder, GateBuilder::starting_at))
-}
-
-fn configure(builder: GateBuilder, option: Setting<'_>) -> Outcome<GateBuilder> {
-    Ok(match option.name {
-        "name" => builder.name(option.text()?),
-        "wait" => builder.wait(option.choice(&[("default", Wait::Default), ("spin", Wait::Spin)])?),
-        "request_timeout" => builder.request_timeout(option.seconds()?),
-        "reconnect" => builder.reconnect(option.parse()?),
-        _ => return Err(option.unknown()),
-    })
-}
-
 /// Opens a gate over `count` channels. It does not wait: a read reports a channel that cannot be opened.
-/// Its options: name, wait (default or spin), request_timeout, reconnect.
+/// Its options: name, wait (default or spin), request_timeout, backoff (the first and the longest pause),
+///   reconnect, when_behind (wait, fail or skip), defer_acknowledgements.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tidegate_gate_open(
     node: Option<&Node>,
@@ -71,8 +61,9 @@ pub unsafe extern "C" fn tidegate_gate_open(
     create(gate, || {
         // SAFETY: the header asks for `count` channels at `channels`.
         let channels = unsafe { slice(channels, count, "channels") }?;
-        let builder = channels.iter().try_fold(required(node, "node")?.node.gate(), add)?;
-        Ok(Gate::new(options::fold(&options, builder, configure)?.open()?))
+        let channels = channels.iter().map(Channel::get).collect::<Outcome<Vec<_>>>()?;
+        let gate = settings::gate(&required(node, "node")?.node, &channels, &options.settings()?)?.open()?;
+        Ok(Gate { handle: gate.handle(), reader: Reader::new(gate.into()), position: CString::default() })
     })
 }
 
@@ -109,7 +100,7 @@ pub extern "C" fn tidegate_gate_fd(gate: Option<&mut Gate>, fd: Option<&mut Mayb
 /// Stops reading `channel`, or goes on with it. A paused channel holds back only its own producer.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_gate_pause(gate: Option<&mut Gate>, channel: usize, paused: bool) -> Code {
-    guard(|| Ok(if paused { source(gate)?.pause(channel) } else { source(gate)?.resume(channel) }?))
+    guard(|| Ok(source(gate)?.set_paused(channel, paused)?))
 }
 
 /// Ends `channel` now. Its producer is told.
@@ -118,7 +109,23 @@ pub extern "C" fn tidegate_gate_cancel(gate: Option<&mut Gate>, channel: usize) 
     guard(|| Ok(source(gate)?.cancel(channel)?))
 }
 
-/// Where `channel` stands in its stored partition, after the last item. The string lasts until the next
+/// With the option defer_acknowledgements, tells the producers of the ends that were read so far.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_gate_acknowledge(gate: Option<&mut Gate>) -> Code {
+    guard(|| Ok(source(gate)?.acknowledge()?))
+}
+
+/// Keeps about `size` bytes of `channel` in flight at most, or with SIZE_MAX as much as its buffers hold.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_gate_limit_in_flight(
+    gate: Option<&mut Gate>,
+    channel: usize,
+    size: usize,
+) -> Code {
+    guard(|| Ok(source(gate)?.gate()?.limit_in_flight(channel, (size < usize::MAX).then_some(size))?))
+}
+
+/// Where `channel` stands in its stored or shared partition, after the last item. The string lasts until the next
 /// call on the gate.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_gate_position(
@@ -128,7 +135,7 @@ pub extern "C" fn tidegate_gate_position(
 ) -> Code {
     give(position, std::ptr::null(), || {
         let gate = required(gate, "gate")?;
-        let position = gate.reader.source().position(channel);
+        let position = gate.reader.source().gate()?.position(channel);
         let position =
             position.ok_or_else(|| invalid(format_args!("channel {channel} has no stored position")))?;
         gate.position = CString::new(position.to_string()).map_err(invalid)?;

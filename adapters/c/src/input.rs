@@ -1,41 +1,47 @@
 //! A gate with checkpoints and one clock.
 
+use std::cell::RefCell;
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::os::fd::IntoRawFd;
+use std::rc::Rc;
 
-use tidegate::{CheckpointMode, InputBuilder, InputState};
+use tidegate::GateHandle;
+use tidegate_binding::Source;
 
 use crate::borrowed::{Bytes, Options};
 use crate::code::{Code, Outcome, create, free, give, guard, required};
 use crate::gate::Gate;
-use crate::options::{self, Setting};
 use crate::reader::{Item, Kept, Reader};
 
 /// Turns a gate's barriers into checkpoints, and its watermarks into one clock.
 /// One thread at a time may use it.
-pub struct Input(Reader<tidegate::Input>);
-
-fn source(input: Option<&mut Input>) -> Outcome<&mut tidegate::Input> {
-    Ok(required(input, "input")?.0.source())
+pub struct Input {
+    /// A stage's outputs refer to it.
+    pub(crate) reader: Rc<RefCell<Reader>>,
+    pub(crate) handle: GateHandle,
+    pub(crate) is_stage: bool,
 }
 
-fn configure(builder: InputBuilder, option: Setting<'_>) -> Outcome<InputBuilder> {
-    const MODES: [(&str, CheckpointMode); 3] = [
-        ("exactly_once", CheckpointMode::ExactlyOnce),
-        ("at_least_once", CheckpointMode::AtLeastOnce),
-        ("unaligned", CheckpointMode::Unaligned),
-    ];
-    Ok(match option.name {
-        "mode" => builder.mode(option.choice(&MODES)?),
-        "consumers" => builder.consumers(option.parse()?),
-        "alignment_timeout" => builder.alignment_timeout(option.seconds()?),
-        "aligned_first" => builder.aligned_first(option.seconds()?),
-        "max_state_bytes" => builder.max_state_bytes(option.parse()?),
-        "debloat" => builder.debloat(option.seconds()?),
-        "partial_restart" => builder.partial_restart(option.parse()?),
-        _ => return Err(option.unknown()),
-    })
+impl Input {
+    /// Makes an input of `gate`, which `open` then opens alone or as a stage.
+    pub(crate) fn new(
+        gate: Option<Box<Gate>>,
+        options: &Options,
+        restore: Option<&Bytes>,
+        open: impl FnOnce(&mut Source) -> Outcome,
+    ) -> Outcome<Self> {
+        let Gate { reader, handle, .. } = *required(gate, "gate")?;
+        let mut source = reader.into_source();
+        source.become_input(&options.settings()?, restore.map(Bytes::get).transpose()?)?;
+        open(&mut source)?;
+        Ok(Self { is_stage: source.stage().is_ok(), reader: Rc::new(Reader::new(source).into()), handle })
+    }
+}
+
+/// Ends the life of the last item, and calls `call`.
+fn source<R>(input: Option<&mut Input>, call: impl FnOnce(&mut Source) -> tidegate::Result<R>) -> Outcome<R> {
+    Ok(call(required(input, "input")?.reader.borrow_mut().source())?)
 }
 
 /// Makes an input of `gate`, which is freed whatever the result. `restore` is NULL, or the payload of the
@@ -48,14 +54,7 @@ pub extern "C" fn tidegate_input_open(
     restore: Option<&Bytes>,
     input: Option<&mut MaybeUninit<Option<Box<Input>>>>,
 ) -> Code {
-    create(input, || {
-        let builder = tidegate::Input::builder(required(gate, "gate")?.reader.into_source());
-        let mut builder = options::fold(&options, builder, configure)?;
-        if let Some(state) = restore {
-            builder = builder.restore(InputState::from_bytes(state.get()?)?);
-        }
-        Ok(Input(Reader::new(builder.open()?)))
-    })
+    create(input, || Input::new(gate, &options, restore, |source| Ok(source.open_input()?)))
 }
 
 /// As tidegate_gate_read. Barriers come as TIDEGATE_SNAPSHOT, and then TIDEGATE_COMPLETED or
@@ -66,7 +65,7 @@ pub extern "C" fn tidegate_input_read(
     timeout_ns: i64,
     item: Option<&mut MaybeUninit<*const Item>>,
 ) -> Code {
-    give(item, std::ptr::null(), || required(input, "input")?.0.read(timeout_ns))
+    give(item, std::ptr::null(), || required(input, "input")?.reader.borrow_mut().read(timeout_ns))
 }
 
 /// As tidegate_gate_keep.
@@ -76,34 +75,60 @@ pub extern "C" fn tidegate_input_keep(
     index: usize,
     kept: Option<&mut MaybeUninit<Option<Box<Kept>>>>,
 ) -> Code {
-    create(kept, || required(input, "input")?.0.keep(index))
+    create(kept, || required(input, "input")?.reader.borrow().keep(index))
 }
 
 /// As tidegate_gate_fd. It also becomes readable when a checkpoint's time is up.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_input_fd(input: Option<&mut Input>, fd: Option<&mut MaybeUninit<c_int>>) -> Code {
-    give(fd, -1, || Ok(source(input)?.readiness_fd()?.into_raw_fd()))
+    give(fd, -1, || Ok(source(input, Source::readiness_fd)?.into_raw_fd()))
 }
 
 /// While held, reads give no records, but unaligned checkpoints go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_input_hold_records(input: Option<&mut Input>, held: bool) -> Code {
-    guard(|| source(input).map(|input| input.hold_records(held)))
+    guard(|| source(input, |source| source.hold_records(held)))
 }
 
 /// As tidegate_gate_pause. Checkpoints go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_input_pause(input: Option<&mut Input>, channel: usize, paused: bool) -> Code {
-    guard(|| Ok(if paused { source(input)?.pause(channel) } else { source(input)?.resume(channel) }?))
+    guard(|| source(input, |source| source.set_paused(channel, paused)))
 }
 
 /// As tidegate_gate_cancel. For checkpoints and watermarks the channel counts as finished.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_input_cancel(input: Option<&mut Input>, channel: usize) -> Code {
-    guard(|| Ok(source(input)?.cancel(channel)?))
+    guard(|| source(input, |source| source.cancel(channel)))
 }
 
-/// Cancels the channels that are still open, and frees the input.
+/// Lets checkpoints complete again after a TIDEGATE_GAP on `channel`. Their snapshots lack what it missed.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_input_accept_gap(input: Option<&mut Input>, channel: usize) -> Code {
+    guard(|| source(input, |source| source.accept_gap(channel)))
+}
+
+/// As tidegate_gate_acknowledge.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_input_acknowledge(input: Option<&mut Input>) -> Code {
+    guard(|| source(input, Source::acknowledge))
+}
+
+/// The last watermark that was reached on `channel`, or with TIDEGATE_NO_CHANNEL the merged one.
+/// It is INT64_MIN while there is none.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_input_watermark(
+    input: Option<&mut Input>,
+    channel: i64,
+    watermark: Option<&mut MaybeUninit<i64>>,
+) -> Code {
+    let of = |input: &tidegate::Input| {
+        channel.try_into().map_or(input.watermark(), |it| input.channel_watermark(it))
+    };
+    give(watermark, i64::MIN, || source(input, |source| Ok(of(source.input()?).unwrap_or(i64::MIN))))
+}
+
+/// Cancels the channels that are still open, fails a stage's unfinished outputs, and frees the input.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_input_free(input: Option<Box<Input>>) {
     free(input);

@@ -2,7 +2,8 @@
 
 use std::ptr::NonNull;
 
-use tidegate::{Claim, Gate, Input, Partition, Records};
+use tidegate::{Claim, Output, Partition, Records};
+use tidegate_binding::Source;
 
 /// A type that lends out a part of itself.
 pub(crate) trait Lends: 'static {
@@ -13,12 +14,8 @@ impl Lends for Partition {
     type Loan<'a> = Claim<'a>;
 }
 
-impl Lends for Gate {
-    type Loan<'a> = Records<'a>;
-}
-
-impl Lends for Input {
-    type Loan<'a> = Records<'a>;
+impl Lends for Source {
+    type Loan<'a> = (Records<'a>, &'a mut [Output]);
 }
 
 pub(crate) struct Lender<T: Lends> {
@@ -62,6 +59,13 @@ impl<T: Lends> Lender<T> {
 
     pub(crate) fn with_loan<R>(&self, read: impl for<'a> FnOnce(&T::Loan<'a>) -> R) -> Option<R> {
         self.loan.as_ref().map(read)
+    }
+
+    pub(crate) fn with_loan_mut<R>(
+        &mut self,
+        change: impl for<'a> FnOnce(&mut T::Loan<'a>) -> R,
+    ) -> Option<R> {
+        self.loan.as_mut().map(change)
     }
 
     #[inline]

@@ -4,11 +4,12 @@ use std::ffi::{CString, OsStr, c_char};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 
-use tidegate::{Certificates, Driver, NodeBuilder};
+use tidegate::Certificates;
+use tidegate_binding::{settings, to_json};
 
 use crate::borrowed::{Options, Text};
-use crate::code::{Code, Outcome, create, guard, invalid, required};
-use crate::options::{self, Setting};
+use crate::code::{Code, Outcome, create, guard, invalid, required, timeout};
+use crate::text::give_text;
 
 /// One process's endpoint: its memory budget, its partitions and its connections.
 /// Any number of threads may use it at once.
@@ -17,51 +18,21 @@ pub struct Node {
     addresses: Vec<CString>,
 }
 
-fn configure(builder: NodeBuilder, option: &Setting<'_>) -> Outcome<NodeBuilder> {
-    const DRIVERS: [(&str, Driver); 3] =
-        [("auto", Driver::Auto), ("uring", Driver::Uring), ("poll", Driver::Poll)];
-    Ok(match option.name {
-        "listen" => builder.listen(option.text()?),
-        "name" => builder.name(option.text()?),
-        "secret" => builder.secret(option.value),
-        "encrypt" => builder.encrypt(option.parse()?),
-        "insecure" => builder.insecure(option.parse()?),
-        "allow_user" => builder.allow_user(option.parse()?),
-        "memory_budget_bytes" => builder.memory_budget_bytes(option.parse()?),
-        "max_window_bytes" => builder.max_window_bytes(option.parse()?),
-        "max_record_bytes" => builder.max_record_bytes(option.parse()?),
-        "spill_threshold_bytes" => builder.spill_threshold_bytes(option.parse()?),
-        "spill_dir" => builder.spill_dir(option.path()),
-        "huge_pages" => builder.huge_pages(option.parse()?),
-        "observable" => builder.observable(option.parse()?),
-        "driver" => builder.driver(option.choice(&DRIVERS)?),
-        "caller_driven" => builder.caller_driven(option.parse()?),
-        "io_threads" => builder.io_threads(option.parse()?),
-        "connections" => builder.connections(option.parse()?),
-        "zero_copy_send" => builder.zero_copy_send(option.parse()?),
-        "congestion_control" => builder.congestion_control(option.text()?),
-        "liveness_timeout" => builder.liveness_timeout(option.seconds()?),
-        "handshake_timeout" => builder.handshake_timeout(option.seconds()?),
-        _ => return Err(option.unknown()),
-    })
-}
-
 fn start(options: &Options) -> Outcome<Node> {
     const PEM_OPTIONS: [&str; 3] = ["chain_file", "key_file", "authorities_file"];
     let mut pem = [None, None, None];
-    let builder = options::fold(options, tidegate::Node::builder(), |builder, option| {
-        let Some(index) = PEM_OPTIONS.iter().position(|name| *name == option.name) else {
-            return configure(builder, &option);
-        };
-        let cannot_read =
-            |error| Code::TidegateOs.because(format_args!("cannot read {:?}: {error}", option.path()), None);
-        pem[index] = Some(std::fs::read(option.path()).map_err(cannot_read)?);
-        Ok(builder)
-    })?;
+    let mut others = Vec::new();
+    for option in options.settings()? {
+        match PEM_OPTIONS.iter().position(|name| *name == option.name) {
+            Some(index) => pem[index] = Some(option.path()),
+            None => others.push(option),
+        }
+    }
+    let builder = settings::node(&others)?;
     let node = match pem {
         [None, None, None] => builder,
         [Some(chain), Some(key), Some(authorities)] => {
-            builder.certificates(Certificates::from_pem(&chain, &key, &authorities)?)
+            builder.certificates(Certificates::from_files(chain, key, authorities)?)
         }
         _ => return Err(invalid(format_args!("TLS with certificates needs all of {PEM_OPTIONS:?}"))),
     }
@@ -72,12 +43,12 @@ fn start(options: &Options) -> Outcome<Node> {
 
 /// Starts a node. Its options are named after the methods of Rust's NodeBuilder:
 ///   listen (repeatable), name, memory_budget_bytes, max_window_bytes, max_record_bytes,
-///   secret, encrypt, insecure, allow_user (repeatable),
+///   secret, encrypt, tls_name, insecure, allow_user (repeatable), serve_dialed_peers,
 ///   spill_threshold_bytes, spill_dir, huge_pages, observable, driver (auto, uring or poll),
-///   caller_driven, io_threads, connections, zero_copy_send, congestion_control,
+///   caller_driven, io_threads, pin_io_threads (a list), connections, zero_copy_send, congestion_control,
 ///   liveness_timeout, handshake_timeout,
 /// and for mutual TLS the paths of three PEM files: chain_file, key_file and authorities_file.
-/// A secret means TLS on TCP, unless encrypt is false.
+/// New connections use those files as they are renewed. A secret means TLS on TCP, unless encrypt is false.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_start(
     options: Options,
@@ -101,6 +72,33 @@ pub extern "C" fn tidegate_node_serve(node: Option<&Node>, folder: Text) -> Code
         let folder = OsStr::from_bytes(required(folder.bytes(), "folder")?);
         Ok(required(node, "node")?.node.serve(folder).map(drop)?)
     })
+}
+
+/// Dials the node at `address`, which can then read this one's partitions without a listener here. It needs
+/// the option serve_dialed_peers, and gives the address that the peer must use in its gates.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_node_connect(
+    node: Option<&Node>,
+    address: Text,
+    own_address: Option<&mut MaybeUninit<*mut c_char>>,
+) -> Code {
+    give_text(own_address, || Ok(required(node, "node")?.node.connect(address.get("address")?)?.to_string()))
+}
+
+/// A snapshot of the node, its partitions and its gates, as JSON.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_node_metrics(
+    node: Option<&Node>,
+    json: Option<&mut MaybeUninit<*mut c_char>>,
+) -> Code {
+    give_text(json, || Ok(to_json(&required(node, "node")?.node.metrics())))
+}
+
+/// Waits until every partition has been consumed or has failed, and then shuts down either way.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_node_shutdown_timeout(node: Option<&Node>, timeout_ns: i64) -> Code {
+    let time = timeout(timeout_ns).unwrap_or(std::time::Duration::MAX);
+    guard(|| Ok(required(node, "node")?.node.shutdown_timeout(time)?))
 }
 
 /// Fails whatever is still open on the node, which ends the waits of other threads.

@@ -1,14 +1,15 @@
-//! What gates and inputs share: the item that a read lends out, and kept records.
+//! What gates, inputs and stages share: the item that a read lends out, and kept records.
 
 use std::task::Poll;
-use std::time::Duration;
+use std::time::Instant;
 
-use tidegate::{InputItem, Records};
+use tidegate::Output;
+use tidegate_binding::{Source, Step, copied_on_fork};
 
 use crate::borrowed::{Bytes, Record};
 use crate::code::{Code, Outcome, channel_number, free, invalid, timeout};
-use crate::event::{Event, LentEvent, TIDEGATE_RECORDS};
-use crate::lender::{Lender, Lends};
+use crate::event::{Event, TIDEGATE_RECORDS};
+use crate::lender::Lender;
 
 /// The most records in an item. Their descriptions fit the first-level cache beside the records.
 const RECORDS_PER_ITEM: usize = 256;
@@ -25,65 +26,21 @@ pub struct Item {
     event: Event,
 }
 
-/// A record that outlives its item, its gate and its node. Any number of threads may use it at once.
-pub struct Kept(tidegate::Bytes);
+/// A record or other bytes that outlive their item, gate and node. Any number of threads may use it at once.
+pub struct Kept(pub(crate) tidegate::Bytes);
 
-pub(crate) enum Step<'a> {
-    Records(Records<'a>),
-    Event(Option<usize>, LentEvent),
-}
-
-type Polled<T> = Poll<tidegate::Result<Option<T>>>;
-
-/// A gate or an input.
-pub(crate) trait Source: for<'a> Lends<Loan<'a> = Records<'a>> {
-    fn step(&mut self, timeout: Option<Duration>) -> Polled<Step<'_>>;
-}
-
-macro_rules! next_within {
-    ($source:expr, $timeout:expr) => {
-        match $timeout {
-            None => Poll::Ready($source.next()),
-            Some(time) if time.is_zero() => $source.try_next(),
-            Some(time) => $source.next_timeout(time),
-        }
-    };
-}
-
-impl Source for tidegate::Gate {
-    fn step(&mut self, timeout: Option<Duration>) -> Polled<Step<'_>> {
-        next_within!(self, timeout).map_ok(|item| match item? {
-            tidegate::Item::Records(records) => Some(Step::Records(records)),
-            tidegate::Item::Event { channel, event } => {
-                Some(Step::Event(Some(channel), Event::of_gate(event)))
-            }
-            _ => Some(Step::Event(None, Event::unknown())),
-        })
-    }
-}
-
-impl Source for tidegate::Input {
-    fn step(&mut self, timeout: Option<Duration>) -> Polled<Step<'_>> {
-        next_within!(self, timeout).map_ok(|item| match item? {
-            InputItem::Records(records) => Some(Step::Records(records)),
-            InputItem::Event(event) => {
-                let (channel, event) = Event::of_input(event);
-                Some(Step::Event(channel, event))
-            }
-        })
-    }
-}
-
-pub(crate) struct Reader<S: Source> {
+pub(crate) struct Reader {
     /// Its loan is the run that the item came from, with the records that did not fit still in it.
-    lender: Lender<S>,
+    lender: Lender<Source>,
     item: Item,
     records: [Record; RECORDS_PER_ITEM],
     payload: tidegate::Bytes,
+    /// What a stage's timer is to be set to before the next read. Doing it at once would end the item.
+    pub(crate) next_timer: Option<Option<Instant>>,
 }
 
-impl<S: Source> Reader<S> {
-    pub(crate) fn new(source: S) -> Self {
+impl Reader {
+    pub(crate) fn new(source: Source) -> Self {
         Self {
             lender: Lender::new(source),
             item: Item {
@@ -94,29 +51,35 @@ impl<S: Source> Reader<S> {
             },
             records: [Record::lend(None, &[]); RECORDS_PER_ITEM],
             payload: tidegate::Bytes::new(),
+            next_timer: None,
         }
     }
 
     /// Ends the life of the last item.
-    pub(crate) fn source(&mut self) -> &mut S {
-        self.lender.end_loan(|records| records.put_back());
+    pub(crate) fn source(&mut self) -> &mut Source {
+        self.lender.end_loan(|(records, _)| records.put_back());
         self.lender.owner()
     }
 
-    pub(crate) fn into_source(mut self) -> S {
+    pub(crate) fn into_source(mut self) -> Source {
         self.source();
         self.lender.into_owner()
     }
 
     pub(crate) fn read(&mut self, timeout_ns: i64) -> Outcome<*const Item> {
         self.source();
+        if let Some(time) = self.next_timer.take() {
+            self.source().stage()?.set_timer(time);
+        }
         let described = &mut self.records;
         let (channel, count, (event, payload)) =
-            self.lender.lend(|source| match source.step(timeout(timeout_ns))? {
+            self.lender.lend(|source| match source.next_within(timeout(timeout_ns))? {
                 Poll::Pending => Err(Code::TidegateTimedOut.because("nothing arrived in time", None)),
                 Poll::Ready(None) => Err(Code::TidegateEnd.because("every channel has ended", None)),
-                Poll::Ready(Some(Step::Event(channel, event))) => Ok((None, (channel, 0, event))),
-                Poll::Ready(Some(Step::Records(mut records))) => {
+                Poll::Ready(Some((Step::Notice(channel, notice), _))) => {
+                    Ok((None, (channel, 0, Event::of(notice))))
+                }
+                Poll::Ready(Some((Step::Records(mut records), outputs))) => {
                     let (channel, mut count) = (records.channel(), 0);
                     while count < RECORDS_PER_ITEM
                         && let Some((timestamp, record)) = records.next_timestamped()
@@ -125,7 +88,7 @@ impl<S: Source> Reader<S> {
                         count += 1;
                     }
                     Ok((
-                        Some(records),
+                        Some((records, outputs)),
                         (Some(channel), count, (Event::plain(TIDEGATE_RECORDS), tidegate::Bytes::new())),
                     ))
                 }
@@ -135,13 +98,25 @@ impl<S: Source> Reader<S> {
         Ok(&self.item)
     }
 
+    /// Calls `call` with a stage's output. The last item stays valid.
+    pub(crate) fn output<R>(
+        &mut self,
+        index: usize,
+        call: impl FnOnce(&mut Output) -> Outcome<R>,
+    ) -> Outcome<R> {
+        if !self.lender.is_lent() {
+            return call(Source::output(self.lender.owner().stage()?.outputs(), index)?);
+        }
+        self.lender.with_loan_mut(|(_, outputs)| call(Source::output(outputs, index)?)).expect("it is lent")
+    }
+
     pub(crate) fn keep(&self, index: usize) -> Outcome<Kept> {
         let record = self.records[..self.item.count].get(index).filter(|_| self.lender.is_lent());
         let record =
             record.ok_or_else(|| invalid(format_args!("the last item has no record {index}")))?.bytes();
         let record = record.get()?;
-        let kept = self.lender.with_loan(|records| records.keep(record)).unwrap_or_default();
-        Ok(Kept(tidegate_fork::copied_on_fork(kept)))
+        let kept = self.lender.with_loan(|(records, _)| records.keep(record)).unwrap_or_default();
+        Ok(Kept(copied_on_fork(kept)))
     }
 }
 

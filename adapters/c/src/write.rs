@@ -8,7 +8,7 @@ use tidegate::{Destination, Element, Error, ErrorKind};
 use crate::borrowed::{Bytes, Record, slice};
 use crate::code::{Code, Outcome, give, guard, invalid, required, timeout};
 use crate::event::Event;
-use crate::partition::{Partition, unclaimed};
+use crate::partition::{Partition, Sink, own, unclaimed};
 
 /// In place of a subpartition's number: every subpartition.
 pub const TIDEGATE_ALL: i64 = -1;
@@ -29,13 +29,16 @@ fn subpartition(to: i64) -> Outcome<usize> {
 }
 
 #[inline(always)]
-fn send(partition: &mut tidegate::Partition, to: i64, element: Element<'_>, timeout_ns: i64) -> Outcome {
+fn send(partition: &mut Partition, to: i64, element: Element<'_>, timeout_ns: i64) -> Outcome {
     let to = match to {
         TIDEGATE_ALL => Destination::All,
         TIDEGATE_ROUND_ROBIN => Destination::RoundRobin,
         _ => subpartition(to)?.into(),
     };
-    let mut sending = partition.send(to, element);
+    if let Sink::Staged(..) = partition.sink {
+        return partition.sink.output(|output| Ok(output.send(to, element)?));
+    }
+    let mut sending = unclaimed(Some(partition))?.owner().send(to, element);
     match timeout(timeout_ns) {
         None => sending.wait(),
         Some(time) if time.is_zero() => sending.try_now(),
@@ -57,11 +60,11 @@ pub unsafe extern "C" fn tidegate_write(
     guard(|| {
         // SAFETY: the header asks for `size` bytes at `data`.
         let record = unsafe { slice(data.cast::<u8>(), size, "data") }?;
-        let partition = unclaimed(partition)?.owner();
-        match usize::try_from(to) {
+        let partition = required(partition, "partition")?;
+        match (&mut partition.sink, usize::try_from(to)) {
             // The usual call has the shortest path.
-            Ok(subpartition) if timeout_ns < 0 => {
-                partition.write(subpartition, record).map_err(write_failure)
+            (Sink::Own(lender), Ok(subpartition)) if timeout_ns < 0 && !lender.is_lent() => {
+                lender.owner().write(subpartition, record).map_err(write_failure)
             }
             _ => send_out_of_line(partition, to, tidegate::Record::new(record).into(), timeout_ns),
         }
@@ -69,12 +72,7 @@ pub unsafe extern "C" fn tidegate_write(
 }
 
 #[inline(never)]
-fn send_out_of_line(
-    partition: &mut tidegate::Partition,
-    to: i64,
-    element: Element<'_>,
-    timeout_ns: i64,
-) -> Outcome {
+fn send_out_of_line(partition: &mut Partition, to: i64, element: Element<'_>, timeout_ns: i64) -> Outcome {
     send(partition, to, element, timeout_ns)
 }
 
@@ -90,7 +88,8 @@ pub unsafe extern "C" fn tidegate_write_many(
     written: Option<&mut MaybeUninit<usize>>,
 ) -> Code {
     guard(|| {
-        let (written, partition) = (required(written, "written")?.write(0), unclaimed(partition)?.owner());
+        let (written, partition) =
+            (required(written, "written")?.write(0), required(partition, "partition")?);
         // SAFETY: the header asks for `count` records at `records`.
         for record in unsafe { slice(records, count, "records") }? {
             send(partition, to, record.get()?.into(), timeout_ns)?;
@@ -114,7 +113,7 @@ pub unsafe extern "C" fn tidegate_write_gather(
         let parts: Vec<_> =
             unsafe { slice(parts, count, "parts") }?.iter().map(Bytes::get).collect::<Outcome<_>>()?;
         send_out_of_line(
-            unclaimed(partition)?.owner(),
+            required(partition, "partition")?,
             to,
             tidegate::Record::vectored(&parts).into(),
             timeout_ns,
@@ -152,7 +151,7 @@ pub extern "C" fn tidegate_claim(
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_commit(partition: Option<&mut Partition>, size: usize) -> Code {
     guard(|| {
-        let lender = &mut required(partition, "partition")?.lender;
+        let lender = own(partition)?;
         let claimed =
             lender.with_loan(|claim| claim.len()).ok_or_else(|| invalid("the partition has no claim"))?;
         if size > claimed {
@@ -169,7 +168,7 @@ pub extern "C" fn tidegate_commit(partition: Option<&mut Partition>, size: usize
 /// Drops the partition's claim, if it has one. Nothing of it arrives.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_abandon(partition: Option<&mut Partition>) -> Code {
-    guard(|| required(partition, "partition").map(|partition| _ = partition.lender.owner()))
+    guard(|| own(partition).map(|lender| _ = lender.owner()))
 }
 
 /// Sends `event` to subpartition `to` or to TIDEGATE_ALL, after the records so far, and flushes.
@@ -182,7 +181,7 @@ pub extern "C" fn tidegate_emit(
 ) -> Code {
     guard(|| {
         send_out_of_line(
-            unclaimed(partition)?.owner(),
+            required(partition, "partition")?,
             to,
             (&required(event, "event")?.get()?).into(),
             timeout_ns,
@@ -193,5 +192,22 @@ pub extern "C" fn tidegate_emit(
 /// Makes every record so far visible to its consumer. It never waits.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_flush(partition: Option<&mut Partition>) -> Code {
-    guard(|| unclaimed(partition).map(|lender| lender.owner().flush()))
+    guard(|| match partition {
+        Some(Partition { sink: sink @ Sink::Staged(..), .. }) => sink.output(|output| {
+            output.flush();
+            Ok(())
+        }),
+        own => unclaimed(own).map(|lender| lender.owner().flush()),
+    })
+}
+
+/// Waits until `subpartition` takes the option overdraft_bytes of records without a wait.
+#[unsafe(no_mangle)]
+pub extern "C" fn tidegate_wait_for_room(
+    partition: Option<&mut Partition>,
+    subpartition: usize,
+    timeout_ns: i64,
+) -> Code {
+    let time = timeout(timeout_ns).unwrap_or(std::time::Duration::MAX);
+    guard(|| unclaimed(partition)?.owner().room_timeout(subpartition, time).map_err(write_failure))
 }

@@ -21,7 +21,7 @@ def build(prefix, tmp_path):
     """Compiles a program under AddressSanitizer, with the flags that pkg-config gives."""
 
     def build(source, compiler="cc -std=c99", static=False):
-        query = ["pkg-config", "--cflags", "--libs", *["--static"] * static, "tidegate"]
+        query = ["pkg-config", "--cflags", "--libs", "tidegate"]
         environment = os.environ | {"PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig"}
         flags = subprocess.check_output(query, env=environment, text=True)
         flags = flags.replace("-ltidegate", "-l:libtidegate.a") if static else f"{flags} -Wl,-rpath,{prefix}/lib"

@@ -7,7 +7,9 @@ import pytest
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize("name", ["writes", "event_loop", "checkpoints", "stored", "misuse", "forks"])
+@pytest.mark.parametrize(
+    "name", ["writes", "event_loop", "checkpoints", "stages", "channels", "stored", "misuse", "forks"]
+)
 def test_program(build, new_address, tmp_path, name):
     subprocess.run([build(HERE / f"{name}.c"), new_address()], cwd=tmp_path, check=True, timeout=60)
 

@@ -10,6 +10,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::capsule::{Capsule, ImportedStream, codec_error, export_batch, import_array};
+use crate::error::{guarded, invalid};
+use crate::keys::KeyGroups;
 
 /// One record batch, for anything that takes `__arrow_c_array__`. Its length is its number of rows.
 #[pyclass(frozen, module = "tidegate")]
@@ -77,10 +79,14 @@ impl ArrowSource {
     #[new]
     pub(crate) fn new(data: &Bound<'_, PyAny>) -> PyResult<Self> {
         let (py, mut source) = (data.py(), Self { only_batch: None, stream: None, has_yielded: false });
-        if let Some(export) = data.getattr_opt(intern!(py, "__arrow_c_array__"))? {
+        if let Ok(batch) = data.cast::<ArrowBatch>() {
+            source.only_batch = Some(batch.get().0.clone());
+        } else if let Some(export) = data.getattr_opt(intern!(py, "__arrow_c_array__"))? {
             let (schema, array) = export.call0()?.extract()?;
-            let (field, array) = import_array(&schema, &array)?;
-            source.only_batch = Some(to_batch(field, array).map_err(|error| codec_error(py, &error))?);
+            source.only_batch = Some(guarded(py, || {
+                let (field, array) = import_array(&schema, &array)?;
+                to_batch(field, array).map_err(|error| codec_error(py, &error))
+            })?);
         } else if let Some(export) = data.getattr_opt(intern!(py, "__arrow_c_stream__"))? {
             source.stream = Some(ImportedStream::new(&export.call0()?.cast_into()?)?);
         } else {
@@ -101,7 +107,42 @@ impl ArrowSource {
             return Ok(self.only_batch.take().map(ArrowBatch));
         }
         // A stream may run a whole query, on threads that need the GIL.
-        let batch = py.detach(|| self.next_of_stream()).map_err(|error| codec_error(py, &error))?;
+        let batch =
+            guarded(py, || py.detach(|| self.next_of_stream()).map_err(|error| codec_error(py, &error)))?;
         Ok(batch.map(ArrowBatch))
+    }
+}
+
+/// Splits the batches of one partition by key.
+#[pyclass(module = "tidegate._native")]
+pub(crate) struct Splitter(tidegate_arrow::Splitter);
+
+#[pymethods]
+impl Splitter {
+    #[new]
+    fn new() -> Self {
+        Self(tidegate_arrow::Splitter::default())
+    }
+
+    fn split(
+        &self,
+        py: Python<'_>,
+        batch: &ArrowBatch,
+        columns: Vec<String>,
+        groups: &KeyGroups,
+    ) -> PyResult<Vec<(usize, ArrowBatch)>> {
+        let columns = Vec::from_iter(columns.iter().map(String::as_str));
+        let split = || self.0.split(&batch.0, &columns, groups.0);
+        let shares = guarded(py, || {
+            crate::wait::copying(py, batch.0.get_array_memory_size(), split).map_err(|error| match error {
+                tidegate_arrow::Error::Encode(cause) => codec_error(py, &cause),
+                error => invalid(py, error),
+            })
+        })?;
+        Ok(shares.into_iter().map(|(owner, rows)| (owner, ArrowBatch(rows))).collect())
+    }
+
+    fn delivered(&mut self, batch: &ArrowBatch) {
+        self.0.delivered(&batch.0);
     }
 }

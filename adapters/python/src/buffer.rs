@@ -10,7 +10,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyMemoryView};
 use tidegate::{Bytes, Claim, DetachedClaim};
-use tidegate_fork::copied_on_fork;
+use tidegate_binding::copied_on_fork;
 
 use crate::pointers;
 use crate::wait::LARGE_BYTES;

@@ -1,6 +1,7 @@
 //! Turns failures into the exceptions of `_errors.py`.
 
 use std::fmt::Display;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pyo3::prelude::*;
 
@@ -23,6 +24,13 @@ pub(crate) fn invalid(py: Python<'_>, message: impl Display) -> PyErr {
 #[cold]
 pub(crate) fn raise(py: Python<'_>, error: &tidegate::Error) -> PyErr {
     build(py, &format!("{:?}", error.kind()), error.to_string(), error.channel(), error.reason())
+}
+
+/// Runs `call`, and turns a panic into `PanickedError`. PyO3's own exception would pass `except Exception`.
+#[inline(always)]
+pub(crate) fn guarded<T>(py: Python<'_>, call: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|panic| Err(raise(py, &tidegate_binding::panicked(&*panic))))
 }
 
 pub(crate) trait OrRaise<T> {

@@ -4,7 +4,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyDict};
-use tidegate::{Barrier, Bytes, Event, InputEvent};
+use tidegate::{Barrier, Bytes, Event};
+use tidegate_binding::Notice;
 
 use crate::buffer::Payload;
 
@@ -40,51 +41,51 @@ pub(crate) fn from_python(event: &Bound<'_, PyAny>) -> PyResult<Event> {
 }
 
 /// `None` for a kind of event that this version does not know.
-pub(crate) fn to_python<'py>(
-    py: Python<'py>,
-    event: &Event,
+pub(crate) fn to_python(
+    py: Python<'_>,
+    notice: Notice,
     channel: Option<usize>,
-) -> PyResult<Option<Bound<'py, PyAny>>> {
+) -> PyResult<Option<Bound<'_, PyAny>>> {
     let (classes, keywords) = (classes(py)?, PyDict::new(py));
     keywords.set_item("channel", channel)?;
     let keywords = Some(&keywords);
-    match event {
-        Event::Barrier(barrier) => {
+    let plain = |class| classes.call_method(class, (), keywords);
+    match notice {
+        Notice::Event(Event::Barrier(barrier)) => {
             let payload = PyBytes::new(py, barrier.payload());
             let fields = (barrier.id(), barrier.timestamp(), payload, barrier.is_aligned());
             classes.call_method("Barrier", fields, keywords)
         }
-        Event::CancelCheckpoint(id) => classes.call_method("CancelCheckpoint", (id,), keywords),
-        Event::Watermark(timestamp) => classes.call_method("Watermark", (timestamp,), keywords),
-        Event::Idle => classes.call_method("Idle", (), keywords),
-        Event::Active => classes.call_method("Active", (), keywords),
-        Event::EndOfData => classes.call_method("EndOfData", (), keywords),
-        Event::User(payload) => classes.call_method("UserEvent", (PyBytes::new(py, payload),), keywords),
-        Event::End => classes.call_method("End", (), keywords),
-        _ => return Ok(None),
-    }
-    .map(Some)
-}
-
-/// [`to_python`] for what an input reports.
-pub(crate) fn input_to_python(py: Python<'_>, event: InputEvent) -> PyResult<Option<Bound<'_, PyAny>>> {
-    let classes = classes(py)?;
-    match event {
-        InputEvent::Snapshot(barrier) => {
-            classes.call_method1("Snapshot", (to_python(py, &Event::Barrier(barrier), None)?,))
+        Notice::Event(Event::CancelCheckpoint(id)) => {
+            classes.call_method("CancelCheckpoint", (id,), keywords)
         }
-        InputEvent::Completed(checkpoint) => {
+        Notice::Event(Event::Watermark(timestamp)) => {
+            classes.call_method("Watermark", (timestamp,), keywords)
+        }
+        Notice::Event(Event::Idle) => plain("Idle"),
+        Notice::Event(Event::Active) => plain("Active"),
+        Notice::Event(Event::EndOfData) => plain("EndOfData"),
+        Notice::Event(Event::User(payload)) => {
+            classes.call_method("UserEvent", (PyBytes::new(py, &payload),), keywords)
+        }
+        Notice::Event(Event::End) => plain("End"),
+        Notice::Event(Event::Gap(records)) => classes.call_method("Gap", (records,), keywords),
+        Notice::Snapshot(barrier) => {
+            classes.call_method1("Snapshot", (to_python(py, Notice::Event(Event::Barrier(barrier)), None)?,))
+        }
+        Notice::Completed(checkpoint) => {
             let state = checkpoint.state();
             let state = PyBytes::new(py, &crate::wait::copying(py, state.size_bytes(), || state.to_bytes()));
             let alignment = checkpoint.alignment().as_secs_f64();
             classes.call_method1("Completed", (checkpoint.id(), state, alignment, checkpoint.is_unaligned()))
         }
-        InputEvent::Aborted { id, reason, alignment, .. } => {
+        Notice::Aborted(id, reason, alignment) => {
             classes.call_method1("Aborted", (id, reason.to_string(), alignment.as_secs_f64()))
         }
-        InputEvent::User { channel, payload } => return to_python(py, &Event::User(payload), Some(channel)),
-        InputEvent::Finished { channel } => return to_python(py, &Event::End, Some(channel)),
-        merged => return merged.downstream().map_or(Ok(None), |event| to_python(py, &event, None)),
+        Notice::Reconnecting => plain("Reconnecting"),
+        Notice::Reconnected => plain("Reconnected"),
+        Notice::Timer => plain("Timer"),
+        Notice::Event(_) | Notice::Unknown => return Ok(None),
     }
     .map(Some)
 }

@@ -4,20 +4,37 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use tidegate::Driver;
+use tidegate_binding::{settings, to_json};
 
-use crate::error::OrRaise;
-use crate::settings::{Seconds, Settings, apply};
+use crate::error::{OrRaise, guarded};
+use crate::settings::{Seconds, Settings};
 use crate::wait::Waiting;
 
 #[pyclass(frozen, subclass, module = "tidegate._native")]
 pub(crate) struct Certificates(tidegate::Certificates);
 
+/// A chain, its key and the authorities.
+#[derive(FromPyObject)]
+enum Pem {
+    Contents(PyBackedBytes, PyBackedBytes, PyBackedBytes),
+    Files(PathBuf, PathBuf, PathBuf),
+}
+
 #[pymethods]
 impl Certificates {
     #[new]
-    fn new(py: Python<'_>, chain: &[u8], key: &[u8], authorities: &[u8]) -> PyResult<Self> {
-        tidegate::Certificates::from_pem(chain, key, authorities).map(Self).or_raise(py)
+    fn new(py: Python<'_>, pem: Pem) -> PyResult<Self> {
+        guarded(py, || {
+            let read = match pem {
+                Pem::Contents(chain, key, authorities) => {
+                    tidegate::Certificates::from_pem(&chain, &key, &authorities)
+                }
+                Pem::Files(chain, key, authorities) => {
+                    tidegate::Certificates::from_files(chain, key, authorities)
+                }
+            };
+            read.map(Self).or_raise(py)
+        })
     }
 
     fn _rotate(&self, py: Python<'_>, chain: &[u8], key: &[u8], authorities: &[u8]) -> PyResult<()> {
@@ -31,45 +48,12 @@ pub(crate) struct Node(pub(crate) tidegate::Node);
 #[pymethods]
 impl Node {
     #[new]
-    fn new(py: Python<'_>, settings: Settings<'_>) -> PyResult<Self> {
-        let mut builder = tidegate::Node::builder();
-        apply!(settings, builder;
-            name: String,
-            serve_dialed_peers: bool,
-            memory_budget_bytes: usize,
-            max_window_bytes: usize,
-            encrypt: bool,
-            insecure: bool,
-            observable: bool,
-            driver: [("auto", Driver::Auto), ("uring", Driver::Uring), ("poll", Driver::Poll)],
-            caller_driven: bool,
-            io_threads: usize,
-            connections: usize,
-            zero_copy_send: bool,
-            congestion_control: String,
-            huge_pages: bool,
-            liveness_timeout: Duration,
-            handshake_timeout: Duration,
-            max_record_bytes: usize,
-            spill_threshold_bytes: usize,
-            spill_dir: PathBuf,
-        );
-        for address in settings.get::<Vec<String>>("listen")?.unwrap_or_default() {
-            builder = builder.listen(address.as_str());
+    fn new(py: Python<'_>, settings: Settings, certificates: Option<&Certificates>) -> PyResult<Self> {
+        let mut builder = settings::node(&settings.get()).or_raise(py)?;
+        if let Some(certificates) = certificates {
+            builder = builder.certificates(certificates.0.clone());
         }
-        for user in settings.get::<Vec<u32>>("allow_users")?.unwrap_or_default() {
-            builder = builder.allow_user(user);
-        }
-        if let Some(cpus) = settings.get::<Vec<usize>>("pin_io_threads")? {
-            builder = builder.pin_io_threads(cpus);
-        }
-        if let Some(secret) = settings.get::<PyBackedBytes>("secret")? {
-            builder = builder.secret(&secret[..]);
-        }
-        if let Some(certificates) = settings.get::<Py<Certificates>>("certificates")? {
-            builder = builder.certificates(certificates.get().0.clone());
-        }
-        py.detach(|| builder.start()).map(Self).or_raise(py)
+        guarded(py, || py.detach(|| builder.start()).map(Self).or_raise(py))
     }
 
     /// Where it listens, in the order given, with the real port in place of port 0.
@@ -80,9 +64,18 @@ impl Node {
 
     /// Fails whatever is still open, and closes every connection. Views stay valid.
     ///
-    /// Any thread may call it. It blocks while its last messages leave: a second at most.
-    fn shutdown(&self, py: Python<'_>) {
-        py.detach(|| self.0.shutdown());
+    /// Any thread may call it. It blocks while its last messages leave: a second at most. With a `timeout` it
+    /// first waits that long for its partitions to be consumed, and then raises if one was cut off.
+    #[pyo3(signature = (timeout=None))]
+    fn shutdown(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
+        let Some(Seconds(timeout)) = timeout else {
+            return guarded(py, || {
+                py.detach(|| self.0.shutdown());
+                Ok(())
+            });
+        };
+        let node = self.0.clone();
+        Waiting::new(None).on_thread(py, "", move || node.shutdown_timeout(timeout))
     }
 
     /// Dials the node at `address`, which can then read this one's partitions without a listener here.
@@ -96,16 +89,11 @@ impl Node {
     }
 
     fn _serve(&self, py: Python<'_>, folder: PathBuf) -> PyResult<Vec<String>> {
-        let served = py.detach(|| self.0.serve(folder)).or_raise(py)?;
+        let served = guarded(py, || py.detach(|| self.0.serve(folder)).or_raise(py))?;
         Ok(served.iter().map(|stored| stored.name().to_owned()).collect())
     }
 
     fn _metrics(&self) -> String {
         to_json(&self.0.metrics())
     }
-}
-
-/// Metrics, in the form that `_metrics.py` reads.
-pub(crate) fn to_json(metrics: &impl serde::Serialize) -> String {
-    serde_json::to_string(metrics).expect("metrics are plain data")
 }

@@ -1,76 +1,95 @@
 //! The producer's calls.
 
-use std::os::fd::RawFd;
+use std::os::fd::{AsRawFd, RawFd};
+use std::pin::pin;
+use std::sync::OnceLock;
+use std::task::{Context, Poll};
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyString};
-use tidegate::{Compression, Destination, Flush, KeyGroups};
+use pyo3::types::PyBool;
+use tidegate::{Destination, KeyGroups};
+use tidegate_binding::{settings, to_json};
 
 use crate::arrow::ArrowBatch;
-use crate::error::{OrRaise, invalid};
-use crate::node::{Node, to_json};
-use crate::settings::{Seconds, Settings, apply};
+use crate::error::{OrRaise, guarded, invalid};
+use crate::keys::{self, HashCode};
+use crate::node::Node;
+use crate::reading::Object;
+use crate::settings::{Seconds, Settings};
 use crate::slot::Slot;
+use crate::task_events::TaskEvents;
 use crate::wait::{TURNS_PER_SIGNAL_CHECK, Waiting};
-use crate::writer::{To, Writer};
+use crate::writer::{Content, NO_ROOM, Sink, To, fill_on_heap, fill_reserved};
 
 #[pyclass(frozen, subclass, module = "tidegate._native")]
 pub(crate) struct Partition {
-    pub(crate) slot: Slot<Box<Writer>>,
-    key_groups: KeyGroups,
+    pub(crate) slot: Slot<Sink>,
+    /// Set once it is open.
+    pub(crate) key_groups: OnceLock<KeyGroups>,
+    task_events: Option<tidegate_binding::TaskEvents>,
     pub(crate) node: Py<Node>,
+}
+
+impl Partition {
+    #[inline]
+    fn groups(&self, py: Python<'_>) -> PyResult<KeyGroups> {
+        self.key_groups
+            .get()
+            .copied()
+            .ok_or_else(|| invalid(py, "the partition is not open until it is given to a Stage"))
+    }
+
+    fn send(
+        &self,
+        py: Python<'_>,
+        to: Destination,
+        content: &Content,
+        waiting: &mut Waiting,
+    ) -> PyResult<()> {
+        self.slot.with(py, |sink| content.lend(|element, bytes| sink.send(py, to, element, bytes, waiting)))
+    }
+
+    /// Calls `call` with the partition, unless it is a stage's.
+    fn own<R>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut tidegate::Partition) -> tidegate::Result<R>,
+    ) -> PyResult<R> {
+        self.slot.with(py, |sink| call(&mut sink.writer(py)?.partition).or_raise(py))
+    }
 }
 
 #[pymethods]
 impl Partition {
     #[new]
-    fn new(py: Python<'_>, node: Py<Node>, name: String, settings: Settings<'_>) -> PyResult<Self> {
-        let mut builder = node.get().0.partition(name);
-        apply!(settings, builder;
-            subpartitions: usize,
-            alignment: usize,
-            compression: [("lz4", Compression::Lz4)],
-            pool_bytes: usize,
-            max_reserve_bytes: usize,
-            overdraft_bytes: usize,
-            key_groups: usize,
-            random_first_turn: bool,
-        );
-        if let Some(store) = settings.get::<Settings<'_>>("store")? {
-            builder = builder.store(crate::stored::store(&store)?);
-        }
-        let flush = if settings.get::<String>("flush").is_ok() {
-            settings.choice("flush", &[("every_record", Flush::EveryRecord), ("manual", Flush::Manual)])?
+    fn new(py: Python<'_>, node: Py<Node>, name: String, settings: Settings, open: bool) -> PyResult<Self> {
+        let (builder, task_events) =
+            settings::partition(node.get().0.partition(name), &settings.get()).or_raise(py)?;
+        let (sink, key_groups) = if open {
+            let partition = guarded(py, || py.detach(|| builder.open()).or_raise(py))?;
+            let key_groups = partition.key_groups().into();
+            (Sink::own(partition), key_groups)
         } else {
-            settings.get::<Seconds>("flush")?.map(|interval| Flush::Interval(interval.0))
+            (Sink::Planned(builder.into()), OnceLock::new())
         };
-        let partition = py.detach(|| builder.flush(flush.unwrap_or_default()).open()).or_raise(py)?;
-        let key_groups = partition.key_groups();
-        Ok(Self { slot: Slot::new("partition", Box::new(Writer { partition })), key_groups, node })
+        Ok(Self { slot: Slot::new("partition", sink), key_groups, task_events, node })
     }
 
     /// The number of subpartitions.
     #[getter]
-    fn subpartitions(&self) -> usize {
-        self.key_groups.consumers()
+    fn subpartitions(&self, py: Python<'_>) -> PyResult<usize> {
+        Ok(self.groups(py)?.consumers())
     }
 
-    /// The subpartition that owns `key`, as in Rust and Flink. An `int` counts as an `i64`.
-    fn subpartition_of(&self, key: &Bound<'_, PyAny>) -> PyResult<usize> {
-        let groups = self.key_groups;
-        if let Ok(text) = key.cast::<PyString>() {
-            return Ok(groups.subpartition(text.to_str()?));
-        }
-        if let Ok(bytes) = key.cast::<PyBytes>() {
-            return Ok(groups.subpartition(bytes.as_bytes()));
-        }
-        key.extract::<i64>().map(|number| groups.subpartition(number)).map_err(|error| {
-            if error.is_instance_of::<PyTypeError>(key.py()) {
-                return PyTypeError::new_err("a key is an int, a str or bytes");
-            }
-            invalid(key.py(), "an int key must fit 64 signed bits")
-        })
+    /// How it spreads keys.
+    #[getter]
+    fn key_groups(&self, py: Python<'_>) -> PyResult<keys::KeyGroups> {
+        self.groups(py).map(keys::KeyGroups)
+    }
+
+    /// The subpartition that owns `key`, as `KeyGroups.subpartition` says.
+    fn subpartition_of(&self, py: Python<'_>, key: HashCode) -> PyResult<usize> {
+        Ok(self.groups(py)?.subpartition(key.0))
     }
 
     /// Writes the bytes of any buffer as one record. If it raises, nothing of the record arrives.
@@ -82,19 +101,32 @@ impl Partition {
         timestamp: Option<i64>,
         timeout: Option<Seconds>,
     ) -> PyResult<()> {
-        self.slot.lock(data.py())?.write(subpartition.0, data, timestamp, &mut Waiting::new(timeout))
+        self.slot
+            .with(data.py(), |sink| sink.write(subpartition.0, data, timestamp, &mut Waiting::new(timeout)))
+    }
+
+    /// Writes the buffers of `parts` end to end as one record, and copies each once.
+    #[pyo3(signature = (subpartition, parts, *, timestamp=None, timeout=None))]
+    fn write_gather(
+        &self,
+        subpartition: To,
+        parts: &Bound<'_, PyAny>,
+        timestamp: Option<i64>,
+        timeout: Option<Seconds>,
+    ) -> PyResult<()> {
+        self.send(parts.py(), subpartition.0, &Content::parts(parts, timestamp)?, &mut Waiting::new(timeout))
     }
 
     /// Writes to the subpartition that owns `key`.
     #[pyo3(signature = (key, data, *, timestamp=None, timeout=None))]
     fn write_keyed(
         &self,
-        key: &Bound<'_, PyAny>,
+        key: HashCode,
         data: &Bound<'_, PyAny>,
         timestamp: Option<i64>,
         timeout: Option<Seconds>,
     ) -> PyResult<()> {
-        self.write(To(self.subpartition_of(key)?.into()), data, timestamp, timeout)
+        self.write(To(self.subpartition_of(data.py(), key)?.into()), data, timestamp, timeout)
     }
 
     /// Writes to each subpartition in turn.
@@ -134,7 +166,7 @@ impl Partition {
                 if written % TURNS_PER_SIGNAL_CHECK == TURNS_PER_SIGNAL_CHECK - 1 {
                     py.check_signals()?;
                 }
-                self.slot.lock(py)?.write(subpartition.0, &data, None, &mut waiting)
+                self.slot.with(py, |sink| sink.write(subpartition.0, &data, None, &mut waiting))
             });
             // An exception that takes no attribute is still the one to raise.
             outcome.inspect_err(|error| _ = error.value(py).setattr("written", written))?;
@@ -154,7 +186,8 @@ impl Partition {
         fill: &Bound<'_, PyAny>,
         timeout: Option<Seconds>,
     ) -> PyResult<()> {
-        self.slot.lock(fill.py())?.write_with(subpartition, size, fill, &mut Waiting::new(timeout))
+        self.slot
+            .with(fill.py(), |sink| sink.write_with(subpartition, size, fill, &mut Waiting::new(timeout)))
     }
 
     /// Writes each batch of `data`, which has `__arrow_c_array__` or `__arrow_c_stream__`, as one record.
@@ -171,7 +204,7 @@ impl Partition {
         let (mut source, mut written) = (crate::arrow::ArrowSource::new(data)?, 0);
         let mut write_all = || {
             while let Some(ArrowBatch(batch)) = source.__next__(py)? {
-                self.slot.lock(py)?.write_batch(py, subpartition.0, &batch, &mut waiting)?;
+                self.send(py, subpartition.0, &Content::batch(py, &batch)?, &mut waiting)?;
                 written += 1;
                 py.check_signals()?;
             }
@@ -190,22 +223,113 @@ impl Partition {
     ) -> PyResult<()> {
         let (py, event) = (event.py(), crate::event::from_python(event)?);
         let to = subpartition.map_or(Destination::All, Destination::from);
-        self.slot.lock(py)?.send(py, to, (&event).into(), 0, &mut Waiting::new(timeout))
+        self.send(py, to, &Content::Event(event), &mut Waiting::new(timeout))
     }
 
     /// Makes every record so far visible to its consumer. It never waits.
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        self.slot.lock(py)?.partition.flush();
-        Ok(())
+        self.slot.with(py, |sink| {
+            if let Sink::Own(writer) = &mut **sink {
+                writer.partition.flush();
+                return Ok(());
+            }
+            sink.output(py, |output| {
+                output.flush();
+                Ok(())
+            })
+        })
     }
 
     /// Whether `overdraft_bytes` can be written to `subpartition` now without waiting.
     fn has_room(&self, py: Python<'_>, subpartition: usize) -> PyResult<bool> {
-        Ok(self.slot.lock(py)?.partition.has_room(subpartition))
+        self.own(py, |partition| Ok(partition.has_room(subpartition)))
+    }
+
+    /// Blocks until `has_room`.
+    #[pyo3(signature = (subpartition, timeout=None))]
+    fn wait_for_room(&self, py: Python<'_>, subpartition: usize, timeout: Option<Seconds>) -> PyResult<()> {
+        self.slot.with(py, |sink| {
+            let partition = &mut sink.writer(py)?.partition;
+            Waiting::new(timeout).repeat(py, NO_ROOM, |time| partition.room_timeout(subpartition, time))
+        })
+    }
+
+    /// Ends one channel after its last record. It never waits, and broadcasts skip that channel from now on.
+    fn finish_subpartition(&self, py: Python<'_>, subpartition: usize) -> PyResult<()> {
+        self.own(py, |partition| partition.finish_subpartition(subpartition))
+    }
+
+    /// Like `finish_subpartition`, but its consumer gets `reason` as a failure.
+    fn fail_subpartition(&self, py: Python<'_>, subpartition: usize, reason: &str) -> PyResult<()> {
+        self.own(py, |partition| partition.fail_subpartition(subpartition, reason))
+    }
+
+    /// A descriptor for `select`. It becomes readable when a write with `timeout=0` that timed out may find room.
+    ///
+    /// Then call `clear_readiness`, and write again. Do not mix it with the calls for tasks.
+    fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
+        self.slot.with(py, |sink| {
+            let writer = sink.writer(py)?;
+            let descriptor = writer.descriptor.take().map_or_else(|| writer.partition.readiness_fd(), Ok);
+            Ok(writer.descriptor.insert(descriptor.or_raise(py)?).as_raw_fd())
+        })
+    }
+
+    /// Makes `fileno` unreadable. The next write that finds no room arms it.
+    fn clear_readiness(&self, py: Python<'_>) -> PyResult<()> {
+        self.own(py, |partition| {
+            partition.clear_readiness();
+            Ok(())
+        })
+    }
+
+    fn _append_point(
+        &self,
+        py: Python<'_>,
+        subpartition: usize,
+    ) -> PyResult<Option<(String, u64, Option<u64>)>> {
+        let point = self.own(py, |partition| Ok(partition.append_point(subpartition)))?;
+        Ok(point.map(|point| (point.position.to_string(), point.records, point.barrier)))
+    }
+
+    fn _task_events(&self, py: Python<'_>) -> PyResult<TaskEvents> {
+        let events = self.task_events.clone().map(TaskEvents::new);
+        events.ok_or_else(|| invalid(py, "the partition was opened without task_events=True"))
+    }
+
+    fn _poll_room(&self, py: Python<'_>, subpartition: usize) -> PyResult<bool> {
+        let polled = self.slot.poll(py, |sink, waker| {
+            Ok(pin!(sink.writer(py)?.partition.room_async(subpartition))
+                .poll(&mut Context::from_waker(waker)))
+        })?;
+        polled.map_or(Ok(false), |outcome| outcome.map(|()| true).or_raise(py))
+    }
+
+    /// `False` if there is no room, `None` if the record is written, and otherwise the record to write.
+    fn _poll_with<'py>(
+        &self,
+        subpartition: usize,
+        size: usize,
+        fill: &Object<'py>,
+    ) -> PyResult<Option<Object<'py>>> {
+        let polled = self.slot.poll(fill.py(), |sink, waker| {
+            let Sink::Own(writer) = sink else { return Ok(Poll::Ready(Some(fill_on_heap(size, fill)?))) };
+            if writer.is_taken(Some(subpartition)) {
+                return Ok(Poll::Pending);
+            }
+            let claim = pin!(writer.partition.reserve_async(subpartition, size))
+                .poll(&mut Context::from_waker(waker));
+            let Poll::Ready(claim) = claim else { return Ok(Poll::Pending) };
+            fill_reserved(claim, size, fill).map(Poll::Ready)
+        })?;
+        Ok(polled.unwrap_or_else(|| Some(PyBool::new(fill.py(), false).to_owned().into_any())))
     }
 
     fn _metrics(&self, py: Python<'_>) -> PyResult<String> {
-        Ok(to_json(&self.slot.lock(py)?.partition.metrics()))
+        self.slot.with(py, |sink| match &**sink {
+            Sink::Own(writer) => Ok(to_json(&writer.partition.metrics())),
+            staged => staged.output(py, |output| Ok(to_json(&output.metrics()))),
+        })
     }
 
     fn _wakeup_fd(&self, py: Python<'_>) -> PyResult<RawFd> {

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::pybacked::{PyBackedBytes, PyBackedStr};
+use tidegate_binding::settings::{Channel, Setting};
 
 use crate::error::invalid;
 
@@ -24,51 +24,28 @@ impl FromPyObject<'_, '_> for Seconds {
     }
 }
 
-/// A constructor's keywords. One that is `None` keeps the builder's default.
+/// A constructor's keywords, as `_settings.py` writes them.
 #[derive(FromPyObject)]
 #[pyo3(transparent)]
-pub(crate) struct Settings<'py>(Bound<'py, PyDict>);
+pub(crate) struct Settings(Vec<(PyBackedStr, PyBackedBytes)>);
 
-impl<'py> Settings<'py> {
-    pub(crate) fn get<T: FromPyObjectOwned<'py>>(&self, name: &str) -> PyResult<Option<T>> {
-        let (py, value) = (self.0.py(), self.0.as_any().get_item(name)?);
-        if value.is_none() {
-            return Ok(None);
-        }
-        value.extract().map(Some).map_err(|error: T::Error| {
-            let error: PyErr = error.into();
-            let message = format!("{name}: {}", error.value(py));
-            if error.is_instance_of::<PyTypeError>(py) {
-                PyTypeError::new_err(message)
-            } else {
-                invalid(py, message)
-            }
-        })
-    }
-
-    /// The one of `choices` that the keyword names.
-    pub(crate) fn choice<T: Copy>(&self, name: &str, choices: &[(&str, T)]) -> PyResult<Option<T>> {
-        let Some(given) = self.get::<String>(name)? else { return Ok(None) };
-        let found = choices.iter().find(|(word, _)| *word == given).map(|(_, choice)| Some(*choice));
-        found.ok_or_else(|| {
-            let words = Vec::from_iter(choices.iter().map(|(word, _)| word));
-            invalid(self.0.py(), format_args!("{name} must be one of {words:?}, not {given:?}"))
-        })
+impl Settings {
+    pub(crate) fn get(&self) -> Vec<Setting<'_>> {
+        self.0.iter().map(|(name, value)| Setting { name, value }).collect()
     }
 }
 
-/// Calls each of the builder's methods with the keyword of the same name, if that was given. A keyword
-/// has a type, or a list of words and what they stand for.
-macro_rules! apply {
-    ($settings:ident, $builder:ident; $($name:ident: $form:tt),+ $(,)?) => {$(
-        if let Some(value) = apply!(@value $settings, stringify!($name), $form) {
-            $builder = $builder.$name(value);
+/// An address, a partition, a subpartition and a position.
+#[derive(FromPyObject)]
+pub(crate) struct ChannelTuple(Option<String>, String, usize, Option<String>);
+
+impl ChannelTuple {
+    pub(crate) fn get(&self) -> Channel<'_> {
+        Channel {
+            address: self.0.as_deref(),
+            partition: &self.1,
+            subpartition: self.2,
+            position: self.3.as_deref(),
         }
-    )+};
-    (@value $settings:ident, $name:expr, [$($choice:expr),+]) => { $settings.choice($name, &[$($choice),+])? };
-    (@value $settings:ident, $name:expr, Duration) => {
-        $settings.get::<$crate::settings::Seconds>($name)?.map(|seconds| seconds.0)
-    };
-    (@value $settings:ident, $name:expr, $type:ty) => { $settings.get::<$type>($name)? };
+    }
 }
-pub(crate) use apply;

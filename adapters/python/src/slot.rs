@@ -4,13 +4,13 @@ use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, TryLockError};
-use std::task::{Wake, Waker};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, TryLockError};
+use std::task::{Poll, Wake, Waker};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use pyo3::prelude::*;
 
-use crate::error::{exception, invalid};
+use crate::error::{exception, guarded, invalid};
 
 /// A waker that makes a descriptor readable, which `_asyncio.py` has the event loop watch.
 struct Wakeup {
@@ -26,15 +26,10 @@ impl Wake for Wakeup {
     }
 }
 
-enum State<T> {
-    Open(T),
-    /// A task has it for a write that goes in parts.
-    Lent,
-    /// It says why.
-    Closed(&'static str),
-}
+type State<T> = Result<T, &'static str>;
 
 pub(crate) struct Slot<T> {
+    /// The value, or why it is gone.
     state: Mutex<State<T>>,
     /// What to call it in messages.
     noun: &'static str,
@@ -44,7 +39,7 @@ pub(crate) struct Slot<T> {
 
 impl<T> Slot<T> {
     pub(crate) fn new(noun: &'static str, value: T) -> Self {
-        let state = Mutex::new(State::Open(value));
+        let state = Mutex::new(Ok(value));
         Self { state, noun, process: std::process::id(), wakeup: OnceLock::new() }
     }
 
@@ -67,48 +62,49 @@ impl<T> Slot<T> {
         exception(py, "ConcurrentUse", message, None)
     }
 
-    /// The value, for one call. It never waits for another caller.
-    #[inline]
-    pub(crate) fn lock(&self, py: Python<'_>) -> PyResult<Guard<'_, T>> {
+    /// Lends the value to `call`. It never waits for another caller.
+    #[inline(always)]
+    pub(crate) fn with<R>(
+        &self,
+        py: Python<'_>,
+        call: impl FnOnce(&mut Guard<'_, T>) -> PyResult<R>,
+    ) -> PyResult<R> {
         let state = self.try_state(py)?;
-        let why_closed = match *state {
-            State::Open(_) => return Ok(Guard { state, slot: self, parks: false }),
-            State::Lent => None,
-            State::Closed(why) => Some(why),
-        };
-        // Making an exception runs Python, which may switch to a thread that calls `put_back`.
-        drop(state);
-        Err(why_closed
-            .map_or_else(|| self.in_use(py), |why| invalid(py, format_args!("the {} {why}", self.noun))))
-    }
-
-    /// Takes the value for good. Later calls are told that it `why`.
-    pub(crate) fn take(&self, py: Python<'_>, why: &'static str) -> PyResult<T> {
-        Ok(self.lock(py)?.replace(State::Closed(why)))
+        if let Err(why) = *state {
+            drop(state);
+            return Err(invalid(py, format_args!("the {} {why}", self.noun)));
+        }
+        guarded(py, || call(&mut Guard { state, slot: self, parks: false }))
     }
 
     /// Drops the value, unless it is gone already.
     pub(crate) fn close(&self, py: Python<'_>) -> PyResult<()> {
-        if matches!(*self.try_state(py)?, State::Closed(_)) {
+        if self.try_state(py)?.is_err() {
             return Ok(());
         }
-        self.take(py, "is closed").map(drop)
+        self.with(py, |guard| {
+            guard.take("is closed");
+            Ok(())
+        })
     }
 
-    /// Takes the value until [`put_back`](Self::put_back). `None` if another task has it.
-    pub(crate) fn lend(&self, py: Python<'_>) -> PyResult<Option<T>> {
-        if matches!(*self.try_state(py)?, State::Lent) {
-            return Ok(None);
-        }
-        Ok(Some(self.lock(py)?.replace(State::Lent)))
+    /// Lets `poll` try for a task. `None` if the task must wait for [`wakeup_fd`](Self::wakeup_fd).
+    pub(crate) fn poll<R>(
+        &self,
+        py: Python<'_>,
+        poll: impl FnOnce(&mut T, &Waker) -> PyResult<Poll<R>>,
+    ) -> PyResult<Option<R>> {
+        let waker = self.wakeup(py)?.clone().into();
+        self.with(py, |guard| {
+            let polled = poll(guard, &waker)?;
+            guard.parks = polled.is_pending();
+            Ok(if let Poll::Ready(result) = polled { Some(result) } else { None })
+        })
     }
 
-    /// Undoes [`lend`](Self::lend) or [`take`](Self::take).
-    pub(crate) fn put_back(&self, value: T) -> Guard<'_, T> {
-        // While the value is away nobody releases the GIL under this lock, so it is free.
-        let mut state = self.state.lock().unwrap_or_else(PoisonError::into_inner);
-        *state = State::Open(value);
-        Guard { state, slot: self, parks: false }
+    /// Has the waiting tasks poll again.
+    pub(crate) fn wake(&self) {
+        self.wakeup.get().into_iter().for_each(Wake::wake_by_ref);
     }
 
     fn wakeup(&self, py: Python<'_>) -> PyResult<&Arc<Wakeup>> {
@@ -120,18 +116,9 @@ impl<T> Slot<T> {
         Ok(self.wakeup.get_or_init(|| Arc::new(Wakeup { event, is_awaited: false.into() })))
     }
 
-    pub(crate) fn waker(&self, py: Python<'_>) -> PyResult<Waker> {
-        Ok(self.wakeup(py)?.clone().into())
-    }
-
-    /// What [`waker`](Self::waker) makes readable.
+    /// What becomes readable when a task should poll again.
     pub(crate) fn wakeup_fd(&self, py: Python<'_>) -> PyResult<RawFd> {
         Ok(self.wakeup(py)?.event.as_raw_fd())
-    }
-
-    /// Notes that a task waits.
-    pub(crate) fn park(&self) {
-        self.wakeup.get().into_iter().for_each(|wakeup| wakeup.is_awaited.store(true, Relaxed));
     }
 }
 
@@ -142,20 +129,14 @@ impl<T> Slot<T> {
 pub(crate) struct Guard<'s, T> {
     state: MutexGuard<'s, State<T>>,
     slot: &'s Slot<T>,
+    /// The call leaves the slot's waker with the value, which serves the other tasks too.
     parks: bool,
 }
 
 impl<T> Guard<'_, T> {
-    /// The call leaves the slot's waker with the value, which serves the other tasks too.
-    pub(crate) fn park(&mut self) {
-        self.parks = true;
-    }
-
-    fn replace(mut self, with: State<T>) -> T {
-        let State::Open(value) = std::mem::replace(&mut *self.state, with) else {
-            unreachable!("a guard is made only for an open slot")
-        };
-        value
+    /// Takes the value for good, and must be the guard's last use. Later calls are told that it `why`.
+    pub(crate) fn take(&mut self, why: &'static str) -> T {
+        std::mem::replace(&mut *self.state, Err(why)).expect("a guard is made only for an open slot")
     }
 }
 
@@ -164,7 +145,7 @@ impl<T> Deref for Guard<'_, T> {
 
     #[inline]
     fn deref(&self) -> &T {
-        let State::Open(value) = &*self.state else { unreachable!("a guard is made only for an open slot") };
+        let Ok(value) = &*self.state else { unreachable!("a guard is made only for an open slot") };
         value
     }
 }
@@ -172,9 +153,7 @@ impl<T> Deref for Guard<'_, T> {
 impl<T> DerefMut for Guard<'_, T> {
     #[inline]
     fn deref_mut(&mut self) -> &mut T {
-        let State::Open(value) = &mut *self.state else {
-            unreachable!("a guard is made only for an open slot")
-        };
+        let Ok(value) = &mut *self.state else { unreachable!("a guard is made only for an open slot") };
         value
     }
 }
@@ -183,9 +162,7 @@ impl<T> Drop for Guard<'_, T> {
     #[inline]
     fn drop(&mut self) {
         match self.slot.wakeup.get() {
-            // A value that has just been lent wakes the others when it comes back.
-            Some(_) if matches!(*self.state, State::Lent) => {}
-            Some(_) if self.parks => self.slot.park(),
+            Some(wakeup) if self.parks => wakeup.is_awaited.store(true, Relaxed),
             Some(wakeup) if wakeup.is_awaited.swap(false, Relaxed) => wakeup.wake_by_ref(),
             _ => {}
         }

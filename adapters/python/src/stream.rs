@@ -1,20 +1,20 @@
 //! A gate's batches as one Arrow stream, which can be scanned once.
 
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
-use arrow_array::{RecordBatch, RecordBatchIterator};
-use arrow_schema::{ArrowError, Schema, SchemaRef};
+use arrow_array::RecordBatch;
+use arrow_schema::{Schema, SchemaRef};
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 
 use crate::arrow::ArrowBatch;
 use crate::capsule;
-use crate::error::invalid;
+use crate::error::{exception, invalid};
 use crate::gate::Gate;
-use crate::reading::Object;
+use crate::reading::{Caller, Object, ready};
 use crate::settings::Seconds;
 
 const SCANNED: &str = "a gate's batches can be scanned only once, and another scan has taken them; \
@@ -25,6 +25,9 @@ const SCANNED: &str = "a gate's batches can be scanned only once, and another sc
 pub(crate) struct Scans(AtomicU64);
 
 /// A gate's batches, for anything that takes `__arrow_c_stream__`. They must all have the same columns.
+///
+/// Only a message can cross Arrow's interface, so the scanning library raises an exception of its own for a
+/// failure. A `with` block around the scan raises the original one in its place.
 #[pyclass(frozen, module = "tidegate")]
 pub(crate) struct ArrowStream {
     gate: Py<Gate>,
@@ -32,11 +35,23 @@ pub(crate) struct ArrowStream {
     schema: OnceLock<SchemaRef>,
     /// The gate's scans that had begun when this was made. Any later one takes batches that this stands for.
     earlier_scans: u64,
+    /// What ended a scan.
+    failure: Mutex<Option<PyErr>>,
 }
 
 impl ArrowStream {
     pub(crate) fn new(gate: Py<Gate>, timeout: Option<Seconds>) -> Self {
-        Self { earlier_scans: gate.get().scans.0.load(Relaxed), gate, timeout, schema: OnceLock::new() }
+        Self {
+            earlier_scans: gate.get().scans.0.load(Relaxed),
+            gate,
+            timeout,
+            schema: OnceLock::new(),
+            failure: None.into(),
+        }
+    }
+
+    fn replace_failure(&self, with: Option<PyErr>) -> Option<PyErr> {
+        std::mem::replace(&mut self.failure.lock().unwrap_or_else(PoisonError::into_inner), with)
     }
 
     /// Fails unless exactly `count` scans have begun since this was made.
@@ -49,7 +64,11 @@ impl ArrowStream {
         if let Some(schema) = self.schema.get() {
             return Ok(schema.clone());
         }
-        let schema = self.gate.get().slot.lock(py)?.peek_schema(py, self.timeout)?;
+        // The batch stays to be read. At the end there is none, and so no column.
+        let schema = self.gate.get().slot.with(py, |reading| {
+            reading.peeked = ready(reading.batch(py, Caller::thread(self.timeout))?);
+            Ok(reading.peeked.as_ref().map_or_else(|| Schema::empty().into(), RecordBatch::schema))
+        })?;
         Ok(self.schema.get_or_init(|| schema).clone())
     }
 }
@@ -65,14 +84,21 @@ impl ArrowStream {
         drop(requested_schema);
         let py = this.py();
         this.get().expect_scans(py, 0)?;
-        let schema = this.get().schema(py)?;
+        let schema = this
+            .get()
+            .schema(py)
+            .inspect_err(|error| _ = this.get().replace_failure(Some(error.clone_ref(py))))?;
         let mut scan = Scan { stream: this.unbind(), schema: schema.clone(), has_begun: false };
-        let batches = std::iter::from_fn(move || {
-            // The message becomes a C string.
-            let failed = |message: String| ArrowError::ExternalError(message.replace('\0', "\\0").into());
-            scan.next_batch().map_err(failed).transpose()
-        });
-        capsule::export_stream(py, RecordBatchIterator::new(batches, schema))
+        capsule::export_stream(py, schema, move || scan.next_batch())
+    }
+
+    fn __enter__(this: Py<Self>) -> Py<Self> {
+        this
+    }
+
+    #[pyo3(signature = (*_exception))]
+    fn __exit__(&self, _exception: Object<'_>) -> PyResult<()> {
+        self.replace_failure(None).map_or(Ok(()), Err)
     }
 }
 
@@ -85,14 +111,21 @@ struct Scan {
 }
 
 impl Scan {
-    fn read(&mut self, py: Python<'_>) -> PyResult<Option<ArrowBatch>> {
+    fn read(&mut self, py: Python<'_>) -> PyResult<Option<RecordBatch>> {
         let stream = self.stream.get();
         py.check_signals()?;
         stream.expect_scans(py, self.has_begun.into())?;
         if !std::mem::replace(&mut self.has_begun, true) {
             stream.gate.get().scans.0.fetch_add(1, Relaxed);
         }
-        stream.gate.get().read_arrow(py, stream.timeout)
+        match stream.gate.get().read_arrow(py, stream.timeout)? {
+            Some(ArrowBatch(batch)) if !same_columns(batch.schema_ref(), &self.schema) => {
+                let message =
+                    format_args!("the columns changed from [{}] to [{}]", self.schema, batch.schema_ref());
+                Err(exception(py, "Codec", message, None))
+            }
+            batch => Ok(batch.map(|batch| batch.0)),
+        }
     }
 
     /// The stream's consumer calls it on any thread, with or without the GIL.
@@ -104,15 +137,12 @@ impl Scan {
                     _ = py.import("_thread").and_then(|thread| thread.call_method0("interrupt_main"));
                     return "KeyboardInterrupt".into();
                 }
-                error.to_string()
+                let message = error.to_string();
+                self.stream.get().replace_failure(Some(error));
+                message
             })
         });
-        match read.ok_or("the interpreter is exiting")?? {
-            Some(ArrowBatch(batch)) if !same_columns(batch.schema_ref(), &self.schema) => {
-                Err(format!("the columns changed from [{}] to [{}]", self.schema, batch.schema_ref()))
-            }
-            batch => Ok(batch.map(|batch| batch.0)),
-        }
+        read.ok_or("the interpreter is exiting")?
     }
 }
 

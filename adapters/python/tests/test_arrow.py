@@ -71,9 +71,11 @@ def test_each_consumer_can_decode_a_mix_of_single_and_broadcast_batches(node):
 
 def test_a_failed_producer_never_looks_like_a_complete_table(link):
     out, gate = link.open()
+    out.write(0, b"opens the channel")
+    gate.read()
     out.write_arrow(0, TABLE)
     out.fail("disk on fire")
-    with pytest.raises(Exception, match="disk on fire"):
+    with pytest.raises(OSError, match="ProducerFailedError: channel 0.*disk on fire"):
         pa.table(gate.arrow())
 
 
@@ -193,3 +195,17 @@ def test_no_other_read_passes_over_the_batch_that_gave_a_streams_schema(node, us
     with pytest.raises(tidegate.InvalidArgumentError, match="read_arrow"):
         use(gate)
     assert reader.read_all()["n"].to_pylist() == [0, 1]
+
+
+@pytest.mark.parametrize("scan", [pa.table, pl.DataFrame, lambda batches: duckdb.from_arrow(batches).fetchall()])
+def test_a_with_block_raises_the_failure_of_a_scan_with_its_channel(node, scan):
+    node.partition("empty").finish()
+    out, gate = node.partition("p"), node.gate([(None, "empty"), (None, "p")])
+    out.write_arrow(0, pa.table({"n": [1]}))
+    out.flush()
+    gate.read_arrow()
+    out.write_arrow(0, pa.table({"n": [2]}))
+    out.fail("disk on fire")
+    with pytest.raises(tidegate.ProducerFailedError) as raised, gate.arrow() as batches:
+        scan(batches)
+    assert (raised.value.channel, raised.value.reason) == (1, "disk on fire")

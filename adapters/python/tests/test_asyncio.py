@@ -84,3 +84,64 @@ def test_arrow_events_and_inputs_have_async_forms(link):
         assert tidegate.Snapshot(tidegate.Barrier(3)) in [item async for item in tidegate.Input(event_gate)]
 
     asyncio.run(main())
+
+
+def test_records_in_parts_hold_up_only_their_own_subpartitions(link):
+    async def main():
+        stalled = asyncio.ensure_future(out.write_async(0, large[0]))
+        await asyncio.sleep(0)
+        behind = asyncio.ensure_future(out.write_async(0, b"behind"))
+        out.write(1, b"blocking")
+        with pytest.raises(tidegate.ConcurrentUseError):
+            out.write(0, b"would cut it off")
+        beside = asyncio.ensure_future(out.write_async(1, large[1]))
+        assert [await gates[1].read_async() for _ in range(2)] == [b"blocking", large[1]]
+        assert not stalled.done()
+        assert [await gates[0].read_async() for _ in range(2)] == [large[0], b"behind"]
+        await asyncio.gather(stalled, behind, beside)
+
+    large = [bytes(range(251)) * 67_000, bytes(range(241)) * 70_000]
+    out, gates = link.producer.partition("p", 2, pool_bytes=1 << 20), [link.gate("p", sub) for sub in range(2)]
+    asyncio.run(main())
+
+
+def test_an_exception_fails_the_partition_under_a_record_in_parts(link):
+    async def main():
+        with pytest.raises(KeyError):
+            async with out:
+                await out.write_async(0, b"opens the channel")
+                assert await gate.read_async() == b"opens the channel"
+                stalled = asyncio.ensure_future(out.write_async(0, bytes(16 << 20)))
+                await asyncio.sleep(0)
+                raise KeyError("the cause")
+        with pytest.raises(tidegate.ProducerFailedError, match="the cause"):
+            await gate.read_async()
+        with pytest.raises(tidegate.InvalidArgumentError, match="failed"):
+            await stalled
+
+    out, gate = link.open(pool_bytes=1 << 20)
+    asyncio.run(main())
+
+
+def test_the_other_writes_wait_for_room_as_tasks(link):
+    def fill(view):
+        view[:] = b"f" * len(view)
+
+    async def produce():
+        await out.write_many_async(0, [bytes(50_000)] * 100)
+        for size in sizes:
+            await out.write_with_async(0, size, fill)
+        await out.wait_for_room_async(0)
+        await out.write_gather_async(0, [b"ti", b"de"])
+        await out.write_keyed_async("key", b"gate")
+        await out.finish().wait_async()
+
+    async def main():
+        producer = asyncio.ensure_future(produce())
+        records = [record async for record in gate]
+        await producer
+        return records
+
+    sizes = [50_000] * 100 + [100_000]
+    out, gate = link.open(pool_bytes=1 << 20)
+    assert asyncio.run(main()) == [bytes(50_000)] * 100 + [b"f" * size for size in sizes] + [b"tide", b"gate"]

@@ -61,7 +61,7 @@ def test_keyed_round_robin_and_broadcast_writes_reach_their_subpartitions(node):
     assert [list(node.gate([(None, "p", sub)])) for sub in range(3)] == expected
 
 
-@pytest.mark.parametrize(("key", "error"), [(1 << 63, ValueError), (1.5, TypeError), (None, TypeError)])
+@pytest.mark.parametrize(("key", "error"), [(1 << 63, ValueError), (1.5, TypeError), (((1,), 2), TypeError)])
 def test_a_key_that_rust_cannot_hash_is_refused(node, key, error):
     with pytest.raises(error):
         node.partition("p", 3).write_keyed(key, b"")

@@ -61,3 +61,19 @@ def test_certificates_admit_their_own_authority_and_can_be_rotated(tmp_path):
 def test_a_wrong_setting_is_named(settings, error, words):
     with pytest.raises(error, match=words):
         tidegate.Node(**settings)
+
+
+def test_a_key_file_counts_as_the_command_reads_it():
+    assert exchange({"secret": "a secret of some length"}, {"secret": "\ufeffa secret of some length\n"}) == [
+        b"private"
+    ]
+
+
+def test_renewed_files_are_followed_and_the_name_to_check_can_be_given(tmp_path):
+    ours, theirs = certificate(tmp_path, "ours"), certificate(tmp_path, "theirs")
+    serving, dialing = ({"certificates": tidegate.Certificates.from_files(*files)} for files in (ours, theirs))
+    for renewed, old in zip(ours, theirs, strict=True):
+        old.write_bytes(renewed.read_bytes())
+    assert exchange(serving, dialing) == [b"private"]
+    with pytest.raises(tidegate.DeniedError, match="service.example"):
+        exchange(serving, dialing | {"tls_name": "service.example"})

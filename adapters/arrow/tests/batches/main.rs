@@ -1,6 +1,7 @@
 //! Batches between two nodes, over shared memory and over TCP.
 
 mod generate;
+mod keyed;
 mod slices;
 mod stored;
 

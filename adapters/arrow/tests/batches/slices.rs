@@ -13,7 +13,7 @@ use crate::generate::{field, seeds, stream};
 use crate::{Link, on_each_transport, single};
 
 /// The rows as text. Unlike `==`, this reads through the typed arrays, as a user does.
-fn rows(batch: &RecordBatch) -> Vec<String> {
+pub fn rows(batch: &RecordBatch) -> Vec<String> {
     let formatter =
         ArrayFormatter::try_new(batch.column(0), &FormatOptions::new().with_null("null")).unwrap();
     (0..batch.num_rows()).map(|row| formatter.value(row).to_string()).collect()

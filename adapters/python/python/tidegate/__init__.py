@@ -21,6 +21,7 @@ from ._errors import (
     ConcurrentUseError,
     DeniedError,
     Error,
+    FellBehindError,
     ForkedError,
     FullError,
     InvalidAddressError,
@@ -52,24 +53,30 @@ from ._events import (
     End,
     EndOfData,
     Event,
+    Gap,
     Idle,
+    Reconnected,
+    Reconnecting,
     Records,
     Snapshot,
+    Timer,
     UserEvent,
     Watermark,
 )
-from ._gate import Gate, Input
-from ._native import ArrowBatch, ArrowStream
+from ._gate import Gate, Input, Stage
+from ._native import ArrowBatch, ArrowStream, KeyGroups
 from ._native import __version__ as __version__
 from ._node import Certificates, Node
 from ._partition import Finish, Partition
-from ._stored import Store, StoredPartition
+from ._state import InFlight, Place, describe_state, redistribute, rescale
+from ._stored import AppendPoint, Store, StoredPartition
 
 __all__ = [
     "ALL",
     "Aborted",
     "Active",
     "AlreadyConsumedError",
+    "AppendPoint",
     "ArrowBatch",
     "ArrowStream",
     "Barrier",
@@ -86,15 +93,19 @@ __all__ = [
     "EndOfData",
     "Error",
     "Event",
+    "FellBehindError",
     "Finish",
     "ForkedError",
     "FullError",
+    "Gap",
     "Gate",
     "Idle",
+    "InFlight",
     "Input",
     "InvalidAddressError",
     "InvalidArgumentError",
     "InvalidStateError",
+    "KeyGroups",
     "LimitError",
     "ListenError",
     "NoSuchPositionError",
@@ -104,17 +115,25 @@ __all__ = [
     "Partition",
     "PartitionNotFoundError",
     "PeerLostError",
+    "Place",
     "ProducerFailedError",
     "ProtocolError",
     "ROUND_ROBIN",
+    "Reconnected",
+    "Reconnecting",
     "RecordTooLargeError",
     "Records",
     "ShutdownError",
     "Snapshot",
+    "Stage",
     "Store",
     "StoredPartition",
     "TimedOutError",
+    "Timer",
     "UnreachableError",
     "UserEvent",
     "Watermark",
+    "describe_state",
+    "redistribute",
+    "rescale",
 ]

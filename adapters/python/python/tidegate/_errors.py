@@ -1,6 +1,8 @@
 """One exception for each of the library's error kinds."""
 
 import threading
+from collections.abc import Sequence
+from typing import Any
 
 # Set once the interpreter has begun to shut the nodes down.
 exiting = False
@@ -15,6 +17,8 @@ class Error(Exception):
     """The producer's own words, for a ProducerFailedError."""
     written: int = 0
     """How many records or batches `write_many` or `write_arrow` had written."""
+    unsent: Sequence[tuple[int, Any]] = ()
+    """The subpartitions that did not get their rows of the batch at which `write_arrow_keyed` stopped, with those."""
 
 
 class InvalidAddressError(Error, ValueError):
@@ -46,7 +50,7 @@ class TimedOutError(Error, TimeoutError):
 
 
 class UnreachableError(Error):
-    """No node answered at the address before the deadline."""
+    """No node answered at the address, or no consumer came, before the deadline."""
 
 
 class DeniedError(Error):
@@ -86,11 +90,11 @@ class ShutdownError(Error):
 
 
 class PanickedError(Error):
-    """One of the node's threads panicked."""
+    """The library has a bug: a call, or one of the node's threads, panicked."""
 
 
 class CodecError(Error):
-    """Arrow data could not be encoded or decoded."""
+    """An array, an object or Arrow data could not be encoded or decoded."""
 
 
 class InvalidStateError(Error):
@@ -106,7 +110,11 @@ class ForkedError(Error):
 
 
 class NoSuchPositionError(Error):
-    """A stored partition no longer holds the position, or never will."""
+    """A stored or shared partition no longer holds the position, or never will."""
+
+
+class FellBehindError(Error):
+    """A subscriber that chose to fail was so far behind that the writer took its room."""
 
 
 class ConcurrentUseError(Error, RuntimeError):

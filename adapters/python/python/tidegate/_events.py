@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Any, Final
 
 
 class Destination(enum.Enum):
@@ -16,8 +16,8 @@ ALL: Final = Destination.ALL
 ROUND_ROBIN: Final = Destination.ROUND_ROBIN
 
 
-class Records(list[bytes]):
-    """A list of records from one channel, in order."""
+class Records(list[Any]):
+    """A list of records from one channel, in order. They are bytes, unless the read asked for another form."""
 
     __slots__ = ("channel", "timestamps")
 
@@ -85,6 +85,28 @@ class UserEvent(Event):
 @dataclass(frozen=True)
 class End(Event):
     """The channel is finished. `Partition.finish` sends it."""
+
+
+@dataclass(frozen=True)
+class Gap(Event):
+    """A subscriber that skips has missed so many records here, and any events among them."""
+
+    records: int
+
+
+@dataclass(frozen=True)
+class Reconnecting(Event):
+    """The channel has lost its connection, and dials again."""
+
+
+@dataclass(frozen=True)
+class Reconnected(Event):
+    """The channel has a producer again, and goes on with no gap and no repeat."""
+
+
+@dataclass(frozen=True)
+class Timer(Event):
+    """A stage's timer is due."""
 
 
 @dataclass(frozen=True)

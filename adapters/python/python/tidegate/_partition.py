@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import traceback
-from functools import cached_property
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
 from types import TracebackType
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from . import _metrics, _native
+from . import _arrays, _metrics, _native, _objects
 from ._asyncio import Waiters
 from ._errors import Error
 from ._events import ALL, Destination, Event
+from ._stored import AppendPoint
 
 if TYPE_CHECKING:
-    from ._native import _ArrowData, _Buffer
+    from ._native import _ArrowData, _Buffer, _Key
+
+# A subpartition, and its rows of a batch.
+_Share = tuple[int, _native.ArrowBatch]
 
 
 class Finish(_native.Finish):
@@ -32,14 +37,87 @@ class Partition(_native.Partition):
     """One producer's output, with a subpartition for each consumer. `Node.partition` opens it.
 
     `with` finishes it and waits for the consumers, or fails it on an exception. Dropping it unfinished
-    fails it too. One thread may use it at a time.
+    fails it too. One thread may use it at a time. Once a `Stage` has it, that ends it.
     """
 
     _finish: Finish | None = None
+    _is_staged = False
 
     @cached_property
     def _waiters(self) -> Waiters:
         return Waiters(self._wakeup_fd())
+
+    @cached_property
+    def _splitter(self) -> _native.Splitter:
+        return _native.Splitter()
+
+    @cached_property
+    def _task_queue(self) -> tuple[_native.TaskEvents, Waiters]:
+        events = self._task_events()
+        return events, Waiters(events.wakeup_fd())
+
+    def write_array(
+        self, subpartition: int | Destination, array: Any, *, timestamp: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Writes a NumPy array with its type and shape, for `read_array`. A contiguous one is copied once."""
+        self.write_gather(subpartition, _arrays.encode(array), timestamp=timestamp, timeout=timeout)
+
+    def write_object(
+        self, subpartition: int | Destination, value: Any, *, timestamp: int | None = None, timeout: float | None = None
+    ) -> None:
+        """Writes a pickle of `value`, for `read_object`. Its contiguous arrays are copied once."""
+        self.write_gather(subpartition, _objects.encode(value), timestamp=timestamp, timeout=timeout)
+
+    def _shares(
+        self, data: _ArrowData, columns: str | Sequence[str], failed: list[tuple[_Share, Error]]
+    ) -> Iterator[_Share]:
+        """The shares of each batch. It raises after a batch of which the caller has noted a share as `failed`."""
+        columns = [columns] if isinstance(columns, str) else columns
+        written = 0
+        try:
+            for batch in _native.ArrowSource(data):
+                yield from self._splitter.split(batch, columns, self.key_groups)
+                if failed:
+                    raise failed[0][1]
+                self._splitter.delivered(batch)
+                written += 1
+        except Error as error:
+            error.written, error.unsent = written, [share for share, _ in failed]
+            raise
+
+    def write_arrow_keyed(
+        self, data: _ArrowData, columns: str | Sequence[str], *, timeout: float | None = None
+    ) -> None:
+        """Writes each row where `write_keyed` would send its value in one column, or the tuple of several.
+
+        Every consumer learns the schema, also one that gets no row. Dates and times count as their numbers.
+        `timeout` is for each consumer's share of a batch. If a share fails, the others of that batch still go.
+        The exception then has the batches before it as `written`, and the failed shares as `unsent`.
+        """
+        failed: list[tuple[_Share, Error]] = []
+        for share in self._shares(data, columns, failed):
+            try:
+                self.write_arrow(*share, timeout=timeout)
+            except Error as error:
+                failed.append((share, error))
+
+    def append_point(self, subpartition: int) -> AppendPoint | None:
+        """Where this writer began in a stored subpartition, which tells one that appends where to go on."""
+        point = self._append_point(subpartition)
+        return None if point is None else AppendPoint(*point)
+
+    def read_task_event(self, timeout: float | None = None) -> tuple[int, bytes] | None:
+        """The next subpartition and payload that a consumer has sent back. None once the partition is gone.
+
+        It needs `task_events=True`. Any thread may call it, also during a write. Up to 1,024 events wait to be
+        read. Where more were dropped, one call raises LimitError.
+        """
+        return self._task_queue[0].read(timeout)
+
+    async def read_task_event_async(self, timeout: float | None = None) -> tuple[int, bytes] | None:
+        """`read_task_event` for a task."""
+        events, waiters = self._task_queue
+        return await waiters.run(events.poll, timeout)
 
     async def _complete(self, write: _native.PendingWrite, timeout: float | None) -> None:
         try:
@@ -56,7 +134,70 @@ class Partition(_native.Partition):
         timeout: float | None = None,
     ) -> None:
         """`write` for a task. If it is cancelled, nothing of the record arrives."""
-        await self._complete(_native.PendingWrite.record(self, subpartition, data, timestamp), timeout)
+        await self._complete(_native.PendingWrite.record(self, subpartition, [data], timestamp), timeout)
+
+    async def write_keyed_async(
+        self, key: _Key, data: _Buffer, *, timestamp: int | None = None, timeout: float | None = None
+    ) -> None:
+        """`write_keyed` for a task."""
+        await self.write_async(self.subpartition_of(key), data, timestamp=timestamp, timeout=timeout)
+
+    async def write_gather_async(
+        self,
+        subpartition: int | Destination,
+        parts: Iterable[_Buffer],
+        *,
+        timestamp: int | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """`write_gather` for a task."""
+        await self._complete(_native.PendingWrite.record(self, subpartition, parts, timestamp), timeout)
+
+    async def write_array_async(
+        self, subpartition: int | Destination, array: Any, *, timestamp: int | None = None, timeout: float | None = None
+    ) -> None:
+        """`write_array` for a task."""
+        await self.write_gather_async(subpartition, _arrays.encode(array), timestamp=timestamp, timeout=timeout)
+
+    async def write_object_async(
+        self, subpartition: int | Destination, value: Any, *, timestamp: int | None = None, timeout: float | None = None
+    ) -> None:
+        """`write_object` for a task."""
+        await self.write_gather_async(subpartition, _objects.encode(value), timestamp=timestamp, timeout=timeout)
+
+    async def write_many_async(
+        self, subpartition: int | Destination, records: Iterable[_Buffer], *, timeout: float | None = None
+    ) -> None:
+        """`write_many` for a task, with `timeout` for each record."""
+        for written, record in enumerate(records):
+            try:
+                await self.write_async(subpartition, record, timeout=timeout)
+            except Error as error:
+                error.written = written
+                raise
+
+    async def write_with_async(
+        self, subpartition: int, size: int, fill: Callable[[memoryview], object], *, timeout: float | None = None
+    ) -> None:
+        """`write_with` for a task."""
+        copy = await self._waiters.run(partial(self._poll_with, subpartition, size, fill), timeout)
+        if copy is not None:
+            await self.write_async(subpartition, copy, timeout=timeout)
+
+    async def wait_for_room_async(self, subpartition: int, timeout: float | None = None) -> None:
+        """`wait_for_room` for a task."""
+        await self._waiters.run(partial(self._poll_room, subpartition), timeout)
+
+    async def write_arrow_keyed_async(
+        self, data: _ArrowData, columns: str | Sequence[str], *, timeout: float | None = None
+    ) -> None:
+        """`write_arrow_keyed` for a task. If it is cancelled, some consumers may have their rows."""
+        failed: list[tuple[_Share, Error]] = []
+        for share in self._shares(data, columns, failed):
+            try:
+                await self.write_arrow_async(*share, timeout=timeout)
+            except Error as error:
+                failed.append((share, error))
 
     async def write_arrow_async(
         self, subpartition: int | Destination, data: _ArrowData, *, timeout: float | None = None
@@ -91,7 +232,9 @@ class Partition(_native.Partition):
         return _metrics.parse(self._metrics())
 
     def _leave(self, error: BaseException | None) -> Finish | None:
-        """Ends the partition, unless the block has. Returns what to wait for."""
+        """Ends the partition, unless the block or a stage has. Returns what to wait for."""
+        if self._is_staged:
+            return None
         if error is None:
             return self._finish or self.finish()
         if self._finish is None:

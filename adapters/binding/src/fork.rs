@@ -4,8 +4,6 @@
 //! parent drops the record, that memory is reused under the child. So just before a fork the parent copies the
 //! pages of such records, and the child moves the copies to the addresses of the originals.
 
-mod pages;
-
 use std::cell::Cell;
 use std::io::Write;
 use std::mem::ManuallyDrop;
@@ -15,7 +13,7 @@ use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 use bytes::Bytes;
 use slab::Slab;
 
-use pages::PageCopy;
+use crate::pages::{self, PageCopy};
 
 type Addresses = Slab<Range<usize>>;
 
