@@ -163,6 +163,8 @@ CASES = [
     *(Case(f"python/{size}", "throughput", "shm", ("tidegate", "pyzmq")) for size in (64, 1024)),
     Case("python/array", "throughput", "shm", ("tidegate", "tidegate-in-place", "iceoryx2", "iceoryx2-wait")),
     Case("python/arrow", "throughput", "shm", ("tidegate", "flight")),
+    Case("python/loader", "throughput", "shm", ("tidegate", "queue", "python-ring")),
+    Case("python/shuffle", "throughput", "shm", ("tidegate", "pyarrow-flight")),
     Case("python/round-trip", "latency", "shm", ("tidegate", "iceoryx2")),
     *(Case(f"command/{form}", "throughput", "shm", ("tidegate", "cat")) for form in ("lines", "raw")),
 ]

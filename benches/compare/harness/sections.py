@@ -50,9 +50,17 @@ def _c(side: str, conditions: Conditions) -> Iterator[Run]:
 def _python(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     payload = case.size if case.test == "latency" else case.name.removeprefix("python/")
-    program = [install.PYTHON, install.ADAPTERS / "python/benches/compare.py"]
+    script, *arguments = (
+        ("jobs.py", payload, side) if payload in ("loader", "shuffle") else ("compare.py", side, case.test, payload)
+    )
     # NumPy must start no thread pool before the program forks.
-    command = ["env", "OPENBLAS_NUM_THREADS=1", *program, side, case.test, payload]
+    command = [
+        "env",
+        "OPENBLAS_NUM_THREADS=1",
+        install.PYTHON,
+        install.ADAPTERS / f"python/benches/{script}",
+        *arguments,
+    ]
     yield lambda _placement: run_once(command, *conditions.stretched())
 
 

@@ -261,6 +261,16 @@ LANGUAGES = [
         "tidegate-in-place",
     ),
     *_versus("Python, Arrow batches", "python/arrow", BYTE_RATE, {"flight": 3}),
+    *_versus("Python, a dict with a 19 MB array", "python/loader", BYTE_RATE, {"queue": 5, "python-ring": 0.8}),
+    Target(
+        "Python, a dict with a 19 MB array, bytes copied",
+        "The payload",
+        ("python/loader", "tidegate", copied_share),
+        None,
+        0,
+        at_least=False,
+    ),
+    *_versus("Python, a keyed Arrow shuffle to 8", "python/shuffle", RATE, {"pyarrow-flight": 3}),
     *_versus("Python, 64 B round trip, p50", "python/round-trip", "p50_ns", {"iceoryx2": 1 / 3}),
     *_versus("C, 64 B", "c/64", RATE, {"tidegate-blocking": 0.7, "aeron": 1.5}, "tidegate-c"),
 ]
