@@ -299,6 +299,9 @@ impl PartitionWriter {
 
     pub(crate) fn write_event(&mut self, target: Target, event: RawEvent<'_>) -> Result<WriteStep> {
         self.begin(target)?;
+        if let (Some(store), tag::BARRIER, Some(id)) = (&self.store, event.tag, event.body.first_chunk()) {
+            store.check_barrier(u64::from_le_bytes(*id))?;
+        }
         let outcome = self.pool.write_event(target, event);
         if event.tag == tag::BARRIER {
             self.hurry_store();

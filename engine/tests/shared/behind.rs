@@ -145,6 +145,10 @@ fn a_subscriber_that_the_budget_cannot_cover_is_refused() {
     assert!(error.kind() == ErrorKind::Limit && error.to_string().contains("memory_budget_bytes"), "{error}");
     assert!(gates.len() > 10);
     write(&mut feed, 0..MANY, 1000);
+    // Those that have joined are not refused when they skip.
+    for gate in &mut gates {
+        while !matches!(gate.next().unwrap(), Some(Item::Event { event: Event::Gap(_), .. })) {}
+    }
 }
 
 #[test]
@@ -166,4 +170,17 @@ fn one_that_dies_frees_the_writer() {
         write(&mut feed, written..MANY, 1000);
         feed.finish().wait().unwrap();
     }
+}
+
+#[test]
+fn what_siblings_keep_for_nobody_goes_before_a_subscriber_is_lapped() {
+    let (_deadline, pair) = (deadline(), Pair::new(Via::Thread));
+    let mut feed = pair.producer.partition("feed").shared(true).subpartitions(8).open().unwrap();
+    for sibling in 1..8 {
+        (0..4000).for_each(|number| feed.write(sibling, &numbered(number, 1000)).unwrap());
+    }
+    let mut gate = join(subscriber(&pair, WhenBehind::Fail));
+    write(&mut feed, 0..300, 1000);
+    let _finish = feed.finish();
+    assert_eq!(Tally::from(0).read_to_end(&mut gate).delivered, 300);
 }

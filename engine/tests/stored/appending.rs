@@ -106,3 +106,33 @@ fn a_file_that_a_writer_left_without_its_header_is_begun_again() {
     pair.producer.serve(folder.path()).unwrap();
     assert_whole(&read_from(&pair, 0, Position::START), &stream);
 }
+
+#[test]
+fn a_subpartition_that_finished_before_the_barrier_goes_on_there_at_every_restart() {
+    let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+    let open = |store| pair.producer.partition("p").subpartitions(2).store(store).open().unwrap();
+    let mut partition = open(Store::new(folder.path()));
+    partition.broadcast(b"before").unwrap();
+    partition.finish_subpartition(0).unwrap();
+    partition.emit(&barrier(7)).unwrap();
+    for run in 0..4 {
+        if run == 3 { partition.finish() } else { partition.fail("it has crashed") }.wait().unwrap();
+        pair.producer.stored("p").unwrap().close().unwrap();
+        partition = open(Store::new(folder.path()).append_after_barrier(7));
+        assert_eq!([0, 1].map(|index| partition.append_point(index).unwrap().records), [1, 1]);
+        partition.broadcast(b"after").unwrap();
+        (run == 1).then(|| partition.emit(&barrier(8)).unwrap());
+    }
+    partition.finish().wait().unwrap();
+    assert_whole(&read_from(&pair, 0, Position::START), &["before", "after"].map(Got::record));
+}
+
+#[test]
+fn a_barrier_that_the_log_has_already_is_refused() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    store(folder.path(), &[Got::Event(barrier(7))]);
+    let mut partition = node.partition("p").store(Store::new(folder.path()).append(true)).open().unwrap();
+    let error = partition.emit(&barrier(7)).unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains("above 7"), "{error}");
+    partition.emit(&barrier(8)).unwrap();
+}

@@ -96,6 +96,12 @@ impl Allocator {
             && self.pool.admits(backlog_bytes, owner, len)
     }
 
+    /// Whether `subpartition`'s own backlog would let it open another slice.
+    pub(super) fn lacks_only_a_block(&self, subpartition: usize) -> bool {
+        self.has_slot(subpartition, self.config.reserved_slots)
+            && self.is_under_limit(subpartition, subpartition, 0)
+    }
+
     /// The subpartition whose reader holds the most data, or with `events` the most bodies of events.
     pub(super) fn largest_holder(&self, events: bool) -> Option<usize> {
         let held = |&subpartition: &usize| {

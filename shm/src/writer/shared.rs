@@ -216,9 +216,9 @@ impl SharedWriter {
         self.config.is_shared
     }
 
-    /// Whether they may have subscribers, with or without a reader of their own.
-    pub fn takes_subscribers(&self) -> bool {
-        !self.logs.is_empty()
+    /// How many subscribers they may have together, with or without readers of their own.
+    pub fn subscriber_places(&self) -> usize {
+        self.config.subscribers
     }
 
     /// Gives `subpartition` one more subscriber, which starts where `seek` has walked to.

@@ -40,20 +40,26 @@ impl Trimmer {
     /// Frees something that may end `stall`. False if the writer must wait for a subscriber.
     #[inline(never)]
     pub(super) fn make_room(&mut self, slices: &mut Slices, allocator: &mut Allocator, stall: Stall) -> bool {
-        let subpartitions = match stall {
+        let all = 0..self.rosters.len();
+        // Whose slots may go if nobody needs them, and whose subscribers may be lapped.
+        let (unneeded, lappable) = match stall {
             Stall::Full(subpartition) if allocator.backlogs[subpartition].slots() > 0 => {
-                subpartition..subpartition + 1
+                let own = subpartition..subpartition + 1;
+                (if allocator.lacks_only_a_block(subpartition) { all } else { 0..0 }, own)
             }
-            Stall::Full(_) | Stall::Crowded(_) => 0..self.rosters.len(),
-            Stall::Closed(_) | Stall::NoRun | Stall::NoMemory(_) => return false,
+            Stall::Full(_) | Stall::Crowded(_) => (0..0, all),
+            Stall::NoRun => (all, 0..0),
+            Stall::Closed(_) | Stall::NoMemory(_) => return false,
         };
         if self.shared.keeps_all() {
             return false;
         }
+        // Only shared subpartitions keep much that nobody needs.
+        let unneeded = unneeded.take(if self.shared.is_shared() { usize::MAX } else { 0 });
+        let gentle = lappable.clone().chain(unneeded).map(|subpartition| (subpartition, false));
+        let mut steps = gentle.chain(lappable.map(|subpartition| (subpartition, true)));
         self.take_back(allocator)
-            | [false, true].into_iter().any(|may_lap| {
-                subpartitions.clone().any(|subpartition| self.trim(slices, allocator, subpartition, may_lap))
-            })
+            | steps.any(|(subpartition, may_lap)| self.trim(slices, allocator, subpartition, may_lap))
     }
 
     /// Returns the blocks that lapped subscribers have let go of. False if there is none.

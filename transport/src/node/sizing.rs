@@ -127,7 +127,7 @@ impl PoolRequest {
             subpartitions: self.subpartitions,
             // Their words take a quarter of a kibibyte each, and must stay well within `ulimit -f`.
             subscribers: if self.has_subscribers() {
-                (max_file_bytes() / 1024).clamp(1, limits::SUBSCRIBERS)
+                2 * (max_file_bytes() / 2048).clamp(1, limits::SUBSCRIBERS)
             } else {
                 0
             },

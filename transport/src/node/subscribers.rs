@@ -40,7 +40,7 @@ impl Subscription {
         ACCOUNT_BYTES + if yields { partition.writer.buffer_bytes() } else { 0 }
     }
 
-    /// Adds `peer` to a subpartition that `partition` has.
+    /// Adds `peer` to a subpartition that `partition` has. One that `was_lapped` is running, so no limit refuses it.
     pub(crate) fn open(
         node: &Arc<NodeState>,
         partition: &Arc<PublishedPartition>,
@@ -48,10 +48,20 @@ impl Subscription {
         peer: &Arc<Peer>,
         signal: Signal,
         (goal, JoinRequest { when_behind, fallback }): (PositionKind, JoinRequest),
+        was_lapped: bool,
     ) -> Result<(Self, ReadLease)> {
         let yields = when_behind != WhenBehind::Wait;
         let bytes = Self::charge_bytes(partition, yields);
-        let terms = JoinTerms { signal, yields, charge: node.reserve_for_partition(bytes, "a subscriber")? };
+        // Half of the places are for those that come back before they have given up their old ones.
+        if !was_lapped && lock(&partition.subscribers).len() >= partition.writer.subscriber_places() / 2 {
+            return Err(explain(JoinError::Full));
+        }
+        let charge = match node.reserve_for_partition(bytes, "a subscriber") {
+            // The pool has kept its earlier payment, and has the buffer back that this was for.
+            Err(_) if was_lapped => node.lender.loan(),
+            charge => charge?,
+        };
+        let terms = JoinTerms { signal, yields, charge };
         let log = ExactPosition::log_of(partition.log, subpartition);
         let seek = |history: &mut History<'_>| {
             seek(history, log, goal, fallback)

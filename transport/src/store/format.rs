@@ -18,10 +18,10 @@
 //! chunk header     0 checksum: u32   4 length of the body: u32   8 records: u32   12 tag: u8
 //!                 13 packed: u8   16 value: u64
 //! mark             0 offset: u64   8 records: u64   16 events: u64   24 barrier: u64   32 remaining: u32
-//!                 36 has a barrier: u8   37 ending: u8   38 follows a record: u8
+//!                 36 has a barrier: u8   37 ending: u8   38 follows a record: u8   39 stands for a barrier: u8
 //! ```
 //!
-//! A segment of version 1 has no preface, and zeros for a batch's time and in byte 38 of a mark.
+//! A segment of version 1 has no preface, and zeros for a batch's time and in bytes 38 and 39 of a mark.
 
 use bytes::{Buf, BufMut};
 use tidegate_shm::{Chunk, DATA};
@@ -286,7 +286,8 @@ impl LogHeader {
             return Err("a mark is impossible");
         }
         let (barrier, ending) = ((has_barrier != 0).then_some(barrier), (ending != 0).then_some(ending));
-        Ok(Mark { offset, records, events, barrier, remaining, ending, follows_record: fields.get_u8() != 0 })
+        let (follows_record, stands_for_barrier) = (fields.get_u8() != 0, fields.get_u8() != 0);
+        Ok(Mark { offset, records, events, barrier, remaining, ending, follows_record, stands_for_barrier })
     }
 
     /// Whether so many bytes of a record can be left.
@@ -394,4 +395,5 @@ fn put_mark(fields: &mut &mut [u8], mark: &Mark) {
     }
     fields.put_u32_le(mark.remaining);
     fields.put_slice(&[mark.barrier.is_some().into(), mark.ending.unwrap_or(0), mark.follows_record.into()]);
+    fields.put_u8(mark.stands_for_barrier.into());
 }

@@ -56,6 +56,11 @@ impl History {
         self.generations.push(generation);
     }
 
+    /// The first segment of each writer that has appended, newest first.
+    pub(super) fn first_segments(&self) -> Vec<u64> {
+        self.generations.iter().rev().map(|generation| generation.first_segment).collect()
+    }
+
     /// The first segment of the writer with this number, if that is known.
     pub(super) fn first_segment(&self, number: u32) -> Option<u64> {
         let index = number.checked_sub(self.generations.first()?.number)?;

@@ -32,7 +32,7 @@ impl LivePool {
     /// The writer of `partition` goes on after `ends`. `None` if it takes no subscribers.
     pub(super) fn new(partition: &Arc<PublishedPartition>, ends: &[Mark]) -> Option<Self> {
         let earlier = ends.iter().map(|end| (end.records, end.events)).collect();
-        partition.writer.takes_subscribers().then(|| Self { partition: partition.clone(), earlier })
+        (partition.writer.subscriber_places() > 0).then(|| Self { partition: partition.clone(), earlier })
     }
 
     /// Where a subscriber would start that goes on at `at`. `None` if no subscriber can, or if the budget is so

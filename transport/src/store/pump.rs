@@ -427,7 +427,16 @@ impl Pump {
         }
         self.log.segments.check()?;
         let oldest_needed = freeing::oldest_needed(&mut self.log, id)?;
-        Ok(self.log.segments.free_below(oldest_needed.min(self.holds.oldest_needed(id).unwrap_or(u64::MAX))))
+        let oldest_needed = oldest_needed.min(self.holds.oldest_needed(id).unwrap_or(u64::MAX));
+        let is_durable =
+            (0..self.entry.subpartitions).all(|subpartition| self.log.durability(subpartition).covers(id));
+        // Freeing a file syncs first.
+        let frees = oldest_needed > self.log.segments.oldest().number;
+        Ok(if frees || is_durable {
+            self.log.segments.free_below(oldest_needed)
+        } else {
+            self.log.segments.sync()
+        })
     }
 
     /// Leaves the registry, and fails the writer and the consumers with `cause`. Without one the node is

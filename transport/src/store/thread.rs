@@ -71,6 +71,8 @@ pub struct RunningStore {
     entry: Arc<StoreEntry>,
     /// Where its writer began in each subpartition.
     starts: Box<[AppendPoint]>,
+    /// The highest barrier id before those.
+    earlier_barrier: Option<u64>,
     /// Its thread holds it too, so a forked child never drops it.
     origin: Origin,
     /// `None` once it has stopped.
@@ -82,6 +84,7 @@ impl RunningStore {
     pub(crate) fn start(pump: Pump, starts: Box<[AppendPoint]>) -> Result<Arc<Self>> {
         let store = Arc::new(Self {
             entry: pump.entry().clone(),
+            earlier_barrier: starts.iter().filter_map(|start| start.barrier).max(),
             starts,
             origin: Origin::here(),
             pump: Mutex::new(Some(pump)),
@@ -107,6 +110,15 @@ impl RunningStore {
     /// Where its writer began in `subpartition`.
     pub fn append_point(&self, subpartition: usize) -> Option<AppendPoint> {
         self.starts.get(subpartition).copied()
+    }
+
+    /// Fails if its writer may not emit barrier `id`. The log would take that for one of an earlier writer.
+    pub fn check_barrier(&self, id: u64) -> Result<()> {
+        let Some(earlier) = self.earlier_barrier.filter(|earlier| id <= *earlier) else { return Ok(()) };
+        Err(Error::invalid(format!(
+            "partition \"{}\" needs barrier ids above {earlier}, not {id}; to go back, use append_after_barrier",
+            self.entry.name
+        )))
     }
 
     /// Fails in a forked child.

@@ -139,7 +139,9 @@ impl Producer {
             Some(ServedChannel::Served {
                 ring: ServedRing { partition, index, subscription: Some(old), .. },
                 ..
-            }) if old.status.gauge.is_lapped() => (ServedRing::new(partition.clone(), *index), old.clone()),
+            }) if old.status.gauge.is_lapped() => {
+                (ServedRing { was_lapped: true, ..ServedRing::new(partition.clone(), *index) }, old.clone())
+            }
             _ => return Err("it asked for a channel twice"),
         };
         let memory = Some(ring.partition.id).filter(|&memory| client.memories.contains(memory));
@@ -297,7 +299,7 @@ impl Producer {
         let (client, partition) = (self.clients.entry(id).or_default(), ring.partition.clone());
         let count = partition.subpartitions.len() as u32;
         let status = partition.subpartitions.get(ring.index).ok_or(Refusal::NoSuchSubpartition(count))?;
-        let subscribes = partition.writer.takes_subscribers();
+        let subscribes = partition.writer.subscriber_places() > 0;
         if status.consumer.get().is_some() && !subscribes {
             return Err(Refusal::Consumed);
         }
@@ -321,8 +323,15 @@ impl Producer {
                 start => start,
             };
             let asked = (start, request.join);
-            let opened =
-                Subscription::open(&self.node, &partition, ring.index, &connection.peer, signal, asked);
+            let opened = Subscription::open(
+                &self.node,
+                &partition,
+                ring.index,
+                &connection.peer,
+                signal,
+                asked,
+                ring.was_lapped,
+            );
             let (subscription, lease) = opened.map_err(|error| Refusal::of(&error))?;
             ring.subscription = Some(subscription.into());
             lease

@@ -51,11 +51,13 @@ pub(super) struct ServedRing {
     pub(super) replay: Option<(Arc<ReplayGuard>, ExactPosition)>,
     /// Set once it is served, if it is a subscriber.
     pub(super) subscription: Option<Arc<Subscription>>,
+    /// It takes the place of a subscription that the writer has lapped.
+    pub(super) was_lapped: bool,
 }
 
 impl ServedRing {
     pub(super) fn new(partition: Arc<PublishedPartition>, index: usize) -> Self {
-        Self { partition, index, replay: None, subscription: None }
+        Self { partition, index, replay: None, subscription: None, was_lapped: false }
     }
 
     pub(super) fn status(&self) -> &Arc<SubpartitionStatus> {

@@ -52,7 +52,7 @@ impl Feed {
     fn new(node: &Node, rng: &mut Rng) -> Self {
         let config = PoolConfig {
             subpartitions: 1,
-            subscribers: 64,
+            subscribers: 128,
             is_shared: true,
             slots: 8 << rng.u32(..4),
             buffers: 1000,

@@ -247,3 +247,19 @@ fn a_stopped_reader_costs_no_read_until_it_goes_on() {
         }
     }
 }
+
+#[test]
+fn freeing_waits_for_its_barrier_also_when_no_file_goes() {
+    let mut store = SlowStore::new(DiskLimits::default());
+    let Item::Event { tag, value, body } = Item::barrier(1) else { unreachable!() };
+    store
+        .writer
+        .write_event(Target::All, RawEvent { tag, value, body: &body, room: EventRoom::Reserved })
+        .unwrap();
+    let (reply, answer) = mpsc::channel();
+    store.rig.pump.entry().post(StoreCommand::FreeBefore(1, reply));
+    while store.rig.step_store() {}
+    assert!(answer.try_recv().is_err());
+    store.rig.settle();
+    answer.try_recv().unwrap().unwrap();
+}
