@@ -614,7 +614,8 @@ enum tidegate_code tidegate_partition_task_events(const struct tidegate_partitio
                                                   struct tidegate_task_events **events);
 
 // Reads the next one, and the subpartition whose consumer sent it. It gives TIDEGATE_LIMIT once where some were
-// dropped, and TIDEGATE_END once the partition is gone.
+// dropped, and TIDEGATE_END once the node has shut down, or the partition and its finish are freed
+// and its consumers have left.
 enum tidegate_code tidegate_task_events_read(const struct tidegate_task_events *events,
                                              int64_t timeout_ns,
                                              size_t *subpartition,

@@ -15,7 +15,7 @@ use tidegate_transport::ErrorExt;
 
 pub use fork::copied_on_fork;
 pub use source::{Notice, Polled, Source, Step};
-pub use task_events::TaskEvents;
+pub use task_events::{NodeQueues, TaskEvents};
 
 fn invalid(message: impl Display) -> Error {
     Error::new(ErrorKind::InvalidArgument, message.to_string())

@@ -4,8 +4,8 @@ use std::ffi::{CString, OsStr, c_char};
 use std::mem::MaybeUninit;
 use std::os::unix::ffi::OsStrExt;
 
-use tidegate::Certificates;
-use tidegate_binding::{settings, to_json};
+use tidegate::{Certificates, PartitionBuilder};
+use tidegate_binding::{NodeQueues, TaskEvents, settings, to_json};
 
 use crate::borrowed::{Options, Text};
 use crate::code::{Code, Outcome, create, guard, invalid, required, timeout};
@@ -15,7 +15,27 @@ use crate::text::give_text;
 /// Any number of threads may use it at once.
 pub struct Node {
     pub(crate) node: tidegate::Node,
+    pub(crate) queues: NodeQueues,
     addresses: Vec<CString>,
+}
+
+impl Node {
+    fn shutdown(&self) {
+        self.node.shutdown();
+        self.queues.close();
+    }
+
+    /// A partition with `options`, and its task events if they ask for them.
+    pub(crate) fn partition(
+        &self,
+        name: &Text,
+        options: &Options,
+    ) -> Outcome<(PartitionBuilder, Option<TaskEvents>)> {
+        let (builder, events) =
+            settings::partition(self.node.partition(name.get("name")?), &options.settings()?)?;
+        self.queues.add(events.as_ref());
+        Ok((builder, events))
+    }
 }
 
 fn start(options: &Options) -> Outcome<Node> {
@@ -38,7 +58,7 @@ fn start(options: &Options) -> Outcome<Node> {
     }
     .start()?;
     let addresses = node.addresses().iter().map(|address| CString::new(address.to_string()).map_err(invalid));
-    Ok(Node { addresses: addresses.collect::<Outcome<_>>()?, node })
+    Ok(Node { addresses: addresses.collect::<Outcome<_>>()?, node, queues: NodeQueues::default() })
 }
 
 /// Starts a node. Its options are named after the methods of Rust's NodeBuilder:
@@ -98,21 +118,26 @@ pub extern "C" fn tidegate_node_metrics(
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_shutdown_timeout(node: Option<&Node>, timeout_ns: i64) -> Code {
     let time = timeout(timeout_ns).unwrap_or(std::time::Duration::MAX);
-    guard(|| Ok(required(node, "node")?.node.shutdown_timeout(time)?))
+    guard(|| {
+        let node = required(node, "node")?;
+        let outcome = node.node.shutdown_timeout(time);
+        node.queues.close();
+        Ok(outcome?)
+    })
 }
 
 /// Fails whatever is still open on the node, which ends the waits of other threads.
 /// It blocks while the last messages leave: a second at most.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_shutdown(node: Option<&Node>) -> Code {
-    guard(|| required(node, "node").map(|node| node.node.shutdown()))
+    guard(|| required(node, "node").map(Node::shutdown))
 }
 
 /// Shuts the node down, and frees it. What was opened on it must still be freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_node_free(node: Option<Box<Node>>) {
     guard(|| {
-        node.inspect(|node| node.node.shutdown());
+        node.inspect(|node| node.shutdown());
         Ok(())
     });
 }

@@ -7,7 +7,7 @@ use std::os::fd::IntoRawFd;
 use std::rc::Weak;
 
 use tidegate::{KeyGroups, Output};
-use tidegate_binding::{TaskEvents, settings, to_json};
+use tidegate_binding::{TaskEvents, to_json};
 
 use crate::borrowed::{Bytes, Options, Text};
 use crate::code::{Code, Outcome, create, free, give, guard, invalid, required, timeout};
@@ -80,8 +80,7 @@ pub extern "C" fn tidegate_partition_open(
     partition: Option<&mut MaybeUninit<Option<Box<Partition>>>>,
 ) -> Code {
     create(partition, || {
-        let builder = required(node, "node")?.node.partition(name.get("name")?);
-        let (builder, task_events) = settings::partition(builder, &options.settings()?)?;
+        let (builder, task_events) = required(node, "node")?.partition(&name, &options)?;
         let partition = builder.open()?;
         Ok(Partition {
             key_groups: partition.key_groups(),

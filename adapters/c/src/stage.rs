@@ -4,8 +4,6 @@ use std::mem::MaybeUninit;
 use std::rc::Rc;
 use std::time::Instant;
 
-use tidegate_binding::settings;
-
 use crate::borrowed::{Bytes, Options, Text, slice};
 use crate::code::{Code, create, guard, invalid, required, timeout};
 use crate::gate::Gate;
@@ -52,8 +50,8 @@ pub unsafe extern "C" fn tidegate_stage_open(
         outputs.iter().try_for_each(|output| put(output, None))?;
         let (mut builders, mut task_events, mut key_groups) = (Vec::new(), Vec::new(), Vec::new());
         for output in outputs {
-            let builder = required(output.node, "node")?.node.partition(output.name.get("name")?);
-            let (builder, events) = settings::partition(builder, &output.options.settings()?)?;
+            let (builder, events) =
+                required(output.node, "node")?.partition(&output.name, &output.options)?;
             builders.push(builder);
             task_events.push(events);
         }

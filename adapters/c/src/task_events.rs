@@ -24,7 +24,8 @@ pub extern "C" fn tidegate_partition_task_events(
 }
 
 /// Reads the next one, and the subpartition whose consumer sent it. It gives TIDEGATE_LIMIT once where some were
-/// dropped, and TIDEGATE_END once the partition is gone.
+/// dropped, and TIDEGATE_END once the node has shut down, or the partition and its finish are freed
+/// and its consumers have left.
 #[unsafe(no_mangle)]
 pub extern "C" fn tidegate_task_events_read(
     events: Option<&TaskEvents>,

@@ -40,8 +40,9 @@ static void come_and_go(const char *address) {
   expect_text(tidegate_handle_metrics(handle, &json), &json, "\"channels\":[");
   expect_text(tidegate_partition_metrics(p.out, &json), &json, "\"name\":\"p\"");
   expect_text(tidegate_node_metrics(p.producer, &json), &json, "\"partitions\":[");
-  free_pair(p);
+  OK(tidegate_node_shutdown(p.producer));
   CHECK(tidegate_task_events_read(events, TIDEGATE_FOREVER, &number, &payload) == TIDEGATE_END);
+  free_pair(p);
   tidegate_task_events_free(events);
   tidegate_handle_free(handle);
 }

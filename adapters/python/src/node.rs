@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
-use tidegate_binding::{settings, to_json};
+use tidegate_binding::{NodeQueues, settings, to_json};
 
 use crate::error::{OrRaise, guarded};
 use crate::settings::{Seconds, Settings};
@@ -43,7 +43,7 @@ impl Certificates {
 }
 
 #[pyclass(frozen, subclass, module = "tidegate._native")]
-pub(crate) struct Node(pub(crate) tidegate::Node);
+pub(crate) struct Node(pub(crate) tidegate::Node, pub(crate) NodeQueues);
 
 #[pymethods]
 impl Node {
@@ -53,7 +53,9 @@ impl Node {
         if let Some(certificates) = certificates {
             builder = builder.certificates(certificates.0.clone());
         }
-        guarded(py, || py.detach(|| builder.start()).map(Self).or_raise(py))
+        guarded(py, || {
+            py.detach(|| builder.start()).map(|node| Self(node, NodeQueues::default())).or_raise(py)
+        })
     }
 
     /// Where it listens, in the order given, with the real port in place of port 0.
@@ -68,14 +70,16 @@ impl Node {
     /// first waits that long for its partitions to be consumed, and then raises if one was cut off.
     #[pyo3(signature = (timeout=None))]
     fn shutdown(&self, py: Python<'_>, timeout: Option<Seconds>) -> PyResult<()> {
-        let Some(Seconds(timeout)) = timeout else {
-            return guarded(py, || {
-                py.detach(|| self.0.shutdown());
-                Ok(())
-            });
-        };
         let node = self.0.clone();
-        Waiting::new(None).on_thread(py, "", move || node.shutdown_timeout(timeout))
+        let outcome = match timeout {
+            Some(Seconds(time)) => Waiting::new(None).on_thread(py, "", move || node.shutdown_timeout(time)),
+            None => guarded(py, || {
+                py.detach(|| node.shutdown());
+                Ok(())
+            }),
+        };
+        self.1.close();
+        outcome
     }
 
     /// Dials the node at `address`, which can then read this one's partitions without a listener here.

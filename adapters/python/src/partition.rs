@@ -65,6 +65,7 @@ impl Partition {
     fn new(py: Python<'_>, node: Py<Node>, name: String, settings: Settings, open: bool) -> PyResult<Self> {
         let (builder, task_events) =
             settings::partition(node.get().0.partition(name), &settings.get()).or_raise(py)?;
+        node.get().1.add(task_events.as_ref());
         let (sink, key_groups) = if open {
             let partition = guarded(py, || py.detach(|| builder.open()).or_raise(py))?;
             let key_groups = partition.key_groups().into();
@@ -290,6 +291,10 @@ impl Partition {
     ) -> PyResult<Option<(String, u64, Option<u64>)>> {
         let point = self.own(py, |partition| Ok(partition.append_point(subpartition)))?;
         Ok(point.map(|point| (point.position.to_string(), point.records, point.barrier)))
+    }
+
+    fn _belongs_to_stage(&self, py: Python<'_>) -> PyResult<bool> {
+        self.slot.with(py, |sink| Ok(!matches!(**sink, Sink::Own(_))))
     }
 
     fn _task_events(&self, py: Python<'_>) -> PyResult<TaskEvents> {

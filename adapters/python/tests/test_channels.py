@@ -105,6 +105,12 @@ def test_task_events_reach_a_thread_and_a_task(link):
     assert asyncio.run(read_while_it_is_sent()) == (1, b"to all")
 
 
+def test_a_wait_for_task_events_ends_with_the_node(node, background):
+    wait = background(node.partition("p", task_events=True).read_task_event)
+    node.shutdown()
+    assert wait.result() is None
+
+
 def test_task_events_that_nobody_reads_are_bounded_and_the_loss_is_told(node):
     out, gate = node.partition("p", task_events=True), node.gate([(None, "p")])
     sent = 0

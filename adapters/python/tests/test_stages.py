@@ -146,6 +146,18 @@ def test_a_stage_refuses_what_it_cannot_take_and_leaves_it_usable(node):
         sink.read()
 
 
+def test_a_refused_stage_is_not_hidden_by_the_block_of_its_output(node, tmp_path):
+    source, input = node.partition("in"), Input(node.gate([(None, "in")]))
+    source.emit(Barrier(1))
+    state = next(item.state for item in input if isinstance(item, Completed))
+    with node.partition("out", store=tmp_path) as out:
+        out.write(0, b"not before barrier 1")
+    node.stored("out").close()
+    with pytest.raises(tidegate.InvalidStateError, match="log goes on"):
+        with node.partition("out", store=tidegate.Store(tmp_path, append=True)) as out:
+            Stage(Input(node.gate([("unknown", "in")]), restore=state), [out])
+
+
 def states_with_records_in_flight(node, words):
     out = node.partition("words", 2, key_groups=128)
     inputs = [Input(node.gate([(None, "words", sub)]), mode="unaligned", consumers=2) for sub in range(2)]

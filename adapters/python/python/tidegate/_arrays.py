@@ -15,7 +15,7 @@ _MAGIC = b"\x93NUMPY\x01\x00"
 _TEXT_START = len(_MAGIC) + 2
 _ALIGNMENT = 64
 _MOST_DIMENSIONS = 64
-# The types whose every bit pattern is a value, and none a pointer.
+# The types of a fixed size that hold no pointer.
 _PLAIN_TYPE = re.compile(r"[<>|]([biufcSUV]\d{1,10}|[mM]8(\[\d{0,9}[a-zA-Z]{1,2}\])?)", re.ASCII)
 
 
@@ -72,7 +72,7 @@ def encode(array: Any) -> list[Any]:
     """The record's parts. They share the memory of a contiguous array."""
     import numpy as np
 
-    if isinstance(array, np.ndarray) and hasattr(array, "mask"):
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray):
         raise TypeError("a masked array would lose its mask; use write_object")
     array = np.asarray(array)
     is_fortran = array.flags.f_contiguous and not array.flags.c_contiguous

@@ -132,6 +132,4 @@ class Stage(_native.Stage, _Items):
         outputs = tuple(outputs)
         stage = super().__new__(cls, input, outputs, pass_time_on)
         stage.outputs = outputs
-        for output in outputs:
-            output._is_staged = True
         return stage

@@ -41,7 +41,6 @@ class Partition(_native.Partition):
     """
 
     _finish: Finish | None = None
-    _is_staged = False
 
     @cached_property
     def _waiters(self) -> Waiters:
@@ -107,10 +106,11 @@ class Partition(_native.Partition):
         return None if point is None else AppendPoint(*point)
 
     def read_task_event(self, timeout: float | None = None) -> tuple[int, bytes] | None:
-        """The next subpartition and payload that a consumer has sent back. None once the partition is gone.
+        """The next subpartition and payload that a consumer has sent back.
 
         It needs `task_events=True`. Any thread may call it, also during a write. Up to 1,024 events wait to be
-        read. Where more were dropped, one call raises LimitError.
+        read. Where more were dropped, one call raises LimitError. Once the node has shut down, it gives None
+        in place of waiting.
         """
         return self._task_queue[0].read(timeout)
 
@@ -233,7 +233,7 @@ class Partition(_native.Partition):
 
     def _leave(self, error: BaseException | None) -> Finish | None:
         """Ends the partition, unless the block or a stage has. Returns what to wait for."""
-        if self._is_staged:
+        if self._finish is None and self._belongs_to_stage():
             return None
         if error is None:
             return self._finish or self.finish()
