@@ -8,13 +8,14 @@ use arrow_array::{
 };
 use arrow_buffer::ArrowNativeType;
 use arrow_data::transform::MutableArrayData;
-use arrow_schema::{ArrowError, DataType, SchemaRef};
+use arrow_schema::{ArrowError, DataType};
 use tidegate::{Key, KeyGroups};
 
 use crate::Error;
 use crate::views::assemble;
 
-/// Splits the batches of one partition by key, and remembers which schema all its consumers have.
+/// The rows of `batch` for each subpartition, in their order. Write the empty ones too: they give the schema to a
+/// consumer that gets no row, wherever it starts to read.
 ///
 /// A row goes where [`Partition::write_keyed`](tidegate::Partition::write_keyed) sends its key:
 ///
@@ -25,33 +26,18 @@ use crate::views::assemble;
 /// | A dictionary | Its value |
 /// | A null | `None` |
 /// | Several columns | The tuple `((a, b), c)` |
-#[derive(Default)]
-pub struct Splitter {
-    known_schema: Option<SchemaRef>,
-}
-
-impl Splitter {
-    /// Each subpartition that owns rows of `batch`, with those rows in their order. Until the schema is
-    /// [`delivered`](Self::delivered), the other subpartitions get an empty batch, so that they learn it.
-    pub fn split(
-        &self,
-        batch: &RecordBatch,
-        columns: &[&str],
-        groups: KeyGroups,
-    ) -> Result<Vec<(usize, RecordBatch)>, Error> {
-        let mut rows = vec![Vec::new(); groups.consumers()];
-        for (row, code) in hash_codes(batch, columns)?.into_iter().enumerate() {
-            rows[groups.subpartition(code)].push(row as u64);
-        }
-        let is_known = self.known_schema.as_ref() == Some(batch.schema_ref());
-        let shares = rows.into_iter().enumerate().filter(|(_, rows)| !(is_known && rows.is_empty()));
-        shares.map(|(owner, rows)| Ok((owner, take(batch, rows).map_err(Error::Encode)?))).collect()
+///
+/// So widen an `i32` key to `i64` where it must meet a column's. The two differ for negative numbers.
+pub fn split_by_key(
+    batch: &RecordBatch,
+    columns: &[&str],
+    groups: KeyGroups,
+) -> Result<Vec<RecordBatch>, Error> {
+    let mut rows = vec![Vec::new(); groups.consumers()];
+    for (row, code) in hash_codes(batch, columns)?.into_iter().enumerate() {
+        rows[groups.subpartition(code)].push(row as u64);
     }
-
-    /// Notes that all shares of `batch` were written.
-    pub fn delivered(&mut self, batch: &RecordBatch) {
-        self.known_schema = Some(batch.schema());
-    }
+    rows.into_iter().map(|rows| take(batch, rows).map_err(Error::Encode)).collect()
 }
 
 fn take(batch: &RecordBatch, rows: Vec<u64>) -> Result<RecordBatch, ArrowError> {

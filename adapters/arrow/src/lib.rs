@@ -37,7 +37,7 @@ mod writer;
 
 pub use decode::Decoder;
 pub use encode::EncodedBatch;
-pub use keyed::Splitter;
+pub use keyed::split_by_key;
 pub use reader::{BatchReader, Received};
 pub use writer::BatchWriter;
 

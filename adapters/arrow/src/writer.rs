@@ -4,7 +4,7 @@ use arrow_array::RecordBatch;
 use tidegate::{Finish, Partition, Record};
 
 use crate::encode::EncodedBatch;
-use crate::{Error, Splitter};
+use crate::{Error, split_by_key};
 
 /// Writes record batches to a partition, one record each.
 ///
@@ -12,13 +12,12 @@ use crate::{Error, Splitter};
 /// arrives whole, at the price of a copy.
 pub struct BatchWriter {
     partition: Partition,
-    splitter: Splitter,
 }
 
 impl BatchWriter {
     /// Takes a partition that was opened with [`ALIGNMENT_BYTES`](crate::ALIGNMENT_BYTES).
     pub fn new(partition: Partition) -> Self {
-        Self { partition, splitter: Splitter::default() }
+        Self { partition }
     }
 
     /// Writes `batch`, waiting under backpressure.
@@ -33,24 +32,24 @@ impl BatchWriter {
         Ok(self.partition.write_async(subpartition, Record::vectored(&record.parts())).await?)
     }
 
-    /// Writes each row to the owner of its key in `columns`, as [`Splitter`] says. Every consumer learns the
+    /// Writes each row to the owner of its key in `columns`, as [`split_by_key`] says. Every consumer learns the
     /// schema, also one that gets no row. If a subpartition fails, the others still get their rows, and the
     /// first error is returned.
     pub fn write_keyed(&mut self, batch: &RecordBatch, columns: &[&str]) -> Result<(), Error> {
         let mut outcome = Ok(());
-        for (owner, rows) in self.splitter.split(batch, columns, self.partition.key_groups())? {
-            outcome = outcome.and(self.write(owner, &rows));
+        for (owner, rows) in split_by_key(batch, columns, self.partition.key_groups())?.iter().enumerate() {
+            outcome = outcome.and(unless_needless(rows, self.write(owner, rows)));
         }
-        outcome.inspect(|()| self.splitter.delivered(batch))
+        outcome
     }
 
     /// [`write_keyed`](Self::write_keyed) for a task. If the future is dropped, some owners may have their rows.
     pub async fn write_keyed_async(&mut self, batch: &RecordBatch, columns: &[&str]) -> Result<(), Error> {
         let mut outcome = Ok(());
-        for (owner, rows) in self.splitter.split(batch, columns, self.partition.key_groups())? {
-            outcome = outcome.and(self.write_async(owner, &rows).await);
+        for (owner, rows) in split_by_key(batch, columns, self.partition.key_groups())?.iter().enumerate() {
+            outcome = outcome.and(unless_needless(rows, self.write_async(owner, rows).await));
         }
-        outcome.inspect(|()| self.splitter.delivered(batch))
+        outcome
     }
 
     /// The partition, for its events, flushes and metrics.
@@ -61,5 +60,13 @@ impl BatchWriter {
     /// Ends every channel, as [`Partition::finish`] does.
     pub fn finish(self) -> Finish {
         self.partition.finish()
+    }
+}
+
+/// A subpartition that has ended, and owns none of the rows, fails no keyed write.
+fn unless_needless(rows: &RecordBatch, written: Result<(), Error>) -> Result<(), Error> {
+    match written {
+        Err(Error::Channel(error)) if rows.num_rows() == 0 && error.channel().is_some() => Ok(()),
+        written => written,
     }
 }

@@ -113,36 +113,21 @@ impl ArrowSource {
     }
 }
 
-/// Splits the batches of one partition by key.
-#[pyclass(module = "tidegate._native")]
-pub(crate) struct Splitter(tidegate_arrow::Splitter);
-
-#[pymethods]
-impl Splitter {
-    #[new]
-    fn new() -> Self {
-        Self(tidegate_arrow::Splitter::default())
-    }
-
-    fn split(
-        &self,
-        py: Python<'_>,
-        batch: &ArrowBatch,
-        columns: Vec<String>,
-        groups: &KeyGroups,
-    ) -> PyResult<Vec<(usize, ArrowBatch)>> {
-        let columns = Vec::from_iter(columns.iter().map(String::as_str));
-        let split = || self.0.split(&batch.0, &columns, groups.0);
-        let shares = guarded(py, || {
-            crate::wait::copying(py, batch.0.get_array_memory_size(), split).map_err(|error| match error {
-                tidegate_arrow::Error::Encode(cause) => codec_error(py, &cause),
-                error => invalid(py, error),
-            })
-        })?;
-        Ok(shares.into_iter().map(|(owner, rows)| (owner, ArrowBatch(rows))).collect())
-    }
-
-    fn delivered(&mut self, batch: &ArrowBatch) {
-        self.0.delivered(&batch.0);
-    }
+/// The rows of `batch` for each subpartition.
+#[pyfunction]
+pub(crate) fn split_by_key(
+    py: Python<'_>,
+    batch: &ArrowBatch,
+    columns: Vec<String>,
+    groups: &KeyGroups,
+) -> PyResult<Vec<ArrowBatch>> {
+    let columns = Vec::from_iter(columns.iter().map(String::as_str));
+    let split = || tidegate_arrow::split_by_key(&batch.0, &columns, groups.0);
+    let shares = guarded(py, || {
+        crate::wait::copying(py, batch.0.get_array_memory_size(), split).map_err(|error| match error {
+            tidegate_arrow::Error::Encode(cause) => codec_error(py, &cause),
+            error => invalid(py, error),
+        })
+    })?;
+    Ok(shares.into_iter().map(ArrowBatch).collect())
 }

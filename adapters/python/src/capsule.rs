@@ -126,6 +126,10 @@ pub(crate) fn export_stream(
 /// would apply such an offset twice to a struct inside another.
 fn rebased(data: &ArrayData, skip: usize, len: usize) -> ArrayData {
     assert!(skip + len <= data.len(), "a child is shorter than its parent needs");
+    if len == 0 && data.child_data().is_empty() {
+        // Arrow imports an empty slice of strings with its old offset, and none of its bytes.
+        return ArrayData::new_empty(data.data_type());
+    }
     let start = data.offset() + skip;
     let children = |per_row| {
         data.child_data().iter().map(|child| rebased(child, start * per_row, len * per_row)).collect()

@@ -39,12 +39,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<finish::Finish>()?;
     module.add_class::<stream::ArrowStream>()?;
     module.add_class::<gate::Gate>()?;
-    module.add_class::<arrow::Splitter>()?;
     module.add_class::<keys::KeyGroups>()?;
     module.add_class::<reader::Input>()?;
     module.add_class::<reader::Reader>()?;
     module.add_class::<reader::Stage>()?;
     module.add_class::<task_events::TaskEvents>()?;
+    module.add_function(wrap_pyfunction!(arrow::split_by_key, module)?)?;
     module.add_function(wrap_pyfunction!(state::describe, module)?)?;
     module.add_function(wrap_pyfunction!(state::redistribute, module)?)?;
     module.add_function(wrap_pyfunction!(state::rescale, module)?)?;

@@ -223,15 +223,21 @@ pub(crate) fn fill_reserved<'py>(
 ) -> PyResult<Option<Object<'py>>> {
     match claim {
         Ok(claim) if claim.can_detach() => fill_claim(claim, fill),
-        Err(error) if error.kind() != ErrorKind::RecordTooLarge || i32::try_from(size).is_err() => {
-            Err(raise(fill.py(), &error))
-        }
+        Err(error) if error.kind() != ErrorKind::RecordTooLarge => Err(raise(fill.py(), &error)),
         _ => fill_on_heap(size, fill).map(Some),
     }
 }
 
 /// Has `fill` make a record outside the pool.
 pub(crate) fn fill_on_heap<'py>(size: usize, fill: &Object<'py>) -> PyResult<Object<'py>> {
+    if i32::try_from(size).is_err() {
+        return Err(exception(
+            fill.py(),
+            "RecordTooLarge",
+            format_args!("a record cannot have {size} bytes"),
+            None,
+        ));
+    }
     let record = PyByteArray::new_with(fill.py(), size, |_| Ok(()))?.into_any();
     fill.call1((PyMemoryView::from(&record)?,))?;
     Ok(record)

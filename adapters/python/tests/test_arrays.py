@@ -40,6 +40,14 @@ def test_an_array_keeps_its_type_its_shape_and_its_values(link, background):
     producer.result()
 
 
+def test_renaming_the_fields_of_one_array_leaves_the_next_alone(node):
+    out, gate = node.partition("p", shared=np.False_), node.gate([(None, "p")])
+    for _ in range(2):
+        out.write_array(0, np.array([(1, 2)], [("x", "i4"), ("y", "i4")]))
+    gate.read_array().dtype.names = ("y", "x")
+    assert gate.read_array()["x"].tolist() == [1]
+
+
 def test_an_array_is_a_npy_file(node):
     out, gate = node.partition("p"), node.gate([(None, "p")])
     out.write_array(0, GRID.T)
@@ -64,7 +72,10 @@ def npy(descr="'<i8'", shape="(1,)", data=bytes(8)):
 
 def test_a_faulty_header_is_an_error_of_its_record_alone(node):
     faulty = [
-        *(npy(descr=descr) for descr in ("'|O'", "'|O8'", "[('a', '|O')]", "'T'", "'<i3'", "print()", "[" * 5000)),
+        *(
+            npy(descr=descr)
+            for descr in ("'|O'", "'|O8'", "[('a', '|O')]", "'T'", "'<i3'", "'<M8[0s]'", "print()", "[" * 5000)
+        ),
         *(npy(shape=shape) for shape in ("(2,)", "(-1,)", "(-1, -1)", "(1.0,)", "(True,)", "1", str((1,) * 65))),
         npy(shape=f"(0, {1 << 70})", data=b""),
         npy(data=bytes(9)),

@@ -84,6 +84,13 @@ def test_every_slice_arrives_whole_and_by_key(node, array):
         assert received.to_pylist() == [row for row in table.to_pylist() if out.subpartition_of(row["row"]) == owner]
 
 
+def test_an_empty_slice_of_strings_may_be_a_child(node):
+    runs = pa.RunEndEncodedArray.from_arrays(pa.array([], pa.int32()), pa.array(["ab", "c"])[1:1])
+    out, gate = node.partition("p"), node.gate([(None, "p")])
+    out.write_arrow(0, pa.record_batch({"runs": runs}))
+    assert pa.record_batch(gate.read_arrow())["runs"].type == runs.type
+
+
 def test_metadata_may_be_any_bytes(node):
     metadata = {b"\xff": b"key", b"value": b"\x00\xfe", b"plain": b"text"}
     inner = pa.field("inner", pa.int8(), metadata=metadata)

@@ -59,3 +59,20 @@ def test_a_share_that_fails_is_handed_back_and_the_others_go(node):
     sent = pa.table(node.gate([(None, "p", 1)]).arrow())
     assert (owner, raised.value.written) == (0, 0)
     assert sorted(sent["n"].to_pylist() + pa.record_batch(unsent)["n"].to_pylist()) == list(range(100))
+
+
+def test_a_consumer_with_no_rows_has_the_columns_after_a_barrier_too(node, tmp_path):
+    with node.partition("p", 2, store=tmp_path) as out:
+        out.write_arrow_keyed(pa.table({"n": [7]}), "n")
+        out.emit(tidegate.Barrier(1))
+        out.write_arrow_keyed(pa.table({"n": [7]}), "n")
+    table = pa.table(node.gate([(None, "p", 1 - out.subpartition_of(7), "barrier:1")]).arrow())
+    assert table.to_pydict() == {"n": []}
+
+
+def test_an_ended_subpartition_that_owns_no_row_fails_nothing(node):
+    out = node.partition("p", 2)
+    out.finish_subpartition(1 - out.subpartition_of(7))
+    out.write_arrow_keyed(pa.table({"n": [7, 7]}).to_reader(1), "n")
+    out.finish()
+    assert pa.table(node.gate([(None, "p", out.subpartition_of(7))]).arrow()).to_pydict() == {"n": [7, 7]}

@@ -1,4 +1,5 @@
 import subprocess
+from pathlib import Path
 
 import pytest
 import tidegate
@@ -54,6 +55,7 @@ def test_certificates_admit_their_own_authority_and_can_be_rotated(tmp_path):
         ({"listen": "no port"}, tidegate.InvalidAddressError, "no port"),
         ({"driver": "fast"}, ValueError, "driver must be one of"),
         ({"memory_budget_bytes": -1}, ValueError, "memory_budget_bytes"),
+        ({"secret": Path("a key file")}, TypeError, "secret"),
         ({"io_threads": "two"}, TypeError, "io_threads"),
         ({"liveness_timeout": float("nan")}, ValueError, "liveness_timeout"),
     ],

@@ -140,6 +140,8 @@ def test_a_stage_refuses_what_it_cannot_take_and_leaves_it_usable(node):
     stage = Stage(Input(node.gate([("unknown", "in")])), [out])
     with pytest.raises(tidegate.InvalidArgumentError, match="Stage"):
         out.finish()
+    with pytest.raises(tidegate.RecordTooLargeError):
+        out.write_with(0, 1 << 63, print)
     sink = node.gate([(None, "out")])
     stage.close()
     with pytest.raises(tidegate.ProducerFailedError):

@@ -6,7 +6,7 @@ use arrow::array::*;
 use arrow::datatypes::*;
 use fastrand::Rng;
 use tidegate::{Key, KeyGroups};
-use tidegate_arrow::{Decoder, EncodedBatch, Error, Received, Splitter};
+use tidegate_arrow::{Decoder, EncodedBatch, Error, Received, split_by_key};
 
 use crate::generate::{seeds, stream};
 use crate::slices::rows;
@@ -23,7 +23,7 @@ fn assert_owners<K: Key>(batch: &RecordBatch, columns: &[&str], keys: impl IntoI
     let groups = KeyGroups::new(7).unwrap();
     let numbered = with_column(batch, "row", UInt32Array::from_iter_values(0..batch.num_rows() as u32));
     let mut owners = vec![None; batch.num_rows()];
-    for (owner, share) in Splitter::default().split(&numbered, columns, groups).unwrap() {
+    for (owner, share) in split_by_key(&numbered, columns, groups).unwrap().iter().enumerate() {
         let numbers = share["row"].as_primitive::<UInt32Type>().values();
         assert!(numbers.is_sorted());
         numbers.iter().for_each(|&row| assert!(owners[row as usize].replace(owner).is_none()));
@@ -60,8 +60,10 @@ fn columns_of_any_type_keep_their_rows() {
         for batch in stream(seed, &mut Rng::with_seed(seed)) {
             let keyed = with_column(&batch, "key", Int64Array::from_iter_values(0..batch.num_rows() as i64));
             let case = format!("seed {seed}: {}", batch.schema());
-            let shares = Splitter::default().split(&keyed, &["key"], groups);
-            for (owner, share) in shares.unwrap_or_else(|error| panic!("{case}: {error}")) {
+            let shares = split_by_key(&keyed, &["key"], groups);
+            for (owner, share) in
+                shares.unwrap_or_else(|error| panic!("{case}: {error}")).into_iter().enumerate()
+            {
                 let record = EncodedBatch::new(&share).unwrap().parts().concat();
                 let received = Decoder::default().decode(&record.into()).unwrap();
                 let owned = (0_i64..).zip(rows(&batch)).filter(|(key, _)| groups.subpartition(key) == owner);
@@ -72,20 +74,13 @@ fn columns_of_any_type_keep_their_rows() {
 }
 
 #[test]
-fn a_consumer_with_no_rows_learns_each_schema_once() {
+fn a_consumer_with_no_rows_learns_the_schema_and_may_end() {
     on_each_transport(|mut link| {
-        let (numbers, texts) = (single(Int64Array::from(vec![7, 7])), single(StringArray::from(vec!["a"])));
-        let groups = link.writer.partition_mut().key_groups();
-        let mut expected = [Vec::new(), Vec::new()];
-        for (batch, owner, is_new) in [
-            (&numbers, groups.subpartition(7_i64), true),
-            (&numbers, groups.subpartition(7_i64), false),
-            (&texts, groups.subpartition("a"), true),
-        ] {
-            link.writer.write_keyed(batch, &["column"]).unwrap();
-            expected[owner].push(batch.clone());
-            expected[1 - owner].extend(is_new.then(|| batch.slice(0, 0)));
-        }
+        let batch = single(Int64Array::from(vec![7, 7]));
+        let owner = link.writer.partition_mut().key_groups().subpartition(7_i64);
+        link.writer.write_keyed(&batch, &["column"]).unwrap();
+        link.writer.partition_mut().finish_subpartition(1 - owner).unwrap();
+        link.writer.write_keyed(&batch, &["column"]).unwrap();
         let _finish = link.writer.finish();
         let mut received = [Vec::new(), Vec::new()];
         for item in link.reader {
@@ -93,7 +88,8 @@ fn a_consumer_with_no_rows_learns_each_schema_once() {
                 received[channel].push(batch);
             }
         }
-        assert_eq!(received, expected);
+        assert_eq!(received[1 - owner], [batch.slice(0, 0)]);
+        assert_eq!(received[owner], [batch.clone(), batch]);
     });
 }
 
@@ -101,7 +97,7 @@ fn a_consumer_with_no_rows_learns_each_schema_once() {
 fn a_column_that_is_missing_or_no_key_is_named() {
     let (batch, groups) = (single(Float64Array::from(vec![1.5])), KeyGroups::new(2).unwrap());
     for (columns, words) in [(&["column"][..], "Float64"), (&["other"], "other"), (&[], "no column")] {
-        let refusal = Splitter::default().split(&batch, columns, groups);
+        let refusal = split_by_key(&batch, columns, groups);
         assert!(matches!(refusal, Err(Error::Key(message)) if message.contains(words)));
     }
 }

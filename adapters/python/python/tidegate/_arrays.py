@@ -4,6 +4,7 @@ NumPy is imported only once an array is written or read.
 """
 
 import ast
+import copy
 import functools
 import math
 import re
@@ -16,7 +17,7 @@ _TEXT_START = len(_MAGIC) + 2
 _ALIGNMENT = 64
 _MOST_DIMENSIONS = 64
 # The types of a fixed size that hold no pointer.
-_PLAIN_TYPE = re.compile(r"[<>|]([biufcSUV]\d{1,10}|[mM]8(\[\d{0,9}[a-zA-Z]{1,2}\])?)", re.ASCII)
+_PLAIN_TYPE = re.compile(r"[<>|]([biufcSUV]\d{1,10}|[mM]8(\[([1-9]\d{0,8})?[a-zA-Z]{1,2}\])?)", re.ASCII)
 
 
 def _is_shape(shape: object) -> bool:
@@ -91,6 +92,7 @@ def decode(record: memoryview) -> Any:
     if math.prod(shape) * dtype.itemsize != len(record) - start:
         raise CodecError(f"an array of {dtype} and shape {shape} cannot have {len(record) - start} bytes")
     try:
-        return np.ndarray(shape, dtype, record, start, order=order)
+        # The names of a structured type can be changed, so each array gets its own.
+        return np.ndarray(shape, dtype if dtype.names is None else copy.deepcopy(dtype), record, start, order=order)
     except (ValueError, TypeError, OverflowError) as error:
         raise CodecError(f"the array's header is not valid: {error}") from None

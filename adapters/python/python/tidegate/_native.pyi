@@ -20,7 +20,6 @@ __all__ = [
     "Partition",
     "PendingWrite",
     "Reader",
-    "Splitter",
     "Stage",
     "StoredPartition",
     "TaskEvents",
@@ -28,6 +27,7 @@ __all__ = [
     "describe",
     "redistribute",
     "rescale",
+    "split_by_key",
 ]
 __version__: str
 
@@ -49,6 +49,7 @@ _Buffer = Buffer | _HasArrayInterface
 _ArrowData = _HasArrowArray | _HasArrowStream
 _Key = int | str | bytes | None | tuple[int | str | bytes | None, ...]
 
+def split_by_key(batch: ArrowBatch, columns: Sequence[str], groups: KeyGroups) -> list[ArrowBatch]: ...
 def describe(state: bytes) -> str: ...
 def rescale(states: list[bytes], consumers: int) -> list[bytes]: ...
 def redistribute(
@@ -66,12 +67,6 @@ class KeyGroups:
     def subpartition(self, key: _Key) -> int: ...
     def owner(self, group: int) -> int | None: ...
     def owned_by(self, consumer: int) -> list[int]: ...
-
-@final
-class Splitter:
-    def __new__(cls) -> Self: ...
-    def split(self, batch: ArrowBatch, columns: Sequence[str], groups: KeyGroups) -> list[tuple[int, ArrowBatch]]: ...
-    def delivered(self, batch: ArrowBatch) -> None: ...
 
 @final
 class TaskEvents:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from . import _arrays, _metrics, _native, _objects
 from ._asyncio import Waiters
-from ._errors import Error
+from ._errors import ConcurrentUseError, Error, TimedOutError
 from ._events import ALL, Destination, Event
 from ._stored import AppendPoint
 
@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
 # A subpartition, and its rows of a batch.
 _Share = tuple[int, _native.ArrowBatch]
+
+
+def _has_ended(error: Error) -> bool:
+    """Whether a write failed because its subpartition takes no more."""
+    return error.channel is not None and not isinstance(error, TimedOutError | ConcurrentUseError)
 
 
 class Finish(_native.Finish):
@@ -47,10 +52,6 @@ class Partition(_native.Partition):
         return Waiters(self._wakeup_fd())
 
     @cached_property
-    def _splitter(self) -> _native.Splitter:
-        return _native.Splitter()
-
-    @cached_property
     def _task_queue(self) -> tuple[_native.TaskEvents, Waiters]:
         events = self._task_events()
         return events, Waiters(events.wakeup_fd())
@@ -75,10 +76,12 @@ class Partition(_native.Partition):
         written = 0
         try:
             for batch in _native.ArrowSource(data):
-                yield from self._splitter.split(batch, columns, self.key_groups)
+                shares = enumerate(_native.split_by_key(batch, columns, self.key_groups))
+                # The first batch has given every consumer the schema.
+                yield from ((owner, rows) for owner, rows in shares if len(rows) or written == 0)
+                failed[:] = [(share, error) for share, error in failed if len(share[1]) or not _has_ended(error)]
                 if failed:
                     raise failed[0][1]
-                self._splitter.delivered(batch)
                 written += 1
         except Error as error:
             error.written, error.unsent = written, [share for share, _ in failed]
@@ -89,7 +92,7 @@ class Partition(_native.Partition):
     ) -> None:
         """Writes each row where `write_keyed` would send its value in one column, or the tuple of several.
 
-        Every consumer learns the schema, also one that gets no row. Dates and times count as their numbers.
+        A consumer that gets no row learns the schema from an empty batch. Dates and times count as their numbers.
         `timeout` is for each consumer's share of a batch. If a share fails, the others of that batch still go.
         The exception then has the batches before it as `written`, and the failed shares as `unsent`.
         """

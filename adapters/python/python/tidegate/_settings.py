@@ -17,11 +17,11 @@ _LISTS = frozenset(("backoff", "pin_io_threads"))
 
 def _value(name: str, value: Any) -> bytes:
     if name in _TEXT or (name == "flush" and isinstance(value, str)):
-        if isinstance(value, os.PathLike) or (isinstance(value, str) and name in ("spill_dir", "store")):
+        if name in ("spill_dir", "store") and isinstance(value, str | os.PathLike):
             return os.fsencode(value)
         if isinstance(value, str | bytes | bytearray):
             return value.encode() if isinstance(value, str) else bytes(value)
-    elif isinstance(value, bool):
+    elif type(value).__name__ in ("bool", "bool_"):  # also NumPy's
         return b"true" if value else b"false"
     elif isinstance(value, Integral):
         return b"%d" % int(value)
