@@ -231,7 +231,7 @@ impl Answer {
         greeting.handshake.choose(choice::of(id.is_some()));
         let Some(id) = id else { return greeting.part(Ok(())).await };
         greeting.send().await?;
-        context.establish(greeting.established(id, true)?).await
+        context.establish(greeting.established(&context.node, id, true)?).await
     }
 
     async fn unix(self, stream: UnixStream, needs_token: bool) -> Result<()> {

@@ -17,10 +17,8 @@ use super::io_thread::{IoLoops, IoThread};
 use super::listen::Listener;
 use super::mailbox::{ControlCommand, Established, IoEvent, Mailbox, PeerSocket};
 use super::tasks::{Task, TaskContext};
-use super::tcp::TcpConnection;
 use super::unix::UnixConnection;
 use super::{accept, dial, listen, relay};
-use crate::proto::Connection;
 use crate::proto::control::{Action, ConnectionId, Control, DialId, Input, Medium};
 use crate::{Address, Error, ErrorExt, NodeState, Result, limits, node};
 
@@ -210,12 +208,9 @@ impl ControlThread {
                     .map_err(|error| Error::os("set up a connection", &error))?;
                 (Served::Unix(connection), Medium::Unix(socket))
             }
-            PeerSocket::Tcp { socket, stream, liveness_timeout: peer_timeout } => {
-                let own_timeout = self.context.node.config.liveness_timeout;
-                let connection = Connection::new(peer.name.as_str().into(), own_timeout, peer_timeout);
-                let connection = TcpConnection::new(socket, stream, connection, Instant::now());
+            PeerSocket::Tcp(connection) => {
                 let (index, thread) = self.least_loaded_io_thread()?;
-                thread.command(IoCommand::Adopt(id, Box::new(connection)));
+                thread.command(IoCommand::Adopt(id, connection));
                 (Served::Tcp { thread: index }, Medium::Tcp(thread.signals().clone()))
             }
         };

@@ -214,7 +214,7 @@ impl Connector {
         if proposal == choice::DROP || greeting.handshake.choice != choice::KEEP {
             return greeting.part(Ok(None)).await;
         }
-        self.context.establish(greeting.established(id, false)?).await.map(|()| Some(id))
+        self.context.establish(greeting.established(&self.context.node, id, false)?).await.map(|()| Some(id))
     }
 }
 

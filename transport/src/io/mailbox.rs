@@ -1,15 +1,14 @@
 //! The control thread's one queue. Other threads and its own tasks all report through it, so what one
 //! of them posts is handled in order.
 
-use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tidegate_shm::{Doorbell, Loan};
 use tokio::sync::{mpsc, oneshot};
 
-use crate::proto::Stream;
+use super::tcp::TcpConnection;
 use crate::proto::control::{ConnectionId, Input};
 use crate::proto::message::Message;
 use crate::{Address, Error, Peer, Result};
@@ -17,12 +16,7 @@ use crate::{Address, Error, Peer, Result};
 /// The socket of a connection whose handshake is over.
 pub(crate) enum PeerSocket {
     Unix(UnixStream),
-    Tcp {
-        socket: TcpStream,
-        stream: Option<Box<dyn Stream>>,
-        /// The peer's own.
-        liveness_timeout: Duration,
-    },
+    Tcp(Box<TcpConnection>),
 }
 
 /// A connection whose handshake is over.

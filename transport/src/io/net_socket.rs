@@ -5,11 +5,12 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::greeting::{AsyncSocket, Greeting, cannot_set_up, lost};
 use super::mailbox::{Established, PeerSocket};
-use crate::proto::Stream;
+use super::tcp::TcpConnection;
 use crate::proto::control::ConnectionId;
 use crate::proto::handshake::{
     BINDING_BYTES, HELLO_BYTES, Hello, MAGIC, TLS_HANDSHAKE, bare_hello, check_version, uses_tls,
 };
+use crate::proto::{Connection, Stream};
 use crate::{NodeState, Peer, Result, Transport};
 
 pub(super) trait NetSocket: AsyncSocket {
@@ -86,12 +87,18 @@ impl Secured {
 
 impl Greeting<Box<dyn NetSocket>> {
     /// Hands the connection over, once its handshake is finished.
-    pub(super) fn established(self, id: ConnectionId, accepted: bool) -> Result<Established> {
+    pub(super) fn established(
+        self,
+        node: &NodeState,
+        id: ConnectionId,
+        accepted: bool,
+    ) -> Result<Established> {
         let (&Hello { incarnation, liveness_timeout, .. }, name) =
             (self.handshake.hello(), &self.handshake.peer);
         let (socket, stream) = self.stream.into_parts(name);
-        let socket =
-            PeerSocket::Tcp { socket: socket.into_std().map_err(cannot_set_up)?, stream, liveness_timeout };
+        let protocol = Connection::new(name.as_str().into(), node.config.liveness_timeout, liveness_timeout);
+        let connection = TcpConnection::new(socket.into_std().map_err(cannot_set_up)?, stream, protocol);
+        let socket = PeerSocket::Tcp(Box::new(connection));
         let peer = Peer { name: name.clone(), transport: Transport::Tcp };
         Ok(Established { id, socket, peer, incarnation, accepted })
     }

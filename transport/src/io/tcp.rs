@@ -38,7 +38,7 @@ impl LentWrites {
     }
 }
 
-pub(super) struct TcpConnection {
+pub(crate) struct TcpConnection {
     pub(super) socket: CloseOnFork<Arc<TcpStream>>,
     pub(super) protocol: Box<Connection>,
     stream: Option<Box<dyn Stream>>,
@@ -62,12 +62,8 @@ pub(super) struct TcpConnection {
 }
 
 impl TcpConnection {
-    pub(super) fn new(
-        socket: TcpStream,
-        stream: Option<Box<dyn Stream>>,
-        protocol: Connection,
-        now: Instant,
-    ) -> Self {
+    pub(super) fn new(socket: TcpStream, stream: Option<Box<dyn Stream>>, protocol: Connection) -> Self {
+        let now = Instant::now();
         // Without it, a byte of urgent data could make a socket ready that has nothing to read.
         let _ = SockRef::from(&socket).set_out_of_band_inline(true);
         let mut this = Self {
