@@ -2,6 +2,7 @@
 //! None of them waits. [`SharedLoop`](super::SharedLoop) decides which thread takes them.
 
 use std::io::{self, Read};
+use std::mem::take;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,6 +11,7 @@ use std::time::Instant;
 use crossbeam_queue::SegQueue;
 use foldhash::HashMap;
 use nix::sys::epoll::{EpollEvent, EpollFlags};
+use smallvec::SmallVec;
 use tidegate_shm::SPIN;
 
 use super::driver::{IoDriver, PollDriver};
@@ -83,6 +85,8 @@ pub(super) struct IoLoop {
     /// From the first channel that it receives.
     pub(super) slabs: Option<SlabPool>,
     received: Received,
+    /// What the current turn has read.
+    read_bytes: usize,
     /// The most that a turn has moved, halved by each later turn that moved anything.
     recent_bytes: usize,
     /// When a caller last flushed, unless a gate has got something since.
@@ -112,6 +116,7 @@ impl IoLoop {
             due: Vec::new(),
             slabs: None,
             received: Received::default(),
+            read_bytes: 0,
             recent_bytes: 0,
             flushed_at: None,
             next_tick: None,
@@ -236,17 +241,16 @@ impl IoLoop {
         driver: &mut dyn IoDriver,
         ready: &[EpollEvent],
     ) -> io::Result<Received> {
-        let (mut readable, mut count) = ([0; MOST_SOCKETS], 0);
+        let mut readable = SmallVec::<[_; MOST_SOCKETS]>::new();
         for event in ready {
             if event.events() != EpollFlags::EPOLLIN {
                 self.connections.get_mut(&event.data()).into_iter().for_each(TcpConnection::on_writable);
+                self.due.push(event.data());
             }
-            readable[count] = event.data();
-            count += usize::from(event.events() != EpollFlags::EPOLLOUT);
-            self.due.push(event.data());
+            readable.extend((event.events() != EpollFlags::EPOLLOUT).then_some(event.data()));
         }
-        driver.read(self, &readable[..count])?;
-        let received = std::mem::take(&mut self.received);
+        driver.read(self, &readable)?;
+        let received = take(&mut self.received);
         self.flushed_at.take_if(|_| received.has_chunks);
         Ok(received)
     }
@@ -278,24 +282,23 @@ impl IoLoop {
         let deliver = |message, waiting| (self.events)(IoEvent::Message(id, message, waiting));
         let outcome = connection.receive(len, self.slabs.as_mut(), deliver);
         self.node.counters.received_bytes.fetch_add(len as u64, Relaxed);
-        self.node
-            .counters
-            .copied_bytes
-            .fetch_add(std::mem::take(&mut connection.protocol.copied_bytes), Relaxed);
+        self.node.counters.copied_bytes.fetch_add(take(&mut connection.protocol.copied_bytes), Relaxed);
         self.received.bytes += len;
+        self.read_bytes += len;
+        self.due.extend(connection.can_send().then_some(id));
         outcome.map(|has_chunks| self.received.has_chunks |= has_chunks)
     }
 
     /// Writes one batch on each connection. True if any has more that it could write at once.
     pub(super) fn send(&mut self, driver: &mut dyn IoDriver) -> io::Result<bool> {
-        let (mut due, mut moved_bytes) = (std::mem::take(&mut self.due), 0);
+        let (mut due, mut moved_bytes) = (take(&mut self.due), take(&mut self.read_bytes));
         due.sort_unstable();
         due.dedup();
         driver.send(self, &due)?;
         let (shared, is_stopping) = (self.shared.clone(), self.stop_by.is_some());
         due.retain(|&id| {
             let settle = |connection: &mut TcpConnection| {
-                moved_bytes += std::mem::take(&mut connection.moved_bytes);
+                moved_bytes += take(&mut connection.written_bytes);
                 is_stopping.then(|| connection.finish_writing());
                 if let Some(awaits) = connection.take_change_of_wait() {
                     shared.poller.await_room(id, &connection.socket, awaits).map_err(cannot_watch)?;
@@ -383,7 +386,7 @@ impl Drop for IoLoop {
     fn drop(&mut self) {
         self.shared.needs_thread.store(true, Relaxed);
         // Only a failed driver leaves connections behind.
-        for (id, connection) in std::mem::take(&mut self.connections) {
+        for (id, connection) in take(&mut self.connections) {
             connection.shut_down();
             self.report_down(id, connection, Error::panicked("the I/O thread"));
         }

@@ -106,7 +106,8 @@ impl SharedLoop {
     /// Takes in what has arrived, without a wait. False if that is all that this caller should do for now:
     /// a gate has got something, or the loop is busy.
     pub fn receive(&self) -> bool {
-        let mut events = [EpollEvent::empty(); MOST_SOCKETS];
+        // A caller's turn is short. Further sockets stay ready for the next.
+        let mut events = [EpollEvent::empty(); 8];
         // Asked without the lock, so that a caller that spins here keeps no sender out.
         let ready = self.shared.poller.ready(&mut events);
         let turn = |io_loop: &mut IoLoop| {

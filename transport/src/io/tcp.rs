@@ -45,8 +45,8 @@ pub(crate) struct TcpConnection {
     frames: RecvBuffer,
     /// Empty unless there is a `stream`. Then reads go here, and are unwrapped into `frames`.
     wrapped: Vec<u8>,
-    /// What it has read and written since the loop last took the count.
-    pub(super) moved_bytes: usize,
+    /// What it has written since the loop last took the count.
+    pub(super) written_bytes: usize,
     pub(super) lent: LentWrites,
     /// Bounds its messages that wait for the control thread.
     unhandled: Arc<Lender>,
@@ -73,7 +73,7 @@ impl TcpConnection {
             frames: RecvBuffer::default(),
             wrapped: vec![0; if stream.is_some() { WRAPPED_READ_BYTES } else { 0 }],
             stream,
-            moved_bytes: 0,
+            written_bytes: 0,
             is_room_watched: false,
             lent: LentWrites::default(),
             unhandled: Lender::new(crate::limits::MESSAGE_BACKLOG_BYTES),
@@ -109,7 +109,6 @@ impl TcpConnection {
             waiting.map(|waiting| deliver(message, waiting))
         };
         let (now, mut slabs) = (Instant::now(), slabs.filter(|_| protocol.is_receiving()));
-        self.moved_bytes += len;
         let Some(stream) = &mut self.stream else {
             frames.filled(len);
             return protocol.receive(frames, now, deliver);
@@ -182,11 +181,13 @@ impl TcpConnection {
                 _ if frames.is_empty() => return Ok(()),
                 None => {
                     let outcome = Socket(&self.socket).write_vectored(&frames);
+                    drop(frames);
                     self.on_sent(outcome, None);
                     return Ok(());
                 }
                 Some(stream) => {
                     let len = stream.wrap(&frames)?;
+                    drop(frames);
                     self.protocol.on_written(len);
                     self.protocol.on_reusable(len);
                 }
@@ -229,7 +230,7 @@ impl TcpConnection {
             self.protocol.hold_back();
         }
         let (len, full) = (outcome.unwrap_or(0), self.awaits_room());
-        self.moved_bytes += len;
+        self.written_bytes += len;
         if let Some(bytes) =
             self.pacer.wrote(len, full, Instant::now(), || tcp_stats::round_trip(&self.socket))
         {

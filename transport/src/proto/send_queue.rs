@@ -8,6 +8,7 @@ use std::collections::VecDeque;
 use std::io::IoSlice;
 use std::ops::{Deref, Range};
 
+use smallvec::SmallVec;
 use tidegate_shm::Extent;
 
 use super::compression::Packer;
@@ -17,17 +18,11 @@ use crate::channel::{ChannelId, Receipt};
 
 const MAX_SLICES: usize = 256;
 
-/// The parts of one vectored write.
+/// The parts of one vectored write. They always fit inline, where unused room costs nothing to set up.
+#[derive(Default)]
 pub struct Slices<'a> {
-    all: [IoSlice<'a>; MAX_SLICES],
-    in_pool: [bool; MAX_SLICES],
-    len: usize,
-}
-
-impl Default for Slices<'_> {
-    fn default() -> Self {
-        Self { all: [IoSlice::new(&[]); MAX_SLICES], in_pool: [false; MAX_SLICES], len: 0 }
-    }
+    all: SmallVec<[IoSlice<'a>; MAX_SLICES]>,
+    in_pool: SmallVec<[bool; MAX_SLICES]>,
 }
 
 impl<'a> Slices<'a> {
@@ -38,8 +33,10 @@ impl<'a> Slices<'a> {
 
     /// Adds `bytes`, unless it is empty.
     fn push(&mut self, bytes: &'a [u8], in_pool: bool) {
-        (self.all[self.len], self.in_pool[self.len]) = (IoSlice::new(bytes), in_pool);
-        self.len += usize::from(!bytes.is_empty());
+        if !bytes.is_empty() {
+            self.all.push(IoSlice::new(bytes));
+            self.in_pool.push(in_pool);
+        }
     }
 }
 
@@ -47,7 +44,7 @@ impl<'a> Deref for Slices<'a> {
     type Target = [IoSlice<'a>];
 
     fn deref(&self) -> &Self::Target {
-        &self.all[..self.len]
+        &self.all
     }
 }
 

@@ -66,6 +66,7 @@ pub fn transmit(connection: &mut Connection, room_bytes: usize) -> tidegate_tran
     let mut slices = Slices::default();
     connection.to_transmit(&mut slices);
     let bytes = gathered(&slices, room_bytes);
+    drop(slices);
     connection.on_written(bytes.len());
     connection.on_reusable(bytes.len());
     Ok(bytes)

@@ -135,6 +135,7 @@ impl Wire {
         protocol.to_transmit(&mut slices);
         let bytes = gathered(&slices, most_bytes.min(peer.socket_bytes - peer.incoming.len()));
         let blocked = bytes.is_empty() && !slices.is_empty();
+        drop(slices);
         peer.incoming.extend(&bytes);
         protocol.on_written(bytes.len());
         if end.delays_reuse {
