@@ -8,7 +8,9 @@ use std::time::Duration;
 use tidegate::{AbortReason, Barrier, Event, InputState, Place};
 
 use super::cluster::{Checkpoint, Cluster, Saved, subpartitions_of};
-use super::plan::{Action, Feature, Pairs, Pause, Plan, RECORDS_PER_SOURCE, RECORDS_PER_STEP, SUBPARTITIONS};
+use super::plan::{
+    Action, Ending, Feature, Pairs, Pause, Plan, RECORDS_PER_SOURCE, RECORDS_PER_STEP, SUBPARTITIONS,
+};
 use super::worker::{Counts, Report, WorkerId};
 
 /// A job that reports nothing for this long has stopped.
@@ -149,6 +151,10 @@ impl Coordinator {
             let has_cause = match reason {
                 AbortReason::TimedOut => plan.stages[stage].timeout.is_some(),
                 AbortReason::ChannelPaused { .. } => is_savepoint && plan.stages[stage].pause != Pause::Never,
+                // A source finishes early by cancelling the channel of its barriers.
+                AbortReason::ChannelCancelled { .. } => {
+                    matches!(plan.stages[stage].source, Some((_, Ending::Finish)))
+                }
                 AbortReason::Cancelled => {
                     aborts.clone().any(|(from, _)| from < stage && plan.paths(from, stage) > 0)
                 }

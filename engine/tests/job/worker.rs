@@ -107,7 +107,7 @@ impl Worker {
             };
             match item {
                 StageItem::Records(records) => self.pass_on(records, outputs, watermark)?,
-                StageItem::Timer if self.plan.source.is_some() => self.write(stage, snapshot.is_some())?,
+                StageItem::Timer if self.plan.source.is_some() => self.write(stage)?,
                 StageItem::Timer => self.steer(stage, &mut paused, &finished)?,
                 StageItem::Event(InputEvent::Watermark(time)) => watermark = time,
                 StageItem::Event(InputEvent::Finished { channel }) => _ = finished.insert(channel),
@@ -161,9 +161,8 @@ impl Worker {
         outputs.iter_mut().try_for_each(|output| output.send(number % SUBPARTITIONS, Record::new(&record)))
     }
 
-    /// A source's turn. It finishes by cancelling its barriers' channel, which would abort a checkpoint that
-    /// `is_under_way`.
-    fn write(&mut self, stage: &mut Stage, is_under_way: bool) -> Outcome {
+    /// A source's turn.
+    fn write(&mut self, stage: &mut Stage) -> Outcome {
         let ((total, ending), first) =
             (self.plan.source.expect("it is a source"), self.id.0 * RECORDS_PER_SOURCE);
         let written = self.counts[first..][..total].partition_point(|&count| count > 0);
@@ -171,7 +170,7 @@ impl Worker {
         (written..end).try_for_each(|offset| self.count(first + offset, stage.outputs()))?;
         let event = match ending {
             _ if written < end => Event::Watermark(end as i64),
-            _ if written < total || (ending == Ending::Finish && is_under_way) => {
+            _ if written < total => {
                 stage.set_timer(Instant::now() + TICK);
                 return Ok(());
             }
