@@ -45,6 +45,11 @@ impl Gate {
         position.filter(|&position| matches!(position.into(), PositionKind::Exact(_)))
     }
 
+    /// Whether the channel has only the position that it asked for, and so may yet turn out to be shared.
+    pub(crate) fn lacks_place(&self, channel: usize) -> bool {
+        self.channels[channel].reader().is_some_and(|reader| !reader.has_place())
+    }
+
     /// Where the channel was asked to start, if it is known to read a shared partition.
     pub(crate) fn subscribed_at(&self, channel: usize) -> Option<Position> {
         self.channels[channel].subscribed_at()

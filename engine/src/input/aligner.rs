@@ -356,6 +356,20 @@ mod tests {
     }
 
     #[test]
+    fn a_barrier_after_a_gap_aborts_the_checkpoint_before_it_first() {
+        let (mut aligner, now) = two_channels(CheckpointMode::Unaligned, Duration::ZERO);
+        aligner.tracker().barrier(0, &barrier(1), now);
+        assert_eq!(decisions(&mut aligner, now), [snapshot(1)]);
+        aligner.tracker().skip(0);
+        aligner.tracker().barrier(0, &barrier(2), now);
+        let (reason, alignment) = (AbortReason::Gap { channel: 0 }, Duration::ZERO);
+        assert_eq!(
+            decisions(&mut aligner, now),
+            [1, 2].map(|id| Decision::Aborted { id, reason, alignment })
+        );
+    }
+
+    #[test]
     fn an_announcement_waits_for_the_current_checkpoint() {
         let (mut aligner, now) = two_channels(CheckpointMode::Unaligned, Duration::ZERO);
         aligner.announce(barrier(1), Instant::now());

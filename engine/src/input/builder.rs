@@ -179,7 +179,9 @@ impl InputBuilder {
         };
         let Some(restored) = &self.restored else { return Ok(layout.fresh()) };
         let mut state = layout.fit(restored)?;
-        let restarted = state.channels.iter_mut().filter(|channel| !is_partial && channel.feed.log.is_none());
+        // The producers that have run on are the stored ones, if the state names any.
+        let has_run_on = is_partial && state.channels.iter().all(|channel| channel.feed.log.is_none());
+        let restarted = state.channels.iter_mut().filter(|channel| !has_run_on && channel.feed.log.is_none());
         restarted.for_each(|channel| channel.activate());
         state.activate_outputs();
         Ok(state)

@@ -1,6 +1,7 @@
 //! How an input acts on barriers: it feeds them to the aligner, turns the aligner's decisions into
 //! events, and captures the data that a checkpoint overtakes.
 
+use std::collections::BTreeMap;
 use std::task::Poll;
 use std::time::{Duration, Instant};
 
@@ -36,6 +37,9 @@ pub(super) struct Checkpoints {
     positions: LogPositions,
     /// For each channel, whether its `EndOfData` has left the gate. It may still be in the replay queue.
     end_of_data_taken: Vec<bool>,
+    /// For the channels whose data has ended: the newest checkpoint whose barrier came before that, if it was
+    /// pending. While a restored channel repeats its records, every checkpoint is.
+    ends_after: BTreeMap<usize, u64>,
     /// The newest checkpoint that is not the final one, and the first channel that has said so.
     not_final: Option<(u64, usize)>,
     max_state_bytes: usize,
@@ -66,6 +70,9 @@ impl Checkpoints {
             feeds: state.channels.iter().map(feed).collect(),
             positions: LogPositions::default(),
             end_of_data_taken: state.channels.iter().map(SavedChannel::has_end_of_data).collect(),
+            ends_after: Iterator::zip(0.., &state.channels)
+                .filter_map(|(channel, saved)| saved.feed.repeats.then_some((channel, u64::MAX)))
+                .collect(),
             max_state_bytes: settings.max_state_bytes,
             shown: None,
             not_final: None,
@@ -152,6 +159,7 @@ impl Checkpoints {
             put(&mut state.channels, channel, SavedChannel::at(state.watermark, feed.clone()));
         }
         put(&mut self.end_of_data_taken, channel, false);
+        self.ends_after.remove(&channel);
         put(&mut self.feeds, channel, feed);
         self.aligner.tracker().add_channel(channel);
     }
@@ -163,6 +171,7 @@ impl Checkpoints {
 
     /// The channel has finished or was cancelled, at `position` if it is stored.
     pub fn on_end(&mut self, channel: usize, position: Option<Position>) {
+        self.note_end(channel);
         let feed = &mut self.feeds[channel];
         feed.finished = true;
         feed.log = feed.log.or(position.map(|position| LogPosition { position, is_behind: false }));
@@ -176,7 +185,18 @@ impl Checkpoints {
     }
 
     pub fn on_end_of_data(&mut self, channel: usize) {
+        self.note_end(channel);
         self.end_of_data_taken[channel] = true;
+    }
+
+    /// The channel's data ends here, unless it had before.
+    fn note_end(&mut self, channel: usize) {
+        let was_repeating = self.ends_after.get(&channel) == Some(&u64::MAX);
+        if was_repeating || !self.end_of_data_taken[channel] {
+            self.ends_after.remove(&channel);
+            let passed = self.aligner.tracker().pending().rfind(|pending| !pending.awaits(channel));
+            self.ends_after.extend(passed.map(|pending| (channel, pending.barrier.id())));
+        }
     }
 
     pub fn has_end_of_data(&self, channel: usize) -> bool {
@@ -264,7 +284,8 @@ impl Checkpoints {
             let event = match decision {
                 Decision::Snapshot(barrier) => {
                     let save = |(channel, feed): (usize, &Feed)| {
-                        progress.save(channel, feed.clone(), replay.save(channel))
+                        let repeats = self.ends_after.get(&channel) >= Some(&barrier.id());
+                        progress.save(channel, Feed { repeats, ..feed.clone() }, replay.save(channel))
                     };
                     let channels = self.feeds.iter().enumerate().map(save).collect();
                     let watermark = progress.watermark().unwrap_or(NO_TIME);

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
-use super::saved_channel::{Feed, SavedChannel};
+use super::saved_channel::{Feed, InFlight, SavedChannel};
 use super::state::{Dealt, InputState};
 use super::time::NO_TIME;
+use crate::Event;
 
 /// What is being opened.
 pub(super) struct Layout<'a> {
@@ -56,8 +57,15 @@ impl Layout<'_> {
                 format!("cannot restore checkpoint {}: {cause}", state.checkpoint_id),
             )
         })?;
-        for (channel, Feed { partition, subpartition, .. }) in channels.iter_mut().zip(self.feeds) {
-            (channel.feed.partition, channel.feed.subpartition) = (partition, subpartition);
+        for (channel, feed) in channels.iter_mut().zip(self.feeds) {
+            if channel.feed.finished && channel.feed.log.is_some() && channel.feed.partition != feed.partition
+            {
+                // Another partition has taken the place of a log that had finished, and must be read.
+                channel.in_flight.retain(|entry| *entry != InFlight::Event(Event::EndOfData));
+                let in_flight = std::mem::take(&mut channel.in_flight);
+                *channel = SavedChannel { in_flight, ..SavedChannel::at(state.watermark, Feed::default()) };
+            }
+            (channel.feed.partition, channel.feed.subpartition) = (feed.partition, feed.subpartition);
         }
         let mut fitted = InputState::new(state.checkpoint_id, state.watermark, self.consumers, channels);
         fitted.outputs = state.outputs.clone();
@@ -107,7 +115,9 @@ impl Layout<'_> {
         routed: &[SavedChannel],
         old: &[SavedChannel],
     ) -> Result<Vec<SavedChannel>, String> {
-        let keeps_logs = self.keeps_logs || old.iter().any(|channel| channel.feed.is_behind());
+        let needed =
+            BTreeSet::from_iter(old.iter().filter(|it| it.feed.is_behind()).map(|it| &it.feed.partition));
+        let keeps_logs = self.keeps_logs || !needed.is_empty();
         let mut logs = Unclaimed::new(old.iter().filter(|channel| channel.feed.log.is_some()));
         let channel = |(index, feed): (usize, &Feed)| {
             let mut channel = match logs.claim(feed) {
@@ -115,6 +125,8 @@ impl Layout<'_> {
                 Some(log) => SavedChannel::at(state.watermark, Feed { finished: false, ..log.feed.clone() }),
                 None => SavedChannel::at(state.watermark, feed.clone()),
             };
+            // A log that has unread records of any consumer must not have been begun anew.
+            channel.feed.log.iter_mut().for_each(|log| log.is_behind |= needed.contains(&feed.partition));
             let records = routed.get(index).into_iter().flat_map(|routed| routed.in_flight.iter().cloned());
             channel.in_flight.splice(..0, records);
             channel

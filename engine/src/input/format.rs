@@ -41,6 +41,7 @@ const FLAG_DATA_ENDED: u8 = 2;
 
 const FLAG_FINISHED: u8 = 1;
 const FLAG_BEHIND: u8 = 2;
+const FLAG_REPEATS: u8 = 4;
 
 const RUN: u8 = 0;
 const WATERMARK: u8 = 1;
@@ -112,7 +113,11 @@ fn put_channel(out: &mut Vec<u8>, SavedChannel { feed, time, data_ended, in_flig
 }
 
 fn put_feed(out: &mut Vec<u8>, feed: &Feed) {
-    out.put_u8(u8::from(feed.finished) * FLAG_FINISHED + u8::from(feed.is_behind()) * FLAG_BEHIND);
+    out.put_u8(
+        u8::from(feed.finished) * FLAG_FINISHED
+            + u8::from(feed.is_behind()) * FLAG_BEHIND
+            + u8::from(feed.repeats) * FLAG_REPEATS,
+    );
     for text in [&*feed.partition, &feed.log.map(|log| log.position.to_string()).unwrap_or_default()] {
         out.put_u32_le(text.len() as u32);
         out.put_slice(text.as_bytes());
@@ -235,11 +240,13 @@ fn get_feed(body: &mut &[u8], feed: &mut Feed) -> Result<(), Unreadable> {
     let (flags, partition, text) = (body.try_get_u8()?, get_text(body)?, get_text(body)?);
     let position = text.parse().ok().filter(|position: &Position| position.to_string() == text);
     let is_behind = flags & FLAG_BEHIND != 0;
-    if flags & !(FLAG_FINISHED | FLAG_BEHIND) != 0 || (position.is_none() && (is_behind || !text.is_empty()))
+    if flags & !(FLAG_FINISHED | FLAG_BEHIND | FLAG_REPEATS) != 0
+        || (position.is_none() && (is_behind || !text.is_empty()))
     {
         return Err(Unreadable::Malformed("a channel has an unknown flag or position"));
     }
     (feed.partition, feed.finished) = (partition.into(), flags & FLAG_FINISHED != 0);
+    feed.repeats = flags & FLAG_REPEATS != 0;
     feed.log = position.map(|position| LogPosition { position, is_behind });
     Ok(())
 }

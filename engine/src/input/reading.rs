@@ -350,7 +350,8 @@ impl Input {
     /// If a checkpoint overtakes the channel and that is stored, its records stay in the log. False if not.
     fn overtake_log(&mut self, channel: usize) -> bool {
         let is_overtaken = self.flow.is_overtaken(channel, self.checkpoints.aligner())
-            && !self.restart_checks.doubts(channel);
+            && !self.restart_checks.doubts(channel)
+            && !self.gate.lacks_place(channel);
         let Some(position) = is_overtaken.then(|| self.gate.log_position(channel)).flatten() else {
             return false;
         };

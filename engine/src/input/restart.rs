@@ -11,7 +11,7 @@ use tidegate_transport::{Error, ErrorExt, ErrorKind, Position, Result};
 
 use super::Input;
 use super::saved_channel::{LogPosition, SavedChannel};
-use super::settings::{CheckpointMode, Settings};
+use super::settings::Settings;
 use super::state::InputState;
 use crate::gate::Step;
 use crate::{Event, Gate};
@@ -20,7 +20,7 @@ use crate::{Event, Gate};
 pub(super) struct RestartChecks {
     /// The channels that are not known yet to have started in the right place.
     channels: BTreeMap<usize, RestartCheck>,
-    /// At least once: the channels whose data had ended at the snapshot, which may be after the barrier. The
+    /// At least once: the channels whose data had ended between the barrier and the snapshot. The
     /// snapshot has all that they bring again, and a stage could not pass on its results any more.
     repeating: BTreeSet<usize>,
 }
@@ -74,9 +74,7 @@ impl RestartChecks {
                 has_brought_records,
             };
             checks.channels.extend(question.map(|question| (channel, check(question))));
-            checks
-                .repeating
-                .extend((has_ended && settings.mode == CheckpointMode::AtLeastOnce).then_some(channel));
+            checks.repeating.extend((has_ended && feed.repeats).then_some(channel));
         }
         checks
     }
@@ -137,7 +135,9 @@ impl Input {
             (Question::IsStored(position), Ok(_)) if is_stored => (position, Some(Question::HasPosition)),
             (Question::HasPosition, _) if has_no_position => {
                 self.activate(channel);
-                (check.asked.unwrap_or(Position::START), Some(Question::FollowsCheckpoint))
+                // The oldest that is kept would hide a log that is the same, and has freed the position.
+                let asked = check.asked.filter(|&asked| asked != Position::OLDEST);
+                (asked.unwrap_or(Position::START), Some(Question::FollowsCheckpoint))
             }
             (Question::IsStored(_), Ok(step)) => {
                 self.activate(channel);

@@ -27,6 +27,8 @@ pub(super) struct Feed {
     pub subpartition: usize,
     /// It had finished, or was cancelled.
     pub finished: bool,
+    /// Its data ended after the checkpoint's barrier and before the snapshot, so all that it has left was read.
+    pub repeats: bool,
     /// `None` unless the partition is known to be stored.
     pub log: Option<LogPosition>,
 }
@@ -69,7 +71,7 @@ impl InFlight {
 
 impl Feed {
     pub fn new(partition: &str, subpartition: usize) -> Self {
-        Self { partition: partition.into(), subpartition, finished: false, log: None }
+        Self { partition: partition.into(), subpartition, ..Self::default() }
     }
 
     /// What tells it from other channels. Addresses change with a restart, so they do not count.

@@ -125,6 +125,7 @@ impl Tracker {
         if let Some(reason) =
             self.first_failed().map(|channel| AbortReason::ChannelFailed { channel }).or(gap)
         {
+            self.abort_all(reason);
             return self.outcomes.push_back(Outcome::Aborted { id, reason, began: now });
         }
         // A producer has skipped any aligned checkpoint that is pending, which would block for ever.

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tidegate::{
     AbortReason, CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState,
-    Partition, PartitionBuilder, Stage, StageItem, Store,
+    Item, Partition, PartitionBuilder, Position, Stage, StageItem, Store,
 };
 
 use crate::common::{Got, Pair, Via, deadline, drain};
@@ -201,4 +201,83 @@ fn a_restored_stage_appends_after_its_barrier_and_is_refused_anywhere_else() {
         Got::END,
     ];
     assert_eq!(run(state, &[user("new")]).1, expected);
+}
+
+/// The state of checkpoint 1 of an unaligned input that has read none of its records.
+fn overtake(input: InputBuilder) -> InputState {
+    let mut input = input.mode(CheckpointMode::Unaligned).open().unwrap();
+    input.hold_records(true);
+    outcome(&mut input).unwrap()
+}
+
+#[test]
+fn a_node_that_serves_the_log_later_keeps_what_a_checkpoint_has_left_in_it() {
+    let (pair, _deadline, folder) = (Pair::new(Via::Thread), deadline(), tempfile::tempdir().unwrap());
+    let mut writer = log(&pair, folder.path()).open().unwrap();
+    write(&mut writer, 0..BACKLOG);
+    writer.emit(&barrier(1)).unwrap();
+    let state = overtake(input(&pair, &["log"]).consumers(1));
+    writer.finish().wait().unwrap();
+    pair.producer.stored("log").unwrap().close().unwrap();
+
+    let pair = Pair::new(Via::Thread);
+    pair.producer.serve(folder.path()).unwrap()[0].free_before_checkpoint(1).unwrap();
+    read(&mut unaligned(input(&pair, &["log"])).restore(state).open().unwrap(), 0..BACKLOG);
+}
+
+#[test]
+fn a_new_log_is_refused_if_another_consumer_had_unread_records_in_the_old_one() {
+    let (pair, _deadline, folder) = (Pair::new(Via::Thread), deadline(), tempfile::tempdir().unwrap());
+    let consumer =
+        |index| Input::builder(pair.consumer.gate().channel(&pair.address, "log", index).open().unwrap());
+    let mut writer = log(&pair, folder.path()).subpartitions(2).open().unwrap();
+    writer.write(1, "unread").unwrap();
+    writer.emit(&barrier(1)).unwrap();
+    let states =
+        [outcome(&mut consumer(0).consumers(2).open().unwrap()).unwrap(), overtake(consumer(1).consumers(2))];
+    let state = InputState::redistribute(&states, 1, |record| [(0, record.place)]).unwrap().remove(0);
+    pair.producer.stored("log").unwrap().delete().unwrap();
+
+    let mut writer = log(&pair, folder.path()).open().unwrap();
+    writer.emit(&barrier(2)).unwrap();
+    let error = consumer(0).consumers(1).restore(state).open().unwrap().next().unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::NoSuchPosition);
+}
+
+#[test]
+fn an_ordinary_channel_starts_active_beside_a_log_whose_producer_runs_on() {
+    let (pair, _deadline, folder) = (Pair::new(Via::Thread), deadline(), tempfile::tempdir().unwrap());
+    let [mut writer, mut idle, mut restarted] =
+        [log(&pair, folder.path()), pair.producer.partition("idle"), pair.producer.partition("restarted")]
+            .map(|partition| partition.open().unwrap());
+    [Event::Idle, barrier(1)].iter().for_each(|event| idle.emit(event).unwrap());
+    [barrier(1), Event::Watermark(9)].iter().for_each(|event| writer.emit(event).unwrap());
+    let state = outcome(&mut input(&pair, &["log", "idle"]).open().unwrap()).unwrap();
+    restarted.emit(&Event::Watermark(5)).unwrap();
+    let mut input = input(&pair, &["log", "restarted"]).restore(state).partial_restart(2).open().unwrap();
+    assert!(matches!(input.next().unwrap(), Some(InputItem::Event(InputEvent::Watermark(5)))));
+}
+
+#[test]
+fn a_subscriber_that_has_not_joined_yet_is_not_taken_for_a_log() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let mut feed = pair.producer.partition("feed").shared(true).open().unwrap();
+    write(&mut feed, 0..1);
+    feed.flush();
+    let subscribe = || pair.consumer.gate().channel(&pair.address, "feed", 0);
+    let mut first = subscribe().starting_at(Position::OLDEST).open().unwrap();
+    let Some(Item::Records(records)) = first.next().unwrap() else { panic!("the record is kept") };
+    assert_eq!(records.count(), 1);
+    let position = first.position(0).unwrap();
+
+    let mut other = pair.producer.partition("other").open().unwrap();
+    let gate = pair.consumer.gate().channel(&pair.address, "other", 0).unknown_channel("feed", 0);
+    let mut input = unaligned(Input::builder(gate.starting_at(position).open().unwrap())).open().unwrap();
+    other.emit(&barrier(1)).unwrap();
+    assert!(matches!(input.next().unwrap(), Some(InputItem::Event(InputEvent::Snapshot(_)))));
+    input.hold_records(true);
+    input.handle().locate(1, &pair.address).unwrap();
+    write(&mut feed, 1..3);
+    feed.emit(&barrier(1)).unwrap();
+    assert_eq!(outcome(&mut input).unwrap().records(), 2);
 }

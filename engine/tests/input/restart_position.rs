@@ -175,3 +175,57 @@ fn a_channel_that_had_ended_before_an_old_state_is_not_read_again() {
     assert_eq!(restart(Position::after_records(1)).unwrap().0, 155);
     assert_refused(restart(Position::START), 1, "had ended");
 }
+
+#[test]
+fn a_position_that_was_freed_fails_a_channel_that_asked_for_the_oldest() {
+    let (pair, _deadline, folder) = (Pair::new(Via::Thread), deadline(), tempfile::tempdir().unwrap());
+    let store = Store::new(folder.path()).segment_bytes(64 << 10);
+    let mut sums = pair.producer.partition("sums").store(store).open().unwrap();
+    let oldest = || input(&pair, &[("sums", Position::OLDEST)]);
+    sums.emit(&barrier(1)).unwrap();
+    let (_, state) = sum_up_to(1, oldest(), 0).unwrap();
+    (0..5000).for_each(|_| sums.write(0, &[0; 1000]).unwrap());
+    sums.emit(&barrier(2)).unwrap();
+    pair.producer.stored("sums").unwrap().free_before_checkpoint(2).unwrap();
+    assert_eq!(sum_up_to(2, oldest().restore(state), 0).unwrap_err().kind(), ErrorKind::NoSuchPosition);
+}
+
+#[test]
+fn another_partition_in_the_place_of_a_finished_one_is_read() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let folder = store(&pair);
+    let with = |name| input(&pair, &[("sums", Position::START), (name, Position::START)]);
+    let (sum, state) = sum_up_to(1, with("early"), 0).unwrap();
+    let mut next = pair.producer.partition("next").store(folder.path()).open().unwrap();
+    next.write(0, &[50]).unwrap();
+    next.emit(&barrier(2)).unwrap();
+    assert_eq!(sum_up_to(2, with("next").restore(state), sum).unwrap().0, 205);
+}
+
+#[test]
+fn at_least_once_drops_only_the_repeats_of_a_channel_that_ended_after_its_barrier() {
+    let (pair, _deadline) = (Pair::new(Via::Thread), deadline());
+    let open = |names: [&str; 2]| names.map(|name| pair.producer.partition(name).open().unwrap());
+    let input = |names: [&str; 2]| {
+        input(&pair, &names.map(|name| (name, Position::START))).mode(CheckpointMode::AtLeastOnce)
+    };
+    for (run, (events, expected)) in
+        [([Event::EndOfData, barrier(1)], 7), ([barrier(1), Event::EndOfData], 0)].into_iter().enumerate()
+    {
+        let names = ["a", "b", "c", "d"].map(|name| format!("{name}{run}"));
+        let (before, after) = ([&*names[0], &*names[1]], [&*names[2], &*names[3]]);
+        let ([mut ended, mut slow], mut first) = (open(before), input(before).open().unwrap());
+        events.iter().chain([&Event::User("read".into())]).for_each(|event| ended.emit(event).unwrap());
+        let state = loop {
+            match first.next().unwrap().unwrap() {
+                InputItem::Event(InputEvent::User { .. }) => slow.emit(&barrier(1)).unwrap(),
+                InputItem::Event(InputEvent::Completed(done)) => break stored(done.state()),
+                _ => {}
+            }
+        };
+        let mut restarted = open(after);
+        restarted[0].write(0, &[7]).unwrap();
+        restarted.iter_mut().for_each(|partition| partition.emit(&barrier(2)).unwrap());
+        assert_eq!(sum_up_to(2, input(after).restore(state), 0).unwrap().0, expected);
+    }
+}

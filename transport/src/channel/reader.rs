@@ -413,6 +413,11 @@ impl ChannelReader {
         Some(PositionKind::Exact(ExactPosition { records, events, ..at }).position())
     }
 
+    /// Whether its producer has said where it starts, as that of a stored or shared partition does.
+    pub fn has_place(&self) -> bool {
+        self.life.start.is_some()
+    }
+
     fn place(&self) -> Option<ExactPosition> {
         let (start, read) = (self.life.start?, self.handle.counts());
         let (records, events) =

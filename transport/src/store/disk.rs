@@ -40,6 +40,8 @@ pub(super) struct DiskFiles {
     /// Since the last sync a file was created or removed.
     has_new_names: bool,
     has_synced: bool,
+    /// The lock file, if it was marked since the last sync.
+    marked: Option<File>,
 }
 
 /// A log that was found in a folder, and its segments.
@@ -48,7 +50,7 @@ pub(super) type FoundLog = (DiskFiles, Vec<Segment>);
 impl DiskFiles {
     fn new(paths: LogPaths, lock: Option<CloseOnFork<File>>) -> Self {
         let (ids, written, reading) = Default::default();
-        Self { paths, lock, ids, written, reading, has_new_names: true, has_synced: false }
+        Self { paths, lock, ids, written, reading, has_new_names: true, has_synced: false, marked: None }
     }
 
     /// Takes the lock for writing the log of `partition`. Unless it `may_exist`, segments of it are an error.
@@ -231,6 +233,7 @@ impl SegmentFiles for DiskFiles {
     fn sync(&mut self, unsynced: &[Segment], synced: &[Segment]) -> SyncWork {
         let sync = DiskSync {
             folder: self.paths.folder.clone(),
+            marked: self.marked.take(),
             syncs_names: std::mem::take(&mut self.has_new_names),
             // The path is synced with the log's first bytes, and again when the whole log is checked.
             syncs_path: !unsynced.is_empty() && !std::mem::replace(&mut self.has_synced, true)
@@ -246,6 +249,18 @@ impl SegmentFiles for DiskFiles {
             self.written = self.written.split_off(&newest.number);
         }
         Box::new(move || sync.run())
+    }
+
+    /// The note is the lock file's length. A node that may not write to the folder leaves none.
+    fn mark_held(&mut self) {
+        if !self.is_held() {
+            self.marked =
+                options().write(true).open(self.paths.lock()).ok().filter(|file| file.set_len(1).is_ok());
+        }
+    }
+
+    fn is_held(&self) -> bool {
+        self.lock.as_ref().is_some_and(|lock| lock.metadata().is_ok_and(|metadata| metadata.len() > 0))
     }
 
     fn stop_writing(&mut self) {
@@ -282,6 +297,7 @@ impl ExpectedFile {
 /// The work of [`SegmentFiles::sync`].
 struct DiskSync {
     folder: PathBuf,
+    marked: Option<File>,
     syncs_names: bool,
     syncs_path: bool,
     /// Each with the descriptor that wrote it. The segments of another writer are opened one at a time.
@@ -301,6 +317,9 @@ impl DiskSync {
                     .and_then(|file| folder::unless_unsupported(file.sync_data())),
             };
             outcome.map_err(|error| failed(&expected.path, error))?;
+        }
+        if let Some(lock) = &self.marked {
+            lock.sync_data().map_err(|error| failed(&self.folder, error))?;
         }
         if self.syncs_names {
             folder::sync_names(&self.folder).map_err(|error| failed(&self.folder, error))?;

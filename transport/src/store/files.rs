@@ -46,6 +46,13 @@ pub trait SegmentFiles: Send {
     /// Until that work is done no segment of either list is removed, and no other work is asked for.
     fn sync(&mut self, unsynced: &[Segment], synced: &[Segment]) -> SyncWork;
 
+    /// Notes for those who open the log later that a checkpoint needs a part of it before its barrier. The
+    /// next sync makes that durable.
+    fn mark_held(&mut self);
+
+    /// Whether the log has that note.
+    fn is_held(&self) -> bool;
+
     /// No more will be appended, so other nodes may serve the log.
     fn stop_writing(&mut self);
 }

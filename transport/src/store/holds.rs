@@ -18,13 +18,20 @@ pub(super) struct Holds {
 }
 
 impl Holds {
-    /// A writer that appends does not know what the checkpoints of the one before it need, so those keep everything.
+    /// What earlier checkpoints need is not known, so they keep everything, unless the log is only served and
+    /// none of them had a hold.
     pub(super) fn new(log: &Log, is_written: bool) -> Self {
-        let earlier = log.ends.iter().filter_map(|end| end.barrier).max().filter(|_| is_written);
+        let earlier = log
+            .ends
+            .iter()
+            .filter_map(|end| end.barrier)
+            .max()
+            .filter(|_| is_written || log.segments.files.is_held());
         Self { segments: earlier.map(|id| (0, id)).into_iter().collect(), unanswered: BTreeMap::new() }
     }
 
     pub(super) fn add(&mut self, log: &mut Log, ticket: Ticket, subpartition: usize, hold: Hold) {
+        log.segments.files.mark_held();
         // If retention has freed the position already, there is nothing to keep.
         if let Ok(cursor) = seek::start_for(log, subpartition, PositionKind::Exact(hold.position)) {
             let newest = self.segments.entry(cursor.segment()).or_default();

@@ -221,5 +221,12 @@ impl SegmentFiles for MemoryFiles {
         })
     }
 
+    // Only a node that serves a folder asks for the note.
+    fn mark_held(&mut self) {}
+
+    fn is_held(&self) -> bool {
+        false
+    }
+
     fn stop_writing(&mut self) {}
 }
