@@ -112,7 +112,8 @@ impl Worker {
                 StageItem::Event(InputEvent::Watermark(time)) => watermark = time,
                 StageItem::Event(InputEvent::Finished { channel }) => _ = finished.insert(channel),
                 StageItem::Event(InputEvent::Snapshot(barrier)) => {
-                    if snapshot.replace((barrier.id(), self.counts.clone())).is_some() {
+                    let earlier = snapshot.replace((barrier.id(), self.counts.clone()));
+                    if earlier.is_some() {
                         return Err("a snapshot came before the outcome of the last".into());
                     }
                 }
