@@ -1,6 +1,7 @@
 //! What the benchmarks share.
 
 pub mod nodes;
+pub mod words;
 
 use tidegate::{Address, Gate, Node, Partition, Result, Transport};
 

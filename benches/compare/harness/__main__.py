@@ -106,11 +106,8 @@ def main() -> int | str:
     with_tidegate = any(name.startswith("tidegate") for _, names in chosen for name in names)
     if not options.no_build:
         install.install(with_tidegate, {plan.section_of(case.name) for case, _ in chosen})
-    ours = (
-        [install.TIDEGATE, install.INSTRUCTIONS, install.NEIGHBOURS, install.NETWORK, install.ORDINARY, install.STORED]
-        if with_tidegate
-        else []
-    )
+    benches = [install.INSTRUCTIONS, install.NEIGHBOURS, install.NETWORK, install.ORDINARY, install.SHARED]
+    ours = [install.TIDEGATE, install.STORED, *benches] if with_tidegate else []
     for program in [install.PYTHON, install.NATIVE, install.RELAY, install.PLACEMENT, *ours]:
         if not program.exists():
             return f"{program} is not built: leave out --no-build"

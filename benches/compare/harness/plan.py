@@ -51,6 +51,11 @@ LARGE_BUDGET_MIB = 1024
 STALLED_SIBLINGS = {3: (0, 2, 3), 1999: (0, 1000, 1999)}
 BROADCAST_CONSUMERS = 1000
 ADDED_CHANNELS = 2000
+SHARED_SIZES = (64, 1024)
+SUBSCRIBERS = 8
+STALLED_SUBSCRIBERS = 100
+# Between two bursts of a stored partition's writer, which waits for no reader.
+LIVE_PAUSE_SECONDS = 0.005
 STORED_SIZES = (64, 1024)
 STORED_SUBPARTITIONS = (1, 1000)
 
@@ -73,8 +78,10 @@ class Case:
     # A run lasts at least this long, whatever the command line says.
     least_seconds: float = 0
     least_warmup_seconds: float = 0
-    # Between an answer and the next question.
+    # Between an answer and the next question, or between two bursts.
     pause_seconds: float = 0
+    # Readers that each get all records.
+    subscribers: int = 1
 
 
 # Cases to run, each with the names of the sides to run.
@@ -127,6 +134,20 @@ def _conversation_cases() -> Iterator[Case]:
     yield Case("conversation/idle", "idle", "tcp", ("tidegate",), least_seconds=IDLE_SECONDS)
 
 
+def _shared_cases() -> Iterator[Case]:
+    both = ("tidegate", "tidegate-broadcast")
+    for size in SHARED_SIZES:
+        one = Case("", "throughput", "shm", (*both, "tidegate-in-place", "aeron", "iceoryx2"), size)
+        many = replace(one, subscribers=SUBSCRIBERS)
+        yield replace(one, name=f"shared/{size}x1")
+        yield replace(many, name=f"shared/{size}x{SUBSCRIBERS}")
+        yield replace(many, name=f"shared/remote-{size}", transport="tcp", sides=both)
+    yield Case("shared/round-trip", "latency", "shm", ("tidegate-shared", "tidegate", "aeron", "iceoryx2"))
+    yield Case("shared/stalled", "throughput", "shm", ("tidegate", f"tidegate-stalled-{STALLED_SUBSCRIBERS}"))
+    sides = ("tidegate-stored", "tidegate-broadcast")
+    yield Case("shared/stored", "throughput", "shm", sides, pause_seconds=LIVE_PAUSE_SECONDS, subscribers=SUBSCRIBERS)
+
+
 def _ordinary_case(transport: str, work: str) -> Case:
     name = f"ordinary/{transport}-{work}"
     # The side "tidegate" is `tidegate perf`, as in `sizes`.
@@ -152,6 +173,7 @@ CASES = [
     Case("costs/instructions", "instructions", "shm", ("tidegate",)),
     Case("costs/broadcast", "broadcast", "shm", tuple(f"tidegate-consumers-{n}" for n in (1, BROADCAST_CONSUMERS))),
     Case("costs/added-channels", "added", "shm", tuple(f"tidegate-idle-{n}" for n in (0, ADDED_CHANNELS))),
+    *_shared_cases(),
     *(
         Case(f"stored/{size}x{count}", "shuffle", "shm", ("tidegate", "flink"), size, count)
         for size in STORED_SIZES

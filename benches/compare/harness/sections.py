@@ -1,4 +1,4 @@
-"""Chooses the program for a side, and starts those of the sections `stored`, `c`, `python` and `command`."""
+"""Chooses the program for a side, and starts those of `shared`, `stored`, `c`, `python` and `command`."""
 
 import contextlib
 import random
@@ -16,6 +16,16 @@ Opener = Callable[[str, Conditions], contextlib.AbstractContextManager[Run]]
 # Below the checkout, because the temporary directory may not be on a disk.
 DISK = install.HERE / "target"
 COMMAND_BYTES = 10**9
+
+
+@contextlib.contextmanager
+def _shared(side: str, conditions: Conditions) -> Iterator[Run]:
+    case, way = conditions.case, side.removeprefix("tidegate").removeprefix("-") or "shared"
+    flags: list[object] = ["shared", "--stalled", way.split("-")[1]] if way.startswith("stalled") else [way]
+    flags += ["--size", case.size, "--readers", case.subscribers, "--pause", case.pause_seconds]
+    flags += ["--shm"] if case.transport == "shm" else []
+    with tempfile.TemporaryDirectory(dir=DISK) as folder:
+        yield lambda _placement: run_once(["env", f"TMPDIR={folder}", install.SHARED, *flags], *conditions.stretched())
 
 
 @contextlib.contextmanager
@@ -93,6 +103,8 @@ def _opener(side: str, case: plan.Case) -> Opener:
     match plan.section_of(case.name), side.split("-")[0]:
         case ("stored" | "python" | "command") as section, _:
             return {"stored": _stored, "python": _python, "command": _command}[section]
+        case "shared", "tidegate" if case.test == "throughput":
+            return _shared
         case "c", "tidegate":
             return _c if side == "tidegate-c" else sides.ordinary
         case "ordinary", _:

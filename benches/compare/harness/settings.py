@@ -28,6 +28,12 @@ def candidates(side: str, case: Case) -> list[list[str]]:
         if side == "aeron":
             return [_sizes(4 * MIB), _sizes(256 * KIB), [*_sizes(4 * MIB), "--yield"]]
         return [[*_sizes(4 * KIB), f"--pauses={pauses}"] for pauses in (0, 1)]
+    # Subscribers that share a CPU must yield it.
+    if case.subscribers > 1 and side == "aeron":
+        drivers = [[], ["--driver-yields"]]
+        return [[*_sizes(term), "--yield", *driver] for term in (4 * MIB, 16 * MIB) for driver in drivers]
+    if case.subscribers > 1:
+        return [[*_sizes(records * case.size), "--yield"] for records in (256, 1024, 4096)]
     if side == "aeron":
         idles = [[], ["--driver-yields"], ["--pauses=512"], ["--pauses=512", "--driver-yields"]]
         terms = [_sizes(16 * MIB), _sizes(4 * MIB, 256 * case.size), *([*_sizes(4 * MIB), *idle] for idle in idles)]

@@ -28,6 +28,7 @@ SETTLE_SECONDS, SETTLE_ROUND_TRIPS = 0.05, 12
 TIDEGATE_FLAGS: dict[str, list[object]] = {
     "tidegate": [],
     "tidegate-spin": ["--wait", "spin"],
+    "tidegate-shared": ["--shared"],
     "tidegate-uring": ["--driver", "uring"],
     "tidegate-poll": ["--driver", "poll"],
     "tidegate-4x4": ["--producers", 4, "--consumers", 4],
@@ -115,6 +116,7 @@ def native(side: str, conditions: Conditions) -> Iterator[Run]:
     case = conditions.case
     command = [install.NATIVE, side.removesuffix("-polled"), case.test, "--size", case.size]
     command += ["--pause", case.pause_seconds] if case.pause_seconds else []
+    command += ["--subscribers", case.subscribers]
     if conditions.far_namespace:
         command += ["--listen", network.NEAR_HOST, "--far-namespace", conditions.far_namespace]
     candidates = settings.candidates(side, case)

@@ -56,6 +56,7 @@ def _median(results: Results, figure: targets.Figure | None) -> str:
         "p999_ns": (1e3, "µs"),
         "seconds": (1, "s"),
         targets.record_ns: (1, "ns"),
+        targets.CPU: (1, "ns"),
         "instructions": (1, "instructions"),
         "before_answer": (1, "instructions"),
     }
@@ -248,6 +249,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "neighbour-targets": lambda results: of_targets(results, targets.NEIGHBOURS),
     "neighbours": _neighbours,
     "cost-targets": lambda results: of_targets(results, targets.COSTS),
+    "shared-targets": lambda results: of_targets(results, targets.SHARED),
     "stored-targets": lambda results: of_targets(results, targets.STORED),
     "language-targets": lambda results: of_targets(results, targets.LANGUAGES),
     "command-targets": lambda results: of_targets(results, targets.COMMAND),

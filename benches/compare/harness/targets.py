@@ -11,11 +11,15 @@ from .results import Key, Report, Results
 # A case, a side, and what to take from its reports.
 Figure = tuple[str, str, Key]
 
-RATE, BYTE_RATE = "records_per_second", "bytes_per_second"
+RATE, BYTE_RATE, CPU = "records_per_second", "bytes_per_second", "cpu_ns_per_record"
 
 
 def copied_share(run: Report) -> float:
     return run["copied_bytes"] / (run["records"] * run["size"])
+
+
+def wire_share(run: Report) -> float:
+    return run["received_bytes"] / (run["records"] * run["size"])
 
 
 def registered_share(run: Report) -> float:
@@ -171,6 +175,33 @@ def _ordinary(transport: str) -> Iterator[Target]:
         yield from _versus(title, f"ordinary/{transport}-64", RATE, {"tidegate-blocking": bound}, side)
 
 
+def _shared() -> Iterator[Target]:
+    broadcast = "tidegate-broadcast"
+    for size, count in itertools.product(plan.SHARED_SIZES, (1, plan.SUBSCRIBERS)):
+        title, case = f"{count} local subscriber{'s' * (count > 1)}, {units.size(size)}", f"shared/{size}x{count}"
+        yield from _versus(title, case, RATE, {broadcast: 0.85})
+        yield from _versus(f"{title}, filled in place", case, RATE, {"aeron": 1, "iceoryx2": 1}, "tidegate-in-place")
+    title, case, side = "A subscriber's round trip, p50", "shared/round-trip", "tidegate-shared"
+    yield _ratio(title, "An ordinary channel", case, "tidegate", 1.15, "p50_ns", side)
+    yield from _versus(title, case, "p50_ns", {"aeron": 1.15, "iceoryx2": 1}, side)
+    for size in plan.SHARED_SIZES:
+        title, case = f"{plan.SUBSCRIBERS} subscribers on one remote node, {units.size(size)}", f"shared/remote-{size}"
+        yield Target(f"{title}, bytes on the wire", "The payload", (case, "tidegate", wire_share), None, 1.1, False)
+        yield from _versus(f"{title}, CPU", case, CPU, {broadcast: 0.6})
+    title, case = f"Beside {plan.STALLED_SUBSCRIBERS} subscribers that stall", "shared/stalled"
+    side = f"tidegate-stalled-{plan.STALLED_SUBSCRIBERS}"
+    yield Target(title, "Itself, alone", (case, side, RATE), (case, "tidegate", RATE), 0.8, at_least=True)
+    yield Target(f"{title}, memory", "The budget", (case, side, "budget_share"), None, 1, at_least=False)
+    title, case, side = f"{plan.SUBSCRIBERS} live readers of a stored partition", "shared/stored", "tidegate-stored"
+    yield Target(f"{title}, bytes copied", "The payload", (case, side, copied_share), None, 0, at_least=False)
+    # Half of what version 0.1.0 took, which was three times a broadcast's CPU.
+    yield from _versus(f"{title}, CPU", case, CPU, {broadcast: 1.5}, side)
+    # Nine tenths of what version 0.1.0 reached beside rtrb, with the CPUs near and far apart.
+    for size, bound, far_bound in ((64, 0.93, 1.12), (1024, 0.86, 0.79)):
+        title = f"Neither shared nor stored, {units.size(size)}"
+        yield from (replace(t, far_bound=far_bound) for t in _versus(title, f"sizes/shm-{size}", RATE, {"rtrb": bound}))
+
+
 def _instructions(title: str, key: str, bound: int) -> Target:
     return Target(title, "A count", ("costs/instructions", "tidegate", key), None, bound, at_least=False, suffix="")
 
@@ -234,6 +265,7 @@ COSTS = [
     _cost(f"A broadcast to {plan.BROADCAST_CONSUMERS:,} consumers", "To one", "costs/broadcast", 10),
     _cost(f"A read beside {plan.ADDED_CHANNELS:,} added idle channels", "Beside none", "costs/added-channels", 2),
 ]
+SHARED = list(_shared())
 STORED = [
     *(
         _ratio(
@@ -278,7 +310,8 @@ COMMAND = [
     _ratio(f"1 GB through `send` and `recv`, {form}", "`cat` into `cat`", f"command/{form}", "cat", bound, "seconds")
     for form, bound in (("lines", 1.2), ("raw", 0.8))
 ]
-ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + CONVERSATIONS + NETWORK + ORDINARY + STORED + LANGUAGES + COMMAND
+ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + CONVERSATIONS + NETWORK + ORDINARY
+ALL += SHARED + STORED + LANGUAGES + COMMAND
 
 
 def as_json(results: Results) -> list[dict[str, object]]:

@@ -19,6 +19,7 @@ LABELS = {
     "tidegate-reserve": "`reserve` and `next`",
     "tidegate-async": "`write_async` and `next_async`",
     "tidegate-stream": "`into_stream`",
+    "tidegate-broadcast": "`broadcast`",
     "tidegate-c": "Tidegate from C",
     "tidegate-in-place": "Tidegate, filled in place",
     "pyzmq": "pyzmq",

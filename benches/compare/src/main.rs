@@ -50,6 +50,9 @@ struct Options {
     /// Seconds between an answer and the next question.
     #[arg(long = "pause", default_value_t = 0.0)]
     pause_seconds: f64,
+    /// Processes that each read all records, for the throughput of Aeron and iceoryx2. One of them is timed.
+    #[arg(long, default_value_t = 1)]
+    subscribers: usize,
     /// The size of the ring, the queue or Aeron's term: a power of two.
     #[arg(long, default_value_t = 4 << 20)]
     buffer_bytes: usize,

@@ -6,7 +6,7 @@ use anyhow::Result;
 use hdrhistogram::Histogram;
 use serde_json::{Value, json};
 
-use crate::far_end::pin;
+use crate::far_end::{Child, pin};
 use crate::work::{Checker, Writer};
 use crate::{Options, Test};
 
@@ -58,6 +58,16 @@ pub fn far(options: &Options, mut end: impl Endpoint) -> Result<()> {
             }
         }
     }
+}
+
+/// Starts the subscribers other than this process. Each consumes on the near CPU until it is dropped.
+pub fn fork_subscribers<E: Endpoint>(options: &Options, open: impl Fn() -> Result<E>) -> Result<Vec<Child>> {
+    let subscribe = || {
+        let mut end = open()?;
+        pin(1)?;
+        consume(&mut end, &mut Checker::default(), options.size_bytes, Duration::MAX).map(drop)
+    };
+    (1..options.subscribers).map(|_| Child::fork(subscribe)).collect()
 }
 
 /// Consumes or times round trips: first the warm-up, then the part that counts.

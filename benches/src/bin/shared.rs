@@ -1,160 +1,211 @@
-//! Measures shared partitions beside `broadcast` to as many subpartitions, in turns, and prints the medians.
+//! Measures one writer with several readers of the same records, and prints a JSON object.
+//! `benches/compare/run shared` starts it.
 //!
-//! Each reader is a thread of a second node. It adds up every word, and the sums are checked.
+//! The writer's node has one CPU. The readers are threads of a second node, and share another. Word `i` of
+//! record `s` holds `s + i`, and each reader checks every word. As in the peers' programs, those loops are
+//! compiled for the record's size and for AVX2. Files go to `TMPDIR`.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use clap::{Parser, ValueEnum};
+use multiversion::multiversion;
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
-use tidegate::{Address, Gate, Item, Node, Partition, Position, WhenBehind};
-use tidegate_benches::{chosen, percentile};
+use serde_json::{Value, json};
+use tidegate::{Gate, Item, Node, Partition, WhenBehind};
+use tidegate_benches::nodes::{Nodes, RunOptions, await_open};
+use tidegate_benches::words::{check, fill};
 
-const ROUNDS: usize = 5;
-/// What all readers get together in one round.
-const ROUND_BYTES: usize = 2 << 30;
-const STALLED: usize = 100;
+/// The payload that is written between two looks at the clock.
+const BURST_BYTES: usize = 1 << 20;
 
-#[derive(Clone, Copy)]
-struct Case {
-    is_shared: bool,
-    is_remote: bool,
-    readers: usize,
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Way {
+    /// `write` to a shared partition.
+    Shared,
+    /// The same with `reserve`, which fills a record in place as Aeron and iceoryx2 do.
+    InPlace,
+    /// `write` to a stored partition.
+    Stored,
+    /// `broadcast` to an ordinary partition, with a subpartition for each reader.
+    Broadcast,
+}
+
+#[derive(Parser)]
+struct Options {
+    way: Way,
+    /// Bytes in a record: 64 or 1024.
+    #[arg(long = "size", default_value_t = 64)]
     size_bytes: usize,
-    /// Subscribers that skip, each of which stalls in its turn with a record in its hands.
-    stalled: usize,
+    #[arg(long, default_value_t = 1)]
+    readers: usize,
+    /// More subscribers, which skip. One after another, each reads a record and stalls with it.
+    #[arg(long, default_value_t = 0)]
+    stalled: u32,
+    /// Seconds from one burst of 1 MiB to the next. A stored partition needs it for its readers to keep up.
+    #[arg(long, default_value = "0", value_parser = tidegate_benches::seconds)]
+    pause: Duration,
+    #[command(flatten)]
+    run: RunOptions,
 }
 
-struct Figures {
-    records_per_second: f64,
-    cpu_seconds: f64,
-    /// What crossed TCP, against one copy of the payload.
-    wire_ratio: f64,
+struct Feed<const SIZE: usize> {
+    partition: Partition,
+    way: Way,
+    written: usize,
 }
 
-fn cpu_time() -> Result<Duration> {
-    let usage = getrusage(UsageWho::RUSAGE_SELF)?;
-    Ok(Duration::from_micros((usage.user_time() + usage.system_time()).num_microseconds() as u64))
-}
-
-fn join(node: &Node, address: &Address, subpartition: usize, when_behind: WhenBehind) -> Result<Gate> {
-    let gate = node.gate().channel(address, "feed", subpartition).starting_at(Position::START);
-    let gate = gate.when_behind(when_behind).open()?;
-    while gate.metrics().channels[0].transport.is_none() {
-        thread::yield_now();
-    }
-    Ok(gate)
-}
-
-fn sum(mut gate: Gate) -> Result<u64> {
-    let mut sum = 0;
-    while let Some(item) = gate.next()? {
-        if let Item::Records(records) = item {
-            sum += records
-                .flat_map(|record| record.as_chunks().0)
-                .map(|word| u64::from_le_bytes(*word))
-                .sum::<u64>();
-        }
-    }
-    Ok(sum)
-}
-
-#[inline(never)]
-fn write(feed: &mut Partition, record: &[u8], count: usize, is_shared: bool) -> Result<()> {
-    if is_shared {
-        (0..count).try_for_each(|_| feed.write(0, record))?;
-    } else {
-        (0..count).try_for_each(|_| feed.broadcast(record))?;
-    }
-    Ok(())
-}
-
-fn measure(Case { is_shared, is_remote, readers, size_bytes, stalled }: Case) -> Result<Figures> {
-    let (producer, consumer) = (Node::builder().listen("127.0.0.1:0").start()?, Node::builder().start()?);
-    let address =
-        if is_remote { producer.addresses()[0].tcp_only() } else { producer.addresses()[0].clone() };
-    let subpartitions = if is_shared { 1 } else { readers };
-    let mut feed = producer.partition("feed").shared(is_shared).subpartitions(subpartitions).open()?;
-    let gates =
-        (0..readers).map(|reader| join(&consumer, &address, reader % subpartitions, WhenBehind::Wait));
-    let gates = gates.collect::<Result<Vec<_>>>()?;
-    let skipping = (0..stalled).map(|_| join(&consumer, &address, 0, WhenBehind::Skip));
-    let mut skipping = skipping.collect::<Result<Vec<_>>>()?;
-    let reading = Vec::from_iter(gates.into_iter().map(|gate| thread::spawn(|| sum(gate))));
-
-    let (record, step) =
-        (1_u64.to_le_bytes().repeat(size_bytes / 8), ROUND_BYTES / readers / size_bytes / STALLED);
-    let (start, cpu_before) = (Instant::now(), cpu_time()?);
-    for turn in 0..STALLED {
-        write(&mut feed, &record, step, is_shared)?;
-        while let Some(gate) = skipping.get_mut(turn) {
-            write(&mut feed, &record, 1, is_shared)?;
-            feed.flush();
-            if let std::task::Poll::Ready(Ok(Some(Item::Records(records)))) = gate.try_next() {
-                records.put_back();
-                break;
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2"))]
+fn write_burst<const SIZE: usize>(feed: &mut Feed<SIZE>) -> Result<()> {
+    let (first, mut record) = (feed.written, [0; SIZE]);
+    feed.written += BURST_BYTES / SIZE;
+    for number in first..feed.written {
+        match feed.way {
+            Way::Shared | Way::Stored => feed.partition.write(0, fill(&mut record, number))?,
+            Way::Broadcast => feed.partition.broadcast(fill(&mut record, number))?,
+            Way::InPlace => {
+                let mut claim = feed.partition.reserve(0, SIZE)?;
+                fill(&mut claim[..SIZE], number);
+                claim.commit();
             }
         }
     }
-    let (records, finish) = (feed.metrics().subpartitions[0].records, feed.finish());
-    for reading in reading {
-        ensure!(
-            reading.join().expect("a reader panicked")? == records * size_bytes as u64 / 8,
-            "a sum is wrong"
-        );
-    }
-    let figures = Figures {
-        records_per_second: records as f64 / start.elapsed().as_secs_f64(),
-        cpu_seconds: (cpu_time()? - cpu_before).as_secs_f64(),
-        wire_ratio: consumer.metrics().received_bytes as f64 / (records as f64 * size_bytes as f64),
-    };
-    drop(skipping);
-    Ok(finish.wait().map(|()| figures)?)
+    Ok(())
 }
 
-fn compare(title: &str, sides: [(&str, Case); 2]) -> Result<()> {
-    let mut rounds = [Vec::new(), Vec::new()];
-    for side in (0..2).cycle().take(2 * ROUNDS) {
-        rounds[side].push(measure(sides[side].1)?);
+impl<const SIZE: usize> Feed<SIZE> {
+    fn write_for(&mut self, length: Duration, pause: Duration) -> Result<()> {
+        let start = Instant::now();
+        let mut due = start;
+        while start.elapsed() < length {
+            write_burst(self)?;
+            if !pause.is_zero() {
+                self.partition.flush();
+                due += pause;
+                thread::sleep(due.saturating_duration_since(Instant::now()));
+            }
+        }
+        Ok(())
     }
-    println!("{title}");
-    for ((name, _), rounds) in sides.iter().zip(rounds) {
-        let median =
-            |figure: fn(&Figures) -> f64| percentile(&Vec::from_iter(rounds.iter().map(figure)), 0.5);
-        let (rate, cpu, wire) = (
-            median(|it| it.records_per_second / 1e6),
-            median(|it| it.cpu_seconds),
-            median(|it| it.wire_ratio),
-        );
-        println!(
-            "  {name:<10} {rate:8.2} M records/s  {cpu:5.2} s of CPU  {wire:5.2}x the payload on the wire"
-        );
+}
+
+/// Returns how many records it has read.
+#[multiversion(targets("x86_64+avx2+bmi1+bmi2"))]
+fn read<const SIZE: usize>(mut gate: Gate) -> Result<usize> {
+    let mut count = 0;
+    while let Some(item) = gate.next()? {
+        if let Item::Records(records) = item {
+            for record in records {
+                check(<&[u8; SIZE]>::try_from(record)?, count)?;
+                count += 1;
+            }
+        }
     }
-    Ok(())
+    Ok(count)
+}
+
+/// Returns the gates, each of which still holds its last records.
+fn stall_in_turn(mut gates: Vec<Gate>, step: Duration) -> Result<Vec<Gate>> {
+    let mut due = Instant::now();
+    for gate in &mut gates {
+        due += step;
+        thread::sleep(due.saturating_duration_since(Instant::now()));
+        while let Some(Item::Event { .. }) = gate.next()? {}
+    }
+    Ok(gates)
+}
+
+/// Counts that only grow, of both nodes.
+struct Totals {
+    at: Instant,
+    records: usize,
+    cpu_ns: i64,
+    received_bytes: u64,
+    /// For the readers. A store's copy for its own files is left out.
+    copied_bytes: u64,
+}
+
+impl Totals {
+    fn take(records: usize, far: &Node, near: &Node) -> Result<Self> {
+        let (usage, far, near) = (getrusage(UsageWho::RUSAGE_SELF)?, far.metrics(), near.metrics());
+        let served = far.stored.iter().map(|stored| stored.file_read_bytes + stored.memory_read_bytes);
+        Ok(Self {
+            at: Instant::now(),
+            records,
+            cpu_ns: (usage.user_time() + usage.system_time()).num_nanoseconds(),
+            received_bytes: near.received_bytes,
+            copied_bytes: near.copied_bytes + served.sum::<u64>(),
+        })
+    }
+}
+
+fn measure<const SIZE: usize>(
+    feed: &mut Feed<SIZE>,
+    far: &Node,
+    near: &Node,
+    options: &Options,
+) -> Result<Value> {
+    feed.write_for(options.run.warmup, options.pause)?;
+    let before = Totals::take(feed.written, far, near)?;
+    feed.write_for(options.run.length, options.pause)?;
+    let (after, memory) = (Totals::take(feed.written, far, near)?, far.metrics());
+    let (records, seconds) = (after.records - before.records, (after.at - before.at).as_secs_f64());
+    Ok(json!({
+        "size": options.size_bytes,
+        "records": records,
+        "seconds": seconds,
+        "records_per_second": records as f64 / seconds,
+        "cpu_ns_per_record": (after.cpu_ns - before.cpu_ns) as f64 / records as f64,
+        "received_bytes": after.received_bytes - before.received_bytes,
+        "copied_bytes": after.copied_bytes - before.copied_bytes,
+        "budget_share": memory.used_bytes as f64 / memory.budget_bytes as f64,
+    }))
+}
+
+fn run<const SIZE: usize>(options: &Options) -> Result<Value> {
+    let (folder, nodes) = (tempfile::tempdir()?, Nodes::start(&options.run, true, Node::builder)?);
+    let partition = nodes.far(|node| {
+        let builder = node.partition("feed");
+        let builder = match options.way {
+            Way::Shared | Way::InPlace => builder.shared(true),
+            Way::Stored => builder.store(folder.path()),
+            Way::Broadcast => builder.subpartitions(options.readers),
+        };
+        Ok(builder.open()?)
+    })?;
+    let join = |subpartition, when_behind| {
+        let gate = nodes.near.gate().channel(&nodes.far_address, "feed", subpartition);
+        let gate = gate.when_behind(when_behind).open()?;
+        await_open(&gate).map(|()| gate)
+    };
+    let gates = (0..options.readers).map(|reader| join(reader % partition.subpartitions(), WhenBehind::Wait));
+    let gates = gates.collect::<Result<Vec<_>>>()?;
+    let skipping = (0..options.stalled).map(|_| join(0, WhenBehind::Skip)).collect::<Result<_>>()?;
+    let readers = Vec::from_iter(gates.into_iter().map(|gate| thread::spawn(|| read::<SIZE>(gate))));
+    let step = (options.run.warmup + options.run.length) / (options.stalled + 1);
+    let stalling = thread::spawn(move || stall_in_turn(skipping, step));
+
+    let mut feed = Feed::<SIZE> { partition, way: options.way, written: 0 };
+    let report = nodes.far(|far| measure(&mut feed, far, &nodes.near, options))?;
+    let finish = feed.partition.finish();
+    for reader in readers {
+        let count = reader.join().expect("a reader panicked")?;
+        ensure!(count == feed.written, "a reader got {count} of {} records", feed.written);
+    }
+    drop(stalling.join().expect("the stalling thread panicked")?);
+    finish.wait()?;
+    Ok(report)
 }
 
 fn main() -> Result<()> {
-    let one = Case { is_shared: true, is_remote: false, readers: 1, size_bytes: 64, stalled: 0 };
-    let beside_broadcast = |case| [("broadcast", Case { is_shared: false, ..case }), ("shared", case)];
-    for test in chosen(&["local", "remote", "stalled"]) {
-        for size_bytes in [64, 1024] {
-            let (one, eight) = (Case { size_bytes, ..one }, Case { size_bytes, readers: 8, ..one });
-            let title = |what: &str| format!("{what}, {size_bytes} B");
-            match test {
-                "local" => {
-                    compare(&title("1 local reader"), beside_broadcast(one))?;
-                    compare(&title("8 local readers"), beside_broadcast(eight))?;
-                }
-                "remote" => {
-                    compare(&title("8 remote readers"), beside_broadcast(Case { is_remote: true, ..eight }))?
-                }
-                _ => compare(
-                    &title("1 local reader"),
-                    [("alone", one), ("beside 100", Case { stalled: STALLED, ..one })],
-                )?,
-            }
-        }
-    }
+    let options = Options::parse();
+    let report = match options.size_bytes {
+        64 => run::<64>(&options),
+        1024 => run::<1024>(&options),
+        other => bail!("--size {other} is not compiled in: use 64 or 1024"),
+    }?;
+    println!("{report}");
     Ok(())
 }

@@ -7,10 +7,11 @@ use std::io::{BufWriter, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::{Parser, ValueEnum};
 use serde_json::{Value, json};
 use tidegate::{Address, Finish, Flush, Gate, Item, Node};
+use tidegate_benches::words::{check, fill};
 use tidegate_benches::{percentile, seconds};
 
 /// The payload of one round. `FlinkStoredBench.java` has the same.
@@ -53,22 +54,6 @@ impl Options {
     }
 }
 
-#[inline]
-fn fill(record: &mut [u8], number: usize) -> &[u8] {
-    for (word, value) in record.as_chunks_mut().0.iter_mut().zip(number..) {
-        *word = value.to_le_bytes();
-    }
-    record
-}
-
-#[inline]
-fn check(record: &[u8], number: usize) -> Result<()> {
-    let words = record.as_chunks().0;
-    let sum = words.iter().fold(0, |sum: usize, word| sum.wrapping_add(usize::from_le_bytes(*word)));
-    ensure!(sum == words.len() * number + words.len() * (words.len() - 1) / 2, "record {number} is wrong");
-    Ok(())
-}
-
 fn write_round(node: &Node, folder: &Path, options: &Options) -> Result<Finish> {
     let mut partition = node.partition("p").subpartitions(options.subpartitions).store(folder).open()?;
     let mut record = vec![0; options.size_bytes];
@@ -85,8 +70,9 @@ fn read_round(node: &Node, options: &Options) -> Result<()> {
         .fold(node.gate(), |gate, index| gate.channel(Address::this_node(), "p", index))
         .open()?;
     let (mut next, mut count) = (Vec::from_iter(channels), 0);
-    while let Some(item) = gate.next()? {
-        if let Item::Records(records) = item {
+    // A channel's end is left unread, as in Flink's round: it comes only once the disk has everything.
+    while count < options.records() {
+        if let Item::Records(records) = gate.next()?.context("a record was lost")? {
             let number = &mut next[records.channel()];
             count += records.len();
             for record in records {
@@ -95,7 +81,6 @@ fn read_round(node: &Node, options: &Options) -> Result<()> {
             }
         }
     }
-    ensure!(count == options.records(), "{count} records arrived");
     Ok(())
 }
 

@@ -50,9 +50,14 @@ impl<R> Client<R> {
         let subscription = aeron
             .async_add_subscription(c"aeron:ipc", incoming, Handlers::NONE, Handlers::NONE)?
             .poll_blocking(SETUP_TIMEOUT)?;
+        // The publication of each of several subscribers only tells the writer that it is there.
+        let is_writer = outgoing == PONG_STREAM;
+        let channel =
+            if is_writer || options.subscribers == 1 { c"aeron:ipc" } else { c"aeron:ipc?term-length=1m" };
         let publication =
-            aeron.async_add_exclusive_publication(c"aeron:ipc", outgoing)?.poll_blocking(SETUP_TIMEOUT)?;
-        while !(subscription.is_connected() && publication.is_connected()) {
+            aeron.async_add_exclusive_publication(channel, outgoing)?.poll_blocking(SETUP_TIMEOUT)?;
+        let images = if is_writer { options.subscribers } else { 1 };
+        while (subscription.image_count()? as usize) < images || !publication.is_connected() {
             std::thread::yield_now();
         }
         let image = subscription.image_at_index(0).context("the image has gone")?;
@@ -155,8 +160,10 @@ pub fn run<R: Record>(options: &Options) -> Result<Value> {
     let far = Child::fork(|| {
         measure::far(options, Client::<R>::connect(options, &dir, PONG_STREAM, PING_STREAM)?)
     })?;
-    let mut end = Client::<R>::connect(options, &dir, PING_STREAM, PONG_STREAM)?;
+    let subscribe = || Client::<R>::connect(options, &dir, PING_STREAM, PONG_STREAM);
+    let others = measure::fork_subscribers(options, subscribe)?;
+    let mut end = subscribe()?;
     let report = measure::near(options, &mut end);
-    drop(far);
+    drop((far, others));
     report
 }

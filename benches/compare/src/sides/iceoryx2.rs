@@ -12,6 +12,14 @@ use crate::far_end::Child;
 use crate::measure::{self, Endpoint, Idle};
 use crate::work::{Checker, Record, Writer};
 
+/// A service, and how many use it.
+#[derive(Clone, Copy)]
+struct Topic<'a> {
+    name: &'a str,
+    publishers: usize,
+    subscribers: usize,
+}
+
 struct Iceoryx2<R> {
     publisher: Publisher<ipc::Service, [u64], ()>,
     subscriber: Subscriber<ipc::Service, [u64], ()>,
@@ -21,25 +29,26 @@ struct Iceoryx2<R> {
 }
 
 impl<R: Record> Iceoryx2<R> {
-    fn open(options: &Options, outgoing: &str, incoming: &str) -> Result<Self> {
+    fn open(options: &Options, outgoing: Topic<'_>, incoming: Topic<'_>) -> Result<Self> {
         let mut config = Config::default();
         config.global.set_root_path(&Path::new(b"/dev/shm/iceoryx2")?);
         let node = NodeBuilder::new()
             .config(&config)
             .signal_handling_mode(SignalHandlingMode::Disabled)
             .create::<ipc::Service>()?;
-        let service = |name: &str| -> Result<_> {
+        let service = |Topic { name, publishers, subscribers }| -> Result<_> {
             Ok(node
                 .service_builder(&name.try_into()?)
                 .publish_subscribe::<[u64]>()
                 .payload_alignment(Alignment::new(align_of::<R>()).expect("a power of two"))
-                .max_publishers(1)
-                .max_subscribers(1)
+                .max_publishers(publishers)
+                .max_subscribers(subscribers)
                 .history_size(0)
                 .enable_safe_overflow(false)
                 .subscriber_max_buffer_size(options.buffer_records())
                 .open_or_create()?)
         };
+        let (senders, receivers) = (incoming.publishers, outgoing.subscribers);
         let (outgoing, incoming) = (service(outgoing)?, service(incoming)?);
         let publisher = outgoing
             .publisher_builder()
@@ -48,11 +57,11 @@ impl<R: Record> Iceoryx2<R> {
             .create()?;
         // A subscriber attaches to its publisher when it is made or first polled. Until then a
         // full queue drops samples, so each end subscribes only once the other's publisher exists.
-        while incoming.dynamic_config().number_of_publishers() == 0 {
+        while incoming.dynamic_config().number_of_publishers() < senders {
             std::thread::yield_now();
         }
         let subscriber = incoming.subscriber_builder().create()?;
-        while outgoing.dynamic_config().number_of_subscribers() == 0 {
+        while outgoing.dynamic_config().number_of_subscribers() < receivers {
             std::thread::yield_now();
         }
         Ok(Self { publisher, subscriber, idle: options.idle, record: PhantomData, _node: node })
@@ -85,10 +94,14 @@ impl<R: Record> Endpoint for Iceoryx2<R> {
 pub fn run<R: Record>(options: &Options) -> Result<Value> {
     set_log_level(LogLevel::Error);
     let [ping, pong] = ["ping", "pong"].map(|way| format!("compare/{}/{way}", std::process::id()));
-    let far = Child::fork(|| measure::far(options, Iceoryx2::<R>::open(options, &pong, &ping)?))?;
-    let mut end = Iceoryx2::<R>::open(options, &ping, &pong)?;
+    let ping = Topic { name: &ping, publishers: options.subscribers, subscribers: 1 };
+    let pong = Topic { name: &pong, publishers: 1, subscribers: options.subscribers };
+    let far = Child::fork(|| measure::far(options, Iceoryx2::<R>::open(options, pong, ping)?))?;
+    let subscribe = || Iceoryx2::<R>::open(options, ping, pong);
+    let others = measure::fork_subscribers(options, subscribe)?;
+    let mut end = subscribe()?;
     let report = measure::near(options, &mut end);
     // First, because a node that closes removes the files of those that have died.
-    drop(far);
+    drop((far, others));
     report
 }
