@@ -10,8 +10,8 @@ use tidegate_transport::NodeHandle;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Wait {
-    /// Spins for 50 µs, and then sleeps. It sleeps sooner after a full buffer from TCP, and while it
-    /// shares its core with a thread that never waits.
+    /// Spins for 50 µs, or for 100 µs on a socket, and then sleeps. It sleeps sooner after a full buffer
+    /// from TCP, and while it shares its core with a thread that never waits.
     #[default]
     Default,
     /// Never sleeps. The lowest latency, at the price of a core.

@@ -15,6 +15,7 @@ pub enum Awaited {
     /// A store by a thread that is probably running.
     Memory,
     /// Bytes on a socket that it reads itself. It yields once at the start, in case their sender shares its core.
+    /// It spins twice as long as for the others, because an answer takes the peer's own wake-up too.
     Socket,
     /// Another thread's system calls. That may need this core, so it yields between polls.
     Thread,
@@ -68,7 +69,8 @@ impl Spin {
                 return Spun::TimedOut;
             }
             if !self.never_sleeps {
-                if waited >= SPIN || is_crowded || self.awaited == Awaited::Stream {
+                let longest = if self.awaited == Awaited::Socket { 2 * SPIN } else { SPIN };
+                if waited >= longest || is_crowded || self.awaited == Awaited::Stream {
                     return Spun::Sleep;
                 }
                 yields = waited >= YIELD_AFTER || self.awaited == Awaited::Thread;
