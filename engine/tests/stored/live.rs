@@ -1,12 +1,16 @@
 //! Consumers that keep up read the writer's pool. Those that do not read the files, and come back.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use tempfile::tempdir;
-use tidegate::{ErrorKind, Gate, Item, Partition, Position, Store, Transport};
+use tidegate::{
+    CheckpointMode, ErrorKind, Event, Flush, Gate, Input, InputItem, Item, Partition, Position, Store,
+    Transport,
+};
 
 use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport, pattern};
-use crate::opened_at;
+use crate::{barrier, opened_at};
 
 const RECORD_BYTES: usize = 1000;
 
@@ -169,4 +173,92 @@ fn a_local_consumer_gets_the_end_from_a_node_that_stopped_once_it_was_durable() 
     pair.producer.shutdown();
     read(&mut gate, 0..100);
     assert_eq!(drain(&mut gate), [[Got::END]]);
+}
+
+#[test]
+fn a_move_announces_no_barrier_from_before_the_start() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Thread), tempdir().unwrap());
+    let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+    write(&mut partition, 0..10_000);
+    partition.emit(&barrier(7)).unwrap();
+    let gate = opened_at(&pair, Position::after_barrier(7));
+    let mut input = Input::builder(gate).mode(CheckpointMode::Unaligned).consumers(1).open().unwrap();
+    write(&mut partition, 0..10_000);
+    let mut left = 10_000;
+    while left > 0 {
+        match input.next().unwrap().unwrap() {
+            InputItem::Records(records) => left -= records.len(),
+            InputItem::Event(event) => panic!("{event:?}"),
+        }
+    }
+}
+
+#[test]
+fn a_planned_restart_keeps_a_consumer_whose_last_records_were_not_flushed() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Shm), tempdir().unwrap());
+    let open = |node: &tidegate::Node| {
+        node.partition("p").flush(Flush::Manual).store(Store::new(folder.path()).append(true)).open().unwrap()
+    };
+    let mut partition = open(&pair.producer);
+    let mut gate = pair.consumer.gate().channel(&pair.address, "p", 0).reconnect(true).open().unwrap();
+    write(&mut partition, 0..1);
+    read(&mut gate, 0..1);
+    (1..10).for_each(|number| partition.write(0, &record(number)).unwrap());
+    pair.producer.shutdown();
+    drop(partition);
+
+    let successor = Via::Shm.builder().listen(&pair.address).start().unwrap();
+    let mut partition = open(&successor);
+    let next = partition.append_point(0).unwrap().records as usize;
+    write(&mut partition, next..20);
+    partition.finish().wait().unwrap();
+    let mut got = Vec::new();
+    while let Some(item) = gate.next().unwrap() {
+        if let Item::Records(records) = item {
+            got.extend(records.map(<[u8]>::to_vec));
+        }
+    }
+    assert!(got == Vec::from_iter((1..20).map(record)));
+}
+
+#[test]
+fn a_writer_that_asks_for_room_does_not_wait_for_a_consumer_that_holds_its_only_buffer() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Thread), tempdir().unwrap());
+    let mut partition = pair.producer.partition("p").pool_bytes(0).store(folder.path()).open().unwrap();
+    let mut gate = opened_at(&pair, Position::START);
+    write(&mut partition, 0..1);
+    let _held = gate.next().unwrap();
+    for number in 1..100 {
+        partition.room_timeout(0, Duration::from_secs(30)).unwrap();
+        partition.write(0, &record(number)).unwrap();
+    }
+}
+
+#[test]
+fn the_latest_position_follows_what_the_store_has_yet_to_read() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Thread), tempdir().unwrap());
+    let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+    for round in 1..=50 {
+        for number in 0..40 {
+            partition.write(0, b"old").unwrap();
+            partition.emit(&Event::Watermark(round * 40 + number)).unwrap();
+        }
+        let gate = opened_at(&pair, Position::LATEST);
+        assert_eq!(gate.position(0).unwrap().records(), Some(40 * round as u64));
+    }
+}
+
+#[test]
+fn the_pool_keeps_nothing_for_a_consumer_that_has_stalled_in_the_files() {
+    let (_deadline, pair, folder) = (deadline(), Pair::new(Via::Thread), tempdir().unwrap());
+    let mut partition = pair.producer.partition("p").store(folder.path()).open().unwrap();
+    let stored = pair.producer.stored("p").unwrap();
+    write(&mut partition, 0..10_000);
+    let _stalled = pair.gate("p", 1);
+    while served_bytes(&pair) < 1 << 20 {}
+    for _ in 0..10 {
+        write(&mut partition, 0..200);
+        stored.sync().unwrap();
+    }
+    assert!(partition.metrics().pool_used_bytes < 1 << 20);
 }

@@ -220,10 +220,15 @@ impl Allocator {
     /// Whether `subpartition` could take a block for a record of `len` bytes within its share.
     pub(super) fn has_block(&mut self, subpartition: usize, len: usize) -> bool {
         let has = |this: &mut Self| {
-            let fits_exclusive = len <= EXCLUSIVE_BYTES || this.backlogs[subpartition].slots() == 0;
-            (this.pool.grant(subpartition, len, false).is_some()
-                || (fits_exclusive && this.pool.is_exclusive_free(subpartition)))
-            .then_some(())
+            let is_empty = this.backlogs[subpartition].slots() == 0;
+            let has_own = this.pool.grant(subpartition, len, false).is_some()
+                || ((len <= EXCLUSIVE_BYTES || is_empty) && this.pool.is_exclusive_free(subpartition));
+            // A lapped subscriber may hold the exclusive buffer for any time.
+            has_own.then_some(()).or_else(|| {
+                let block = (is_empty && this.config.subscribers > 0)
+                    .then(|| this.take_replacement(subpartition, len))?;
+                block.map(|block| this.pool.release(block))
+            })
         };
         self.take_or_sweep(QUICK_SWEEP, has).is_some()
     }

@@ -336,6 +336,11 @@ impl SharedWriter {
         self.timer.pass(&self.cursors, |subpartition| self.catch_up(subpartition));
     }
 
+    /// Flushes what is committed, for a writer that has stopped writing.
+    pub fn flush_all(&self) {
+        (0..self.rings.len()).for_each(|subpartition| self.catch_up(subpartition));
+    }
+
     /// Flushes what is committed on `subpartition`, from a thread that is not the writer's.
     #[inline]
     fn catch_up(&self, subpartition: usize) {

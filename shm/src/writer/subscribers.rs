@@ -162,6 +162,16 @@ fn notify(subscribers: &[Arc<Subscriber>]) {
 }
 
 impl SharedWriter {
+    /// Lets `look` walk through what `subpartition` holds, as a subscriber does that joins.
+    pub fn with_history<T>(
+        &self,
+        subpartition: usize,
+        look: impl FnOnce(&mut History<'_>) -> T,
+    ) -> Result<T, Corrupt> {
+        let state = self.logs[subpartition].lock();
+        Ok(look(&mut History::new(&self.memory, &self.rings[subpartition].ring, &state.oldest)?))
+    }
+
     /// Adds a subscriber to `subpartition`, at the point to which `seek` has walked.
     pub(super) fn join<T, E>(
         &self,

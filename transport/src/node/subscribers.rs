@@ -87,6 +87,12 @@ impl Drop for Subscription {
     }
 }
 
+/// Where a subscriber would start at the latest record. `None` if the ring is corrupt.
+pub(crate) fn latest(partition: &PublishedPartition, subpartition: usize) -> Option<ExactPosition> {
+    let find = |history: &mut History<'_>| to_latest(history).ok().map(|()| position(0, history.point()));
+    partition.writer.with_history(subpartition, find).ok()?
+}
+
 fn explain(error: JoinError<Error>) -> Error {
     match error {
         JoinError::Refused(error) => error,

@@ -148,12 +148,14 @@ impl Consumers {
         let (ReplayRequest { ticket, subpartition, .. }, now_ms) =
             (replay.request, sources.log.segments.files.now_ms());
         let pause = replay.turn(sources, &mut self.pools, &mut self.served);
-        if matches!(pause, Pause::Full) {
+        if matches!(pause, Pause::Full | Pause::Over) {
             replay.moves.restart(now_ms);
         }
         let may_move = replay.moves.advance(now_ms);
         if replay.stage != ReplayStage::Seeking || replay.has_moved || matches!(pause, Pause::AtStart(_)) {
-            let is_behind = matches!(pause, Pause::Yielded | Pause::Full);
+            // What lies ahead of a search may lie before the consumer's start.
+            let is_behind =
+                replay.stage == ReplayStage::Filling && matches!(pause, Pause::Yielded | Pause::Full);
             tell(&self.answer, replay, sources, is_behind || replay.stage == ReplayStage::Live);
         }
         let error = match pause {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use super::mark::Mark;
 use crate::channel::ExactPosition;
-use crate::node::subscribers::Subscription;
+use crate::node::subscribers::{self, Subscription};
 use crate::{NodeState, PublishedPartition};
 
 /// How long a consumer that was behind must keep up before it is moved to the pool. The pool keeps the place of
@@ -33,6 +33,18 @@ impl LivePool {
     pub(super) fn new(partition: &Arc<PublishedPartition>, ends: &[Mark]) -> Option<Self> {
         let earlier = ends.iter().map(|end| (end.records, end.events)).collect();
         (partition.writer.subscriber_places() > 0).then(|| Self { partition: partition.clone(), earlier })
+    }
+
+    /// Flushes all that the writer has committed.
+    pub(super) fn flush(&self) {
+        self.partition.writer.flush_all();
+    }
+
+    /// The records and the events that were flushed to `subpartition`, with those of earlier writers.
+    pub(super) fn latest(&self, subpartition: usize) -> Option<(u64, u64)> {
+        let (at, (records, events)) =
+            (subscribers::latest(&self.partition, subpartition)?, self.earlier[subpartition]);
+        Some((records + at.records, events + at.events))
     }
 
     /// Where a subscriber would start that goes on at `at`. `None` if no subscriber can, or if the budget is so
@@ -65,8 +77,9 @@ pub(super) struct MoveTimer {
 }
 
 impl MoveTimer {
+    /// The consumer is behind, or has moved, so it needs no place in the pool.
     pub(super) fn restart(&mut self, now_ms: u64) {
-        self.behind_ms = Some(now_ms);
+        (self.behind_ms, self.place) = (Some(now_ms), None);
     }
 
     /// The consumer is on its way to `pool`.

@@ -18,7 +18,6 @@ use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
 use super::sparse::SparseIndex;
 use super::staging::{MIN_STAGING_BYTES, Staging};
-use crate::channel::PositionKind;
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::control::Input;
 use crate::proto::message::Refusal;
@@ -360,15 +359,18 @@ impl Pump {
         }
     }
 
+    /// Also writes out what is not flushed, as live consumers get that once the writer is dropped.
+    fn write_last(&mut self) {
+        self.intake.iter().flat_map(|intake| &intake.live).for_each(|pool| pool.flush());
+        self.write_out();
+    }
+
     fn obey(&mut self, command: StoreCommand) {
         match command {
             StoreCommand::Fill(ticket) => {
                 self.consumers.fill(ticket.serial, self.log.segments.files.now_ms())
             }
             StoreCommand::Replay(request) => {
-                if request.start == PositionKind::Latest {
-                    self.stage();
-                }
                 let (consumers, mut sources) = self.split(true);
                 consumers.add(request, &mut sources);
             }
@@ -399,13 +401,13 @@ impl Pump {
             StoreCommand::SyncEnded => {}
             StoreCommand::Close { delete, reply } => {
                 if !delete {
-                    self.write_out();
+                    self.write_last();
                 }
                 self.stop(Some(&Error::new(ErrorKind::Cancelled, "the stored partition was closed")));
                 let _ = reply.send(if delete { self.log.segments.delete() } else { Ok(()) });
             }
             StoreCommand::Stop => {
-                self.write_out();
+                self.write_last();
                 self.stop(None);
             }
         }

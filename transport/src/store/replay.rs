@@ -131,13 +131,19 @@ impl Sink<'_> {
 }
 
 impl Replay {
-    pub(super) fn new(request: ReplayRequest, sources: &mut Sources<'_>) -> Result<Self> {
+    pub(super) fn new(mut request: ReplayRequest, sources: &mut Sources<'_>) -> Result<Self> {
         let ReplayRequest { subpartition, start, .. } = request;
         let (file, staging) = match start {
             PositionKind::Latest => (FileCursor::at_end(sources.log, subpartition), sources.staging),
             _ => (seek::start_for(sources.log, subpartition, start)?, None),
         };
         let at = staging.map_or(file.mark, |staging| *staging.end(subpartition));
+        // The writer may have flushed more than is staged.
+        if let Some((records, events)) = staging.and(sources.live).and_then(|pool| pool.latest(subpartition))
+        {
+            let latest = PositionKind::Exact(ExactPosition { log: 0, records, events });
+            request.start = if seek::compare(&at, latest).is_lt() { latest } else { start };
+        }
         let start_ms = if let PositionKind::Time(ms) = start { Some(ms) } else { None };
         Ok(Self {
             request,
