@@ -20,13 +20,21 @@ pub enum Wait {
 
 /// A deadline for a waiter that sleeps elsewhere, as a task does. Dropping it calls that off.
 #[derive(Default)]
-pub(crate) struct Alarm(Option<(Instant, Box<dyn Send + Sync>)>);
+pub(crate) struct Alarm {
+    /// The deadline, and whether it had passed when it was asked for.
+    request: Option<(Instant, bool)>,
+    _guard: Option<Box<dyn Send + Sync>>,
+}
 
 impl Alarm {
-    /// Rings `doorbell` at `deadline`, in place of any earlier request.
+    /// Rings `doorbell` at `deadline`, in place of any earlier request. Call it after preparing to sleep.
+    ///
+    /// A deadline that has passed since it was asked for rings again. The first ring may have come after the
+    /// waiter looked at the clock, and before it prepared to sleep.
     pub(crate) fn set(&mut self, node: &NodeHandle, doorbell: &Arc<Doorbell>, deadline: Instant) {
-        if self.0.as_ref().is_none_or(|(set, _)| *set != deadline) {
-            self.0 = Some((deadline, node.ring_at(doorbell, deadline)));
+        let request = Some((deadline, deadline <= Instant::now()));
+        if self.request != request {
+            *self = Self { request, _guard: Some(node.ring_at(doorbell, deadline)) };
         }
     }
 }

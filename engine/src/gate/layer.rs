@@ -158,3 +158,34 @@ impl Gate {
         self.waiter.signals.ring_at(deadline);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::time::Duration;
+
+    use nix::poll::{PollFd, PollFlags, poll};
+
+    use super::*;
+
+    #[test]
+    fn an_alarm_that_rang_just_before_a_sleep_rings_again() {
+        let node = crate::Node::builder().start().unwrap();
+        let mut gate = node.gate().unknown_channel("p", 0).open().unwrap();
+        let fd = gate.readiness_fd().unwrap();
+        let await_ring =
+            || assert_eq!(poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], 30_000u16), Ok(1));
+        let deadline = loop {
+            assert!(gate.try_next().is_pending());
+            let deadline = Instant::now() + Duration::from_millis(10);
+            gate.wake_at(deadline);
+            if Instant::now() < deadline {
+                break deadline;
+            }
+        };
+        await_ring();
+        assert!(gate.try_next().is_pending());
+        gate.wake_at(deadline);
+        await_ring();
+    }
+}
