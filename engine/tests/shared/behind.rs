@@ -184,3 +184,22 @@ fn what_siblings_keep_for_nobody_goes_before_a_subscriber_is_lapped() {
     let _finish = feed.finish();
     assert_eq!(Tally::from(0).read_to_end(&mut gate).delivered, 300);
 }
+
+#[test]
+fn one_that_is_lapped_for_a_sibling_learns_it_after_the_records_that_it_had_put_back() {
+    let (_deadline, pair) = (deadline(), Pair::new(Via::Thread));
+    let mut feed =
+        pair.producer.partition("feed").shared(true).subpartitions(2).pool_bytes(0).open().unwrap();
+    let mut gate = join(subscriber(&pair, WhenBehind::Fail));
+    // Only one buffer is so large.
+    write(&mut feed, 0..1, 60_000);
+    let Ok(Some(Item::Records(records))) = gate.next() else { panic!("a record was written") };
+    records.put_back();
+    feed.write(1, &numbered(0, 60_000)).unwrap();
+    assert!(subscribers(&feed)[0].lapped);
+    Tally::from(0).take(gate.next().unwrap().unwrap());
+    // No later flush would wake it.
+    assert!(
+        matches!(gate.try_next(), std::task::Poll::Ready(Err(error)) if error.kind() == ErrorKind::FellBehind)
+    );
+}

@@ -339,8 +339,9 @@ impl ChannelReader {
     /// [`ChannelReader::advance`].
     pub fn is_plain(&self) -> bool {
         let Lifecycle { cut, arrival, withheld, is_live, .. } = &*self.life;
-        let is_orphaned = *is_live && self.ring().is_some_and(Reader::is_orphaned);
-        cut.is_none() && arrival.is_none() && withheld.is_none() && !is_orphaned
+        // Each is signalled once, and the turn that this brings may not read.
+        let must_leave = self.ring().is_some_and(|ring| ring.is_lapped() || *is_live && ring.is_orphaned());
+        cut.is_none() && arrival.is_none() && withheld.is_none() && !must_leave
     }
 
     /// Where it was asked to start, if it has turned out to read a shared partition. The latest position of
