@@ -194,7 +194,7 @@ def _shared() -> Iterator[Target]:
     yield Target(f"{title}, memory", "The budget", (case, side, "budget_share"), None, 1, at_least=False)
     title, case, side = f"{plan.SUBSCRIBERS} live readers of a stored partition", "shared/stored", "tidegate-stored"
     yield Target(f"{title}, bytes copied", "The payload", (case, side, copied_share), None, 0, at_least=False)
-    # Half of what version 0.1.0 took, which was three times a broadcast's CPU.
+    # Half of what version 0.1.0 took, which under another load was three times a broadcast's CPU.
     yield from _versus(f"{title}, CPU", case, CPU, {broadcast: 1.5}, side)
     # Nine tenths of what version 0.1.0 reached beside rtrb, with the CPUs near and far apart.
     for size, bound, far_bound in ((64, 0.93, 1.12), (1024, 0.86, 0.79)):
