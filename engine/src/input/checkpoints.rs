@@ -16,7 +16,7 @@ use super::settings::Settings;
 use super::state::InputState;
 use super::time::NO_TIME;
 use super::tracker::Tracker;
-use super::unsynced::UnsyncedCheckpoint;
+use super::unsynced::{SyncedOutputs, UnsyncedCheckpoint};
 use crate::{Barrier, Event, Gate, Position};
 
 /// The state of a checkpoint between its snapshot and its outcome.
@@ -30,6 +30,7 @@ pub(super) struct Checkpoints {
     aligner: Aligner,
     capture: Option<Capture>,
     unsynced: Option<Box<UnsyncedCheckpoint>>,
+    pub synced_outputs: SyncedOutputs,
     timeout: Option<Duration>,
     consumers: Option<usize>,
     /// For each channel. Only one that has finished has its position here.
@@ -65,6 +66,7 @@ impl Checkpoints {
             aligner,
             capture: None,
             unsynced: None,
+            synced_outputs: None,
             timeout: settings.alignment_timeout,
             consumers: state.consumers,
             feeds: state.channels.iter().map(feed).collect(),
@@ -120,7 +122,8 @@ impl Checkpoints {
     /// Whether a checkpoint that waited for a disk can go on now.
     #[inline]
     pub fn has_synced(&mut self, gate: &Gate) -> bool {
-        self.unsynced.as_mut().is_some_and(|unsynced| unsynced.update(gate)) || self.positions.has_news(gate)
+        self.unsynced.as_mut().is_some_and(|unsynced| unsynced.update(gate, self.synced_outputs))
+            || self.positions.has_news(gate)
     }
 
     /// The channel has failed or is being cancelled.
@@ -268,7 +271,8 @@ impl Checkpoints {
         let (now, mut has_decided) = (Instant::now(), false);
         self.aligner.set_has_queued_data(!replay.is_empty());
         loop {
-            if let Some(synced) = self.unsynced.take_if(|unsynced| unsynced.update(gate)) {
+            if let Some(synced) = self.unsynced.take_if(|unsynced| unsynced.update(gate, self.synced_outputs))
+            {
                 progress.report(synced.into_outcome());
                 has_decided = true;
             }

@@ -191,6 +191,12 @@ pub enum AbortReason {
         /// The channel's number.
         channel: usize,
     },
+    /// A stored output of the stage has failed to make the barrier durable.
+    #[error("the barrier of output {output} is not on the disk")]
+    OutputNotDurable {
+        /// The output's number.
+        output: usize,
+    },
     /// The application cancelled a channel between the snapshot and that channel's barrier.
     #[error("channel {channel} was cancelled")]
     ChannelCancelled {

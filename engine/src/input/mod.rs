@@ -345,6 +345,16 @@ impl Input {
         self.gate.check_origin().map(|()| self.gate.clear_wake_ups())
     }
 
+    /// From now on no checkpoint completes before [`Input::on_outputs_synced`] has named it.
+    pub(crate) fn await_outputs(&mut self) {
+        self.checkpoints.synced_outputs = Some(None);
+    }
+
+    /// The barrier of `id` is durable in the stored outputs, or the output of that number has failed to sync it.
+    pub(crate) fn on_outputs_synced(&mut self, id: u64, outcome: Result<(), usize>) {
+        self.checkpoints.synced_outputs = Some(Some((id, outcome)));
+    }
+
     /// A waker that ends every kind of wait on the input.
     pub(crate) fn waker(&mut self) -> Waker {
         self.gate.waker()

@@ -91,7 +91,9 @@ impl Input {
                 Poll::Ready(Err(error)) => self.on_failure(error).map(|()| None)?,
                 // The gate may just have taken the signal that came with the news.
                 _ if self.checkpoints.has_synced(&self.gate) => None,
-                Poll::Ready(Ok(None)) if self.replay.is_empty() => return Poll::Ready(Ok(None)),
+                Poll::Ready(Ok(None)) if self.replay.is_empty() && !self.checkpoints.awaits_disk() => {
+                    return Poll::Ready(Ok(None));
+                }
                 _ if can_replay => self.replay_next()?,
                 _ if !self.flow.paused().is_empty() && self.end_deadlock() => None,
                 Poll::Ready(Ok(None)) if !will_wait => {

@@ -1,4 +1,4 @@
-//! A checkpoint that has all its barriers, and waits until those of stored channels are on the disk.
+//! A checkpoint that has all its barriers, and waits until those of stored channels and outputs are on the disk.
 //!
 //! Records flow meanwhile. The next snapshot waits, so that the application has one checkpoint at a time.
 
@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 use super::aligner::DEFAULT_TIMEOUT;
 use super::item::{AbortReason, Checkpoint, InputEvent};
 use crate::Gate;
+
+/// `None` without stored outputs. Otherwise the last checkpoint for which a stage has synced them, with the number
+/// of one that has failed.
+pub(super) type SyncedOutputs = Option<Option<(u64, Result<(), usize>)>>;
 
 pub(super) struct UnsyncedCheckpoint {
     checkpoint: Checkpoint,
@@ -43,7 +47,7 @@ impl UnsyncedCheckpoint {
     }
 
     /// Takes in the channels' news. True once the checkpoint has its outcome.
-    pub fn update(&mut self, gate: &Gate) -> bool {
+    pub fn update(&mut self, gate: &Gate, outputs: SyncedOutputs) -> bool {
         self.channels.retain(|&channel| {
             let is_durable = gate.is_durable(channel, self.checkpoint.id());
             if is_durable == Poll::Ready(false) {
@@ -52,10 +56,15 @@ impl UnsyncedCheckpoint {
             gate.set_awaited(channel, is_durable.is_pending());
             is_durable.is_pending()
         });
-        if !self.channels.is_empty() && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        let outputs = outputs.map(|last| last.filter(|&(id, _)| id == self.checkpoint.id()));
+        if let Some(Some((_, Err(output)))) = outputs {
+            self.failure.get_or_insert(AbortReason::OutputNotDurable { output });
+        }
+        let is_synced = self.channels.is_empty() && outputs != Some(None);
+        if !is_synced && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.failure.get_or_insert(AbortReason::TimedOut);
         }
-        self.channels.is_empty() || self.failure.is_some()
+        is_synced || self.failure.is_some()
     }
 
     pub fn into_outcome(self) -> InputEvent {

@@ -70,6 +70,10 @@ impl Partition {
         self.key_groups.consumers()
     }
 
+    pub(crate) fn store(&self) -> Option<&tidegate_transport::store::RunningStore> {
+        self.waiter.writer.store.as_deref()
+    }
+
     /// Where this writer began in a subpartition of its stored partition, which tells one that
     /// [appends](crate::Store::append) where to go on. `None` if it is not stored, or has no such subpartition.
     pub fn append_point(&self, subpartition: usize) -> Option<crate::AppendPoint> {

@@ -2,11 +2,13 @@
 //!
 //! Each output has a queue for what finds no room, so the application never blocks in a write.
 //! While any queue holds something the input holds its records, and still reports checkpoints.
-//! [`run_size`] keeps the application from spending long on one run. [`running`] has the loop's step.
+//! [`run_size`] keeps the application from spending long on one run. [`running`] has the loop's step,
+//! and [`syncing`] makes barriers durable in stored outputs.
 
 mod output;
 mod run_size;
 mod running;
+mod syncing;
 
 use std::fmt;
 use std::future::poll_fn;

@@ -221,6 +221,10 @@ impl Output {
         outcome
     }
 
+    pub(super) fn store(&self) -> Option<&tidegate_transport::store::RunningStore> {
+        self.partition.store()
+    }
+
     pub(super) fn into_partition(self) -> Partition {
         self.partition
     }

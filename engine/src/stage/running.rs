@@ -9,6 +9,7 @@ use tidegate_transport::{Error, ErrorExt, Result};
 
 use super::output::Output;
 use super::run_size::RunSizer;
+use super::syncing::OutputSync;
 use crate::input::{InputStep, SavedOutput};
 use crate::{CheckpointMode, Event, Finish, Input, InputBuilder, InputEvent, InputState, Partition};
 
@@ -54,6 +55,8 @@ pub(super) struct StageLoop {
     downstream: Option<Event>,
     /// What the barrier of the last snapshot overtook in each output.
     overtaken: Vec<SavedOutput>,
+    /// The last barrier, until it is durable in the stored outputs.
+    syncing: Option<OutputSync>,
     /// Set when the input has ended: the outputs that wait for their consumers, with their numbers.
     finishing: Option<Vec<(usize, Finish)>>,
 }
@@ -89,10 +92,14 @@ impl StageLoop {
             // A restored input does not report `EndOfData` again, but a rescaled consumer needs it.
             downstream: data_ended.then_some(Event::EndOfData),
             overtaken: Vec::new(),
+            syncing: None,
             finishing: None,
             input,
         };
         this.set_data_ended(data_ended);
+        if this.outputs.iter().any(|output| output.store().is_some()) {
+            this.input.await_outputs();
+        }
         this
     }
 
@@ -120,6 +127,9 @@ impl StageLoop {
         }
         let held = self.outputs.iter().any(Output::is_backed_up) && self.poll_sent(task)?.is_pending();
         self.input.hold_records(held);
+        if self.syncing.is_some() {
+            self.poll_synced();
+        }
         if let Some(event) = self.next_event.take() {
             return self.report(event);
         }
@@ -254,6 +264,9 @@ impl StageLoop {
             self.set_data_ended(true);
         }
         let barrier = if let Event::Barrier(barrier) = event { Some(barrier) } else { None };
+        if let Some(barrier) = barrier {
+            self.syncing = OutputSync::new(barrier.id(), &self.outputs);
+        }
         let may_overtake = self.is_unaligned && barrier.is_some_and(|barrier| !barrier.is_aligned());
         let mut outcome = Ok(());
         for (index, output) in self.outputs.iter_mut().enumerate() {
@@ -264,6 +277,16 @@ impl StageLoop {
             outcome = outcome.and(overtaken.map(drop).map_err(|error| of_output(index, error)));
         }
         outcome
+    }
+
+    /// Tells the input once the stored outputs have synced the last barrier, or one has failed to.
+    #[cold]
+    fn poll_synced(&mut self) {
+        let Some(syncing) = &mut self.syncing else { return };
+        if let Poll::Ready(outcome) = syncing.poll(&self.outputs, &self.input.waker()) {
+            self.input.on_outputs_synced(syncing.id, outcome);
+            self.syncing = None;
+        }
     }
 
     fn waker(&mut self, task: Option<&Waker>) -> Waker {

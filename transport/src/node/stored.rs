@@ -32,6 +32,16 @@ pub struct ReplayRequest {
     pub start: PositionKind,
 }
 
+/// Travels behind a reply's sender, so it wakes whether the reply was sent or dropped.
+#[derive(Debug)]
+pub struct WakeOnDrop(pub(crate) std::task::Waker);
+
+impl Drop for WakeOnDrop {
+    fn drop(&mut self) {
+        self.0.wake_by_ref();
+    }
+}
+
 /// What a store is asked to do.
 pub enum StoreCommand {
     /// Find the start, and answer with a ring. A consumer that moves asks again with the same ticket.
@@ -44,6 +54,8 @@ pub enum StoreCommand {
     FreeBefore(u64, Sender<Result<()>>),
     /// Make all that the writer has flushed durable.
     Sync(Sender<Result<()>>),
+    /// The same, for a caller that does not block.
+    SyncAndWake(Sender<Result<()>>, WakeOnDrop),
     /// Keep what the checkpoint of a consumer of this subpartition needs, and answer when its barrier is durable.
     Hold(Ticket, usize, Hold),
     /// Fail the writer, if it is still writing.

@@ -49,4 +49,4 @@ pub use pump::{BATCH_TIME, Pump, WriterSide};
 pub use segments::{SyncJob, UNSYNCED_SEGMENTS};
 pub use thread::{OlderLog, RunningStore, StoreSettings};
 
-pub use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, StoreReport, Ticket};
+pub use crate::node::stored::{ReplayRequest, StoreCommand, StoreEntry, StoreReport, Ticket, WakeOnDrop};

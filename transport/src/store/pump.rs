@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{Doorbell, Loan};
 
+use super::WakeOnDrop;
 use super::announcer::Announcer;
 use super::consumers::{AnswerSender, Consumers};
 use super::format::CHUNK_BYTES;
@@ -65,7 +66,7 @@ pub struct Pump {
     writing: Option<Writing>,
     failure: Option<Error>,
     /// The callers that wait for the disk.
-    waiting: Vec<(Goal, Sender<Result<()>>)>,
+    waiting: Vec<(Goal, Sender<Result<()>>, Option<WakeOnDrop>)>,
     consumers: Consumers,
     announcer: Announcer,
     holds: Holds,
@@ -308,8 +309,9 @@ impl Pump {
             self.pass_on_staged();
             intake.conclude(Ok(()));
         }
-        let is_over = |(goal, _): &mut (Goal, _)| outcome.is_err() || self.log.segments.has_reached(*goal);
-        for (_, reply) in self.waiting.extract_if(.., is_over) {
+        let is_over =
+            |(goal, ..): &mut (Goal, _, _)| outcome.is_err() || self.log.segments.has_reached(*goal);
+        for (_, reply, _wake) in self.waiting.extract_if(.., is_over) {
             let _ = reply.send(outcome.clone());
         }
         has_changed
@@ -383,14 +385,10 @@ impl Pump {
             }
             StoreCommand::FreeBefore(id, reply) => {
                 let goal = self.free_before(id);
-                self.answer_at(goal, reply);
+                self.answer_at(goal, reply, None);
             }
-            StoreCommand::Sync(reply) => {
-                self.write_out();
-                let stored = self.failure.clone().map_or_else(|| self.log.check_quota(), Err);
-                let goal = stored.map(|()| self.log.segments.sync());
-                self.answer_at(goal, reply);
-            }
+            StoreCommand::Sync(reply) => self.sync(reply, None),
+            StoreCommand::SyncAndWake(reply, wake) => self.sync(reply, Some(wake)),
             StoreCommand::Fail(error) => {
                 self.write_out();
                 if self.writing.is_some() {
@@ -413,9 +411,16 @@ impl Pump {
         }
     }
 
-    fn answer_at(&mut self, goal: Result<Goal>, reply: Sender<Result<()>>) {
+    fn sync(&mut self, reply: Sender<Result<()>>, wake: Option<WakeOnDrop>) {
+        self.write_out();
+        let stored = self.failure.clone().map_or_else(|| self.log.check_quota(), Err);
+        let goal = stored.map(|()| self.log.segments.sync());
+        self.answer_at(goal, reply, wake);
+    }
+
+    fn answer_at(&mut self, goal: Result<Goal>, reply: Sender<Result<()>>, wake: Option<WakeOnDrop>) {
         match goal {
-            Ok(goal) => self.waiting.push((goal, reply)),
+            Ok(goal) => self.waiting.push((goal, reply, wake)),
             Err(error) => {
                 self.report();
                 let _ = reply.send(Err(error));

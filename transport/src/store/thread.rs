@@ -1,7 +1,7 @@
 //! A store's thread, and the handle through which the application and the writer reach it.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::mpsc::{Sender, channel};
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -134,6 +134,13 @@ impl RunningStore {
     /// Makes all that the writer has flushed durable.
     pub fn sync(&self) -> Result<()> {
         self.ask(StoreCommand::Sync)
+    }
+
+    /// [`sync`](Self::sync) without the wait. `waker` is woken when the answer has come, or never will.
+    pub fn begin_sync(&self, waker: std::task::Waker) -> Receiver<Result<()>> {
+        let (reply, answer) = channel();
+        self.entry.post(StoreCommand::SyncAndWake(reply, super::WakeOnDrop(waker)));
+        answer
     }
 
     /// Stops serving it, and with `delete` removes its files.

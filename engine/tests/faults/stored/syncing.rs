@@ -10,7 +10,7 @@ use nix::libc;
 use tempfile::tempdir;
 use tidegate::{
     AbortReason, Address, Barrier, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem, Node,
-    Partition, Result, Store,
+    Partition, Result, Stage, StageItem, Store,
 };
 
 use crate::common::{Via, gate};
@@ -222,6 +222,27 @@ fn cancelling_a_channel_whose_barrier_is_not_synced_aborts_the_checkpoint() {
         other.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
         let Some(InputItem::Event(outcome)) = input.next().unwrap() else { panic!("an outcome is due") };
         let expected = AbortReason::NotDurable { channel: 0 };
+        assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
+    });
+}
+
+#[test]
+fn a_stage_reads_on_and_completes_no_checkpoint_while_its_output_is_not_synced() {
+    isolated(&[], [Via::Thread], |_| {
+        let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+        let stall = stall_syncs();
+        let mut source = node.partition("source").open().unwrap();
+        let input = Input::builder(gate(&node, &Address::this_node(), "source", 1));
+        let mut stage = Stage::build(input, [node.partition("p").store(folder.path())]).unwrap();
+        source.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        source.emit(&Event::Watermark(5)).unwrap();
+        let mut event = || match stage.next().unwrap() {
+            Some((StageItem::Event(event), _)) => event,
+            other => panic!("{other:?}"),
+        };
+        assert!(matches!([event(), event()], [InputEvent::Snapshot(_), InputEvent::Watermark(5)]));
+        drop(stall);
+        let (outcome, expected) = (event(), AbortReason::OutputNotDurable { output: 0 });
         assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
     });
 }
