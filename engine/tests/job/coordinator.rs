@@ -177,7 +177,10 @@ impl Coordinator {
             Report::Completed(counts, state) => {
                 (state.checkpoint_id(), Ok(Saved { counts, state: Some(state) }))
             }
-            Report::Aborted(id, reason) => (id, Err(reason)),
+            Report::Aborted(id, reason) => {
+                self.feed_joins_after(worker.0, reason);
+                (id, Err(reason))
+            }
             Report::Drained => {
                 self.drained.insert(worker.0);
                 return;
@@ -189,6 +192,17 @@ impl Coordinator {
             Report::Failed(error) => panic!("{worker:?} failed after checkpoint {}: {error}", self.latest.id),
         };
         assert!(self.outcomes.insert((id, worker), outcome).is_none(), "{worker:?} has two outcomes of {id}");
+    }
+
+    /// A join that gets a cancel marker no longer reads its probe side up to the barrier. Aligning stages before it
+    /// then wait for its build side to end, so the script must not go on rationing the sources.
+    fn feed_joins_after(&self, stage: usize, reason: AbortReason) {
+        let plan = &self.cluster.plan;
+        let is_join = |to: usize| matches!(plan.stages[to].pause, Pause::Join { .. });
+        let is_first = !matches!(reason, AbortReason::Cancelled | AbortReason::Subsumed { .. });
+        if is_first && (stage + 1..plan.stages.len()).any(|to| is_join(to) && plan.paths(stage, to) > 0) {
+            self.cluster.allowance.fetch_max(RECORDS_PER_SOURCE, SeqCst);
+        }
     }
 
     /// Kills `victims` in the middle of a checkpoint, and starts them from the latest one after `change`.
