@@ -5,8 +5,8 @@ use std::thread::scope;
 use tidegate::{ErrorKind, Node, Transport};
 
 use crate::common::{Got, Via, drain, gate};
+use crate::support::proxy::Proxy;
 use crate::support::stream::{Stream, read_all};
-use crate::support::tap::Tap;
 use crate::support::{await_consumers, await_open, deadline, each, exchange, until};
 
 #[test]
@@ -17,9 +17,9 @@ fn channels_are_spread_over_as_many_connections_as_either_node_asks_for() {
             let threads = if via == Via::CallerDriven { 1 } else { 2 };
             let producer = via.listening().connections(its).io_threads(threads).start().unwrap();
             let consumer = via.builder().connections(own).io_threads(threads).start().unwrap();
-            let tap = Tap::new(&producer.addresses()[0]);
+            let proxy = Proxy::new(&producer.addresses()[0]);
             let mut partition = producer.partition("p").subpartitions(8).open().unwrap();
-            let mut gate = gate(&consumer, &tap.address, "p", 8);
+            let mut gate = gate(&consumer, &proxy.address, "p", 8);
             scope(|scope| {
                 scope.spawn(move || {
                     let mut streams = Vec::from_iter((0..8).map(|channel| Stream::new(channel, 4000)));
@@ -28,7 +28,7 @@ fn channels_are_spread_over_as_many_connections_as_either_node_asks_for() {
                 });
                 assert_eq!(read_all(&mut gate, |channel| Stream::new(channel, 4000)), [100; 8]);
             });
-            let carried = Vec::from_iter(tap.seen().iter().map(Vec::len));
+            let carried = Vec::from_iter(proxy.seen().iter().map(Vec::len));
             assert!(carried.len() == 4 && carried.iter().all(|&bytes| bytes > 300_000), "{carried:?}");
         },
     );
@@ -39,12 +39,12 @@ fn a_lost_connection_fails_its_own_channels_and_is_replaced_for_the_next_gate() 
     each([0, 2], |lost| {
         let producer = Via::Uring.listening().start().unwrap();
         let consumer = Node::builder().connections(3).start().unwrap();
-        let tap = Tap::new(&producer.addresses()[0]);
+        let proxy = Proxy::new(&producer.addresses()[0]);
         let mut partition = producer.partition("p").subpartitions(3).open().unwrap();
-        let mut gate = gate(&consumer, &tap.address, "p", 3);
+        let mut gate = gate(&consumer, &proxy.address, "p", 3);
         await_consumers(&partition);
         await_open(&gate);
-        tap.cut(lost);
+        proxy.cut(lost);
         until(|| [&producer, &consumer].iter().all(|node| node.metrics().connections == 2));
         partition.broadcast(b"after").unwrap();
         let _finish = partition.finish();
@@ -53,7 +53,7 @@ fn a_lost_connection_fails_its_own_channels_and_is_replaced_for_the_next_gate() 
         assert_eq!(count(&[Got::Error(ErrorKind::PeerLost)]), 1, "{got:?}");
         assert_eq!(count(&[Got::record("after"), Got::END]), 2, "{got:?}");
 
-        exchange(&producer, &consumer, &tap.address);
+        exchange(&producer, &consumer, &proxy.address);
         until(|| consumer.metrics().connections == 3);
     });
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use tidegate::{Address, Item, Node, Partition, Record};
 
 use crate::common::{Pair, Via, drain};
-use crate::support::tap::Tap;
+use crate::support::proxy::Proxy;
 use crate::support::{deadline, each};
 
 const MARKER: u8 = b'S';
@@ -47,11 +47,11 @@ fn write_sparsely(partition: &mut Partition, subpartition: usize) {
 fn no_consumer_is_sent_the_bytes_of_another_subpartition() {
     each([(4, false), (64, false), (4, true)], |(alignment, reserves_first)| {
         let pair = Pair::new(Via::Poll);
-        let (tap, other) = (Tap::new(&pair.address), Node::builder().start().unwrap());
+        let (proxy, other) = (Proxy::new(&pair.address), Node::builder().start().unwrap());
         let partition = pair.producer.partition("p").subpartitions(2).pool_bytes(POOL_BYTES);
         let mut partition = partition.alignment(alignment).open().unwrap();
         let mut first = pair.producer.gate().channel(Address::this_node(), "p", 0).open().unwrap();
-        let mut second = other.gate().channel(&tap.address, "p", 1).open().unwrap();
+        let mut second = other.gate().channel(&proxy.address, "p", 1).open().unwrap();
         std::thread::scope(|scope| {
             scope.spawn(|| drain(&mut first));
             scope.spawn(|| drain(&mut second));
@@ -64,7 +64,7 @@ fn no_consumer_is_sent_the_bytes_of_another_subpartition() {
             }
             partition.finish().wait().unwrap();
         });
-        let sent = tap.seen().concat();
+        let sent = proxy.seen().concat();
         assert!(sent.len() > 4 * POOL_BYTES);
         assert_eq!(marked_places(&sent), 0);
     });

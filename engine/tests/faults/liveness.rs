@@ -7,8 +7,8 @@ use nix::sys::signal::Signal;
 use tidegate::{ErrorKind, Flush, Wait};
 
 use crate::common::{Pair, Via, gate};
-use crate::support::net::{Proxy, Towards};
 use crate::support::process::{Process, listen, role, say};
+use crate::support::proxy::{Proxy, Towards};
 use crate::support::stream::{Stream, read_all};
 use crate::support::{
     assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, until, via_named,
@@ -32,7 +32,7 @@ fn both_ends_give_up_on_a_proxy_that_stops_forwarding() {
     let cases = Via::TCP.into_iter().flat_map(|via| ways.map(|ways| (via, ways)));
     each(cases.flat_map(|case| [(case, false), (case, true)]), |((via, ways), without_credit)| {
         let pair = impatient(via);
-        let proxy = Proxy::new(&pair.address, 64 << 10);
+        let proxy = Proxy::new(&pair.address);
         let mut partition = pair.producer.partition("p").open().unwrap();
         let (mut gate, mut got) = (gate(&pair.consumer, &proxy.address, "p", 1), stream());
         scope(|scope| {
@@ -151,7 +151,7 @@ fn a_caller_that_spins_does_not_starve_the_heartbeats() {
 fn a_proxy_that_forwards_a_few_bytes_at_a_time_changes_nothing() {
     each(Via::TCP, |via| {
         let (pair, count) = (Pair::new(via), scaled(30, 500));
-        let proxy = Proxy::new(&pair.address, 7);
+        let proxy = Proxy::in_pieces(&pair.address, 7);
         let stream = |index: usize| Stream::new(index, [20, 200, 5000][index]);
         let partition = pair.producer.partition("p").subpartitions(3).alignment(64).pool_bytes(0);
         let mut partition = partition.max_reserve_bytes(1000).open().unwrap();

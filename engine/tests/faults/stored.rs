@@ -13,8 +13,8 @@ use tidegate::{Address, Barrier, Compression, ErrorKind, Event, Item, Node, Stor
 
 use crate::common::{Pair, Via, drain, gate};
 use crate::support::process::{Process, Usage, become_user, can_run, isolated, role, run, say};
+use crate::support::proxy::Proxy;
 use crate::support::stream::Stream;
-use crate::support::tap::Tap;
 use crate::support::{assert_error, deadline, each, scaled, until};
 
 const LARGEST_BYTES: usize = 200_000;
@@ -58,24 +58,24 @@ fn a_channel_that_asked_for_it_survives_cut_connections_with_no_gap_and_no_repea
         let (pair, folder) = (Pair::new(via), tempdir().unwrap());
         store(&pair.producer, folder.path(), 300);
         for reconnect in [true, false] {
-            let (tap, node) = (Tap::new(&pair.address), via.builder().start().unwrap());
-            let mut gate = node.gate().channel(&tap.address, "p", 0).reconnect(reconnect).open().unwrap();
+            let (proxy, node) = (Proxy::new(&pair.address), via.builder().start().unwrap());
+            let mut gate = node.gate().channel(&proxy.address, "p", 0).reconnect(reconnect).open().unwrap();
             let mut stream = Stream::new(1, LARGEST_BYTES);
             // Each connection stops in the middle of a record, and is cut once its reader has had some.
-            tap.hold_at(Some(2 << 20));
+            proxy.hold_at(Some(2 << 20));
             // A producer that has not yet seen the cut may turn a dial away, so some connections carry no record.
             let mut oldest = 0;
             for _ in 0..if reconnect { 4 } else { 1 } {
                 let connection = loop {
-                    match (oldest..tap.connections()).find(|&index| tap.carried_bytes(index) >= 1 << 20) {
+                    match (oldest..proxy.connections()).find(|&index| proxy.carried_bytes(index) >= 1 << 20) {
                         Some(connection) => break connection,
                         None => stream.read_to(&mut gate, stream.count + 1).unwrap(),
                     }
                 };
-                tap.cut(connection);
+                proxy.cut(connection);
                 oldest = connection + 1;
             }
-            tap.hold_at(None);
+            proxy.hold_at(None);
             match stream.read(&mut gate) {
                 Ok(count) => assert!(reconnect && count == 300),
                 Err(error) => assert!(!reconnect && error.kind() == ErrorKind::PeerLost, "{error}"),
@@ -238,12 +238,12 @@ fn the_bytes_of_one_subpartition_reach_neither_later_files_nor_the_consumer_of_a
         }
         partition.finish().wait().unwrap();
 
-        // A node that is connected already would not go through the tap.
-        let (tap, node) = (Tap::new(&pair.address), Via::Poll.builder().start().unwrap());
-        let channel = node.gate().channel(&tap.address, "p", 1);
+        // A node that is connected already would not go through the proxy.
+        let (proxy, node) = (Proxy::new(&pair.address), Via::Poll.builder().start().unwrap());
+        let channel = node.gate().channel(&proxy.address, "p", 1);
         assert_eq!(drain(&mut channel.open().unwrap())[0].len(), 100_003);
-        assert!(tap.carried_bytes(0) > 10_000);
-        assert!(!has_marker(&tap.seen().concat()));
+        assert!(proxy.carried_bytes(0) > 10_000);
+        assert!(!has_marker(&proxy.seen().concat()));
         pair.producer.stored("p").unwrap().free_before_checkpoint(2).unwrap();
         for entry in folder.path().read_dir().unwrap() {
             assert!(!has_marker(&std::fs::read(entry.unwrap().path()).unwrap()));

@@ -9,8 +9,8 @@ use tidegate::{ErrorKind, Node, Partition};
 
 use crate::common::{Via, gate, lacks_uring};
 use crate::support::process::{become_user, isolated};
+use crate::support::proxy::Proxy;
 use crate::support::stream::Stream;
-use crate::support::tap::Tap;
 use crate::support::{await_backpressure, await_consumers, deadline, report, until};
 
 const RECORDS: u64 = 400;
@@ -22,7 +22,7 @@ fn stream(seed: usize) -> Stream {
 struct Rig {
     producer: Node,
     consumer: Node,
-    tap: Tap,
+    proxy: Proxy,
 }
 
 impl Rig {
@@ -33,8 +33,8 @@ impl Rig {
             return None;
         }
         let producer = Via::Uring.listening().zero_copy_send(true).start().unwrap();
-        let tap = Tap::new(&producer.addresses()[0]);
-        Some(Self { producer, consumer: Node::builder().start().unwrap(), tap })
+        let proxy = Proxy::new(&producer.addresses()[0]);
+        Some(Self { producer, consumer: Node::builder().start().unwrap(), proxy })
     }
 
     fn partition(&self, subpartitions: usize) -> Partition {
@@ -43,8 +43,9 @@ impl Rig {
 
     /// Sends a stream, and holds the link up in the middle of it until the writer waits.
     fn send_with_a_hold_up(&self) {
-        let (mut partition, mut gate) = (self.partition(1), gate(&self.consumer, &self.tap.address, "p", 1));
-        self.tap.hold_at(Some(3 << 20));
+        let (mut partition, mut gate) =
+            (self.partition(1), gate(&self.consumer, &self.proxy.address, "p", 1));
+        self.proxy.hold_at(Some(3 << 20));
         scope(|scope| {
             scope.spawn(move || {
                 stream(0).write(&mut partition, 0, RECORDS).unwrap();
@@ -52,7 +53,7 @@ impl Rig {
             });
             let reader = scope.spawn(|| stream(0).read(&mut gate).unwrap());
             self.await_hold_up();
-            self.tap.hold_at(None);
+            self.proxy.hold_at(None);
             assert_eq!(reader.join().unwrap(), RECORDS);
         });
     }
@@ -77,10 +78,10 @@ fn a_cancelled_channel_gives_its_buffers_to_a_sibling_only_after_their_notices()
     let Some(rig) = Rig::new() else { return };
     let mut partition = rig.partition(2);
     let open =
-        |subpartition| rig.consumer.gate().channel(&rig.tap.address, "p", subpartition).open().unwrap();
+        |subpartition| rig.consumer.gate().channel(&rig.proxy.address, "p", subpartition).open().unwrap();
     let (mut leaving, mut staying) = (open(0), open(1));
     await_consumers(&partition);
-    rig.tap.hold_at(Some(3 << 20));
+    rig.proxy.hold_at(Some(3 << 20));
     scope(|scope| {
         scope.spawn(move || {
             assert_eq!(stream(0).flood(&mut partition, 0).kind(), ErrorKind::Cancelled);
@@ -95,7 +96,7 @@ fn a_cancelled_channel_gives_its_buffers_to_a_sibling_only_after_their_notices()
         }
         await_backpressure(&rig.producer);
         drop(leaving);
-        rig.tap.hold_at(None);
+        rig.proxy.hold_at(None);
         assert_eq!(stream(1).read(&mut staying).unwrap(), RECORDS);
     });
 }
@@ -108,15 +109,16 @@ fn a_peer_that_is_lost_with_sends_in_flight_frees_them_and_raises_no_signal() {
         unsafe { signal(Signal::SIGPIPE, SigHandler::SigDfl) }.unwrap();
         for consumer_leaves in [true, false] {
             let Some(rig) = Rig::new() else { return };
-            let (mut partition, mut gate) = (rig.partition(1), gate(&rig.consumer, &rig.tap.address, "p", 1));
-            rig.tap.hold_at(Some(3 << 20));
+            let (mut partition, mut gate) =
+                (rig.partition(1), gate(&rig.consumer, &rig.proxy.address, "p", 1));
+            rig.proxy.hold_at(Some(3 << 20));
             scope(|scope| {
                 let writer = scope.spawn(|| stream(0).flood(&mut partition, 0).kind());
                 scope.spawn(|| stream(0).read(&mut gate).unwrap_err());
                 rig.await_hold_up();
                 // The link stays held up, so what is in the socket can never be sent.
                 if consumer_leaves {
-                    rig.tap.cut(0);
+                    rig.proxy.cut(0);
                 } else {
                     rig.producer.shutdown();
                     rig.consumer.shutdown();

@@ -4,9 +4,9 @@ pub mod distance;
 pub mod log;
 pub mod net;
 pub mod process;
+pub mod proxy;
 pub mod seccomp;
 pub mod stream;
-pub mod tap;
 
 use std::io::Write;
 use std::time::{Duration, Instant};

@@ -1,9 +1,7 @@
-//! Ports that outlive their listeners, a faulty proxy, and a client that is not a node.
+//! Ports that outlive their listeners, and a client that is not a node.
 
 use std::io::{Read, Write};
-use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::net::{SocketAddr, TcpStream};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -33,71 +31,6 @@ impl Port {
     /// An address for `via`, which is this port if it needs one.
     pub fn address(&self, via: Via) -> String {
         if Via::TCP.contains(&via) { format!("tcp://{}", self.socket()) } else { unique_shm() }
-    }
-}
-
-/// A direction through a [`Proxy`].
-#[derive(Clone, Copy, Debug)]
-pub enum Towards {
-    Listener,
-    Dialer,
-}
-
-#[derive(Default)]
-struct Valves {
-    stopped: [AtomicBool; 2],
-    sockets: Mutex<Vec<TcpStream>>,
-}
-
-/// Forwards one connection to a node.
-pub struct Proxy {
-    pub address: Address,
-    valves: Arc<Valves>,
-}
-
-impl Proxy {
-    /// Each write is of 1 to `max_bytes` bytes.
-    pub fn new(target: &Address, max_bytes: usize) -> Self {
-        let (listener, target) = (TcpListener::bind("127.0.0.1:0").unwrap(), socket_of(target));
-        let address = format!("tcp://{}", listener.local_addr().unwrap()).parse().unwrap();
-        let valves = Arc::new(Valves::default());
-        let shared = valves.clone();
-        std::thread::spawn(move || {
-            let ends = [listener.accept().unwrap().0, TcpStream::connect(target).unwrap()];
-            for way in 0..2 {
-                let [from, to] = [way, 1 - way].map(|end| ends[end].try_clone().unwrap());
-                let valves = shared.clone();
-                std::thread::spawn(move || forward(from, to, max_bytes, &valves.stopped[way]));
-            }
-            shared.sockets.lock().unwrap().extend(ends);
-        });
-        Self { address, valves }
-    }
-
-    /// Forwards nothing more that way, not even a close.
-    pub fn stop(&self, way: Towards) {
-        self.valves.stopped[way as usize].store(true, Ordering::SeqCst);
-    }
-}
-
-impl Drop for Proxy {
-    fn drop(&mut self) {
-        self.valves.sockets.lock().unwrap().iter().for_each(|socket| _ = socket.shutdown(Shutdown::Both));
-    }
-}
-
-fn forward(mut from: TcpStream, mut to: TcpStream, max_bytes: usize, stopped: &AtomicBool) {
-    let mut buffer = vec![0; max_bytes];
-    to.set_nodelay(true).unwrap();
-    loop {
-        let len = from.read(&mut buffer[..fastrand::usize(1..=max_bytes)]).unwrap_or(0);
-        if stopped.load(Ordering::SeqCst) {
-            return;
-        }
-        if len == 0 || to.write_all(&buffer[..len]).is_err() {
-            let _ = to.shutdown(Shutdown::Write);
-            return;
-        }
     }
 }
 

@@ -10,9 +10,8 @@ use std::thread::scope;
 use tidegate::{Address, Certificates, Compression, Error, ErrorKind, Node, NodeBuilder, Transport};
 
 use crate::common::{Got, Pair, Via, drain, first_error, gate};
-use crate::support::net::Proxy;
+use crate::support::proxy::Proxy;
 use crate::support::stream::Stream;
-use crate::support::tap::Tap;
 use crate::support::{assert_error, deadline, each, exchange};
 use authority::{Authority, Pem};
 
@@ -37,15 +36,15 @@ fn refusal(node: &Node, address: &Address) -> Error {
 #[test]
 fn records_and_snapshots_pass_a_proxy_that_can_read_neither() {
     on_every_driver(|pair| {
-        let tap = Tap::new(&pair.address);
+        let proxy = Proxy::new(&pair.address);
         let mut partition = pair.producer.partition("in plain sight").open().unwrap();
         partition.write(0, b"in plain sight").unwrap();
-        let snapshot = pair.consumer.inspect(&tap.address).unwrap();
+        let snapshot = pair.consumer.inspect(&proxy.address).unwrap();
         assert!(snapshot.encrypted && snapshot.partitions[0].name == "in plain sight");
         let _finish = partition.finish();
-        let got = drain(&mut gate(&pair.consumer, &tap.address, "in plain sight", 1));
+        let got = drain(&mut gate(&pair.consumer, &proxy.address, "in plain sight", 1));
         assert_eq!(got, [[Got::record("in plain sight"), Got::END]]);
-        for bytes in tap.seen() {
+        for bytes in proxy.seen() {
             assert_eq!(bytes[..2], [22, 3], "the first bytes are not those of TLS");
             assert!(!bytes.windows(8).any(|part| part == b"in plain" || part == b"TIDEGATE"));
         }
@@ -56,15 +55,15 @@ fn records_and_snapshots_pass_a_proxy_that_can_read_neither() {
 fn a_secret_leaves_records_in_the_clear_only_if_asked_to() {
     each([false, true], |encrypt| {
         let pair = Pair::with(Via::Poll, |node| node.secret("the secret").encrypt(encrypt));
-        let tap = Tap::new(&pair.address);
+        let proxy = Proxy::new(&pair.address);
         let mut partition = pair.producer.partition("p").open().unwrap();
         partition.write(0, b"in plain").unwrap();
         let _finish = partition.finish();
         assert_eq!(
-            drain(&mut gate(&pair.consumer, &tap.address, "p", 1)),
+            drain(&mut gate(&pair.consumer, &proxy.address, "p", 1)),
             [[Got::record("in plain"), Got::END]]
         );
-        assert_eq!(tap.seen().concat().windows(8).any(|part| part == b"in plain"), !encrypt);
+        assert_eq!(proxy.seen().concat().windows(8).any(|part| part == b"in plain"), !encrypt);
         assert_eq!(pair.producer.metrics().encrypted, encrypt);
     });
 }
@@ -72,7 +71,7 @@ fn a_secret_leaves_records_in_the_clear_only_if_asked_to() {
 #[test]
 fn a_stream_arrives_whole_however_it_is_cut_and_beside_a_stalled_sibling() {
     on_every_driver(|pair| {
-        let proxy = Proxy::new(&pair.address, 20_000);
+        let proxy = Proxy::in_pieces(&pair.address, 20_000);
         let partition = pair.producer.partition("p").subpartitions(2).compression(Compression::Lz4);
         let mut partition = partition.open().unwrap();
         let _stalled = pair.consumer.gate().channel(&proxy.address, "p", 1).open().unwrap();
@@ -91,12 +90,12 @@ fn a_stream_arrives_whole_however_it_is_cut_and_beside_a_stalled_sibling() {
 #[test]
 fn a_changed_byte_ends_the_connection_before_it_reaches_the_reader() {
     on_every_driver(|pair| {
-        let tap = Tap::new(&pair.address);
+        let proxy = Proxy::new(&pair.address);
         let mut partition = pair.producer.partition("p").open().unwrap();
-        let (mut gate, mut stream) = (gate(&pair.consumer, &tap.address, "p", 1), Stream::new(2, 4000));
+        let (mut gate, mut stream) = (gate(&pair.consumer, &proxy.address, "p", 1), Stream::new(2, 4000));
         Stream::new(2, 4000).write(&mut partition, 0, 10).unwrap();
         stream.read_to(&mut gate, 10).unwrap();
-        tap.change_byte(tap.seen()[0].len() + 30_000);
+        proxy.change_byte(proxy.seen()[0].len() + 30_000);
         let mut writer = stream;
         scope(|scope| {
             // The producer learns the cause if the consumer's alert comes before the reset.
