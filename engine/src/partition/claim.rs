@@ -7,6 +7,7 @@ use std::panic::RefUnwindSafe;
 use tidegate_transport::record::stride;
 
 use super::record::start_frame;
+use super::writer::DEFAULT_ALIGNMENT;
 
 /// Room for one record, in the pool. Fill it, then [`commit`](Claim::commit). Dropping it aborts.
 ///
@@ -30,9 +31,21 @@ pub struct Claim<'p> {
 impl<'p> RefUnwindSafe for Claim<'p> {}
 
 impl<'p> Claim<'p> {
-    /// Frames `len` bytes of payload in `frame`, which is their stride long.
+    /// Frames `len` bytes of payload in `frame`, which is their stride long at the default alignment.
     #[inline(always)]
-    pub(super) fn new(mut frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
+    pub(super) fn new(mut frame: tidegate_shm::Claim<'p>, len: usize) -> Self {
+        let (bytes, header) = (frame.bytes(), (len as u32).to_le_bytes());
+        match len % DEFAULT_ALIGNMENT {
+            0 => bytes[..4].copy_from_slice(&header),
+            _ => start_frame(bytes, header, DEFAULT_ALIGNMENT),
+        }
+        frame.show(DEFAULT_ALIGNMENT..DEFAULT_ALIGNMENT + len);
+        Self { frame, alignment: DEFAULT_ALIGNMENT }
+    }
+
+    /// The same at any alignment.
+    #[inline]
+    pub(super) fn aligned(mut frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
         start_frame(frame.bytes(), (len as u32).to_le_bytes(), alignment);
         frame.show(alignment..alignment + len);
         Self { frame, alignment }

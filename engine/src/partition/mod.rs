@@ -356,23 +356,30 @@ impl Partition {
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
         let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
-        if Some(len) < writer.hot_reserve_below_bytes
-            && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT))
-        {
+        if len < writer.hot_reserve_below_bytes && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT)) {
             let frame =
                 self.waiter.writer.pool.claim_open(target, stride(len, DEFAULT_ALIGNMENT)).expect("it fits");
-            return Ok(Claim::new(frame, DEFAULT_ALIGNMENT, len));
+            return Ok(Claim::new(frame, len));
         }
         std::hint::cold_path();
-        let alignment = writer.alignment;
-        if writer.hot_reserve_below_bytes.is_none()
-            || len > writer.max_reserve_bytes
-            || !writer.pool.fits(target, stride(len, alignment))
-        {
-            let waiter = &mut self.waiter;
-            outlined(move || prepare(waiter))?;
-        }
-        Ok(Claim::new(self.waiter.writer.pool.claim_prepared(target, stride(len, alignment)), alignment, len))
+        let waiter = &mut self.waiter;
+        // Inline, this would take registers from the caller's loop. The `?` keeps the hot path's claim out of the
+        // memory through which this one is returned.
+        let claim = outlined(move || {
+            let (writer, alignment) = (&waiter.writer, waiter.writer.alignment);
+            if !writer.clears_claims
+                || len > writer.max_reserve_bytes
+                || !writer.pool.fits(target, stride(len, alignment))
+            {
+                prepare(waiter)?;
+            }
+            Ok::<_, tidegate_transport::Error>(Claim::aligned(
+                waiter.writer.pool.claim_prepared(target, stride(len, alignment)),
+                alignment,
+                len,
+            ))
+        })?;
+        Ok(claim)
     }
 }
 

@@ -34,8 +34,10 @@ pub(crate) struct PartitionWriter {
     max_record_bytes: usize,
     /// The hot path takes records below this size. It is 0 unless the alignment is the default.
     hot_path_below_bytes: usize,
-    /// The same for `reserve`, once the pool clears its claims. `None` until the first one.
-    pub(super) hot_reserve_below_bytes: Option<usize>,
+    /// The same for `reserve`, or 0 until the pool clears its claims.
+    pub(super) hot_reserve_below_bytes: usize,
+    /// It does from the first `reserve` on.
+    pub(super) clears_claims: bool,
     copier: Copier,
     pub(super) max_reserve_bytes: usize,
     pub(super) published: Arc<PublishedPartition>,
@@ -77,7 +79,8 @@ impl PartitionWriter {
             } else {
                 0
             },
-            hot_reserve_below_bytes: None,
+            hot_reserve_below_bytes: 0,
+            clears_claims: false,
             copier: Copier::default(),
             max_reserve_bytes,
             told_of_end: vec![false; published.subpartitions.len()].into(),
@@ -289,7 +292,8 @@ impl PartitionWriter {
         }
         let target = Target::Subpartition(subpartition);
         self.begin(target)?;
-        if self.hot_reserve_below_bytes.replace(self.hot_path_below_bytes).is_none() {
+        if !std::mem::replace(&mut self.clears_claims, true) {
+            self.hot_reserve_below_bytes = self.hot_path_below_bytes;
             // A file outlives the files before it, so it may not get its own earlier records either.
             self.pool.clear_claims(if self.store.is_some() { Clear::All } else { Clear::Others });
         }

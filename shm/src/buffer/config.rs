@@ -4,7 +4,7 @@
 /// cache lines it keeps the buffers of many subpartitions out of each other's cache sets.
 pub const UNIT_BYTES: usize = 4096 + 5 * 64;
 /// The largest, unless a record needs more or a pool is too large for its rings.
-pub(crate) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
+pub(super) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
 
 /// The dimensions of a writer's memory.
 #[derive(Clone, Copy, Debug)]

@@ -9,7 +9,6 @@ use super::allocator::BlockHold;
 use super::cursors::WriteCursor;
 use super::timer::ARMED;
 use super::{Target, Writer};
-use crate::Copier;
 use crate::buffer::pool::Block;
 use crate::cpu::{light_fence, prefetch_for_write};
 use crate::ring::Cursor;
@@ -105,7 +104,8 @@ impl Writer {
     #[inline(always)]
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
         let (start, write_cursor, cursor) = self.place(target, len)?;
-        self.prefetch(start, len);
+        // The processor's own prefetching leaves a line shared with the reader, and the store would then wait.
+        prefetch_for_write(start.wrapping_add(self.prefetch_bytes));
         Some(Claim {
             writer: self,
             start,
@@ -115,18 +115,6 @@ impl Writer {
             cursor,
             target,
         })
-    }
-
-    /// Takes as many cache lines back from the reader as a claim of `len` bytes at `start` fills, well ahead of
-    /// it. The processor's own prefetching leaves them shared, and each store then waits for the other core.
-    #[inline(always)]
-    fn prefetch(&self, start: *mut u8, len: usize) {
-        let ahead = start.wrapping_add(self.prefetch_bytes);
-        prefetch_for_write(ahead);
-        // Larger records may be written by stores that bypass the cache.
-        if (128..Copier::MIN_BYTES).contains(&len) {
-            (1..len.div_ceil(64)).for_each(|line| prefetch_for_write(ahead.wrapping_add(line * 64)));
-        }
     }
 
     /// Claims `len` bytes at `start`, in a slice or an event's block that serves this claim alone.

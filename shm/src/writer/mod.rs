@@ -19,7 +19,6 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::buffer::config::LARGEST_BUFFER_BYTES;
 use crate::buffer::pool::Block;
 use crate::ring::{Cursor, Slot};
 use crate::{Claim, Clear, EventRoom, FlushMode, PoolConfig, PoolLoan, RingState, SharedWriter, UNIT_BYTES};
@@ -103,7 +102,7 @@ impl Writer {
         let shared = Arc::new(SharedWriter::create(&config, mode, loan)?);
         Ok(Self {
             slices: Slices::new(shared.clone()),
-            prefetch_bytes: config.buffer_bytes.min(LARGEST_BUFFER_BYTES) / 32,
+            prefetch_bytes: (config.buffer_bytes / 32).min(1024),
             trimmer: (config.subscribers > 0).then(|| Trimmer::new(shared.clone()).into()),
             allocator: Allocator::new(config, shared),
             clearing: None,
