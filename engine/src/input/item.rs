@@ -31,7 +31,7 @@ pub enum InputEvent {
     /// The snapshot is valid once the same id is [`Completed`](Self::Completed).
     Snapshot(Barrier),
     /// The checkpoint of the last [`Snapshot`](Self::Snapshot) is complete at this input. Its barriers in
-    /// stored channels are durable.
+    /// stored channels are durable, and so are those in a stage's stored outputs.
     Completed(Checkpoint),
     /// A checkpoint will never complete here. Discard its snapshot, if it came to one.
     #[non_exhaustive]

@@ -118,6 +118,8 @@ pub struct Input {
     held: bool,
     /// The gate had the last turn, so the replay queues get the next.
     replay_is_due: bool,
+    /// Every channel has ended, and all is read. Only a checkpoint's outcome may still come.
+    is_drained: bool,
     lent: Option<Lent>,
 }
 
@@ -133,6 +135,7 @@ impl Input {
             gate,
             held: false,
             replay_is_due: false,
+            is_drained: false,
             lent: None,
         };
         (0..count).for_each(|channel| input.set_paused(channel, input.gate.is_paused(channel)));
@@ -387,6 +390,11 @@ impl Input {
     /// Whether any channel's data has not ended.
     pub(crate) fn may_bring_records(&self) -> bool {
         self.progress.has_data_left()
+    }
+
+    #[inline]
+    pub(crate) fn is_drained(&self) -> bool {
+        self.is_drained
     }
 
     /// The next step, if that is a channel's `Finished`.

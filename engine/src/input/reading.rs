@@ -86,12 +86,13 @@ impl Input {
                 }
                 other => other.map(Option::transpose),
             };
+            self.is_drained = matches!(step, Poll::Ready(Ok(None))) && self.replay.is_empty();
             let lent = match step {
                 Poll::Ready(Ok(Some(step))) => self.on_step(step),
                 Poll::Ready(Err(error)) => self.on_failure(error).map(|()| None)?,
                 // The gate may just have taken the signal that came with the news.
                 _ if self.checkpoints.has_synced(&self.gate) => None,
-                Poll::Ready(Ok(None)) if self.replay.is_empty() && !self.checkpoints.awaits_disk() => {
+                _ if self.is_drained && !self.checkpoints.awaits_disk() => {
                     return Poll::Ready(Ok(None));
                 }
                 _ if can_replay => self.replay_next()?,

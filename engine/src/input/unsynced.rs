@@ -60,6 +60,10 @@ impl UnsyncedCheckpoint {
         if let Some(Some((_, Err(output)))) = outputs {
             self.failure.get_or_insert(AbortReason::OutputNotDurable { output });
         }
+        if self.channels.is_empty() {
+            // The outputs get the barrier only after the application's snapshot, which is no part of aligning.
+            self.deadline = self.deadline.map(|deadline| deadline.max(self.began + DEFAULT_TIMEOUT));
+        }
         let is_synced = self.channels.is_empty() && outputs != Some(None);
         if !is_synced && self.deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             self.failure.get_or_insert(AbortReason::TimedOut);

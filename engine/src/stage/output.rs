@@ -29,6 +29,8 @@ pub struct Output {
     flush_when_sent: bool,
     /// Who has been sent `EndOfData`, and so takes no more records.
     ended: BTreeSet<Recipient>,
+    /// The last barrier that the partition has taken.
+    pub(super) sent_barrier: Option<u64>,
     /// The failure of a queued write, for the stage's next read.
     error: Option<Error>,
 }
@@ -50,6 +52,7 @@ impl Output {
             uncounted_bytes: 0,
             flush_when_sent,
             ended: BTreeSet::new(),
+            sent_barrier: None,
             error: None,
         }
     }
@@ -156,7 +159,11 @@ impl Output {
         let mut saved = SavedOutput { subpartitions: self.partition.subpartitions(), entries: Vec::new() };
         let is_barrier = matches!(event, Event::Barrier(_));
         if !(is_barrier && may_overtake || matches!(event, Event::CancelCheckpoint(_))) {
-            return self.write_or_queue(None, event.into(), max_bytes).map(|()| saved);
+            self.write_or_queue(None, event.into(), max_bytes)?;
+            if let (Event::Barrier(barrier), true) = (event, self.queue.is_empty()) {
+                self.sent_barrier = Some(barrier.id());
+            }
+            return Ok(saved);
         }
         self.check_bound(0, max_bytes)?;
         if self.queue.push_ahead(event.clone()) {
@@ -198,12 +205,15 @@ impl Output {
 
     /// Sends the queue's first entry, or as many of its records as have room.
     fn send_front(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>> {
-        let Self { partition, queue, written_bytes, .. } = self;
+        let Self { partition, queue, written_bytes, sent_barrier, .. } = self;
         let block = match queue.front() {
             None => return Poll::Ready(Ok(())),
             Some(Unsent::Records(block)) => &block[..],
             Some(Unsent::Event(to, event)) => {
                 let outcome = ready!(partition.poll_element(cx, *to, event.into(), &mut 0));
+                if let (Event::Barrier(barrier), Ok(())) = (event, &outcome) {
+                    *sent_barrier = Some(barrier.id());
+                }
                 queue.pop();
                 return Poll::Ready(outcome);
             }

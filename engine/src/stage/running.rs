@@ -145,7 +145,7 @@ impl StageLoop {
         } else {
             self.read(task, will_wait && !timer_is_due)
         };
-        self.timer_was_last = timer_is_due && step.is_pending() && self.finishing.is_none();
+        self.timer_was_last = timer_is_due && step.is_pending() && self.live_timer().is_some();
         if self.timer_was_last {
             self.timer = None;
             return Poll::Ready(Ok(Some(StageStep::Timer)));
@@ -178,10 +178,11 @@ impl StageLoop {
         self.input.wait_until(timer.or(deadline)) || timer.is_some()
     }
 
-    /// The timer, unless it has to wait for room.
+    /// The timer, unless it has to wait for room, or every channel has ended.
     #[inline]
     fn live_timer(&self) -> Option<Instant> {
-        self.timer.filter(|_| !self.input.holds_records() && self.finishing.is_none())
+        self.timer
+            .filter(|_| !self.input.holds_records() && !self.input.is_drained() && self.finishing.is_none())
     }
 
     #[inline]

@@ -23,12 +23,16 @@ impl OutputSync {
             .filter(|it| !it.pending.is_empty())
     }
 
-    /// The error is the number of an output that has failed to sync.
+    /// The error is the number of an output that has failed to take the barrier, or to sync it.
     pub fn poll(&mut self, outputs: &[Output], waker: &Waker) -> Poll<Result<(), usize>> {
         let mut failed = None;
         self.pending.retain_mut(|(index, answer)| {
             let output = &outputs[*index];
             if answer.is_none() && !output.is_backed_up() {
+                if output.sent_barrier != Some(self.id) {
+                    failed = Some(*index);
+                    return false;
+                }
                 *answer = output.store().map(|store| store.begin_sync(waker.clone()));
             }
             match answer.as_ref().map(Receiver::try_recv) {

@@ -66,6 +66,10 @@ impl Worker {
     /// Runs until the stage is done or the worker is killed, which also unparks it.
     pub fn run(mut self, mut stage: Stage) {
         if let Err(error) = self.work(&mut stage) {
+            if !self.is_killed.load(SeqCst) {
+                // The coordinator may trip over the dropped gate before it reads the report.
+                println!("{:?} has failed: {error}", self.id);
+            }
             self.report(Report::Failed(error.to_string()));
         }
     }

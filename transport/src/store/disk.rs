@@ -252,11 +252,13 @@ impl SegmentFiles for DiskFiles {
     }
 
     /// The note is the lock file's length. A node that may not write to the folder leaves none.
-    fn mark_held(&mut self) {
-        if !self.is_held() {
-            self.marked =
-                options().write(true).open(self.paths.lock()).ok().filter(|file| file.set_len(1).is_ok());
+    fn mark_held(&mut self) -> bool {
+        if self.is_held() {
+            return false;
         }
+        self.marked =
+            options().write(true).open(self.paths.lock()).ok().filter(|file| file.set_len(1).is_ok());
+        self.marked.is_some()
     }
 
     fn is_held(&self) -> bool {

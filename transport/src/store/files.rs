@@ -47,8 +47,8 @@ pub trait SegmentFiles: Send {
     fn sync(&mut self, unsynced: &[Segment], synced: &[Segment]) -> SyncWork;
 
     /// Notes for those who open the log later that a checkpoint needs a part of it before its barrier. The
-    /// next sync makes that durable.
-    fn mark_held(&mut self);
+    /// next sync makes that durable. True if the note is new.
+    fn mark_held(&mut self) -> bool;
 
     /// Whether the log has that note.
     fn is_held(&self) -> bool;

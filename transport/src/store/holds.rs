@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use super::log::Log;
 use super::seek;
+use super::segments::Goal;
 use crate::Durability;
 use crate::channel::{Hold, PositionKind};
 use crate::node::stored::Ticket;
@@ -15,6 +16,8 @@ pub(super) struct Holds {
     segments: BTreeMap<u64, u64>,
     /// By the serial number of its ticket: a consumer that waits for its answer, its subpartition and its checkpoint.
     unanswered: BTreeMap<u64, (Ticket, usize, u64)>,
+    /// The sync that makes the log's note of a hold durable. No hold is confirmed before it.
+    note_synced: Option<Goal>,
 }
 
 impl Holds {
@@ -27,11 +30,17 @@ impl Holds {
             .filter_map(|end| end.barrier)
             .max()
             .filter(|_| is_written || log.segments.files.is_held());
-        Self { segments: earlier.map(|id| (0, id)).into_iter().collect(), unanswered: BTreeMap::new() }
+        Self {
+            segments: earlier.map(|id| (0, id)).into_iter().collect(),
+            unanswered: BTreeMap::new(),
+            note_synced: None,
+        }
     }
 
     pub(super) fn add(&mut self, log: &mut Log, ticket: Ticket, subpartition: usize, hold: Hold) {
-        log.segments.files.mark_held();
+        if log.segments.files.mark_held() {
+            self.note_synced = Some(log.segments.sync());
+        }
         // If retention has freed the position already, there is nothing to keep.
         if let Ok(cursor) = seek::start_for(log, subpartition, PositionKind::Exact(hold.position)) {
             let newest = self.segments.entry(cursor.segment()).or_default();
@@ -53,6 +62,9 @@ impl Holds {
 
     /// Answers those whose barriers are durable now, or never will be.
     pub(super) fn answer(&mut self, log: &Log, has_failed: bool, answer: impl Fn(Ticket, u64, Durability)) {
+        if !has_failed && self.note_synced.is_some_and(|goal| !log.segments.has_reached(goal)) {
+            return;
+        }
         self.unanswered.retain(|_, &mut (ticket, subpartition, checkpoint)| {
             let (mut durability, end) = (log.durability(subpartition), &log.ends[subpartition]);
             durability.has_stopped |= has_failed;

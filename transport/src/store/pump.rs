@@ -414,7 +414,10 @@ impl Pump {
     fn sync(&mut self, reply: Sender<Result<()>>, wake: Option<WakeOnDrop>) {
         self.write_out();
         let stored = self.failure.clone().map_or_else(|| self.log.check_quota(), Err);
-        let goal = stored.map(|()| self.log.segments.sync());
+        // A stage asks at every checkpoint, which is too often to check every file.
+        let segments = &mut self.log.segments;
+        let goal = stored
+            .map(|()| if wake.is_some() { Goal::DurableTo(segments.sync_end()) } else { segments.sync() });
         self.answer_at(goal, reply, wake);
     }
 

@@ -23,6 +23,7 @@ pub type SyncJob = Arc<LazyLock<Result<()>, SyncWork>>;
 pub(super) enum Goal {
     FreedBelow(u64),
     Synced(u64),
+    DurableTo(Location),
 }
 
 /// All that is wanted of the disk, or has been reached.
@@ -220,6 +221,7 @@ impl Segments {
         match goal {
             Goal::FreedBelow(number) => self.oldest().number >= number,
             Goal::Synced(syncs) => self.durable.goals.syncs >= syncs,
+            Goal::DurableTo(end) => self.durable.end >= end,
         }
     }
 

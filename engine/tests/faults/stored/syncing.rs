@@ -9,12 +9,13 @@ use std::time::Duration;
 use nix::libc;
 use tempfile::tempdir;
 use tidegate::{
-    AbortReason, Address, Barrier, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem, Node,
-    Partition, Result, Stage, StageItem, Store,
+    AbortReason, Address, Barrier, CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent,
+    InputItem, Node, Partition, Result, Stage, StageItem, Store,
 };
 
 use crate::common::{Via, gate};
 use crate::support::assert_error;
+use crate::support::each;
 use crate::support::process::{become_user, can_run_as_root, isolated, role, run};
 use crate::support::seccomp::{forbid, stall_syncs};
 use crate::support::stream::Stream;
@@ -244,5 +245,73 @@ fn a_stage_reads_on_and_completes_no_checkpoint_while_its_output_is_not_synced()
         drop(stall);
         let (outcome, expected) = (event(), AbortReason::OutputNotDurable { output: 0 });
         assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
+    });
+}
+
+/// A source of barriers, and a stage that reads it and stores its output.
+fn storing_stage(
+    node: &Node,
+    store: Store,
+    configure: fn(InputBuilder) -> InputBuilder,
+) -> (Partition, Stage) {
+    let source = node.partition("source").open().unwrap();
+    let input = configure(Input::builder(gate(node, &Address::this_node(), "source", 1)));
+    (source, Stage::open(input, [node.partition("p").store(store).open().unwrap()]).unwrap())
+}
+
+#[track_caller]
+fn next_event(stage: &mut Stage) -> InputEvent {
+    match stage.next().unwrap() {
+        Some((StageItem::Event(event), _)) => event,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn a_stage_completes_no_checkpoint_whose_barrier_its_output_has_refused() {
+    each([CheckpointMode::ExactlyOnce, CheckpointMode::Unaligned], |mode| {
+        let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+        let mut earlier = node.partition("p").store(folder.path()).open().unwrap();
+        earlier.emit(&Event::Barrier(Barrier::new(5, 0))).unwrap();
+        earlier.finish().wait().unwrap();
+        node.stored("p").unwrap().close().unwrap();
+
+        let unaligned = |input: InputBuilder| input.mode(CheckpointMode::Unaligned).consumers(1);
+        let configure = if mode == CheckpointMode::Unaligned { unaligned } else { |input| input };
+        let (mut source, mut stage) = storing_stage(&node, Store::new(folder.path()).append(true), configure);
+        source.emit(&Event::Barrier(Barrier::new(3, 0))).unwrap();
+        assert!(matches!(next_event(&mut stage), InputEvent::Snapshot(_)));
+        assert_eq!(stage.next().unwrap_err().kind(), ErrorKind::InvalidArgument);
+        let (outcome, expected) = (next_event(&mut stage), AbortReason::OutputNotDurable { output: 0 });
+        assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
+    });
+}
+
+#[test]
+fn a_slow_snapshot_does_not_count_against_the_alignment_timeout() {
+    const TIMEOUT: Duration = Duration::from_millis(200);
+    each([()], |()| {
+        let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+        let (mut source, mut stage) =
+            storing_stage(&node, Store::new(folder.path()), |input| input.alignment_timeout(TIMEOUT));
+        source.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        assert!(matches!(next_event(&mut stage), InputEvent::Snapshot(_)));
+        std::thread::sleep(TIMEOUT);
+        assert!(matches!(next_event(&mut stage), InputEvent::Completed(_)));
+    });
+}
+
+#[test]
+fn no_timer_comes_while_a_stage_that_has_ended_waits_for_its_disk() {
+    isolated(&[], [Via::Thread], |_| {
+        let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
+        let _stall = stall_syncs();
+        let (mut source, mut stage) = storing_stage(&node, Store::new(folder.path()), |input| input);
+        source.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
+        let _finish = source.finish();
+        while !matches!(next_event(&mut stage), InputEvent::Finished { .. }) {}
+        while stage.try_next().is_ready() {}
+        stage.set_timer(std::time::Instant::now());
+        assert!(stage.try_next().is_pending());
     });
 }

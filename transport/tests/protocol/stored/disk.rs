@@ -222,7 +222,9 @@ impl SegmentFiles for MemoryFiles {
     }
 
     // Only a node that serves a folder asks for the note.
-    fn mark_held(&mut self) {}
+    fn mark_held(&mut self) -> bool {
+        false
+    }
 
     fn is_held(&self) -> bool {
         false
