@@ -204,6 +204,7 @@ impl Cluster {
                 edges,
                 is_punctual: !is_late && !self.may_repeat(stage),
                 allowance: self.allowance.clone(),
+                lasts: stage == 0 && self.plan.late.is_some(),
                 is_killed: Arc::default(),
                 reports: self.reports.clone(),
                 rng: fastrand::Rng::with_seed(checkpoint.id),

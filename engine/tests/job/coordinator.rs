@@ -287,7 +287,7 @@ impl Coordinator {
     }
 
     fn finish(&mut self) {
-        self.cluster.allowance.store(RECORDS_PER_SOURCE, SeqCst);
+        self.cluster.allowance.store(usize::MAX, SeqCst);
         let (plan, workers) = (self.cluster.plan.clone(), self.workers());
         let sources = Vec::from_iter(plan.stages.iter().map_while(|stage| Some(stage.source?.0)));
         self.wait_until("its last records", |this| {

@@ -189,7 +189,9 @@ impl Plan {
         let endings = Vec::from_iter(builders.iter().filter_map(|&stage| Some(self.stages[stage].source?.1)));
         let is_late = |edge: usize| self.late.is_some_and(|(late, _)| late == self.edges[edge].from);
         let is_apart = is_stored || builders.iter().all(|&stage| self.paths(stage, from) == 0);
-        if is_apart && !endings.contains(&Ending::Idle) && !is_late(build) && !is_late(probe) {
+        // Source 0 must not end before a late source is added, so no join may wait for that.
+        let may_end = self.late.is_none() || !builders.contains(&0);
+        if is_apart && may_end && !endings.contains(&Ending::Idle) && !is_late(build) && !is_late(probe) {
             let until_finished = endings.iter().all(|&ending| ending == Ending::Finish);
             self.stages[to].pause = Pause::Join { build, probe, until_finished };
         }

@@ -47,6 +47,8 @@ pub struct Worker {
     pub is_punctual: bool,
     /// How many records each source may have written by now.
     pub allowance: Arc<AtomicUsize>,
+    /// The source keeps its last record until the allowance has no limit.
+    pub lasts: bool,
     pub is_killed: Arc<AtomicBool>,
     pub reports: Sender<(WorkerId, Report)>,
     pub rng: fastrand::Rng,
@@ -171,7 +173,10 @@ impl Worker {
         let ((total, ending), first) =
             (self.plan.source.expect("it is a source"), self.id.0 * RECORDS_PER_SOURCE);
         let written = self.counts[first..][..total].partition_point(|&count| count > 0);
-        let end = total.min(self.allowance.load(SeqCst)).min(written + RECORDS_PER_WATERMARK);
+        let allowance = self.allowance.load(SeqCst);
+        let end = (total - usize::from(self.lasts && allowance < usize::MAX))
+            .min(allowance)
+            .min(written + RECORDS_PER_WATERMARK);
         (written..end).try_for_each(|offset| self.count(first + offset, stage.outputs()))?;
         let event = match ending {
             _ if written < end => Event::Watermark(end as i64),
