@@ -232,18 +232,15 @@ fn a_stage_reads_on_and_completes_no_checkpoint_while_its_output_is_not_synced()
     isolated(&[], [Via::Thread], |_| {
         let (folder, node) = (tempdir().unwrap(), Node::builder().start().unwrap());
         let stall = stall_syncs();
-        let mut source = node.partition("source").open().unwrap();
-        let input = Input::builder(gate(&node, &Address::this_node(), "source", 1));
-        let mut stage = Stage::build(input, [node.partition("p").store(folder.path())]).unwrap();
+        let (mut source, mut stage) = storing_stage(&node, Store::new(folder.path()), |input| input);
         source.emit(&Event::Barrier(Barrier::new(1, 0))).unwrap();
         source.emit(&Event::Watermark(5)).unwrap();
-        let mut event = || match stage.next().unwrap() {
-            Some((StageItem::Event(event), _)) => event,
-            other => panic!("{other:?}"),
-        };
-        assert!(matches!([event(), event()], [InputEvent::Snapshot(_), InputEvent::Watermark(5)]));
+        assert!(matches!(next_event(&mut stage), InputEvent::Snapshot(_)));
+        assert!(matches!(next_event(&mut stage), InputEvent::Watermark(5)));
+        // This also passes the watermark on, while the output still takes it.
+        assert!(stage.try_next().is_pending());
         drop(stall);
-        let (outcome, expected) = (event(), AbortReason::OutputNotDurable { output: 0 });
+        let (outcome, expected) = (next_event(&mut stage), AbortReason::OutputNotDurable { output: 0 });
         assert!(matches!(outcome, InputEvent::Aborted { reason, .. } if reason == expected), "{outcome:?}");
     });
 }
