@@ -45,7 +45,8 @@ pub struct Args {
     /// The node's name in top and stat [default: the command line]
     #[arg(long, global = true, value_parser = clap::builder::NonEmptyStringValueParser::new())]
     name: Option<String>,
-    /// A file that holds the shared secret, which also turns TLS on
+    /// A file that holds the shared secret, which also turns TLS on. Up to 64 KiB, and white space at either end
+    /// does not count
     #[arg(long, global = true, value_name = "FILE")]
     secret_file: Option<PathBuf>,
     /// Insist on TLS, which a secret means anyway

@@ -23,7 +23,7 @@ pub struct StoreArgs {
     /// Free the files that are older than this
     #[arg(long, value_name = "DURATION", value_parser = units::parse_duration, requires = "store")]
     keep_for: Option<Duration>,
-    /// Go on with what the folder holds under the partition's name, or start it
+    /// Go on with what the folder holds under the partition's name, or start it. No second header is stored
     #[arg(long, requires = "store", conflicts_with = "replace")]
     append: bool,
     /// Remove what the folder holds under the partition's name

@@ -60,13 +60,13 @@ pub struct Load {
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Pace {
-    /// Send on a schedule, and time from the scheduled instant
+    /// Send on a schedule, and time from the scheduled instant. Needs a size of 8 or more
     #[arg(long, value_name = "PER_SECOND", value_parser = parse_rate)]
     rate: Option<f64>,
-    /// Saturate another channel between the same two processes meanwhile
+    /// Saturate another channel between the same two processes meanwhile, with records of 32 KiB
     #[arg(long)]
     beside_bulk: bool,
-    /// Write each second's histogram in HdrHistogram's log format
+    /// Write each second's histogram in HdrHistogram's log format, in nanoseconds and with a tag for each case
     #[arg(long, value_name = "FILE")]
     pub hdr: Option<PathBuf>,
     /// Have the server connect back to this address [default: it uses the client's connection]
@@ -104,7 +104,7 @@ pub struct Options {
     /// Each partition's pool [default: the library's]
     #[arg(long, global = true, value_name = "SIZE", value_parser = units::parse_size)]
     pub pool: Option<usize>,
-    /// Use shared partitions, so that every consumer subscribes to all records
+    /// Use shared partitions, so that every consumer subscribes to all records. The rate is their sum
     #[arg(long, global = true)]
     pub shared: bool,
     /// Compress on TCP, where it pays
