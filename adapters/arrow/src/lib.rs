@@ -26,6 +26,27 @@
 //! finish.wait()?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
+//!
+//! # Dictionaries
+//!
+//! | Dictionary | What each record carries |
+//! | --- | --- |
+//! | Ordered, or in a column that has an ordered one | All values, in their order, and the same codes |
+//! | Up to 4 KiB, or of nested values | The same |
+//! | Any other | The values that the batch uses, under new codes |
+//!
+//! # Copies and limits
+//!
+//! A slice, nested or not, travels without the rows before and after it. There is more than one copy when:
+//!
+//! - A third or more of a view array's string bytes is unused, as after a slice or a filter. It is compacted first.
+//! - A column has a dictionary, whose values are copied while they are encoded.
+//! - A batch does not fit the pool in one piece, so that the gate puts it together again.
+//! - The reader already holds its channel's allowance of kept records.
+//!
+//! The writer refuses the two types that IPC cannot carry: a dictionary whose values are directly a dictionary,
+//! and a type nested more than about 60 levels deep. The reader validates every batch, including its UTF-8. An
+//! invalid record gives [`Error::Decode`], and cancels that channel alone.
 
 mod decode;
 mod encode;

@@ -2,7 +2,10 @@
 //!
 //! A task's outputs may share an operator that feeds none of them while one is full. A consumer
 //! that needs the empty one first, as a sort-preserving merge does, would then wait for ever.
-//! So when one output has nothing to write while another is full, the full one's queue grows.
+//! So when one output has nothing to write while another is full, the full one's queue grows. After
+//! such a stall, it may grow to twice what it needed without another wait.
+//!
+//! Shuffles and broadcasts never queue here, as DataFusion's own operators already queue for a stalled output.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

@@ -4,6 +4,17 @@
 //! memory on one host, and over Tidegate's TCP between hosts. `docs/datafusion.md` shows how to
 //! adopt it.
 //!
+//! A consumer asks for a range of a task's outputs with one gRPC call, which carries no rows. When an output has
+//! its first row, the worker opens a partition for it and sends back its name. So each output is a channel with its
+//! own credit, and an empty one costs no memory. Outputs that a plan never reads stop when the query ends. A task
+//! whose consumer is on its own worker takes no part: `datafusion-distributed` hands its batches over directly.
+//!
+//! A pool is a little over three times its first batch, from 64 KiB to 4 MiB. A batch over a third of its pool is
+//! cut by rows, unless it has nested columns or an ordered dictionary.
+//!
+//! A worker's error keeps its text and its `Context` layers. Variants that hold a text, most `ArrowError`s and
+//! `IoError` keep their variant too. The others arrive as `External`.
+//!
 //! One request for a task's outputs passes through these files in order:
 //!
 //! | File | Side | Job |

@@ -38,8 +38,8 @@ pub struct TidegateService {
 }
 
 impl TidegateService {
-    /// Writes the outputs of `worker` to partitions of `node`, and sends consumers to the first
-    /// address that `node` listens on. Fails if there is none.
+    /// Writes the outputs of `worker` to partitions of `node`, and sends consumers to the first address that
+    /// `node` listens on. Fails if there is none. A wildcard address stands for the host in the worker's URL.
     pub fn new(node: &Node, worker: &Worker) -> Result<Self> {
         let Some(address) = node.addresses().first() else {
             return config_err!("a worker's Tidegate node must listen on an address");

@@ -77,6 +77,9 @@ impl Gate {
     /// The gate's batches as one stream, for pyarrow, Polars or DuckDB. `timeout` is for each batch.
     ///
     /// It can be scanned once. A second scan raises, because the first has taken the batches.
+    ///
+    /// When a channel fails during a scan, the scanning library raises an exception of its own. A `with` block
+    /// on the stream puts Tidegate's in its place.
     #[pyo3(signature = (timeout=None))]
     fn arrow(this: Py<Self>, timeout: Option<Seconds>) -> ArrowStream {
         ArrowStream::new(this, timeout)

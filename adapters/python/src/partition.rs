@@ -94,6 +94,8 @@ impl Partition {
     }
 
     /// Writes the bytes of any buffer as one record. If it raises, nothing of the record arrives.
+    ///
+    /// A buffer of pointers, such as a NumPy array of `object` or `StringDType`, raises TypeError.
     #[pyo3(signature = (subpartition, data, *, timestamp=None, timeout=None))]
     fn write(
         &self,
@@ -118,7 +120,7 @@ impl Partition {
         self.send(parts.py(), subpartition.0, &Content::parts(parts, timestamp)?, &mut Waiting::new(timeout))
     }
 
-    /// Writes to the subpartition that owns `key`.
+    /// Writes to the subpartition that owns `key`. A key is an int, a str, bytes, None or a tuple of those.
     #[pyo3(signature = (key, data, *, timestamp=None, timeout=None))]
     fn write_keyed(
         &self,
@@ -177,8 +179,9 @@ impl Partition {
 
     /// Calls `fill` with a writable memoryview of `size` bytes in the pool, and writes it as a record.
     ///
-    /// The memory holds old data, so fill all of it. If `fill` raises, nothing is written. The record is
-    /// copied if it is over `max_reserve_bytes`, or if anything refers to the view after `fill`.
+    /// The memory holds old data, so fill all of it. If `fill` raises, nothing is written. The record is copied
+    /// if it is over `max_reserve_bytes`, or if anything refers to the view after `fill`. That memory then
+    /// stays the caller's until it is dropped.
     #[pyo3(signature = (subpartition, size, fill, *, timeout=None))]
     fn write_with(
         &self,
