@@ -62,7 +62,8 @@ impl Node {
     ///
     /// A partition that cannot be served is left out: one that is still being written, or whose header is
     /// damaged, or whose name this node has already. The cause is logged, consumers that ask for it are told,
-    /// and [`serve_each`](Self::serve_each) returns it. The call fails if no partition can be served.
+    /// and [`serve_each`](Self::serve_each) returns it. The call fails if no partition can be served. A later
+    /// call adds those that have become ready. The files are synced before they are offered.
     pub fn serve(&self, folder: impl AsRef<Path>) -> Result<Vec<StoredPartition>> {
         let outcomes = self.serve_each(folder)?;
         if outcomes.iter().all(Result::is_err) {
@@ -200,8 +201,9 @@ impl NodeBuilder {
         self
     }
 
-    /// The ceiling on the node's buffers: 256 MiB by default, and at least 512 KiB. Memory is
-    /// charged to it as partitions and gates open.
+    /// The ceiling on the node's buffers: 256 MiB by default, and at least 512 KiB. Memory is charged to it as
+    /// partitions and gates open. A partition's minimum must leave a sixteenth of it for gates, whose remote
+    /// channels take 8 KiB each.
     pub fn memory_budget_bytes(mut self, bytes: usize) -> Self {
         self.config.budget_bytes = bytes;
         self
@@ -209,7 +211,10 @@ impl NodeBuilder {
 
     /// The most that one TCP channel may have on its way to this node, or unread in it: at least
     /// 6 KiB. A channel's window follows its link and its reader by itself, and without this setting
-    /// it can reach 1/32 of the budget.
+    /// it can reach about a 24th of the budget that is free.
+    ///
+    /// A window shrinks as its gate slows down. If the producer falls idle, it does so within two heartbeats,
+    /// which is 2.5 s by default.
     pub fn max_window_bytes(mut self, bytes: usize) -> Self {
         self.config.max_window_bytes = Some(bytes);
         self
@@ -301,7 +306,8 @@ impl NodeBuilder {
         self
     }
 
-    /// The most I/O threads to spread TCP connections over: 1 by default, and up to 64.
+    /// The most I/O threads to spread TCP connections over: 1 by default, and up to 64. Each connection stays
+    /// on one thread.
     pub fn io_threads(mut self, count: usize) -> Self {
         self.config.io_threads = count;
         self
@@ -315,9 +321,10 @@ impl NodeBuilder {
         self
     }
 
-    /// Lets the kernel send large batches straight from the pool, with io_uring's zero-copy send.
-    /// Off by default: it can only pay on a real network card, and does nothing under TLS. It needs
-    /// Linux 6.1. Without that, or past the locked-memory limit, sends are copied as usual.
+    /// Lets the kernel send large batches straight from the pool, with io_uring's zero-copy send. Off by
+    /// default: it can only pay on a real network card, and does nothing under TLS. It needs Linux 6.1. Without
+    /// that, or past the locked-memory limit, sends are copied as usual. A buffer stays taken until the peer
+    /// acknowledges it.
     pub fn zero_copy_send(mut self, zero_copy: bool) -> Self {
         self.config.zero_copy_send = zero_copy;
         self
@@ -335,20 +342,23 @@ impl NodeBuilder {
         self
     }
 
-    /// Backs pools and receive buffers with huge pages where the host offers them.
+    /// Backs pools and receive buffers with huge pages where the host offers them. A pool of 4 MiB or more is
+    /// then committed whole when it opens, in pages of 2 MiB, and never grows. The pool of a stored partition
+    /// has none.
     pub fn huge_pages(mut self, huge_pages: bool) -> Self {
         self.config.huge_pages = huge_pages;
         self
     }
 
     /// The time within which a TCP peer that has gone silent is reported lost: 10 s by default.
+    /// Its range is 50 ms to a day.
     pub fn liveness_timeout(mut self, timeout: Duration) -> Self {
         self.config.liveness_timeout = timeout;
         self
     }
 
-    /// The time that a node has to answer an attempt to connect, and then again for each later step of
-    /// the handshake: 5 s by default.
+    /// The time that a node has to answer an attempt to connect, and then again for each later step of the
+    /// handshake: 5 s by default. Its range is 50 ms to a day.
     pub fn handshake_timeout(mut self, timeout: Duration) -> Self {
         self.config.handshake_timeout = timeout;
         self

@@ -36,6 +36,9 @@ impl Store {
 
     /// The partition's disk quota. When it is reached, writes fail with
     /// [`ErrorKind::Limit`](crate::ErrorKind::Limit) until files are freed. By default the disk is the only limit.
+    ///
+    /// A writer at the quota waits for files that are about to be freed. If it ends at the quota, its wait
+    /// fails, and consumers get the cause after the stored records.
     pub fn max_bytes(mut self, bytes: u64) -> Self {
         self.0.limits.max_bytes = Some(bytes);
         self
@@ -49,7 +52,8 @@ impl Store {
     }
 
     /// Frees the files whose last record is older than `age`, whether or not they have been read. A record is
-    /// kept for up to a quarter longer. It applies while the writer's node serves the partition.
+    /// kept for up to a quarter longer. It applies while the writer's node serves the partition. It never frees
+    /// the last file of a writer that has ended.
     pub fn keep_for(mut self, age: Duration) -> Self {
         self.0.limits.keep_for = Some(age);
         self
@@ -62,8 +66,9 @@ impl Store {
         self
     }
 
-    /// Removes what the folder holds under the partition's name, which is otherwise an error. A partition
-    /// that is being written or served is never replaced.
+    /// Removes what the folder holds under the partition's name, which is otherwise an error. A partition that
+    /// is being written or served is never replaced. If the new log cannot be begun, the old one stays, unless
+    /// the disk is full.
     pub fn replace(self, replace: bool) -> Self {
         self.choose(OlderLog::Replace, replace)
     }
@@ -72,6 +77,24 @@ impl Store {
     /// after its last whole record or event, even if it had ended, and
     /// [`Partition::append_point`](crate::Partition::append_point) says where that is. The subpartitions and the
     /// alignment must be as before. Opening waits for the disk.
+    ///
+    /// A node that still serves the partition must [`close`](StoredPartition::close) it first. A barrier is
+    /// refused unless its id is above those in the log. What is taken back keeps its disk space until its file
+    /// is freed.
+    ///
+    /// ```
+    /// use tidegate::{Node, Store};
+    ///
+    /// let folder = tempfile::tempdir()?;
+    /// for _restart in 0..2 {
+    ///     let node = Node::builder().start()?;
+    ///     let mut ticks = node.partition("ticks").store(Store::new(folder.path()).append(true)).open()?;
+    ///     let next = ticks.append_point(0).map_or(0, |point| point.records);
+    ///     (next..next + 10).try_for_each(|tick| ticks.write(0, &tick.to_le_bytes()))?;
+    ///     ticks.finish().wait()?;
+    /// }
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn append(self, append: bool) -> Self {
         self.choose(OlderLog::Append(None), append)
     }
@@ -138,6 +161,12 @@ impl StoredPartition {
 
     /// Blocks until all that the writer had [flushed](crate::Partition::flush) before the call is durable. The
     /// writer stays open. It fails if the writer has failed to store something.
+    ///
+    /// A sync covers the names of the files and of the folders above them. Like `finish` and freeing, it fails
+    /// and names the file if a write-back has failed, or if a file was removed, replaced or shortened.
+    ///
+    /// Without this call, a log is synced at each barrier and every second. The writer waits for that only once
+    /// it is 16 files ahead of the disk. At an input, only `Completed` and the next `Snapshot` wait.
     pub fn sync(&self) -> Result<()> {
         self.0.sync()
     }
@@ -147,6 +176,9 @@ impl StoredPartition {
     /// once that checkpoint is complete. It fails with [`ErrorKind::NoSuchPosition`](crate::ErrorKind::NoSuchPosition)
     /// if neither that barrier nor a later one was written. It blocks until the files are removed, while the
     /// writer and the consumers go on.
+    ///
+    /// If inputs have left such unread records, a node that opens the log later frees nothing for the
+    /// checkpoints that were taken before.
     pub fn free_before_checkpoint(&self, id: u64) -> Result<()> {
         self.0.free_before(id)
     }

@@ -27,9 +27,10 @@ pub enum ErrorKind {
     Full,
     /// A wait ran out of time.
     TimedOut,
-    /// No node answered at the address before the deadline.
+    /// No node answered at the address before the deadline. Or no consumer came within a partition's
+    /// `consumer_timeout`.
     Unreachable,
-    /// The secret, the user or the protocol version was refused.
+    /// The secret, a certificate, the user or the protocol version was refused.
     Denied,
     /// The partition did not appear before the deadline, or has no such subpartition.
     PartitionNotFound,
@@ -41,13 +42,14 @@ pub enum ErrorKind {
     Cancelled,
     /// The peer died, shut down, or fell silent.
     PeerLost,
-    /// The peer broke the protocol.
+    /// The peer broke the protocol, or is not a Tidegate node.
     Protocol,
     /// A stated limit, or one of the operating system's, was reached.
     Limit,
     /// This node has shut down.
     Shutdown,
-    /// A callback, or one of the node's threads, panicked.
+    /// A callback, or one of the node's threads, panicked. If it was an I/O thread, its peers get `PeerLost`,
+    /// and the next connection starts a new one.
     Panicked,
     /// A record could not be encoded or decoded.
     Codec,
@@ -57,7 +59,8 @@ pub enum ErrorKind {
     Os,
     /// The value was inherited through `fork`, and only the parent process can use it.
     Forked,
-    /// A stored or shared channel does not have the position that was asked for, or no longer has it.
+    /// A stored or shared channel does not have the position that was asked for, or no longer has it. If it is
+    /// gone from a log, the message names the oldest that is kept.
     NoSuchPosition,
     /// A subscriber that chose to [fail](crate::WhenBehind::Fail) was so far behind that the writer took its room.
     FellBehind,

@@ -6,7 +6,26 @@
 //! exactly-once 2: b1@0 b2@1=abort:1 b2@0=checkpoint:2
 //! ```
 //!
-//! `docs/inputs.md` describes the notation.
+//! A line of standard input is `MODE CHANNELS: STEP STEP …`, and the mode is `exactly-once`, `at-least-once` or
+//! `watermarks`. Outcomes in the input are ignored, and so is text after `#`.
+//!
+//! | Step | On channel 2 |
+//! | --- | --- |
+//! | `b7@2`, `s7@2` | Barrier 7, and the same aligned |
+//! | `c7@2` | The cancel marker for 7 |
+//! | `w40@2` | Watermark 40 |
+//! | `i@2`, `a@2` | Idle, active |
+//! | `e@2`, `f@2` | The channel finishes, or fails |
+//! | `n@2`, `r@2` | It is added, or replaced |
+//!
+//! | Outcome | Meaning |
+//! | --- | --- |
+//! | `checkpoint:7`, `abort:7` | Checkpoint 7 is complete, or aborted. |
+//! | `watermark:40` | The merged watermark rises. |
+//! | `idle`, `active` | The merged status changes. |
+//!
+//! Commas separate several outcomes of one step. A step on a paused channel waits there, and its outcomes show at
+//! the step that resumes the channel.
 
 mod player;
 mod trace;

@@ -121,6 +121,28 @@ impl GateBuilder {
 
     /// What its channels of [shared](crate::PartitionBuilder::shared) partitions do when they are so far behind
     /// that the writer needs their room. By default they hold the writer back, as other channels always do.
+    ///
+    /// ```
+    /// use tidegate::{Address, Event, Item, Node, Position, WhenBehind};
+    ///
+    /// let node = Node::builder().start()?;
+    /// let mut ticks = node.partition("ticks").shared(true).open()?;
+    /// ticks.write(0, "nobody was listening")?;
+    /// ticks.flush();
+    ///
+    /// let channel = node.gate().channel(Address::this_node(), "ticks", 0);
+    /// let mut gate = channel.starting_at(Position::OLDEST).when_behind(WhenBehind::Skip).open()?;
+    /// let finish = ticks.finish();
+    /// while let Some(item) = gate.next()? {
+    ///     match item {
+    ///         Item::Records(records) => println!("read {} records", records.len()),
+    ///         Item::Event { event: Event::Gap(records), .. } => println!("missed {records} records"),
+    ///         _ => {}
+    ///     }
+    /// }
+    /// finish.wait()?;
+    /// # Ok::<(), tidegate::Error>(())
+    /// ```
     pub fn when_behind(mut self, when_behind: WhenBehind) -> Self {
         self.retry.when_behind = when_behind;
         self

@@ -195,8 +195,38 @@ impl Gate {
         Ok(step.map(|step| self.item_of(step)))
     }
 
-    /// A descriptor for an event loop. Whenever it is readable, call [`try_next`](Self::try_next)
-    /// until that is `Pending`, which arms it again. Never read from it.
+    /// A descriptor for an event loop. Whenever it is readable, call [`try_next`](Self::try_next) until that is
+    /// `Pending`, which arms it again. Never read from it. It may be readable with nothing to read.
+    ///
+    /// ```
+    /// use std::os::fd::AsFd;
+    /// use std::task::Poll;
+    ///
+    /// use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+    /// use tidegate::{Address, Item, Node};
+    ///
+    /// let node = Node::builder().start()?;
+    /// let mut gate = node.gate().channel(Address::this_node(), "words", 0).open()?;
+    /// let ready = gate.readiness_fd()?;
+    ///
+    /// let mut words = node.partition("words").open()?;
+    /// words.try_write(0, "tide")?; // ErrorKind::Full under backpressure.
+    /// let _finish = words.finish();
+    ///
+    /// let mut count = 0;
+    /// 'events: loop {
+    ///     poll(&mut [PollFd::new(ready.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+    ///     while let Poll::Ready(item) = gate.try_next() {
+    ///         match item? {
+    ///             Some(Item::Records(records)) => count += records.count(),
+    ///             Some(_) => {}
+    ///             None => break 'events,
+    ///         }
+    ///     }
+    /// }
+    /// assert_eq!(count, 1);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// ```
     pub fn readiness_fd(&mut self) -> Result<OwnedFd> {
         self.check_origin()?;
         self.waiter.signals.readiness_fd().map_err(|error| Error::os("make a readiness descriptor", &error))
@@ -253,6 +283,9 @@ impl Gate {
     /// exactly the rest. It stays known after the channel's end or error.
     ///
     /// `None` if there is no such channel, or its partition has turned out to be neither.
+    ///
+    /// A saved position is refused on another subpartition, if the partition has been written anew, and once
+    /// the file in which a later writer began has been freed.
     pub fn position(&self, channel: usize) -> Option<Position> {
         self.channels.get(channel)?.position(Some(&*self.run).filter(|_| self.lent == Some(channel)))
     }

@@ -198,6 +198,10 @@ impl<'a> Records<'a> {
     /// The result points into the pool and holds that buffer. It may be dropped on any thread, and
     /// outlives the gate and the producer. Once the channel's kept records hold their allowance of
     /// buffers it is a copy instead, as aligned as the records, so keeping never stalls a channel.
+    ///
+    /// A local channel's allowance is its even share of half of the pool, and at least two buffers or large
+    /// records. It has none while finished partitions hold more of the budget than is free. Nor has a local
+    /// channel of a shared partition, or of a stored one that was being written when the channel opened.
     pub fn keep(&self, record: &[u8]) -> Bytes {
         let (all, part) = (self.bytes.as_ptr_range(), record.as_ptr_range());
         if record.is_empty() {

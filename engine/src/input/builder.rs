@@ -63,7 +63,12 @@ impl InputBuilder {
     }
 
     /// Keeps only as much data in flight as the application reads in `target`, which is then about
-    /// how long an aligned barrier waits. Choose well above the channels' round trip time.
+    /// how long an aligned barrier waits. Choose well above the channels' round trip time, or the limit
+    /// throttles them.
+    ///
+    /// Each channel gets what is read of it in that time, or an even share of the total if that is more. The rate is
+    /// averaged over about twice the target, and 400 ms at most. Limits start at 2 KiB, and one record of any size
+    /// always gets through. What a producer wrote before its consumer connected or slowed down is not called back.
     pub fn debloat(mut self, target: Duration) -> Self {
         self.settings.debloat_target = Some(target);
         self

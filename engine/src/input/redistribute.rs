@@ -50,7 +50,7 @@ impl InputState {
     ///
     /// For each record in flight, `route` gives the new consumers that get it, each with the place
     /// where it waits there. That is usually one: the owner of its key, and its old place. Records
-    /// that stay together keep their order.
+    /// that stay together keep their order. User events are dealt out like records.
     ///
     /// The new states fit any gate and any partitions that have the places that were named. Their
     /// watermark is the least of the old ones, and watermarks and idleness in flight are dropped. A stored

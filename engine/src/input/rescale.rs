@@ -17,6 +17,7 @@ impl InputState {
     /// New consumer `i` reads the subpartitions `KeyGroups::with_groups(consumers, subpartitions)?.owned_by(i)`
     /// of every producer, in any order. Each channel takes along its position, its records in flight, its
     /// watermark, its idleness and its end. Queued output goes from old consumer `i` to new one `i % consumers`.
+    /// Each new state starts at the least of the old watermarks.
     ///
     /// It is refused with [`InvalidState`](ErrorKind::InvalidState) unless `states` has each consumer's state
     /// once, no two of them read the same subpartition, and there is a subpartition for each new consumer.

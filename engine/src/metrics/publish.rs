@@ -239,7 +239,8 @@ impl NodeMetrics {
     ///
     /// For a snapshot from [`Node::metrics`](crate::Node::metrics), the counters of a name that is opened
     /// again go on from their totals, and the gauges of what has closed fall to zero. One that is older
-    /// than the last that was published is ignored.
+    /// than the last that was published is ignored. A recorder keeps every series, so where many
+    /// subscribers come and go, have it drop idle ones.
     ///
     /// ```
     /// let node = tidegate::Node::builder().start()?;

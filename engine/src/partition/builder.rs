@@ -114,6 +114,8 @@ impl PartitionBuilder {
     /// Compresses the records on TCP. It stops by itself
     /// while they do not shrink, or while the link is faster than the compressor. A stored partition
     /// is compressed on disk too. Off by default.
+    ///
+    /// On TCP it costs time on both I/O threads, and a copy at each end.
     pub fn compression(mut self, compression: Compression) -> Self {
         self.options.compression = compression;
         self
@@ -131,15 +133,22 @@ impl PartitionBuilder {
     /// Keeps the partition on disk, in a folder or as a [`Store`] says. Writes then wait only for the
     /// disk. Any number of consumers may read a subpartition, each [from its own position](crate::GateBuilder::starting_at),
     /// also after the writer has ended. [`Node::stored`](crate::Node::stored) gives its handle.
+    ///
+    /// Consumers that are behind share pools, so an event of more than 4 KiB may wait for one that has stalled.
     pub fn store(mut self, store: impl Into<Store>) -> Self {
         self.store = Some(store.into());
         self
     }
 
-    /// The floating memory to reserve, beyond the minimum of each subpartition: up to 2 GiB. What
-    /// the budget cannot give at once follows as it frees up. By default the partition takes what it
-    /// needs of its share: up to 4 MiB, and more for many subpartitions. Only then does the pool also
-    /// grow for records of up to an eighth of the budget, so that they are read in place.
+    /// The floating memory to reserve, beyond the minimum of each subpartition: up to 2 GiB. What the budget
+    /// cannot give at once follows as it frees up. By default the partition takes what it needs of its share:
+    /// up to 4 MiB, and more for many subpartitions. Only then does the pool also grow for records of up to an
+    /// eighth of the budget, so that they are read in place. That is up to three such records for each
+    /// subpartition, of under 64 MiB each.
+    ///
+    /// A pool gets at most half of the budget that is free, and `finish` gives back what it did not use. A
+    /// subpartition may queue twice its even share. Broadcasts, and a consumer that reads more than the others,
+    /// may queue 512 KiB even if that share is less.
     pub fn pool_bytes(mut self, bytes: usize) -> Self {
         self.pool.pool_bytes = Some(bytes);
         self
@@ -154,8 +163,9 @@ impl PartitionBuilder {
         self
     }
 
-    /// What can be written without waiting once [`Partition::has_room`] has said yes: up to
-    /// 192 KiB of framed records. It lets a task finish a burst and stay free for a checkpoint.
+    /// What can be written without waiting once [`Partition::has_room`] has said yes: up to 192 KiB of framed
+    /// records. It lets a task finish a burst and stay free for a checkpoint. The default is 0. Twice this is
+    /// added to the partition's minimum, and 4.3 KiB for each subpartition.
     pub fn overdraft_bytes(mut self, bytes: usize) -> Self {
         self.pool.overdraft_bytes = bytes;
         self

@@ -47,9 +47,12 @@ type Next<'a> = Result<Option<(StageItem<'a>, &'a mut [Output])>>;
 /// still checkpoints. The stage passes watermarks and barriers on by itself. In [`Unaligned`](crate::CheckpointMode::Unaligned) mode a
 /// barrier overtakes the queues, and their contents are part of the checkpoint's state.
 ///
+/// Watermarks that waited for a queue come as one. One that has another event behind it, such as
+/// `EndOfData`, does not wait.
+///
 /// When the input has ended the stage finishes its outputs, and gives `None` once their consumers
 /// have read everything. If a channel has failed and was not replaced, it fails them instead. A channel
-/// that joins after that is cancelled.
+/// that joins after that is cancelled. Of a stored output, it waits for the consumers that are connected.
 ///
 /// ```
 /// use tidegate::{Address, CheckpointMode, Input, InputEvent, Node, Stage, StageItem};

@@ -60,6 +60,7 @@ impl Output {
     /// Writes a record or an event to a subpartition, to the next in turn, or to all. It never waits.
     /// A barrier is refused, as the stage passes those on itself. So is a record after [`Event::EndOfData`],
     /// as the final checkpoint would not cover it.
+    /// Records are taken again once a channel has been added to the input.
     #[inline]
     pub fn send<'a>(&mut self, to: impl Into<Destination>, element: impl Into<Element<'a>>) -> Result<()> {
         let (to, element) = (self.partition.resolve(to.into()), element.into());

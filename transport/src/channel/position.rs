@@ -87,7 +87,8 @@ impl Position {
     /// After all that has been written when the channel opens.
     pub const LATEST: Self = Self(PositionKind::Latest);
 
-    /// Just after the channel's first `count` records.
+    /// Just after the channel's first `count` records. It is gone as soon as an event that may have followed
+    /// the last of them has been freed.
     pub const fn after_records(count: u64) -> Self {
         Self(PositionKind::AfterRecords(count))
     }
@@ -98,7 +99,8 @@ impl Position {
     }
 
     /// Before all that was written at or after `time`, by the writer's clock. Times are kept for batches, so
-    /// the channel may begin with records that are up to 100 ms older.
+    /// the channel may begin with records that are up to 100 ms older. In files of version 0.1.0 it begins at
+    /// the start of a file.
     pub fn at_time(time: SystemTime) -> Self {
         Self(PositionKind::Time(unix_ms(time)))
     }

@@ -9,6 +9,9 @@
 //! ```
 //!
 //! A consumer always asks for the exact position that it has read to. So no move leaves a gap or a repeat.
+//!
+//! Durability, announcements and holds travel as control messages, so they are the same in both places. A live
+//! reader keeps the channel's end back until it hears that the end is durable.
 
 use std::sync::Arc;
 

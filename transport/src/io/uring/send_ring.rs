@@ -2,6 +2,8 @@
 //!
 //! Sends have a ring of their own, apart from the one that receives. None of them waits for room, so each
 //! is over when the call that submitted it returns, and can borrow its bytes as `sendmsg` would.
+//!
+//! They also bypass tokio-uring because its writes can raise SIGPIPE.
 #![allow(unsafe_code)]
 
 use std::io;

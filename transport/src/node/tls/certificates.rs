@@ -37,6 +37,8 @@ impl Certificates {
     ///
     /// An authority counts only while it is valid. A self-signed certificate in that list that is not an
     /// authority's, such as one with `CA:FALSE`, vouches for itself alone.
+    ///
+    /// A key or a certificate that no peer would accept is refused here.
     pub fn from_pem(chain: &[u8], key: &[u8], authorities: &[u8]) -> Result<Self> {
         let configs = TlsConfigs::with_certificates(chain, key, authorities)?;
         Ok(Self(Arc::new(InForce { configs, files: None }.into())))
