@@ -3,6 +3,16 @@
 //!
 //! A lost wake-up shows as a deadlock. Joining a thread orders everything, so a model that checks
 //! after a join looks only where it was told to look.
+//!
+//! A model has two to four preemptions, unless `LOOM_MAX_PREEMPTIONS` says otherwise. The queue, the eventfd and
+//! `membarrier` have substitutes in `sync.rs` and `cpu.rs`, and a loom cell stands for each record's bytes.
+//!
+//! Some orderings have no plant, and rest on their comments:
+//!
+//! - The bitmap's summary word, a reader's private pin bits, a subpartition's `armed` flag and the doorbell's epoch.
+//!   Each only orders a later read-modify-write, queue push or lock, which loom always runs on the newest value.
+//! - A ring's `wanted` word. The fences beside it already give the reader either its signal or the flush.
+//! - The totals for metrics, which guard no memory.
 #![cfg(loom)]
 
 use std::collections::HashMap;

@@ -2,6 +2,11 @@
 //!
 //! A seed decides a job's [`plan`], but not its timing. By default only the seeds run that add a pair of
 //! features. `TIDEGATE_SEEDS=0..2000` runs a whole range.
+//!
+//! A job has up to seven stages. A script takes checkpoints and savepoints, adds channels, and kills, restarts and
+//! rescales stages. Workers are threads, and a kill drops a worker and shuts its node down. Each stage must get the
+//! records of the graph's paths, and none behind the watermark. Each checkpoint must have one outcome at each worker,
+//! nothing may abort without a cause, and the job may never stop. Every pair of features must meet at some stage.
 
 mod cluster;
 #[path = "../common/mod.rs"]

@@ -1,5 +1,10 @@
 //! Five processes shuffle records over every kind of channel, while two of them are killed and
 //! restarted at random. The test hands out the work in rounds, and judges what the workers report.
+//!
+//! It runs once in the clear and once under TLS, and checks every byte. Some partitions are compressed, stored or
+//! shared, and some consumers stall. Only the channels of killed workers may fail, and the others' memory,
+//! descriptors and threads must stay flat. The workers have one malloc arena, as glibc otherwise keeps freed memory
+//! for many minutes. `TIDEGATE_SOAK_SECONDS` sets the length of a run, and `TIDEGATE_SOAK_SEED` repeats its choices.
 
 mod feeds;
 

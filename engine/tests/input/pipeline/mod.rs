@@ -5,6 +5,8 @@
 //!           ╳            ├─► sink   next, and that expectation is its whole snapshot.
 //! source 1 ─┴─► relay 1 ─┘       Half of the channels are shared memory, and half TCP.
 //! ```
+//!
+//! `TIDEGATE_RESTORE_ROUNDS` sets how often it is restored.
 
 mod stages;
 

@@ -1,4 +1,9 @@
 //! What must hold at each step, at each ending, and when the run is over.
+//!
+//! Each delivery is the next thing written, byte for byte and aligned. No credit is made up, and the pool counts every
+//! buffer that a reader holds. All that silent writers committed arrives, and each barrier is announced to paused
+//! consumers. A silent peer is lost within the timeout, and a slow one never is. At the end every channel has ended,
+//! kept bytes are unchanged, and all buffers, slabs and credit are back.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;

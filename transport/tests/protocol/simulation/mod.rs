@@ -1,6 +1,8 @@
 //! Two hosts whose nodes are made of the real parts, with no socket and no clock. A seed chooses the
 //! [`setup`] and every step. Nobody acts unless signalled, so a lost wake-up is a stream that does not
 //! drain. [`checks`] has what must hold.
+//!
+//! The gate and the sockets are not part of it. The tests in `engine/tests` cover them.
 
 mod checks;
 mod consumer;
