@@ -44,7 +44,7 @@ pub use ring::memory::{Memory, ReaderId};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use signal::spin::{Awaited, SPIN, Spin, Spun};
-pub use writer::backlog::{RingState, SLOT_BYTES};
+pub use writer::backlog::SLOT_BYTES;
 pub use writer::claim::{Claim, DetachedClaim};
 pub use writer::clearing::Clear;
 pub use writer::history::{History, LogPoint, PassedEvents};

@@ -25,8 +25,8 @@ use loom::sync::atomic::AtomicU64;
 use loom::sync::{Condvar, Mutex};
 use loom::thread::spawn;
 use tidegate_shm::{
-    Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet, RingState, SharedWriter,
-    Signal, Stall, Target, Writer,
+    Doorbell, FlushMode, MEMBARRIER, Membarrier, Pin, PoolConfig, Reader, ReadySet, SharedWriter, Signal,
+    Stall, Target, Writer,
 };
 
 /// Half a buffer.
@@ -119,7 +119,7 @@ impl Producer {
 
     fn used_bytes(&mut self, subpartitions: usize) -> u64 {
         self.writer.seal_all();
-        (0..subpartitions).for_each(|subpartition| _ = self.writer.progress(subpartition));
+        (0..subpartitions).for_each(|subpartition| _ = self.writer.has_reader(subpartition));
         self.shared().used_bytes()
     }
 }
@@ -599,14 +599,14 @@ mod lending {
     }
 
     /// Runs `leave` beside the writer, and checks that subpartition 0 holds nothing afterwards.
-    fn race<T>(mut producer: Producer, state: RingState, leave: impl FnOnce() -> T) {
+    fn race<T>(mut producer: Producer, has_reader: bool, leave: impl FnOnce() -> T) {
         let writing = spawn(move || {
             producer.try_write(1, 2).unwrap();
             producer
         });
         let _kept = leave();
         let mut producer = writing.join().unwrap();
-        assert_eq!(producer.writer.progress(0).0, state);
+        assert_eq!(producer.writer.has_reader(0), Ok(has_reader));
         drop(producer.consumer(1));
         assert_eq!(producer.used_bytes(2), 0);
     }
@@ -616,7 +616,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, RingState::Open, move || {
+            race(producer, true, move || {
                 let pin = consumer.pin();
                 consumer.reader.release();
                 assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
@@ -630,7 +630,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, RingState::Cancelled, move || {
+            race(producer, false, move || {
                 let pin = consumer.pin();
                 drop(consumer.reader);
                 assert_eq!(consumer.shadow.read(pin.as_ref()), [1]);
@@ -643,7 +643,7 @@ mod lending {
         model(3, || {
             let producer = with_one_record();
             let mut consumer = producer.consumer(0);
-            race(producer, RingState::Cancelled, move || {
+            race(producer, false, move || {
                 consumer.look();
                 assert_eq!(consumer.seen, [1]);
             });
@@ -661,7 +661,7 @@ mod lending {
             claim.commit();
             producer.writer.seal_all();
             let shadow = producer.shadow.clone();
-            race(producer, RingState::Lost, move || {
+            race(producer, false, move || {
                 shadow.0.lock().unwrap()[&place].with(|_| ());
                 drop(lease);
             });
@@ -679,7 +679,7 @@ mod lending {
             producer.write_sealed(0, 2);
             let shadow = consumer.shadow.clone();
             let keeper = spawn(move || assert_eq!(shadow.read(first.as_ref()), [1]));
-            race(producer, RingState::Open, move || {
+            race(producer, true, move || {
                 consumer.look();
                 let second = consumer.reader.pin();
                 consumer.reader.release();

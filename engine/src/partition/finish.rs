@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use tidegate_shm::{RingState, Target};
+use tidegate_shm::Target;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result};
 
 use super::backpressure::Need;
@@ -42,6 +42,7 @@ pub struct Finish {
     progress: FinishProgress,
 }
 
+#[derive(Default)]
 struct FinishProgress {
     /// The partition was failed, so the wait skips subpartitions that have no consumer yet.
     failed: bool,
@@ -68,12 +69,13 @@ impl FinishProgress {
         }
         while let Some(status) = writer.published.subpartitions.get(self.next).filter(|_| !is_shared) {
             let (subpartition, absent) = (self.next, status.consumer.get().is_none());
-            let (state, released) = writer.pool.progress(subpartition);
-            let read = released && writer.told_of_end[subpartition] || status.ending.is_finished();
+            let has_reader = writer.pool.has_reader(subpartition) == Ok(true);
+            let read = writer.told_of_end[subpartition] && writer.pool.is_all_released(subpartition)
+                || status.ending.is_finished();
             if !(read || self.failed && absent) {
                 writer.check(Target::All)?;
-                let error = if state != RingState::Open {
-                    writer.why_closed(subpartition)
+                let error = if !has_reader {
+                    writer.published.why_closed(&mut writer.pool, subpartition)
                 } else if let Err(overdue) = writer.check_consumer(subpartition) {
                     self.has_given_up = true;
                     overdue
@@ -102,16 +104,7 @@ impl Finish {
         if let Ok(writer) = waiter.own_writer() {
             writer.end(reason);
         }
-        Self {
-            waiter,
-            progress: FinishProgress {
-                failed: reason.is_some(),
-                awaits_consumers: false,
-                has_given_up: false,
-                next: 0,
-                error: None,
-            },
-        }
+        Self { waiter, progress: FinishProgress { failed: reason.is_some(), ..Default::default() } }
     }
 
     /// Makes a stored partition wait for the consumers that it has, too.

@@ -201,7 +201,7 @@ impl PartitionWriter {
             Stall::Closed(subpartition) if self.pool.has_ended(subpartition) => {
                 Error::invalid("the subpartition has been finished or failed").on_channel(subpartition)
             }
-            Stall::Closed(subpartition) => self.why_closed(subpartition),
+            Stall::Closed(subpartition) => self.published.why_closed(&mut self.pool, subpartition),
             Stall::NoMemory(errno) => Error::os(
                 format_args!("commit memory for partition \"{}\"", self.published.name),
                 &std::io::Error::from_raw_os_error(errno),
@@ -364,11 +364,6 @@ impl PartitionWriter {
 
     fn hurry_store(&self) {
         self.store.iter().for_each(|store| store.entry().hurry());
-    }
-
-    pub(super) fn why_closed(&mut self, subpartition: usize) -> Error {
-        let (state, _) = self.pool.progress(subpartition);
-        self.published.why_closed(subpartition, state)
     }
 }
 

@@ -10,7 +10,7 @@ use tidegate::{Address, Error, ErrorKind, Node, NodeBuilder, Partition};
 use tidegate_shm::{Memory, ReadySet};
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
-use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::message::{Message, OpenRequest};
 
 use crate::assert_protocol_error;
 use crate::common::{Deadline, Got, Via, deadline, drain, pattern};
@@ -22,12 +22,7 @@ fn open() -> Message {
     Message::Open {
         channel: CHANNEL,
         partition: "p".into(),
-        subpartition: 0,
-        gate: 1,
-        entry: 0,
-        start: tidegate_transport::PositionKind::Start,
-        resumes: false,
-        join: Default::default(),
+        request: OpenRequest { gate: 1, ..Default::default() },
     }
 }
 
@@ -78,12 +73,7 @@ fn frames_that_break_the_protocol_fail_the_subpartition_with_the_cause() {
             peer.tell(&Message::Open {
                 channel: 8,
                 partition: "n".repeat(1025),
-                subpartition: 0,
-                gate: 0,
-                entry: 0,
-                start: tidegate_transport::PositionKind::Start,
-                resumes: false,
-                join: Default::default(),
+                request: OpenRequest::default(),
             });
         }),
     ];

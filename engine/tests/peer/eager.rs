@@ -9,7 +9,7 @@ use tidegate::Node;
 use tidegate_transport::limits::{EVENT_BYTES, MESSAGE_BACKLOG_BYTES};
 use tidegate_transport::proto::frame::Kind;
 use tidegate_transport::proto::handshake::Role;
-use tidegate_transport::proto::message::Message;
+use tidegate_transport::proto::message::{Message, OpenRequest};
 
 use crate::assert_protocol_error;
 use crate::common::{Via, deadline};
@@ -26,12 +26,7 @@ fn ask(peer: &mut Remote, channel: u64, partition: &str, subpartition: u32) -> M
     peer.tell(&Message::Open {
         channel,
         partition: partition.into(),
-        subpartition,
-        gate: 0,
-        entry: 0,
-        start: tidegate_transport::PositionKind::Start,
-        resumes: false,
-        join: Default::default(),
+        request: OpenRequest { subpartition, ..Default::default() },
     });
     peer.hear()
 }

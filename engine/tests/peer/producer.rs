@@ -12,7 +12,7 @@ use tidegate_shm::{FlushMode, PoolConfig, ReadySet, Signal, Target, Writer};
 use tidegate_transport::proto::MIN_CREDIT_BYTES;
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
-use tidegate_transport::proto::message::{Message, Opening};
+use tidegate_transport::proto::message::{Message, OpenRequest, Opening};
 use tidegate_transport::record::tag;
 
 use crate::assert_protocol_error;
@@ -214,7 +214,9 @@ impl Forger {
         let victim = Victim::new(Via::Shm, &format!("shm://{}", path.display()));
         let mut link = Local::new(listener.accept().unwrap().0, Role::Listener);
         let ready = Arc::new(ReadySet::attach(link.hear().1).unwrap());
-        let (Message::Open { channel, entry, .. }, []) = link.hear() else { panic!("the node did not ask") };
+        let (Message::Open { channel, request: OpenRequest { entry, .. }, .. }, []) = link.hear() else {
+            panic!("the node did not ask")
+        };
         let config = PoolConfig {
             subpartitions: 1,
             subscribers: 0,

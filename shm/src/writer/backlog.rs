@@ -10,21 +10,12 @@ use crate::writer::shared::SharedRing;
 /// The memory that each slot takes: its two words in the ring, and its entry in `Backlog`.
 pub const SLOT_BYTES: usize = 16 + size_of::<(Option<Block>, u32)>();
 
-/// Whether a subpartition still has a reader to write for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RingState {
-    /// A reader is attached, or is still to come.
-    Open,
-    /// The reader left.
-    Cancelled,
-    /// The lease ended, though the reader had not cancelled: its process is gone.
-    Lost,
-    /// The reader wrote an impossible value into the ring.
-    Corrupt,
-}
-
+#[derive(Default)]
 pub(crate) struct Backlog {
-    pub(crate) state: RingState,
+    /// The reader has cancelled, or its lease has ended.
+    pub(crate) has_left: bool,
+    /// The reader has written an impossible value into the ring.
+    pub(crate) is_corrupt: bool,
     /// Its last event has been written.
     pub(crate) ended: bool,
     /// The allocator's sweep will visit it.
@@ -46,18 +37,7 @@ pub(crate) struct Backlog {
 
 impl Backlog {
     pub(crate) fn new(slots: usize) -> Self {
-        Self {
-            state: RingState::Open,
-            ended: false,
-            in_sweep: false,
-            held: VecDeque::with_capacity(slots),
-            pinned: Vec::new(),
-            released: 0,
-            data_bytes: 0,
-            event_bodies: 0,
-            reader_gone: false,
-            parting_pin: 0,
-        }
+        Self { held: VecDeque::with_capacity(slots), ..Self::default() }
     }
 
     /// The number of the next slot.
@@ -81,7 +61,7 @@ impl Backlog {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        self.state == RingState::Open && !self.ended
+        !(self.has_left || self.is_corrupt || self.ended)
     }
 
     pub(crate) fn slots(&self) -> usize {
@@ -99,7 +79,7 @@ impl Backlog {
 
     /// Whether the reader itself released every slot.
     pub(crate) fn all_released(&self, shared_ring: &SharedRing) -> bool {
-        self.state != RingState::Corrupt && shared_ring.ring.released() == self.next_slot()
+        !self.is_corrupt && shared_ring.ring.released() == self.next_slot()
     }
 
     pub(crate) fn push(&mut self, block: Option<Block>, data_bytes: u32) {
@@ -108,7 +88,7 @@ impl Backlog {
         self.event_bodies += usize::from(block.is_some() && data_bytes == 0);
     }
 
-    /// Returns released and unpinned blocks to the pool, and updates `state` if the reader has left.
+    /// Returns released and unpinned blocks to the pool, and notes if the reader has left.
     pub(crate) fn reclaim(&mut self, shared_ring: &SharedRing, pool: &mut Pool) {
         let ring = &shared_ring.ring;
         // Acquire: the drop of the `ReadLease`. The reader's words are read after it, and in the
@@ -118,14 +98,14 @@ impl Backlog {
         if !self.reader_gone {
             let newly = ring.released().wrapping_sub(self.released);
             if newly > self.held.len() as u64 {
-                self.state = RingState::Corrupt;
+                self.is_corrupt = true;
             } else {
                 (0..newly).for_each(|_| self.take_back(ring.pin_of(self.released), pool));
             }
         }
         self.note_leaving(returned, state);
         // A reader that is dead, or has broken the protocol, loses its pins too.
-        let forfeited = returned || self.state == RingState::Corrupt;
+        let forfeited = returned || self.is_corrupt;
         if !self.reader_gone && (forfeited || state & DETACHED != 0) {
             self.reader_gone = true;
             self.parting_pin = (state >> PARTING_PIN_SHIFT) as u8;
@@ -140,27 +120,24 @@ impl Backlog {
         }
     }
 
-    /// In place of [`Backlog::reclaim`], if subscribers may read the slots too: updates `state`, and returns
-    /// the first slot that the ring's own reader has not released.
+    /// In place of [`Backlog::reclaim`], if subscribers may read the slots too: notes if the reader has
+    /// left, and returns the first slot that the ring's own reader has not released.
     pub(crate) fn check_reader(&mut self, SharedRing { ring, returned, .. }: &SharedRing) -> u64 {
         // Acquire: the drop of the `ReadLease`.
         self.note_leaving(returned.load(Acquire), ring.state());
         let released = ring.released();
         if !(self.released..=self.next_slot()).contains(&released) {
-            self.state = RingState::Corrupt;
+            self.is_corrupt = true;
             return self.released;
         }
         released
     }
 
     fn note_leaving(&mut self, returned: bool, state: u64) {
-        if self.state == RingState::Open && (returned || state != 0) {
-            self.state = match state {
-                0 => RingState::Lost,
-                CANCELLED => RingState::Cancelled,
-                _ if state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED => RingState::Cancelled,
-                _ => RingState::Corrupt,
-            };
+        if !self.has_left && (returned || state != 0) {
+            let has_detached = state & !(0x7f << PARTING_PIN_SHIFT) == CANCELLED | DETACHED;
+            self.has_left = true;
+            self.is_corrupt |= !(state == 0 || state == CANCELLED || has_detached);
         }
     }
 

@@ -21,7 +21,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::buffer::pool::Block;
 use crate::ring::{Cursor, Slot};
-use crate::{Claim, Clear, EventRoom, FlushMode, PoolConfig, PoolLoan, RingState, SharedWriter, UNIT_BYTES};
+use crate::{Claim, Clear, Corrupt, EventRoom, FlushMode, PoolConfig, PoolLoan, SharedWriter, UNIT_BYTES};
 use allocator::Allocator;
 use clearing::Clearing;
 use slices::Slices;
@@ -49,7 +49,7 @@ pub enum Stall {
     /// This subpartition's reader holds nothing, but other readers hold every block that is large enough.
     /// Wait for them, or send the bytes in parts. [`Writer::largest_holder`] says which holds the most.
     Crowded(usize),
-    /// This subpartition has ended or is not [`RingState::Open`]. For [`Target::All`], none is open.
+    /// This subpartition has ended, or has lost its reader. For [`Target::All`], none is open.
     Closed(usize),
     /// Waiting will not free that many adjacent bytes. Send the bytes in parts.
     NoRun,
@@ -145,13 +145,22 @@ impl Writer {
         self.slices.flusher.flush();
     }
 
-    /// `subpartition`'s state, and whether its reader has released every sealed slot.
-    pub fn progress(&mut self, subpartition: usize) -> (RingState, bool) {
+    /// Takes back what `subpartition`'s reader has released. True if that reader is there, or is still to come.
+    pub fn has_reader(&mut self, subpartition: usize) -> Result<bool, Corrupt> {
         self.allocator.reclaim(subpartition);
         self.close_abandoned();
         self.report_use();
         let backlog = &self.allocator.backlogs[subpartition];
-        (backlog.state, backlog.all_released(&self.shared().rings[subpartition]))
+        if backlog.is_corrupt {
+            return Err(Corrupt("its ring shows a release or a state that cannot be"));
+        }
+        Ok(!backlog.has_left)
+    }
+
+    /// Whether `subpartition`'s reader has released every sealed slot. Ask after [`Writer::has_reader`], as a
+    /// reader releases before it leaves.
+    pub fn is_all_released(&self, subpartition: usize) -> bool {
+        self.allocator.backlogs[subpartition].all_released(&self.shared().rings[subpartition])
     }
 
     /// Seals every slice, and lets go of the blocks that were being filled.

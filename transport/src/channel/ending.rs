@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 
-use crate::Error;
+use crate::{Error, Result};
 
 /// Why nothing more will flow.
 #[derive(Clone, Debug)]
@@ -32,6 +32,12 @@ impl Ending {
     #[inline]
     pub fn get(&self) -> Option<&EndReason> {
         self.0.get()
+    }
+
+    /// Fails if the reason is [`EndReason::Broken`].
+    #[inline]
+    pub(crate) fn check(&self) -> Result<()> {
+        if let Some(EndReason::Broken(error)) = self.get() { Err(error.clone()) } else { Ok(()) }
     }
 
     /// Whether the reason is [`EndReason::Finished`].

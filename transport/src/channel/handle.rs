@@ -11,7 +11,7 @@ use tidegate_shm::{ReadySet, Signal};
 use super::announcement::Announcement;
 use super::counts::{ChannelGauges, ReadCounts, SharedCounts};
 use super::durability::{Durability, Hold};
-use super::ending::{EndReason, Ending};
+use super::ending::EndReason;
 use super::position::{ExactPosition, Position, PositionKind};
 use super::receipt::Receipt;
 use super::source::Source;
@@ -125,13 +125,16 @@ pub(super) struct ChannelUpdate {
     pub(super) is_live: bool,
     /// From its store: the newest barrier and the newest cancel marker that are beyond its ring.
     pub(super) announcements: [Option<Announcement>; 2],
-    /// No more chunks will arrive.
-    pub(super) cut: Option<Error>,
+    /// It has an ending, so no more chunks will arrive.
+    pub(super) is_ending: bool,
 }
 
 #[derive(Default)]
 struct Exchange {
     update: ChannelUpdate,
+    /// The control thread may propose it. The gate has the last word, as only it knows whether the producer's
+    /// last event arrived first.
+    ending: Option<EndReason>,
     /// Reads the gauges while the channel is open.
     meter: Option<Box<dyn Fn() -> ChannelGauges + Send>>,
     /// The gauges before and after that.
@@ -160,8 +163,8 @@ pub struct ChannelHandle {
     pub(crate) id: ChannelId,
     pub(crate) gate: Arc<GateShared>,
     pub(crate) signal: Signal,
-    /// Set by the gate, as only it knows whether the end came before a failure.
-    pub(crate) ending: Ending,
+    /// The gate has settled the ending. Relaxed: it is stored under the lock of `exchange`, which has the reason.
+    is_closed: AtomicBool,
     /// Task events that the producer has not handled yet. Relaxed: it guards no memory.
     pub(crate) unhandled_events: AtomicUsize,
     pub(super) counts: SharedCounts,
@@ -184,7 +187,7 @@ impl ChannelHandle {
             id,
             gate,
             signal,
-            ending: Ending::default(),
+            is_closed: false.into(),
             unhandled_events: 0.into(),
             counts: SharedCounts::default(),
             address: OnceLock::new(),
@@ -227,13 +230,14 @@ impl ChannelHandle {
     }
 
     /// How it ended, once the gate is done with it.
-    pub fn end_reason(&self) -> Option<&EndReason> {
-        self.ending.get()
+    pub fn end_reason(&self) -> Option<EndReason> {
+        let exchange = lock(&self.exchange);
+        exchange.ending.clone().filter(|_| self.is_closed())
     }
 
     /// Whether the gate is done with it.
     pub fn is_closed(&self) -> bool {
-        self.end_reason().is_some()
+        self.is_closed.load(Relaxed)
     }
 
     /// What its gate has read.
@@ -257,7 +261,7 @@ impl ChannelHandle {
     /// yet, and then the channel is signalled. A channel that is not stored has nothing to lose.
     pub fn is_durable(&self, id: u64) -> Poll<bool> {
         let exchange = lock(&self.exchange);
-        let is_lost = exchange.update.cut.is_some() || exchange.is_reconnecting;
+        let is_lost = exchange.ending.is_some() || exchange.is_reconnecting;
         if exchange.unanswered_hold == Some(id) {
             return if is_lost { Poll::Ready(false) } else { Poll::Pending };
         }
@@ -349,24 +353,41 @@ impl ChannelHandle {
         });
     }
 
-    /// Fails the channel once the gate has read what has arrived. The first cause stands.
-    pub(crate) fn cut(&self, error: &Error) {
-        self.post(|exchange| _ = exchange.update.cut.get_or_insert_with(|| error.clone()));
+    /// Ends the channel as broken once the gate has read what has arrived. The first cause stands.
+    pub(crate) fn fail(&self, error: &Error) {
+        self.post(|exchange| _ = exchange.ending.get_or_insert_with(|| EndReason::Broken(error.clone())));
     }
 
-    /// The control thread is done with the channel. If nothing else has cut it, its node has stopped.
+    /// The cause, if its ending is that it broke.
+    pub(super) fn failure(&self) -> Option<Error> {
+        if let Some(EndReason::Broken(error)) = &lock(&self.exchange).ending {
+            Some(error.clone())
+        } else {
+            None
+        }
+    }
+
+    /// The gate's word on how the channel ended. Its first stands.
+    pub(super) fn end(&self, reason: EndReason) {
+        let mut exchange = lock(&self.exchange);
+        if !self.is_closed.swap(true, Relaxed) {
+            exchange.ending = Some(reason);
+        }
+    }
+
+    /// The control thread is done with the channel. If nothing else has failed it, its node has stopped.
     pub(crate) fn forget(&self) {
         lock(&self.exchange).is_forgotten = true;
-        self.cut(&Error::shutdown());
+        self.fail(&Error::shutdown());
     }
 
-    /// Takes back a cut, and asks for the channel from `place` on. False if that is too late.
+    /// Takes back the proposed ending, and asks for the channel from `place` on. False if that is too late.
     pub(super) fn reopen(&self, place: ExactPosition) -> bool {
         let mut exchange = lock(&self.exchange);
         if exchange.is_forgotten {
             return false;
         }
-        (exchange.update.cut, exchange.meter) = (None, None);
+        (exchange.ending, exchange.meter) = (None, None);
         (exchange.is_reconnecting, exchange.reconnects) = (true, exchange.reconnects + 1);
         drop(exchange);
         self.command(ChannelCommand::Reopen(place));
@@ -384,21 +405,26 @@ impl ChannelHandle {
     pub(super) fn take_update(&self) -> Option<ChannelUpdate> {
         // Acquire: the store in `post`.
         self.has_update.load(Acquire).then(|| {
-            let update = &mut lock(&self.exchange).update;
+            let Exchange { update, ending, .. } = &mut *lock(&self.exchange);
             self.has_update.store(false, Relaxed);
             let announcements = std::mem::take(&mut update.announcements);
-            ChannelUpdate { opened: update.opened.take(), announcements, cut: update.cut.clone(), ..*update }
+            ChannelUpdate {
+                opened: update.opened.take(),
+                announcements,
+                is_ending: ending.is_some(),
+                ..*update
+            }
         })
     }
 
     /// Cancels the channel unless it has ended, and lets go of what it held.
     pub(super) fn close(&self) {
-        self.ending.set(EndReason::Cancelled);
+        self.end(EndReason::Cancelled);
         let idle_gauges = ChannelGauges { copied_bytes: self.gauges().copied_bytes, ..Default::default() };
-        let (_, reconnects) = self.reconnects();
+        let ((_, reconnects), ending) = (self.reconnects(), self.end_reason());
         let unread = std::mem::replace(
             &mut *lock(&self.exchange),
-            Exchange { idle_gauges, reconnects, ..Default::default() },
+            Exchange { ending, idle_gauges, reconnects, ..Default::default() },
         );
         // Outside the lock: dropping a reader wakes its writer, which may run the application's code.
         drop(unread);
@@ -406,7 +432,6 @@ impl ChannelHandle {
 
     fn post(&self, write: impl FnOnce(&mut Exchange)) {
         let mut exchange = lock(&self.exchange);
-        // `close` sets the ending before it takes the lock, so nothing is posted after it.
         if !self.is_closed() {
             write(&mut exchange);
             // Release: the load in `take_update`.

@@ -1,7 +1,7 @@
 //! One channel as its reader sees it.
 //!
 //! A [`ChannelReader`] waits for the channel to open, reads chunks from a ring or from a [`remote`] queue,
-//! and records its [`Ending`]. Other threads reach the channel through its [`ChannelHandle`].
+//! and settles its [`EndReason`]. Other threads reach the channel through its [`ChannelHandle`].
 
 pub(crate) mod announcement;
 mod consumed;

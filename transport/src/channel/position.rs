@@ -20,9 +20,10 @@ const LAST_TIME_MS: u64 = 253_402_300_799_999;
 pub struct Position(pub(crate) PositionKind);
 
 /// A [`Position`] as control messages carry it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum PositionKind {
     /// Before everything that was ever written.
+    #[default]
     Start,
     /// Before the first whole record or event that is still kept.
     Oldest,

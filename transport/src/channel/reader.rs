@@ -25,9 +25,10 @@ pub struct ChannelReader {
 }
 
 /// What outlasts a channel's connection.
+#[derive(Default)]
 struct Lifecycle {
-    /// Why no more chunks will arrive. Those that have arrived are still read, and may hold the end.
-    cut: Option<Error>,
+    /// The control thread has proposed an ending. The chunks that have arrived are still read, and may hold the end.
+    is_ending: bool,
     window: Option<u64>,
     /// In a stored or shared partition: the position at which the channel's counts are zero.
     start: Option<ExactPosition>,
@@ -49,28 +50,13 @@ struct Lifecycle {
     announced_earlier: Option<u64>,
     /// What its store has announced. The ring or the connection may announce the same later.
     from_store: [Option<Announcement>; 2],
-    _close_guard: Arc<CloseGuard>,
+    _close_guard: Option<Arc<CloseGuard>>,
 }
 
 impl ChannelReader {
     pub(crate) fn new(close_guard: Arc<CloseGuard>) -> Self {
         let handle = close_guard.0.clone();
-        let life = Lifecycle {
-            cut: None,
-            window: None,
-            start: None,
-            is_rejoining: false,
-            is_live: false,
-            withheld: None,
-            arrival: None,
-            has_arrived: false,
-            checkpoint: None,
-            scan: BarrierScan::default(),
-            announced: None,
-            announced_earlier: None,
-            from_store: Default::default(),
-            _close_guard: close_guard,
-        };
+        let life = Lifecycle { _close_guard: Some(close_guard), ..Default::default() };
         Self { source: Source::Closed, handle, life: life.into() }
     }
 
@@ -103,7 +89,7 @@ impl ChannelReader {
     /// What a read means for the channel.
     #[inline(never)]
     fn conclude(&mut self, read: Result<Option<Chunk>, Corrupt>) -> Result<Option<Chunk>> {
-        let cut = match (read, &self.life.cut) {
+        let error = match (read, self.life.is_ending) {
             (Err(_) | Ok(None), _) if self.ring().is_some_and(Reader::is_lapped) => return self.on_lapped(),
             (Ok(Some(Chunk { tag: tag::LAPPED, .. })), _) if self.life.start.is_some() => {
                 return self.on_lapped();
@@ -113,7 +99,7 @@ impl ChannelReader {
                 return self.give_ending(ending);
             }
             // Its store has stopped, and says why.
-            (Ok(None), None)
+            (Ok(None), false)
                 if self.life.withheld.is_none() && self.ring().is_some_and(Reader::has_outlasted_reader) =>
             {
                 return self.on_lapped();
@@ -122,7 +108,7 @@ impl ChannelReader {
                 return Err(self.protocol_error("it has sent a gap"));
             }
             (Err(Corrupt(fault)), _) => return Err(self.protocol_error(fault)),
-            (Ok(None), Some(cut)) => cut.clone(),
+            (Ok(None), true) => self.handle.failure().unwrap_or_else(Error::shutdown),
             (Ok(Some(chunk @ Chunk { tag: tag::BARRIER | tag::CANCEL, .. })), _) => {
                 self.life.checkpoint =
                     self.life.checkpoint.max(barrier_id(self.bytes()).or(Some(chunk.value)));
@@ -131,15 +117,15 @@ impl ChannelReader {
             (Ok(chunk), _) => return Ok(chunk),
         };
         // A stored channel may go on over a new connection. The gate must then drop what it has of a record.
-        let may_reopen = self.handle.gate.retry_policy.reconnect && cut.kind() == ErrorKind::PeerLost;
+        let may_reopen = self.handle.gate.retry_policy.reconnect && error.kind() == ErrorKind::PeerLost;
         match self.place() {
             Some(place)
                 if may_reopen && (self.is_open() || self.life.is_rejoining) && self.handle.reopen(place) =>
             {
-                (self.life.cut, self.life.is_rejoining) = (None, false);
+                (self.life.is_ending, self.life.is_rejoining) = (false, false);
                 Ok(Some(self.leave_source()))
             }
-            _ => Err(self.broken(cut)),
+            _ => Err(self.broken(error)),
         }
     }
 
@@ -184,12 +170,10 @@ impl ChannelReader {
                 Err(self.broken(Error::new(ErrorKind::FellBehind, message)))
             }
             // A writer also laps one whose connection is down.
-            _ => Err(match self.life.cut.clone() {
-                Some(cut) => self.broken(cut),
-                None => {
-                    self.broken(Error::peer_lost("the producer", "it has stopped waiting for this consumer"))
-                }
-            }),
+            _ => {
+                let lapped = || Error::peer_lost("the producer", "it has stopped waiting for this consumer");
+                Err(self.broken(self.handle.failure().unwrap_or_else(lapped)))
+            }
         }
     }
 
@@ -295,11 +279,11 @@ impl ChannelReader {
         self.ring().into_iter().for_each(|ring| ring.warm(most_bytes));
     }
 
-    /// Learns whether the control thread has opened or cut the channel. It signals the channel when it has.
+    /// Learns whether the control thread has opened or failed the channel. It signals the channel when it has.
     /// True if the channel has reconnected.
     pub fn apply_update(&mut self) -> bool {
         let Some(update) = self.handle.take_update() else { return false };
-        self.life.cut = update.cut;
+        self.life.is_ending = update.is_ending;
         for (kept, new) in self.life.from_store.iter_mut().zip(update.announcements) {
             *kept = new.or(kept.take());
         }
@@ -338,10 +322,10 @@ impl ChannelReader {
     /// False if an error waits behind the chunks that have arrived, or an event before them. Then read with
     /// [`ChannelReader::advance`].
     pub fn is_plain(&self) -> bool {
-        let Lifecycle { cut, arrival, withheld, is_live, .. } = &*self.life;
+        let Lifecycle { is_ending, arrival, withheld, is_live, .. } = &*self.life;
         // Each is signalled once, and the turn that this brings may not read.
         let must_leave = self.ring().is_some_and(|ring| ring.is_lapped() || *is_live && ring.is_orphaned());
-        cut.is_none() && arrival.is_none() && withheld.is_none() && !must_leave
+        !is_ending && arrival.is_none() && withheld.is_none() && !must_leave
     }
 
     /// Where it was asked to start, if it has turned out to read a shared partition. The latest position of
@@ -434,14 +418,14 @@ impl ChannelReader {
 
     #[cold]
     fn broken(&self, error: Error) -> Error {
-        self.handle.ending.set(EndReason::Broken(error.clone()));
+        self.handle.end(EndReason::Broken(error.clone()));
         error
     }
 
     /// Closes the channel at its last event, which the producer's wait is told of. A local producer
     /// knows at once. For a remote one, the result says when the news is out of this process.
     pub fn acknowledge(mut self) -> Option<Acknowledgement> {
-        self.handle.ending.set(EndReason::Finished);
+        self.handle.end(EndReason::Finished);
         self.release();
         self.ring().is_none().then(|| {
             let (receipt, acknowledgement) = Receipt::new(self.handle.signal.clone());

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use tidegate_shm::{RingState, SharedWriter};
+use tidegate_shm::{SharedWriter, Writer};
 
 use crate::channel::{EndReason, Ending};
 use crate::{Compression, Error, ErrorExt, Peer, Result, Routing, SubscriberStatus, lock};
@@ -65,25 +65,20 @@ pub struct PublishedPartition {
 impl PublishedPartition {
     /// Fails once the node has stopped, or has given the partition up.
     pub fn check_running(&self) -> Result<()> {
-        match (self.ending.get(), self.node_ending.get()) {
-            (Some(EndReason::Broken(error)), _) | (_, Some(EndReason::Broken(error))) => Err(error.clone()),
-            _ => Ok(()),
-        }
+        self.ending.check().and_then(|()| self.node_ending.check())
     }
 
-    /// The writer's error for a subpartition whose ring it has found in `state`, which is not open.
-    pub fn why_closed(&self, subpartition: usize, state: RingState) -> Error {
+    /// The error of its `writer` for a subpartition that has lost its reader.
+    pub fn why_closed(&self, writer: &mut Writer, subpartition: usize) -> Error {
         // A consumer that is told of the partition's failure closes its ring, which is not the cause.
         if let Err(error) = self.check_running() {
             return error;
         }
         let status = &self.subpartitions[subpartition];
         let peer = status.consumer.get().map_or("the consumer", |peer| &peer.name);
-        let shown_by_ring = match state {
-            RingState::Corrupt => {
-                EndReason::Broken(Error::protocol(peer, "its ring shows a release or a state that cannot be"))
-            }
-            _ => EndReason::Cancelled,
+        let shown_by_ring = match writer.has_reader(subpartition) {
+            Ok(_) => EndReason::Cancelled,
+            Err(fault) => EndReason::Broken(Error::protocol(peer, fault)),
         };
         let error = match status.ending.set(shown_by_ring) {
             EndReason::Finished => Error::protocol(peer, "it acknowledged an end that was not sent"),

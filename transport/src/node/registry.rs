@@ -199,9 +199,6 @@ impl Registry {
 
     /// Fails once the node has stopped.
     pub(crate) fn check_running(&self) -> Result<()> {
-        match self.node_ending.get() {
-            Some(EndReason::Broken(error)) => Err(error.clone()),
-            _ => Ok(()),
-        }
+        self.node_ending.check()
     }
 }

@@ -12,18 +12,8 @@ use crate::{Error, ErrorExt, ErrorKind, Routing, limits};
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[allow(missing_docs)]
 pub enum Message {
-    /// Asks for a subpartition from `start` on, where `resumes` is as in a `ChannelSpec`. On shared memory,
-    /// data is signalled at `entry` of `gate`. One that was lapped or moved asks again under the same number.
-    Open {
-        channel: ChannelId,
-        partition: String,
-        subpartition: u32,
-        gate: u64,
-        entry: u32,
-        start: PositionKind,
-        resumes: bool,
-        join: JoinRequest,
-    },
+    /// Asks for a subpartition. One that was lapped or moved asks again under the same number.
+    Open { channel: ChannelId, partition: String, request: OpenRequest },
     /// The partition is not there yet. The request waits for it.
     Parked { channel: ChannelId },
     /// The subpartition is the consumer's.
@@ -69,6 +59,23 @@ fn put_bytes<S: serde::Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok,
 
 fn get_bytes<'de, D: serde::Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
     <&[u8]>::deserialize(deserializer).map(<[u8]>::to_vec)
+}
+
+/// What a consumer asks for within a partition.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpenRequest {
+    /// The subpartition.
+    pub subpartition: u32,
+    /// On shared memory: the ready set in which data is signalled.
+    pub gate: u64,
+    /// The channel's entry in that set.
+    pub entry: u32,
+    /// Where it starts.
+    pub start: PositionKind,
+    /// As in a [`ChannelSpec`](crate::ChannelSpec).
+    pub resumes: bool,
+    /// Its choices, should the partition be shared.
+    pub join: JoinRequest,
 }
 
 /// What a consumer learns of a channel that is opened for it.

@@ -15,7 +15,7 @@ use tidegate_shm::{
 };
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
-use tidegate_transport::proto::message::{Message, Opening, Refusal};
+use tidegate_transport::proto::message::{Message, OpenRequest, Opening, Refusal};
 use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer};
 use tidegate_transport::record::{self, tag};
 
@@ -129,12 +129,7 @@ fn every_control_message() {
             Message::Open {
                 channel,
                 partition: "words".into(),
-                subpartition: 2,
-                gate: 3,
-                entry: 4,
-                start: tidegate_transport::PositionKind::Start,
-                resumes: false,
-                join: Default::default(),
+                request: OpenRequest { subpartition: 2, gate: 3, entry: 4, ..Default::default() },
             },
         ),
         ("parked", Message::Parked { channel }),

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use tidegate_shm::{Memory, ReadLease, ReadySet, SharedWriter};
 
-use crate::proto::message::Message;
+use crate::channel::ChannelId;
+use crate::proto::message::{Message, Refusal};
 use crate::proto::{ConnectionCommand, IoSignals};
 use crate::{Address, Error, Peer, PublishedPartition, Transport};
 
@@ -100,6 +101,10 @@ impl Connections {
             Some(Medium::Tcp(_)) => self.command(id, ConnectionCommand::Send(message)),
             None => {}
         }
+    }
+
+    pub(super) fn refuse(&mut self, id: ConnectionId, channel: ChannelId, refusal: Refusal) {
+        self.send(id, Message::Refused { channel, refusal });
     }
 
     /// Does nothing if the connection is down.

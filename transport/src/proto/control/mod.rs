@@ -5,12 +5,15 @@
 //! [`Control::deadline`] has come, and after either carries out every [`Action`]. The control thread
 //! does so with sockets, and the simulation with queues.
 
+mod client;
 mod connections;
 mod consumer;
 mod dialer;
 mod event_window;
+mod parking;
 mod producer;
 mod receiving;
+mod request;
 mod sent_sets;
 mod served;
 
@@ -30,7 +33,7 @@ use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
 use connections::{ConnectionInfo, Connections};
 use consumer::Consumer;
 use producer::Producer;
-use served::OpenRequest;
+use request::RequestState;
 
 /// Something that has happened to a node.
 pub enum Input {
@@ -101,7 +104,10 @@ impl Control {
         let out = &mut self.connections;
         match input {
             Input::Published(name) => self.producer.on_published(out, &name),
-            Input::Replay(ticket, answer) => self.producer.on_replay(out, ticket, answer),
+            Input::Replay(ticket, answer) if out.up.contains_key(&ticket.connection) => {
+                self.producer.client(ticket.connection).on_replay(out, ticket, answer)
+            }
+            Input::Replay(..) => {}
             Input::Durable(Ticket { connection, channel, .. }, durability) => {
                 out.send(connection, Message::Durable { channel, durability })
             }
@@ -179,40 +185,42 @@ impl Control {
         let Self { connections: out, windows, consumer, producer, .. } = self;
         match (message, attachment) {
             (Message::Gate { id: gate }, Some(Attachment::Gate(mapped))) => {
-                producer.on_gate(id, gate, mapped)?
+                producer.client(id).on_gate(gate, mapped)?
             }
             (Message::GateForwarded { id: gate, to, entry }, _) => {
-                producer.on_gate_forwarded(id, gate, to, entry)?
+                producer.client(id).on_gate_forwarded(gate, to, entry)?
             }
-            (Message::GateGone { id: gate }, _) => producer.on_gate_gone(id, gate),
-            (Message::Open { channel, partition, subpartition, gate, entry, start, resumes, join }, _) => {
-                producer.on_open(
-                    out,
-                    id,
-                    channel,
-                    partition,
-                    OpenRequest { subpartition, gate, entry, start, resumes, join },
-                )?;
+            (Message::GateGone { id: gate }, _) => producer.client(id).on_gate_gone(gate),
+            (Message::Open { channel, partition, request }, _) => {
+                producer.on_open(out, id, channel, partition, request)?
             }
             (Message::TaskEvent { channel, payload }, _) => {
                 producer.on_task_event(out, id, channel, &payload);
                 out.send(id, Message::TaskEventHandled { channel });
             }
-            (Message::Hold { channel, hold }, _) => producer.on_hold(id, channel, hold),
+            (Message::Hold { channel, hold }, _) => producer.client(id).on_hold(channel, hold),
             (Message::Close { channel, finished }, _) => producer.on_close(out, id, channel, finished)?,
 
             (Message::Memory { id: memory }, Some(Attachment::Memory(mapped))) => {
                 consumer.on_memory(id, peer, memory, mapped)?;
             }
             (Message::MemoryGone { id: memory }, _) => consumer.on_memory_gone(id, memory),
-            (Message::Parked { channel }, _) => consumer.on_parked(id, channel)?,
-            (Message::Seeking { channel }, _) => consumer.on_seeking(id, channel),
-            (Message::Durable { channel, durability }, _) => consumer.on_durable(id, channel, durability),
+            (Message::Parked { channel }, _) => {
+                consumer.asked_on(id, channel).map_or(Ok(()), RequestState::on_parked)?
+            }
+            (Message::Seeking { channel }, _) => {
+                _ = consumer.asked_on(id, channel).map(RequestState::on_seeking)
+            }
+            (Message::Durable { channel, durability }, _) => {
+                consumer.asked_on(id, channel).inspect(|state| state.handle().set_durability(durability));
+            }
             (Message::Announce { channel, announcement }, _) => {
-                consumer.on_announce(id, channel, announcement)?
+                consumer.asked_on(id, channel).map_or(Ok(()), |state| state.on_announce(announcement))?
             }
             (Message::Held { channel, checkpoint, durability }, _) => {
-                consumer.on_held(id, channel, checkpoint, durability)
+                consumer
+                    .asked_on(id, channel)
+                    .inspect(|state| state.handle().on_held(checkpoint, durability));
             }
             (Message::Opened { channel, opening }, attachment) => {
                 consumer.on_opened(out, id, channel, opening, attachment)?
@@ -221,7 +229,7 @@ impl Control {
                 consumer.on_refused(out, id, peer, channel, refusal)
             }
             (Message::TaskEventHandled { channel }, _) => {
-                consumer.on_task_event_handled(id, channel)?;
+                consumer.asked_on(id, channel).map_or(Ok(()), RequestState::on_task_event_handled)?;
                 windows.on_handled(id);
             }
 

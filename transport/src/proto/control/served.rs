@@ -4,22 +4,12 @@ use std::sync::Arc;
 
 use tidegate_shm::ReadLease;
 
-use crate::channel::{ExactPosition, JoinRequest, PositionKind};
+use crate::channel::ExactPosition;
 use crate::node::stored::{StoreCommand, StoreEntry, Ticket};
 use crate::node::subscribers::Subscription;
+use crate::proto::message::OpenRequest;
 use crate::proto::signals::SignalEntry;
 use crate::{PublishedPartition, SubpartitionStatus};
-
-/// What a consumer asks for within a partition, and where it wants its signals.
-#[derive(Clone, Copy)]
-pub(super) struct OpenRequest {
-    pub(super) subpartition: u32,
-    pub(super) gate: u64,
-    pub(super) entry: u32,
-    pub(super) start: PositionKind,
-    pub(super) resumes: bool,
-    pub(super) join: JoinRequest,
-}
 
 pub(super) enum ServedChannel {
     /// It waits for the partition of this name.

@@ -148,7 +148,9 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
             }
             3 => _ = writer.write_event(target, event(tag::BARRIER, &record, EventRoom::Reserved)),
             4 => source.flush_armed(),
-            5 => _ = (writer.room(subpartition), writer.progress(subpartition), source.totals(subpartition)),
+            5 => {
+                _ = (writer.room(subpartition), writer.has_reader(subpartition), source.totals(subpartition))
+            }
             6 | 7 => {
                 let Some(open) = &mut connection else { continue };
                 open.on_flushed(1);
@@ -172,7 +174,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
     }
     drop((lease, connection));
     writer.seal_all();
-    (0..2).for_each(|subpartition| _ = writer.progress(subpartition));
+    (0..2).for_each(|subpartition| _ = writer.has_reader(subpartition));
     assert_eq!(source.used_bytes(), 0, "a buffer outlived every lease");
     accepted
 }

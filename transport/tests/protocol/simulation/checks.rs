@@ -148,7 +148,7 @@ impl World<'_> {
         {
             assert!(producer.done, "a writer still waits");
             (0..producer.config.subpartitions)
-                .for_each(|subpartition| _ = producer.writer.progress(subpartition));
+                .for_each(|subpartition| _ = producer.writer.has_reader(subpartition));
             assert_eq!(producer.writer.shared().used_bytes(), 0, "a buffer leaked");
             assert_eq!(
                 producer.partition.as_ref().map(Arc::strong_count),
@@ -205,7 +205,8 @@ impl World<'_> {
         let Some((producer, subpartition)) = consumer.source else { return };
         let producer = &mut self.producers[producer];
         let Some(partition) = &producer.partition else { return };
-        let (state, released) = producer.writer.progress(subpartition);
+        let _ = producer.writer.has_reader(subpartition);
+        let released = producer.writer.is_all_released(subpartition);
         let got_ending = producer.ended.as_ref().is_some_and(|all| all.contains(&subpartition));
         let acknowledged =
             got_ending && (released || partition.subpartitions[subpartition].ending.is_finished());
@@ -217,7 +218,7 @@ impl World<'_> {
                 assert_eq!(partition.check_running().map_err(|error| error.kind()), Err(ErrorKind::Shutdown))
             }
             Life::Running if !acknowledged => {
-                let error = partition.why_closed(subpartition, state);
+                let error = partition.why_closed(&mut producer.writer, subpartition);
                 let justified = match error.kind() {
                     ErrorKind::Cancelled => !finished,
                     kind => kind == ErrorKind::PeerLost && self.faults > 0,

@@ -99,7 +99,7 @@ impl Consumer {
                 if tag::is_last(chunk.tag) {
                     assert!(owed.items.is_empty() && owed.announcements.is_empty());
                     reader.acknowledge();
-                    return self.handle.end_reason().cloned();
+                    return self.handle.end_reason();
                 }
                 if chunk.tag == DATA
                     && (self.hoards || one_in(rng, 6))
@@ -114,7 +114,7 @@ impl Consumer {
             }
             match reader.advance() {
                 Ok(chunk) => self.current = chunk,
-                Err(_) => return self.handle.end_reason().cloned(),
+                Err(_) => return self.handle.end_reason(),
             }
         }
         self.due = (self.current.is_some() && !self.paused) || !reader.want_signal();

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 use std::task::Wake;
 
 use fastrand::Rng;
-use tidegate_shm::{EventRoom, FlushMode, PoolConfig, RawEvent, RingState, Stall, Target, Writer};
+use tidegate_shm::{EventRoom, FlushMode, PoolConfig, RawEvent, Stall, Target, Writer};
 use tidegate_transport::proto::Announcement;
 use tidegate_transport::record::tag;
 use tidegate_transport::{PublishedPartition, limits};
@@ -245,8 +245,10 @@ impl Producer {
     /// False if the writer must wait.
     fn attempt(&mut self, rng: &mut Rng) -> bool {
         if let Some(subpartitions) = &self.ended {
-            let over = |(state, released)| state != RingState::Open || released;
-            self.done = subpartitions.iter().all(|&subpartition| over(self.writer.progress(subpartition)));
+            let over = |&subpartition: &usize| {
+                self.writer.has_reader(subpartition) != Ok(true) || self.writer.is_all_released(subpartition)
+            };
+            self.done = subpartitions.iter().all(over);
             return self.done;
         }
         let mut call = self.call.take().expect("a call was chosen");
