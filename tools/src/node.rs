@@ -2,18 +2,17 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::Read;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use tidegate::{Address, Certificates, Compression, Driver, Node, NodeBuilder};
+use tidegate_transport::limits::{PEM_BYTES, read_up_to};
 
 use crate::failure::usage;
 use crate::units;
 
-const MAX_SECRET_BYTES: usize = 64 * 1024;
-const MAX_PEM_BYTES: usize = 4 << 20;
+const MAX_SECRET_BYTES: u64 = 64 * 1024;
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum DriverChoice {
@@ -112,7 +111,7 @@ pub struct Settings {
 enum Pem {
     /// The library follows them when they are renewed.
     Files([OsString; 3]),
-    /// One came through a pipe, which can be read only once.
+    /// One came through a pipe, which can be read only once. Several nodes may need it, as those of `perf` do.
     Bytes([Vec<u8>; 3]),
 }
 
@@ -132,7 +131,8 @@ impl Args {
             }
             (Some(chain), Some(key), Some(ca)) => {
                 let read = |flag, path| {
-                    read_up_to(path, MAX_PEM_BYTES).with_context(|| format!("cannot use {flag} {path:?}"))
+                    let bytes = File::open(path).and_then(|file| read_up_to(file, PEM_BYTES));
+                    bytes.with_context(|| format!("cannot use {flag} {path:?}"))
                 };
                 Some(Pem::Bytes([read("--tls-cert", chain)?, read("--tls-key", key)?, read("--tls-ca", ca)?]))
             }
@@ -158,16 +158,9 @@ impl Args {
     }
 }
 
-fn read_up_to(path: &Path, most_bytes: usize) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    File::open(path)?.take(most_bytes as u64 + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() <= most_bytes, "it is larger than {most_bytes} bytes");
-    Ok(bytes)
-}
-
 /// Leaves out what editors add: a byte-order mark, and white space at either end.
 fn read_secret(path: &Path) -> Result<Vec<u8>> {
-    let bytes = read_up_to(path, MAX_SECRET_BYTES)?;
+    let bytes = read_up_to(File::open(path)?, MAX_SECRET_BYTES)?;
     let secret = units::without_bom(&bytes).trim_ascii();
     ensure!(!secret.is_empty(), "it is empty; fill it with `head -c 32 /dev/urandom | base64`");
     Ok(secret.to_vec())

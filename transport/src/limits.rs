@@ -1,5 +1,7 @@
 //! The fixed bounds that several parts share. `docs/reliability.md` lists these and the others for users.
 
+use std::fs::File;
+use std::io::{self, Read};
 use std::time::Duration;
 
 /// Subpartitions in a partition.
@@ -42,6 +44,8 @@ pub const REMEMBERED_PARTITIONS: usize = 4096;
 pub const STORED_CONSUMERS: usize = 65_536;
 /// Subscribers of one shared partition at once.
 pub const SUBSCRIBERS: usize = 16_384;
+/// A file of certificates or of a key.
+pub const PEM_BYTES: u64 = 4 << 20;
 /// The smallest memory budget.
 pub const MIN_BUDGET_BYTES: usize = 512 << 10;
 /// What a TCP channel may always have on its way to its gate, and starts with.
@@ -60,5 +64,12 @@ pub(crate) fn cost(len: usize) -> u64 {
 pub fn cut_reason(reason: &str) -> &str {
     &reason[..reason.floor_char_boundary(REASON_BYTES)]
 }
-/// The size of a file of certificates or of a key.
-pub const PEM_BYTES: u64 = 4 << 20;
+
+/// All of `file`, which may be a pipe, unless it has more than `most_bytes`.
+pub fn read_up_to(file: File, most_bytes: u64) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    if file.take(most_bytes + 1).read_to_end(&mut bytes)? as u64 > most_bytes {
+        return Err(io::Error::other(format!("it is larger than {most_bytes} bytes")));
+    }
+    Ok(bytes)
+}

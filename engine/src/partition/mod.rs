@@ -77,7 +77,7 @@ impl Partition {
     /// Where this writer began in a subpartition of its stored partition, which tells one that
     /// [appends](crate::Store::append) where to go on. `None` if it is not stored, or has no such subpartition.
     pub fn append_point(&self, subpartition: usize) -> Option<crate::AppendPoint> {
-        self.waiter.writer.store.as_ref()?.append_point(subpartition)
+        self.store()?.append_point(subpartition)
     }
 
     /// Writes one record, of any size up to the node's limit.

@@ -159,12 +159,13 @@ impl Output {
         let max_bytes = self.max_queued_bytes.saturating_add(EVENT_RESERVE_BYTES);
         let mut saved = SavedOutput { subpartitions: self.partition.subpartitions(), entries: Vec::new() };
         let is_barrier = matches!(event, Event::Barrier(_));
-        if !(is_barrier && may_overtake || matches!(event, Event::CancelCheckpoint(_))) {
-            self.write_or_queue(None, event.into(), max_bytes)?;
-            if let (Event::Barrier(barrier), true) = (event, self.queue.is_empty()) {
-                self.sent_barrier = Some(barrier.id());
-            }
+        if is_barrier && !may_overtake {
+            // Every barrier leaves from the queue, where `sent_barrier` is set.
+            self.enqueue(None, event.into(), max_bytes)?;
+            self.send_queued(Waker::noop());
             return Ok(saved);
+        } else if !is_barrier && !matches!(event, Event::CancelCheckpoint(_)) {
+            return self.write_or_queue(None, event.into(), max_bytes).map(|()| saved);
         }
         self.check_bound(0, max_bytes)?;
         if self.queue.push_ahead(event.clone()) {

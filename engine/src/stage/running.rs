@@ -181,8 +181,7 @@ impl StageLoop {
     /// The timer, unless it has to wait for room, or every channel has ended.
     #[inline]
     fn live_timer(&self) -> Option<Instant> {
-        self.timer
-            .filter(|_| !self.input.holds_records() && !self.input.is_drained() && self.finishing.is_none())
+        self.timer.filter(|_| !self.input.holds_records() && !self.input.is_drained())
     }
 
     #[inline]

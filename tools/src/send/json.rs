@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
+use super::key::listed;
 use crate::units::without_bom;
 
 /// A member's name, or a JSON pointer if it starts with a slash. `None` takes the whole value.
@@ -29,7 +30,7 @@ impl JsonKey {
         let key = if member.starts_with('/') { value.pointer(member) } else { value.get(member) };
         key.map(key_text).ok_or_else(|| match &value {
             Value::Object(members) => {
-                let names = Vec::from_iter(members.keys().take(30).map(|name| format!("{name:.40}")));
+                let names = listed(members.keys());
                 anyhow!(
                     "no member {member:?}, only {names:?}; name a nested one by a pointer such as /user/id"
                 )

@@ -1,14 +1,37 @@
 //! Finds a record's key.
 
 use std::borrow::Cow;
+use std::fmt::Display;
 
 use anyhow::{Result, anyhow, bail};
 use memchr::memmem::Finder;
 
 use super::csv::CsvFields;
+use super::json::JsonKey;
 use super::misread::MisreadCheck;
 use crate::format::{Format, without_line_ending};
 use crate::units::without_bom;
+
+/// Where a record has its key.
+pub enum Key {
+    Field(KeyField),
+    Json(JsonKey),
+}
+
+impl Key {
+    #[inline]
+    pub fn of<'a>(&'a mut self, record: &'a [u8]) -> Result<Cow<'a, str>> {
+        match self {
+            Self::Field(field) => field.of(record),
+            Self::Json(member) => member.of(record).map(Cow::Owned),
+        }
+    }
+}
+
+/// As many of `names` as an error should list, and as much of each.
+pub fn listed(names: impl Iterator<Item = impl Display>) -> Vec<String> {
+    names.take(30).map(|name| format!("{name:.40}")).collect()
+}
 
 /// The value of `--key-field`.
 #[derive(Clone)]
@@ -83,8 +106,7 @@ impl KeyField {
 
     /// Turns a field's name into its number. A header is checked like any record, but needs no key.
     pub fn read_header(&mut self, header: &[u8]) -> Result<()> {
-        const MOST_LISTED: usize = 30;
-        let (header, mut names) = (self.bare(header), Vec::new());
+        let header = self.bare(header);
         self.check.check_quotes(header, 0)?;
         self.check.check_record(header, header)?;
         let wanted = match &self.choice {
@@ -103,8 +125,9 @@ impl KeyField {
                 self.choice = Some(FieldChoice::Number(number));
                 return Ok(());
             }
-            names.extend((number <= MOST_LISTED).then(|| format!("{:.40}", String::from_utf8_lossy(name))));
         }
+        let name = |number| Some(String::from_utf8_lossy(self.fields.get(header, number).ok()?).into_owned());
+        let names = listed((1..).map_while(name));
         bail!("the header has no field {wanted:?}; split at {:?} it has {names:?}", self.delimiter)
     }
 

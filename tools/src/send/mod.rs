@@ -23,7 +23,7 @@ use crate::store::{self, StoreArgs};
 use crate::{node, units};
 use csv::CsvSplitter;
 use json::JsonKey;
-use key::{FieldChoice, KeyField};
+use key::{FieldChoice, Key, KeyField};
 use output::{Output, Route};
 use records::{ReadBuffer, RecordReader, Splitter, Terminator};
 
@@ -126,13 +126,13 @@ impl SendArgs {
             Format::Lines | Format::Nul => {}
         }
         Ok(match self.by {
-            By::Key if self.format == Format::Json => {
-                Route::Json(JsonKey::new(self.key_field.clone()), KeyGroups::new(self.subpartitions)?)
+            By::Key => {
+                let key = match self.format {
+                    Format::Json => Key::Json(JsonKey::new(self.key_field.clone())),
+                    _ => Key::Field(KeyField::new(self.field(), self.format, self.delimiter)),
+                };
+                Route::Key(key, KeyGroups::new(self.subpartitions)?)
             }
-            By::Key => Route::Key(
-                KeyField::new(self.field(), self.format, self.delimiter),
-                KeyGroups::new(self.subpartitions)?,
-            ),
             By::RoundRobin => Route::RoundRobin { next: 0 },
             By::Broadcast => Route::Broadcast,
         })

@@ -6,8 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, ensure};
 use tidegate::{ErrorKind, KeyGroups, Partition, SubpartitionMetrics};
 
-use super::json::JsonKey;
-use super::key::KeyField;
+use super::key::Key;
 use crate::failure::Exit;
 use crate::format::bare_header;
 use crate::progress::complain;
@@ -19,8 +18,7 @@ const UTF_16_MARKS: [&[u8]; 2] = [b"\xff\xfe", b"\xfe\xff"];
 pub enum Route {
     RoundRobin { next: usize },
     Broadcast,
-    Key(KeyField, KeyGroups),
-    Json(JsonKey, KeyGroups),
+    Key(Key, KeyGroups),
 }
 
 pub struct Output {
@@ -45,8 +43,7 @@ impl Output {
                 *next = if current + 1 == self.left.len() { 0 } else { current + 1 };
                 current
             }
-            Route::Key(field, groups) => groups.subpartition(&*field.of(record)?),
-            Route::Json(member, groups) => groups.subpartition(&*member.of(record)?),
+            Route::Key(key, groups) => groups.subpartition(&*key.of(record)?),
             Route::Broadcast => return self.broadcast(record),
         };
         if self.left[subpartition] {
@@ -65,12 +62,12 @@ impl Output {
     #[cold]
     pub fn send_first(&mut self, record: &[u8], is_header: bool) -> Result<()> {
         ensure!(
-            !matches!(self.route, Route::Key(..) | Route::Json(..))
+            !matches!(self.route, Route::Key(..))
                 || !UTF_16_MARKS.iter().any(|mark| record.starts_with(mark)),
             "the input starts with a UTF-16 byte-order mark, and keys are read as UTF-8; \
              convert it with `iconv -f UTF-16 -t UTF-8`"
         );
-        if let Route::Key(field, _) = &mut self.route {
+        if let Route::Key(Key::Field(field), _) = &mut self.route {
             field.check.restart();
             if is_header {
                 field.read_header(record)?;
@@ -90,7 +87,11 @@ impl Output {
 
     /// Checks an input that is one record without a terminator.
     pub fn check_whole_input(&self, input: &[u8]) -> Result<()> {
-        if let Route::Key(field, _) = &self.route { field.check.check_whole_input(input) } else { Ok(()) }
+        if let Route::Key(Key::Field(field), _) = &self.route {
+            field.check.check_whole_input(input)
+        } else {
+            Ok(())
+        }
     }
 
     /// Sends what one read of `input` gives as a record, and returns its size. A single receiver's

@@ -161,7 +161,7 @@ impl Pump {
         Ok(Admission { entry, charge, writing })
     }
 
-    /// Its place in the registry.
+    /// How the rest of the node reaches it.
     pub fn entry(&self) -> &Arc<StoreEntry> {
         &self.entry
     }
@@ -387,8 +387,15 @@ impl Pump {
                 let goal = self.free_before(id);
                 self.answer_at(goal, reply, None);
             }
-            StoreCommand::Sync(reply) => self.sync(reply, None),
-            StoreCommand::SyncAndWake(reply, wake) => self.sync(reply, Some(wake)),
+            StoreCommand::Sync(reply) => {
+                let goal = self.store_flushed().map(|()| self.log.segments.sync());
+                self.answer_at(goal, reply, None);
+            }
+            // A stage asks at every checkpoint, which is too often to check every file.
+            StoreCommand::SyncAndWake(reply, wake) => {
+                let goal = self.store_flushed().map(|()| Goal::DurableTo(self.log.segments.sync_end()));
+                self.answer_at(goal, reply, Some(wake));
+            }
             StoreCommand::Fail(error) => {
                 self.write_out();
                 if self.writing.is_some() {
@@ -411,14 +418,10 @@ impl Pump {
         }
     }
 
-    fn sync(&mut self, reply: Sender<Result<()>>, wake: Option<WakeOnDrop>) {
+    /// Fails unless the files now have all that the writer has flushed.
+    fn store_flushed(&mut self) -> Result<()> {
         self.write_out();
-        let stored = self.failure.clone().map_or_else(|| self.log.check_quota(), Err);
-        // A stage asks at every checkpoint, which is too often to check every file.
-        let segments = &mut self.log.segments;
-        let goal = stored
-            .map(|()| if wake.is_some() { Goal::DurableTo(segments.sync_end()) } else { segments.sync() });
-        self.answer_at(goal, reply, wake);
+        self.failure.clone().map_or_else(|| self.log.check_quota(), Err)
     }
 
     fn answer_at(&mut self, goal: Result<Goal>, reply: Sender<Result<()>>, wake: Option<WakeOnDrop>) {

@@ -1,7 +1,7 @@
 //! A node's certificates, which can change while it runs.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{self, Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -117,7 +117,5 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
     if !metadata.is_file() || metadata.len() > limits::PEM_BYTES {
         return Err(io::Error::other("it is not a regular file of up to 4 MiB"));
     }
-    let mut bytes = Vec::new();
-    file.take(limits::PEM_BYTES).read_to_end(&mut bytes)?;
-    Ok(bytes)
+    limits::read_up_to(file, limits::PEM_BYTES)
 }
