@@ -6,6 +6,10 @@ use std::time::{Duration, Instant};
 use tidegate_shm::Doorbell;
 use tidegate_transport::NodeHandle;
 
+/// A read gives `Pending` after this many turns that report nothing, such as parts of a large record or watermarks
+/// that are put off. So a flood of them cannot keep the caller's thread.
+pub(crate) const BUSY_TURNS: usize = 64;
+
 /// How a gate waits for data.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]

@@ -26,7 +26,7 @@ mod sync;
 mod word;
 mod writer;
 
-pub use buffer::config::{PoolConfig, UNIT_BYTES};
+pub use buffer::config::{BUSY_BUFFERS, LARGEST_BUFFER_BYTES, MIN_PART_BYTES, PoolConfig, UNIT_BYTES};
 pub use buffer::copier::Copier;
 pub use buffer::loan::{PoolLoan, PoolTerms};
 pub use buffer::pool::{EXCLUSIVE_BYTES, EventRoom};
@@ -40,7 +40,7 @@ pub use header::FORMAT_VERSION;
 pub use lender::{Lender, Loan};
 pub use reader::{Extent, Glance, Pin, Reader};
 pub use ring::Gauge;
-pub use ring::memory::{Memory, ReaderId};
+pub use ring::memory::{MAX_SLOTS, Memory, ReaderId};
 pub use signal::doorbell::Doorbell;
 pub use signal::ready::{ReadySet, Signal};
 pub use signal::spin::{Awaited, SPIN, Spin, Spun};

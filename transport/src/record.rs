@@ -9,6 +9,8 @@
 
 /// Set in a record's length when a timestamp follows the payload.
 pub const HAS_TIMESTAMP: u32 = 1 << 31;
+/// The least alignment of records, which is also the default.
+pub const DEFAULT_ALIGNMENT: usize = 4;
 /// The size of a timestamp.
 pub const TIMESTAMP_BYTES: usize = 8;
 /// The most that framing adds to a payload.
@@ -87,7 +89,7 @@ pub const OVERTAKEN: u64 = 1 << 32;
 /// Whether records can have this alignment.
 #[inline]
 pub fn is_alignment(bytes: usize) -> bool {
-    bytes.is_power_of_two() && (4..=64).contains(&bytes)
+    bytes.is_power_of_two() && (DEFAULT_ALIGNMENT..=64).contains(&bytes)
 }
 
 /// The framed size of `body_bytes` of payload and timestamp. The header takes `alignment` bytes.

@@ -14,10 +14,7 @@ use super::channel::{Channel, Turn};
 use super::waiter::Frame;
 use super::{Gate, Records};
 use crate::Event;
-
-/// A read returns `Pending` after this many turns that report nothing, such as parts of a large
-/// record, so that it does not keep the caller's thread for long.
-const BUSY_TURNS: usize = 64;
+use crate::wait::BUSY_TURNS;
 
 pub(crate) enum Step {
     /// [`Gate::records`] lends them. If it is not called, they are reported again.

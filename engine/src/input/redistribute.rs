@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use tidegate_transport::record::DEFAULT_ALIGNMENT;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 use super::output_queue::{BLOCK_BYTES, OutputQueue};
@@ -11,9 +12,6 @@ use super::state::{Dealt, InputState};
 use super::unsent::{SavedOutput, Unsent};
 use crate::gate::{SavedRun, aligned_copy};
 use crate::{Event, Record};
-
-/// The alignment of a record that did not come from a channel.
-const DEFAULT_ALIGNMENT: usize = 4;
 
 /// Where something in flight waits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::record::{TIMESTAMP_BYTES, stride};
+use tidegate_transport::record::{DEFAULT_ALIGNMENT, TIMESTAMP_BYTES, stride};
 use tidegate_transport::{
     Compression, Error, ErrorExt, PoolRequest, Publication, PublishOptions, Result, Routing, limits,
 };
@@ -74,7 +74,7 @@ impl PartitionBuilder {
             subpartitions: 1,
             shared: false,
             stored: false,
-            alignment: 4,
+            alignment: DEFAULT_ALIGNMENT,
             pool_bytes: None,
             max_claim_bytes: 64 << 10,
             overdraft_bytes: 0,
@@ -257,7 +257,7 @@ impl PartitionBuilder {
             Flush::Manual => None,
         };
         let max_reserve_bytes = pool.max_claim_bytes.min(node.rules.max_bytes);
-        pool.alignment = pool.alignment.max(4);
+        pool.alignment = pool.alignment.max(DEFAULT_ALIGNMENT);
         pool.max_claim_bytes = stride(max_reserve_bytes + TIMESTAMP_BYTES, pool.alignment);
 
         let store = store.map(|store| store.0);

@@ -4,10 +4,9 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::panic::RefUnwindSafe;
 
-use tidegate_transport::record::stride;
+use tidegate_transport::record::{DEFAULT_ALIGNMENT, stride};
 
 use super::record::start_frame;
-use super::writer::DEFAULT_ALIGNMENT;
 
 /// Room for one record, in the pool. Fill it, then [`commit`](Claim::commit). Dropping it aborts.
 ///

@@ -19,7 +19,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use tidegate_shm::Target;
-use tidegate_transport::record::stride;
+use tidegate_transport::record::{DEFAULT_ALIGNMENT, stride};
 use tidegate_transport::{Error, ErrorExt, Result};
 
 pub use builder::{Flush, PartitionBuilder};
@@ -32,7 +32,6 @@ pub use sink::PartitionSink;
 use crate::{Event, Key, KeyGroups, PartitionMetrics};
 use round_robin::RoundRobin;
 use waiting::{Waiter, outlined};
-use writer::DEFAULT_ALIGNMENT;
 
 /// One producer's output: a subpartition for each consumer, all in one pool of shared memory.
 ///

@@ -5,16 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tidegate_shm::{Clear, Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
-use tidegate_transport::record::{stride, tag};
+use tidegate_transport::record::{DEFAULT_ALIGNMENT, stride, tag};
 use tidegate_transport::store::{RunningStore, StoreCommand};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
 use super::backpressure::{Backpressure, Need};
 use super::record::{FramePosition, Record, copy_small};
 use crate::metrics::partition_probe::PartitionProbe;
-
-/// The hot path is compiled for this alignment, so that its padding is computed from a constant.
-pub(super) const DEFAULT_ALIGNMENT: usize = 4;
 
 /// How long a record waits for the consumers of other subpartitions to free a buffer for it. Then
 /// it goes in parts through its own, which costs a copy.
@@ -32,7 +29,8 @@ pub(crate) struct PartitionWriter {
     pub(super) pool: Writer,
     pub(super) alignment: usize,
     max_record_bytes: usize,
-    /// The hot path takes records below this size. It is 0 unless the alignment is the default.
+    /// The hot path takes records below this size. It is 0 unless the alignment is the default, for which
+    /// that path is compiled.
     hot_path_below_bytes: usize,
     /// The same for `reserve`, or 0 until the pool clears its claims.
     pub(super) hot_reserve_below_bytes: usize,

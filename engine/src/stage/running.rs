@@ -11,11 +11,8 @@ use super::output::Output;
 use super::run_size::RunSizer;
 use super::syncing::OutputSync;
 use crate::input::{InputStep, SavedOutput};
+use crate::wait::BUSY_TURNS;
 use crate::{CheckpointMode, Event, Finish, Input, InputBuilder, InputEvent, InputState, Partition};
-
-/// A step gives `Pending` after putting off this many watermarks, so that a flood of them cannot keep
-/// the caller's thread.
-const WATERMARKS_PER_STEP: usize = 64;
 
 /// What the application gets next. It borrows nothing.
 pub(super) enum StageStep {
@@ -187,7 +184,7 @@ impl StageLoop {
     #[inline]
     fn read(&mut self, task: Option<&Waker>, will_wait: bool) -> Advanced {
         let held = self.input.holds_records();
-        for _ in 0..WATERMARKS_PER_STEP {
+        for _ in 0..BUSY_TURNS {
             let step = ready!(self.input.advance(will_wait))?;
             if self.has_data_ended && self.input.may_bring_records() {
                 self.set_data_ended(false);

@@ -4,7 +4,12 @@
 /// cache lines it keeps the buffers of many subpartitions out of each other's cache sets.
 pub const UNIT_BYTES: usize = 4096 + 5 * 64;
 /// The largest, unless a record needs more or a pool is too large for its rings.
-pub(super) const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
+pub const LARGEST_BUFFER_BYTES: usize = 30 * UNIT_BYTES;
+/// A backlog or a window holds at least this many buffers, so that its writer and its reader work in parallel.
+pub const BUSY_BUFFERS: usize = 4;
+/// The smallest part of a spanning record, other than its last. Each part takes a slot, so a ring has a slot for
+/// this much of its backlog.
+pub const MIN_PART_BYTES: usize = 1024;
 
 /// The dimensions of a writer's memory.
 #[derive(Clone, Copy, Debug)]

@@ -29,7 +29,7 @@ use nix::errno::Errno;
 
 use super::arena::Arena;
 use super::bitmap::Bitmap;
-use super::config::{LARGEST_BUFFER_BYTES, UNIT_BYTES};
+use super::config::{BUSY_BUFFERS, LARGEST_BUFFER_BYTES, UNIT_BYTES};
 use super::loan::PoolNeed;
 use super::region::PAGE_BYTES;
 use super::shares::Shares;
@@ -40,8 +40,6 @@ use crate::{Loan, PoolConfig, PoolLoan};
 pub const EXCLUSIVE_BYTES: usize = 4096 + 64;
 const EVENT_UNIT_BYTES: usize = 512;
 const EVENT_UNITS: usize = 128;
-/// A channel that is to stay busy has this many buffers, so that its writer and its reader work in parallel.
-const BUSY_BUFFERS: usize = 4;
 
 const FLOATING: usize = 0;
 const EXCLUSIVE: usize = 1;

@@ -19,9 +19,6 @@ use crate::sync::AtomicU64;
 pub const PAGE_BYTES: usize = 4096;
 /// The size of the huge pages that regions ask for.
 pub const HUGE_PAGE_BYTES: usize = 2 << 20;
-/// On Linux 5.10 and 6.1 any signal makes `fallocate` undo its work, so one call must be over well within
-/// the tick of a profiler's timer.
-const COMMIT_STEP_BYTES: usize = 256 << 10;
 /// The page size is named because the host's default may be 1 GiB, which a pool would take whole.
 const HUGE_PAGES: MFdFlags = MFdFlags::MFD_HUGETLB.union(MFdFlags::MFD_HUGE_2MB);
 
@@ -122,12 +119,13 @@ fn allocate(fd: &OwnedFd, range: Range<usize>) -> Result<(), Errno> {
     })
 }
 
-/// Calls `step` with a start and a length until `range` is covered. After a signal it takes shorter steps.
+/// Calls `step` with a start and a length until `range` is covered. After a signal it takes shorter steps:
+/// on Linux 5.10 and 6.1 a signal makes `fallocate` undo its work, and a profiler's timer sends many.
 fn in_steps(
     mut range: Range<usize>,
     mut step: impl FnMut(usize, usize) -> Result<(), Errno>,
 ) -> Result<(), Errno> {
-    let mut step_bytes = COMMIT_STEP_BYTES;
+    let mut step_bytes = range.len();
     while !range.is_empty() {
         let len = range.len().min(step_bytes);
         match step(range.start, len) {

@@ -31,7 +31,8 @@ const MAGIC: &[u8; 8] = b"TGRINGS\0";
 const FIELDS: usize = 2;
 const EPOCH: usize = 16;
 const RINGS: usize = 32;
-const MAX_SLOTS: u64 = 4096;
+/// The most slots of a ring that readers accept.
+pub const MAX_SLOTS: usize = 4096;
 /// Processors fetch cache lines in pairs, which are this many words.
 const LINE_PAIR: usize = 16;
 
@@ -114,7 +115,7 @@ impl Memory {
         let [subpartitions, slots, buffer_bytes, pin_buffers, alignment] =
             std::array::from_fn(|field| control[FIELDS + field].load(Relaxed));
         let is_valid = slots.is_power_of_two()
-            && slots <= MAX_SLOTS
+            && slots <= MAX_SLOTS as u64
             && subpartitions <= u32::MAX.into()
             && control_words(subpartitions as usize, slots as usize) <= control.len()
             && (1..=u64::from(u32::MAX)).contains(&buffer_bytes)

@@ -5,9 +5,9 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::backlog::Backlog;
-use super::{MIN_PART_BYTES, SharedWriter, Stall};
+use super::{SharedWriter, Stall};
 use crate::buffer::pool::{Block, EXCLUSIVE_BYTES, EventRoom, Pool};
-use crate::{PoolConfig, UNIT_BYTES};
+use crate::{MIN_PART_BYTES, PoolConfig, UNIT_BYTES};
 
 /// How many subpartitions a sweep visits before the pool grows or the exclusive buffer is used. The
 /// limit keeps thousands of stalled subpartitions from adding to the cost of each buffer.

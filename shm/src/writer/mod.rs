@@ -19,6 +19,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crate::buffer::config::{BUSY_BUFFERS, MIN_PART_BYTES};
 use crate::buffer::pool::Block;
 use crate::ring::{Cursor, Slot};
 use crate::{Claim, Clear, Corrupt, EventRoom, FlushMode, PoolConfig, PoolLoan, SharedWriter, UNIT_BYTES};
@@ -26,11 +27,6 @@ use allocator::Allocator;
 use clearing::Clearing;
 use slices::Slices;
 use trim::Trimmer;
-
-/// When a reader limits its backlog to a window, slices are this fraction of that window.
-const WINDOW_STEPS: usize = 4;
-/// The smallest part of a spanning record, other than its last. Each part takes a slot.
-const MIN_PART_BYTES: usize = 1024;
 
 /// Where a claim or an event goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -261,7 +257,7 @@ impl Writer {
     pub fn room(&mut self, subpartition: usize) -> Result<(), Stall> {
         let PoolConfig { overdraft_bytes, buffer_bytes, reserved_slots, slots, .. } = self.config;
         // Leave slots for the overdraft's buffers, and for an event after each of them.
-        let burst_slots = overdraft_bytes.div_ceil(buffer_bytes) * 2 + WINDOW_STEPS + 2;
+        let burst_slots = overdraft_bytes.div_ceil(buffer_bytes) * 2 + BUSY_BUFFERS + 2;
         self.attempt(0, |writer| {
             let allocator = &mut writer.allocator;
             allocator.reclaim(subpartition);
@@ -373,7 +369,7 @@ impl Writer {
         let promises = overdrawn.map(|&it| fillings[it].promised_bytes);
         Some(
             promises
-                .fold(window.min(1 << 30) as usize / WINDOW_STEPS, usize::max)
+                .fold(window.min(1 << 30) as usize / BUSY_BUFFERS, usize::max)
                 .max(256)
                 .next_multiple_of(64),
         )

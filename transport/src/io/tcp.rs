@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use socket2::SockRef;
-use tidegate_shm::{CloseOnFork, Lender, Loan};
+use tidegate_shm::{CloseOnFork, LARGEST_BUFFER_BYTES, Lender, Loan};
 
 use crate::node::tcp_stats;
 use crate::proto::message::Message;
@@ -16,8 +16,6 @@ use crate::{Result, SlabPool};
 
 /// A write with these neither blocks nor raises SIGPIPE.
 pub(super) const SEND_FLAGS: i32 = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
-/// The most that one read takes from a connection with a [`Stream`].
-const WRAPPED_READ_BYTES: usize = 128 << 10;
 
 /// A number for a write whose bytes the kernel goes on reading until it sends a notice.
 pub(super) type WriteId = u64;
@@ -43,7 +41,7 @@ pub(crate) struct TcpConnection {
     pub(super) protocol: Box<Connection>,
     stream: Option<Box<dyn Stream>>,
     frames: RecvBuffer,
-    /// Empty unless there is a `stream`. Then reads go here, and are unwrapped into `frames`.
+    /// Empty unless there is a `stream`. Then reads of up to a full buffer go here, and are unwrapped into `frames`.
     wrapped: Vec<u8>,
     /// What it has written since the loop last took the count.
     pub(super) written_bytes: usize,
@@ -71,7 +69,7 @@ impl TcpConnection {
             next_tick: now + protocol.tick_interval(),
             protocol: Box::new(protocol),
             frames: RecvBuffer::default(),
-            wrapped: vec![0; if stream.is_some() { WRAPPED_READ_BYTES } else { 0 }],
+            wrapped: vec![0; if stream.is_some() { LARGEST_BUFFER_BYTES } else { 0 }],
             stream,
             written_bytes: 0,
             is_room_watched: false,

@@ -25,7 +25,6 @@ use crate::proto::message::Message;
 use crate::{Error, ErrorExt, Peer, limits};
 
 const CMSG_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
-const BATCH_BYTES: usize = 32 << 10;
 
 /// An [`Enclosure`] while its message waits to be written.
 enum QueuedEnclosure {
@@ -132,7 +131,8 @@ async fn write(
     while let Some((mut bytes, mut enclosure)) = next.take() {
         unsent_bytes.set(unsent_bytes.get() - weight(&bytes));
         while let Ok(more) = unsent.try_recv() {
-            if bytes.len() >= BATCH_BYTES || more.1.is_some() {
+            // One read of the peer takes no more.
+            if bytes.len() >= limits::MESSAGE_BYTES || more.1.is_some() {
                 next = Some(more);
                 break;
             }

@@ -1,17 +1,15 @@
 //! How large a partition's pool is, and how it is cut into buffers.
 
+use tidegate_shm::{
+    BUSY_BUFFERS, HUGE_PAGE_BYTES, MAX_SLOTS, MIN_PART_BYTES, PAGE_BYTES, SLOT_BYTES, UNIT_BYTES,
+};
 use tidegate_shm::{FlushMode, PoolConfig, PoolLoan, PoolTerms, Writer, max_file_bytes};
-use tidegate_shm::{HUGE_PAGE_BYTES, PAGE_BYTES, SLOT_BYTES, UNIT_BYTES};
 
 use crate::{Error, ErrorExt, NodeState, Result, limits};
 
 /// The slots of a ring that are part of the minimum.
 const MIN_SLOTS: usize = 128;
-/// The most that readers accept.
-pub(crate) const MAX_SLOTS: usize = 4096;
 const RESERVED_SLOTS: usize = 16;
-/// A ring has a slot for this much of its backlog. Each event takes one, and so does the data before it.
-const BACKLOG_BYTES_PER_SLOT: usize = 1024;
 /// The writer's private account of one subpartition.
 const ACCOUNT_BYTES: usize = 1536;
 /// What one with subscribers takes besides, for the sums of what it has dropped.
@@ -20,7 +18,7 @@ const SHARED_ACCOUNT_BYTES: usize = 640;
 const MAX_STRANDED_BYTES: usize = 1 << 30;
 /// The default size of a pool: this much for each subpartition, but at least what one busy channel needs.
 const POOL_BYTES_PER_SUBPARTITION: usize = 24 << 10;
-const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
+pub(crate) const DEFAULT_POOL_BYTES: std::ops::RangeInclusive<usize> = 4 << 20..=64 << 20;
 
 /// What a partition asks of the budget. `tidegate::PartitionBuilder` documents each field.
 #[derive(Clone, Copy, Debug)]
@@ -108,7 +106,7 @@ impl PoolRequest {
     }
 
     fn slots(&self, floating_bytes: usize) -> usize {
-        let slots = self.layout(floating_bytes, 0).backlog_bytes / BACKLOG_BYTES_PER_SLOT;
+        let slots = self.layout(floating_bytes, 0).backlog_bytes / MIN_PART_BYTES;
         slots.next_power_of_two().clamp(MIN_SLOTS, MAX_SLOTS)
     }
 
@@ -138,7 +136,7 @@ impl PoolRequest {
             buffers: (floating_bytes + base_bytes) / buffer_bytes,
             max_claim_bytes: self.max_claim_bytes,
             // Records seldom fill a buffer to its end.
-            backlog_bytes: backlog_buffers.max(4) * (buffer_bytes / 4096 * 4096),
+            backlog_bytes: backlog_buffers.max(BUSY_BUFFERS) * (buffer_bytes / 4096 * 4096),
             overdraft_bytes: self.overdraft_bytes,
             alignment: self.alignment,
             huge_pages: false,

@@ -12,10 +12,10 @@ use super::sparse;
 use crate::proto::compression::{unpack, unpacked_len};
 use crate::{Error, Result};
 
-/// A chunk of at least this size is worth a read of its own.
-pub(super) const LARGE_CHUNK_BYTES: usize = 32 << 10;
-/// Smaller chunks are read this much at a time.
+/// Small chunks are read this much at a time.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
+/// Such a read would not bring two chunks of this size, so each gets a read of its own.
+pub(super) const LARGE_CHUNK_BYTES: usize = READ_AHEAD_BYTES as usize / 2;
 
 /// What [`FileCursor::advance`] came to.
 pub(super) enum Found {

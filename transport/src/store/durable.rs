@@ -8,7 +8,7 @@ use super::segments::Segments;
 
 /// The longest that bytes lie in a file before their sync is asked for. With the time that a batch is
 /// gathered for, that makes a second.
-const SYNC_TIME: Duration = Duration::from_millis(900);
+const SYNC_TIME: Duration = Duration::from_secs(1).saturating_sub(super::BATCH_TIME);
 
 /// Each list has a [`Durability::below`](crate::Durability::below) for each subpartition.
 pub(super) struct DurableBarriers {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use tidegate_shm::{Chunk, DATA, Doorbell, Reader, ReadySet, Signal};
+use tidegate_shm::{Chunk, DATA, Doorbell, MAX_SLOTS, Reader, ReadySet, Signal};
 
 use super::announcer::Announcer;
 use super::format::CHUNK_BYTES;
@@ -11,7 +11,6 @@ use super::live::LivePool;
 use super::mark::{ChunkRest, Mark, span};
 use super::staging::Staging;
 use crate::channel::EndReason;
-use crate::node::sizing::MAX_SLOTS;
 use crate::proto::Fault;
 use crate::{Error, ErrorExt, Peer, PublishedPartition, Result, Transport};
 

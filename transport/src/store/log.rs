@@ -19,8 +19,8 @@ use crate::record::tag;
 use crate::{Durability, Error, ErrorExt, ErrorKind, Result};
 
 const LARGEST_DEFAULT_SEGMENT_BYTES: u64 = 64 << 20;
-/// What is read with a batch's header, and the most of its index that is read at once.
-pub(super) const INDEX_READ_BYTES: u64 = 4096;
+/// What is read with a batch's header, and the most of its index that is read at once. The disk reads a page anyway.
+pub(super) const INDEX_READ_BYTES: u64 = tidegate_shm::PAGE_BYTES as u64;
 /// How many batch headers are remembered. Every subpartition's consumer passes the same ones.
 const KNOWN_BATCHES: usize = 64;
 

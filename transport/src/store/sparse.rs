@@ -10,14 +10,14 @@ use tidegate_shm::Loan;
 
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, Location};
 use super::log::{INDEX_READ_BYTES, Log, entry_location};
-use crate::Result;
+use crate::{Result, limits};
 
 /// A batch is indexed if it holds at most one in this many subpartitions.
 const SPARSENESS: usize = 16;
 /// A stretch ends at the batch that takes it to this many runs, so that reading one takes milliseconds.
 const STRETCH_RUNS: usize = 4096;
-/// More than any stretch takes.
-const STRETCH_BYTES: usize = 64 << 10;
+/// The most that a stretch takes.
+const STRETCH_BYTES: usize = Stretch::size_for(STRETCH_RUNS + limits::SUBPARTITIONS / SPARSENESS);
 
 /// Adjacent batches of one segment.
 struct Stretch {
@@ -28,8 +28,8 @@ struct Stretch {
 }
 
 impl Stretch {
-    fn size_bytes(&self) -> usize {
-        2 * size_of::<(Location, Self)>() + size_of_val(&self.runs[..])
+    const fn size_for(runs: usize) -> usize {
+        2 * size_of::<(Location, Self)>() + runs * size_of::<(u32, u32)>()
     }
 }
 
@@ -64,7 +64,7 @@ impl SparseIndex {
     /// Forgets the segments before `oldest`, and borrows room for one more stretch. False if there is none.
     fn make_room(&mut self, oldest: u64) -> bool {
         while let Some(freed) = self.stretches.first_entry().filter(|first| first.key().segment < oldest) {
-            self.size_bytes -= freed.remove().size_bytes();
+            self.size_bytes -= Stretch::size_for(freed.remove().runs.len());
         }
         let bytes = self.size_bytes + STRETCH_BYTES;
         let lends =
@@ -75,7 +75,7 @@ impl SparseIndex {
     fn insert(&mut self, start: Location, mut stretch: Stretch) {
         stretch.runs.sort_unstable();
         stretch.runs.shrink_to_fit();
-        self.size_bytes += stretch.size_bytes();
+        self.size_bytes += Stretch::size_for(stretch.runs.len());
         self.stretches.insert(start, stretch);
     }
 }

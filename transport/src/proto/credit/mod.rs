@@ -22,7 +22,7 @@ use window::Window;
 /// How far beyond its credit a sender may go with events, so that a barrier needs none.
 pub(super) const EVENT_OVERDRAFT_BYTES: u64 = 20 << 10;
 /// Covers a frame with the largest buffer of a pool. Only a larger record makes a larger one.
-pub(super) const USUAL_FRAME_BYTES: u64 = 130 << 10;
+pub(super) const USUAL_FRAME_BYTES: u64 = tidegate_shm::LARGEST_BUFFER_BYTES.next_multiple_of(1024) as u64;
 
 /// What the receiver knows of a sender's next frames.
 struct Demand {

@@ -6,11 +6,13 @@ use foldhash::HashMap;
 
 use crate::channel::ChannelId;
 use crate::limits::cost;
+use crate::node::sizing::DEFAULT_POOL_BYTES;
 use crate::proto::Fault;
 use crate::proto::frame::Kind;
 
-/// What the peer is asked to retain. Subscribers that keep up are no further apart than a default pool.
-const WINDOW_BYTES: u64 = 8 << 20;
+/// What the peer is asked to retain. Subscribers that keep up are no further apart than a default pool, and as
+/// much again is on its way.
+const WINDOW_BYTES: u64 = 2 * *DEFAULT_POOL_BYTES.start() as u64;
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Retention {
