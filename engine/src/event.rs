@@ -3,8 +3,8 @@
 use std::borrow::Cow;
 
 use bytes::Bytes;
-use tidegate_shm::{EventRoom, RawEvent};
-use tidegate_transport::record::{barrier_flags, tag};
+use tidegate_shm::RawEvent;
+use tidegate_transport::record::{barrier_flags, raw_event, tag};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, limits};
 
 /// Travels in order with a channel's records.
@@ -116,9 +116,7 @@ pub(crate) struct Encoded<'a> {
 
 impl Encoded<'_> {
     pub(crate) fn raw(&self) -> RawEvent<'_> {
-        let reserved = matches!(self.tag, tag::BARRIER | tag::CANCEL | tag::END_OF_DATA);
-        let room = if reserved { EventRoom::Reserved } else { EventRoom::Ordinary };
-        RawEvent { tag: self.tag, value: self.value, body: &self.body, room }
+        raw_event(self.tag, self.value, &self.body)
     }
 }
 

@@ -207,6 +207,11 @@ impl ErrorExt for Error {
     }
 }
 
+/// For a ring that any of several local processes may have overwritten.
+pub(crate) fn corrupt_ring(fault: impl Display) -> Error {
+    Error::protocol("a process that shares this partition", fault)
+}
+
 /// Fails in a forked child of the process that `origin` stands for.
 #[inline]
 pub fn check_origin(origin: tidegate_shm::Origin) -> Result<()> {

@@ -7,6 +7,8 @@
 //!
 //! Integers are little-endian. Writers make the padding zero, and readers ignore it.
 
+use tidegate_shm::{EventRoom, RawEvent};
+
 /// Set in a record's length when a timestamp follows the payload.
 pub const HAS_TIMESTAMP: u32 = 1 << 31;
 /// The least alignment of records, which is also the default.
@@ -55,6 +57,17 @@ pub mod tag {
     pub fn is_applications(tag: u8) -> bool {
         (BARRIER..=USER).contains(&tag)
     }
+}
+
+/// An event for a ring, with the part of the reserve that its kind may use.
+pub fn raw_event(tag: u8, value: u64, body: &[u8]) -> RawEvent<'_> {
+    let room = match tag {
+        _ if tag::is_last(tag) => EventRoom::Last,
+        tag::ABANDON => EventRoom::AfterData,
+        tag::BARRIER | tag::CANCEL | tag::END_OF_DATA => EventRoom::Reserved,
+        _ => EventRoom::Ordinary,
+    };
+    RawEvent { tag, value, body, room }
 }
 
 /// The checkpoint's id in the body of a barrier.

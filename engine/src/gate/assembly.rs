@@ -1,10 +1,9 @@
 //! Putting together a record that spans buffers: on the heap, or in the node's spill file.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use bytes::Bytes;
+use tidegate_shm::{Lender, Loan};
 use tidegate_transport::record::MAX_OVERHEAD_BYTES;
 use tidegate_transport::{Error, ErrorExt, ErrorKind, Result, Slab};
 
@@ -17,13 +16,12 @@ const HEAP_BYTES: usize = 64 << 20;
 /// The limits on reassembly, and the heap that all channels of one gate use for it.
 pub(super) struct AssemblyBudget {
     rules: Arc<RecordRules>,
-    /// Relaxed: only the gate's thread uses it.
-    heap_bytes: AtomicUsize,
+    heap: Arc<Lender>,
 }
 
 impl AssemblyBudget {
     pub(super) fn new(rules: Arc<RecordRules>) -> Arc<Self> {
-        Arc::new(Self { rules, heap_bytes: 0.into() })
+        Arc::new(Self { heap: Lender::new(HEAP_BYTES.max(rules.spill_threshold_bytes)), rules })
     }
 
     fn is_large(&self, frame_bytes: usize) -> bool {
@@ -39,26 +37,14 @@ impl AssemblyBudget {
 }
 
 enum Backing {
-    Heap(Slab),
+    Heap(Slab, #[expect(dead_code, reason = "it is only held")] Loan),
     File(SpillRange),
-}
-
-/// An assembly's share of its gate's heap budget. Dropping it gives the share back.
-struct HeapUse {
-    budget: Arc<AssemblyBudget>,
-    size_bytes: usize,
-}
-
-impl Drop for HeapUse {
-    fn drop(&mut self) {
-        self.budget.heap_bytes.fetch_sub(self.size_bytes, Relaxed);
-    }
 }
 
 pub(super) struct Assembly {
     backing: Backing,
     pub(super) missing_bytes: usize,
-    used: HeapUse,
+    budget: Arc<AssemblyBudget>,
 }
 
 impl Assembly {
@@ -72,39 +58,31 @@ impl Assembly {
             );
             return Err(Error::new(ErrorKind::RecordTooLarge, message));
         }
-        let on_heap = !budget.is_large(frame_bytes)
-            && budget.heap_bytes.load(Relaxed) + frame_bytes <= HEAP_BYTES.max(rules.spill_threshold_bytes);
-        let (backing, heap_bytes) = if on_heap {
-            (Backing::Heap(Slab::on_heap(frame_bytes)), frame_bytes)
-        } else {
-            let range = rules.spill.reserve(&rules.spill_dir, frame_bytes);
-            (Backing::File(range.map_err(|error| budget.spill_error(&error))?), 0)
+        let loan = (!budget.is_large(frame_bytes)).then(|| budget.heap.reserve(frame_bytes, 0));
+        let backing = match loan {
+            Some(Ok(loan)) => Backing::Heap(Slab::on_heap(frame_bytes), loan),
+            _ => {
+                let range = rules.spill.reserve(&rules.spill_dir, frame_bytes);
+                Backing::File(range.map_err(|error| budget.spill_error(&error))?)
+            }
         };
-        budget.heap_bytes.fetch_add(heap_bytes, Relaxed);
-        Ok(Self {
-            backing,
-            missing_bytes: frame_bytes,
-            used: HeapUse { budget: budget.clone(), size_bytes: heap_bytes },
-        })
+        Ok(Self { backing, missing_bytes: frame_bytes, budget: budget.clone() })
     }
 
     /// Adds a part, which must not be more than is missing.
     pub(super) fn add(&mut self, part: &[u8]) -> Result<()> {
         self.missing_bytes -= part.len();
         match &mut self.backing {
-            Backing::Heap(slab) => slab.append(part),
-            Backing::File(range) => {
-                range.append(part).map_err(|error| self.used.budget.spill_error(&error))?
-            }
+            Backing::Heap(slab, _) => slab.append(part),
+            Backing::File(range) => range.append(part).map_err(|error| self.budget.spill_error(&error))?,
         }
         Ok(())
     }
 
     pub(super) fn finish(self) -> Result<Bytes> {
-        let (whole, budget) =
-            (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.used.budget);
+        let (whole, budget) = (|slab: Slab| Bytes::from_owner(slab.view(0..slab.capacity())), &self.budget);
         let bytes = match self.backing {
-            Backing::Heap(slab) => Ok(whole(slab)),
+            Backing::Heap(slab, _) => Ok(whole(slab)),
             Backing::File(range) if budget.is_large(range.written_bytes()) => {
                 range.map().map(Bytes::from_owner)
             }

@@ -5,11 +5,13 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tidegate_transport::{ChannelSpec, Error, ErrorExt, Position, Result, ToAddress, WhenBehind};
+use tidegate_transport::{
+    ChannelSpec, Error, ErrorExt, Position, Result, RetryPolicy, ToAddress, WhenBehind,
+};
 
 use super::channel::Channel;
 use super::channels::Channels;
-use super::opener::{ChannelSource, Opener, ProducerState, RetrySettings};
+use super::opener::{ChannelSource, Opener, ProducerState, producer_check};
 use super::signals::Signals;
 use super::table::ChannelStatus;
 use super::union::GateParts;
@@ -39,17 +41,17 @@ pub struct GateBuilder {
     sources: Vec<ChannelSpec>,
     wait: Wait,
     defers_acknowledgements: bool,
-    retry: RetrySettings,
+    retry: RetryPolicy,
     error: Option<Error>,
 }
 
 impl GateBuilder {
     pub(crate) fn new(node: Arc<NodeInner>) -> Self {
-        let retry = RetrySettings {
+        let retry = RetryPolicy {
             timeout: Duration::from_secs(60),
             initial_backoff: Duration::from_millis(1),
             max_backoff: Duration::from_millis(100),
-            producer_state: None,
+            check: None,
             reconnect: false,
             when_behind: WhenBehind::Wait,
         };
@@ -181,7 +183,7 @@ impl GateBuilder {
         mut self,
         callback: impl Fn(ChannelSource<'_>) -> ProducerState + Send + Sync + 'static,
     ) -> Self {
-        self.retry.producer_state = Some(Arc::new(callback));
+        self.retry.check = Some(producer_check(callback));
         self
     }
 

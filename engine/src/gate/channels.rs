@@ -48,10 +48,6 @@ impl Channels {
         &mut self.all[index]
     }
 
-    pub(super) fn on_signal(&mut self, index: usize) {
-        self.all[index].on_signal();
-    }
-
     /// For any other call.
     pub(super) fn change<T>(&mut self, index: usize, change: impl FnOnce(&mut Channel) -> T) -> T {
         let counts = |channel: &Channel| [channel.is_open(), channel.is_acknowledging()].map(usize::from);

@@ -4,7 +4,7 @@ use tidegate_transport::{ChannelSpec, Error, ErrorExt, ErrorKind, Position, lock
 
 use super::Gate;
 use super::channel::{Channel, Returned};
-use super::table::{ChannelStatus, Failure, Joining};
+use super::table::{Failure, Joining};
 use crate::Event;
 
 /// A channel that has just joined the gate.
@@ -89,12 +89,8 @@ impl Gate {
         self.end_loan();
         let (partition, subpartition) = self.channels[channel].probe().source();
         let mut table = lock(&self.members.table);
-        let address = match &table.channels[channel] {
-            ChannelStatus::Open(handle) => handle.upgrade().and_then(|handle| handle.address().cloned()),
-            ChannelStatus::Ended { address, .. } => address.clone(),
-        };
-        let mut source = ChannelSpec::new(address, partition, subpartition);
-        source.start = Some(start);
+        let address = table.channels[channel].address();
+        let source = ChannelSpec { start: Some(start), ..ChannelSpec::new(address, partition, subpartition) };
         let opened =
             table.open_channel(channel, true, source, &self.probe).map(|()| table.joining.pop_back());
         drop(table);

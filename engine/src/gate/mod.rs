@@ -44,7 +44,7 @@ pub use records::{RecordIter, Records};
 pub(crate) use saved_run::{SavedRun, aligned_copy};
 pub use stream::{GateStream, Message};
 
-use crate::metrics::probe::{GateProbe, Listed};
+use crate::metrics::probe::{GateProbe, ListedGate};
 use crate::wait::deadline_after;
 use crate::{Event, GateMetrics, KeyGroups};
 use channels::Channels;
@@ -113,7 +113,7 @@ pub struct Gate {
     lent: Option<usize>,
     waiter: ProcessBound<GateWaiter>,
     members: ProcessBound<Members>,
-    probe: ProcessBound<Listed<GateProbe>>,
+    probe: ProcessBound<ListedGate>,
 }
 
 fn check_channel_count(count: usize) -> Result<()> {
@@ -303,7 +303,7 @@ impl Gate {
     pub fn handle(&self) -> GateHandle {
         GateHandle {
             table: self.members.table.clone(),
-            probe: self.probe.share(),
+            probe: self.probe.probe.clone(),
             origin: self.members.origin(),
         }
     }

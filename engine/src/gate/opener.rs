@@ -2,11 +2,10 @@
 
 use std::fmt;
 use std::sync::{Arc, Weak};
-use std::time::Duration;
 
 use tidegate_transport::{
-    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, GateShared, NodeHandle, Result,
-    RetryPolicy, WhenBehind, limits,
+    Address, ChannelHandle, ChannelReader, ChannelSpec, Error, ErrorExt, GateShared, NodeHandle,
+    ProducerCheck, Result, RetryPolicy, limits,
 };
 
 use super::assembly::AssemblyBudget;
@@ -56,31 +55,14 @@ impl fmt::Debug for ChannelSource<'_> {
     }
 }
 
-type ProducerCallback = Arc<dyn Fn(ChannelSource<'_>) -> ProducerState + Send + Sync>;
-
-/// How a gate's channels wait for producers that are not there yet.
-pub(super) struct RetrySettings {
-    pub(super) timeout: Duration,
-    pub(super) initial_backoff: Duration,
-    pub(super) max_backoff: Duration,
-    pub(super) producer_state: Option<ProducerCallback>,
-    pub(super) reconnect: bool,
-    pub(super) when_behind: WhenBehind,
-}
-
-impl RetrySettings {
-    fn policy(&self) -> RetryPolicy {
-        let Self { timeout, initial_backoff, max_backoff, reconnect, when_behind, .. } = *self;
-        let mut policy =
-            RetryPolicy { timeout, initial_backoff, max_backoff, check: None, reconnect, when_behind };
-        if let Some(callback) = self.producer_state.clone() {
-            policy.check = Some(Box::new(move |handle| match callback(ChannelSource { handle }) {
-                ProducerState::Pending => Ok(()),
-                ProducerState::Failed(reason) => Err(reason),
-            }));
-        }
-        policy
-    }
+/// `callback`, as the node asks it.
+pub(super) fn producer_check(
+    callback: impl Fn(ChannelSource<'_>) -> ProducerState + Send + Sync + 'static,
+) -> ProducerCheck {
+    Box::new(move |handle| match callback(ChannelSource { handle }) {
+        ProducerState::Pending => Ok(()),
+        ProducerState::Failed(reason) => Err(reason),
+    })
 }
 
 pub(super) struct Opener {
@@ -95,13 +77,13 @@ impl Opener {
     pub(super) fn open(
         node: &Arc<NodeInner>,
         sources: Vec<ChannelSpec>,
-        retry: RetrySettings,
+        retry: RetryPolicy,
     ) -> Result<(Self, Vec<ChannelReader>)> {
         if retry.initial_backoff.is_zero() || retry.initial_backoff > retry.max_backoff {
             return Err(Error::invalid("the initial backoff must be above zero, and not above the maximum"));
         }
         sources.iter().try_for_each(check_source)?;
-        let (gate, readers) = node.runtime.request(sources, retry.policy())?;
+        let (gate, readers) = node.runtime.request(sources, retry)?;
         let budget = AssemblyBudget::new(node.rules.clone());
         Ok((Self { node: Arc::downgrade(node), gate, budget }, readers))
     }

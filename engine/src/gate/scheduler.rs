@@ -87,7 +87,7 @@ impl Scheduler {
         self.is_active.resize(channels.len(), true);
         signals.collect(|channel| {
             if channel < channels.len() {
-                channels.on_signal(channel);
+                channels.reading(channel).on_signal();
                 self.activate(channel);
             }
         });

@@ -39,12 +39,15 @@ pub(super) struct Failure {
 }
 
 impl ChannelStatus {
+    pub(super) fn address(&self) -> Option<Address> {
+        match self {
+            Self::Open(handle) => handle.upgrade()?.address().cloned(),
+            Self::Ended { address, .. } => address.clone(),
+        }
+    }
+
     pub(super) fn end(&mut self, failure: Option<Failure>) {
-        let address = match self {
-            Self::Open(handle) => handle.upgrade().and_then(|handle| handle.address().cloned()),
-            Self::Ended { address, .. } => address.take(),
-        };
-        *self = Self::Ended { address, failure };
+        *self = Self::Ended { address: self.address(), failure };
     }
 
     pub(super) fn open(&self) -> Option<Arc<ChannelHandle>> {

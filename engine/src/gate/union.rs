@@ -12,7 +12,7 @@ use super::signals::Signals;
 use super::table::ChannelStatus;
 use super::{Gate, check_channel_count};
 use crate::Wait;
-use crate::metrics::probe::{ChannelProbe, GateProbe, ProbeList};
+use crate::metrics::probe::{ChannelProbe, GateProbes};
 
 /// What a gate is made of, whether it is opened or is a union.
 pub(super) struct GateParts {
@@ -23,7 +23,7 @@ pub(super) struct GateParts {
     pub(super) names: VecDeque<String>,
     pub(super) probes: VecDeque<Arc<ChannelProbe>>,
     /// The node's list, in which its metrics show the gate.
-    pub(super) list: ProbeList<GateProbe>,
+    pub(super) list: GateProbes,
     pub(super) signals: Signals,
     pub(super) opener: Opener,
     pub(super) keep_open: bool,
@@ -35,7 +35,8 @@ impl GateParts {
         let opener = gate.members.take_opener();
         gate.end_loan();
         gate.admit_all();
-        let (list, probe) = gate.probe.into_inner().unlist();
+        let (list, probe) = (gate.probe.list.clone(), gate.probe.probe.clone());
+        drop(gate.probe);
         let (names, probes) = probe.into_parts();
         let (channels, waiter, mut members) =
             (gate.channels.into_inner(), gate.waiter.into_inner(), gate.members.into_inner());

@@ -42,7 +42,7 @@ pub(super) enum Decision {
 }
 
 /// Feed it what the channels deliver, and after each call take every [`Aligner::next_decision`].
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Aligner {
     tracker: Tracker,
     /// Whether every checkpoint pauses a channel at its barrier. Otherwise only aligned ones do.
@@ -75,14 +75,7 @@ impl Aligner {
             blocks,
             unaligned_after: (settings.mode == CheckpointMode::Unaligned).then_some(settings.aligned_first),
             timeout: settings.alignment_timeout,
-            has_queued_data: false,
-            has_paused_channels: false,
-            not_final_up_to: None,
-            announced: BTreeMap::new(),
-            cancelled: BTreeSet::new(),
-            capturing: false,
-            hurried: None,
-            completion: None,
+            ..Self::default()
         }
     }
 

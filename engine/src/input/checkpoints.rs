@@ -26,6 +26,7 @@ struct Capture {
 }
 
 /// An input's checkpoints. Tell it what the channels deliver, and then call [`Checkpoints::decide`].
+#[derive(Default)]
 pub(super) struct Checkpoints {
     aligner: Aligner,
     capture: Option<Capture>,
@@ -64,20 +65,15 @@ impl Checkpoints {
         };
         Self {
             aligner,
-            capture: None,
-            unsynced: None,
-            synced_outputs: None,
             timeout: settings.alignment_timeout,
             consumers: state.consumers,
             feeds: state.channels.iter().map(feed).collect(),
-            positions: LogPositions::default(),
             end_of_data_taken: state.channels.iter().map(SavedChannel::has_end_of_data).collect(),
             ends_after: Iterator::zip(0.., &state.channels)
                 .filter_map(|(channel, saved)| saved.feed.repeats.then_some((channel, u64::MAX)))
                 .collect(),
             max_state_bytes: settings.max_state_bytes,
-            shown: None,
-            not_final: None,
+            ..Self::default()
         }
     }
 

@@ -39,14 +39,7 @@ impl Pending {
     }
 }
 
-/// A channel's gaps that the application has not accepted.
 #[derive(Debug, Default)]
-struct Gaps {
-    /// Those that it has not been told of yet, and so cannot accept.
-    unreported: usize,
-}
-
-#[derive(Debug)]
 pub(super) struct Tracker {
     /// Oldest first.
     pending: VecDeque<Pending>,
@@ -58,22 +51,14 @@ pub(super) struct Tracker {
     owed: Vec<Option<u64>>,
     /// The channels that have failed and were not replaced, in the order of their failures.
     failed: Vec<usize>,
-    gaps: BTreeMap<usize, Gaps>,
+    /// The channels with gaps that the application has not accepted, each with how many it has yet to be told of.
+    gaps: BTreeMap<usize, usize>,
     outcomes: VecDeque<Outcome>,
 }
 
 impl Tracker {
     pub fn new(channels: usize, capacity: usize) -> Self {
-        Self {
-            pending: VecDeque::new(),
-            capacity,
-            latest: None,
-            open: vec![true; channels],
-            owed: vec![None; channels],
-            failed: Vec::new(),
-            gaps: BTreeMap::new(),
-            outcomes: VecDeque::new(),
-        }
+        Self { capacity, open: vec![true; channels], owed: vec![None; channels], ..Self::default() }
     }
 
     /// Outcomes leave in the order of their ids.
@@ -208,19 +193,19 @@ impl Tracker {
 
     /// The channel has skipped records, and perhaps barriers. No checkpoint begins until that is accepted.
     pub fn skip(&mut self, channel: usize) {
-        self.gaps.entry(channel).or_default().unreported += 1;
+        *self.gaps.entry(channel).or_default() += 1;
         let crossed = self.pending.iter().any(|pending| pending.awaits(channel));
         self.abort_oldest(if crossed { self.pending.len() } else { 0 }, AbortReason::Gap { channel });
     }
 
     /// The application has been told of the channel's next gap.
     pub fn report_gap(&mut self, channel: usize) {
-        self.gaps.entry(channel).and_modify(|gaps| gaps.unreported = gaps.unreported.saturating_sub(1));
+        self.gaps.entry(channel).and_modify(|untold| *untold = untold.saturating_sub(1));
     }
 
     /// Accepts the channel's gaps, unless the application has yet to be told of one.
     pub fn accept_gaps(&mut self, channel: usize) {
-        self.gaps.retain(|&other, gaps| other != channel || gaps.unreported > 0);
+        self.gaps.retain(|&other, untold| other != channel || *untold > 0);
     }
 
     /// The application gives up the rest of the channel, and with it what it has missed.

@@ -91,7 +91,7 @@ pub struct StoredMetrics {
     pub file_read_bytes: u64,
     /// What they were given from the batch that was not in the files yet. Nothing is copied for a live consumer.
     pub memory_read_bytes: u64,
-    /// Tells it from earlier ones of its name. Only a snapshot of the whole node sets it.
+    /// Tells it from earlier ones of its name on its node.
     pub(crate) id: u64,
 }
 
@@ -108,7 +108,7 @@ impl StoredMetrics {
             consumers: report.consumers,
             file_read_bytes: report.file_read_bytes,
             memory_read_bytes: report.memory_read_bytes,
-            id: 0,
+            id: entry.id,
         }
     }
 }

@@ -1,19 +1,16 @@
 //! The source of partitions' metrics. A partition stays listed after its writer is gone, for as long as
 //! its consumers hold any of its memory.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, Weak};
 
-use tidegate_transport::store::StoreEntry;
 use tidegate_transport::{PublishedPartition, SubpartitionStatus, lock};
 
 use super::probe::next_id;
 use super::stopwatch::Stopwatch;
-use crate::{
-    Compression, PartitionMetrics, StoredMetrics, SubpartitionMetrics, SubscriberMetrics, WhenBehind,
-};
+use crate::{Compression, PartitionMetrics, SubpartitionMetrics, SubscriberMetrics, WhenBehind};
 
 /// One partition's live counters. Its atomics are relaxed, as they guard no memory.
 pub(crate) struct PartitionProbe {
@@ -133,24 +130,5 @@ impl PartitionProbes {
         }
         partitions.reverse();
         partitions
-    }
-}
-
-/// The ids of the stored partitions that the node's snapshots have shown and that still exist, by name.
-#[derive(Default)]
-pub(crate) struct StoredIds(Mutex<HashMap<String, (Weak<StoreEntry>, u64)>>);
-
-impl StoredIds {
-    pub(crate) fn snapshot(&self, entries: &[Arc<StoreEntry>]) -> Vec<StoredMetrics> {
-        let mut ids = lock(&self.0);
-        ids.retain(|_, (entry, _)| entry.strong_count() > 0);
-        let snapshot = |entry: &Arc<StoreEntry>| {
-            let this = Arc::downgrade(entry);
-            let known = ids.get(&entry.name).filter(|(known, _)| known.ptr_eq(&this));
-            let id = known.map_or_else(next_id, |&(_, id)| id);
-            ids.insert(entry.name.clone(), (this, id));
-            StoredMetrics { id, ..StoredMetrics::of(entry) }
-        };
-        entries.iter().map(snapshot).collect()
     }
 }

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use tidegate_transport::{ChannelGauges, ChannelHandle, NodeHandle, NodeState, Transport, lock};
 
-use super::partition_probe::{PartitionProbes, StoredIds};
+use super::partition_probe::PartitionProbes;
 use super::stopwatch::Stopwatch;
-use crate::{ChannelMetrics, GateMetrics, NodeMetrics};
+use crate::{ChannelMetrics, GateMetrics, NodeMetrics, StoredMetrics};
 
 /// The id of a new gate or partition.
 pub(crate) fn next_id() -> u64 {
@@ -232,38 +232,20 @@ impl GateProbe {
     }
 }
 
-/// The probes of one kind whose owners are alive, oldest first.
-pub(crate) struct ProbeList<T>(Arc<Mutex<BTreeMap<u64, Arc<T>>>>);
+/// A node's open gates by their ids, and so oldest first.
+#[derive(Clone, Default)]
+pub(crate) struct GateProbes(Arc<Mutex<BTreeMap<u64, Arc<GateProbe>>>>);
 
-impl<T> Default for ProbeList<T> {
-    fn default() -> Self {
-        Self(Arc::default())
-    }
-}
-
-impl<T> Clone for ProbeList<T> {
-    fn clone(&self) -> Self {
-        Self(self.0.clone())
-    }
-}
-
-impl<T> ProbeList<T> {
-    pub(crate) fn add(&self, probe: T) -> Listed<T> {
-        let (probe, mut probes) = (Arc::new(probe), lock(&self.0));
-        let place = probes.last_key_value().map_or(0, |(place, _)| place + 1);
-        probes.insert(place, probe.clone());
-        Listed { probe, list: self.clone(), place }
+impl GateProbes {
+    pub(crate) fn add(&self, probe: GateProbe) -> ListedGate {
+        let probe = Arc::new(probe);
+        lock(&self.0).insert(probe.id, probe.clone());
+        ListedGate { probe, list: self.clone() }
     }
 
-    fn alive(&self) -> Vec<Arc<T>> {
-        lock(&self.0).values().cloned().collect()
-    }
-}
-
-impl ProbeList<GateProbe> {
     /// A gate that is shown for the first time gets the lowest index that no open gate of its name has.
     fn snapshot(&self) -> Vec<GateMetrics> {
-        let probes = self.alive();
+        let probes = Vec::from_iter(lock(&self.0).values().cloned());
         let mut gates = Vec::from_iter(probes.iter().map(|probe| probe.snapshot()));
         let taken = probes.iter().zip(&gates);
         let taken = taken.filter_map(|(probe, gate)| Some((gate.name.clone(), *probe.index.get()?)));
@@ -278,35 +260,23 @@ impl ProbeList<GateProbe> {
     }
 }
 
-/// A probe that the node's metrics show until this is dropped.
-pub(crate) struct Listed<T> {
-    probe: Arc<T>,
-    list: ProbeList<T>,
-    place: u64,
+/// A gate's probe, which the node's metrics show until this is dropped.
+pub(crate) struct ListedGate {
+    pub(crate) probe: Arc<GateProbe>,
+    pub(crate) list: GateProbes,
 }
 
-impl<T> Listed<T> {
-    /// Takes it off its list, and returns both.
-    pub(crate) fn unlist(self) -> (ProbeList<T>, Arc<T>) {
-        (self.list.clone(), self.probe.clone())
-    }
+impl std::ops::Deref for ListedGate {
+    type Target = GateProbe;
 
-    pub(crate) fn share(&self) -> Arc<T> {
-        self.probe.clone()
-    }
-}
-
-impl<T> std::ops::Deref for Listed<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
+    fn deref(&self) -> &GateProbe {
         &self.probe
     }
 }
 
-impl<T> Drop for Listed<T> {
+impl Drop for ListedGate {
     fn drop(&mut self) {
-        lock(&self.list.0).remove(&self.place);
+        lock(&self.list.0).remove(&self.probe.id);
     }
 }
 
@@ -316,8 +286,7 @@ pub(crate) struct NodeProbe {
     program: String,
     pub(crate) addresses: OnceLock<Vec<String>>,
     pub(crate) partitions: PartitionProbes,
-    stored: StoredIds,
-    pub(crate) gates: ProbeList<GateProbe>,
+    pub(crate) gates: GateProbes,
     /// The number of snapshots so far. They are taken under this lock, as each decides which gate or
     /// partition has a series, and a later one must never show an earlier state.
     snapshots: Mutex<u64>,
@@ -357,7 +326,7 @@ impl NodeProbe {
             connections: counters.connections.load(Relaxed),
             retransmits,
             congestion_control,
-            stored: self.stored.snapshot(&node.stored()),
+            stored: node.stored().iter().map(|entry| StoredMetrics::of(entry)).collect(),
             membarrier: tidegate_shm::has_membarrier(),
             partitions: self.partitions.snapshot(),
             gates: self.gates.snapshot(),

@@ -4,8 +4,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tidegate_shm::{Clear, Copier, EXCLUSIVE_BYTES, EventRoom, RawEvent, Stall, Target, Writer};
-use tidegate_transport::record::{DEFAULT_ALIGNMENT, stride, tag};
+use tidegate_shm::{Clear, Copier, EXCLUSIVE_BYTES, RawEvent, Stall, Target, Writer};
+use tidegate_transport::record::{DEFAULT_ALIGNMENT, raw_event, stride, tag};
 use tidegate_transport::store::{RunningStore, StoreCommand};
 use tidegate_transport::{Error, ErrorExt, ErrorKind, NodeHandle, PublishedPartition, Result, limits};
 
@@ -153,10 +153,7 @@ impl PartitionWriter {
         let is_in_the_way = |target| target == next || target == Target::All || next == Target::All;
         for (target, _) in self.spanning.extract_if(.., |(target, _)| is_in_the_way(*target)) {
             // A slot is reserved for this event, so it fails only if nobody is left to read it.
-            let _ = self.pool.write_event(
-                target,
-                RawEvent { tag: tag::ABANDON, value: 0, body: &[], room: EventRoom::AfterData },
-            );
+            let _ = self.pool.write_event(target, raw_event(tag::ABANDON, 0, &[]));
         }
     }
 
@@ -321,7 +318,7 @@ impl PartitionWriter {
     /// for it, and the reason is left out if there is no room for it.
     fn write_last(&mut self, target: Target, reason: Option<&str>) -> Result<(), Stall> {
         let (tag, body) = reason.map_or((tag::END, ""), |reason| (tag::FAIL, limits::cut_reason(reason)));
-        let event = RawEvent { tag, value: 0, body: body.as_bytes(), room: EventRoom::Last };
+        let event = raw_event(tag, 0, body.as_bytes());
         self.backpressure.served(target, Need::Record);
         self.pool
             .write_event(target, event)

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, ErrorExt, Result};
+use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// The last millisecond of the year 9999. No later time has a text.
 const LAST_TIME_MS: u64 = 253_402_300_799_999;
@@ -122,6 +122,14 @@ impl PositionKind {
     /// The public form.
     pub fn position(self) -> Position {
         Position(self)
+    }
+
+    /// The error for a consumer that cannot start here.
+    pub(crate) fn refused(self, cause: &str) -> Error {
+        Error::new(
+            ErrorKind::NoSuchPosition,
+            format!("cannot read from position {}: {cause}", self.position()),
+        )
     }
 
     /// Whether a partition that is not stored can be opened here too.

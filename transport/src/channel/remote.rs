@@ -11,6 +11,7 @@ use tidegate_shm::{Chunk, Signal};
 
 use super::announcement::Announcement;
 use super::consumed::ConsumedCounter;
+use super::counts::ChannelGauges;
 use crate::View;
 use crate::limits::{self, cost};
 use crate::lock;
@@ -31,6 +32,7 @@ struct QueueEntry {
 const _: () = assert!(size_of::<QueueEntry>() + 8 < limits::FRAME_COST_BYTES as usize);
 
 /// What the I/O thread and the gate share of one channel.
+#[derive(Default)]
 pub struct RemoteQueue {
     chunks: SegQueue<QueueEntry>,
     announcements: Mutex<VecDeque<Announcement>>,
@@ -53,29 +55,11 @@ pub struct RemoteQueue {
 
 impl RemoteQueue {
     pub(crate) fn new() -> Self {
-        Self {
-            chunks: SegQueue::new(),
-            announcements: Mutex::default(),
-            announced: false.into(),
-            consumed: ConsumedCounter::default(),
-            window: u64::MAX.into(),
-            received: 0.into(),
-            limit: limits::MIN_CREDIT_BYTES.into(),
-            borrowed_bytes: 0.into(),
-            copied_bytes: 0.into(),
-            last_loan: OnceLock::new(),
-            pinned_slabs: 0.into(),
-            kept_slabs: Arc::default(),
-        }
-    }
-
-    /// The slabs that unread chunks pin.
-    pub fn unread_slabs(&self) -> usize {
-        if self.queued_bytes() == 0 { 0 } else { self.pinned_slabs.load(Relaxed) }
+        Self { window: u64::MAX.into(), limit: limits::MIN_CREDIT_BYTES.into(), ..Self::default() }
     }
 
     /// The slabs that kept records pin.
-    pub fn kept_slabs(&self) -> usize {
+    fn kept_slabs(&self) -> usize {
         Arc::strong_count(&self.kept_slabs) - 1
     }
 
@@ -98,19 +82,17 @@ impl RemoteQueue {
         self.received.load(Relaxed).saturating_sub(self.consumed.count())
     }
 
-    /// The credit that the sender has not used.
-    pub fn credit_bytes(&self) -> u64 {
-        self.limit.load(Relaxed).saturating_sub(self.received.load(Relaxed))
-    }
-
-    /// What the channel holds of the node's floating credit, spent or not.
-    pub fn borrowed_bytes(&self) -> u64 {
-        self.borrowed_bytes.load(Relaxed)
-    }
-
-    /// What the I/O thread copied for this channel.
-    pub fn copied_bytes(&self) -> u64 {
-        self.copied_bytes.load(Relaxed)
+    /// The state of the queue.
+    pub fn gauges(&self) -> ChannelGauges {
+        let queued_bytes = self.queued_bytes();
+        let unread_slabs = if queued_bytes == 0 { 0 } else { self.pinned_slabs.load(Relaxed) };
+        ChannelGauges {
+            queued_bytes,
+            credit_bytes: self.limit.load(Relaxed).saturating_sub(self.received.load(Relaxed)),
+            borrowed_bytes: self.borrowed_bytes.load(Relaxed),
+            receive_buffers: (unread_slabs + self.kept_slabs()) as u64,
+            copied_bytes: self.copied_bytes.load(Relaxed),
+        }
     }
 }
 

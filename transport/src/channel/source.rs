@@ -29,13 +29,7 @@ impl Source {
             }
             Self::Remote(remote) => {
                 let queue = remote.queue().clone();
-                Box::new(move || ChannelGauges {
-                    queued_bytes: queue.queued_bytes(),
-                    credit_bytes: queue.credit_bytes(),
-                    borrowed_bytes: queue.borrowed_bytes(),
-                    receive_buffers: (queue.unread_slabs() + queue.kept_slabs()) as u64,
-                    copied_bytes: queue.copied_bytes(),
-                })
+                Box::new(move || queue.gauges())
             }
         }
     }

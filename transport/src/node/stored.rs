@@ -90,6 +90,8 @@ pub struct StoreReport {
 
 /// A stored partition in the registry.
 pub struct StoreEntry {
+    /// Unique on its node.
+    pub id: u64,
     /// The name that consumers ask for.
     pub name: String,
     /// How many subpartitions it has.
@@ -109,6 +111,7 @@ pub struct StoreEntry {
 
 impl StoreEntry {
     pub(crate) fn new(
+        id: u64,
         name: &str,
         subpartitions: usize,
         log: u64,
@@ -116,6 +119,7 @@ impl StoreEntry {
     ) -> Result<Arc<Self>> {
         let ready = ReadySet::new(0).map_err(|error| Error::os("open a stored partition", &error))?;
         Ok(Arc::new(Self {
+            id,
             name: name.to_owned(),
             subpartitions,
             log,

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use tidegate_shm::{DATA, Gauge, History, JoinError, JoinTerms, LogPoint, ReadLease, Signal};
 
 use crate::channel::{ExactPosition, Fallback, JoinRequest, Joined, PositionKind};
+use crate::error::corrupt_ring;
 use crate::record::{self, tag};
 use crate::{Error, ErrorExt, ErrorKind, NodeState, Peer, PublishedPartition, Result, SubpartitionStatus};
 use crate::{WhenBehind, limits, lock};
@@ -101,12 +102,8 @@ fn explain(error: JoinError<Error>) -> Error {
             format!("a shared partition has at most {} subscribers at once", limits::SUBSCRIBERS),
         ),
         JoinError::NoMemory(errno) => Error::os("commit memory for a subscriber", &io::Error::from(errno)),
-        JoinError::Corrupt(fault) => corrupt(fault),
+        JoinError::Corrupt(fault) => corrupt_ring(fault),
     }
-}
-
-fn corrupt(fault: impl std::fmt::Display) -> Error {
-    Error::protocol("a process that shares this partition", fault)
 }
 
 fn position(log: u64, point: &LogPoint) -> ExactPosition {
@@ -129,10 +126,7 @@ fn joined(point: &LogPoint) -> Joined {
 /// Walks to where a subscriber starts.
 fn seek(history: &mut History<'_>, log: u64, goal: PositionKind, fallback: Fallback) -> Result<()> {
     let oldest = history.clone();
-    let no_such_position = |cause: &str| {
-        let message = format!("cannot read from position {}: {cause}", goal.position());
-        Err(Error::new(ErrorKind::NoSuchPosition, message))
-    };
+    let no_such_position = |cause: &str| Err(goal.refused(cause));
     let is_found = match (goal, goal.position().records()) {
         _ if fallback == Fallback::Always => return to_latest(history),
         (PositionKind::Latest, _) => return to_latest(history),
@@ -174,7 +168,7 @@ fn seek(history: &mut History<'_>, log: u64, goal: PositionKind, fallback: Fallb
 
 /// What follows, unless that is the channel's last event, which every subscriber must read.
 fn next<'a>(history: &History<'a>) -> Result<Option<(tidegate_shm::Chunk, &'a [u8])>> {
-    Ok(history.peek().map_err(corrupt)?.filter(|(chunk, _)| !tag::is_last(chunk.tag)))
+    Ok(history.peek().map_err(corrupt_ring)?.filter(|(chunk, _)| !tag::is_last(chunk.tag)))
 }
 
 /// To the end, or to the start of a record that is being written in parts.
@@ -216,7 +210,7 @@ fn to_counts(history: &mut History<'_>, records: u64, events: Option<u64>) -> Re
                 let skip = |rest, _| record::split(rest, history.alignment()).map(|record| record.rest);
                 let rest = (0..missing)
                     .try_fold(bytes, skip)
-                    .ok_or_else(|| corrupt("a record overruns its buffer"))?;
+                    .ok_or_else(|| corrupt_ring("a record overruns its buffer"))?;
                 history.pass_records(bytes.len() - rest.len(), missing as u32);
             }
             _ => return Ok(false),

@@ -14,6 +14,7 @@ use super::repeats::RetainedBodies;
 use super::send_queue::{SendQueue, Slices};
 use super::{Fault, Inbound, Outbound, RecvBuffer};
 use crate::channel::{ChannelId, Receipt};
+use crate::error::corrupt_ring;
 use crate::{Error, ErrorExt, Result, View, limits};
 
 /// What the state machine of channels asks of a TCP connection. An `entry` is the one of the I/O
@@ -252,7 +253,7 @@ impl Connection {
         let mut bytes = if self.to_visit.is_empty() { 0 } else { self.batch_bytes };
         for &channel in self.to_visit_first.iter().filter(|_| !self.closing) {
             if let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) {
-                outbound.look_ahead(channel, &mut self.send_queue).map_err(corrupt)?;
+                outbound.look_ahead(channel, &mut self.send_queue).map_err(corrupt_ring)?;
                 bytes += outbound.backlog() as usize;
             }
         }
@@ -278,7 +279,8 @@ impl Connection {
             let Some(outbound) = self.outbound.get_mut(&channel).filter(|outbound| !outbound.stopped) else {
                 continue;
             };
-            outbound.queued = outbound.visit(channel, &mut self.send_queue, turn_bytes).map_err(corrupt)?;
+            outbound.queued =
+                outbound.visit(channel, &mut self.send_queue, turn_bytes).map_err(corrupt_ring)?;
             if outbound.queued {
                 self.to_visit.push_back(channel);
             }
@@ -412,8 +414,4 @@ impl Connection {
         }
         Ok(())
     }
-}
-
-fn corrupt(fault: tidegate_shm::Corrupt) -> Error {
-    Error::protocol("a process that shares this partition", fault)
 }

@@ -198,12 +198,9 @@ fn find_cut(log: &mut Log, subpartition: usize, barrier: Option<u64>) -> Result<
             let goal =
                 PositionKind::Exact(ExactPosition { log: 0, records: end.records, events: end.events });
             let is_whole = |mark: &Mark| seek::compare(mark, goal).is_le() && mark.ending.is_none();
-            let index = seek::last_segment(log, |log, index| {
-                Ok(is_whole(
-                    &FileCursor::at_segment(log, log.segments.list()[index].number, subpartition)?.mark,
-                ))
-            });
-            let cursor = FileCursor::at_segment(log, log.segments.list()[index].number, subpartition)?;
+            let at = |log: &mut Log, index| FileCursor::at_index(log, index, subpartition);
+            let index = seek::last_segment(log, |log, index| Ok(is_whole(&at(log, index)?.mark)));
+            let cursor = at(log, index)?;
             seek::walk(log, cursor, goal).map(Some)
         }
     }

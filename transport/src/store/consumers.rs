@@ -11,7 +11,7 @@ use super::replay::{Pause, Replay, ReplayStage, ServedBytes, Sources};
 use crate::channel::ExactPosition;
 use crate::node::stored::{ReplayRequest, Ticket};
 use crate::proto::control::{Input, ReplayRing};
-use crate::proto::message::Refusal;
+use crate::proto::message::{Message, Refusal};
 use crate::record::tag;
 use crate::{Error, ErrorExt, ErrorKind, NodeState, Result, limits};
 
@@ -258,9 +258,13 @@ impl Consumers {
 
 /// Sends a consumer what is new of the disk, and if it `may_be_behind` the barriers that lie ahead of it.
 fn tell(answer: &AnswerSender, replay: &mut Replay, sources: &Sources<'_>, may_be_behind: bool) {
-    let ticket = replay.request.ticket;
-    replay.news(sources).into_iter().for_each(|news| answer(Input::Durable(ticket, news)));
+    let Ticket { connection, channel, .. } = replay.request.ticket;
+    let send = |message| answer(Input::Tell(connection, message));
+    replay.news(sources).into_iter().for_each(|durability| send(Message::Durable { channel, durability }));
     if may_be_behind {
-        replay.announcements(sources).into_iter().for_each(|news| answer(Input::Announce(ticket, news)));
+        replay
+            .announcements(sources)
+            .into_iter()
+            .for_each(|announcement| send(Message::Announce { channel, announcement }));
     }
 }

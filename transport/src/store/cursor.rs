@@ -29,6 +29,7 @@ pub(super) enum Found {
     Freed,
 }
 
+#[derive(Default)]
 pub(super) struct FileCursor {
     subpartition: usize,
     /// The mark before the next chunk.
@@ -49,18 +50,7 @@ pub(super) struct FileCursor {
 
 impl FileCursor {
     fn new(subpartition: usize, mark: Mark, segment: u64, next_batch: u64) -> Self {
-        Self {
-            subpartition,
-            mark,
-            segment,
-            cut: None,
-            first_ms: 0,
-            next_batch,
-            run: 0..0,
-            run_end: mark,
-            next_chunk: None,
-            last_was_large: false,
-        }
+        Self { subpartition, mark, segment, next_batch, run_end: mark, ..Self::default() }
     }
 
     pub(super) fn at_segment(log: &mut Log, number: u64, subpartition: usize) -> Result<Self> {
@@ -79,6 +69,11 @@ impl FileCursor {
             cursor.skip(log, &stored)?;
         }
         cursor.check_run_end(log)
+    }
+
+    /// At the start of the segment at `index` of the log's list.
+    pub(super) fn at_index(log: &mut Log, index: usize, subpartition: usize) -> Result<Self> {
+        Self::at_segment(log, log.segments.list()[index].number, subpartition)
     }
 
     pub(super) fn segment(&self) -> u64 {

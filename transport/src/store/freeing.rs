@@ -33,9 +33,8 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
 
 /// Whether the segment at `index` starts before barrier `id` in every subpartition.
 fn starts_before(log: &mut Log, index: usize, id: u64) -> Result<bool> {
-    let number = log.segments.list()[index].number;
     for subpartition in 0..log.ends.len() {
-        if FileCursor::at_segment(log, number, subpartition)?.mark.barrier >= Some(id) {
+        if FileCursor::at_index(log, index, subpartition)?.mark.barrier >= Some(id) {
             return Ok(false);
         }
     }

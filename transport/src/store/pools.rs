@@ -8,14 +8,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use tidegate_shm::{
-    Chunk, DATA, EXCLUSIVE_BYTES, EventRoom, FlushMode, RawEvent, ReaderStand, ReadySet, Signal, Stall,
-    Target, Writer,
+    Chunk, DATA, EXCLUSIVE_BYTES, FlushMode, ReaderStand, ReadySet, Signal, Stall, Target, Writer,
 };
 
 use super::format::LogHeader;
 use super::mark::{ChunkRest, Mark};
 use crate::proto::Fault;
-use crate::record::tag;
+use crate::record::{raw_event, tag};
 use crate::{NodeState, PoolRequest, PublishOptions, PublishedPartition, Result};
 
 /// The most rings of a pool.
@@ -173,13 +172,7 @@ impl ServingPool {
     }
 
     pub(super) fn write_event(&mut self, ring: usize, tag: u8, value: u64, body: &[u8]) -> Result<(), Stall> {
-        let room = match tag {
-            _ if tag::is_last(tag) => EventRoom::Last,
-            tag::ABANDON => EventRoom::AfterData,
-            tag::BARRIER | tag::CANCEL | tag::END_OF_DATA => EventRoom::Reserved,
-            _ => EventRoom::Ordinary,
-        };
-        self.writer.write_event(Target::Subpartition(ring), RawEvent { tag, value, body, room })
+        self.writer.write_event(Target::Subpartition(ring), raw_event(tag, value, body))
     }
 }
 

@@ -21,7 +21,7 @@ use super::sparse::SparseIndex;
 use super::staging::{MIN_STAGING_BYTES, Staging};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::control::Input;
-use crate::proto::message::Refusal;
+use crate::proto::message::{Message, Refusal};
 use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
 use crate::{Escaped, TaskEventHandler};
 
@@ -137,7 +137,7 @@ impl Pump {
         let charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
         let (partition, on_task_event) =
             writer.map(|writer| (writer.partition, writer.on_task_event)).unzip();
-        let entry = StoreEntry::new(&header.name, count, header.id, on_task_event.flatten())?;
+        let entry = StoreEntry::new(node.new_id(), &header.name, count, header.id, on_task_event.flatten())?;
         let write = |partition| {
             let minimum = charge.split_off(writing_bytes(count, header.compression));
             let wanted_bytes =
@@ -208,7 +208,8 @@ impl Pump {
         worked |= self.take_in(Some(now)) != Taken::All;
         worked |= self.advance_disk(now);
         self.holds.answer(&self.log, self.failure.is_some(), |ticket, checkpoint, durability| {
-            (self.consumers.answer)(Input::Held(ticket, checkpoint, durability))
+            let held = Message::Held { channel: ticket.channel, checkpoint, durability };
+            (self.consumers.answer)(Input::Tell(ticket.connection, held))
         });
         let (consumers, mut sources) = self.split(true);
         worked |= consumers.retry_full(&mut sources) | consumers.has_runnable();

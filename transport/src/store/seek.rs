@@ -7,7 +7,7 @@ use super::log::Log;
 use super::mark::Mark;
 use crate::channel::{ExactPosition, PositionKind};
 use crate::record::tag;
-use crate::{Error, ErrorExt, ErrorKind, Result};
+use crate::{Error, Result};
 
 /// Whether `mark` is before `goal`, at it, or past it.
 pub(super) fn compare(mark: &Mark, goal: PositionKind) -> Ordering {
@@ -56,9 +56,7 @@ pub(super) fn last_segment(log: &mut Log, is_early: impl Fn(&mut Log, usize) -> 
 
 /// A cursor at the start of the last segment that begins before `goal`, or else of the oldest.
 pub(super) fn start_for(log: &mut Log, subpartition: usize, goal: PositionKind) -> Result<FileCursor> {
-    let at = |log: &mut Log, index: usize| {
-        FileCursor::at_segment(log, log.segments.list()[index].number, subpartition)
-    };
+    let at = |log: &mut Log, index| FileCursor::at_index(log, index, subpartition);
     if let PositionKind::Exact(exact) = goal {
         check_history(log, subpartition, exact)?;
     }
@@ -83,7 +81,7 @@ fn check_history(log: &mut Log, subpartition: usize, exact: ExactPosition) -> Re
     let Some(generation) = exact.generation_in(log.header.id, subpartition).filter(|own| *own <= current)
     else {
         let cause = "it belongs to another partition or subpartition, or an earlier one of this name";
-        return Err(no_such_position(goal, cause));
+        return Err(goal.refused(cause));
     };
     for earlier in generation..current {
         let oldest = log.segments.oldest().number;
@@ -96,7 +94,7 @@ fn check_history(log: &mut Log, subpartition: usize, exact: ExactPosition) -> Re
             let cause = format!(
                 "a restarted writer has taken back what followed {records} records and {events} events"
             );
-            return Err(no_such_position(goal, &cause));
+            return Err(goal.refused(&cause));
         }
     }
     Ok(())
@@ -143,7 +141,7 @@ pub(super) fn gone(log: &Log, subpartition: usize, oldest: &Mark, goal: Position
         _ => Some(PositionKind::AfterRecords(oldest.records.saturating_add(1))),
     };
     let first = first.unwrap_or(PositionKind::Exact(position(log, subpartition, oldest)));
-    no_such_position(goal, &format!("it is gone, and the oldest one kept is {}", first.position()))
+    goal.refused(&format!("it is gone, and the oldest one kept is {}", first.position()))
 }
 
 /// The error for a search that has come to `mark`, which is past `goal` or at the subpartition's ending.
@@ -156,9 +154,5 @@ pub(super) fn missed(goal: PositionKind, mark: &Mark) -> Error {
         }
         _ => "the channel has no such point".into(),
     };
-    no_such_position(goal, &cause)
-}
-
-fn no_such_position(goal: PositionKind, cause: &str) -> Error {
-    Error::new(ErrorKind::NoSuchPosition, format!("cannot read from position {}: {cause}", goal.position()))
+    goal.refused(&cause)
 }

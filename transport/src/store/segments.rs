@@ -38,7 +38,7 @@ struct Goals {
 }
 
 /// How far a log is durable.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Progress {
     /// Everything before this.
     end: Location,
@@ -80,7 +80,7 @@ impl Segments {
             list: list.into(),
             keep_bytes,
             goals: Goals::default(),
-            durable: Progress { end: Location::default(), goals: Goals::default() },
+            durable: Progress::default(),
             running: None,
             unassigned: None,
             failure: None,

@@ -49,6 +49,7 @@ pub(super) struct StagedCursor {
     start: Mark,
 }
 
+#[derive(Default)]
 pub(super) struct Staging {
     bytes: Vec<u8>,
     capacity_bytes: usize,
@@ -72,14 +73,8 @@ impl Staging {
         Self {
             bytes: Vec::with_capacity(capacity_bytes),
             capacity_bytes,
-            chunks: Vec::new(),
             runs: ends.iter().map(|&end| StagedRun { end, ..StagedRun::default() }).collect(),
-            touched: Vec::new(),
-            batch: 0,
-            time_ms: None,
-            is_urgent: false,
-            packer: Packer::default(),
-            scratch: Vec::new(),
+            ..Self::default()
         }
     }
 

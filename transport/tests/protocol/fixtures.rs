@@ -292,7 +292,7 @@ fn a_channel_on_the_wire() {
     );
     receiver.add_inbound(5, inbound);
     // A sender starts on this much credit without being told.
-    assert_eq!(gate.queue().credit_bytes(), 6144);
+    assert_eq!(gate.queue().gauges().credit_bytes, 6144);
     let mut recv_buffer = RecvBuffer::default();
     recv_buffer.space(None).0[..stream.len()].copy_from_slice(&stream);
     recv_buffer.filled(stream.len());

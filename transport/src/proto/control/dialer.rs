@@ -22,6 +22,7 @@ struct Dial {
     retry_at: Option<Instant>,
 }
 
+#[derive(Default)]
 pub(super) struct Dialer {
     /// Where each address led when it was last dialed.
     routes: HashMap<Address, Route>,
@@ -34,14 +35,7 @@ pub(super) struct Dialer {
 
 impl Dialer {
     pub(super) fn new(seed: u64) -> Self {
-        Self {
-            routes: HashMap::default(),
-            dials: BTreeMap::new(),
-            by_address: HashMap::default(),
-            retries: BTreeSet::new(),
-            next_id: 0,
-            jitter: fastrand::Rng::with_seed(seed),
-        }
+        Self { jitter: fastrand::Rng::with_seed(seed), ..Self::default() }
     }
 
     pub(super) fn route(&self, address: &Address) -> Option<&Route> {

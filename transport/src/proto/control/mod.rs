@@ -25,9 +25,9 @@ use tidegate_shm::ReadySet;
 pub use connections::{Action, Attachment, ConnectionId, DialId, Enclosure, Medium, Route, THIS_NODE};
 pub use served::ReplayRing;
 
+use super::Fault;
 use super::message::{Message, Refusal};
-use super::{Announcement, Fault};
-use crate::channel::{ChannelCommand, ChannelId, Durability};
+use crate::channel::{ChannelCommand, ChannelId};
 use crate::node::stored::Ticket;
 use crate::{Error, ErrorExt, Escaped, NodeState, Peer, Request, Result};
 use connections::{ConnectionInfo, Connections};
@@ -41,12 +41,8 @@ pub enum Input {
     Published(String),
     /// A store's answer to a consumer's request.
     Replay(Ticket, Result<ReplayRing, Refusal>),
-    /// A store's news for one consumer.
-    Durable(Ticket, Durability),
-    /// A store's announcement for one consumer.
-    Announce(Ticket, Announcement),
-    /// A store's answer to a consumer's hold for this checkpoint.
-    Held(Ticket, u64, Durability),
+    /// A store has news for a consumer on this connection.
+    Tell(ConnectionId, Message),
     /// The application has opened a gate with this channel.
     Request(Request),
     /// A gate has joined a union, and its ready set is forwarded.
@@ -108,15 +104,7 @@ impl Control {
                 self.producer.client(ticket.connection).on_replay(out, ticket, answer)
             }
             Input::Replay(..) => {}
-            Input::Durable(Ticket { connection, channel, .. }, durability) => {
-                out.send(connection, Message::Durable { channel, durability })
-            }
-            Input::Announce(Ticket { connection, channel, .. }, announcement) => {
-                out.send(connection, Message::Announce { channel, announcement })
-            }
-            Input::Held(Ticket { connection, channel, .. }, checkpoint, durability) => {
-                out.send(connection, Message::Held { channel, checkpoint, durability })
-            }
+            Input::Tell(id, message) => out.send(id, message),
             Input::Request(request) => self.consumer.on_request(request),
             Input::Forwarded(ready) => self.consumer.on_forwarded(out, &ready),
             Input::Command(channel, command) => self.consumer.on_command(out, now, channel, command),

@@ -139,7 +139,7 @@ impl Bench<'_> {
         let kind = match choices.below(16) {
             0..=6 => {
                 let alignment = choices.alignment();
-                let credit_bytes = self.receivers[index].queue().credit_bytes();
+                let credit_bytes = self.receivers[index].queue().gauges().credit_bytes;
                 let bits = if choices.one_in(16) { 20 } else { (credit_bytes / 2).max(1).ilog2() as usize };
                 body = filler((choices.number(bits) + 1).next_multiple_of(alignment as u64));
                 pad = (self.stream.len() + HEADER_BYTES).wrapping_neg() % alignment;

@@ -72,7 +72,7 @@ pub struct Gate {
 impl Gate {
     /// What it holds of the node's memory: unread frames, and credit for more.
     pub fn window_bytes(&self) -> u64 {
-        self.reader.queue().queued_bytes() + self.reader.queue().credit_bytes()
+        self.reader.queue().queued_bytes() + self.reader.queue().gauges().credit_bytes
     }
 
     fn read(&mut self, now: Instant, until: Instant) {
@@ -160,7 +160,7 @@ impl Link {
 
     /// What all gates hold beyond their minimums.
     pub fn borrowed_bytes(&self) -> u64 {
-        self.gates.iter().map(|gate| gate.reader.queue().borrowed_bytes()).sum()
+        self.gates.iter().map(|gate| gate.reader.queue().gauges().borrowed_bytes).sum()
     }
 
     /// The receiver gives the connection up.

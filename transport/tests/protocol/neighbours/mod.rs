@@ -20,10 +20,10 @@ const RUN_UP: u32 = 16;
 fn assert_full_speed(link: &mut Link) -> usize {
     let healthy = link.open(1, FAST);
     link.run(RUN_UP);
-    let copied_bytes = link.gates[healthy].reader.queue().copied_bytes();
+    let copied_bytes = link.gates[healthy].reader.queue().gauges().copied_bytes;
     let share = link.share_of(healthy);
     assert!(share > 0.95, "{share} of the link, with a window of {}", link.gates[healthy].window_bytes());
-    assert_eq!(link.gates[healthy].reader.queue().copied_bytes(), copied_bytes);
+    assert_eq!(link.gates[healthy].reader.queue().gauges().copied_bytes, copied_bytes);
     healthy
 }
 
@@ -153,10 +153,10 @@ fn gates_that_stop_at_full_speed_leave_a_latecomer_most_of_the_link() {
                 link.open(1, FAST);
                 link.run(RUN_UP);
             }
-            let copied_bytes = link.gates[stopped].reader.queue().copied_bytes();
+            let copied_bytes = link.gates[stopped].reader.queue().gauges().copied_bytes;
             let share = link.share_of(stopped);
             assert!(share > least_share, "{share} of the link beside {stopped} at {round_trip_ms} ms");
-            assert_eq!(link.gates[stopped].reader.queue().copied_bytes(), copied_bytes);
+            assert_eq!(link.gates[stopped].reader.queue().gauges().copied_bytes, copied_bytes);
         }
     }
 }
@@ -174,12 +174,13 @@ fn stalled_channels_pin_a_bounded_part_of_the_slabs() {
             link.gates[gate].bytes_per_second = STALLED;
         }
         link.run(2);
-        let named: usize = link.gates.iter().map(|gate| gate.reader.queue().unread_slabs()).sum();
+        let named: usize =
+            link.gates.iter().map(|gate| gate.reader.queue().gauges().receive_buffers as usize).sum();
         let pinned_slabs = link.slabs.pinned_bytes() >> 20;
         assert!((most_slabs - 2..=most_slabs + 2).contains(&pinned_slabs), "{pinned_slabs}");
         assert!(named >= pinned_slabs, "a pinned slab has no holder");
         assert!(link.share_of(healthy) > 0.95);
-        assert_eq!(link.gates[healthy].reader.queue().copied_bytes(), 0);
+        assert_eq!(link.gates[healthy].reader.queue().gauges().copied_bytes, 0);
     }
 }
 
@@ -200,7 +201,7 @@ fn more_connections_than_slabs_share_a_few_without_a_copy() {
                     assert!(lender.used_bytes() <= (SLABS / 2) << 20);
                 }
             }
-            let totals = |gate: &Gate| (gate.read_bytes, gate.reader.queue().copied_bytes());
+            let totals = |gate: &Gate| (gate.read_bytes, gate.reader.queue().gauges().copied_bytes);
             Vec::from_iter(links.iter().map(|link| totals(&link.gates[0])))
         };
         for link in &mut links {
