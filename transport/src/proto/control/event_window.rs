@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::connections::{Action, ConnectionId};
 use crate::limits;
 use crate::proto::ConnectionCommand::{Close, Receive, Send};
-use crate::proto::message::Message::{self, Memory, MemoryGone, Opened, Parked, Refused, TaskEventHandled};
+use crate::proto::message::Message::{self, *};
 
 /// The task events that one connection may have unhandled.
 const WINDOW_EVENTS: usize = limits::MESSAGE_BACKLOG_BYTES / 8 / limits::EVENT_BYTES;
@@ -29,9 +29,11 @@ pub(super) struct EventWindows {
 fn as_consumer(action: &Action) -> Option<(ConnectionId, bool)> {
     match action {
         Action::Unix(id, message, _) | Action::Tcp(id, Send(message)) => match message {
-            Parked { .. } | Opened { .. } | Refused { .. } | TaskEventHandled { .. } => None,
-            Memory { .. } | MemoryGone { .. } => None,
-            _ => Some((*id, matches!(message, Message::TaskEvent { .. }))),
+            TaskEvent { .. } => Some((*id, true)),
+            Open { .. } | Message::Close { .. } | Hold { .. } => Some((*id, false)),
+            Gate { .. } | GateForwarded { .. } | GateGone { .. } => Some((*id, false)),
+            Parked { .. } | Seeking { .. } | Opened { .. } | Refused { .. } | TaskEventHandled { .. } => None,
+            Memory { .. } | MemoryGone { .. } | Durable { .. } | Announce { .. } | Held { .. } => None,
         },
         Action::Tcp(id, Receive { .. } | Close { .. }) => Some((*id, false)),
         _ => None,
@@ -77,5 +79,34 @@ impl EventWindows {
     pub(super) fn stop(&mut self) {
         let held = std::mem::take(&mut self.windows).into_values().flat_map(|window| window.held);
         self.released.extend(held.filter(|action| !is_task_event(action)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Durability;
+    use crate::proto::Announcement;
+
+    /// A channel that opened before its first `Durable` would count as not stored, and so as durable.
+    #[test]
+    fn a_stores_news_does_not_wait_behind_the_task_events_of_its_node() {
+        let (channel, durability) = (1, Durability { below: 0, has_stopped: false });
+        let answers = [
+            Message::Seeking { channel },
+            Message::Durable { channel, durability },
+            Message::Opened { channel, opening: Default::default() },
+            Message::Announce { channel, announcement: Announcement { body: vec![], position: 0, flags: 0 } },
+            Message::Held { channel, checkpoint: 1, durability },
+        ];
+        let events = vec![Message::TaskEvent { channel: 2, payload: vec![] }; WINDOW_EVENTS + 1];
+        let send = |message: &Message| Action::Tcp(1, Send(message.clone()));
+        let mut actions = events.iter().chain(&answers).map(send).collect();
+        let mut windows = EventWindows::default();
+        let sent = std::iter::from_fn(|| match windows.next(&mut actions)? {
+            Action::Tcp(_, Send(message)) => Some(message),
+            _ => None,
+        });
+        assert_eq!(Vec::from_iter(sent.skip(WINDOW_EVENTS)), answers);
     }
 }
