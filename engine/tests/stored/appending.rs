@@ -128,6 +128,43 @@ fn a_subpartition_that_finished_before_the_barrier_goes_on_there_at_every_restar
 }
 
 #[test]
+fn freeing_succeeds_after_a_restart_that_reopened_a_finished_subpartition() {
+    for is_served in [false, true] {
+        let (_deadline, folder, pair) = (deadline(), tempdir().unwrap(), Pair::new(Via::Thread));
+        let store = Store::new(folder.path()).segment_bytes(10_000);
+        let open = |store| pair.producer.partition("p").subpartitions(2).store(store).open().unwrap();
+        let (mut partition, mut stored) = (open(store.clone()), pair.producer.stored("p").unwrap());
+        partition.finish_subpartition(0).unwrap();
+        for _ in 0..4 {
+            partition.write(1, &[0; 20_000]).unwrap();
+            partition.flush();
+            stored.sync().unwrap();
+        }
+        partition.emit(&barrier(7)).unwrap();
+        partition.fail("it has crashed").wait().unwrap();
+        stored.close().unwrap();
+
+        partition = open(store.clone().append_after_barrier(7));
+        stored = pair.producer.stored("p").unwrap();
+        partition.broadcast(b"after").unwrap();
+        partition.flush();
+        stored.sync().unwrap();
+        if is_served {
+            stored.close().unwrap();
+            stored = pair.producer.serve(folder.path()).unwrap().remove(0);
+        }
+        assert_eq!(stored.free_before_checkpoint(8).unwrap_err().kind(), ErrorKind::NoSuchPosition);
+        stored.free_before_checkpoint(7).unwrap();
+        // A new writer does not know what the consumers of an earlier checkpoint need, and keeps it all.
+        assert_eq!(stored.metrics().disk_bytes < 40_000, is_served);
+
+        stored.close().unwrap();
+        partition = open(store.append_after_barrier(7));
+        assert_eq!([0, 1].map(|index| partition.append_point(index).unwrap().records), [0, 4]);
+    }
+}
+
+#[test]
 fn a_barrier_that_the_log_has_already_is_refused() {
     let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
     store(folder.path(), &[Got::Event(barrier(7))]);

@@ -1,14 +1,36 @@
 //! Finding the segments that a checkpoint replaces.
 
+use std::collections::BTreeSet;
+
 use super::cursor::FileCursor;
 use super::log::Log;
+use super::mark::Mark;
 use super::{opening, seek};
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
 /// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it.
-pub(super) fn has_barrier(log: &Log, id: u64) -> bool {
-    log.ends.iter().any(|end| end.barrier >= Some(id))
-        && log.ends.iter().all(|end| end.barrier >= Some(id) || end.ending.is_some())
+pub(super) fn has_barrier(log: &mut Log, id: u64) -> bool {
+    let reopened = reopened(log, id);
+    let is_past = |(subpartition, end): (usize, &Mark)| {
+        end.barrier >= Some(id) || end.ending.is_some() || reopened.contains(&subpartition)
+    };
+    log.ends.iter().any(|end| end.barrier >= Some(id)) && log.ends.iter().enumerate().all(is_past)
+}
+
+/// The subpartitions whose end stood for barrier `id`, until a writer went on after that or a later barrier.
+fn reopened(log: &mut Log, id: u64) -> BTreeSet<usize> {
+    let mut reopened = BTreeSet::new();
+    for number in log.history.first_segments() {
+        // A segment that is freed or damaged shows none.
+        let marks = Vec::from_iter(
+            (0..log.ends.len()).map_while(|subpartition| log.segment_mark(number, subpartition).ok()),
+        );
+        if marks.iter().all(|mark| mark.barrier < Some(id)) {
+            break;
+        }
+        reopened.extend((0..marks.len()).filter(|&subpartition| marks[subpartition].stands_for_barrier));
+    }
+    reopened
 }
 
 /// The number of the oldest segment that a restart from barrier `id` needs.
@@ -25,7 +47,9 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
     // A crash of the writer's host may have left the index of a barrier, and not the barrier.
     if index > 0 && !log.segments.is_written() {
         opening::check_header(log, index)?;
+        let reopened = reopened(log, id);
         (0..log.ends.len())
+            .filter(|subpartition| !reopened.contains(subpartition))
             .try_for_each(|subpartition| seek::walk_to_barrier(log, subpartition, id).map(drop))?;
     }
     Ok(log.segments.list()[index].number)

@@ -436,7 +436,7 @@ impl Pump {
     }
 
     fn free_before(&mut self, id: u64) -> Result<Goal> {
-        if !freeing::has_barrier(&self.log, id) {
+        if !freeing::has_barrier(&mut self.log, id) {
             self.write_out();
         }
         self.log.segments.check()?;
