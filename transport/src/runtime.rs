@@ -13,7 +13,7 @@ use crate::io::{SharedLoop, control_thread, discover, io_thread};
 use crate::node::flusher::Flusher;
 use crate::node::state::random;
 use crate::proto::control::Input;
-use crate::store::{Pump, RunningStore, StoreList, StoreSettings, WriterSide};
+use crate::store::{RunningStore, StoreList, StoreSettings, WriterSide, charges};
 use crate::{Address, ChannelReader, ChannelSpec, Config, Error, ErrorExt, ErrorKind, GateShared};
 use crate::{
     NodeState, PoolRequest, PublishOptions, PublishedPartition, Result, RetryPolicy, check_origin, lock, node,
@@ -102,7 +102,7 @@ impl NodeRuntime {
         // The store's minimum is held meanwhile, or the pool's floating buffers could take its place.
         let held = store
             .as_ref()
-            .map(|_| Pump::reserve(state, name, request.subpartitions, options.compression, true))
+            .map(|_| charges::reserve(state, name, request.subpartitions, options.compression, true))
             .transpose()?;
         let request = PoolRequest { stored: store.is_some(), ..request };
         let writer = request.open(state, name, state.config.huge_pages, mode)?;

@@ -9,10 +9,11 @@
 //!
 //! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `log`, `sparse`,
 //! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `pools`, `live`, `replay`,
-//! `intake`, `consumers`, `pump`, `thread`, `list`.
+//! `intake`, `consumers`, `charges`, `pump`, `thread`, `list`.
 
 mod announcer;
 mod append;
+pub(crate) mod charges;
 mod consumers;
 mod cursor;
 mod disk;

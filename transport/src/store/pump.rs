@@ -10,29 +10,22 @@ use tidegate_shm::{Doorbell, Loan};
 use super::WakeOnDrop;
 use super::announcer::Announcer;
 use super::consumers::{AnswerSender, Consumers};
-use super::format::CHUNK_BYTES;
-use super::freeing;
 use super::holds::Holds;
 use super::intake::{DRAINING_ROUNDS, Intake, Taken};
 use super::log::Log;
 use super::replay::Sources;
 use super::segments::{Goal, SyncJob};
 use super::sparse::SparseIndex;
-use super::staging::{MIN_STAGING_BYTES, Staging};
+use super::staging::Staging;
+use super::{charges, freeing};
 use crate::node::stored::{StoreCommand, StoreEntry, StoreReport};
 use crate::proto::control::Input;
 use crate::proto::message::{Message, Refusal};
-use crate::{Compression, Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
+use crate::{Error, ErrorExt, ErrorKind, NodeState, PublishedPartition, Result, lock};
 use crate::{Escaped, TaskEventHandler};
 
 /// The longest that a flushed record waits in memory before it is written to its file.
 pub const BATCH_TIME: Duration = Duration::from_millis(100);
-/// A batch has this much for each subpartition, so that a consumer reads its runs in useful sizes.
-const BATCH_BYTES_PER_SUBPARTITION: usize = 16 << 10;
-const BATCH_BYTES: std::ops::RangeInclusive<usize> = 1 << 20..=16 << 20;
-/// The marks, index entry and reader of one subpartition, while it is written and after that.
-const WRITING_ACCOUNT_BYTES: usize = 640;
-const SERVING_ACCOUNT_BYTES: usize = 80;
 /// How many consumers have a turn between two turns of the writer.
 const CONSUMERS_PER_TURN: usize = 16;
 
@@ -45,7 +38,7 @@ struct Writing {
     awaits_sync: bool,
     /// The writer has queued its last events, so it will not wait for room under the quota.
     has_ended: bool,
-    _charges: [Loan; 2],
+    _charge: Loan,
 }
 
 /// What a new pump gets from its node.
@@ -118,42 +111,16 @@ impl Pump {
         Ok(pump)
     }
 
-    /// The least that a store needs of the budget, which is more while it `is_written`.
-    pub(crate) fn reserve(
-        node: &NodeState,
-        name: &str,
-        subpartitions: usize,
-        compression: Compression,
-        is_written: bool,
-    ) -> Result<Loan> {
-        let serving_bytes = copies(compression) * CHUNK_BYTES + subpartitions * SERVING_ACCOUNT_BYTES;
-        let bytes = serving_bytes + if is_written { writing_bytes(subpartitions, compression) } else { 0 };
-        node.reserve_for_partition(bytes, &format!("the store of partition \"{name}\""))
-    }
-
     fn register(node: &NodeState, log: &Log, writer: Option<WriterSide>) -> Result<Admission> {
         let (header, count) = (&log.header, log.header.subpartitions);
-        let copies = copies(header.compression);
-        let charge = Self::reserve(node, &header.name, count, header.compression, writer.is_some())?;
+        let charge = charges::reserve(node, &header.name, count, header.compression, writer.is_some())?;
         let (partition, on_task_event) =
             writer.map(|writer| (writer.partition, writer.on_task_event)).unzip();
         let entry = StoreEntry::new(node.new_id(), &header.name, count, header.id, on_task_event.flatten())?;
         let write = |partition| {
-            let minimum = charge.split_off(writing_bytes(count, header.compression));
-            let wanted_bytes =
-                (count * BATCH_BYTES_PER_SUBPARTITION).clamp(*BATCH_BYTES.start(), *BATCH_BYTES.end());
-            let more_bytes = wanted_bytes.min(log.segment_bytes() as usize).saturating_sub(MIN_STAGING_BYTES);
-            let (floating, more_bytes) = (node.lender.loan(), copies * more_bytes);
-            let allowed_bytes = node.lender.allowance(0, more_bytes, node.lender.takers_for(more_bytes));
-            floating.grow(more_bytes.min(allowed_bytes));
-            let staging = Staging::new(&log.ends, MIN_STAGING_BYTES + floating.bytes() / copies);
-            let writing = Writing {
-                staging,
-                due: None,
-                awaits_sync: false,
-                has_ended: false,
-                _charges: [minimum, floating],
-            };
+            let (_charge, batch_bytes) = charges::for_writing(&charge, log);
+            let staging = Staging::new(&log.ends, batch_bytes);
+            let writing = Writing { staging, due: None, awaits_sync: false, has_ended: false, _charge };
             Intake::new(partition, header.alignment, &log.ends).map(|intake| (intake, writing))
         };
         let writing = partition.map(write).transpose()?;
@@ -492,13 +459,4 @@ impl Pump {
             self.entry.wake_writer();
         }
     }
-}
-
-/// A packed chunk or batch lies beside the one that it stands for.
-fn copies(compression: Compression) -> usize {
-    if compression == Compression::None { 1 } else { 2 }
-}
-
-fn writing_bytes(subpartitions: usize, compression: Compression) -> usize {
-    copies(compression) * MIN_STAGING_BYTES + subpartitions * WRITING_ACCOUNT_BYTES
 }
