@@ -5,17 +5,16 @@ mod common;
 use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use common::{Got, Pair, Via, deadline, drain, on_every_transport, pattern};
+use common::{Got, Pair, Via, drain, on_every_transport, pattern};
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, SinkExt, StreamExt};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tidegate::{Bytes, ErrorKind, Event, Gate, Item, Message, Partition, Record};
+use tidegate_testkit::{Flag, deadline};
 use tokio::runtime::Builder;
 
 /// Small enough that every test meets backpressure, and that some records span buffers.
@@ -180,15 +179,9 @@ fn a_read_that_moves_to_another_task_wakes_that_task() {
 
 #[test]
 fn a_task_that_has_read_a_burst_falls_asleep_and_is_woken_by_the_next_record() {
-    struct WakeFlag(AtomicBool);
-    impl Wake for WakeFlag {
-        fn wake(self: Arc<Self>) {
-            self.0.store(true, Relaxed);
-        }
-    }
     on_every_transport(|pair| {
         let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
-        let woken = Arc::new(WakeFlag(false.into()));
+        let woken = Arc::<Flag>::default();
         let waker = Waker::from(woken.clone());
         let mut poll_gate = || gate.poll_next(&mut Context::from_waker(&waker)).is_ready();
         for _ in 0..10 {
@@ -198,12 +191,12 @@ fn a_task_that_has_read_a_burst_falls_asleep_and_is_woken_by_the_next_record() {
                 while !poll_gate() {}
                 assert!(!poll_gate());
             }
-            while woken.0.swap(false, Relaxed) {
+            while woken.take() {
                 assert!(!poll_gate());
             }
             partition.write(0, b"late").unwrap();
             partition.flush();
-            while !(woken.0.swap(false, Relaxed) && poll_gate()) {
+            while !(woken.take() && poll_gate()) {
                 thread::yield_now();
             }
         }

@@ -6,13 +6,10 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tidegate::{Barrier, Destination, ErrorKind, Event, Item, Node, Partition};
+use tidegate::{Barrier, Destination, ErrorKind, Event, Item, Node};
+use tidegate_testkit::deadline;
 
-use common::{Got, deadline, drain, gate, on_every_transport, pattern};
-
-fn fill(partition: &mut Partition, subpartition: usize) -> usize {
-    (0..).take_while(|_| partition.try_write(subpartition, &[1; 1000]).is_ok()).count()
-}
+use common::{Got, drain, fill, gate, on_every_transport, pattern};
 
 #[test]
 fn every_form_reaches_every_destination() {
@@ -99,17 +96,17 @@ fn the_readiness_descriptor_wakes_a_loop_for_the_subpartition_that_is_read() {
             pair.producer.partition("p").subpartitions(3).pool_bytes(64 << 10).open().unwrap();
         let (ready, mut written) = (partition.readiness_fd().unwrap(), 0);
         partition.clear_readiness();
-        written += fill(&mut partition, 0);
-        fill(&mut partition, 1);
+        written += fill(&mut partition, 0, 1000);
+        fill(&mut partition, 1, 1000);
         assert!(!is_readable(&ready, PollTimeout::ZERO));
         std::thread::scope(|scope| {
             let reading = scope.spawn(|| drain(&mut pair.gate("p", 1)).remove(0).len());
             while written < RECORDS {
                 assert!(is_readable(&ready, PollTimeout::NONE));
                 partition.clear_readiness();
-                written += fill(&mut partition, 0);
+                written += fill(&mut partition, 0, 1000);
                 // Neither another refusal nor a write that succeeds may disarm it.
-                fill(&mut partition, 1);
+                fill(&mut partition, 1, 1000);
                 let _ = partition.try_write(2, b"");
             }
             let _finish = partition.finish();
@@ -156,7 +153,7 @@ fn a_full_subpartition_ends_without_a_wait_and_the_finish_waits_for_it() {
     let _deadline = deadline();
     let node = Node::builder().start().unwrap();
     let mut partition = node.partition("p").subpartitions(2).open().unwrap();
-    let counts = [0, 1].map(|index| fill(&mut partition, index));
+    let counts = [0, 1].map(|index| fill(&mut partition, index, 1000));
     partition.finish_subpartition(0).unwrap();
     partition.fail_subpartition(1, "x".repeat(5000)).unwrap();
     let mut finish = partition.finish();

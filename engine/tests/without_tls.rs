@@ -2,6 +2,7 @@
 #![cfg(not(feature = "tls"))]
 
 use tidegate::{Error, ErrorKind, Node, NodeBuilder};
+use tidegate_testkit::{Process, can_run, deadline, role};
 
 fn with_secret() -> NodeBuilder {
     Node::builder().secret("s")
@@ -30,20 +31,14 @@ fn encryption_cannot_be_asked_for() {
 
 #[test]
 fn beyond_loopback_a_secret_needs_encryption_turned_off_by_name() {
-    const NAME: &str = "beyond_loopback_a_secret_needs_encryption_turned_off_by_name";
-    const IN_OWN_NETWORK: &str = "TIDEGATE_TEST_IN_OWN_NETWORK";
-    if std::env::var_os(IN_OWN_NETWORK).is_none() {
-        let in_own_network = || {
-            let mut command = std::process::Command::new("unshare");
-            let script = r#"ip link set lo up && ip address add 10.0.0.1/32 dev lo && exec timeout 60 "$@""#;
-            command.args(["-Urn", "sh", "-c", script, "sh"]).env(IN_OWN_NETWORK, "1");
-            command
-        };
-        if !in_own_network().arg("true").status().is_ok_and(|status| status.success()) {
-            return eprintln!("SKIPPED, as no network namespace can be made here");
+    const SET_UP: &str = r#"ip link set lo up && ip address add 10.0.0.1/32 dev lo && exec "$@""#;
+    const OWN_NETWORK: &[&str] = &["unshare", "-Urn", "sh", "-c", SET_UP, "sh"];
+    let _deadline = deadline();
+    if role().is_none() {
+        if can_run(OWN_NETWORK) {
+            Process::under(OWN_NETWORK, "inside").succeed();
         }
-        let test = in_own_network().arg(std::env::current_exe().unwrap()).args(["--exact", NAME]).status();
-        return assert!(test.unwrap().success());
+        return;
     }
     for unnamed in [with_secret(), with_secret().insecure(true)] {
         assert_asks_for_a_choice(&unnamed.listen("10.0.0.1:0").start().unwrap_err(), ErrorKind::Listen);

@@ -1,51 +1,14 @@
-//! What the integration tests share: deadlines, nodes on every transport, and child processes.
+//! What the engine's integration tests share: nodes on every transport, and ways to fill and read them.
 #![allow(dead_code, reason = "each test binary uses a part")]
 
-use std::process::{Command, ExitStatus, Stdio};
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{self, RecvTimeoutError};
-use std::time::Duration;
+pub mod handshake;
 
-use tidegate::{Address, Driver, Error, Event, Gate, Item, Node, NodeBuilder, Transport};
+use std::path::{Path, PathBuf};
 
-/// Ends the whole test binary, and with it its children, if it is not dropped in time.
-pub struct Deadline(#[allow(dead_code)] mpsc::Sender<()>);
-
-/// A deadline that only a hang misses.
-pub fn deadline() -> Deadline {
-    deadline_after(Duration::from_secs(180))
-}
-
-pub fn deadline_after(limit: Duration) -> Deadline {
-    let (guard, dropped) = mpsc::channel();
-    let test = test_name();
-    std::thread::spawn(move || {
-        if dropped.recv_timeout(limit) == Err(RecvTimeoutError::Timeout) {
-            // Not `eprintln`, which the harness would capture and lose.
-            let _ = std::io::Write::write_all(
-                &mut std::io::stderr(),
-                format!("{test} missed its deadline\n").as_bytes(),
-            );
-            std::process::abort();
-        }
-    });
-    Deadline(guard)
-}
-
-fn test_name() -> String {
-    std::thread::current().name().unwrap_or("a test").to_owned()
-}
-
-/// A `shm://` address that nothing else on the host uses.
-pub fn unique_shm() -> String {
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
-    format!(
-        "shm://test-{}-{}-{:x}",
-        std::process::id(),
-        NEXT.fetch_add(1, Ordering::Relaxed),
-        fastrand::u32(..)
-    )
-}
+use tidegate::{
+    Address, Driver, Error, ErrorKind, Event, Gate, Item, Node, NodeBuilder, Partition, Transport,
+};
+use tidegate_testkit::{deadline, unique_shm, until};
 
 /// Whether the build has no io_uring, or the user has said that the host forbids it.
 pub fn lacks_uring() -> bool {
@@ -140,7 +103,7 @@ pub enum Got {
     Event(Event),
     /// The producer's reason.
     Failed(String),
-    Error(tidegate::ErrorKind),
+    Error(ErrorKind),
 }
 
 impl Got {
@@ -186,39 +149,22 @@ pub fn pattern(seed: usize, len: usize) -> Vec<u8> {
     bytes
 }
 
-const ROLE: &str = "TIDEGATE_TEST_ROLE";
-
-/// In a process that [`Child::spawn`] started: the role that it was given.
-pub fn child_role() -> Option<String> {
-    let role = std::env::var(ROLE).ok()?;
-    nix::sys::prctl::set_pdeathsig(nix::sys::signal::Signal::SIGKILL).unwrap();
-    Some(role)
+/// Returns once the gate has heard that all its channels are open. The producer knows that earlier.
+pub fn await_open(gate: &Gate) {
+    until(|| gate.metrics().channels.iter().all(|channel| channel.transport.is_some()));
 }
 
-/// The running test once more, in another process. It is killed when this is dropped.
-pub struct Child(pub std::process::Child);
-
-impl Child {
-    /// Call it on the test's own thread. The test must begin by asking for [`child_role`].
-    pub fn spawn(role: &str) -> Self {
-        Self(Self::command(role).spawn().unwrap())
-    }
-
-    pub fn command(role: &str) -> Command {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", &test_name(), "--nocapture", "--include-ignored"]).env(ROLE, role);
-        command.stdin(Stdio::null()).stdout(Stdio::null());
-        command
-    }
-
-    pub fn wait(mut self) -> ExitStatus {
-        self.0.wait().unwrap()
-    }
+/// Writes records of `len` bytes until there is no room, and returns their number.
+pub fn fill(partition: &mut Partition, subpartition: usize, len: usize) -> usize {
+    let record = vec![7; len];
+    let full = |error: &Error| assert_eq!(error.kind(), ErrorKind::Full);
+    (0..).take_while(|_| partition.try_write(subpartition, &record).inspect_err(full).is_ok()).count()
 }
 
-impl Drop for Child {
-    fn drop(&mut self) {
-        let _ = self.0.kill();
-        let _ = self.0.wait();
-    }
+/// The segment files in `folder`, oldest first.
+pub fn segments(folder: &Path) -> Vec<PathBuf> {
+    let mut paths = Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "segment"));
+    paths.sort();
+    paths
 }

@@ -1,8 +1,8 @@
 //! What callers may rely on in the public types.
 
-use tidegate::*;
+use tidegate_testkit::deadline;
 
-use crate::common::deadline;
+use tidegate::*;
 
 const fn shared<T: Send + Sync + std::fmt::Debug>() {}
 const fn sent<T: Send + std::fmt::Debug>() {}

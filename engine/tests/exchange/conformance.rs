@@ -4,10 +4,9 @@
 use std::time::Duration;
 
 use tidegate::{Address, Barrier, ErrorKind, Event, Flush, Item, KeyGroups, Node, Record, Transport};
+use tidegate_testkit::{Process, deadline, role, unique_shm};
 
-use crate::common::{
-    Child, Got, Pair, Via, child_role, deadline, drain, first_error, gate, pattern, unique_shm,
-};
+use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
 
 type Produce = fn(&Node);
 type Consume = fn(&Node, &Address, Transport);
@@ -23,13 +22,13 @@ fn in_one_process(via: Via, produce: Produce, consume: Consume) {
 
 fn in_two_processes(produce: Produce, consume: Consume) {
     let _deadline = deadline();
-    if let Some(address) = child_role() {
-        return produce(&Node::builder().listen(address).start().unwrap());
+    if let Some(role) = role() {
+        return produce(&Node::builder().listen(&role[0]).start().unwrap());
     }
     let (address, node) = (unique_shm(), Node::builder().start().unwrap());
-    let producer = Child::spawn(&address);
+    let producer = Process::spawn(&address);
     consume(&node, &address.parse().unwrap(), Transport::Shm);
-    assert!(producer.wait().success());
+    producer.succeed();
 }
 
 macro_rules! case {

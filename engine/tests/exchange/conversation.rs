@@ -2,9 +2,11 @@
 
 use std::task::Poll;
 
+use tidegate_testkit::deadline;
+
 use tidegate::*;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 
 /// Runs `test` on two local channels. Each has carried a record, and channel 1 ran dry last.
 fn on_dry_gates(test: impl Fn(&mut Partition, &mut Gate)) {

@@ -5,8 +5,9 @@ use std::task::Poll;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tidegate::{Address, ErrorKind, Event, Gate, Item, Node, ProducerState, Resume};
+use tidegate_testkit::{deadline, until};
 
-use crate::common::{Got, deadline, drain, first_error, on_every_transport};
+use crate::common::{Got, drain, first_error, on_every_transport};
 
 /// Reads as an event loop does, up to the next run, and returns its channel.
 fn next_run_by_descriptor(gate: &mut Gate, ready: &OwnedFd) -> usize {
@@ -153,9 +154,7 @@ fn channels_that_end_in_a_running_gate_give_their_memory_back() {
         let after_the_first = used_bytes();
         (1..30).for_each(come_and_go);
         // The nodes' threads free the last ones.
-        while used_bytes() > after_the_first {
-            std::thread::yield_now();
-        }
+        until(|| used_bytes() <= after_the_first);
     });
 }
 

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use tidegate::{ErrorKind, Flush, Node, Resume, Transport};
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, drain, first_error, on_every_transport};
+use crate::common::{Pair, Via, drain, first_error, on_every_transport};
 
 #[test]
 fn both_ends_count_the_same_records_and_their_waits() {

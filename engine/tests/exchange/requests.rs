@@ -5,8 +5,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tidegate::{ErrorKind, Item, Node, ProducerState};
+use tidegate_testkit::{deadline, unique_shm};
 
-use crate::common::{Got, Via, deadline, drain, first_error, gate, on_every_transport, unique_shm};
+use crate::common::{Got, Via, drain, first_error, gate, on_every_transport};
 
 #[test]
 fn an_unknown_channel_is_located_later_while_the_others_are_read() {

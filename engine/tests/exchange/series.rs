@@ -7,8 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use metrics::{Counter, Gauge, Histogram, Key, KeyName, Metadata, Recorder, SharedString, Unit};
 use tidegate::{Address, Gate, Node, NodeMetrics, Partition};
-
-use crate::common::deadline;
+use tidegate_testkit::deadline;
 
 /// Keeps every series for good, as an exporter does. A series goes by its name and its labels' values.
 #[derive(Default)]

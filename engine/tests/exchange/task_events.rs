@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex, mpsc};
 
 use tidegate::{Address, ErrorKind, Event};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
+use crate::common::{Got, Pair, Via, drain, on_every_transport};
 
 #[test]
 fn they_are_bounded_held_for_an_unknown_channel_and_need_no_credit() {

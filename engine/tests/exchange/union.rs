@@ -1,13 +1,13 @@
 //! Gates over mixed channels, and unions of them.
 
-use std::pin::pin;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
+use futures_executor::block_on;
 use tidegate::{Address, Barrier, Event, Flush, Gate, Item, Node, Partition, Transport};
+use tidegate_testkit::{deadline, unparker};
 
-use crate::common::{Got, deadline, drain, gate, on_every_transport};
+use crate::common::{Got, drain, gate, on_every_transport};
 
 /// A consumer, and a producer that it can reach by each transport.
 struct Mixed {
@@ -67,22 +67,6 @@ fn a_union_of_unions_numbers_its_channels_after_those_before() {
         Vec::from_iter(union.metrics().channels.iter().map(|channel| channel.transport.unwrap()));
     assert_eq!(transports, [Transport::Thread, Transport::Shm, Transport::Tcp].repeat(2));
     assert_eq!(mixed.consumer.metrics().gates.len(), 1);
-}
-
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    struct Unpark(std::thread::Thread);
-    impl Wake for Unpark {
-        fn wake(self: Arc<Self>) {
-            self.0.unpark();
-        }
-    }
-    let (waker, mut future) = (Arc::new(Unpark(std::thread::current())).into(), pin!(future));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(output) => return output,
-            Poll::Pending => std::thread::park(),
-        }
-    }
 }
 
 #[test]
@@ -163,7 +147,7 @@ fn a_sleeping_union_hears_members_that_were_open_before_it() {
         let nested = [a, Gate::union([b, c]).unwrap(), Gate::union([d, e, f]).unwrap()];
         let mut union = Gate::union(nested).unwrap();
         for channel in (0..6).chain((0..6).rev()) {
-            let woken = Waker::from(Arc::new(Unpark(std::thread::current())));
+            let woken = unparker();
             let mut is_written = false;
             let got = loop {
                 match union.poll_next(&mut Context::from_waker(&woken)) {
@@ -179,12 +163,4 @@ fn a_sleeping_union_hears_members_that_were_open_before_it() {
             assert_eq!(got, channel);
         }
     });
-}
-
-struct Unpark(std::thread::Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
 }

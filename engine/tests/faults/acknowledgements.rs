@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use tidegate::{ErrorKind, Event, Input, InputEvent, InputItem, Item};
+use tidegate_testkit::{Process, role};
 
 use crate::common::{Got, Pair, Via, drain, gate};
-use crate::support::process::{Process, role};
 use crate::support::{APART, each, scaled, via_named};
 
 #[test]

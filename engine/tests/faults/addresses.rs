@@ -5,9 +5,10 @@ use std::sync::Barrier;
 use std::thread::scope;
 
 use tidegate::{Address, ErrorKind, Node, Transport};
+use tidegate_testkit::{report, unique_shm, until};
 
-use crate::common::{Got, Via, drain, gate, unique_shm};
-use crate::support::{assert_error, deadline, each, exchange, report, scaled, until};
+use crate::common::{Got, Via, drain, gate};
+use crate::support::{assert_error, deadline, each, exchange, scaled};
 
 #[test]
 fn each_form_of_address_gets_its_transport() {

@@ -12,12 +12,13 @@ use futures_executor::block_on;
 use nix::sys::signal::Signal;
 use nix::unistd::gettid;
 use tidegate::{Address, ErrorKind, Gate, Item, Node, NodeBuilder, Partition, Result, Wait};
+use tidegate_testkit::{Process, Usage, listen, role_as, say, until};
 
 use crate::common::{Pair, Via};
 use crate::forks::in_child;
-use crate::support::process::{Process, Usage, isolated, listen, role_as, say};
+use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{assert_error, each, exchange, explode, scaled, until, via_named};
+use crate::support::{assert_error, each, exchange, explode, scaled, via_named};
 
 const DRIVERS: [Via; 2] = [Via::Uring, Via::Poll];
 

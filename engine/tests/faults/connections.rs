@@ -3,11 +3,12 @@
 use std::thread::scope;
 
 use tidegate::{ErrorKind, Node, Transport};
+use tidegate_testkit::until;
 
-use crate::common::{Got, Via, drain, gate};
+use crate::common::{Got, Via, await_open, drain, gate};
 use crate::support::proxy::Proxy;
 use crate::support::stream::{Stream, read_all};
-use crate::support::{await_consumers, await_open, deadline, each, exchange, until};
+use crate::support::{await_consumers, deadline, each, exchange};
 
 #[test]
 fn channels_are_spread_over_as_many_connections_as_either_node_asks_for() {

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tidegate::{ErrorKind, Node};
+use tidegate_testkit::{Process, Usage, listen, report, role_as, say, until};
 
 use crate::common::{Via, first_error, gate};
 use crate::support::distance::distant;
-use crate::support::process::{Process, Usage, isolated, limit_descriptors, listen, role_as, say};
+use crate::support::process::{isolated, limit_descriptors};
 use crate::support::stream::Stream;
-use crate::support::{assert_error, exchange, is_full, report, scaled, until};
+use crate::support::{assert_error, exchange, is_full, scaled};
 
 const NODES_PER_PROCESS: usize = 250;
 

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tidegate::{Address, ErrorKind, Item, Node};
+use tidegate_testkit::{Process, Usage, listen, role, role_as, say, until};
 
 use crate::common::{Pair, Via, gate};
 use crate::support::net::Port;
-use crate::support::process::{Process, Usage, isolated, listen, role, role_as, say};
+use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, assert_time_if_full, each, scaled, until, via_named};
+use crate::support::{APART, assert_error, assert_time_if_full, each, scaled, via_named};
 
 const NOTICE: Duration = Duration::from_secs(1);
 

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::time::{Duration, Instant};
 
 use tidegate::{Address, ErrorKind, Node, Result};
+use tidegate_testkit::{Process, Usage, listen, role_as, say, until};
 
 use crate::common::{Got, Pair, Via, drain, gate, pattern};
-use crate::support::process::{Process, Usage, isolated, limit_descriptors, listen, role_as, say};
+use crate::support::process::{isolated, limit_descriptors};
 use crate::support::stream::{Stream, read_all};
-use crate::support::{APART, assert_error, await_consumers, each, until, via_named};
+use crate::support::{APART, assert_error, await_consumers, each, via_named};
 
 /// Takes every descriptor that is left.
 fn exhaust() -> Vec<File> {

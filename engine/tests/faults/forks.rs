@@ -11,14 +11,13 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use tidegate::{Bytes, ErrorKind, Event, Flush, Gate, Input, Message, Node, Partition, Result, Stage};
+use tidegate_testkit::{Process, listen, role_as, say, until};
 
-use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
+use crate::common::{Got, Pair, Via, await_open, drain, first_error, gate, pattern};
 use crate::support::net::Port;
-use crate::support::process::{Process, isolated, listen, role_as, say};
+use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{
-    APART, assert_error, await_consumers, await_open, each, exchange, scaled, until, via_named,
-};
+use crate::support::{APART, assert_error, await_consumers, each, exchange, scaled, via_named};
 
 /// Runs `child` in a forked copy of this process, on copies of all that it borrows.
 fn start_child(child: impl FnOnce()) -> Pid {

@@ -8,13 +8,15 @@ use nix::libc;
 use nix::sys::signal::{SigSet, Signal, kill};
 use nix::unistd::Pid;
 use tidegate::{Driver, Node};
+use tidegate_testkit::{can_run, role, until};
 
+use crate::common::handshake::socket_of;
 use crate::common::{Pair, Via};
 use crate::support::log::Log;
-use crate::support::net::{Port, read_until_closed, socket_of};
-use crate::support::process::{can_run, isolated, role};
+use crate::support::net::{Port, read_until_closed};
+use crate::support::process::isolated;
 use crate::support::seccomp::forbid_flags;
-use crate::support::{APART, exchange, until};
+use crate::support::{APART, exchange};
 
 #[test]
 fn a_signal_that_the_program_blocks_after_the_node_started_waits_for_the_program() {

@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tidegate::{Address, ErrorKind, Node, Transport};
+use tidegate_testkit::{Process, become_user, can_run, listen, report, role, role_as, say, unique_shm};
 
-use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern, unique_shm};
-use crate::support::process::{Process, become_user, can_run, isolated, listen, role, role_as, run, say};
+use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
+use crate::support::process::{isolated, run};
 use crate::support::seccomp::{forbid, forbid_flags};
 use crate::support::stream::Stream;
-use crate::support::{assert_error, assert_time_if_full, deadline, each, exchange, report, via_named};
+use crate::support::{assert_error, assert_time_if_full, deadline, each, exchange, via_named};
 
 const NOBODY: u32 = 65_534;
 

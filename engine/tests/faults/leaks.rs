@@ -4,7 +4,7 @@ use std::path::Path;
 
 use tidegate::{Address, Item, Node, Partition, Record};
 
-use crate::common::{Pair, Via, drain};
+use crate::common::{Pair, Via, drain, segments};
 use crate::support::proxy::Proxy;
 use crate::support::{deadline, each};
 
@@ -70,11 +70,8 @@ fn no_consumer_is_sent_the_bytes_of_another_subpartition() {
     });
 }
 
-fn segments(folder: &Path) -> Vec<Vec<u8>> {
-    let mut paths = Vec::from_iter(std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()));
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "segment"));
-    paths.sort();
-    paths.iter().map(|path| std::fs::read(path).unwrap()).collect()
+fn stored_bytes(folder: &Path) -> Vec<Vec<u8>> {
+    segments(folder).iter().map(|path| std::fs::read(path).unwrap()).collect()
 }
 
 #[test]
@@ -95,7 +92,7 @@ fn no_file_gets_the_bytes_of_earlier_records() {
         write_sparsely(&mut partition, subpartitions - 1);
         partition.finish().wait().unwrap();
 
-        let stored = segments(folder.path()).concat();
+        let stored = stored_bytes(folder.path()).concat();
         let line = stored.windows(LINE.len()).position(|window| window == LINE).unwrap();
         assert!(marked_places(&stored[..line]) > POOL_BYTES);
         assert_eq!(marked_places(&stored[line..]), 0);

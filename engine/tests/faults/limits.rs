@@ -1,19 +1,21 @@
 //! Each stated limit admits what is within it, and refuses the rest by name.
 
-use std::io::{Read, Write};
+use std::io::Write;
 use std::net::TcpStream;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
 use tidegate::{Address, ErrorKind, Event, Gate, Item, Node};
+use tidegate_testkit::{Usage, report, until};
 use tidegate_transport::limits;
 use tidegate_transport::proto::frame::{Header, Kind};
-use tidegate_transport::proto::handshake::{Status, choice};
+use tidegate_transport::proto::handshake::{Role, Status};
 
+use crate::common::handshake::{establish, shake_hands, socket_of};
 use crate::common::{Pair, Via, first_error, gate};
-use crate::support::net::{read_until_closed, shake_hands, socket_of};
-use crate::support::process::{Usage, isolated, limit_descriptors};
-use crate::support::{assert_error, deadline, each, exchange, report, until};
+use crate::support::net::read_until_closed;
+use crate::support::process::{isolated, limit_descriptors};
+use crate::support::{assert_error, deadline, each, exchange};
 
 #[test]
 fn names_payloads_and_reasons_pass_at_their_limits_and_not_beyond() {
@@ -101,7 +103,7 @@ fn silent_clients_give_way_to_real_ones_but_the_oldest_keep_their_places() {
         let evicted = limits::HANDSHAKES / 2..limits::HANDSHAKES / 2 + 100;
         silent.drain(evicted).for_each(|mut client| assert!(read_until_closed(&mut client).is_empty()));
         assert_eq!(Usage::own().descriptors(), before + 2 * limits::HANDSHAKES);
-        assert_eq!(shake_hands(&mut silent[0]), Status::Accepted);
+        assert_eq!(shake_hands(&mut silent[0], Role::Dialer), Status::Accepted);
         exchange(&pair.producer, &pair.consumer, &pair.address);
     });
 }
@@ -118,7 +120,7 @@ fn a_node_refuses_peers_past_its_limit_until_one_leaves() {
         let producer = via.builder().listen(format!("shm://{}", path.display())).start().unwrap();
         let join = || {
             let mut peer = UnixStream::connect(&path).unwrap();
-            (shake_hands(&mut peer) == Status::Accepted).then_some(peer)
+            (shake_hands(&mut peer, Role::Dialer) == Status::Accepted).then_some(peer)
         };
         let mut peers = Vec::from_iter((0..limits::CONNECTIONS).map(|_| join().unwrap()));
         let error = first_error(&mut gate(&via.builder().start().unwrap(), &producer.addresses()[0], "p", 1));
@@ -134,8 +136,7 @@ fn a_frame_over_the_limit_is_refused_on_its_header_alone() {
     for via in Via::TCP {
         let pair = Pair::new(via);
         let mut peer = TcpStream::connect(socket_of(&pair.address)).unwrap();
-        assert_eq!(shake_hands(&mut peer), Status::Accepted);
-        peer.write_all(&[choice::KEEP]).and_then(|()| peer.read_exact(&mut [0])).unwrap();
+        establish(&mut peer, Role::Dialer);
         let kind =
             Kind::Data { alignment: 4, sequence: 0, records: 1, remaining: 0, backlog: 0, packed: false };
         let header = Header { kind, channel: 1, pad: 0, len: limits::FRAME_BYTES as u32 + 4 };
@@ -154,9 +155,11 @@ fn where_hellos_are_seen_to_come_late_a_crowd_is_not_taken_for_silent() {
         let connect = |_| TcpStream::connect(socket_of(&node.addresses()[0])).unwrap();
         let mut first = connect(0);
         std::thread::sleep(Duration::from_secs(1));
-        assert_eq!(shake_hands(&mut first), Status::Accepted);
+        assert_eq!(shake_hands(&mut first, Role::Dialer), Status::Accepted);
         let crowd = Vec::from_iter((0..limits::HANDSHAKES + 20).map(connect));
         std::thread::sleep(Duration::from_millis(200));
-        crowd.into_iter().for_each(|mut client| assert_eq!(shake_hands(&mut client), Status::Accepted));
+        crowd
+            .into_iter()
+            .for_each(|mut client| assert_eq!(shake_hands(&mut client, Role::Dialer), Status::Accepted));
     });
 }

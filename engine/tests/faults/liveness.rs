@@ -5,13 +5,13 @@ use std::time::{Duration, Instant};
 
 use nix::sys::signal::Signal;
 use tidegate::{ErrorKind, Flush, Wait};
+use tidegate_testkit::{Process, listen, role, say, until};
 
 use crate::common::{Pair, Via, gate};
-use crate::support::process::{Process, listen, role, say};
 use crate::support::proxy::{Proxy, Towards};
 use crate::support::stream::{Stream, read_all};
 use crate::support::{
-    assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, until, via_named,
+    assert_error, assert_time_if_full, await_backpressure, await_consumers, each, scaled, via_named,
 };
 
 /// Long enough that a loaded machine does not look dead.

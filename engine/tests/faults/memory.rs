@@ -3,11 +3,12 @@
 use std::thread::scope;
 
 use tidegate::{ErrorKind, Event, Item, Node, Partition};
+use tidegate_testkit::{Usage, report, until};
 
 use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
-use crate::support::process::{Usage, isolated, limit_descriptors};
+use crate::support::process::{isolated, limit_descriptors};
 use crate::support::stream::{Stream, read_all};
-use crate::support::{APART, assert_error, await_consumers, each, exchange, is_full, report, scaled, until};
+use crate::support::{APART, assert_error, await_consumers, each, exchange, is_full, scaled};
 
 #[test]
 fn sixty_four_producers_reach_sixty_four_consumers_on_the_defaults() {

@@ -4,10 +4,11 @@ use std::net::{SocketAddr, TcpListener, ToSocketAddrs, UdpSocket};
 use std::time::Duration;
 
 use tidegate::{Address, ErrorKind, Node, Transport};
+use tidegate_testkit::{can_run, role};
 
 use crate::common::{Via, first_error};
 use crate::support::log::Log;
-use crate::support::process::{can_run, isolated, role, run};
+use crate::support::process::{isolated, run};
 use crate::support::{assert_error, exchange};
 
 const ON_ITS_OWN: &[&str] = &["unshare", "-Urnm"];

@@ -11,16 +11,15 @@ use std::thread::scope;
 
 use futures_executor::block_on;
 use tidegate::{Address, ErrorKind, Gate, Partition};
-use tidegate_transport::proto::handshake::choice;
+use tidegate_testkit::until;
+use tidegate_transport::proto::handshake::{Role, choice};
 
+use crate::common::handshake::{shake_hands, socket_of};
 use crate::common::{Pair, Via, first_error, gate};
 use crate::support::log::Log;
-use crate::support::net::{shake_hands, socket_of};
 use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{
-    APART, assert_error, await_backpressure, await_consumers, each, exchange, explode, until,
-};
+use crate::support::{APART, assert_error, await_backpressure, await_consumers, each, exchange, explode};
 
 #[derive(Default)]
 struct Bomb(AtomicUsize);
@@ -117,7 +116,7 @@ fn a_panic_on_an_io_thread_fails_its_channels_and_the_node_recovers() {
             // The producer's I/O thread logs the next connection.
             log.panic_at("is up");
             let mut client = TcpStream::connect(socket_of(&pair.address)).unwrap();
-            shake_hands(&mut client);
+            shake_hands(&mut client, Role::Dialer);
             client.write_all(&[choice::KEEP]).unwrap();
             writer.join().unwrap();
         });

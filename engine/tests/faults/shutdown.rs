@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use futures_executor::block_on;
 use tidegate::{Address, ErrorKind, Item};
+use tidegate_testkit::{Process, role, say};
 
 use crate::common::{Pair, Via, first_error, gate};
 use crate::support::net::Port;
-use crate::support::process::{Process, role, say};
 use crate::support::stream::{Stream, read_all};
 use crate::support::{
     APART, assert_error, await_backpressure, await_consumers, each, exchange, scaled, via_named,

@@ -7,9 +7,10 @@ use std::sync::Barrier;
 use nix::sys::stat::{Mode, umask};
 use tempfile::TempDir;
 use tidegate::{Address, ErrorKind, Node};
+use tidegate_testkit::{Process, listen, role, say};
 
 use crate::common::Via;
-use crate::support::process::{Process, isolated, listen, role, say};
+use crate::support::process::isolated;
 use crate::support::{assert_error, deadline, exchange, scaled};
 
 /// A path in a folder of its own.

@@ -10,12 +10,13 @@ use std::path::Path;
 use nix::sys::resource::{Resource, setrlimit};
 use tempfile::tempdir;
 use tidegate::{Address, Barrier, Compression, ErrorKind, Event, Item, Node, Store};
+use tidegate_testkit::{Process, Usage, become_user, can_run, role, say, until};
 
 use crate::common::{Pair, Via, drain, gate};
-use crate::support::process::{Process, Usage, become_user, can_run, isolated, role, run, say};
+use crate::support::process::{isolated, run};
 use crate::support::proxy::Proxy;
 use crate::support::stream::Stream;
-use crate::support::{assert_error, deadline, each, scaled, until};
+use crate::support::{assert_error, deadline, each, scaled};
 
 const LARGEST_BYTES: usize = 200_000;
 

@@ -6,14 +6,16 @@ use std::thread::scope;
 use std::time::{Duration, Instant};
 
 use tidegate::{Error, ErrorKind, Node};
-use tidegate_transport::proto::handshake::HELLO_BYTES;
+use tidegate_testkit::until;
+use tidegate_transport::proto::handshake::{HELLO_BYTES, Role};
 
+use crate::common::handshake::{establish, hello, socket_of};
 use crate::common::{Pair, Via, first_error, gate, pattern};
 use crate::support::log::Log;
-use crate::support::net::{hello, read_until_closed, socket_of, welcome};
+use crate::support::net::read_until_closed;
 use crate::support::process::isolated;
 use crate::support::stream::Stream;
-use crate::support::{APART, assert_error, assert_time_if_full, deadline, each, exchange, until};
+use crate::support::{APART, assert_error, assert_time_if_full, deadline, each, exchange};
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_millis(500);
 
@@ -128,7 +130,7 @@ fn a_dialer_backs_off_from_a_server_that_shakes_hands_and_hangs_up() {
         let _gate = gate.backoff(Duration::from_millis(50), Duration::from_secs(60)).open().unwrap();
         let start = Instant::now();
         for client in server.incoming().take(5) {
-            welcome(&mut client.unwrap());
+            establish(&mut client.unwrap(), Role::Listener);
         }
         assert!(start.elapsed() >= Duration::from_millis(50 + 100 + 200 + 400));
     });

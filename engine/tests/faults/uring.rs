@@ -9,17 +9,17 @@ use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tidegate::{Driver, ErrorKind, Item, Node};
+use tidegate_testkit::{Process, Usage, become_user, can_run, report, role, role_as, until};
 
+use crate::common::handshake::{hello, socket_of};
 use crate::common::{Pair, Via, gate, lacks_uring};
 use crate::deaths::{be_a_consumer, outlive_consumers};
 use crate::support::log::Log;
-use crate::support::net::{Port, hello, socket_of};
-use crate::support::process::{Process, Usage, become_user, can_run, isolated, role, role_as};
+use crate::support::net::Port;
+use crate::support::process::isolated;
 use crate::support::seccomp::forbid;
 use crate::support::stream::Stream;
-use crate::support::{
-    APART, assert_error, assert_time_if_full, each, exchange, is_full, report, scaled, until,
-};
+use crate::support::{APART, assert_error, assert_time_if_full, each, exchange, is_full, scaled};
 
 /// The bit of the capability that exempts a process from the locked-memory limit.
 const CAP_IPC_LOCK: u64 = 1 << 14;

@@ -3,12 +3,15 @@
 
 use nix::libc;
 use tidegate::{ErrorKind, Node, NodeBuilder, Transport};
+use tidegate_testkit::{
+    Process, become_user, can_run, has_root, listen, report, role, role_as, say, unique_shm,
+};
 
-use crate::common::{Via, gate, unique_shm};
-use crate::support::process::{Process, become_user, can_run_as_root, isolated, listen, role, role_as, say};
+use crate::common::{Via, gate};
+use crate::support::process::isolated;
 use crate::support::seccomp::forbid_flags;
 use crate::support::stream::Stream;
-use crate::support::{assert_error, deadline, each, exchange, report};
+use crate::support::{assert_error, deadline, each, exchange};
 
 const NOBODY: u32 = 65_534;
 const ALICE: u32 = 12_345;
@@ -42,7 +45,7 @@ fn a_loopback_port_without_credentials_admits_another_user_only_if_both_ends_say
         become_user(ALICE);
         return serve_and_visit(with(&role[0], 0));
     }
-    if !can_run_as_root(&["env"]) {
+    if !(has_root() && can_run(&["env"])) {
         return;
     }
     let cases = [
@@ -85,7 +88,7 @@ fn users_are_told_apart_on_loopback_where_netlink_is_forbidden() {
         become_user(role[0].parse().unwrap());
         return serve_and_visit(Node::builder());
     }
-    if !can_run_as_root(&["env"]) {
+    if !(has_root() && can_run(&["env"])) {
         return;
     }
     each([(ALICE, "Ok(Tcp) Ok(())"), (BOB, DENIED)], |(user, expected)| {
@@ -111,7 +114,7 @@ fn an_unmapped_user_is_not_taken_for_the_nodes_own() {
         }
         return serve_and_visit(node);
     }
-    if !can_run_as_root(AS_NOBODY) {
+    if !(has_root() && can_run(AS_NOBODY)) {
         return;
     }
     each(["", "secret", "allowed", "allowed secret"], |settings| {
@@ -135,7 +138,7 @@ fn processes_that_truly_run_as_the_overflow_user_share_memory() {
     if role_as("peer").is_some() {
         return serve_and_visit(Node::builder());
     }
-    if role().is_none() && !can_run_as_root(AS_NOBODY) {
+    if role().is_none() && !(has_root() && can_run(AS_NOBODY)) {
         return;
     }
     isolated(AS_NOBODY, [Via::Shm], |via| {
@@ -162,7 +165,7 @@ fn an_allowed_user_can_open_a_socket_file_whatever_the_umask() {
         let read = Stream::new(0, 100).read(&mut gate(&node, &role[0].parse().unwrap(), "p", 1));
         return say(format_args!("{:?}", read.map_err(|error| error.kind())));
     }
-    if !can_run_as_root(&["env"]) {
+    if !(has_root() && can_run(&["env"])) {
         return;
     }
     each([(ALICE, "Ok(0)"), (BOB, "Err(Denied)")], |(allowed, expected)| {
@@ -205,7 +208,7 @@ fn the_first_process_of_another_pid_namespace_is_discovered_by_its_user_alone() 
         assert!(names[0] != names[1] && names.iter().all(|name| name.ends_with("another PID namespace")));
         return;
     }
-    if role().is_none() && !can_run_as_root(&[&["unshare", "--net"], OWN_PIDS].concat()) {
+    if role().is_none() && !(has_root() && can_run(&[&["unshare", "--net"], OWN_PIDS].concat())) {
         return;
     }
     isolated(&["unshare", "--net"], [Via::Shm], |_| {

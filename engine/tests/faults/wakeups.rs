@@ -8,13 +8,13 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use futures_executor::block_on;
 use tidegate::{Address, ErrorKind, Flush, Gate, Item, Partition};
+use tidegate_testkit::{Process, Usage, listen, report, role, say, until};
 
 use crate::common::{Pair, Via, gate};
-use crate::support::process::{Process, Usage, listen, role, say};
 use crate::support::stream::Stream;
 use crate::support::{
-    assert_error, assert_time, await_backpressure, await_consumers, each, exchange, is_full, report, scaled,
-    until, via_named,
+    assert_error, assert_time, await_backpressure, await_consumers, each, exchange, is_full, scaled,
+    via_named,
 };
 
 /// No heartbeat comes to the rescue.

@@ -6,12 +6,13 @@ use std::thread::scope;
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::{SigHandler, Signal, signal};
 use tidegate::{ErrorKind, Node, Partition};
+use tidegate_testkit::{become_user, report, until};
 
 use crate::common::{Via, gate, lacks_uring};
-use crate::support::process::{become_user, isolated};
+use crate::support::process::isolated;
 use crate::support::proxy::Proxy;
 use crate::support::stream::Stream;
-use crate::support::{await_backpressure, await_consumers, deadline, report, until};
+use crate::support::{await_backpressure, await_consumers, deadline};
 
 const RECORDS: u64 = 400;
 

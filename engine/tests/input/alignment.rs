@@ -1,15 +1,15 @@
 //! Aligned and at-least-once checkpoints, with records among the barriers.
 
-use std::future::Future;
 use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::Poll;
 use std::time::Duration;
 
+use futures_executor::block_on;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tidegate::{AbortReason, Barrier, CheckpointMode, ErrorKind, Event, Gate, Input, InputEvent, InputItem};
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, on_every_transport};
+use crate::common::{Pair, Via, on_every_transport};
 use crate::rig::{Rig, barrier};
 
 #[test]
@@ -97,24 +97,6 @@ fn one_thread_ends_two_partitions_while_their_consumer_aligns() {
         assert!(rig.input.next().unwrap().is_none());
         endings.into_iter().for_each(|ending| ending.wait().unwrap());
     });
-}
-
-struct Unpark(std::thread::Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
-fn block_on<T>(future: impl Future<Output = T>) -> T {
-    let (mut future, waker) = (std::pin::pin!(future), Waker::from(Arc::new(Unpark(std::thread::current()))));
-    loop {
-        match future.as_mut().poll(&mut Context::from_waker(&waker)) {
-            Poll::Ready(value) => return value,
-            Poll::Pending => std::thread::park(),
-        }
-    }
 }
 
 fn event_of(item: tidegate::Result<Option<InputItem>>) -> InputEvent {

@@ -1,8 +1,9 @@
 //! Typed records.
 
 use tidegate::{Codec, ErrorKind, Item, Partition, PodCodec};
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, on_every_transport};
+use crate::common::{Pair, Via, on_every_transport};
 
 /// Decodes all that `write` sends on channel 1.
 fn exchange<C: Codec, T>(

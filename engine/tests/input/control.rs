@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 use tidegate::{AbortReason, CheckpointMode, ErrorKind, Event, Input, InputEvent, InputItem};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
+use crate::common::{Got, Pair, Via, drain, on_every_transport};
 use crate::rig::{
     MOST_UNREAD_RECORDS, POOL_BYTES, Rig, barrier, on_every_transport_with_small_windows, unaligned,
     unique_name,

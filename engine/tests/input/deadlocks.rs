@@ -6,8 +6,9 @@ use std::time::Duration;
 use tidegate::{
     AbortReason, CheckpointMode, Event, Input, InputBuilder, InputEvent, InputItem, Stage, StageItem,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, on_every_transport};
+use crate::common::{Pair, Via, on_every_transport};
 use crate::rig::{POOL_BYTES, Rig, aligned_barrier, barrier, unaligned};
 
 const MODES: [CheckpointMode; 3] =

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use crate::common::{Child, deadline};
+use tidegate_testkit::{deadline, this_test};
+
 use crate::{consumer, job, producer, worker};
 
 fn counts_without_tidegate() -> String {
@@ -21,7 +22,7 @@ fn a_job_whose_consumer_is_killed_gives_the_counts_of_an_undisturbed_one() {
         return job::work(&role).unwrap();
     }
     let _deadline = deadline();
-    let launch = || Child::command("worker");
+    let launch = || this_test("worker");
     let undisturbed = job::run(&launch, 0).unwrap();
     assert!(undisturbed.counts == counts_without_tidegate());
     let disturbed = job::run(&launch, 5).unwrap();

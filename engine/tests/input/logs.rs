@@ -7,8 +7,9 @@ use tidegate::{
     AbortReason, CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState,
     Item, Partition, PartitionBuilder, Position, Stage, StageItem, Store,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain};
+use crate::common::{Got, Pair, Via, drain};
 use crate::rig::{aligned_barrier, barrier, stored, unaligned};
 
 /// More records than a consumer's ring and window hold.

@@ -1,8 +1,9 @@
 //! An input that restarts while its producers run on, and reads their output again.
 
 use tidegate::{CheckpointMode, ErrorKind, Event, Input, InputEvent, InputState};
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, on_every_transport};
+use crate::common::{Pair, Via, on_every_transport};
 use crate::rig::{Rig, aligned_barrier, barrier, stored, unaligned};
 
 /// Checkpoint 1 of two channels, whose producers have sent these events.

@@ -4,8 +4,9 @@ use tidegate::{
     ErrorKind, Event, InFlightRecord, Input, InputEvent, InputItem, InputState, PartitionBuilder, Place,
     Record,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::{Rig, barrier, stored, unaligned};
 
 /// The state of one of two consumers, at `watermark`, with the numbers in flight on channel 1.

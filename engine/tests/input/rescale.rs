@@ -13,7 +13,8 @@ mod store;
 #[path = "../../examples/rescale/window.rs"]
 mod window;
 
-use crate::common::{Child, deadline};
+use tidegate_testkit::{deadline, this_test};
+
 use crate::worker;
 
 #[test]
@@ -22,7 +23,7 @@ fn a_job_that_is_killed_and_then_rescaled_under_running_sources_gives_exact_resu
         return process::work(&role).unwrap();
     }
     let _deadline = deadline();
-    let results = job::run(&|| Child::command("stage")).unwrap();
+    let results = job::run(&|| this_test("stage")).unwrap();
     let expected = job::expected_results();
     assert_eq!(results.len(), expected.len());
     assert!(results == expected);

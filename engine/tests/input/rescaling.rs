@@ -3,8 +3,9 @@
 use tidegate::{
     ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState, KeyGroups, Partition,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::{barrier, stored};
 
 const SOURCES: [&str; 3] = ["busy", "idle", "ended"];

@@ -3,8 +3,9 @@
 use tidegate::{
     CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent, InputItem, InputState, Position, Store,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::{barrier, stored};
 
 /// Stores the numbers 1 to 10, with barrier 1 after 5 and barrier 2 after 10, as the partition `sums`.

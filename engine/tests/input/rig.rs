@@ -8,8 +8,9 @@ use tidegate::{
     AbortReason, Barrier, Checkpoint, CheckpointMode, Event, Input, InputBuilder, InputEvent, InputItem,
     InputState, Partition, PartitionBuilder, Resume,
 };
+use tidegate_testkit::{at_once, deadline, deadline_after};
 
-use crate::common::{Pair, Via, deadline, deadline_after};
+use crate::common::{Pair, Via};
 
 pub const RECORD_BYTES: usize = 100;
 pub const POOL_BYTES: usize = 128 << 10;
@@ -22,12 +23,7 @@ const LOOK_INTERVAL: Duration = Duration::from_millis(1);
 /// For tests that mostly wait: runs `test` on every transport, all at the same time.
 pub fn on_all_transports_at_once(test: impl Fn(&Pair) + Sync) {
     let _deadline = deadline_after(Duration::from_secs(600));
-    std::thread::scope(|scope| {
-        for via in Via::ALL {
-            let (thread, test) = (std::thread::Builder::new().name(format!("via {via:?}")), &test);
-            thread.spawn_scoped(scope, move || test(&Pair::new(via))).unwrap();
-        }
-    });
+    at_once(Via::ALL, |via| test(&Pair::new(via)));
 }
 
 /// Runs `test` on each transport in turn, with TCP windows no larger than a pool. By default a window

@@ -1,8 +1,9 @@
 //! The stored form of an input's state, and what a restore refuses.
 
 use tidegate::{ErrorKind, Event, Flush, Input, InputEvent, InputItem, InputState, Message, Record};
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::{Rig, barrier, unaligned};
 use crate::stage::StageRig;
 

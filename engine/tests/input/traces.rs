@@ -1,8 +1,9 @@
 //! The `replay_trace` example. The outcomes in `data/traces.txt` came from running Flink 2.3.0.
 
 use tidegate::InputEvent;
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::on_all_transports_at_once;
 use crate::trace::Trace;
 use crate::{player, trace};

@@ -13,10 +13,10 @@ use tidegate::{
     Address, CheckpointMode, Compression, Event, Finish, GateHandle, Input, InputState, KeyGroups, Node,
     NodeBuilder, Partition, PartitionBuilder, SavedChannel, Stage, Store, Transport,
 };
+use tidegate_testkit::unique_shm;
 
 use super::plan::{Edge, Plan, RECORDS_PER_SOURCE, SUBPARTITIONS};
 use super::worker::{Counts, Report, Worker, WorkerId};
-use crate::common::unique_shm;
 
 /// Small, so that little data holds a producer back.
 const POOL_BYTES: usize = 32 << 10;

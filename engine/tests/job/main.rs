@@ -15,23 +15,15 @@ mod coordinator;
 mod plan;
 mod worker;
 
-use std::ops::Range;
 use std::panic::{catch_unwind, resume_unwind};
+
+use tidegate_testkit::{Deadline, HANG, chosen_seeds};
 
 use coordinator::Coordinator;
 use plan::{Feature, Plan};
 
 /// So many seeds reach every pair.
 const ENOUGH_SEEDS: u64 = 1000;
-
-fn chosen_seeds() -> Option<Range<u64>> {
-    let text = std::env::var("TIDEGATE_SEEDS").ok()?;
-    let number = |text: &str| text.parse::<u64>().expect("TIDEGATE_SEEDS is a seed, or FIRST..END");
-    Some(
-        text.split_once("..")
-            .map_or_else(|| number(&text)..number(&text) + 1, |(first, end)| number(first)..number(end)),
-    )
-}
 
 #[test]
 fn every_job_gives_exact_results_and_one_outcome_for_each_checkpoint() {
@@ -43,7 +35,7 @@ fn every_job_gives_exact_results_and_one_outcome_for_each_checkpoint() {
         if chosen.is_none() && plan.promised_pairs().is_disjoint(&missing) {
             continue;
         }
-        let _deadline = common::deadline();
+        let _deadline = Deadline::new(format_args!("TIDEGATE_SEEDS={seed}"), HANG);
         let reached = catch_unwind(|| Coordinator::run(plan.clone(), seed)).unwrap_or_else(|panic| {
             println!("TIDEGATE_SEEDS={seed} failed:");
             plan.stages.iter().enumerate().for_each(|stage| println!("{stage:?}"));

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::mpsc::Sender;
-use std::task::{Context, Poll, Wake, Waker};
-use std::thread::{self, Thread};
+use std::task::{Context, Poll};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use tidegate::{
     AbortReason, Destination, Event, InputEvent, InputState, Output, Record, Records, Stage, StageItem,
 };
+use tidegate_testkit::unparker;
 
 use super::plan::{Ending, Pause, RECORDS_PER_SOURCE, SUBPARTITIONS, StagePlan};
 
@@ -54,14 +55,6 @@ pub struct Worker {
     pub rng: fastrand::Rng,
 }
 
-struct Unpark(Thread);
-
-impl Wake for Unpark {
-    fn wake(self: Arc<Self>) {
-        self.0.unpark();
-    }
-}
-
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 impl Worker {
@@ -84,7 +77,7 @@ impl Worker {
     }
 
     fn work(&mut self, stage: &mut Stage) -> Outcome {
-        let waker = Waker::from(Arc::new(Unpark(thread::current())));
+        let waker = unparker();
         let (mut snapshot, mut last_outcome, mut watermark) = (None, 0, i64::MIN);
         let (mut paused, mut finished, mut has_outputs) =
             (Vec::new(), BTreeSet::new(), !stage.outputs().is_empty());

@@ -1,17 +1,16 @@
 //! What channels that are added to a running gate cost, while they are open and after they have ended.
 
 use tidegate::{Address, Barrier, Event, Input, InputEvent, InputItem, Node};
-
-use crate::common::{Child, child_role, deadline};
+use tidegate_testkit::{Process, Usage, deadline, role};
 
 #[test]
 fn added_channels_take_no_descriptors() {
     let _deadline = deadline();
     // In a process of its own, where no other test opens descriptors.
-    if child_role().is_none() {
-        return assert!(Child::spawn("count").wait().success());
+    if role().is_none() {
+        return Process::spawn("count").succeed();
     }
-    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let descriptors = || Usage::own().descriptors();
     let node = Node::builder().start().unwrap();
     let mut gate = node.gate().open().unwrap();
     let before = descriptors();

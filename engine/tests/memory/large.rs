@@ -1,8 +1,9 @@
 //! Large records are read in place on the defaults.
 
 use tidegate::Item;
+use tidegate_testkit::deadline;
 
-use crate::common::{Pair, Via, deadline, pattern};
+use crate::common::{Pair, Via, pattern};
 
 #[test]
 fn records_of_up_to_an_eighth_of_the_budget_are_not_copied_while_the_one_before_is_kept() {

@@ -10,8 +10,9 @@ mod union;
 mod unread;
 
 use tidegate::{Item, Node, Transport};
+use tidegate_testkit::{Process, Usage, deadline, role, unique_shm};
 
-use common::{Child, Pair, Via, child_role, deadline, gate, on_every_transport, unique_shm};
+use common::{Pair, Via, gate, on_every_transport};
 
 #[test]
 fn in_steady_state_neither_thread_allocates_and_a_local_channel_copies_nothing() {
@@ -69,27 +70,18 @@ fn a_broadcast_to_eight_consumers_uses_the_memory_of_one() {
     assert!(addresses.iter().all(|channel| *channel == addresses[0]));
 }
 
-fn anonymous_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse::<usize>().unwrap() << 10
-}
-
 /// Sixteen channels, half of them over TCP, each send one record at the same time. The consumer
 /// keeps them all, in a process of its own so that its memory can be read.
 fn sixteen_large_records(record_bytes: usize) {
     const BUDGET_BYTES: usize = 64 << 20;
     let _deadline = deadline();
-    if let Some(role) = child_role() {
-        let (node, addresses) = (
-            Node::builder().memory_budget_bytes(BUDGET_BYTES).start().unwrap(),
-            Vec::from_iter(role.split(' ')),
-        );
+    if let Some(addresses) = role() {
+        let node = Node::builder().memory_budget_bytes(BUDGET_BYTES).start().unwrap();
         let gates =
             (0..16).map(|index| gate(&node, &addresses[index % 2].parse().unwrap(), &index.to_string(), 1));
         let (mut union, mut kept, mut peak_bytes) = (tidegate::Gate::union(gates).unwrap(), Vec::new(), 0);
         loop {
-            peak_bytes = anonymous_bytes().max(peak_bytes);
+            peak_bytes = Usage::own().anonymous_bytes().max(peak_bytes);
             match union.next_timeout(std::time::Duration::from_millis(10)).map(Result::unwrap) {
                 std::task::Poll::Ready(None) => break,
                 std::task::Poll::Ready(Some(Item::Records(records))) => {
@@ -108,7 +100,7 @@ fn sixteen_large_records(record_bytes: usize) {
         return assert!(peak_bytes < BUDGET_BYTES + (100 << 20));
     }
     let node = Node::builder().listen(unique_shm()).listen("tcp://127.0.0.1:0").start().unwrap();
-    let consumer = Child::spawn(&format!("{} {}", node.addresses()[0], node.addresses()[1]));
+    let consumer = Process::spawn(format!("{} {}", node.addresses()[0], node.addresses()[1]));
     let block = common::pattern(1, 1 << 20);
     let parts = vec![&block[..]; record_bytes >> 20];
     std::thread::scope(|scope| {
@@ -120,7 +112,7 @@ fn sixteen_large_records(record_bytes: usize) {
             });
         }
     });
-    assert!(consumer.wait().success());
+    consumer.succeed();
 }
 
 #[test]

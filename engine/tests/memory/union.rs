@@ -1,8 +1,8 @@
 //! What building a union costs, and what its ended members give back.
 
 use tidegate::{Address, Event, Gate, Item, Node};
+use tidegate_testkit::{Process, Usage, deadline, role, until};
 
-use crate::common::{Child, child_role, deadline};
 use crate::counting::allocated_bytes;
 
 #[test]
@@ -29,10 +29,10 @@ fn building_a_union_two_at_a_time_is_not_quadratic() {
 fn ended_members_and_added_channels_leave_no_descriptor_open() {
     let _deadline = deadline();
     // In a process of its own, where no other test opens descriptors.
-    if child_role().is_none() {
-        return assert!(Child::spawn("count").wait().success());
+    if role().is_none() {
+        return Process::spawn("count").succeed();
     }
-    let descriptors = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let descriptors = || Usage::own().descriptors();
     let (node, here) = (Node::builder().start().unwrap(), Address::this_node());
     let mut union = node.gate().unknown_channel("stays open", 0).open().unwrap();
     let (_ready, mut handles, before) = (union.readiness_fd().unwrap(), Vec::new(), descriptors());
@@ -52,7 +52,5 @@ fn ended_members_and_added_channels_leave_no_descriptor_open() {
         finish.wait().unwrap();
     }
     // The node's threads close the last ones, and open a few of their own.
-    while descriptors() > before + 8 {
-        std::thread::yield_now();
-    }
+    until(|| descriptors() <= before + 8);
 }

@@ -8,12 +8,13 @@ use std::os::unix::net::UnixStream;
 
 use tidegate::{Address, Error, ErrorKind, Node, NodeBuilder, Partition};
 use tidegate_shm::{Memory, ReadySet};
+use tidegate_testkit::{Deadline, deadline};
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
 use tidegate_transport::proto::message::{Message, OpenRequest};
 
 use crate::assert_protocol_error;
-use crate::common::{Deadline, Got, Via, deadline, drain, pattern};
+use crate::common::{Got, Via, drain, pattern};
 use crate::link::{Local, Remote, patient, poke, word};
 
 const CHANNEL: u64 = 7;

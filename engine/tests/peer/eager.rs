@@ -6,20 +6,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, mpsc};
 
 use tidegate::Node;
+use tidegate_testkit::{deadline, until};
 use tidegate_transport::limits::{EVENT_BYTES, MESSAGE_BACKLOG_BYTES};
 use tidegate_transport::proto::frame::Kind;
 use tidegate_transport::proto::handshake::Role;
 use tidegate_transport::proto::message::{Message, OpenRequest};
 
 use crate::assert_protocol_error;
-use crate::common::{Via, deadline};
+use crate::common::Via;
+use crate::common::handshake::socket_of;
 use crate::link::{Remote, patient};
 
 const ENDLESS_CREDIT: Kind = Kind::Credit { limit: 1 << 60, scarce: false, window: None };
 
 fn dial(node: &Node) -> Remote {
-    let address = node.addresses()[0].to_string();
-    Remote::new(TcpStream::connect(address.strip_prefix("tcp://").unwrap()).unwrap(), Role::Dialer)
+    Remote::new(TcpStream::connect(socket_of(&node.addresses()[0])).unwrap(), Role::Dialer)
 }
 
 fn ask(peer: &mut Remote, channel: u64, partition: &str, subpartition: u32) -> Message {
@@ -87,9 +88,7 @@ fn messages_that_pile_up_in_front_of_a_busy_handler_end_their_connection_at_once
     for _ in 0..(MESSAGE_BACKLOG_BYTES + (64 << 20)) / EVENT_BYTES {
         peer.tell(&Message::TaskEvent { channel: 0, payload: vec![0; EVENT_BYTES] });
     }
-    while node.metrics().connections > 0 {
-        std::thread::yield_now();
-    }
+    until(|| node.metrics().connections == 0);
     drop(release);
     assert_protocol_error(&partition.finish().wait().unwrap_err(), "faster than they can be handled");
 }

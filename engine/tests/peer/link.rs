@@ -13,10 +13,10 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use tidegate::NodeBuilder;
 use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
-use tidegate_transport::proto::handshake::{
-    Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, Welcome, choice,
-};
+use tidegate_transport::proto::handshake::{Role, Status};
 use tidegate_transport::proto::message::Message;
+
+use crate::common::handshake::{establish, read, shake_hands};
 
 /// Longer than a test may take, as this peer sends no heartbeats.
 const LIVENESS_TIMEOUT: Duration = Duration::from_secs(600);
@@ -24,40 +24,6 @@ const CMSG_BYTES: usize = rustix::cmsg_space!(ScmRights(3));
 
 pub fn patient(node: NodeBuilder) -> NodeBuilder {
     node.liveness_timeout(LIVENESS_TIMEOUT).handshake_timeout(LIVENESS_TIMEOUT)
-}
-
-fn read<const N: usize>(stream: &mut impl Read) -> [u8; N] {
-    let mut bytes = [0; N];
-    stream.read_exact(&mut bytes).unwrap();
-    bytes
-}
-
-fn shake_hands(stream: &mut (impl Read + Write), role: Role) {
-    let hello = Hello {
-        purpose: Purpose::Channels,
-        connections: 0,
-        has_secret: false,
-        liveness_timeout: LIVENESS_TIMEOUT,
-        incarnation: fastrand::u128(..),
-        nonce: [0; 32],
-        token: 0,
-    };
-    let ours = hello.encode();
-    stream.write_all(&ours).unwrap();
-    let theirs = read(stream);
-    match role {
-        Role::Dialer => {
-            stream.write_all(&Transcript { dialer: ours, listener: theirs }.prove(role, b"")).unwrap();
-            assert_eq!(Welcome::decode(&read(stream), "the node").unwrap().status, Status::Accepted);
-        }
-        Role::Listener => {
-            read::<PROOF_BYTES>(stream);
-            let proof = Transcript { dialer: theirs, listener: ours }.prove(role, b"");
-            stream
-                .write_all(&Welcome { status: Status::Accepted, pid: 1, token: 0, proof }.encode())
-                .unwrap();
-        }
-    }
 }
 
 pub struct Remote {
@@ -68,9 +34,7 @@ pub struct Remote {
 impl Remote {
     pub fn new(mut stream: TcpStream, role: Role) -> Self {
         stream.set_nodelay(true).unwrap();
-        shake_hands(&mut stream, role);
-        stream.write_all(&[choice::KEEP]).unwrap();
-        assert_eq!(read(&mut stream), [choice::KEEP]);
+        establish(&mut stream, role);
         Self { stream, sent_bytes: 0 }
     }
 
@@ -113,7 +77,7 @@ pub struct Local(UnixStream);
 
 impl Local {
     pub fn new(mut stream: UnixStream, role: Role) -> Self {
-        shake_hands(&mut stream, role);
+        assert_eq!(shake_hands(&mut stream, role), Status::Accepted);
         Self(stream)
     }
 

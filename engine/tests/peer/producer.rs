@@ -9,6 +9,7 @@ use tidegate::{
     Address, CheckpointMode, Error, ErrorKind, Gate, Input, InputEvent, InputItem, Item, Node, Partition,
 };
 use tidegate_shm::{FlushMode, PoolConfig, ReadySet, Signal, Target, Writer};
+use tidegate_testkit::{Deadline, deadline};
 use tidegate_transport::proto::MIN_CREDIT_BYTES;
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::Role;
@@ -16,7 +17,7 @@ use tidegate_transport::proto::message::{Message, OpenRequest, Opening};
 use tidegate_transport::record::tag;
 
 use crate::assert_protocol_error;
-use crate::common::{Deadline, Got, Via, deadline, drain};
+use crate::common::{Got, Via, drain};
 use crate::link::{Local, Remote, patient, poke, word};
 
 const GOOD_RECORD: &[u8; 8] = b"\x04\0\0\0good";

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use tidegate::{Barrier, ErrorKind, Event, Flush, Item, Node, Transport, WhenBehind};
+use tidegate_testkit::{Process, deadline, role, until};
 
-use crate::common::{Child, Pair, Via, child_role, deadline, on_every_transport};
-use crate::{POOL_BYTES, Tally, join, number_of, numbered, open_feed, subscriber, subscribers, until, write};
+use crate::common::{Pair, Via, on_every_transport};
+use crate::{POOL_BYTES, Tally, join, number_of, numbered, open_feed, subscriber, subscribers, write};
 
 /// More than a pool, and than all the credit that a gate gets before it reads.
 const MANY: u64 = 30_000;
@@ -153,9 +154,9 @@ fn a_subscriber_that_the_budget_cannot_cover_is_refused() {
 
 #[test]
 fn one_that_dies_frees_the_writer() {
-    if let Some(address) = child_role() {
+    if let Some(role) = role() {
         let node = Node::builder().start().unwrap();
-        let _gate = node.gate().channel(address, "feed", 0).open().unwrap();
+        let _gate = node.gate().channel(&role[0], "feed", 0).open().unwrap();
         loop {
             std::thread::park();
         }
@@ -163,7 +164,7 @@ fn one_that_dies_frees_the_writer() {
     for (via, transport) in [(Via::Shm, Transport::Shm), (Via::Poll, Transport::Tcp)] {
         let (_deadline, pair) = (deadline(), Pair::new(via));
         let mut feed = open_feed(&pair);
-        let child = Child::spawn(&pair.address.to_string());
+        let child = Process::spawn(pair.address.to_string());
         until(|| subscribers(&feed).iter().any(|it| it.transport == transport));
         let written = fill(&mut feed);
         drop(child);

@@ -8,12 +8,12 @@ use std::thread;
 use std::time::Duration;
 
 use fastrand::Rng;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
+use nix::sys::signal::Signal;
 use tidegate::{Address, Barrier, ErrorKind, Event, Gate, Node, Partition, Position, WhenBehind};
+use tidegate_testkit::{Process, deadline, role, unique_shm};
 
-use crate::common::{Child, child_role, deadline, unique_shm};
-use crate::{POOL_BYTES, Tally, numbered, until};
+use crate::common::await_open;
+use crate::{POOL_BYTES, Tally, numbered};
 
 const STEPS: usize = 1000;
 const MOST_AT_ONCE: usize = 10;
@@ -75,8 +75,8 @@ fn write_until(feed: &mut Partition, stop: &AtomicBool, mut rng: Rng) -> u64 {
 
 #[test]
 fn every_subscriber_accounts_for_every_record() {
-    if let Some(role) = child_role() {
-        let (address, when_behind) = role.split_once(' ').unwrap();
+    if let Some(role) = role() {
+        let (address, when_behind) = (&role[0], &role[1]);
         let (node, when_behind) = (Node::builder().start().unwrap(), when_behind.parse().unwrap());
         let gate = subscribe(&node, &address.parse().unwrap(), when_behind, Position::LATEST);
         let (_orders, none) = mpsc::channel();
@@ -94,7 +94,7 @@ fn every_subscriber_accounts_for_every_record() {
     let listed = || producer.metrics().partitions[0].subpartitions[0].subscribers.len();
 
     let mut readers = Vec::new();
-    let (mut children, mut gaps, stop) = (Vec::<Child>::new(), 0, AtomicBool::new(false));
+    let (mut children, mut gaps, stop) = (Vec::<Process>::new(), 0, AtomicBool::new(false));
     let written = thread::scope(|scope| {
         let (feed, stop, writer_rng) = (&mut feed, &stop, rng.fork());
         let writing = scope.spawn(move || write_until(feed, stop, writer_rng));
@@ -107,7 +107,7 @@ fn every_subscriber_accounts_for_every_record() {
                             (rng.choice(&ways).unwrap(), mpsc::channel());
                         let start = if rng.bool() { Position::LATEST } else { Position::OLDEST };
                         let gate = subscribe(node, address, when_behind, start);
-                        until(|| gate.metrics().channels[0].transport.is_some());
+                        await_open(&gate);
                         readers.push((order, thread::spawn(move || follow(gate, when_behind, &orders))));
                     }
                     0..12 if !readers.is_empty() => {
@@ -120,16 +120,14 @@ fn every_subscriber_accounts_for_every_record() {
                         _ = readers[rng.usize(..readers.len())].0.send(Order::Stall(time));
                     }
                     _ if children.len() < 3 => {
-                        let mut command =
-                            Child::command(&format!("{} {when_behind}", ways[rng.usize(1..3)].1));
-                        children.push(Child(command.spawn().unwrap()));
+                        children.push(Process::spawn(format!("{} {when_behind}", ways[rng.usize(1..3)].1)));
                     }
                     _ => {
                         // It is stopped wherever it is, and killed a little later.
                         let mut child = children.remove(0);
-                        match child.0.try_wait().unwrap() {
+                        match child.status() {
                             Some(status) => assert!(status.success(), "a subscriber's check has failed"),
-                            None => kill(Pid::from_raw(child.0.id().cast_signed()), Signal::SIGSTOP).unwrap(),
+                            None => child.signal(Signal::SIGSTOP),
                         }
                         thread::sleep(Duration::from_micros(rng.u64(..5000)));
                     }

@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use tidegate::{Barrier, ErrorKind, Event, Item, Position, Transport, WhenBehind};
+use tidegate_testkit::until;
 
 use crate::common::{Got, drain, first_error, on_every_transport};
-use crate::{POOL_BYTES, Tally, join, number_of, numbered, open_feed, subscriber, subscribers, until, write};
+use crate::{POOL_BYTES, Tally, join, number_of, numbered, open_feed, subscriber, subscribers, write};
 
 #[test]
 fn a_writer_runs_on_alone_and_a_late_subscriber_starts_at_the_latest_record_with_its_watermark() {

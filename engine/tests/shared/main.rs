@@ -8,7 +8,7 @@ mod common;
 mod joining;
 mod remote;
 
-use common::Pair;
+use common::{Pair, await_open};
 use tidegate::{Event, Gate, GateBuilder, Item, Partition, SubscriberMetrics, WhenBehind};
 
 /// Far less than the tests write, so that their writers wrap around many times.
@@ -25,18 +25,12 @@ fn subscriber(pair: &Pair, when_behind: WhenBehind) -> GateBuilder {
 /// Opens `gate`, and returns once the writer's node has it.
 fn join(gate: GateBuilder) -> Gate {
     let gate = gate.open().unwrap();
-    until(|| gate.metrics().channels.iter().all(|channel| channel.transport.is_some()));
+    await_open(&gate);
     gate
 }
 
 fn subscribers(feed: &Partition) -> Vec<SubscriberMetrics> {
     feed.metrics().subpartitions.into_iter().flat_map(|subpartition| subpartition.subscribers).collect()
-}
-
-fn until(mut is_so: impl FnMut() -> bool) {
-    while !is_so() {
-        std::thread::yield_now();
-    }
 }
 
 /// A record of at least 8 bytes, each of which depends on its number.

@@ -1,9 +1,10 @@
 //! Several subscribers on one remote node.
 
 use tidegate::{Compression, Item, WhenBehind};
+use tidegate_testkit::{deadline, until};
 
-use crate::common::{Pair, Via, deadline};
-use crate::{Tally, join, subscriber, until, write};
+use crate::common::{Pair, Via};
+use crate::{Tally, join, subscriber, write};
 
 const RECORDS: u64 = 40_000;
 const RECORD_BYTES: usize = 1000;

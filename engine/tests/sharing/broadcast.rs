@@ -1,9 +1,10 @@
 //! What a broadcast gets of a pool, and what subpartitions that have ended leave to the others.
 
 use tidegate::{Barrier, Event, Gate, Node, Partition};
+use tidegate_testkit::deadline;
 
-use crate::common::deadline;
-use crate::{fill, local_gate};
+use crate::common::fill;
+use crate::local_gate;
 
 const RECORD: [u8; 1020] = [7; 1020];
 

@@ -1,9 +1,10 @@
 //! What idle, stalled and finished partitions leave to a healthy one.
 
 use tidegate::{Item, Node, Partition};
+use tidegate_testkit::{deadline, until};
 
-use crate::common::{Pair, Via, deadline, drain};
-use crate::{depth_when_read, fill, local_gate};
+use crate::common::{Pair, Via, drain, fill};
+use crate::{depth_when_read, local_gate};
 
 const RECORD_BYTES: usize = 1020;
 /// The records that a partition queues on a node of its own, less a margin.
@@ -30,9 +31,7 @@ fn a_latecomer_gets_a_share_beside_stalled_partitions_and_all_once_they_are_gone
     let depth = depth_when_read(&mut late, 0, &mut gate, RECORD_BYTES);
     assert!((FULL_DEPTH / 8..FULL_DEPTH).contains(&depth), "{depth}");
     drop(stalled);
-    while node.metrics().used_bytes > 8 << 20 {
-        std::thread::yield_now();
-    }
+    until(|| node.metrics().used_bytes <= 8 << 20);
     assert!(depth_when_read(&mut late, 0, &mut gate, RECORD_BYTES) >= FULL_DEPTH);
 }
 
@@ -57,9 +56,7 @@ fn records_kept_from_finished_partitions_leave_the_next_its_whole_pool() {
         );
         // Those that nobody keeps leave once the control thread has heard that their channels are closed.
         let listed_bytes: u64 = holders.iter().map(|holder| holder.charged_bytes).sum();
-        while pair.producer.metrics().used_bytes > listed_bytes {
-            std::thread::yield_now();
-        }
+        until(|| pair.producer.metrics().used_bytes <= listed_bytes);
         let (mut next, mut gate) = (pair.producer.partition("next").open().unwrap(), pair.gate("next", 1));
         let depth = depth_when_read(&mut next, 0, &mut gate, RECORD_BYTES);
         assert!(depth >= FULL_DEPTH * 3 / 4, "{depth}");

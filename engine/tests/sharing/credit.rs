@@ -4,9 +4,9 @@
 use std::time::Duration;
 
 use tidegate::{ChannelMetrics, ErrorKind, Gate, Item, Node, Partition};
+use tidegate_testkit::{deadline, until};
 
-use crate::common::{Pair, Via, deadline};
-use crate::fill;
+use crate::common::{Pair, Via, fill};
 
 const MIN_WINDOW_BYTES: u64 = 6 << 10;
 
@@ -65,9 +65,7 @@ fn credit_and_receive_buffers_follow_the_budget_as_it_frees_up() {
         let unknown = unknown.open().unwrap();
         await_channel(&unknown, |channel| channel.transport.is_some());
         drop(unknown);
-        while pair.consumer.metrics().used_bytes > 4 << 20 {
-            std::thread::yield_now();
-        }
+        until(|| pair.consumer.metrics().used_bytes <= 4 << 20);
         let (_partition, gate) = stalled(&pair, "next");
         await_channel(&gate, |channel| channel.borrowed_bytes > 100_000 && channel.receive_buffers > 0);
     }

@@ -1,8 +1,9 @@
 //! A detached claim holds one buffer, and costs its partition nothing else.
 
 use tidegate::Node;
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, deadline, drain};
+use crate::common::{Got, drain};
 use crate::{depth_when_read, local_gate};
 
 #[test]

@@ -10,14 +10,9 @@ mod detached;
 mod overdraft;
 mod siblings;
 
-use tidegate::{Address, ErrorKind, Gate, Item, Node, Partition};
+use tidegate::{Address, Gate, Item, Node, Partition};
 
-/// Writes records of `len` bytes to `subpartition` until it is full. Returns how many it took.
-fn fill(partition: &mut Partition, subpartition: usize, len: usize) -> usize {
-    let record = vec![7; len];
-    let full = |error: &tidegate::Error| assert_eq!(error.kind(), ErrorKind::Full);
-    (0..).take_while(|_| partition.try_write(subpartition, &record).inspect_err(full).is_ok()).count()
-}
+use common::fill;
 
 fn local_gate(node: &Node, partition: &str, subpartition: usize) -> Gate {
     node.gate().channel(Address::this_node(), partition, subpartition).open().unwrap()

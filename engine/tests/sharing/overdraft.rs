@@ -3,8 +3,8 @@
 use std::task::Poll;
 
 use tidegate::{Event, Item, Node};
+use tidegate_testkit::deadline;
 
-use crate::common::deadline;
 use crate::local_gate;
 
 fn log_uniform(rng: &mut fastrand::Rng, most: usize) -> usize {

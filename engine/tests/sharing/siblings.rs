@@ -1,9 +1,10 @@
 //! What stalled subpartitions leave to a healthy one.
 
 use tidegate::{Barrier, ErrorKind, Event, Flush, Node, Partition, Record};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, pattern};
-use crate::{depth_when_read, fill, local_gate, read};
+use crate::common::{Got, Pair, Via, drain, fill, pattern};
+use crate::{depth_when_read, local_gate, read};
 
 fn open(subpartitions: usize) -> (Node, Partition) {
     let node = Node::builder().start().unwrap();

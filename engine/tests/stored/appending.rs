@@ -4,9 +4,10 @@ use std::fs;
 
 use tempfile::tempdir;
 use tidegate::{ErrorKind, Gate, Item, Node, Position, Store};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, on_every_transport};
-use crate::{after_barrier, assert_whole, barrier, open_at, read_from, sample, segments, store, write};
+use crate::common::{Got, Pair, Via, on_every_transport, segments};
+use crate::{after_barrier, assert_whole, barrier, open_at, read_from, sample, store, write};
 
 /// Reads up to barrier `id`, and one item more.
 fn position_past(gate: &mut Gate, id: u64) -> Position {

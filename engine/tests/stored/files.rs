@@ -5,9 +5,10 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use tempfile::tempdir;
 use tidegate::{Address, ErrorKind, Node, Position, Store};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, first_error, gate, on_every_transport};
-use crate::{read_from, sample, segments, store};
+use crate::common::{Got, Pair, Via, drain, first_error, gate, on_every_transport, segments};
+use crate::{read_from, sample, store};
 
 #[test]
 fn a_name_never_becomes_a_path_and_the_files_are_private() {

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use tidegate::{Address, Compression, ErrorKind, Event, Item, Node, Position, Record, Store};
+use tidegate_testkit::deadline;
 
 use crate::barrier;
-use crate::common::{Got, deadline, drain};
+use crate::common::{Got, drain};
 
 const RECORDED: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/data/version-1");
 

@@ -2,10 +2,11 @@
 
 use tempfile::tempdir;
 use tidegate::{Error, ErrorKind, Event, Node, Position, Store};
+use tidegate_testkit::deadline;
 
 use crate::barrier;
-use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport};
-use crate::{after_barrier, after_records, assert_whole, open_at, read_from, sample, segments, write};
+use crate::common::{Got, Pair, Via, drain, first_error, on_every_transport, segments};
+use crate::{after_barrier, after_records, assert_whole, open_at, read_from, sample, write};
 
 /// The position that the error names as the oldest one kept.
 #[track_caller]

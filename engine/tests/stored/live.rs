@@ -8,8 +8,9 @@ use tidegate::{
     CheckpointMode, ErrorKind, Event, Flush, Gate, Input, InputItem, Item, Partition, Position, Store,
     Transport,
 };
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport, pattern};
+use crate::common::{Got, Pair, Via, drain, first_error, on_every_transport, pattern};
 use crate::{barrier, opened_at};
 
 const RECORD_BYTES: usize = 1000;

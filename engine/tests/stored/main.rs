@@ -14,8 +14,6 @@ mod reading;
 mod times;
 mod vanishing;
 
-use std::path::{Path, PathBuf};
-
 use tidegate::{Barrier, Event, Gate, Node, Partition, Position};
 
 use common::{Got, Pair, drain, pattern};
@@ -98,12 +96,4 @@ fn after_records(stream: &[Got], count: usize) -> &[Got] {
 
 fn after_barrier(stream: &[Got], id: u64) -> &[Got] {
     &stream[stream.iter().position(|element| *element == Got::Event(barrier(id))).unwrap() + 1..]
-}
-
-/// The segment files, oldest first.
-fn segments(folder: &Path) -> Vec<PathBuf> {
-    let mut paths = Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
-    paths.retain(|path| path.extension().is_some_and(|extension| extension == "segment"));
-    paths.sort();
-    paths
 }

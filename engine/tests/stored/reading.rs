@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use tempfile::tempdir;
 use tidegate::{Compression, ErrorKind, Event, Input, InputItem, Item, Position, Record, Resume, Stage};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, first_error, on_every_transport};
+use crate::common::{Got, Pair, Via, drain, first_error, on_every_transport};
 use crate::{after_barrier, after_records, assert_whole, barrier, open_at, read_from, sample, store, write};
 
 #[test]

@@ -4,9 +4,10 @@ use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::tempdir;
 use tidegate::{ErrorKind, Partition, Position, Store};
+use tidegate_testkit::deadline;
 
-use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
-use crate::{assert_whole, open_at, read_from, sample, segments, write};
+use crate::common::{Got, Pair, Via, drain, on_every_transport, segments};
+use crate::{assert_whole, open_at, read_from, sample, write};
 
 /// Writes `stream`, and returns a time after it and before whatever is written next.
 fn write_timed(pair: &Pair, partition: &mut Partition, stream: &[Got]) -> Position {

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use tempfile::tempdir;
 use tidegate::{Address, Node, Partition, Store};
+use tidegate_testkit::deadline;
 
-use crate::common::{deadline, drain, gate};
-use crate::{assert_whole, sample, segments, store, write};
+use crate::common::{drain, gate, segments};
+use crate::{assert_whole, sample, store, write};
 
 /// A writer that has put barriers 1 to 4 into several files.
 fn begun(node: &Node, folder: &Path) -> Partition {

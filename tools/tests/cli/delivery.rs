@@ -1,8 +1,9 @@
 //! A sender succeeds only if its receiver has put the records where they belong.
 
 use tempfile::tempdir;
+use tidegate_testkit::unique_shm;
 
-use crate::support::{shm_address, start, start_after};
+use crate::support::{start, start_after};
 
 fn numbers() -> String {
     (0..20_000).map(|number| format!("{number}\n")).collect()
@@ -26,7 +27,7 @@ fn a_sender_fails_if_its_receiver_cannot_store_or_print_the_records() {
 fn a_sender_does_not_wait_for_the_other_senders_of_its_receiver() {
     let folder = tempdir().unwrap();
     for options in [String::new(), format!("--store {}", folder.path().display())] {
-        let addresses = [shm_address(), shm_address()];
+        let addresses = [unique_shm(), unique_shm()];
         let receiver = start(&format!("recv {} {options}", addresses.join(" ")));
         for address in addresses {
             start(&format!("send --listen {address}")).fed("1\n").end().ok();

@@ -3,7 +3,9 @@
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use crate::support::{Process, spawn, start};
+use tidegate_testkit::{Process, can_run, has_root};
+
+use crate::support::{spawn, start};
 
 const OTHER_USER: u32 = 12_345;
 
@@ -14,8 +16,8 @@ fn start_cut_off(arguments: &str) -> Process {
 
 #[test]
 fn nothing_is_served_beyond_loopback_without_credentials_unless_insecure() {
-    if start_cut_off("--version").end().code != Some(0) {
-        return eprintln!("SKIPPED, as no network namespace can be made here");
+    if !can_run(&["unshare", "-Urn"]) {
+        return;
     }
     let key = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&key, "a secret").unwrap();
@@ -31,8 +33,8 @@ fn nothing_is_served_beyond_loopback_without_credentials_unless_insecure() {
 
 #[test]
 fn the_metrics_page_on_loopback_is_private_to_its_user() {
-    if !nix::unistd::geteuid().is_root() {
-        return eprintln!("SKIPPED, as only root can start a process of another user");
+    if !has_root() {
+        return;
     }
     let (sender, allow) = (start("send --listen :0"), format!("--allow-user {OTHER_USER}"));
     let node = sender.address();

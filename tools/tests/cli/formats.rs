@@ -6,12 +6,13 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 
 use tidegate::KeyGroups;
+use tidegate_testkit::{HANG, Process, unique_shm};
 
-use crate::support::{DEADLINE, run, shell, shm_address, start};
+use crate::support::{run, shell, start};
 use crate::transfer::shares;
 
 fn transfer(send: &str, recv: &str, input: &[u8]) -> Vec<u8> {
-    let address = shm_address();
+    let address = unique_shm();
     let sender = start(&format!("send --listen {address} {send}")).fed(input);
     let output = run(&format!("recv {address} {recv}")).ok();
     sender.end().ok();
@@ -27,7 +28,7 @@ fn raw_copies_any_bytes_and_recv_takes_the_senders_format_unless_told() {
     assert_eq!(transfer("--format nul", "", b"a\nb\0c"), b"a\nb\0c\0");
     assert_eq!(transfer("--format nul", "--format lines", b"a\0b\0"), b"a\nb\n");
     assert_eq!(shares("--format raw --by broadcast", "a\nb"), ["a\nb"; 3]);
-    run(&format!("send --listen {} --format raw --subpartitions 2", shm_address())).fails(2, "broadcast");
+    run(&format!("send --listen {} --format raw --subpartitions 2", unique_shm())).fails(2, "broadcast");
 }
 
 #[test]
@@ -52,7 +53,7 @@ fn a_keyed_send_takes_a_blank_line_and_refuses_utf_16() {
     let shares = shares(r"--by key --key-field 2 --delimiter \t", "\n");
     assert_eq!(shares[KeyGroups::new(3).unwrap().subpartition("")], "\n");
     for mark in [b"\xff\xfe", b"\xfe\xff"] {
-        let sender = start(&format!("send --listen {} --by key", shm_address()));
+        let sender = start(&format!("send --listen {} --by key", unique_shm()));
         sender.fed([&mark[..], b"a\0\n\0"].concat()).end().fails(1, "UTF-16");
     }
 }
@@ -78,7 +79,7 @@ fn a_keyed_send_names_what_would_part_equal_keys() {
         ("--format nul", "a\nb\na\n", "one record"),
     ];
     let senders = cases.map(|(options, input, _)| {
-        start(&format!("send --listen {} --by key {options}", shm_address())).fed(input)
+        start(&format!("send --listen {} --by key {options}", unique_shm())).fed(input)
     });
     for (sender, (.., cause)) in senders.into_iter().zip(cases) {
         let message = sender.message("tidegate: ");
@@ -107,7 +108,7 @@ fn a_receiver_refuses_keyed_senders_of_different_widths() {
     let input = String::from_iter((0..30).map(|key| format!("{key}\n")));
     let [two, three, other_three, dealt] =
         [(2, "key"), (3, "key"), (3, "key"), (2, "round-robin")].map(|(width, by)| {
-            let (address, store) = (shm_address(), tempfile::tempdir_in(&folder).unwrap().keep());
+            let (address, store) = (unique_shm(), tempfile::tempdir_in(&folder).unwrap().keep());
             let options = format!("--subpartitions {width} --by {by} --store {}", store.display());
             (start(&format!("send --listen {address} {options}")).fed(&*input), address)
         });
@@ -131,14 +132,14 @@ fn several_files_follow_one_another_with_one_header() {
         transfer(&format!("--format csv --header {}", files[..2].join(" ")), "", b""),
         b"id\r\n1\n2\n"
     );
-    run(&format!("send --listen {} --header {}", shm_address(), files.join(" "))).fails(1, "header differs");
+    run(&format!("send --listen {} --header {}", unique_shm(), files.join(" "))).fails(1, "header differs");
 }
 
 #[test]
 fn count_and_a_closed_pipe_end_recv_without_an_error() {
     assert_eq!(transfer("", "--count 2 --timeout 0", b"a\nb\n"), b"a\nb\n");
     for recv in ["--count 1", "| head -1"] {
-        let address = shm_address();
+        let address = unique_shm();
         let sender = start(&format!("send --listen {address}")).fed("line\n".repeat(3_000_000));
         let receiver = shell(&format!("\"$0\" recv {address} {recv}")).end();
         assert_eq!(receiver.stderr, "");
@@ -159,13 +160,13 @@ fn non_blocking_input_and_output_lose_nothing() {
     let non_blocking = || {
         let (ours, theirs) = UnixStream::pair().unwrap();
         theirs.set_nonblocking(true).unwrap();
-        ours.set_read_timeout(Some(DEADLINE)).unwrap();
+        ours.set_read_timeout(Some(HANG)).unwrap();
         (ours, OwnedFd::from(theirs))
     };
-    let (address, (mut input, stdin), (mut output, stdout)) = (shm_address(), non_blocking(), non_blocking());
+    let (address, (mut input, stdin), (mut output, stdout)) = (unique_shm(), non_blocking(), non_blocking());
     let command = || Command::new(env!("CARGO_BIN_EXE_tidegate"));
-    let mut sender = command().args(["send", "--listen", &address]).stdin(stdin).spawn().unwrap();
-    let mut receiver = command().args(["recv", &address]).stdout(stdout).spawn().unwrap();
+    let sender = Process::start(command().args(["send", "--listen", &address]).stdin(stdin));
+    let receiver = Process::start(command().args(["recv", &address]).stdout(stdout));
     // The first line is through before the rest is written, so the sender has met an empty input.
     let (mut first, rest, mut got) = ([0; 2], "a line\n".repeat(200_000), String::new());
     input.write_all(b"a\n").unwrap();
@@ -174,7 +175,9 @@ fn non_blocking_input_and_output_lose_nothing() {
     input.write_all(rest.as_bytes()).unwrap();
     drop(input);
     output.read_to_string(&mut got).unwrap();
-    assert!(got == rest && sender.wait().unwrap().success() && receiver.wait().unwrap().success());
+    assert!(got == rest);
+    sender.succeed();
+    receiver.succeed();
 }
 
 #[test]
@@ -217,7 +220,7 @@ fn a_keyed_send_names_what_is_not_a_json_line_with_the_member() {
         (b"{\"k\":\"\xe9\"}\n", "must be UTF-8"),
         (b"\xff\xfe{\0}\0\n\0", "UTF-16"),
     ];
-    let send = || start(&format!("send --listen {} --format json --by key --key-field k", shm_address()));
+    let send = || start(&format!("send --listen {} --format json --by key --key-field k", unique_shm()));
     for (sender, cause) in cases.map(|(input, cause)| (send().fed(input), cause)) {
         sender.end().fails(1, cause);
     }

@@ -4,12 +4,13 @@ use std::io::Write;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
+use tidegate_testkit::{can_run, unique_shm};
 
-use crate::support::{run, shell, shm_address, start, start_after};
+use crate::support::{run, shell, start, start_after};
 
 #[test]
 fn a_log_that_cannot_be_written_does_not_stop_a_transfer() {
-    let address = shm_address();
+    let address = unique_shm();
     let mut sender = start_after("exec 2>/dev/full", &format!("send --listen {address} --log debug"));
     let (receiver, mut input) = (start(&format!("recv {address}")), sender.input());
     input.write_all(b"before\n").unwrap();
@@ -31,9 +32,9 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
     const LIMIT: &str = "ulimit -f 1000";
     const BELOW_ANY_POOL: &str = "ulimit -f 10";
     start_after(BELOW_ANY_POOL, "doctor").end().fails(1, "does not work on this host");
-    start_after(BELOW_ANY_POOL, &format!("send --listen {}", shm_address())).end().fails(1, "ulimit -f");
+    start_after(BELOW_ANY_POOL, &format!("send --listen {}", unique_shm())).end().fails(1, "ulimit -f");
 
-    let (address, output) = (shm_address(), tempfile::NamedTempFile::new().unwrap());
+    let (address, output) = (unique_shm(), tempfile::NamedTempFile::new().unwrap());
     let _sender = start(&format!("send --listen {address}")).fed("a line\n".repeat(300_000));
     let receiver = start_after(LIMIT, &format!("recv {address} >{}", output.path().display()));
     receiver.end().fails(1, "File too large");
@@ -42,8 +43,8 @@ fn a_limit_on_file_size_is_an_error_and_not_a_signal() {
 #[test]
 fn the_first_process_of_a_container_ends_on_a_signal() {
     const UNSHARE: &str = "unshare --user --map-root-user --pid --mount-proc --fork --kill-child";
-    if shell(&format!("{UNSHARE} true")).end().code != Some(0) {
-        return eprintln!("skipped: this host allows no PID namespace");
+    if !can_run(&Vec::from_iter(UNSHARE.split(' '))) {
+        return;
     }
     for signal in [Signal::SIGTERM, Signal::SIGINT] {
         let mut container = shell(&format!("exec {UNSHARE} \"$0\" send --listen :0"));

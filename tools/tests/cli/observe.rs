@@ -3,23 +3,25 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
+use serde_json::Value;
 use tidegate::Node;
+use tidegate_testkit::{HANG, eventually, unique_shm};
 
-use crate::support::{DEADLINE, eventually, run, shm_address, start};
+use crate::support::{run, start};
 
 #[test]
 fn stat_shows_any_name_as_text() {
     const NAME: &str = "a\"b\\c\nd\x1b[2J é";
-    let address = shm_address();
+    let address = unique_shm();
     let node = Node::builder().listen(&address).start().unwrap();
     let mut partition = node.partition(NAME).subpartitions(2).open().unwrap();
     let open = |i| node.gate().name("same").channel(&address, NAME, i).open();
     let mut gates = [open(0).unwrap(), open(1).unwrap()];
     partition.write(1, "tide").unwrap();
     partition.flush();
-    assert!(gates[1].next_timeout(DEADLINE).is_ready());
+    assert!(gates[1].next_timeout(HANG).is_ready());
 
-    let json = run(&format!("stat {address} --json")).json();
+    let json = run(&format!("stat {address} --json")).parse::<Value>();
     assert_eq!(json["partitions"][0]["name"], NAME);
     assert_eq!(json["partitions"][0]["subpartitions"][1]["records"], 1);
 
@@ -38,13 +40,13 @@ fn stat_shows_any_name_as_text() {
 
 #[test]
 fn a_name_that_is_opened_again_has_the_series_of_its_newest_partition_alone() {
-    let address = shm_address();
+    let address = unique_shm();
     let node = Node::builder().listen(&address).start().unwrap();
     let mut old = node.partition("p").subpartitions(2).open().unwrap();
     let mut gate = node.gate().channel(&address, "p", 0).open().unwrap();
     (0..3).for_each(|_| old.write(0, "old").unwrap());
     old.flush();
-    assert!(gate.next_timeout(DEADLINE).is_ready());
+    assert!(gate.next_timeout(HANG).is_ready());
     let _failed = old.fail("it restarts");
     let new = node.partition("p").open().unwrap();
     assert_eq!(node.metrics().partitions.len(), 2);
@@ -62,7 +64,7 @@ fn a_name_that_is_opened_again_has_the_series_of_its_newest_partition_alone() {
 
 #[test]
 fn a_scraped_gate_keeps_its_index_when_another_of_its_name_closes() {
-    let address = shm_address();
+    let address = unique_shm();
     let node = Node::builder().listen(&address).start().unwrap();
     let [first, _second] = ["a", "b"].map(|p| node.gate().name("g").unknown_channel(p, 0).open().unwrap());
     let exporter = start(&format!("stat {address} --serve :0"));
@@ -78,18 +80,18 @@ fn stat_obeys_the_secret_and_names_a_missing_node() {
     let builder = Node::builder().listen("tcp://127.0.0.1:0");
     let node = builder.secret(b"a long enough secret".to_vec()).start().unwrap();
     run(&format!("stat {}", node.addresses()[0])).fails(1, "secret");
-    let nobody = shm_address();
+    let nobody = unique_shm();
     run(&format!("stat {nobody}")).fails(1, &nobody);
 }
 
 #[test]
 fn top_needs_a_terminal() {
-    run(&format!("top {}", shm_address())).fails(1, "tidegate stat");
+    run(&format!("top {}", unique_shm())).fails(1, "tidegate stat");
 }
 
 #[test]
 fn doctor_gives_a_remedy_for_whatever_is_lacking() {
-    let report = run("doctor --json").json();
+    let report = run("doctor --json").parse::<Value>();
     let checks = report["checks"].as_array().unwrap();
     assert_eq!([&checks[0]["name"], &checks[0]["status"]], ["memfd", "ok"]);
     for name in ["io_uring", "huge_pages", "locked_memory", "cpus"] {
@@ -118,15 +120,18 @@ fn stat_lists_nodes_by_name_or_command_line_and_takes_a_pid_or_a_port() {
     for (process, name) in [(&named, "the-source"), (&plain, "tidegate send --listen :0 --partition p")] {
         let line = list.lines().find(|line| line.starts_with(&format!("{} ", process.pid())));
         assert!(line.is_some_and(|line| line.ends_with(name)), "{list}");
-        assert_eq!(run(&format!("stat {} --json", process.pid())).json()["name"], name);
+        assert_eq!(run(&format!("stat {} --json", process.pid())).parse::<Value>()["name"], name);
     }
-    assert_eq!(run(&format!("stat {} --json", &address["127.0.0.1".len()..])).json()["pid"], named.pid());
+    assert_eq!(
+        run(&format!("stat {} --json", &address["127.0.0.1".len()..])).parse::<Value>()["pid"],
+        named.pid()
+    );
     run("stat 4000000000").fails(1, "process 4000000000");
 }
 
 fn get(address: &str, path: &str) -> String {
     let (mut stream, mut response) = (TcpStream::connect(address).unwrap(), String::new());
-    stream.set_read_timeout(Some(DEADLINE)).unwrap();
+    stream.set_read_timeout(Some(HANG)).unwrap();
     write!(stream, "GET {path} HTTP/1.1\r\nHost: test\r\n\r\n").unwrap();
     stream.read_to_string(&mut response).unwrap();
     response

@@ -1,12 +1,11 @@
 //! `perf`. These tests check what it reports, never how fast it is.
 
-use std::time::Instant;
-
 use hdrhistogram::serialization::interval_log::{IntervalLogIterator, LogEntry};
 use serde_json::{Value, json};
 use tidegate::Node;
+use tidegate_testkit::{can_run, eventually};
 
-use crate::support::{DEADLINE, run, shell, start};
+use crate::support::{run, start};
 
 fn measure(arguments: &str) -> Vec<Value> {
     let text = run(&format!("perf {arguments} --seconds 0.5 --warmup 0 --json")).text();
@@ -67,7 +66,7 @@ fn latency_reports_rising_percentiles() {
 fn a_rate_out_of_reach_shows_as_delay() {
     let ended = run("perf latency --rate 1e10 --seconds 0.3 --warmup 0.3 --json");
     assert!(ended.stderr.contains("were answered"), "{}", ended.stderr);
-    assert!(number(&ended.json(), "p50_ns") > 1e7);
+    assert!(number(&ended.parse::<Value>(), "p50_ns") > 1e7);
 }
 
 #[test]
@@ -75,10 +74,8 @@ fn a_server_takes_one_client_after_another() {
     let server = start("perf serve --listen 127.0.0.1:0");
     let address = server.address();
     let dying = start(&format!("perf latency --rate 10 --seconds 600 --connect {address}"));
-    let (observer, began) = (Node::builder().start().unwrap(), Instant::now());
-    while observer.inspect(&address).unwrap().gates.is_empty() {
-        assert!(began.elapsed() < DEADLINE, "the test did not begin");
-    }
+    let observer = Node::builder().start().unwrap();
+    eventually(|| observer.inspect(&address).unwrap().gates.pop());
     run(&format!("perf --connect {address}")).fails(1, "busy");
     drop(dying);
     server.message("tidegate: a client left early");
@@ -152,8 +149,8 @@ fn a_piped_run_prints_lines_at_intervals_and_names_its_hosts() {
 #[test]
 fn every_test_needs_only_the_servers_default_port() {
     const UNSHARE: &str = "unshare --user --map-root-user --net --pid --mount-proc --fork --kill-child";
-    if shell(&format!("{UNSHARE} ip link set lo up")).end().code != Some(0) {
-        return eprintln!("skipped: this host allows no network namespace, or lacks `ip`");
+    if !can_run(&Vec::from_iter(UNSHARE.split(' ').chain(["sh", "-c", "ip link set lo up"]))) {
+        return;
     }
     // While the test runs, the namespace's only listening TCP socket must be the server's.
     let script = r#"set -e; ip link set lo up; "$0" perf serve 2>/dev/null &

@@ -3,8 +3,10 @@
 use std::io::Write;
 
 use nix::sys::signal::Signal;
+use serde_json::Value;
+use tidegate_testkit::{eventually, unique_shm};
 
-use crate::support::{eventually, run, shm_address, start};
+use crate::support::{run, start};
 
 /// Waits until the sender has written `records` and has `subscribers`.
 fn await_sender(address: &str, records: u64, subscribers: usize) {
@@ -18,9 +20,9 @@ fn await_sender(address: &str, records: u64, subscribers: usize) {
 
 #[test]
 fn receivers_join_at_the_latest_or_the_oldest_record_and_with_none_the_input_runs_on() {
-    start(&format!("send --shared --listen {}", shm_address())).fed("nobody\n".repeat(2_000_000)).end().ok();
+    start(&format!("send --shared --listen {}", unique_shm())).fed("nobody\n".repeat(2_000_000)).end().ok();
 
-    let address = shm_address();
+    let address = unique_shm();
     let mut sender = start(&format!("send --shared --format csv --listen {address}"));
     let mut input = sender.input();
     input.write_all(b"a,1\r\n").unwrap();
@@ -38,7 +40,7 @@ fn receivers_join_at_the_latest_or_the_oldest_record_and_with_none_the_input_run
 #[test]
 fn a_late_receiver_learns_the_format_after_the_streams_start_has_left_the_pool() {
     const RECORDS: u64 = 100_000;
-    let address = shm_address();
+    let address = unique_shm();
     let mut sender = start(&format!("send --shared --format nul --pool 64KiB --listen {address}"));
     let mut input = sender.input();
     input.write_all("early\0".repeat(RECORDS as usize).as_bytes()).unwrap();
@@ -54,7 +56,7 @@ fn a_late_receiver_learns_the_format_after_the_streams_start_has_left_the_pool()
 #[test]
 fn a_receiver_that_is_behind_skips_or_fails_as_it_has_chosen() {
     const LINES: u64 = 200_000;
-    let address = shm_address();
+    let address = unique_shm();
     let mut sender = start(&format!("send --shared --pool 64KiB --listen {address}"));
     let [skipping, failing] = ["skip", "fail"].map(|it| start(&format!("recv {address} --when-behind {it}")));
     await_sender(&address, 0, 2);
@@ -77,7 +79,7 @@ fn a_receiver_that_is_behind_skips_or_fails_as_it_has_chosen() {
 #[test]
 fn a_receiver_that_waits_holds_the_sender_back_and_is_named() {
     const LINES: usize = 200_000;
-    let address = shm_address();
+    let address = unique_shm();
     let sender = start(&format!("send --shared --pool 64KiB --listen {address}"));
     let [quick, stopped] = ["", "--when-behind wait"].map(|it| start(&format!("recv {address} {it}")));
     await_sender(&address, 0, 2);
@@ -108,7 +110,7 @@ fn perf_measures_subscribers() {
     let text = run("perf throughput --shared --consumers 2 --transport tcp --seconds 0.05 --warmup 0").text();
     assert!(text.contains("each of 2 subscribers read"), "{text}");
     for test in ["throughput --consumers 3", "latency"] {
-        let outcome = run(&format!("perf {test} --shared --seconds 0.05 --warmup 0 --json")).json();
+        let outcome = run(&format!("perf {test} --shared --seconds 0.05 --warmup 0 --json")).parse::<Value>();
         assert!(outcome["shared"] == true && outcome["records"].as_u64() > Some(0), "{outcome}");
     }
 }

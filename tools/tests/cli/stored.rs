@@ -6,8 +6,9 @@ use std::path::Path;
 use nix::sys::signal::Signal;
 use tempfile::tempdir;
 use tidegate::{Barrier, Event, Message, Node, Record};
+use tidegate_testkit::{Process, eventually, unique_shm};
 
-use crate::support::{Process, run, shm_address, start};
+use crate::support::{run, start};
 
 fn serve(folder: &Path) -> (Process, String) {
     let server = start(&format!("serve {} --listen :0", folder.display()));
@@ -43,7 +44,7 @@ fn a_stored_stream_is_read_again_and_from_any_record_after_its_sender_has_gone()
 
 #[test]
 fn a_sender_that_stores_and_listens_serves_while_it_writes_and_afterwards() {
-    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let (folder, address) = (tempdir().unwrap(), unique_shm());
     let mut sender = start(&format!("send --store {} --listen {address}", folder.path().display()));
     let (receiver, mut input) = (start(&format!("recv {address}")), sender.input());
     input.write_all(b"a\n").unwrap();
@@ -73,7 +74,7 @@ fn messages(node: &Node, address: &str) -> Vec<Message> {
 
 #[test]
 fn a_recording_replays_records_timestamps_and_events() {
-    let (folder, live) = (tempdir().unwrap(), shm_address());
+    let (folder, live) = (tempdir().unwrap(), unique_shm());
     let node = Node::builder().listen(&live).start().unwrap();
     let produce = || {
         let mut partition = node.partition("lines").open().unwrap();
@@ -98,7 +99,7 @@ fn a_recording_replays_records_timestamps_and_events() {
 
 #[test]
 fn a_recording_of_several_senders_is_one_stream_and_keeps_a_failure() {
-    let (folder, addresses) = (tempdir().unwrap(), [shm_address(), shm_address()]);
+    let (folder, addresses) = (tempdir().unwrap(), [unique_shm(), unique_shm()]);
     let _whole = start(&format!("send --listen {} --header", addresses[0])).fed("id\n1\n");
     let _failing =
         start(&format!("send --listen {} --header --max-record 5", addresses[1])).fed("id\n1\ntoo long\n");
@@ -164,7 +165,7 @@ fn a_sender_appends_with_one_header_and_is_read_from_a_time_or_the_latest_record
 
 #[test]
 fn a_receiver_says_that_it_reconnects_to_a_sender_that_was_killed_and_appends() {
-    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let (folder, address) = (tempdir().unwrap(), unique_shm());
     let send = format!("send --store {} --listen {address} --append", folder.path().display());
     let (mut first, receiver) = (start(&send), start(&format!("recv {address} --reconnect")));
     let mut input = first.input();
@@ -173,7 +174,7 @@ fn a_receiver_says_that_it_reconnects_to_a_sender_that_was_killed_and_appends() 
     let is_stored = |entry: std::fs::DirEntry| {
         std::fs::read(entry.path()).unwrap().windows(8).any(|bytes| bytes == b"the kill")
     };
-    crate::support::eventually(|| folder.path().read_dir().unwrap().flatten().any(is_stored).then_some(()));
+    eventually(|| folder.path().read_dir().unwrap().flatten().any(is_stored).then_some(()));
     drop(first);
     receiver.message("tidegate: reconnecting to");
     let _second = start(&send).fed("after it\n");
@@ -183,11 +184,11 @@ fn a_receiver_says_that_it_reconnects_to_a_sender_that_was_killed_and_appends() 
 
 #[test]
 fn a_running_sender_frees_what_is_older_than_it_keeps() {
-    let (folder, address) = (tempdir().unwrap(), shm_address());
+    let (folder, address) = (tempdir().unwrap(), unique_shm());
     let mut sender =
         start(&format!("send --store {} --listen {address} --keep-for 50ms", folder.path().display()));
     let mut input = sender.input();
     input.write_all(b"old\n").unwrap();
     let refusal = || run(&format!("recv {address} --count 1")).stderr;
-    crate::support::eventually(|| refusal().contains("the oldest one kept is record:1").then_some(()));
+    eventually(|| refusal().contains("the oldest one kept is record:1").then_some(()));
 }

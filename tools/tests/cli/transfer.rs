@@ -3,8 +3,9 @@
 use std::io::Write;
 
 use tidegate::KeyGroups;
+use tidegate_testkit::unique_shm;
 
-use crate::support::{run, shm_address, start};
+use crate::support::{run, start};
 
 #[test]
 fn any_bytes_arrive_unchanged_on_every_transport() {
@@ -26,7 +27,7 @@ fn any_bytes_arrive_unchanged_on_every_transport() {
 
 #[test]
 fn a_line_is_not_held_back_and_a_cut_stream_fails() {
-    let address = shm_address();
+    let address = unique_shm();
     let receiver = start(&format!("recv {address}"));
     let mut sender = start(&format!("send --listen {address}"));
     let mut input = sender.input();
@@ -40,7 +41,7 @@ fn a_line_is_not_held_back_and_a_cut_stream_fails() {
 }
 
 pub fn shares(options: &str, input: &str) -> Vec<String> {
-    let address = shm_address();
+    let address = unique_shm();
     let sender = start(&format!("send --listen {address} --subpartitions 3 {options}")).fed(input);
     let receivers = [0, 1, 2].map(|i| start(&format!("recv {address} --subpartition {i}")));
     sender.end().ok();
@@ -67,7 +68,7 @@ fn lines_are_dealt_broadcast_or_keyed() {
 #[test]
 fn a_bad_line_fails_both_ends_by_its_number() {
     for (options, bad) in [("--by key --key-field 2", "no tab\n"), ("--max-record 100", &"x".repeat(101))] {
-        let address = shm_address();
+        let address = unique_shm();
         let mut sender = start(&format!("send --listen {address} {options}"));
         let receiver = start(&format!("recv {address}"));
         let mut input = sender.input();
@@ -82,7 +83,7 @@ fn a_bad_line_fails_both_ends_by_its_number() {
 #[test]
 fn a_sender_that_fails_gives_its_receivers_a_second_to_connect() {
     let started = std::time::Instant::now();
-    start(&format!("send --listen {} --max-record 1", shm_address())).fed("long\n").end().fails(1, "line 1");
+    start(&format!("send --listen {} --max-record 1", unique_shm())).fed("long\n").end().fails(1, "line 1");
     // Only a lower bound, which no load can break.
     assert!(started.elapsed().as_secs() >= 1);
 }
@@ -90,7 +91,7 @@ fn a_sender_that_fails_gives_its_receivers_a_second_to_connect() {
 #[test]
 fn a_receiver_that_dies_fails_the_sender_but_not_the_others() {
     for by in ["round-robin", "broadcast"] {
-        let address = shm_address();
+        let address = unique_shm();
         let mut sender = start(&format!("send --listen {address} --subpartitions 2 --by {by}"));
         let [dying, living] = [0, 1].map(|i| start(&format!("recv {address} --subpartition {i}")));
         let mut input = sender.input();
@@ -108,7 +109,7 @@ fn a_receiver_that_dies_fails_the_sender_but_not_the_others() {
 
 #[test]
 fn an_endless_broadcast_ends_with_its_last_receiver() {
-    let address = shm_address();
+    let address = unique_shm();
     let mut sender = start(&format!("send --listen {address} --subpartitions 2 --by broadcast"));
     let receivers = [0, 1].map(|i| start(&format!("recv {address} --subpartition {i}")));
     let mut input = sender.input();
@@ -121,7 +122,7 @@ fn an_endless_broadcast_ends_with_its_last_receiver() {
 
 #[test]
 fn a_sender_that_dies_leaves_the_other_one_alone() {
-    let addresses = [shm_address(), shm_address()];
+    let addresses = [unique_shm(), unique_shm()];
     let receiver = start(&format!("recv {}", addresses.join(" ")));
     let [mut dying, living] = addresses.map(|address| start(&format!("send --listen {address}")));
     let mut input = dying.input();
@@ -153,7 +154,7 @@ fn the_secret_must_match_however_it_was_saved() {
 #[test]
 fn bad_input_names_its_cause() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let (taken, free) = (taken.local_addr().unwrap(), shm_address());
+    let (taken, free) = (taken.local_addr().unwrap(), unique_shm());
     for (arguments, code, cause) in [
         ("recv no-port".into(), 2, "no-port"),
         (format!("recv {free} --timeout soon"), 2, "250ms"),

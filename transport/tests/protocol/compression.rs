@@ -1,11 +1,12 @@
 //! Packed frames from a faulty sender, and their recorded form.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tidegate_transport::proto::frame::{Header, Kind};
-use tidegate_transport::proto::{Connection, GateCredit, Inbound, MIN_CREDIT_BYTES, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, MIN_CREDIT_BYTES};
 
 use crate::parts::{ready_set, signal};
+use crate::socket::Socket;
 
 /// An LZ4 block for 1,024 sevens: one literal, a match of 1,011 at offset 1, and twelve literals.
 const BLOCK: [u8; 21] = [0x1f, 7, 1, 0, 255, 255, 255, 227, 0xc0, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7, 7];
@@ -24,14 +25,11 @@ fn receive(declared: u32, block: &[u8]) -> Result<(Vec<u8>, u64), String> {
     let header = Header { kind, channel: 5, pad: 0, len: 4 + block.len() as u32 }.encode();
     assert_eq!(header[..4], [10, 0, 8, 0]);
     let frame = [&header[..], &declared.to_le_bytes(), block].concat();
-    let mut buffer = RecvBuffer::default();
-    buffer.space(None).0[..frame.len()].copy_from_slice(&frame);
-    buffer.filled(frame.len());
-    let outcome = connection.receive(&mut buffer, Instant::now(), |_, _| Ok(()));
+    let outcome = Socket::unbounded().deliver(&mut connection, &frame);
     let queued_bytes = gate.queue().queued_bytes();
     let delivered = gate.advance().map(|_| gate.bytes().to_vec());
     assert_eq!(outcome.is_ok(), delivered.is_some());
-    outcome.map(|_| (delivered.unwrap(), queued_bytes)).map_err(|error| error.to_string())
+    outcome.map(|()| (delivered.unwrap(), queued_bytes)).map_err(|error| error.to_string())
 }
 
 #[test]

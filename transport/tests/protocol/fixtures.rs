@@ -16,10 +16,11 @@ use tidegate_shm::{
 use tidegate_transport::proto::frame::{Header, Kind};
 use tidegate_transport::proto::handshake::{Hello, Purpose, Role, Status, Transcript, Welcome, choice};
 use tidegate_transport::proto::message::{Message, OpenRequest, Opening, Refusal};
-use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound};
 use tidegate_transport::record::{self, tag};
 
 use crate::parts::{SMALL, doorbell, event, framed, ready_set, sealed_region, signal, transmit};
+use crate::socket::Socket;
 
 /// Checks that `bytes` are the recording of `name`, and returns them.
 #[track_caller]
@@ -293,10 +294,7 @@ fn a_channel_on_the_wire() {
     receiver.add_inbound(5, inbound);
     // A sender starts on this much credit without being told.
     assert_eq!(gate.queue().gauges().credit_bytes, 6144);
-    let mut recv_buffer = RecvBuffer::default();
-    recv_buffer.space(None).0[..stream.len()].copy_from_slice(&stream);
-    recv_buffer.filled(stream.len());
-    receiver.receive(&mut recv_buffer, std::time::Instant::now(), |_, _| Ok(())).unwrap();
+    Socket::unbounded().deliver(&mut receiver, &stream).unwrap();
     // Each frame costs its body and 64 bytes.
     assert_eq!(gate.queue().queued_bytes(), 80 + 6 * 64);
     assert_eq!(gate.announcement().map(|barrier| barrier.position), Some(40));

@@ -10,5 +10,6 @@ mod repeats;
 mod retries;
 mod seeds;
 mod simulation;
+mod socket;
 mod stored;
 mod turns;

@@ -1,13 +1,14 @@
 //! A peer that sends shared frames, and repeats of them.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tidegate_shm::Lender;
 use tidegate_transport::proto::frame::{Header, Kind};
-use tidegate_transport::proto::{Connection, GateCredit, Inbound, RecvBuffer};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound};
 use tidegate_transport::{ErrorKind, Result};
 
 use crate::parts::{ready_set, signal};
+use crate::socket::Socket;
 
 type Frame = (Kind, Vec<u8>);
 
@@ -16,15 +17,13 @@ fn receive(frames: &[Frame]) -> Result<Vec<Vec<u8>>> {
     let (ready, timeout) = (ready_set(1), Duration::from_secs(10));
     let credit = GateCredit::new(&Lender::new(64 << 20), None);
     let (inbound, mut reader) = Inbound::new(signal(&ready, 0), signal(&ready, 0), credit);
-    let (mut connection, mut buffer) =
-        (Connection::new("peer".into(), timeout, timeout), RecvBuffer::default());
+    let (mut connection, mut socket) =
+        (Connection::new("peer".into(), timeout, timeout), Socket::unbounded());
     connection.add_inbound(0, inbound);
     for (kind, body) in frames {
         let bytes =
             [&Header { kind: *kind, channel: 0, pad: 0, len: body.len() as u32 }.encode()[..], body].concat();
-        buffer.space(None).0[..bytes.len()].copy_from_slice(&bytes);
-        buffer.filled(bytes.len());
-        connection.receive(&mut buffer, Instant::now(), |_, _| Ok(()))?;
+        socket.deliver(&mut connection, &bytes)?;
     }
     Ok(Vec::from_iter(std::iter::from_fn(|| reader.advance().map(|_| reader.bytes().to_vec()))))
 }

@@ -4,10 +4,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use tidegate_shm::{FlushMode, PoolConfig, Target, Writer};
-use tidegate_transport::proto::frame::{HEADER_BYTES, Header, Kind};
-use tidegate_transport::proto::{Connection, Outbound, RecvBuffer};
+use tidegate_transport::proto::frame::{Header, Kind};
+use tidegate_transport::proto::{Connection, Outbound};
 
 use crate::parts::{SMALL, framed, ready_set, signal, transmit};
+use crate::socket::Socket;
 
 const BATCH_BYTES: usize = 16 << 10;
 const QUIET: usize = 2;
@@ -34,17 +35,15 @@ fn saturated() -> (Connection, Writer) {
     };
     let (mut writer, ready) = (Writer::create(config, FlushMode::Manual).unwrap(), ready_set(3));
     let timeout = Duration::from_secs(3600);
-    let (mut connection, mut buffer) =
-        (Connection::new("peer".into(), timeout, timeout), RecvBuffer::default());
+    let (mut connection, mut socket) =
+        (Connection::new("peer".into(), timeout, timeout), Socket::unbounded());
     connection.set_batch_bytes(BATCH_BYTES);
     for channel in 0..3 {
         let ring = writer.shared().lend(channel, signal(&ready, channel)).unwrap();
         connection.add_outbound(channel as u64, Outbound::new(ring.read(()), Arc::default()));
         let kind = Kind::Credit { limit: 1 << 30, scarce: false, window: None };
         let credit = Header { kind, channel: channel as u64, pad: 0, len: 0 }.encode();
-        buffer.space(None).0[..HEADER_BYTES].copy_from_slice(&credit);
-        buffer.filled(HEADER_BYTES);
-        connection.receive(&mut buffer, std::time::Instant::now(), |_, _| Ok(())).unwrap();
+        socket.deliver(&mut connection, &credit).unwrap();
     }
     (0..QUIET).for_each(|channel| write(&mut writer, channel, 10_000));
     (0..8).for_each(|_| drop(next_batch(&mut connection)));

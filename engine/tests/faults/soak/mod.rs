@@ -17,12 +17,12 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use tidegate::{Address, Compression, Event, Flush, Item, Node, NodeBuilder};
+use tidegate_testkit::{Process, Usage, deadline_after, listen, report, role, say, unique_shm};
 
-use crate::common::{Via, deadline_after, unique_shm};
+use crate::common::Via;
 use crate::support::net::Port;
-use crate::support::process::{Process, Usage, listen, role, say};
 use crate::support::stream::Stream;
-use crate::support::{is_full, report, scaled, via_named};
+use crate::support::{is_full, scaled, via_named};
 
 const WORKERS: usize = 5;
 /// The first workers, one for each driver, are never killed.

@@ -11,10 +11,9 @@ use std::time::Duration;
 use fastrand::Rng;
 use nix::sys::signal::Signal;
 use tidegate::{Barrier, ErrorKind, Event, Item, Node, Position, Store};
+use tidegate_testkit::{Process, deadline, listen, role_as, say, unique_shm};
 
-use crate::common::{deadline, unique_shm};
 use crate::support::assert_error;
-use crate::support::process::{Process, listen, role_as, say};
 
 const STEPS: usize = 1000;
 const MOST_AT_ONCE: usize = 8;

@@ -2,9 +2,9 @@
 
 use tempfile::tempdir;
 use tidegate::{ErrorKind, Gate, Input, InputEvent, InputItem, Item, Node, Position, Store};
+use tidegate_testkit::{Process, listen, role, say};
 
 use crate::common::{Pair, Via, first_error};
-use crate::support::process::{Process, listen, role, say};
 use crate::support::{assert_error, each};
 
 /// A record holds its own number, and the run of the feed that wrote it.

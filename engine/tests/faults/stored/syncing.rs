@@ -12,11 +12,12 @@ use tidegate::{
     AbortReason, Address, Barrier, CheckpointMode, ErrorKind, Event, Input, InputBuilder, InputEvent,
     InputItem, Node, Partition, Result, Stage, StageItem, Store,
 };
+use tidegate_testkit::{become_user, can_run, has_root, role};
 
 use crate::common::{Via, gate};
 use crate::support::assert_error;
 use crate::support::each;
-use crate::support::process::{become_user, can_run_as_root, isolated, role, run};
+use crate::support::process::{isolated, run};
 use crate::support::seccomp::{forbid, stall_syncs};
 use crate::support::stream::Stream;
 
@@ -115,7 +116,7 @@ fn the_name_of_a_folder_that_was_there_already_is_synced_even_if_its_parent_cann
 fn a_failed_write_back_is_reported_though_another_descriptor_saw_it_first() {
     const OWN_MOUNTS: &[&str] = &["unshare", "-m"];
     let needs = "test -w /dev/loop-control && command -v mkfs.ext4";
-    if role().is_none() && !can_run_as_root(&[OWN_MOUNTS, &["sh", "-c", needs]].concat()) {
+    if role().is_none() && !(has_root() && can_run(&[OWN_MOUNTS, &["sh", "-c", needs]].concat())) {
         return;
     }
     isolated(OWN_MOUNTS, [Via::Thread], |_| {

@@ -7,7 +7,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::net::{TcpSocket, TcpStream};
 
-use super::net::socket_of;
+use crate::common::handshake::socket_of;
 
 /// An address that leads to `target`, at least `round_trip` away. It lasts as long as the process.
 pub fn distant(target: &Address, round_trip: Duration) -> Address {

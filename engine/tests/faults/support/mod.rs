@@ -8,12 +8,12 @@ pub mod proxy;
 pub mod seccomp;
 pub mod stream;
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
-use tidegate::{Address, Error, ErrorKind, Gate, Node, Partition, Transport};
+use tidegate::{Address, Error, ErrorKind, Node, Partition, Transport};
+use tidegate_testkit::{Deadline, at_once, deadline_after, report, until};
 
-use crate::common::{Deadline, Via, deadline_after, gate};
+use crate::common::{Via, gate};
 use stream::Stream;
 
 /// Whether this is the long run.
@@ -27,12 +27,6 @@ pub fn scaled<T>(quick: T, full: T) -> T {
 
 pub fn deadline() -> Deadline {
     deadline_after(Duration::from_secs(scaled(180, 3600)))
-}
-
-/// Prints past the harness, which would hide the output of a test that passes.
-pub fn report(text: impl std::fmt::Display) {
-    let line = format!("{}: {text}\n", std::thread::current().name().unwrap_or_default());
-    std::io::stderr().write_all(line.as_bytes()).unwrap();
 }
 
 /// Reports how long `what` took, and holds it to `limit`. A loaded machine cannot be held to any, so a
@@ -52,17 +46,7 @@ pub fn assert_time_if_full(what: impl std::fmt::Display, took: Duration, limit: 
 /// Runs `test` on all `cases` at once, under a deadline.
 pub fn each<T: Copy + Send + std::fmt::Debug>(cases: impl IntoIterator<Item = T>, test: impl Fn(T) + Sync) {
     let _deadline = deadline();
-    // A child process finds its test by the name of the thread.
-    let name = std::thread::current().name().unwrap().to_owned();
-    std::thread::scope(|scope| {
-        let test = &test;
-        let start = |case| {
-            (case, std::thread::Builder::new().name(name.clone()).spawn_scoped(scope, move || test(case)))
-        };
-        for (case, thread) in Vec::from_iter(cases.into_iter().map(start)) {
-            assert!(thread.unwrap().join().is_ok(), "it failed for {case:?}");
-        }
-    });
+    at_once(cases, test);
 }
 
 /// The ways between two nodes.
@@ -73,21 +57,9 @@ pub fn via_named(name: &str) -> Via {
     Via::ALL.into_iter().find(|via| format!("{via:?}") == name).unwrap()
 }
 
-/// Polls for a state that nothing signals. The test's deadline bounds it.
-pub fn until(mut reached: impl FnMut() -> bool) {
-    while !reached() {
-        std::thread::sleep(Duration::from_millis(1));
-    }
-}
-
 /// Returns once every subpartition has a consumer.
 pub fn await_consumers(partition: &Partition) {
     until(|| partition.metrics().subpartitions.iter().all(|subpartition| subpartition.peer.is_some()));
-}
-
-/// Returns once the gate has heard that all its channels are open. That is later than [`await_consumers`].
-pub fn await_open(gate: &Gate) {
-    until(|| gate.metrics().channels.iter().all(|channel| channel.transport.is_some()));
 }
 
 /// Returns once the writer of the node's first partition is waiting for room.

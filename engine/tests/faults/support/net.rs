@@ -1,16 +1,12 @@
-//! Ports that outlive their listeners, and a client that is not a node.
+//! Ports that outlive their listeners, and the end of a connection.
 
-use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::io::Read;
+use std::net::SocketAddr;
 
 use socket2::{Domain, Socket, Type};
-use tidegate::Address;
-use tidegate_transport::proto::handshake::{
-    HELLO_BYTES, Hello, PROOF_BYTES, Purpose, Role, Status, Transcript, WELCOME_BYTES, Welcome, choice,
-};
+use tidegate_testkit::unique_shm;
 
-use crate::common::{Via, unique_shm};
+use crate::common::Via;
 
 /// A loopback port that the kernel gives to nobody else, and that refuses connections until a node
 /// listens on it.
@@ -32,45 +28,6 @@ impl Port {
     pub fn address(&self, via: Via) -> String {
         if Via::TCP.contains(&via) { format!("tcp://{}", self.socket()) } else { unique_shm() }
     }
-}
-
-pub fn socket_of(address: &Address) -> SocketAddr {
-    address.to_string().trim_start_matches("tcp://").parse().unwrap()
-}
-
-/// A hello such as a node without a secret sends.
-pub fn hello() -> [u8; HELLO_BYTES] {
-    let hello = Hello {
-        purpose: Purpose::Channels,
-        connections: 0,
-        has_secret: false,
-        liveness_timeout: Duration::from_secs(86_400),
-        incarnation: fastrand::u128(..),
-        nonce: [0; 32],
-        token: 0,
-    };
-    hello.encode()
-}
-
-/// Shakes hands with a node that has no secret, up to its welcome.
-pub fn shake_hands(stream: &mut (impl Read + Write)) -> Status {
-    let mut transcript = Transcript { dialer: hello(), listener: [0; HELLO_BYTES] };
-    let mut welcome = [0; WELCOME_BYTES];
-    stream.write_all(&transcript.dialer).unwrap();
-    stream.read_exact(&mut transcript.listener).unwrap();
-    stream.write_all(&transcript.prove(Role::Dialer, b"")).unwrap();
-    stream.read_exact(&mut welcome).unwrap();
-    Welcome::decode(&welcome, "the node").unwrap().status
-}
-
-/// The whole of a listener's handshake, with a node that has no secret.
-pub fn welcome(stream: &mut TcpStream) {
-    let mut transcript = Transcript { dialer: [0; HELLO_BYTES], listener: hello() };
-    stream.read_exact(&mut transcript.dialer).unwrap();
-    let proof = transcript.prove(Role::Listener, b"");
-    let welcome = Welcome { status: Status::Accepted, pid: 0, token: 0, proof };
-    stream.write_all(&[&transcript.listener[..], &welcome.encode(), &[choice::KEEP]].concat()).unwrap();
-    stream.read_exact(&mut [0; PROOF_BYTES + 1]).unwrap();
 }
 
 /// What comes until the other end closes or resets.

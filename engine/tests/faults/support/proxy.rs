@@ -7,7 +7,7 @@ use std::sync::{Arc, Condvar, Mutex};
 
 use tidegate::Address;
 
-use super::net::socket_of;
+use crate::common::handshake::socket_of;
 
 /// A direction through a [`Proxy`].
 #[derive(Clone, Copy, Debug, PartialEq)]

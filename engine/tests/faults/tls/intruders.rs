@@ -16,6 +16,7 @@ use rustls::{
     StreamOwned,
 };
 use tidegate::{ErrorKind, Node};
+use tidegate_testkit::until;
 use tidegate_transport::proto::handshake::{
     BINDING_BYTES, HELLO_BYTES, Hello, MAGIC, PROOF_BYTES, Role, Transcript, WELCOME_BYTES, bound_secret,
     choice,
@@ -24,8 +25,8 @@ use tidegate_transport::proto::handshake::{
 use super::authority::{Authority, Pem};
 use super::{HOST, refusal};
 use crate::common::Via;
-use crate::support::net::{hello, socket_of};
-use crate::support::{assert_error, deadline, exchange, until};
+use crate::common::handshake::{hello, socket_of};
+use crate::support::{assert_error, deadline, exchange};
 
 /// Believes any listener.
 #[derive(Debug)]

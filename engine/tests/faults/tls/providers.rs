@@ -8,11 +8,12 @@ use rcgen::KeyPair;
 use rustls::crypto::{CryptoProvider, GetRandomFailed, SecureRandom, ring};
 use rustls::{ClientConfig, NamedGroup};
 use tidegate::{ErrorKind, Node};
+use tidegate_testkit::{Process, role, say};
 
 use super::HOST;
 use super::authority::{Authority, Pem};
 use crate::common::{Pair, Via, gate};
-use crate::support::process::{Process, isolated, role, say};
+use crate::support::process::isolated;
 use crate::support::stream::Stream;
 use crate::support::{assert_error, deadline, each, exchange};
 

@@ -13,7 +13,8 @@ mod stages;
 use std::path::Path;
 use std::time::Duration;
 
-use crate::common::{Child, deadline_after};
+use tidegate_testkit::{deadline_after, this_test};
+
 use crate::worker::{self, Worker};
 
 const SOURCES: usize = 2;
@@ -34,7 +35,7 @@ impl Pipeline {
         for (stage, count) in [("source", SOURCES), ("relay", RELAYS), ("sink", 1)] {
             let spawn = |index: usize| {
                 let role = [stage, &index.to_string(), folder, &checkpoint, &upstream];
-                Worker::spawn(Child::command("stage"), &role).unwrap()
+                Worker::spawn(this_test("stage"), &role).unwrap()
             };
             let mut stage: Vec<_> = (0..count).map(spawn).collect();
             let addresses: Vec<_> = stage.iter_mut().map(|worker| expect(worker, "at")).collect();

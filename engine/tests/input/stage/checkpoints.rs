@@ -4,9 +4,10 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use tidegate::{Destination, ErrorKind, Event, Input, InputEvent, Item, Stage, StageItem};
+use tidegate_testkit::deadline;
 
 use super::{BURST, RESULT_BYTES, StageRig, write_results};
-use crate::common::{Pair, Via, deadline, on_every_transport, pattern};
+use crate::common::{Pair, Via, on_every_transport, pattern};
 use crate::rig::{POOL_BYTES, aligned_barrier, barrier, stored, unaligned, unique_name};
 
 /// A stage that has closed a window of 10 MB at watermark 1, against a sink that does not read.

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use tidegate::{Destination, ErrorKind, Event, InputEvent, StageItem};
+use tidegate_testkit::deadline;
 
 use super::{BURST, StageRig, write_results};
-use crate::common::{Pair, Via, deadline};
+use crate::common::{Pair, Via};
 use crate::rig::{barrier, unaligned};
 
 const HOUR: Duration = Duration::from_secs(3600);

@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use tidegate::{Destination, ErrorKind, Event, InputEvent, Output, Stage, StageItem};
+use tidegate_testkit::deadline;
 
 use super::{BURST, StageRig, write_results};
-use crate::common::{Got, Pair, Via, deadline, drain, on_every_transport};
+use crate::common::{Got, Pair, Via, drain, on_every_transport};
 use crate::rig::{barrier, unaligned};
 
 const HOUR: Duration = Duration::from_secs(3600);

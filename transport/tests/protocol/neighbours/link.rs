@@ -6,9 +6,10 @@ use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, Lender, PoolConfig, ReadySet, Target, Writer};
 use tidegate_transport::SlabPool;
-use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RecvBuffer, RemoteReader};
+use tidegate_transport::proto::{Connection, GateCredit, Inbound, Outbound, RemoteReader};
 
-use crate::parts::{SMALL, framed, ready_set, signal, transmit};
+use crate::parts::{SMALL, framed, ready_set, signal};
+use crate::socket::Socket;
 
 pub const SLABS: usize = 32;
 const RECORD_BYTES: usize = 32 << 10;
@@ -20,8 +21,9 @@ const STEPS_PER_ROUND_TRIP: u32 = 10;
 struct End {
     connection: Connection,
     ready: Arc<ReadySet>,
-    buffer: RecvBuffer,
-    incoming: VecDeque<(Instant, Vec<u8>)>,
+    socket: Socket,
+    /// When each of the peer's writes may be read, and its length.
+    arrivals: VecDeque<(Instant, usize)>,
 }
 
 impl End {
@@ -30,18 +32,17 @@ impl End {
         Self {
             connection,
             ready: ready_set(MOST_CHANNELS),
-            buffer: RecvBuffer::default(),
-            incoming: VecDeque::new(),
+            socket: Socket::unbounded(),
+            arrivals: VecDeque::new(),
         }
     }
 
     fn receive(&mut self, mut slabs: Option<&mut SlabPool>, now: Instant) {
-        while let Some((_, bytes)) = self.incoming.pop_front_if(|(due, _)| *due <= now) {
-            let mut rest = &bytes[..];
-            while !rest.is_empty() {
-                let len = std::io::Read::read(&mut rest, self.buffer.space(slabs.as_deref_mut()).0).unwrap();
-                self.buffer.filled(len);
-                self.connection.receive(&mut self.buffer, now, |_, _| Ok(())).unwrap();
+        while let Some((_, mut left_bytes)) = self.arrivals.pop_front_if(|(due, _)| *due <= now) {
+            while left_bytes > 0 {
+                let slabs = slabs.as_deref_mut();
+                left_bytes -=
+                    self.socket.receive(&mut self.connection, slabs, now, left_bytes, drop).unwrap();
             }
         }
     }
@@ -52,9 +53,11 @@ impl End {
             self.connection.on_consumed(channel as u64, now);
         });
         while room_bytes > 0 && self.connection.wants_to_send() {
-            let bytes = transmit(&mut self.connection, room_bytes).unwrap();
-            room_bytes -= bytes.len();
-            peer.incoming.push_back((due, bytes));
+            let before_bytes = peer.socket.unread_bytes();
+            self.socket.send(&mut self.connection, &mut peer.socket, room_bytes);
+            let len = peer.socket.unread_bytes() - before_bytes;
+            room_bytes -= len;
+            peer.arrivals.push_back((due, len));
         }
     }
 }

@@ -1,7 +1,6 @@
 //! Connections between the nodes: real protocol on both ends, and queues for sockets.
 
 use std::collections::VecDeque;
-use std::io::Read;
 use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
@@ -10,13 +9,13 @@ use fastrand::Rng;
 use tidegate_shm::{Memory, ReadySet};
 use tidegate_transport::proto::control::{Attachment, ConnectionId, Enclosure, Input, Medium};
 use tidegate_transport::proto::message::Message;
-use tidegate_transport::proto::{Connection, RecvBuffer, Slices};
+use tidegate_transport::proto::{Connection, RecvBuffer};
 use tidegate_transport::{Error, ErrorExt, Peer, Transport};
 
 use super::handshake::shake_hands;
 use super::node::Node;
-use crate::parts::gathered;
 use crate::seeds::one_in;
+use crate::socket::Socket;
 
 pub const LIVENESS_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -34,12 +33,7 @@ pub struct TcpEnd {
     pub protocol: Option<Connection>,
     /// When it last read something.
     pub heard_at: Instant,
-    incoming: VecDeque<u8>,
-    socket_bytes: usize,
-    buffer: RecvBuffer,
-    /// Written bytes that the "kernel" still reads from the pool, as in a send without a copy.
-    lent_bytes: usize,
-    delays_reuse: bool,
+    socket: Socket,
 }
 
 /// One node's end of a Unix socket.
@@ -123,27 +117,7 @@ impl Wire {
     pub fn send(&mut self, side: usize, most_bytes: usize) -> bool {
         let Ends::Tcp(ends, _) = &mut self.ends else { return false };
         let [end, peer] = ends.get_disjoint_mut([side, 1 - side]).unwrap();
-        let Some(protocol) = &mut end.protocol else { return false };
-        let reusable_bytes = end.lent_bytes.min(most_bytes);
-        protocol.on_reusable(reusable_bytes);
-        end.lent_bytes -= reusable_bytes;
-        if !protocol.wants_to_send() {
-            return reusable_bytes > 0;
-        }
-        protocol.fill_batch().unwrap();
-        let mut slices = Slices::default();
-        protocol.to_transmit(&mut slices);
-        let bytes = gathered(&slices, most_bytes.min(peer.socket_bytes - peer.incoming.len()));
-        let blocked = bytes.is_empty() && !slices.is_empty();
-        drop(slices);
-        peer.incoming.extend(&bytes);
-        protocol.on_written(bytes.len());
-        if end.delays_reuse {
-            end.lent_bytes += bytes.len();
-        } else {
-            protocol.on_reusable(bytes.len());
-        }
-        !blocked || reusable_bytes > 0
+        end.protocol.as_mut().is_some_and(|protocol| end.socket.send(protocol, &mut peer.socket, most_bytes))
     }
 
     /// Reads up to `most_bytes`, or one message, or the end. False if there was nothing to read.
@@ -152,7 +126,7 @@ impl Wire {
         let outcome = match &mut self.ends {
             Ends::Tcp(ends, path) if ends[side].protocol.is_none() || *path == Path::Silent => return false,
             Ends::Tcp(_, Path::Reset) => Err(lost),
-            Ends::Tcp(ends, _) if !ends[side].incoming.is_empty() => {
+            Ends::Tcp(ends, _) if ends[side].socket.unread_bytes() > 0 => {
                 ends[side].receive(id, node, now, most_bytes)
             }
             Ends::Tcp(ends, _) if ends[1 - side].protocol.is_none() => Err(lost),
@@ -182,7 +156,7 @@ impl Wire {
         match &mut self.ends {
             Ends::Tcp(ends, _) => {
                 node.discard(ends[side].protocol.take());
-                ends[side].buffer = RecvBuffer::default();
+                ends[side].socket.buffer = RecvBuffer::default();
             }
             Ends::Unix(ends) => (ends[side].held, ends[side].incoming) = Default::default(),
         }
@@ -194,11 +168,7 @@ impl TcpEnd {
         Self {
             protocol: Some(Connection::new("peer".into(), LIVENESS_TIMEOUT, peer_timeout)),
             heard_at: now,
-            incoming: VecDeque::new(),
-            socket_bytes: 512 << rng.u32(..10),
-            buffer: RecvBuffer::default(),
-            lent_bytes: 0,
-            delays_reuse: one_in(rng, 3),
+            socket: Socket::new(512 << rng.u32(..10), one_in(rng, 3)),
         }
     }
 
@@ -210,17 +180,10 @@ impl TcpEnd {
         most_bytes: usize,
     ) -> Result<(), Error> {
         let protocol = self.protocol.as_mut().unwrap();
-        let (space, _) = self.buffer.space(node.slabs.as_mut().filter(|_| protocol.is_receiving()));
-        let len = space.len().min(most_bytes).min(self.incoming.len());
-        assert!(len > 0, "the receive buffer has no space");
-        self.incoming.read_exact(&mut space[..len]).unwrap();
-        self.buffer.filled(len);
+        let (slabs, mut messages) = (node.slabs.as_mut().filter(|_| protocol.is_receiving()), Vec::new());
         self.heard_at = now;
-        protocol
-            .receive(&mut self.buffer, now, |message, _| {
-                node.post(Input::Message(id, message, None));
-                Ok(())
-            })
-            .map(drop)
+        let outcome = self.socket.receive(protocol, slabs, now, most_bytes, |message| messages.push(message));
+        messages.into_iter().for_each(|message| node.post(Input::Message(id, message, None)));
+        outcome.map(drop)
     }
 }

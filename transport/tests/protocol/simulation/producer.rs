@@ -2,13 +2,11 @@
 
 use std::collections::VecDeque;
 use std::rc::Rc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
-use std::task::Wake;
 
 use fastrand::Rng;
 use tidegate_shm::{EventRoom, FlushMode, PoolConfig, RawEvent, Stall, Target, Writer};
+use tidegate_testkit::Flag;
 use tidegate_transport::proto::Announcement;
 use tidegate_transport::record::tag;
 use tidegate_transport::{PublishedPartition, limits};
@@ -43,21 +41,6 @@ pub struct Owed {
     pub items: VecDeque<Item>,
     pub announcements: VecDeque<Announcement>,
     position: u64,
-}
-
-#[derive(Default)]
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
-    }
-}
-
-impl Flag {
-    fn take(&self) -> bool {
-        self.0.swap(false, Relaxed)
-    }
 }
 
 struct Call {
@@ -156,7 +139,7 @@ impl Producer {
         let (source, awake) = (self.writer.shared(), self.timer.take());
         if awake {
             source.flush_armed();
-            self.timer.0.store(source.is_scheduled(), Relaxed);
+            source.is_scheduled().then(|| self.timer.raise());
         }
         awake
     }

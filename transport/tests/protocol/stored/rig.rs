@@ -1,13 +1,12 @@
 //! A real store and its node's state machine, on files in memory and a virtual clock.
 
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, LazyLock};
-use std::task::{Wake, Waker};
+use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use tidegate_shm::{FlushMode, PoolConfig, PoolLoan, PoolTerms, Writer};
+use tidegate_testkit::Flag;
 use tidegate_transport::proto::control::{Control, Input};
 use tidegate_transport::store::{
     DiskLimits, Log, LogHeader, Pump, StoreCommand, SyncJob, WriterSide, open_log,
@@ -18,15 +17,6 @@ use tidegate_transport::{PublishedPartition, Result, RetryPolicy};
 use super::disk::{Disk, MemoryFiles, Segments};
 
 pub const NAME: &str = "stored";
-
-#[derive(Default)]
-struct Flag(AtomicBool);
-
-impl Wake for Flag {
-    fn wake(self: Arc<Self>) {
-        self.0.store(true, Relaxed);
-    }
-}
 
 pub struct Rig {
     pub node: Arc<NodeState>,
@@ -46,7 +36,8 @@ impl Rig {
         let (post, inputs) = mpsc::channel();
         let answers = post.clone();
         let pump = Pump::new(&node, log, writer, Box::new(move |input| _ = answers.send(input)))?;
-        let (control, is_awake) = (Control::new(node.clone()), Arc::new(Flag(true.into())));
+        let (control, is_awake) = (Control::new(node.clone()), Arc::<Flag>::default());
+        is_awake.raise();
         Ok(Self { node, pump, files, now: Instant::now(), control, post, inputs, is_awake, syncing: None })
     }
 
@@ -148,11 +139,10 @@ impl Rig {
     /// Gives the store one turn, as its thread would. False if it sleeps.
     pub fn step_store(&mut self) -> bool {
         let is_due = self.pump.deadline().is_some_and(|deadline| deadline <= self.now);
-        if !(self.is_awake.0.load(Relaxed) || is_due) {
+        if !(self.is_awake.take() || is_due) {
             return false;
         }
         self.syncing = self.pump.take_sync_job().or(self.syncing.take());
-        self.is_awake.0.store(false, Relaxed);
         let waker = Waker::from(self.is_awake.clone());
         let worked = self.pump.turn(self.now) || {
             let doorbells = self.pump.other_doorbells().into_iter().chain(self.pump.writer_doorbell());
