@@ -28,6 +28,8 @@ pub struct Wreck {
     pub promises: Promises,
     /// Whether any segment had been freed by then.
     pub has_freed: bool,
+    /// Whether the note of a hold is there.
+    pub is_held: bool,
 }
 
 #[derive(Clone, Default)]
@@ -50,6 +52,9 @@ pub struct Disk {
     pub power: Option<Rng>,
     /// A cut at one of the moments so far, each as likely as the next.
     pub wreck: Option<Wreck>,
+    /// The note of a hold, as a program sees it.
+    pub is_held: bool,
+    is_note_synced: bool,
     moments: usize,
     modified_ms: BTreeMap<u64, u64>,
     synced_lens: BTreeMap<u64, usize>,
@@ -86,7 +91,7 @@ impl Disk {
         }
     }
 
-    /// Each name and each sector that is not synced is lost or not, whatever becomes of the others.
+    /// Each name, sector and note that is not synced is lost or not, whatever becomes of the others.
     pub fn cut_power(&self, rng: &mut Rng) -> Wreck {
         let mut segments = Segments::new();
         for (&number, bytes) in self.segments.iter().chain(&self.removed) {
@@ -107,7 +112,13 @@ impl Disk {
             }
             segments.insert(number, bytes);
         }
-        Wreck { segments, promises: self.promises.clone(), has_freed: self.least_kept_bytes.is_some() }
+        let is_held = self.is_note_synced || self.is_held && rng.bool();
+        Wreck {
+            segments,
+            promises: self.promises.clone(),
+            has_freed: self.least_kept_bytes.is_some(),
+            is_held,
+        }
     }
 
     /// Forgets the moments so far.
@@ -208,7 +219,7 @@ impl SegmentFiles for MemoryFiles {
     /// It makes durable only what was there when it was asked for.
     fn sync(&mut self, unsynced: &[Segment], _: &[Segment]) -> SyncWork {
         let names = BTreeSet::from_iter(self.0.lock().unwrap().segments.keys().copied());
-        let (files, unsynced) = (self.clone(), unsynced.to_vec());
+        let (files, unsynced, is_held) = (self.clone(), unsynced.to_vec(), self.is_held());
         Box::new(move || {
             let mut disk = files.0.lock().unwrap();
             for segment in unsynced {
@@ -217,17 +228,17 @@ impl SegmentFiles for MemoryFiles {
             }
             disk.removed.retain(|number, _| names.contains(number));
             disk.synced_names = names;
+            disk.is_note_synced |= is_held;
             Ok(())
         })
     }
 
-    // Only a node that serves a folder asks for the note.
     fn mark_held(&mut self) -> bool {
-        false
+        !std::mem::replace(&mut self.0.lock().unwrap().is_held, true)
     }
 
     fn is_held(&self) -> bool {
-        false
+        self.0.lock().unwrap().is_held
     }
 
     fn stop_writing(&mut self) {}

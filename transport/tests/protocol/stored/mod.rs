@@ -5,10 +5,13 @@
 mod appending;
 mod consumer;
 pub mod disk;
+mod holds;
 mod power;
+mod reads;
 pub mod rig;
 pub mod script;
 mod slow_disk;
+mod slow_store;
 
 use std::collections::BTreeMap;
 use std::sync::mpsc;

@@ -13,7 +13,7 @@ const BUDGET_BYTES: usize = 256 << 20;
 
 /// Serves `wreck`. With `retains`, the writer may have freed segments that no checkpoint replaces.
 pub fn check(rng: &mut Rng, wreck: Wreck, script: &Script, retains: bool, seen: &mut Seen) {
-    let Wreck { segments, promises, has_freed } = wreck;
+    let Wreck { segments, promises, has_freed, .. } = wreck;
     let has_promised = has_freed || !promises.durable_items.is_empty();
     let mut rig = match (!segments.is_empty()).then(|| Rig::serving(BUDGET_BYTES, segments, true)) {
         Some(Ok(rig)) => rig,

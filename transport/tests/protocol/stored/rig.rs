@@ -95,7 +95,10 @@ impl Rig {
 
     /// Serves `segments`, of which there is at least one.
     pub fn serving(budget_bytes: usize, segments: Segments, checks_sums: bool) -> Result<Self> {
-        let disk = Disk::holding(segments);
+        Self::serving_disk(budget_bytes, Disk::holding(segments), checks_sums)
+    }
+
+    pub fn serving_disk(budget_bytes: usize, disk: Disk, checks_sums: bool) -> Result<Self> {
         let (list, files) = (disk.list(), MemoryFiles(Arc::new(disk.into())));
         Self::new(
             Self::node(budget_bytes),

@@ -1,96 +1,15 @@
 //! What a store does while its writer is faster than its disk.
 
-use std::sync::Arc;
-use std::sync::mpsc::{self, Receiver};
+use std::sync::mpsc;
 use std::task::Poll;
 
-use tidegate_shm::{EventRoom, PoolConfig, RawEvent, Target, Writer};
+use tidegate_shm::{EventRoom, RawEvent, Target};
 use tidegate_transport::record::tag;
-use tidegate_transport::store::{BATCH_TIME, DiskLimits, LogHeader, StoreCommand, UNSYNCED_SEGMENTS};
-use tidegate_transport::{Compression, ErrorKind, Position, PublishedPartition, Result};
+use tidegate_transport::store::{BATCH_TIME, DiskLimits, StoreCommand, UNSYNCED_SEGMENTS};
+use tidegate_transport::{ErrorKind, Position};
 
-use super::disk::MemoryFiles;
-use super::rig::{NAME, Rig};
 use super::script::Item;
-use crate::parts::{SMALL, framed};
-
-/// One record fills a segment.
-const RECORD_BYTES: usize = 4_000;
-
-/// A store of two subpartitions, whose disk moves only when it is told to.
-struct SlowStore {
-    rig: Rig,
-    writer: Writer,
-    partition: Arc<PublishedPartition>,
-    files: MemoryFiles,
-}
-
-impl SlowStore {
-    fn new(limits: DiskLimits) -> Self {
-        Self::packing(Compression::None, limits)
-    }
-
-    fn packing(compression: Compression, limits: DiskLimits) -> Self {
-        let (subpartitions, alignment) = (SMALL.subpartitions, SMALL.alignment);
-        let header =
-            LogHeader { id: 1, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true };
-        let (files, limits) = (MemoryFiles::default(), DiskLimits { segment_bytes: Some(0), ..limits });
-        let pool = PoolConfig {
-            slots: 32,
-            buffer_bytes: 64 << 10,
-            buffers: 16,
-            max_claim_bytes: 64 << 10,
-            backlog_bytes: 1 << 20,
-            ..SMALL
-        };
-        let (rig, writer, partition) = Rig::writing(64 << 20, header, pool, &files, limits);
-        Self { rig, writer, partition, files }
-    }
-
-    /// Runs the store until it sleeps, past the time at which its batch is due.
-    fn run(&mut self) {
-        while self.rig.step_store() {
-            self.rig.pass(BATCH_TIME);
-        }
-    }
-
-    /// False if there is no room.
-    fn write(&mut self, subpartition: usize, payload: &[u8]) -> bool {
-        let record = framed(payload, None, SMALL.alignment);
-        let Ok(mut claim) = self.writer.claim(Target::Subpartition(subpartition), record.len()) else {
-            return false;
-        };
-        claim.bytes().copy_from_slice(&record);
-        claim.commit();
-        self.writer.flush();
-        true
-    }
-
-    fn write_records(&mut self, count: usize) {
-        for _ in 0..count {
-            assert!(self.write(1, &[7; RECORD_BYTES]));
-            self.run();
-        }
-    }
-
-    fn write_barrier(&mut self, subpartition: usize, id: u64) {
-        let Item::Event { tag, value, body } = Item::barrier(id) else { unreachable!() };
-        let event = RawEvent { tag, value, body: &body, room: EventRoom::Reserved };
-        self.writer.write_event(Target::Subpartition(subpartition), event).unwrap();
-        self.run();
-    }
-
-    fn free_before(&mut self, id: u64) -> Receiver<Result<()>> {
-        let (reply, answer) = mpsc::channel();
-        self.rig.pump.entry().post(StoreCommand::FreeBefore(id, reply));
-        self.run();
-        answer
-    }
-
-    fn segments(&self) -> Vec<u64> {
-        self.files.0.lock().unwrap().segments.keys().copied().collect()
-    }
-}
+use super::slow_store::{RECORD_BYTES, SlowStore};
 
 #[test]
 fn segments_are_freed_one_sync_apart_once_every_subpartition_has_its_barrier_on_the_disk() {
@@ -182,70 +101,6 @@ fn a_barrier_travels_at_once_and_its_news_and_the_end_wait_for_the_disk() {
     // No time passes.
     store.rig.settle();
     assert_eq!(next_tag(), Some((tag::END, Poll::Ready(true))));
-}
-
-#[test]
-fn replaying_a_slowly_written_log_takes_reads_in_proportion_to_its_size() {
-    const SUBPARTITIONS: usize = 200;
-    const BATCHES: usize = 6 * SUBPARTITIONS;
-    let (alignment, compression, files) = (SMALL.alignment, Compression::None, MemoryFiles::default());
-    let header = LogHeader {
-        id: 1,
-        name: NAME.into(),
-        subpartitions: SUBPARTITIONS,
-        alignment,
-        compression,
-        checks_sums: true,
-    };
-    let pool = PoolConfig { subpartitions: SUBPARTITIONS, ..SMALL };
-    let (rig, writer, partition) = Rig::writing(64 << 20, header, pool, &files, DiskLimits::default());
-    let mut store = SlowStore { rig, writer, partition, files };
-    for batch in 0..BATCHES {
-        assert!(store.write(batch % SUBPARTITIONS, &[7; 200]));
-        store.rig.settle();
-        store.rig.pass(BATCH_TIME);
-        store.rig.settle();
-    }
-    for subpartition in 0..SUBPARTITIONS {
-        let mut reader = store.rig.open(subpartition, Position::START);
-        store.rig.settle();
-        reader.apply_update();
-        let records = std::iter::from_fn(|| reader.advance().unwrap()).map(|chunk| chunk.records);
-        assert_eq!(records.sum::<u32>(), 6);
-    }
-    let reads = store.files.0.lock().unwrap().reads;
-    assert!(reads < 4 * BATCHES, "{reads} reads");
-}
-
-#[test]
-fn a_stopped_reader_costs_no_read_until_it_goes_on() {
-    let mut store = SlowStore::packing(Compression::Lz4, DiskLimits::default());
-    let write = |store: &mut SlowStore, subpartition, count| {
-        for _ in 0..count {
-            assert!(store.write(subpartition, &[7; RECORD_BYTES]));
-            store.rig.settle();
-            store.rig.pass(BATCH_TIME);
-            store.rig.settle();
-        }
-        store.files.0.lock().unwrap().reads
-    };
-    write(&mut store, 0, 100);
-    // They stop in different files, so that neither finds its next chunk cached.
-    let mut readers = [0, 50].map(|records| store.rig.open(0, Position::after_records(records)));
-    readers.iter_mut().for_each(|reader| reader.set_window(Some(1)));
-    while store.rig.step_control() | store.rig.step_store() {
-        readers.iter_mut().for_each(|reader| _ = reader.apply_update());
-    }
-    assert_eq!(write(&mut store, 1, 1), write(&mut store, 1, 20));
-
-    for (mut reader, mut left) in readers.into_iter().zip([100, 50]) {
-        while left > 0 {
-            match reader.advance().unwrap() {
-                Some(chunk) => left -= chunk.records,
-                None => assert!(store.rig.settle(), "{left} records are left"),
-            }
-        }
-    }
 }
 
 #[test]
