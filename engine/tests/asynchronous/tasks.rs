@@ -1,47 +1,21 @@
-//! Tidegate inside somebody else's scheduler: tasks, streams, sinks, event loops and kept records.
+//! Futures, streams and sinks, on any executor and dropped at any time.
 
-mod common;
-
-use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::thread;
 use std::time::Duration;
 
-use common::{Got, Pair, Via, drain, on_every_transport, pattern};
 use futures_util::future::{BoxFuture, join_all};
 use futures_util::{FutureExt, SinkExt, StreamExt};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use tidegate::{Bytes, ErrorKind, Event, Gate, Item, Message, Partition, Record};
-use tidegate_testkit::{Flag, deadline};
+use tidegate::{Bytes, ErrorKind, Event, Item, Message, Record};
+use tidegate_testkit::Flag;
 use tokio::runtime::Builder;
 
-/// Small enough that every test meets backpressure, and that some records span buffers.
-const POOL_BYTES: usize = 128 << 10;
-const RECORDS: usize = 600;
+use crate::common::{self, Got, Pair, drain, on_every_transport, pattern};
+use crate::{POOL_BYTES, RECORDS, finished, note, record, small_partition};
 
 type Task = BoxFuture<'static, ()>;
-
-fn small_partition(pair: &Pair, name: &str, subpartitions: usize) -> Partition {
-    pair.producer.partition(name).subpartitions(subpartitions).pool_bytes(POOL_BYTES).open().unwrap()
-}
-
-fn record(number: usize) -> Vec<u8> {
-    pattern(number, if number % 100 == 50 { 3 * POOL_BYTES } else { number * 37 % 5000 })
-}
-
-fn finished(numbers: impl IntoIterator<Item = usize>) -> Vec<Got> {
-    numbers.into_iter().map(|number| Got::Record(record(number))).chain([Got::END]).collect()
-}
-
-fn note(got: &mut [Vec<Got>], item: Item<'_>) {
-    match item {
-        Item::Records(records) => got[records.channel()].extend(records.map(Got::record)),
-        Item::Event { channel, event } => got[channel].push(Got::Event(event)),
-        item => panic!("unexpected {item:?}"),
-    }
-}
 
 /// Polls `future` once with a waker that wakes nothing, and drops it, as `select!` may.
 fn once<F: Future>(future: F) -> Poll<F::Output> {
@@ -279,68 +253,6 @@ fn every_form_of_read_gives_messages() {
 }
 
 #[test]
-fn an_event_loop_reads_a_gate_or_a_union_by_its_descriptor_alone() {
-    on_every_transport(|pair| {
-        for names in [&["gate"][..], &["left", "right"]] {
-            let mut gate = Gate::union(names.iter().map(|name| pair.gate(name, 1))).unwrap();
-            let fd = gate.readiness_fd().unwrap();
-            let mut got = vec![Vec::new(); names.len()];
-            thread::scope(|scope| {
-                for name in names {
-                    scope.spawn(move || {
-                        let mut partition = small_partition(pair, name, 1);
-                        (0..RECORDS).for_each(|number| partition.write(0, &record(number)).unwrap());
-                        partition.finish().wait().unwrap();
-                    });
-                }
-                'events: loop {
-                    poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE).unwrap();
-                    while let Poll::Ready(item) = gate.try_next() {
-                        let Some(item) = item.unwrap() else { break 'events };
-                        note(&mut got, item);
-                    }
-                }
-            });
-            assert!(got.iter().all(|got| *got == finished(0..RECORDS)));
-        }
-    });
-}
-
-#[test]
-fn the_descriptor_of_an_idle_gate_is_not_readable() {
-    on_every_transport(|pair| {
-        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
-        let fd = gate.readiness_fd().unwrap();
-        let readable =
-            |timeout| poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], timeout).unwrap() == 1;
-        for _ in 0..3 {
-            partition.write(0, b"tide").unwrap();
-            while readable(PollTimeout::NONE) && gate.try_next().is_pending() {}
-            // A late signal may ring it once more, but not for ever.
-            assert!((0..1000).any(|_| gate.try_next().is_pending() && !readable(PollTimeout::ZERO)));
-        }
-    });
-}
-
-#[test]
-fn resuming_or_cancelling_a_channel_makes_the_descriptor_readable() {
-    on_every_transport(|pair| {
-        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
-        let fd = gate.readiness_fd().unwrap();
-        let readable = || poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], PollTimeout::ZERO) == Ok(1);
-        partition.write(0, b"tide").unwrap();
-        let Ok(Some(Item::Records(records))) = gate.next() else { panic!("no record") };
-        records.put_back();
-        for change in [Gate::resume, Gate::cancel] {
-            gate.pause(0).unwrap();
-            assert!((0..1000).any(|_| gate.try_next().is_pending() && !readable()));
-            change(&mut gate, 0).unwrap();
-            assert!(readable() && gate.try_next().is_ready());
-        }
-    });
-}
-
-#[test]
 fn a_stalled_sibling_that_holds_the_shared_buffers_does_not_stop_a_write() {
     on_every_transport(|pair| {
         for (name, blocking) in [("blocking", true), ("async", false)] {
@@ -358,79 +270,6 @@ fn a_stalled_sibling_that_holds_the_shared_buffers_does_not_stop_a_write() {
                 let _finish = partition.finish();
                 assert_eq!(reader.join().unwrap(), [[Got::record(&record), Got::END]]);
             });
-        }
-    });
-}
-
-/// Reads `gate` to its end, and keeps the records whose number `keeps` says yes to.
-fn keep(gate: &mut Gate, keeps: impl Fn(usize) -> bool) -> Vec<(usize, Bytes)> {
-    let (mut kept, mut numbers) = (Vec::new(), 0..);
-    while let Some(item) = gate.next().unwrap() {
-        if let Item::Records(records) = item {
-            let numbered = records.iter().zip(&mut numbers).filter(|(_, number)| keeps(*number));
-            kept.extend(numbered.map(|(record, number)| (number, records.keep(record))));
-        }
-    }
-    kept
-}
-
-#[test]
-fn a_kept_record_stays_in_place_after_its_gate_and_both_nodes_are_gone() {
-    for via in Via::ALL {
-        let (_deadline, pair) = (deadline(), Pair::new(via));
-        let mut partition = pair.producer.partition("p").alignment(64).open().unwrap();
-        partition.write(0, &record(99)).unwrap();
-        partition.flush();
-        let mut gate = pair.gate("p", 1);
-        let Ok(Some(Item::Records(mut records))) = gate.next() else { panic!("no record via {via:?}") };
-        let lent = records.next().unwrap();
-        let kept = records.keep(lent);
-        assert_eq!(kept.as_ptr(), lent.as_ptr(), "{via:?}");
-        assert!(kept.as_ptr().addr().is_multiple_of(64));
-        drop((gate, partition, pair));
-        thread::spawn(move || assert_eq!(kept, record(99))).join().unwrap();
-    }
-}
-
-#[test]
-fn a_consumer_makes_progress_whatever_it_keeps_and_drops_it_anywhere_in_any_order() {
-    on_every_transport(|pair| {
-        for every in [1, 7] {
-            let name = format!("every-{every}");
-            let mut partition =
-                pair.producer.partition(&name).alignment(32).pool_bytes(POOL_BYTES).open().unwrap();
-            let writer = thread::spawn(move || {
-                (0..5 * RECORDS).for_each(|number| partition.write(0, &record(number)).unwrap());
-                partition.finish().wait().unwrap();
-            });
-            let mut kept = keep(&mut pair.gate(&name, 1), |number| number % every == 0);
-            // The wait is over although every record is still held.
-            writer.join().unwrap();
-            assert_eq!(kept.len(), (5 * RECORDS).div_ceil(every));
-
-            fastrand::Rng::with_seed(1).shuffle(&mut kept);
-            let halves = [kept.split_off(kept.len() / 2), kept];
-            let check = |(number, bytes): (usize, Bytes)| {
-                assert!(bytes == record(number), "record {number} changed");
-                assert!(bytes.is_empty() || bytes.as_ptr().addr().is_multiple_of(32));
-            };
-            for checker in halves.map(|half| thread::spawn(move || half.into_iter().for_each(check))) {
-                checker.join().unwrap();
-            }
-        }
-    });
-}
-
-#[test]
-fn a_dropped_record_gives_its_allowance_back() {
-    on_every_transport(|pair| {
-        let (mut partition, mut gate) = (small_partition(pair, "p", 1), pair.gate("p", 1));
-        for _ in 0..RECORDS {
-            partition.write(0, &record(99)).unwrap();
-            partition.flush();
-            let Ok(Some(Item::Records(mut records))) = gate.next() else { panic!("no record") };
-            let lent = records.next().unwrap();
-            assert_eq!(records.keep(lent).as_ptr(), lent.as_ptr());
         }
     });
 }
