@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use nix::libc;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use tidegate::{Address, ErrorKind, Node, Transport};
-use tidegate_testkit::{Process, become_user, can_run, listen, report, role, role_as, say, unique_shm};
+use tidegate_testkit::{Process, become_user, can_run, has_root, listen, role, role_as, say, unique_shm};
 
 use crate::common::{Got, Pair, Via, drain, first_error, gate, pattern};
 use crate::support::process::{isolated, run};
@@ -65,8 +65,8 @@ fn another_user_gets_shared_memory_only_if_both_sides_allow_it() {
         node.addresses().iter().for_each(say);
         return drop(listen());
     }
-    if !nix::unistd::geteuid().is_root() {
-        return report("SKIPPED, as only root can start a process of another user");
+    if !has_root() {
+        return;
     }
     each([(false, false), (false, true), (true, false), (true, true)], |(theirs, ours)| {
         let (node, mut peer) = (allowing(ours, NOBODY).start().unwrap(), Process::spawn(theirs.to_string()));
@@ -152,7 +152,11 @@ fn a_record_spills_where_an_unlinked_file_still_counts_a_link() {
                 forbid_flags(libc::SYS_openat, 2, libc::O_TMPFILE, libc::O_TMPFILE, libc::EOPNOTSUPP);
                 forbid(libc::SYS_unlinkat, 0);
                 #[cfg(target_arch = "x86_64")]
-                forbid(libc::SYS_unlink, 0);
+                {
+                    // musl opens files with the older call.
+                    forbid_flags(libc::SYS_open, 1, libc::O_TMPFILE, libc::O_TMPFILE, libc::EOPNOTSUPP);
+                    forbid(libc::SYS_unlink, 0);
+                }
                 drain(&mut gate)
             });
             assert!(reader.join().unwrap() == [[Got::record(&record), Got::END]]);

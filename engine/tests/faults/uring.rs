@@ -25,6 +25,7 @@ use crate::support::{APART, assert_error, assert_time_if_full, each, exchange, i
 const CAP_IPC_LOCK: u64 = 1 << 14;
 
 #[test]
+#[cfg_attr(not(target_env = "gnu"), ignore = "only builds for glibc try io_uring")]
 fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
     let Some(role) = role() else {
         let (setup, enter) = (libc::SYS_io_uring_setup, libc::SYS_io_uring_enter);
@@ -47,6 +48,7 @@ fn where_io_uring_is_forbidden_auto_falls_back_and_says_why_once() {
 }
 
 #[test]
+#[cfg_attr(not(target_env = "gnu"), ignore = "only builds for glibc try io_uring")]
 fn on_a_kernel_that_is_too_old_for_io_uring_auto_polls() {
     const OLD_KERNEL: &[&str] = &["setarch", "--uname-2.6"];
     if role().is_none() && !can_run(OLD_KERNEL) {
@@ -78,6 +80,7 @@ fn where_membarrier_is_forbidden_a_silent_writer_is_still_flushed() {
 }
 
 #[test]
+#[cfg_attr(not(target_env = "gnu"), ignore = "only builds for glibc try io_uring")]
 fn sixteen_nodes_deliver_under_any_limit_on_locked_memory_and_report_it() {
     let Some(role) = role() else {
         return each([0, 64 << 10, 8 << 20], |limit_bytes| Process::spawn(limit_bytes.to_string()).succeed());

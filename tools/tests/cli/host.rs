@@ -56,6 +56,7 @@ fn the_first_process_of_a_container_ends_on_a_signal() {
 }
 
 #[test]
+#[cfg_attr(not(target_env = "gnu"), ignore = "only builds for glibc try io_uring")]
 fn doctor_outlives_a_filter_that_kills_at_io_uring_and_says_so() {
     use seccompiler::{BpfProgram, SeccompAction, SeccompFilter, apply_filter};
     let (calls, arch) =
