@@ -22,46 +22,79 @@ fn a_counter_that_meets_its_mark_is_noticed_by_one_side() {
     });
 }
 
-/// A socket as epoll shows it, and the I/O thread's entry for it.
+/// A socket as epoll shows it, the I/O thread's entry for it, and its timer.
+#[derive(Default)]
 struct Kernel {
     is_readable: bool,
-    thread_listens: bool,
+    thread_is_deaf: bool,
+    timer_runs: bool,
 }
 
-/// Callers come and go while bytes arrive. Each reads what it finds, as long as it has the lease. The I/O thread
-/// sleeps until its entry fires, so bytes that are left to nobody show as a deadlock.
+/// Callers come and go while bytes arrive. Each reads what it finds, as long as it has the lease, and one tries to
+/// park that. The I/O thread sleeps until its entry or its timer fires, so bytes that are left to nobody show as a
+/// deadlock.
 #[test]
 fn a_socket_is_never_left_to_nobody_or_leased_to_two_callers() {
-    loom::model(|| {
-        let kernel = loom::sync::Mutex::new(Kernel { is_readable: false, thread_listens: true });
-        let shared = Arc::new((lease::SocketLease::default(), kernel, loom::sync::Condvar::new()));
-        let holder = std::rc::Rc::new(loom::cell::UnsafeCell::new(()));
-        let callers = [(); 2].map(|()| {
-            let (shared, holder) = (shared.clone(), holder.clone());
+    struct Shared {
+        lease: lease::SocketLease,
+        kernel: loom::sync::Mutex<Kernel>,
+        changed: loom::sync::Condvar,
+        holder: loom::cell::UnsafeCell<()>,
+    }
+
+    impl Shared {
+        fn change(&self, change: impl FnOnce(&mut Kernel)) {
+            // Before the kernel's lock, which would order two holders by itself.
+            self.holder.with_mut(|_| ());
+            change(&mut self.kernel.lock().unwrap());
+            self.changed.notify_all();
+            self.holder.with_mut(|_| ());
+        }
+
+        fn set_listening(&self, listens: bool) {
+            self.change(|kernel| {
+                assert_eq!(std::mem::replace(&mut kernel.thread_is_deaf, !listens), listens)
+            });
+        }
+    }
+
+    let mut model = loom::model::Builder::new();
+    model.preemption_bound = Some(3);
+    model.check(|| {
+        let (lease, kernel, changed, holder) = Default::default();
+        let shared = std::rc::Rc::new(Shared { lease, kernel, changed, holder });
+        let callers = [true, false].map(|sets_timer| {
+            let shared = shared.clone();
             loom::thread::spawn(move || {
-                let (lease, kernel, changed) = &*shared;
-                let set_listening = |listens| {
-                    assert_ne!(
-                        std::mem::replace(&mut kernel.lock().unwrap().thread_listens, listens),
-                        listens
-                    );
-                    changed.notify_all();
-                    holder.with_mut(|_| ());
-                };
-                if lease.take(set_listening) {
-                    kernel.lock().unwrap().is_readable = false;
-                    lease.give_back(set_listening);
+                let lease = &shared.lease;
+                if lease.take(|listens| shared.set_listening(listens)) {
+                    shared.change(|kernel| kernel.is_readable = false);
+                    if sets_timer && !lease.is_timed() {
+                        lease.set_timed(true, || shared.change(|kernel| kernel.timer_runs = true));
+                    }
+                    if !lease.park() {
+                        lease.give_back(|listens| shared.set_listening(listens));
+                    }
                 }
             })
         });
-        let (_, kernel, changed) = &*shared;
-        let mut state = kernel.lock().unwrap();
-        state.is_readable = true;
-        while state.is_readable && !state.thread_listens {
-            state = changed.wait(state).unwrap();
-        }
-        drop(state);
+        let serve_a_byte = || {
+            shared.kernel.lock().unwrap().is_readable = true;
+            loop {
+                let mut kernel = shared.kernel.lock().unwrap();
+                while kernel.is_readable && kernel.thread_is_deaf && !kernel.timer_runs {
+                    kernel = shared.changed.wait(kernel).unwrap();
+                }
+                if !std::mem::take(&mut kernel.timer_runs) {
+                    return;
+                }
+                drop(kernel);
+                shared.lease.reclaim(|listens| shared.set_listening(listens));
+            }
+        };
+        serve_a_byte();
         callers.into_iter().for_each(|caller| caller.join().unwrap());
-        assert!(kernel.lock().unwrap().thread_listens);
+        serve_a_byte();
+        assert!(!shared.kernel.lock().unwrap().thread_is_deaf);
     });
 }

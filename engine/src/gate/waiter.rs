@@ -71,10 +71,11 @@ impl GateWaiter {
             },
         };
         let ready = || {
-            // A gate that never sleeps starts over when it gives the sockets up, as it must yield from then on.
-            (sockets.take_if(|sockets| !sockets.receive()).is_some() && self.wait == Wait::Spin)
-                || scheduler.poll(&self.signals, channels)
+            let keeps_sockets = sockets.as_mut().is_none_or(Sockets::receive);
+            scheduler.poll(&self.signals, channels)
                 || self.is_interrupted()
+                // A gate that never sleeps starts over when it gives the sockets up, as it must yield from then on.
+                || (sockets.take_if(|_| !keeps_sockets).is_some() && self.wait == Wait::Spin)
         };
         let mut last_seen = None;
         let spin = Spin { awaited, never_sleeps: self.wait == Wait::Spin, deadline };
@@ -90,6 +91,7 @@ impl GateWaiter {
             // After records for another gate it sleeps on without the sockets, so that one can take them.
             sockets.take_if(|sockets| !sockets.receive());
         }
+        sockets.filter(|_| spun == Spun::Ready).into_iter().for_each(Sockets::leave);
         // After a spin, reuse its last reading of the clock, so that the record does not wait for another.
         self.idle.stop(|| last_seen.unwrap_or_else(Instant::now));
         match spun {

@@ -170,6 +170,25 @@ fn neighbours_are_served_while_a_reader_waits_and_after_it_has_left() {
 }
 
 #[test]
+fn a_neighbour_is_served_after_a_reader_has_broken_off_a_quick_series_of_reads() {
+    each(DRIVERS, |via| {
+        for pair in pairs(via) {
+            let (mut sender, mut receiver) = channel(&pair, "p", Wait::Default);
+            let (mut to_neighbour, mut neighbour) = channel(&pair, "neighbour", Wait::Default);
+            for _ in 0..scaled(200, 10_000) {
+                scope(|scope| {
+                    scope.spawn(|| sender.send());
+                    // The reader is back at once from each short wait, so it parks the sockets when it gets its record.
+                    while receiver.0.next_timeout(Duration::from_micros(40)).is_pending() {}
+                });
+                to_neighbour.send();
+                assert!(block_on(neighbour.0.next_async()).is_ok());
+            }
+        }
+    });
+}
+
+#[test]
 fn threads_that_converse_at_once_on_one_connection_lose_nothing() {
     each(DRIVERS, |via| {
         for pair in pairs(via) {

@@ -301,7 +301,7 @@ impl IoLoop {
                 moved_bytes += take(&mut connection.written_bytes);
                 is_stopping.then(|| connection.finish_writing());
                 if let Some(awaits) = connection.take_change_of_wait() {
-                    shared.poller.await_room(id, &connection.socket, awaits).map_err(cannot_watch)?;
+                    shared.poller.await_room(id, awaits).map_err(cannot_watch)?;
                 }
                 Ok(connection.can_send())
             };
@@ -366,7 +366,7 @@ impl IoLoop {
         let TcpConnection { socket, protocol, lent, .. } = connection;
         lock(&self.node.tcp_stats).remove(id);
         // Closing would not do that while a child that was just forked has the socket too.
-        self.shared.poller.remove(&socket);
+        self.shared.poller.remove(id);
         drop(socket);
         self.node.counters.connections.fetch_sub(1, Relaxed);
         (self.events)(IoEvent::Down(id, error));

@@ -23,6 +23,7 @@ mod relay;
 mod shared_loop;
 mod sock_diag;
 mod socket_file;
+mod sockets;
 mod tasks;
 mod tcp;
 mod tcp_owner;
@@ -36,7 +37,8 @@ mod watch;
 use std::sync::atomic;
 
 pub use local_peer::{Stranger, loopback_stranger};
-pub use shared_loop::{SharedLoop, Sockets};
+pub use shared_loop::SharedLoop;
+pub use sockets::Sockets;
 
 /// tokio-uring compiles only with glibc.
 #[cfg(not(target_env = "gnu"))]

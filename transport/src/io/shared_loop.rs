@@ -1,11 +1,10 @@
 //! Who runs an [`IoLoop`]: its thread, or a caller that would otherwise have to wake that thread.
 //!
 //! A thread that flushes a little while the I/O thread sleeps makes the send itself. A gate that waits takes
-//! the [`SocketLease`], and receives. A caller holds the loop's lock and the lease only inside the library, and
-//! never waits for either. It wakes the I/O thread for whatever it leaves undone.
+//! the [`Sockets`], and receives. A caller holds the loop's lock only inside the library, and never waits for it.
+//! It wakes the I/O thread for whatever it leaves undone.
 
 use std::io;
-use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::Instant;
@@ -17,6 +16,7 @@ use super::driver::{IoDriver, PollDriver};
 use super::io_loop::{IoLoop, IoShared};
 use super::lease::SocketLease;
 use super::poller::MOST_SOCKETS;
+use super::sockets::{Sockets, Visits};
 use crate::lock;
 use crate::node::thread::{as_own, is_own};
 
@@ -25,13 +25,16 @@ pub struct SharedLoop {
     /// `None` once the thread has ended.
     io_loop: Mutex<Option<IoLoop>>,
     pub(super) shared: Arc<IoShared>,
-    lease: SocketLease,
+    pub(super) lease: SocketLease,
+    /// Only the holder of the lease locks it.
+    pub(super) visits: Mutex<Visits>,
 }
 
 impl SharedLoop {
     pub(super) fn new(io_loop: IoLoop) -> Arc<Self> {
         let shared = io_loop.shared.clone();
-        Arc::new(Self { io_loop: Mutex::new(Some(io_loop)), shared, lease: SocketLease::default() })
+        let (lease, visits) = Default::default();
+        Arc::new(Self { io_loop: Mutex::new(Some(io_loop)), shared, lease, visits })
     }
 
     /// The id of its ready set.
@@ -75,6 +78,7 @@ impl SharedLoop {
             } else if self.prepare_to_sleep() {
                 let deadline = io_loop.deadline();
                 drop(guard);
+                self.lease.reclaim(|listens| poller.set_listening(listens));
                 poller.sleep(deadline)?;
             }
         }
@@ -125,7 +129,7 @@ impl SharedLoop {
         let is_taken = !is_own()
             && self.shared.admits_callers()
             && self.lease.take(|listens| self.shared.poller.set_listening(listens));
-        is_taken.then(|| Sockets(self))
+        is_taken.then(|| Sockets::new(self))
     }
 }
 
@@ -135,26 +139,5 @@ impl Wake for SharedLoop {
         if self.stand_in(|io_loop| io_loop.answer_signals() && self.prepare_to_sleep()) != Some(true) {
             self.doorbell().wake_thread();
         }
-    }
-}
-
-/// An I/O loop's sockets, while a caller waits for them. Dropping it gives them back to the I/O thread.
-pub struct Sockets(Arc<SharedLoop>);
-
-impl Sockets {
-    /// See [`SharedLoop::receive`].
-    pub fn receive(&self) -> bool {
-        self.0.receive()
-    }
-
-    /// Readable while there is something for [`Sockets::receive`].
-    pub fn fd(&self) -> BorrowedFd<'_> {
-        self.0.shared.poller.fd()
-    }
-}
-
-impl Drop for Sockets {
-    fn drop(&mut self) {
-        self.0.lease.give_back(|listens| self.0.shared.poller.set_listening(listens));
     }
 }
