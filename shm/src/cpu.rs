@@ -13,16 +13,16 @@ pub fn prefetch(address: *const u8) {
     let _ = address;
 }
 
-/// Asks for the cache line at `address` in a state that can be written.
+/// Asks for the cache line at `offset` past `address`, in a state that can be written.
 #[inline(always)]
-pub(crate) fn prefetch_for_write(address: *const u8) {
+pub(crate) fn prefetch_for_write(address: *const u8, offset: usize) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: as in `prefetch`. The few x86-64 processors without PREFETCHW treat it as a no-op.
     unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("prefetchw [{} + {}]", in(reg) address, in(reg) offset, options(nostack, readonly, preserves_flags));
     }
     #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
+    let _ = (address, offset);
 }
 
 /// Like `copy_from_slice`, but whole cache lines go to memory without being fetched first.
@@ -34,8 +34,8 @@ pub(crate) fn copy_streaming(to: &mut [u8], from: &[u8]) {
         let start = (to.as_ptr().addr().wrapping_neg() % 64).min(to.len());
         let end = start + (to.len() - start) / 64 * 64;
         // The partial lines at both ends are fetched while the rest streams.
-        prefetch_for_write(to.as_ptr());
-        prefetch_for_write(to[end..].as_ptr());
+        prefetch_for_write(to.as_ptr(), 0);
+        prefetch_for_write(to.as_ptr(), end);
         let lines =
             to[start..end].as_chunks_mut::<64>().0.iter_mut().zip(from[start..end].as_chunks::<64>().0);
         // SAFETY: each access is 16 bytes inside a line of its slice, the stores are aligned, and

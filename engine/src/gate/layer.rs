@@ -122,7 +122,7 @@ impl Gate {
     }
 
     /// Lends a run that the layer holds as records of `channel`.
-    pub(crate) fn lend<'a>(&'a self, channel: usize, run: &'a Run) -> Records<'a> {
+    pub(crate) fn lend<'a>(&'a self, channel: usize, run: &'a mut Run) -> Records<'a> {
         run.lend(channel, &self.channels[channel])
     }
 

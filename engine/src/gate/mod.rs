@@ -49,6 +49,7 @@ use crate::wait::deadline_after;
 use crate::{Event, GateMetrics, KeyGroups};
 use channels::Channels;
 use members::Members;
+use reading::Stop;
 use scheduler::Scheduler;
 use table::{ChannelTable, no_such_channel};
 use union::GateParts;
@@ -155,10 +156,11 @@ impl Gate {
         // This does not share `next_timeout`'s code, because moving the item out of a `Poll` makes a
         // round trip measurably slower.
         loop {
-            match self.advance() {
-                Poll::Ready(Ok(Some(Step::Records { .. }))) => {
-                    return Ok(Some(Item::Records(self.records())));
-                }
+            let stop = self.begin_read()?;
+            if let Stop::Records(_) = stop {
+                return Ok(Some(Item::Records(self.records())));
+            }
+            match self.finish_read(stop) {
                 Poll::Ready(step) => return Ok(step?.map(|step| self.item_of(step))),
                 Poll::Pending => _ = self.wait_until(None),
             }

@@ -52,7 +52,7 @@ impl Step {
 type Advance = Poll<Result<Option<Step>>>;
 
 /// Why a series of turns has stopped.
-enum Stop {
+pub(super) enum Stop {
     /// The gate's run holds records of this channel.
     Records(usize),
     /// This channel's turn takes more than a glance.
@@ -65,13 +65,25 @@ impl Gate {
     /// The next step, without waiting.
     #[inline(always)]
     pub(crate) fn advance(&mut self) -> Advance {
+        let stop = self.begin_read()?;
+        self.finish_read(stop)
+    }
+
+    /// The turns of a read that take only a glance.
+    #[inline(always)]
+    pub(super) fn begin_read(&mut self) -> Result<Stop> {
         self.check_origin()?;
         self.take_back()?;
         if self.has_changes() {
             self.admit_unless_layered();
         }
         self.scheduler.begin();
-        match self.take_turns() {
+        Ok(self.take_turns())
+    }
+
+    #[inline(always)]
+    pub(super) fn finish_read(&mut self, stop: Stop) -> Advance {
+        match stop {
             Stop::Records(channel) => Poll::Ready(Ok(Some(Step::Records { channel }))),
             Stop::Empty if !self.channels.have_ended() => Poll::Pending,
             stop => self.attend(stop),
@@ -84,10 +96,10 @@ impl Gate {
             let channel = self.channels.reading(index);
             match channel.glance() {
                 Glance::Records(chunk, alignment) => {
+                    self.waiter.on_run(None);
                     self.scheduler.on_progress(channel);
                     self.run.start(chunk, alignment);
                     self.lent = Some(index);
-                    self.waiter.on_run(None);
                     return Stop::Records(index);
                 }
                 Glance::Nothing => self.scheduler.on_empty(channel),

@@ -1,12 +1,14 @@
 //! A run of records from one channel, which the application reads in place.
 
 use std::fmt;
+use std::mem::take;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 
 use bytes::Bytes;
 use tidegate_shm::{Chunk, prefetch};
+use tidegate_transport::ChannelReader;
 use tidegate_transport::record::{self, Framed, Splitter};
 
 use super::channel::Channel;
@@ -100,22 +102,20 @@ impl Run {
 
     /// Lends the unread records, which count as read unless they are put back.
     #[inline(always)]
-    pub(super) fn lend<'a>(&'a self, channel: usize, source: &'a Channel) -> Records<'a> {
-        let bytes = match (&self.owned, source.reader()) {
-            (None, Some(reader)) => reader.bytes(),
-            (owned, _) => {
+    pub(super) fn lend<'a>(&'a mut self, channel: usize, source: &'a Channel) -> Records<'a> {
+        let (unread_bytes, len) = (take(self.unread_bytes.get_mut()), take(self.unread_records.get_mut()));
+        let bytes = match &self.owned {
+            None => source.reader().map_or(&[][..], ChannelReader::bytes),
+            Some(owned) => {
                 std::hint::cold_path();
-                owned.as_deref().unwrap_or_default()
+                owned
             }
         };
-        let rest = &bytes[bytes.len() - self.unread_bytes()..];
+        let rest = &bytes[bytes.len() - unread_bytes..];
         // The caller is about to load the first two lines anyway.
         if let Some(later) = rest.get(128..rest.len().min(PREFETCH_BYTES)) {
             later.iter().step_by(64).for_each(|line| prefetch(line));
         }
-        let len = self.unread_records();
-        self.unread_bytes.store(0, Relaxed);
-        self.unread_records.store(0, Relaxed);
         let iter = RecordIter { rest, splitter: Splitter::new(self.alignment), malformed: &self.malformed };
         Records { iter, len, channel, bytes, run: self, source }
     }

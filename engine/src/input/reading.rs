@@ -114,7 +114,7 @@ impl Input {
     /// Lends the run that the last step reported.
     #[inline]
     pub(crate) fn records(&mut self) -> Records<'_> {
-        match &self.lent {
+        match &mut self.lent {
             Some(Lent { channel, replayed: Some(run), .. }) => self.gate.lend(*channel, run),
             _ => self.gate.records(),
         }

@@ -362,23 +362,15 @@ impl Partition {
         }
         std::hint::cold_path();
         let waiter = &mut self.waiter;
-        // Inline, this would take registers from the caller's loop. The `?` keeps the hot path's claim out of the
-        // memory through which this one is returned.
-        let claim = outlined(move || {
+        outlined(move || {
             let (writer, alignment) = (&waiter.writer, waiter.writer.alignment);
-            if !writer.clears_claims
-                || len > writer.max_reserve_bytes
-                || !writer.pool.fits(target, stride(len, alignment))
-            {
-                prepare(waiter)?;
-            }
-            Ok::<_, tidegate_transport::Error>(Claim::aligned(
-                waiter.writer.pool.claim_prepared(target, stride(len, alignment)),
-                alignment,
-                len,
-            ))
+            let is_ready = writer.clears_claims
+                && len <= writer.max_reserve_bytes
+                && writer.pool.fits(target, stride(len, alignment));
+            if is_ready { Ok(()) } else { prepare(waiter) }
         })?;
-        Ok(claim)
+        let (alignment, pool) = (self.waiter.writer.alignment, &mut self.waiter.writer.pool);
+        Ok(Claim::aligned(pool.claim_prepared(target, stride(len, alignment)), alignment, len))
     }
 }
 

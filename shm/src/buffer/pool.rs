@@ -129,6 +129,9 @@ pub(crate) struct Pool {
     allows_pins: bool,
     /// It allows none, whatever the budget says.
     pub(crate) forbids_pins: bool,
+    /// Each subpartition should get its own buffers again. Among many, a look at a sibling costs cache misses.
+    /// And where claims are cleared, a buffer that changes its owner must be.
+    pub(crate) keeps_owners: bool,
     /// Where the next search for a floating buffer starts.
     next_unit: usize,
     /// The stranded blocks that are not floating.
@@ -160,6 +163,7 @@ impl Pool {
             allows_pins: true,
             // A slot has room for the pin of one reader.
             forbids_pins: config.subscribers > 0,
+            keeps_owners: config.has_many_subpartitions(),
             next_unit: 0,
             stranded_reserves: 0,
             committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
@@ -418,7 +422,7 @@ impl Pool {
             self.stranded_reserves -= usize::from(owner == self.stranded());
         } else {
             self.shares.remove(owner, bytes);
-            if self.config.has_many_subpartitions() {
+            if self.keeps_owners {
                 // A subpartition takes back its blocks just before it needs one, so it gets its own again.
                 self.next_unit = block.unit();
             }
@@ -469,6 +473,15 @@ mod tests {
         assert_eq!(pool.take_floating(0, 1, 1), None);
         pool.release(block);
         assert_eq!(pool.used_bytes(), 0);
+    }
+
+    #[test]
+    fn a_pool_that_keeps_owners_hands_out_the_block_that_was_released_last() {
+        let mut pool = pool(4, Box::new(|_| Ok(())));
+        pool.keeps_owners = true;
+        let blocks = [0, 0, 1, 1].map(|owner| pool.take_floating(owner, 1, 1).unwrap());
+        [0, 2].into_iter().for_each(|index| pool.release(blocks[index]));
+        assert_eq!(pool.reuse_floating(1, 1), Some(blocks[2]));
     }
 
     #[test]

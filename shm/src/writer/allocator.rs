@@ -140,8 +140,8 @@ impl Allocator {
                     (guaranteed && len > EXCLUSIVE_BYTES).then(|| this.pool.take_spare(owner, len))?
                 })
         };
-        // Among many subpartitions, each takes turns with two buffers that it keeps, as a look at a sibling
-        // costs cache misses. If those are of the smallest size, its exclusive buffer is one of them.
+        // A subpartition that keeps its buffers takes turns with two. If those are of the smallest size, its
+        // exclusive buffer is one of them.
         let keep = |this: &mut Self| {
             let is_second = this.config.buffer_bytes <= UNIT_BYTES
                 && owner < this.backlogs.len()
@@ -151,7 +151,7 @@ impl Allocator {
         };
         // A target with a backlog is woken by its own reader, so it need not look at every sibling.
         let sweep = if backlogged.is_some() { 0 } else { usize::MAX };
-        let block = (self.config.has_many_subpartitions().then(|| keep(self)).flatten())
+        let block = (self.pool.keeps_owners.then(|| keep(self)).flatten())
             .or_else(|| self.take_or_sweep(QUICK_SWEEP, reuse))
             .or_else(|| self.take_or_sweep(sweep, any))
             .or_else(|| (guaranteed && backlogged.is_none()).then(|| self.take_replacement(owner, len))?);

@@ -6,8 +6,7 @@ use std::ptr::slice_from_raw_parts_mut;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::allocator::BlockHold;
-use super::cursors::WriteCursor;
-use super::timer::ARMED;
+use super::cursors::{ARMED, DIRTY, WriteCursor};
 use super::{Target, Writer};
 use crate::buffer::pool::Block;
 use crate::cpu::{light_fence, prefetch_for_write};
@@ -15,6 +14,9 @@ use crate::ring::Cursor;
 
 /// Keeps the count of a slice's records inside its field of the cursor.
 const MIN_RECORD_BYTES: usize = 4;
+
+/// Where a claim goes: its first byte, the cursor that its commit advances, and that cursor's value now.
+type Place = (*mut u8, *const WriteCursor, u64);
 
 /// Bytes of the pool that no reader can see yet. Dropping the claim gives them back.
 pub struct Claim<'w> {
@@ -24,9 +26,9 @@ pub struct Claim<'w> {
     len: usize,
     /// The part of the claim that [`Claim::bytes`] returns.
     shown: *mut [u8],
-    /// The one cursor that the commit advances. Null in a slice that was opened for this claim alone.
+    /// The one cursor that the commit advances.
     write_cursor: *const WriteCursor,
-    /// That cursor's value before the commit.
+    /// That cursor's value, with the claim's bytes but without its records.
     cursor: u64,
     target: Target,
 }
@@ -76,14 +78,14 @@ impl WriteCursor {
         self.cursor.store(cursor, Release);
         // Partner: the heavy fence in `Timer::pass`.
         light_fence();
-        self.armed.load(Relaxed) & self.is_dirty.load(Relaxed) == ARMED
+        self.flags.load(Relaxed) == ARMED | DIRTY
     }
 }
 
 impl Writer {
-    /// If `len` bytes fit the target's open slice: the `start`, `write_cursor` and `cursor` of their claim.
+    /// The place of `len` bytes in the target's open slice, if they fit.
     #[inline(always)]
-    fn place(&self, target: Target, len: usize) -> Option<(*mut u8, *const WriteCursor, u64)> {
+    fn place(&self, target: Target, len: usize) -> Option<Place> {
         let write_cursor = match target {
             Target::Subpartition(subpartition) => self.slices.cursors.subpartitions.get(subpartition)?,
             Target::All => &self.slices.cursors.broadcast,
@@ -103,32 +105,42 @@ impl Writer {
     /// Claims `len` bytes of the target's open slice, if they fit. No fence, lock or syscall.
     #[inline(always)]
     pub fn claim_open(&mut self, target: Target, len: usize) -> Option<Claim<'_>> {
-        let (start, write_cursor, cursor) = self.place(target, len)?;
+        let place = self.place(target, len)?;
         // The processor's own prefetching leaves a line shared with the reader, and the store would then wait.
-        prefetch_for_write(start.wrapping_add(self.prefetch_bytes));
-        Some(Claim {
-            writer: self,
-            start,
-            len,
-            shown: slice_from_raw_parts_mut(start, len),
-            write_cursor,
-            cursor,
-            target,
-        })
+        prefetch_for_write(place.0, self.prefetch_bytes);
+        Some(self.claim_at(place, target, len))
+    }
+
+    /// Claims the bytes that [`Writer::prepare`] has just made room for.
+    #[inline(always)]
+    pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
+        let place = self.prepared_place(target, len);
+        self.claim_at(place, target, len)
+    }
+
+    /// Inline, this would take registers from the caller's loop. So would a whole claim that came from a call.
+    #[inline(never)]
+    fn prepared_place(&mut self, target: Target, len: usize) -> Place {
+        match self
+            .slices
+            .prepared
+            .take()
+            .filter(|(prepared, slice)| *prepared == target && len <= slice.len())
+        {
+            Some((_, slice)) => (self.address(slice.start), &raw const *self.single_use_cursor, 0),
+            None => self.place(target, len).expect("the room was prepared"),
+        }
     }
 
     /// Claims `len` bytes at `start`, in a slice or an event's block that serves this claim alone.
-    #[inline(always)]
     pub(super) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
-        Claim {
-            writer: self,
-            start,
-            len,
-            shown: slice_from_raw_parts_mut(start, len),
-            write_cursor: std::ptr::null(),
-            cursor: 0,
-            target,
-        }
+        self.claim_at((start, &raw const *self.single_use_cursor, 0), target, len)
+    }
+
+    #[inline(always)]
+    fn claim_at(&mut self, (start, write_cursor, cursor): Place, target: Target, len: usize) -> Claim<'_> {
+        let (shown, cursor) = (slice_from_raw_parts_mut(start, len), cursor + len as u64);
+        Claim { writer: self, start, len, shown, write_cursor, cursor, target }
     }
 }
 
@@ -160,6 +172,7 @@ impl Claim<'_> {
     pub fn shorten(&mut self, len: usize) {
         assert!(len >= MIN_RECORD_BYTES);
         self.show(0..len);
+        self.cursor -= (self.len - len) as u64;
         self.len = len;
     }
 
@@ -198,22 +211,27 @@ impl Claim<'_> {
 
     #[inline(always)]
     fn commit_by(self, records: u64) {
-        let by = records + self.len as u64;
-        // SAFETY: the pointer is null, or to one of the cursors that the borrowed writer keeps alive.
-        let Some(write_cursor) = (unsafe { self.write_cursor.as_ref() }) else {
-            return self.writer.seal_with(by, 0);
-        };
-        if !write_cursor.commit(self.cursor + by) {
+        let cursor = self.cursor + records;
+        // SAFETY: it is one of the cursors that the borrowed writer keeps alive.
+        if !unsafe { &*self.write_cursor }.commit(cursor) {
             std::hint::cold_path();
+            if self.is_single_use() {
+                return self.writer.seal_with(cursor, 0);
+            }
             let index = self.writer.slices.cursors.index(self.target);
-            self.writer.slices.flusher.on_commit(index, Cursor(self.cursor + by));
+            self.writer.slices.flusher.on_commit(index, Cursor(cursor));
         }
+    }
+
+    #[inline(always)]
+    fn is_single_use(&self) -> bool {
+        std::ptr::eq(self.write_cursor, &*self.writer.single_use_cursor)
     }
 
     /// Commits a claim from [`Writer::claim_part`], whole, as part of a record with
     /// `remaining` bytes still to come.
     pub fn commit_part(self, remaining: u32) {
-        assert!(self.write_cursor.is_null());
+        assert!(self.is_single_use());
         let records = if remaining == 0 { Cursor::ONE_RECORD } else { 0 };
         self.writer.seal_with(records + self.len as u64, remaining);
     }

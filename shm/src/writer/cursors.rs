@@ -13,6 +13,13 @@ use super::Target;
 use crate::ring::Cursor;
 use crate::sync::{AtomicU8, AtomicU64};
 
+/// The timer knows of the cursor: see `timer.rs`.
+pub(super) const ARMED: u8 = 1;
+/// It is in the flusher's list. Only the writer changes this flag, so Relaxed will do for it.
+pub(super) const DIRTY: u8 = 2;
+/// The host has no `membarrier`. Each commit then takes the slow path, and runs a fence there.
+pub(super) const FENCED: u8 = 4;
+
 /// The state of one target that a commit reads and writes, packed into half a cache line.
 #[repr(C, align(32))]
 pub(crate) struct WriteCursor {
@@ -21,13 +28,23 @@ pub(crate) struct WriteCursor {
     pub(crate) base: AtomicPtr<u8>,
     /// The open slice's capacity, or 0. Only the writer uses it.
     pub(crate) limit: AtomicUsize,
-    /// Whether the timer knows of it: see `timer.rs`.
-    pub(crate) armed: AtomicU8,
-    /// 1 while it is in the flusher's list. Only the writer uses it.
-    pub(crate) is_dirty: std::sync::atomic::AtomicU8,
+    /// Who knows of it. The flags share one byte, so that a commit checks them with one instruction.
+    pub(crate) flags: AtomicU8,
     /// The writer flushes its commits itself. Relaxed: to the timer it is a hint, as disarming is safe at any
     /// time.
     pub(crate) is_eager: std::sync::atomic::AtomicBool,
+}
+
+impl WriteCursor {
+    pub(super) fn new(flags: u8) -> Self {
+        Self {
+            cursor: AtomicU64::new(0),
+            base: Default::default(),
+            limit: Default::default(),
+            flags: AtomicU8::new(flags),
+            is_eager: false.into(),
+        }
+    }
 }
 
 #[derive(Clone)]
@@ -37,15 +54,8 @@ pub(crate) struct Cursors {
 }
 
 impl Cursors {
-    pub(super) fn new(subpartitions: usize, armed: u8) -> Self {
-        let new = || WriteCursor {
-            cursor: AtomicU64::new(0),
-            base: Default::default(),
-            limit: Default::default(),
-            armed: AtomicU8::new(armed),
-            is_dirty: 0.into(),
-            is_eager: false.into(),
-        };
+    pub(super) fn new(subpartitions: usize, flags: u8) -> Self {
+        let new = || WriteCursor::new(flags);
         Self { subpartitions: (0..subpartitions).map(|_| new()).collect(), broadcast: new().into() }
     }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::SharedWriter;
+use super::cursors::DIRTY;
 use super::subscribers::Roster;
 use crate::ring::Cursor;
 
@@ -76,8 +77,8 @@ impl Flusher {
         if !self.shared.timer.arm(write_cursor, index) {
             return self.flush_commit(index, cursor);
         }
-        if write_cursor.is_dirty.load(Relaxed) == 0 {
-            write_cursor.is_dirty.store(1, Relaxed);
+        if write_cursor.flags.load(Relaxed) & DIRTY == 0 {
+            write_cursor.flags.fetch_or(DIRTY, Relaxed);
             write_cursor.is_eager.store(false, Relaxed);
             self.dirty.push((index as u32, cursor));
         }
@@ -104,7 +105,7 @@ impl Flusher {
             let is_eager = is_short && self.shared.timer.is_on();
             flushed.eager_commits = if is_eager { EAGER_COMMITS } else { 0 };
             write_cursor.is_eager.store(is_eager, Relaxed);
-            write_cursor.is_dirty.store(0, Relaxed);
+            write_cursor.flags.fetch_and(!DIRTY, Relaxed);
         }
     }
 

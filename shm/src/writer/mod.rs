@@ -25,6 +25,7 @@ use crate::ring::{Cursor, Slot};
 use crate::{Claim, Clear, Corrupt, EventRoom, FlushMode, PoolConfig, PoolLoan, SharedWriter, UNIT_BYTES};
 use allocator::Allocator;
 use clearing::Clearing;
+use cursors::WriteCursor;
 use slices::Slices;
 use trim::Trimmer;
 
@@ -72,6 +73,8 @@ pub struct Writer {
     /// How far ahead of a claim it prefetches: a small part of a buffer, and so less with many subpartitions,
     /// where more for each would leave the cache before it is written.
     prefetch_bytes: usize,
+    /// Takes the commit of a claim that has a slice to itself. It is never dirty, so that commit leaves the hot path.
+    single_use_cursor: Arc<WriteCursor>,
     allocator: Allocator,
     /// See [`Writer::clear_claims`].
     clearing: Option<Clearing>,
@@ -98,7 +101,8 @@ impl Writer {
         let shared = Arc::new(SharedWriter::create(&config, mode, loan)?);
         Ok(Self {
             slices: Slices::new(shared.clone()),
-            prefetch_bytes: (config.buffer_bytes / 32).min(1024),
+            prefetch_bytes: (config.buffer_bytes / 64).clamp(128, 1024),
+            single_use_cursor: WriteCursor::new(0).into(),
             trimmer: (config.subscribers > 0).then(|| Trimmer::new(shared.clone()).into()),
             allocator: Allocator::new(config, shared),
             clearing: None,
@@ -114,6 +118,7 @@ impl Writer {
     /// From now on, claims hold none of the bytes that `rule` names.
     pub fn clear_claims(&mut self, rule: Clear) {
         if rule == Clear::All || self.config.subpartitions > 1 {
+            self.allocator.pool.keeps_owners |= rule == Clear::Others;
             self.clearing = Some(Clearing::new(rule, self.config.floating_units().0));
             (0..self.config.subpartitions)
                 .for_each(|subpartition| self.zero(self.slices.unfilled(subpartition)));
@@ -203,20 +208,6 @@ impl Writer {
             self.slices.cursors.open(target, self.address(slice.start), slice.len());
         }
         Ok(())
-    }
-
-    /// Claims the bytes that [`Writer::prepare`] has just made room for.
-    #[inline(always)]
-    pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
-        match self
-            .slices
-            .prepared
-            .take()
-            .filter(|(prepared, slice)| *prepared == target && len <= slice.len())
-        {
-            Some((_, slice)) => self.claim_single(target, self.address(slice.start), len),
-            None => self.claim_open(target, len).expect("the room was prepared"),
-        }
     }
 
     /// Prepares and claims `len` adjacent bytes.

@@ -7,9 +7,9 @@ use std::sync::{Arc, PoisonError};
 
 use nix::errno::Errno;
 
-use super::cursors::Cursors;
+use super::cursors::{ARMED, Cursors};
 use super::subscribers::{JoinError, JoinTerms, Places, SharedLog, Subscriber};
-use super::timer::{ARMED, DISARMED, FlushMode, Timer};
+use super::timer::{FlushMode, Timer};
 use crate::buffer::region::Words;
 use crate::fork::ChildAction;
 use crate::reader::Guard;
@@ -150,7 +150,7 @@ impl SharedWriter {
                 reported: Default::default(),
             })
             .collect();
-        let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { DISARMED };
+        let armed = if matches!(mode, FlushMode::Manual) { ARMED } else { 0 };
         let cursors = Cursors::new(rings.len(), armed);
         let inherited = cursors.clone();
         Ok(Self {

@@ -10,14 +10,9 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
 use std::task::Waker;
 
-use super::cursors::{Cursors, WriteCursor};
+use super::cursors::{ARMED, Cursors, FENCED, WriteCursor};
 use crate::cpu::{has_membarrier, heavy_fence};
 use crate::sync::{AtomicBool, Mutex, Queue, fence};
-
-pub(super) const DISARMED: u8 = 0;
-pub(super) const ARMED: u8 = 1;
-/// Armed, on a host without `membarrier`. Each commit then takes the slow path, and runs a fence there.
-const ARMED_FENCED: u8 = 2;
 
 /// Passes in which a cursor saw no commit before the timer disarms it.
 const IDLE_PASSES: u8 = if cfg!(loom) { 1 } else { 2 };
@@ -63,12 +58,15 @@ impl Timer {
     /// Sees to the last commit at `index`. False if the writer must flush it itself.
     pub(super) fn arm(&self, write_cursor: &WriteCursor, index: usize) -> bool {
         let FlushMode::Timer(waker) = &self.mode else { return matches!(self.mode, FlushMode::Manual) };
-        // Partner: the heavy fence in `pass`, where that has no `membarrier` behind it.
-        fence(SeqCst);
-        // Acquire: the swap that disarmed it. The queue publishes the flag to the timer.
-        let armed = if has_membarrier() { ARMED } else { ARMED_FENCED };
-        if write_cursor.armed.load(Relaxed) == DISARMED && write_cursor.armed.swap(armed, Acquire) == DISARMED
-        {
+        let mut armed = ARMED;
+        if !has_membarrier() {
+            armed |= FENCED;
+            // Partner: the heavy fence in `pass`, which has no `membarrier` behind it.
+            fence(SeqCst);
+        }
+        // Acquire: the update that disarmed it. The queue publishes the flag to the timer.
+        let flags = &write_cursor.flags;
+        if flags.load(Relaxed) & ARMED == 0 && flags.fetch_or(armed, Acquire) & ARMED == 0 {
             let pushed = self.newly_armed.push(index as u32).is_ok();
             assert!(pushed, "a cursor is armed only once");
             // AcqRel: the swaps in `pass`.
@@ -97,8 +95,8 @@ impl Timer {
             let is_idle = before == watch.seen || write_cursor.is_eager.load(Relaxed);
             watch.idle_passes = if is_idle { watch.idle_passes.saturating_add(1) } else { 0 };
             if watch.idle_passes >= IDLE_PASSES {
-                // Release: the swap in `arm`, whose push must find this cursor out of the queue.
-                write_cursor.armed.swap(DISARMED, Release);
+                // Release: the update in `arm`, whose push must find this cursor out of the queue.
+                write_cursor.flags.fetch_and(!ARMED, Release);
                 disarming = true;
             }
         }
@@ -109,7 +107,7 @@ impl Timer {
             // writer has armed meanwhile is in the queue, and must not be watched twice.
             watched.retain(|watch| {
                 watch.idle_passes < IDLE_PASSES
-                    || cursors.at(watch.index as usize).armed.swap(ARMED, Relaxed) == DISARMED
+                    || cursors.at(watch.index as usize).flags.fetch_or(ARMED, Relaxed) & ARMED == 0
             });
         }
         if watched.is_empty() {
