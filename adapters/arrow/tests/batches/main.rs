@@ -5,14 +5,14 @@ mod keyed;
 mod slices;
 mod stored;
 
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::task::{Context, Waker};
-use std::time::Duration;
 
 use arrow::array::*;
 use arrow::datatypes::*;
 use tidegate::{ErrorKind, Event, Item, Node, Transport};
 use tidegate_arrow::{ALIGNMENT_BYTES, BatchReader, BatchWriter, EncodedBatch, Error, Received};
+use tidegate_testkit::deadline;
 
 const POOL_BYTES: usize = 1 << 20;
 
@@ -27,33 +27,24 @@ struct Link {
 /// Runs `test` on a link over each transport, under a deadline.
 fn on_each_transport(test: fn(Link)) {
     for transport in [Transport::Shm, Transport::Tcp] {
-        with_deadline(&format!("over {transport}"), move || {
-            let producer = Node::builder().listen("127.0.0.1:0").start().unwrap();
-            let consumer = Node::builder().start().unwrap();
-            let partition = producer.partition("batches").subpartitions(2);
-            let partition = partition.alignment(ALIGNMENT_BYTES).pool_bytes(POOL_BYTES);
-            let mut address = producer.addresses()[0].clone();
-            if transport == Transport::Tcp {
-                address = address.tcp_only();
-            }
-            let gate = consumer.gate().channel(&address, "batches", 0);
-            test(Link {
-                writer: BatchWriter::new(partition.open().unwrap()),
-                reader: BatchReader::new(gate.channel(&address, "batches", 1).open().unwrap()),
-                transport,
-                _nodes: [producer, consumer],
-            });
+        let _deadline = deadline();
+        println!("over {transport}");
+        let producer = Node::builder().listen("127.0.0.1:0").start().unwrap();
+        let consumer = Node::builder().start().unwrap();
+        let partition = producer.partition("batches").subpartitions(2);
+        let partition = partition.alignment(ALIGNMENT_BYTES).pool_bytes(POOL_BYTES);
+        let mut address = producer.addresses()[0].clone();
+        if transport == Transport::Tcp {
+            address = address.tcp_only();
+        }
+        let gate = consumer.gate().channel(&address, "batches", 0);
+        test(Link {
+            writer: BatchWriter::new(partition.open().unwrap()),
+            reader: BatchReader::new(gate.channel(&address, "batches", 1).open().unwrap()),
+            transport,
+            _nodes: [producer, consumer],
         });
     }
-}
-
-fn with_deadline(case: &str, test: impl FnOnce() + Send + 'static) {
-    let (done, finished) = mpsc::channel();
-    std::thread::spawn(move || {
-        test();
-        done.send(()).unwrap();
-    });
-    finished.recv_timeout(Duration::from_secs(120)).unwrap_or_else(|error| panic!("{case}: {error}"));
 }
 
 fn batches(reader: BatchReader) -> Vec<RecordBatch> {

@@ -7,10 +7,11 @@ use arrow::array::*;
 use fastrand::Rng;
 use tidegate::{Address, Event, Gate, Message, Node, Position};
 use tidegate_arrow::{ALIGNMENT_BYTES, BatchReader, BatchWriter, Error, Received};
+use tidegate_testkit::deadline;
 
 use crate::generate::{seeds, stream};
 use crate::slices::assert_same;
-use crate::{batches, single, with_deadline, words};
+use crate::{batches, single, words};
 
 fn gate(node: &Node, partition: &str, position: Position) -> Gate {
     node.gate().channel(Address::this_node(), partition, 0).starting_at(position).open().unwrap()
@@ -48,35 +49,34 @@ fn store(node: &Node, folder: &Path, name: &str, records: impl IntoIterator<Item
 /// This is what `tidegate recv A B --store` does to the records of A and B.
 #[test]
 fn merged_streams_arrive_as_they_were_sent_from_any_position() {
-    with_deadline("merged", || {
-        let (node, folder) = (Node::builder().start().unwrap(), tempfile::tempdir().unwrap());
-        let mut merged = Vec::new();
-        for seed in seeds() {
-            let mut data = Rng::with_seed(!seed);
-            // Two streams have one type, and differ only in their data. The third has another type.
-            let streams = [seed, seed, seed + 1].into_iter().enumerate().map(|(index, shape)| {
-                let batches = stream(shape, &mut data);
-                written(&node, &format!("{seed}-{index}"), &batches).into_iter().zip(batches)
-            });
-            let mut streams = Vec::from_iter(streams);
-            while !streams.is_empty() {
-                let turn = data.usize(..streams.len());
-                match streams[turn].next() {
-                    Some((record, batch)) => merged.push((record, batch, seed)),
-                    None => drop(streams.remove(turn)),
-                }
+    let _deadline = deadline();
+    let (node, folder) = (Node::builder().start().unwrap(), tempfile::tempdir().unwrap());
+    let mut merged = Vec::new();
+    for seed in seeds() {
+        let mut data = Rng::with_seed(!seed);
+        // Two streams have one type, and differ only in their data. The third has another type.
+        let streams = [seed, seed, seed + 1].into_iter().enumerate().map(|(index, shape)| {
+            let batches = stream(shape, &mut data);
+            written(&node, &format!("{seed}-{index}"), &batches).into_iter().zip(batches)
+        });
+        let mut streams = Vec::from_iter(streams);
+        while !streams.is_empty() {
+            let turn = data.usize(..streams.len());
+            match streams[turn].next() {
+                Some((record, batch)) => merged.push((record, batch, seed)),
+                None => drop(streams.remove(turn)),
             }
         }
-        store(&node, folder.path(), "log", merged.iter().map(|(record, ..)| record));
-        for skipped in [0, merged.len() - 20, merged.len() - 1] {
-            let position = Position::after_records(skipped as u64);
-            let received = batches(BatchReader::new(gate(&node, "log", position)));
-            assert_eq!(received.len(), merged.len() - skipped);
-            for (received, (_, sent, seed)) in received.iter().zip(&merged[skipped..]) {
-                assert_same(received, sent, &format!("seed {seed}"));
-            }
+    }
+    store(&node, folder.path(), "log", merged.iter().map(|(record, ..)| record));
+    for skipped in [0, merged.len() - 20, merged.len() - 1] {
+        let position = Position::after_records(skipped as u64);
+        let received = batches(BatchReader::new(gate(&node, "log", position)));
+        assert_eq!(received.len(), merged.len() - skipped);
+        for (received, (_, sent, seed)) in received.iter().zip(&merged[skipped..]) {
+            assert_same(received, sent, &format!("seed {seed}"));
         }
-    });
+    }
 }
 
 /// Serves a copy of the partition "batches", which version 0.1.0 stored. It sent a schema or a dictionary only
@@ -117,40 +117,36 @@ fn recorded() -> [RecordBatch; 7] {
 
 #[test]
 fn a_stream_that_version_0_1_0_stored_opens_whole() {
-    with_deadline("whole", || {
-        let (node, _folder) = serve_recording();
-        let (mut batches, mut barriers) = (Vec::new(), Vec::new());
-        for received in BatchReader::new(gate(&node, "batches", Position::START)) {
-            match received.unwrap() {
-                Received::Batch { batch, .. } => batches.push(batch),
-                Received::Event { event: Event::Barrier(barrier), .. } => {
-                    barriers.push((barrier.id(), batches.len()));
-                }
-                Received::Event { .. } => {}
+    let _deadline = deadline();
+    let (node, _folder) = serve_recording();
+    let (mut batches, mut barriers) = (Vec::new(), Vec::new());
+    for received in BatchReader::new(gate(&node, "batches", Position::START)) {
+        match received.unwrap() {
+            Received::Batch { batch, .. } => batches.push(batch),
+            Received::Event { event: Event::Barrier(barrier), .. } => {
+                barriers.push((barrier.id(), batches.len()));
             }
+            Received::Event { .. } => {}
         }
-        assert_eq!(batches, recorded());
-        assert_eq!(barriers, [(1, 2)]);
-    });
+    }
+    assert_eq!(batches, recorded());
+    assert_eq!(barriers, [(1, 2)]);
 }
 
 #[test]
 fn a_record_that_continues_a_stream_never_borrows_from_another() {
-    with_deadline("mixed", || {
-        let (node, folder) = serve_recording();
-        let (old, old_batches) = (records(&node, "batches"), recorded());
-        let new_batches = [old_batches[3].clone(), words(&["ebb"]), single(Int32Array::from(vec![1]))];
-        let new = written(&node, "new", &new_batches);
+    let _deadline = deadline();
+    let (node, folder) = serve_recording();
+    let (old, old_batches) = (records(&node, "batches"), recorded());
+    let new_batches = [old_batches[3].clone(), words(&["ebb"]), single(Int32Array::from(vec![1]))];
+    let new = written(&node, "new", &new_batches);
 
-        store(&node, folder.path(), "mixed", [&old[0], &new[0], &old[1], &new[1], &new[2], &old[2]]);
-        let ([a, b, c, ..], [x, y, z]) = (old_batches, new_batches);
-        assert_eq!(batches(BatchReader::new(gate(&node, "mixed", Position::START))), [a, x, b, y, z, c]);
+    store(&node, folder.path(), "mixed", [&old[0], &new[0], &old[1], &new[1], &new[2], &old[2]]);
+    let ([a, b, c, ..], [x, y, z]) = (old_batches, new_batches);
+    assert_eq!(batches(BatchReader::new(gate(&node, "mixed", Position::START))), [a, x, b, y, z, c]);
 
-        let mut without_its_start = BatchReader::new(gate(&node, "mixed", Position::after_records(1)));
-        assert!(matches!(without_its_start.next(), Some(Ok(Received::Batch { .. }))));
-        let Some(Err(Error::Decode { cause, .. })) = without_its_start.next() else {
-            panic!("it was decoded")
-        };
-        assert!(cause.to_string().contains("from its start"), "{cause}");
-    });
+    let mut without_its_start = BatchReader::new(gate(&node, "mixed", Position::after_records(1)));
+    assert!(matches!(without_its_start.next(), Some(Ok(Received::Batch { .. }))));
+    let Some(Err(Error::Decode { cause, .. })) = without_its_start.next() else { panic!("it was decoded") };
+    assert!(cause.to_string().contains("from its start"), "{cause}");
 }
