@@ -33,3 +33,21 @@ fn records_of_up_to_an_eighth_of_the_budget_are_not_copied_while_the_one_before_
         assert!(pair.producer.metrics().used_bytes < BUDGET_BYTES as u64 / 2);
     }
 }
+
+#[test]
+fn subpartitions_that_fill_in_place_share_one_block_for_large_records() {
+    const SUBPARTITIONS: usize = 11;
+    let _deadline = deadline();
+    let (pair, record) = (Pair::new(Via::Shm), pattern(1, 8 << 20));
+    let mut partition = pair.producer.partition("p").subpartitions(SUBPARTITIONS).open().unwrap();
+    let mut gate = pair.gate("p", SUBPARTITIONS);
+    drop(partition.reserve(0, 1).unwrap());
+    for subpartition in 0..SUBPARTITIONS {
+        partition.write(subpartition, &record).unwrap();
+        partition.flush();
+        assert!(matches!(gate.next(), Ok(Some(Item::Records(_)))));
+        assert!(gate.try_next().is_pending());
+    }
+    let used_bytes = pair.producer.metrics().used_bytes;
+    assert!(used_bytes < 4 * record.len() as u64, "{used_bytes}");
+}

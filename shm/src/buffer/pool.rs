@@ -129,9 +129,8 @@ pub(crate) struct Pool {
     allows_pins: bool,
     /// It allows none, whatever the budget says.
     pub(crate) forbids_pins: bool,
-    /// Each subpartition should get its own buffers again. Among many, a look at a sibling costs cache misses.
-    /// And where claims are cleared, a buffer that changes its owner must be.
-    pub(crate) keeps_owners: bool,
+    /// A buffer that changes its owner must be cleared.
+    pub(crate) clears_others: bool,
     /// Where the next search for a floating buffer starts.
     next_unit: usize,
     /// The stranded blocks that are not floating.
@@ -163,7 +162,7 @@ impl Pool {
             allows_pins: true,
             // A slot has room for the pin of one reader.
             forbids_pins: config.subscribers > 0,
-            keeps_owners: config.has_many_subpartitions(),
+            clears_others: false,
             next_unit: 0,
             stranded_reserves: 0,
             committed: Bitmap::new(end.div_ceil(PAGE_BYTES)),
@@ -198,6 +197,12 @@ impl Pool {
 
     fn grows_for(&self, len: usize) -> bool {
         len > LARGEST_BUFFER_BYTES && len <= self.loan.terms.large_record_bytes
+    }
+
+    /// Whether a block of `len` bytes should go to the same subpartition again. Among many, a look at a sibling
+    /// costs cache misses. Among few it only saves clearing, which is not worth a large block for each.
+    pub(crate) fn keeps_owner(&self, len: usize) -> bool {
+        self.config.has_many_subpartitions() || (self.clears_others && len <= LARGEST_BUFFER_BYTES)
     }
 
     /// No floating block is larger.
@@ -358,7 +363,7 @@ impl Pool {
         self.commit(bytes.clone())?;
         if arena == FLOATING {
             self.shares.add(owner, bytes.len());
-            // The oldest buffer is reused first, but not those for which the pool grew past its size.
+            // Unless one is kept, the oldest buffer is reused first, but not those for which the pool grew past its size.
             self.next_unit = if bytes.end < self.loan.terms.wanted_bytes { units.end } else { 0 };
         }
         self.arenas[arena].take(units.clone(), owner);
@@ -422,7 +427,7 @@ impl Pool {
             self.stranded_reserves -= usize::from(owner == self.stranded());
         } else {
             self.shares.remove(owner, bytes);
-            if self.keeps_owners {
+            if self.keeps_owner(bytes) {
                 // A subpartition takes back its blocks just before it needs one, so it gets its own again.
                 self.next_unit = block.unit();
             }
@@ -476,9 +481,9 @@ mod tests {
     }
 
     #[test]
-    fn a_pool_that_keeps_owners_hands_out_the_block_that_was_released_last() {
+    fn a_pool_that_clears_hands_out_the_block_that_was_released_last() {
         let mut pool = pool(4, Box::new(|_| Ok(())));
-        pool.keeps_owners = true;
+        pool.clears_others = true;
         let blocks = [0, 0, 1, 1].map(|owner| pool.take_floating(owner, 1, 1).unwrap());
         [0, 2].into_iter().for_each(|index| pool.release(blocks[index]));
         assert_eq!(pool.reuse_floating(1, 1), Some(blocks[2]));

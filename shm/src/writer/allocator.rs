@@ -140,10 +140,11 @@ impl Allocator {
                     (guaranteed && len > EXCLUSIVE_BYTES).then(|| this.pool.take_spare(owner, len))?
                 })
         };
-        // A subpartition that keeps its buffers takes turns with two. If those are of the smallest size, its
-        // exclusive buffer is one of them.
+        // A subpartition that keeps its buffers takes turns with two. Among many, if those are of the smallest
+        // size, its exclusive buffer is one of them.
         let keep = |this: &mut Self| {
-            let is_second = this.config.buffer_bytes <= UNIT_BYTES
+            let is_second = this.config.has_many_subpartitions()
+                && this.config.buffer_bytes <= UNIT_BYTES
                 && owner < this.backlogs.len()
                 && this.pool.holds_floating(owner);
             let exclusive = is_second.then(|| this.pool.take_exclusive(owner, len)).flatten();
@@ -151,7 +152,7 @@ impl Allocator {
         };
         // A target with a backlog is woken by its own reader, so it need not look at every sibling.
         let sweep = if backlogged.is_some() { 0 } else { usize::MAX };
-        let block = (self.pool.keeps_owners.then(|| keep(self)).flatten())
+        let block = (self.pool.keeps_owner(len).then(|| keep(self)).flatten())
             .or_else(|| self.take_or_sweep(QUICK_SWEEP, reuse))
             .or_else(|| self.take_or_sweep(sweep, any))
             .or_else(|| (guaranteed && backlogged.is_none()).then(|| self.take_replacement(owner, len))?);

@@ -45,6 +45,15 @@ impl WriteCursor {
             is_eager: false.into(),
         }
     }
+
+    /// Sets or clears [`DIRTY`]. Without a timer nobody else changes the flags, and a plain store will do.
+    pub(super) fn toggle_dirty(&self, has_timer: bool) {
+        if has_timer {
+            self.flags.fetch_xor(DIRTY, Relaxed);
+        } else {
+            self.flags.store(self.flags.load(Relaxed) ^ DIRTY, Relaxed);
+        }
+    }
 }
 
 #[derive(Clone)]

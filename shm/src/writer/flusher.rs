@@ -78,7 +78,7 @@ impl Flusher {
             return self.flush_commit(index, cursor);
         }
         if write_cursor.flags.load(Relaxed) & DIRTY == 0 {
-            write_cursor.flags.fetch_or(DIRTY, Relaxed);
+            write_cursor.toggle_dirty(self.shared.timer.is_on());
             write_cursor.is_eager.store(false, Relaxed);
             self.dirty.push((index as u32, cursor));
         }
@@ -105,7 +105,7 @@ impl Flusher {
             let is_eager = is_short && self.shared.timer.is_on();
             flushed.eager_commits = if is_eager { EAGER_COMMITS } else { 0 };
             write_cursor.is_eager.store(is_eager, Relaxed);
-            write_cursor.flags.fetch_and(!DIRTY, Relaxed);
+            write_cursor.toggle_dirty(self.shared.timer.is_on());
         }
     }
 

@@ -118,7 +118,7 @@ impl Writer {
     /// From now on, claims hold none of the bytes that `rule` names.
     pub fn clear_claims(&mut self, rule: Clear) {
         if rule == Clear::All || self.config.subpartitions > 1 {
-            self.allocator.pool.keeps_owners |= rule == Clear::Others;
+            self.allocator.pool.clears_others = rule == Clear::Others;
             self.clearing = Some(Clearing::new(rule, self.config.floating_units().0));
             (0..self.config.subpartitions)
                 .for_each(|subpartition| self.zero(self.slices.unfilled(subpartition)));

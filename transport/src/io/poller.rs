@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 
 use nix::errno::Errno;
@@ -15,16 +15,17 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 
-use crate::lock;
 use crate::proto::control::ConnectionId;
 
 /// The most sockets that one turn reads, and that one system call writes.
 pub(super) const MOST_SOCKETS: usize = 64;
 
+const UNPOISONED: &str = "nothing panics under this lock";
+
 pub(super) struct Poller {
     sockets: Epoll,
     /// What is in that set, and the events that each is watched for.
-    watched: Mutex<BTreeMap<ConnectionId, (Arc<TcpStream>, EpollFlags)>>,
+    watched: RwLock<BTreeMap<ConnectionId, (Arc<TcpStream>, EpollFlags)>>,
     thread: Epoll,
     timer: TimerFd,
 }
@@ -39,31 +40,33 @@ impl Poller {
             thread.add(waker, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLET, 0))?;
         }
         thread.add(&sockets.0, EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
-        Ok(Self { sockets, watched: Mutex::default(), thread, timer })
+        Ok(Self { sockets, watched: RwLock::default(), thread, timer })
     }
 
     pub(super) fn add(&self, id: ConnectionId, socket: &Arc<TcpStream>) -> io::Result<()> {
-        lock(&self.watched).insert(id, (socket.clone(), EpollFlags::EPOLLIN));
+        self.watched.write().expect(UNPOISONED).insert(id, (socket.clone(), EpollFlags::EPOLLIN));
         Ok(self.sockets.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, id))?)
     }
 
     /// Sets whether a connection's socket is also ready when it has room for a write.
     pub(super) fn await_room(&self, id: ConnectionId, awaits: bool) -> io::Result<()> {
-        let mut watched = lock(&self.watched);
+        let mut watched = self.watched.write().expect(UNPOISONED);
         let Some((socket, flags)) = watched.get_mut(&id) else { return Ok(()) };
         flags.set(EpollFlags::EPOLLOUT, awaits);
         Ok(self.sockets.modify(socket, &mut EpollEvent::new(*flags, id))?)
     }
 
     pub(super) fn remove(&self, id: ConnectionId) {
-        lock(&self.watched).remove(&id).into_iter().for_each(|(socket, _)| _ = self.sockets.delete(socket));
+        let removed = self.watched.write().expect(UNPOISONED).remove(&id);
+        removed.into_iter().for_each(|(socket, _)| _ = self.sockets.delete(socket));
     }
 
     /// The sockets that are ready now. The data of an event is the number of its connection.
     pub(super) fn ready<'a>(&self, events: &'a mut [EpollEvent]) -> &'a [EpollEvent] {
-        let count = match self.lone_socket() {
+        let watched = self.watched.read().expect(UNPOISONED);
+        let count = match watched.first_key_value().filter(|_| watched.len() == 1) {
             // The socket itself knows of its bytes about half a microsecond before the set can say so.
-            Some((id, socket, flags)) => {
+            Some((&id, (socket, flags))) => {
                 // On Linux, `poll` and `epoll` give an event the same bit.
                 let mut asked =
                     [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(flags.bits() as i16))];
@@ -75,12 +78,6 @@ impl Poller {
             None => self.sockets.wait(events, EpollTimeout::ZERO).unwrap_or(0),
         };
         &events[..count]
-    }
-
-    fn lone_socket(&self) -> Option<(ConnectionId, Arc<TcpStream>, EpollFlags)> {
-        let watched = lock(&self.watched);
-        let (&id, (socket, flags)) = watched.first_key_value().filter(|_| watched.len() == 1)?;
-        Some((id, socket.clone(), *flags))
     }
 
     /// Readable while a socket is ready.
