@@ -55,7 +55,7 @@ fn a_writer_frees_nothing_and_does_not_finish_while_no_sync_succeeds() {
             assert!(first_segment(folder.path()).is_some());
             let synced = node.stored("p").unwrap().sync();
             for outcome in [freed, synced, written.and_then(|()| partition.finish().wait())] {
-                assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+                assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["os error 5"]);
             }
         }
     });
@@ -73,7 +73,7 @@ fn a_folder_is_synced_when_it_is_freed_deleted_or_replaced() {
         fail_every_sync();
         let node = Node::builder().start().unwrap();
         let replacing = open(&node, Store::new(replaced.path()).replace(true)).map(drop);
-        assert_error(&replacing.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+        assert_error(&replacing.unwrap_err(), ErrorKind::Os, &["os error 5"]);
 
         let kept = Node::builder().start().unwrap().serve(replaced.path()).unwrap().remove(0).metrics();
         assert!(kept.complete && first_segment(replaced.path()).is_some(), "{kept:?}");
@@ -83,7 +83,7 @@ fn a_folder_is_synced_when_it_is_freed_deleted_or_replaced() {
         let freed = stored.free_before_checkpoint(2);
         assert!(first_segment(served.path()).is_some());
         for outcome in [freed, stored.delete()] {
-            assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+            assert_error(&outcome.unwrap_err(), ErrorKind::Os, &["os error 5"]);
         }
     });
 }
@@ -106,7 +106,7 @@ fn the_name_of_a_folder_that_was_there_already_is_synced_even_if_its_parent_cann
         let unsynced = store("other");
         fs::set_permissions(&parent, Permissions::from_mode(0o700)).unwrap();
         synced.unwrap();
-        assert_error(&unsynced.unwrap_err(), ErrorKind::Os, &["Input/output error"]);
+        assert_error(&unsynced.unwrap_err(), ErrorKind::Os, &["os error 5"]);
     });
 }
 
@@ -172,7 +172,7 @@ fn a_checkpoint_whose_barrier_cannot_be_synced_does_not_complete() {
             }
         };
         assert_eq!(outcomes[0], (1, AbortReason::NotDurable { channel: 0 }));
-        assert_error(&error, ErrorKind::ProducerFailed, &["Input/output error"]);
+        assert_error(&error, ErrorKind::ProducerFailed, &["os error 5"]);
     });
 }
 

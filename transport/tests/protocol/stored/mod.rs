@@ -136,7 +136,7 @@ fn write(
     disk().room_bytes = room_bytes;
     disk().good_syncs = good_syncs;
     disk().power = Some(rng.fork());
-    excuses.extend(good_syncs.map(|_| "Input/output error"));
+    excuses.extend(good_syncs.map(|_| "os error 5"));
     excuses.extend((frees || retains).then_some("the oldest one kept is"));
     excuses.extend(
         limits.max_bytes.map(|_| "disk quota").into_iter().chain(room_bytes.map(|_| "No space left")),
@@ -296,7 +296,7 @@ fn every_consumer_gets_exactly_the_rest_from_its_start_or_the_cause() {
             "No space left",
             "its writer stopped first",
             "is damaged",
-            "Input/output error",
+            "os error 5",
             "a restart after a power cut",
             "a synced log after a power cut",
             "a finished log after a power cut",
