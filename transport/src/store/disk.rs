@@ -118,9 +118,10 @@ impl DiskFiles {
     fn adopt(&mut self, numbers: &[u64]) -> Result<Vec<Segment>> {
         let adopt = |&number| {
             let path = self.paths.segment(number);
-            let metadata = fs::metadata(&path)
+            let (id, metadata) = FileId::at(&path)
+                .and_then(|id| Ok((id, fs::metadata(&path)?)))
                 .map_err(|error| Error::os(format_args!("read {}", path.display()), &error))?;
-            self.ids.insert(number, FileId::of(&metadata));
+            self.ids.insert(number, id);
             Ok(Segment { number, len: metadata.len(), modified_ms: metadata.modified().map_or(0, unix_ms) })
         };
         numbers.iter().map(adopt).collect()
@@ -134,7 +135,7 @@ impl DiskFiles {
             return Err(io::Error::other("the file before it was removed or replaced"));
         }
         let file = options().read(true).append(true).create_new(true).open(self.paths.segment(number))?;
-        self.ids.insert(number, FileId::of(&file.metadata()?));
+        self.ids.insert(number, FileId::of(&file)?);
         self.written.insert(number, Arc::new(CloseOnFork::new(file)));
         self.has_new_names = true;
         Ok(())
@@ -227,7 +228,7 @@ impl SegmentFiles for DiskFiles {
 
     fn remove_rest(&mut self) -> io::Result<()> {
         let Some(lock) = &self.lock else { return Ok(()) };
-        FileId::of(&lock.metadata()?).remove_at(&self.paths.lock())
+        FileId::of(lock)?.remove_at(&self.paths.lock())
     }
 
     fn sync(&mut self, unsynced: &[Segment], synced: &[Segment]) -> SyncWork {

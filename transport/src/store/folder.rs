@@ -1,13 +1,14 @@
 //! A folder of logs: the names of their files, whether a name still leads to its file, and syncing names.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, File, OpenOptions};
 use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
 use nix::unistd::{AccessFlags, access, syncfs};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use crate::node::registry::NameDigest;
 
@@ -61,21 +62,35 @@ pub(super) fn options() -> OpenOptions {
 /// Tells a file from one that has taken its name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct FileId {
-    device: u64,
+    device: (u32, u32),
     inode: u64,
     /// A new file may get the inode of one that was removed. Not every file system keeps this time.
-    created: Option<SystemTime>,
+    created: (i64, u32),
 }
 
 impl FileId {
-    pub(super) fn of(metadata: &Metadata) -> Self {
-        Self { device: metadata.dev(), inode: metadata.ino(), created: metadata.created().ok() }
+    pub(super) fn of(file: &File) -> io::Result<Self> {
+        Self::with_len(file, Path::new(""), AtFlags::EMPTY_PATH).map(|(id, _)| id)
+    }
+
+    pub(super) fn at(path: &Path) -> io::Result<Self> {
+        Self::with_len(CWD, path, AtFlags::empty()).map(|(id, _)| id)
+    }
+
+    /// The standard library gives no time of creation on musl, so this asks the kernel itself.
+    fn with_len(from: impl AsFd, path: &Path, flags: AtFlags) -> io::Result<(Self, u64)> {
+        let found = statx(from, path, flags, StatxFlags::INO | StatxFlags::SIZE | StatxFlags::BTIME)?;
+        let (device, created) = ((found.stx_dev_major, found.stx_dev_minor), found.stx_btime);
+        Ok((
+            Self { device, inode: found.stx_ino, created: (created.tv_sec, created.tv_nsec) },
+            found.stx_size,
+        ))
     }
 
     /// The file's size, if `path` still leads to it.
     pub(super) fn len_at(self, path: &Path) -> io::Result<Option<u64>> {
-        let metadata = unless_gone(fs::metadata(path))?;
-        Ok(metadata.filter(|metadata| Self::of(metadata) == self).map(|metadata| metadata.len()))
+        let found = unless_gone(Self::with_len(CWD, path, AtFlags::empty()))?;
+        Ok(found.filter(|(id, _)| *id == self).map(|(_, len)| len))
     }
 
     /// Removes the file, and never another that has taken its name.
