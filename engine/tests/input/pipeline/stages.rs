@@ -10,10 +10,9 @@ use tidegate::{
     Address, Barrier, CheckpointMode, Event, Input, InputEvent, InputItem, InputState, Node, Partition,
     Record,
 };
-use tidegate_testkit::report;
 
 use super::{RELAYS, SOURCES};
-use crate::worker::{self, Result};
+use crate::worker::{self, Result, report};
 
 const PARTITION: &str = "out";
 const POOL_BYTES: usize = 64 << 10;
