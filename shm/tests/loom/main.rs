@@ -13,6 +13,7 @@
 //!   Each only orders a later read-modify-write, queue push or lock, which loom always runs on the newest value.
 //! - A ring's `wanted` word. The fences beside it already give the reader either its signal or the flush.
 //! - The totals for metrics, which guard no memory.
+//! - The second look at a cursor that follows a broadcast. The timer's exchange fails in the same cases.
 #![cfg(loom)]
 
 mod doorbell;
