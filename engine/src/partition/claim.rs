@@ -7,7 +7,6 @@ use std::panic::RefUnwindSafe;
 use tidegate_transport::record::{DEFAULT_ALIGNMENT, stride};
 
 use super::record::start_frame;
-use super::waiting::outlined;
 
 /// Room for one record, in the pool. Fill it, then [`commit`](Claim::commit). Dropping it aborts.
 ///
@@ -43,11 +42,10 @@ impl<'p> Claim<'p> {
         Self { frame, alignment: DEFAULT_ALIGNMENT }
     }
 
-    /// The same at any alignment, off the hot path.
-    #[inline(always)]
+    /// The same at any alignment.
+    #[inline]
     pub(super) fn aligned(mut frame: tidegate_shm::Claim<'p>, alignment: usize, len: usize) -> Self {
-        let bytes = frame.bytes();
-        outlined(move || start_frame(bytes, (len as u32).to_le_bytes(), alignment));
+        start_frame(frame.bytes(), (len as u32).to_le_bytes(), alignment);
         frame.show(alignment..alignment + len);
         Self { frame, alignment }
     }

@@ -355,22 +355,29 @@ impl Partition {
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
         let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
-        if len < writer.hot_reserve_below_bytes && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT)) {
+        if len < writer.hot_reserve_below_bytes.into()
+            && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT))
+        {
             let frame =
                 self.waiter.writer.pool.claim_open(target, stride(len, DEFAULT_ALIGNMENT)).expect("it fits");
             return Ok(Claim::new(frame, len));
         }
         std::hint::cold_path();
         let waiter = &mut self.waiter;
-        outlined(move || {
+        // Inline, this would take registers from the caller's loop. The `?` keeps the hot path's claim out of the
+        // memory through which this one is returned.
+        let claim = outlined(move || {
             let (writer, alignment) = (&waiter.writer, waiter.writer.alignment);
             let is_ready = writer.clears_claims
                 && len <= writer.max_reserve_bytes
                 && writer.pool.fits(target, stride(len, alignment));
-            if is_ready { Ok(()) } else { prepare(waiter) }
+            if !is_ready {
+                prepare(waiter)?;
+            }
+            let frame = waiter.writer.pool.claim_prepared(target, stride(len, alignment));
+            Ok::<_, tidegate_transport::Error>(Claim::aligned(frame, alignment, len))
         })?;
-        let (alignment, pool) = (self.waiter.writer.alignment, &mut self.waiter.writer.pool);
-        Ok(Claim::aligned(pool.claim_prepared(target, stride(len, alignment)), alignment, len))
+        Ok(claim)
     }
 }
 

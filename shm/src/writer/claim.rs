@@ -114,25 +114,15 @@ impl Writer {
     /// Claims the bytes that [`Writer::prepare`] has just made room for.
     #[inline(always)]
     pub fn claim_prepared(&mut self, target: Target, len: usize) -> Claim<'_> {
-        let place = self.prepared_place(target, len);
-        self.claim_at(place, target, len)
-    }
-
-    /// Inline, this would take registers from the caller's loop. So would a whole claim that came from a call.
-    #[inline(never)]
-    fn prepared_place(&mut self, target: Target, len: usize) -> Place {
-        match self
-            .slices
-            .prepared
-            .take()
-            .filter(|(prepared, slice)| *prepared == target && len <= slice.len())
-        {
-            Some((_, slice)) => (self.address(slice.start), &raw const *self.single_use_cursor, 0),
-            None => self.place(target, len).expect("the room was prepared"),
+        let prepared = self.slices.prepared.take();
+        match prepared.filter(|(prepared, slice)| *prepared == target && len <= slice.len()) {
+            Some((_, slice)) => self.claim_single(target, self.address(slice.start), len),
+            None => self.claim_open(target, len).expect("the room was prepared"),
         }
     }
 
     /// Claims `len` bytes at `start`, in a slice or an event's block that serves this claim alone.
+    #[inline]
     pub(super) fn claim_single(&mut self, target: Target, start: *mut u8, len: usize) -> Claim<'_> {
         self.claim_at((start, &raw const *self.single_use_cursor, 0), target, len)
     }
