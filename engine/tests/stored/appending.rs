@@ -166,6 +166,29 @@ fn freeing_succeeds_after_a_restart_that_reopened_a_finished_subpartition() {
 }
 
 #[test]
+fn freeing_succeeds_after_retention_has_taken_the_restart_that_reopened_a_subpartition() {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    let store = Store::new(folder.path()).segment_bytes(10_000).keep_bytes(50_000);
+    let open = |store| node.partition("p").subpartitions(2).store(store).open().unwrap();
+    let mut partition = open(store.clone());
+    partition.finish_subpartition(0).unwrap();
+    partition.emit(&barrier(7)).unwrap();
+    partition.fail("it has crashed").wait().unwrap();
+    node.stored("p").unwrap().close().unwrap();
+
+    let (mut partition, stored) = (open(store.append_after_barrier(7)), node.stored("p").unwrap());
+    for _ in 0..10 {
+        partition.broadcast(&[0; 10_000]).unwrap();
+        partition.flush();
+        stored.sync().unwrap();
+    }
+    assert!(stored.metrics().disk_bytes < 100_000);
+    assert_eq!(stored.free_before_checkpoint(8).unwrap_err().kind(), ErrorKind::NoSuchPosition);
+    stored.free_before_checkpoint(7).unwrap();
+    assert!(stored.metrics().disk_bytes >= 50_000);
+}
+
+#[test]
 fn a_barrier_that_the_log_has_already_is_refused() {
     let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
     store(folder.path(), &[Got::Event(barrier(7))]);

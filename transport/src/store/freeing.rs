@@ -8,11 +8,11 @@ use super::mark::Mark;
 use super::{opening, seek};
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
-/// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it.
-pub(super) fn has_barrier(log: &mut Log, id: u64) -> bool {
-    let reopened = reopened(log, id);
+/// Whether the files hold barrier `id` or a later one, in every subpartition that had not ended before it and is
+/// not `excepted`.
+pub(super) fn has_barrier(log: &Log, id: u64, excepted: &BTreeSet<usize>) -> bool {
     let is_past = |(subpartition, end): (usize, &Mark)| {
-        end.barrier >= Some(id) || end.ending.is_some() || reopened.contains(&subpartition)
+        end.barrier >= Some(id) || end.ending.is_some() || excepted.contains(&subpartition)
     };
     log.ends.iter().any(|end| end.barrier >= Some(id)) && log.ends.iter().enumerate().all(is_past)
 }
@@ -35,7 +35,9 @@ fn reopened(log: &mut Log, id: u64) -> BTreeSet<usize> {
 
 /// The number of the oldest segment that a restart from barrier `id` needs.
 pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
-    if !has_barrier(log, id) {
+    let reopened = reopened(log, id);
+    // If retention has freed the barrier, it may also have freed the marks that show what was reopened.
+    if !has_barrier(log, id, &reopened) && starts_before(log, 0, id)? {
         let message =
             format!("partition \"{}\" has not come to the barrier of checkpoint {id}", log.header.name);
         return Err(Error::new(ErrorKind::NoSuchPosition, message));
@@ -47,7 +49,6 @@ pub(super) fn oldest_needed(log: &mut Log, id: u64) -> Result<u64> {
     // A crash of the writer's host may have left the index of a barrier, and not the barrier.
     if index > 0 && !log.segments.is_written() {
         opening::check_header(log, index)?;
-        let reopened = reopened(log, id);
         (0..log.ends.len())
             .filter(|subpartition| !reopened.contains(subpartition))
             .try_for_each(|subpartition| seek::walk_to_barrier(log, subpartition, id).map(drop))?;

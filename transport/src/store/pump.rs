@@ -403,7 +403,7 @@ impl Pump {
     }
 
     fn free_before(&mut self, id: u64) -> Result<Goal> {
-        if !freeing::has_barrier(&mut self.log, id) {
+        if !freeing::has_barrier(&self.log, id, &Default::default()) {
             self.write_out();
         }
         self.log.segments.check()?;
