@@ -1,7 +1,7 @@
 //! The segment files of one log, in a folder that other logs may share.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{DirBuilder, File, TryLockError};
 use std::io::{self, IoSlice, Read, Seek, Write};
 use std::os::unix::fs::{DirBuilderExt, FileExt};
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use nix::fcntl::{FallocateFlags, fallocate};
 use tidegate_shm::CloseOnFork;
 
 use super::files::{Segment, SegmentFiles, SyncWork};
-use super::folder::{self, FileId, LogPaths, options, unless_gone};
+use super::folder::{self, FileId, FileStatus, LogPaths, options, unless_gone};
 use super::format::{LogHeader, SEGMENT_HEADER_BYTES};
 use crate::channel::unix_ms;
 use crate::node::registry::{NameDigest, digest};
@@ -118,11 +118,10 @@ impl DiskFiles {
     fn adopt(&mut self, numbers: &[u64]) -> Result<Vec<Segment>> {
         let adopt = |&number| {
             let path = self.paths.segment(number);
-            let (id, metadata) = FileId::at(&path)
-                .and_then(|id| Ok((id, fs::metadata(&path)?)))
+            let FileStatus { id, len, modified } = FileStatus::at(&path)
                 .map_err(|error| Error::os(format_args!("read {}", path.display()), &error))?;
             self.ids.insert(number, id);
-            Ok(Segment { number, len: metadata.len(), modified_ms: metadata.modified().map_or(0, unix_ms) })
+            Ok(Segment { number, len, modified_ms: unix_ms(modified) })
         };
         numbers.iter().map(adopt).collect()
     }

@@ -6,6 +6,7 @@ use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, SystemTime};
 
 use nix::unistd::{AccessFlags, access, syncfs};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
@@ -68,29 +69,40 @@ pub(super) struct FileId {
     created: (i64, u32),
 }
 
-impl FileId {
-    pub(super) fn of(file: &File) -> io::Result<Self> {
-        Self::with_len(file, Path::new(""), AtFlags::EMPTY_PATH).map(|(id, _)| id)
-    }
+/// What the kernel says of a file.
+pub(super) struct FileStatus {
+    pub(super) id: FileId,
+    pub(super) len: u64,
+    pub(super) modified: SystemTime,
+}
 
+impl FileStatus {
     pub(super) fn at(path: &Path) -> io::Result<Self> {
-        Self::with_len(CWD, path, AtFlags::empty()).map(|(id, _)| id)
+        Self::ask(CWD, path, AtFlags::empty())
     }
 
     /// The standard library gives no time of creation on musl, so this asks the kernel itself.
-    fn with_len(from: impl AsFd, path: &Path, flags: AtFlags) -> io::Result<(Self, u64)> {
-        let found = statx(from, path, flags, StatxFlags::INO | StatxFlags::SIZE | StatxFlags::BTIME)?;
+    fn ask(from: impl AsFd, path: &Path, flags: AtFlags) -> io::Result<Self> {
+        let wanted = StatxFlags::INO | StatxFlags::SIZE | StatxFlags::BTIME | StatxFlags::MTIME;
+        let found = statx(from, path, flags, wanted)?;
         let (device, created) = ((found.stx_dev_major, found.stx_dev_minor), found.stx_btime);
-        Ok((
-            Self { device, inode: found.stx_ino, created: (created.tv_sec, created.tv_nsec) },
-            found.stx_size,
-        ))
+        let modified = Duration::new(found.stx_mtime.tv_sec.max(0) as u64, found.stx_mtime.tv_nsec);
+        Ok(Self {
+            id: FileId { device, inode: found.stx_ino, created: (created.tv_sec, created.tv_nsec) },
+            len: found.stx_size,
+            modified: SystemTime::UNIX_EPOCH + modified,
+        })
+    }
+}
+
+impl FileId {
+    pub(super) fn of(file: &File) -> io::Result<Self> {
+        Ok(FileStatus::ask(file, Path::new(""), AtFlags::EMPTY_PATH)?.id)
     }
 
     /// The file's size, if `path` still leads to it.
     pub(super) fn len_at(self, path: &Path) -> io::Result<Option<u64>> {
-        let found = unless_gone(Self::with_len(CWD, path, AtFlags::empty()))?;
-        Ok(found.filter(|(id, _)| *id == self).map(|(_, len)| len))
+        Ok(unless_gone(FileStatus::at(path))?.filter(|found| found.id == self).map(|found| found.len))
     }
 
     /// Removes the file, and never another that has taken its name.
