@@ -24,7 +24,7 @@ const UNPOISONED: &str = "nothing panics under this lock";
 
 pub(super) struct Poller {
     sockets: Epoll,
-    /// What is in that set, and the events that each is watched for.
+    /// What is in that set, and the events that each is watched for. The set cannot name the one that is left.
     watched: RwLock<BTreeMap<ConnectionId, (Arc<TcpStream>, EpollFlags)>>,
     thread: Epoll,
     timer: TimerFd,
@@ -63,21 +63,22 @@ impl Poller {
 
     /// The sockets that are ready now. The data of an event is the number of its connection.
     pub(super) fn ready<'a>(&self, events: &'a mut [EpollEvent]) -> &'a [EpollEvent] {
-        let watched = self.watched.read().expect(UNPOISONED);
-        let count = match watched.first_key_value().filter(|_| watched.len() == 1) {
-            // The socket itself knows of its bytes about half a microsecond before the set can say so.
-            Some((&id, (socket, flags))) => {
-                // On Linux, `poll` and `epoll` give an event the same bit.
-                let mut asked =
-                    [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(flags.bits() as i16))];
-                let count = poll(&mut asked, PollTimeout::ZERO).unwrap_or(0);
-                let found = asked[0].revents().unwrap_or(PollFlags::POLLERR);
-                events[0] = EpollEvent::new(EpollFlags::from_bits_truncate(found.bits().into()), id);
-                count as usize
-            }
-            None => self.sockets.wait(events, EpollTimeout::ZERO).unwrap_or(0),
-        };
+        let count = self.ask_lone_socket(&mut events[0]);
+        let count = count.unwrap_or_else(|| self.sockets.wait(events, EpollTimeout::ZERO).unwrap_or(0));
         &events[..count]
+    }
+
+    /// A socket knows of its bytes about half a microsecond before the set can say so. Returns how many are ready, or
+    /// `None` unless there is exactly one socket.
+    fn ask_lone_socket(&self, event: &mut EpollEvent) -> Option<usize> {
+        let watched = self.watched.read().expect(UNPOISONED);
+        let (&id, (socket, flags)) = watched.first_key_value().filter(|_| watched.len() == 1)?;
+        // On Linux, `poll` and `epoll` give an event the same bit.
+        let mut asked = [PollFd::new(socket.as_fd(), PollFlags::from_bits_retain(flags.bits() as i16))];
+        let count = poll(&mut asked, PollTimeout::ZERO).unwrap_or(0);
+        let found = asked[0].revents().unwrap_or(PollFlags::POLLERR);
+        *event = EpollEvent::new(EpollFlags::from_bits_truncate(found.bits().into()), id);
+        Some(count as usize)
     }
 
     /// Readable while a socket is ready.
