@@ -125,8 +125,6 @@ pub(super) struct ChannelUpdate {
     pub(super) is_live: bool,
     /// From its store: the newest barrier and the newest cancel marker that are beyond its ring.
     pub(super) announcements: [Option<Announcement>; 2],
-    /// It has an ending, so no more chunks will arrive.
-    pub(super) is_ending: bool,
 }
 
 #[derive(Default)]
@@ -400,20 +398,16 @@ impl ChannelHandle {
         self.command(ChannelCommand::Rejoin(place));
     }
 
-    /// `None` if nothing was posted since the last call.
+    /// What was posted since the last call, if anything, and whether the channel has an ending, so that no more
+    /// chunks will arrive.
     #[inline]
-    pub(super) fn take_update(&self) -> Option<ChannelUpdate> {
+    pub(super) fn take_update(&self) -> Option<(ChannelUpdate, bool)> {
         // Acquire: the store in `post`.
         self.has_update.load(Acquire).then(|| {
             let Exchange { update, ending, .. } = &mut *lock(&self.exchange);
             self.has_update.store(false, Relaxed);
             let announcements = std::mem::take(&mut update.announcements);
-            ChannelUpdate {
-                opened: update.opened.take(),
-                announcements,
-                is_ending: ending.is_some(),
-                ..*update
-            }
+            (ChannelUpdate { opened: update.opened.take(), announcements, ..*update }, ending.is_some())
         })
     }
 

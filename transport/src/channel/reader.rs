@@ -282,8 +282,8 @@ impl ChannelReader {
     /// Learns whether the control thread has opened or failed the channel. It signals the channel when it has.
     /// True if the channel has reconnected.
     pub fn apply_update(&mut self) -> bool {
-        let Some(update) = self.handle.take_update() else { return false };
-        self.life.is_ending = update.is_ending;
+        let Some((update, is_ending)) = self.handle.take_update() else { return false };
+        self.life.is_ending = is_ending;
         for (kept, new) in self.life.from_store.iter_mut().zip(update.announcements) {
             *kept = new.or(kept.take());
         }
