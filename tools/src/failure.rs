@@ -1,5 +1,7 @@
 //! Puts a failure into words for the command's user.
 
+use std::fmt::Display;
+
 use tidegate::ErrorKind;
 
 /// Endings that need more than a message and status 1.
@@ -18,6 +20,11 @@ pub enum Exit {
 
 pub fn usage(message: impl Into<String>) -> Exit {
     Exit::Usage(message.into())
+}
+
+/// As many of `names` as an error should list, and as much of each.
+pub fn listed(names: impl Iterator<Item = impl Display>) -> Vec<String> {
+    names.take(30).map(|name| format!("{name:.40}")).collect()
 }
 
 /// The library's settings, as its messages name them, and what the command has for them.

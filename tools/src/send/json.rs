@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 
-use super::key::listed;
+use crate::failure::listed;
 use crate::units::without_bom;
 
 /// A member's name, or a JSON pointer if it starts with a slash. `None` takes the whole value.

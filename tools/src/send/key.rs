@@ -1,7 +1,6 @@
 //! Finds a record's key.
 
 use std::borrow::Cow;
-use std::fmt::Display;
 
 use anyhow::{Result, anyhow, bail};
 use memchr::memmem::Finder;
@@ -9,6 +8,7 @@ use memchr::memmem::Finder;
 use super::csv::CsvFields;
 use super::json::JsonKey;
 use super::misread::MisreadCheck;
+use crate::failure::listed;
 use crate::format::{Format, without_line_ending};
 use crate::units::without_bom;
 
@@ -26,11 +26,6 @@ impl Key {
             Self::Json(member) => member.of(record).map(Cow::Owned),
         }
     }
-}
-
-/// As many of `names` as an error should list, and as much of each.
-pub fn listed(names: impl Iterator<Item = impl Display>) -> Vec<String> {
-    names.take(30).map(|name| format!("{name:.40}")).collect()
 }
 
 /// The value of `--key-field`.
