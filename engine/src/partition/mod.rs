@@ -355,9 +355,7 @@ impl Partition {
         prepare: impl FnOnce(&mut Waiter) -> Result<()>,
     ) -> Result<Claim<'_>> {
         let (target, writer) = (Target::Subpartition(subpartition), &self.waiter.writer);
-        if len < writer.hot_reserve_below_bytes.into()
-            && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT))
-        {
+        if len < writer.hot_reserve_below_bytes && writer.pool.fits(target, stride(len, DEFAULT_ALIGNMENT)) {
             let frame =
                 self.waiter.writer.pool.claim_open(target, stride(len, DEFAULT_ALIGNMENT)).expect("it fits");
             return Ok(Claim::new(frame, len));

@@ -31,10 +31,9 @@ pub(crate) struct PartitionWriter {
     max_record_bytes: usize,
     /// The hot path takes records below this size. It is 0 unless the alignment is the default, for which
     /// that path is compiled.
-    /// Its small type tells the compiler that no size on that path overflows.
-    hot_path_below_bytes: u16,
+    hot_path_below_bytes: usize,
     /// The same for `reserve`, or 0 until the pool clears its claims.
-    pub(super) hot_reserve_below_bytes: u16,
+    pub(super) hot_reserve_below_bytes: usize,
     /// It does from the first `reserve` on.
     pub(super) clears_claims: bool,
     copier: Copier,
@@ -74,7 +73,7 @@ impl PartitionWriter {
             alignment,
             max_record_bytes,
             hot_path_below_bytes: if alignment == DEFAULT_ALIGNMENT {
-                Copier::MIN_BYTES.min(max_reserve_bytes + 1) as u16
+                Copier::MIN_BYTES.min(max_reserve_bytes + 1)
             } else {
                 0
             },
@@ -99,7 +98,7 @@ impl PartitionWriter {
     #[inline(always)]
     pub(super) fn append(&mut self, target: Target, record: &Record<'_>) -> bool {
         let len = record.len();
-        if len < self.hot_path_below_bytes.into() {
+        if len < self.hot_path_below_bytes {
             return self.append_as(target, record, len, DEFAULT_ALIGNMENT);
         }
         self.append_aligned(target, *record)
