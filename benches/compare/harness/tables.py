@@ -240,6 +240,7 @@ TABLES: dict[str, Callable[[Results], str]] = {
     "paced": _paced,
     "processes": _processes,
     "link": _link,
+    "paced-targets": lambda results: of_targets(results, targets.PACED),
     "driver-targets": lambda results: of_targets(results, targets.DRIVERS),
     "drivers": _drivers,
     "conversation-targets": lambda results: of_targets(results, targets.CONVERSATIONS),

@@ -26,6 +26,10 @@ def registered_share(run: Report) -> float:
     return run["fixed_read_bytes"] / run["received_bytes"]
 
 
+def achieved_share(run: Report) -> float:
+    return run[RATE] / run["rate"]
+
+
 def record_ns(run: Report) -> float:
     return 1e9 / run[RATE]
 
@@ -114,11 +118,10 @@ def _neighbours() -> Iterator[Target]:
         yield _beside_gates(ms, "tidegate", "socket", 0.85)
     yield _beside_gates(plan.LONG_ROUND_TRIP_MS, f"tidegate-budget-{plan.LARGE_BUDGET_MIB}", "socket", 0.85)
     for ms in plan.ROUND_TRIPS_MS:
-        for side in ("tidegate-idle-100", "tidegate-stalled-10"):
+        for side in ("tidegate-idle-100", "tidegate-stalled-10", "tidegate-stopped-1", "tidegate-stopped-10"):
             yield _beside_gates(ms, side, "socket", 0.7) if ms else _beside_gates(ms, side, "tidegate", 0.8)
         yield _beside_gates(ms, "tidegate-stalled-200", "tidegate", 0.25)
-    for ms, count, bound in ((1, 10, 0.7), (20, 10, 0.7), (20, 30, 0.5)):
-        yield _beside_gates(ms, f"tidegate-stopped-{count}", "socket", bound)
+    yield _beside_gates(20, "tidegate-stopped-30", "socket", 0.5)
     for transport in plan.TRANSPORTS:
         for siblings, counts in plan.STALLED_SIBLINGS.items():
             case = f"neighbours/siblings-{transport}-{siblings}"
@@ -169,7 +172,18 @@ def _against_itself(title: str, against: str, case: str, side: str, bound: float
     return _ratio(title, against, case, "tidegate", bound, side=side)
 
 
+def _paced(transport: str) -> Iterator[Target]:
+    for percent in plan.LOAD_PERCENTS:
+        case, side = f"paced/{transport}", f"tidegate-load-{percent}"
+        title = f"{transport}, {units.label(side)}, achieved"
+        yield Target(title, "The offered rate", (case, side, achieved_share), None, 0.99, at_least=True)
+
+
 def _ordinary(transport: str) -> Iterator[Target]:
+    for work, name in plan.ORDINARY_WORK.items():
+        ours, sockets = ((f"ordinary/{transport}-{work}", side, RATE) for side in plan.KEYED_SIDES)
+        title = f"{transport}, {name.replace('Keyed', 'keyed')}, {units.label(ours[1])}"
+        yield Target(title, "Buffered sockets", ours, sockets, 1, at_least=True)
     for side, bound in (("tidegate-async", 0.8), ("tidegate-stream", 0.35)):
         title = f"{transport}, 64 B, {units.label(side)}"
         yield from _versus(title, f"ordinary/{transport}-64", RATE, {"tidegate-blocking": bound}, side)
@@ -239,6 +253,7 @@ MAIN = [
     *map(_copied, plan.DRIVER_SIZES),
 ]
 GROWTH = [target for transport in plan.TRANSPORTS for target in _growth(transport)]
+PACED = [target for transport in plan.TRANSPORTS for target in _paced(transport)]
 NEIGHBOURS = list(_neighbours())
 DRIVERS = list(_drivers())
 CONVERSATIONS = list(_conversations())
@@ -310,7 +325,7 @@ COMMAND = [
     _ratio(f"1 GB through `send` and `recv`, {form}", "`cat` into `cat`", f"command/{form}", "cat", bound, "seconds")
     for form, bound in (("lines", 1.2), ("raw", 0.8))
 ]
-ALL = MAIN + GROWTH + NEIGHBOURS + COSTS + DRIVERS + CONVERSATIONS + NETWORK + ORDINARY
+ALL = MAIN + GROWTH + PACED + NEIGHBOURS + COSTS + DRIVERS + CONVERSATIONS + NETWORK + ORDINARY
 ALL += SHARED + STORED + LANGUAGES + COMMAND
 
 
