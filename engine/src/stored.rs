@@ -178,7 +178,7 @@ impl StoredPartition {
     /// writer and the consumers go on.
     ///
     /// If inputs have left such unread records, a node that opens the log later frees nothing for the
-    /// checkpoints that were taken before.
+    /// checkpoints that were taken before. If retention has freed the barrier already, it succeeds and frees nothing.
     pub fn free_before_checkpoint(&self, id: u64) -> Result<()> {
         self.0.free_before(id)
     }

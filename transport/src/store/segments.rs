@@ -21,7 +21,8 @@ pub type SyncJob = Arc<LazyLock<Result<()>, SyncWork>>;
 /// What a caller waits for.
 #[derive(Clone, Copy)]
 pub(super) enum Goal {
-    FreedBelow(u64),
+    /// Retention may remove those segments sooner, so it also names what must be durable.
+    FreedBelow(u64, Location),
     Synced(u64),
     DurableTo(Location),
 }
@@ -172,10 +173,11 @@ impl Segments {
 
     /// Frees the segments before `number`, once all that is written now is durable.
     pub(super) fn free_below(&mut self, number: u64) -> Goal {
-        if number > self.oldest().number {
-            self.goals.free_below = self.goals.free_below.max(number);
+        if number <= self.oldest().number {
+            return Goal::FreedBelow(number, Location::default());
         }
-        Goal::FreedBelow(number)
+        self.goals.free_below = self.goals.free_below.max(number);
+        Goal::FreedBelow(number, self.sync_end())
     }
 
     /// Frees the segments that were last written `age_ms` ago or earlier, but never the newest. Returns when
@@ -219,7 +221,7 @@ impl Segments {
 
     pub(super) fn has_reached(&self, goal: Goal) -> bool {
         match goal {
-            Goal::FreedBelow(number) => self.oldest().number >= number,
+            Goal::FreedBelow(number, end) => self.oldest().number >= number && self.durable.end >= end,
             Goal::Synced(syncs) => self.durable.goals.syncs >= syncs,
             Goal::DurableTo(end) => self.durable.end >= end,
         }

@@ -118,3 +118,22 @@ fn freeing_waits_for_its_barrier_also_when_no_file_goes() {
     store.rig.settle();
     answer.try_recv().unwrap().unwrap();
 }
+
+#[test]
+fn freeing_waits_for_its_barrier_also_when_retention_takes_the_files_first() {
+    let mut store = SlowStore::new(DiskLimits { keep_bytes: Some(1), ..DiskLimits::default() });
+    store.write_records(1);
+    store.rig.settle();
+    // It begins a segment, and so a sync that the barrier comes too late for.
+    assert!(store.write(0, b"short"));
+    store.run();
+    (0..2).for_each(|subpartition| store.write_barrier(subpartition, 1));
+    let answer = store.free_before(1);
+    assert_eq!(store.segments(), [0, 1]);
+    store.rig.step_disk();
+    store.run();
+    assert_eq!(store.segments(), [1]);
+    assert!(answer.try_recv().is_err());
+    store.rig.settle();
+    answer.try_recv().unwrap().unwrap();
+}
