@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 
 use super::connections::{Action, ConnectionId};
 use crate::limits;
-use crate::proto::ConnectionCommand::{Close, Receive, Send};
+use crate::proto::ConnectionCommand::{Close, Send};
 use crate::proto::message::Message::{self, *};
 
 /// The task events that one connection may have unhandled.
@@ -35,7 +35,8 @@ fn as_consumer(action: &Action) -> Option<(ConnectionId, bool)> {
             Parked { .. } | Seeking { .. } | Opened { .. } | Refused { .. } | TaskEventHandled { .. } => None,
             Memory { .. } | MemoryGone { .. } | Durable { .. } | Announce { .. } | Held { .. } => None,
         },
-        Action::Tcp(id, Receive { .. } | Close { .. }) => Some((*id, false)),
+        // `Receive` never waits. It sends nothing, and its signal entry may have another owner later.
+        Action::Tcp(id, Close { .. }) => Some((*id, false)),
         _ => None,
     }
 }
@@ -84,9 +85,14 @@ impl EventWindows {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
+    use tidegate_shm::{Lender, ReadySet, Signal};
+
     use super::*;
     use crate::Durability;
-    use crate::proto::Announcement;
+    use crate::proto::ConnectionCommand::Receive;
+    use crate::proto::{Announcement, GateCredit, Inbound};
 
     /// A channel that opened before its first `Durable` would count as not stored, and so as durable.
     #[test]
@@ -108,5 +114,21 @@ mod tests {
             _ => None,
         });
         assert_eq!(Vec::from_iter(sent.skip(WINDOW_EVENTS)), answers);
+    }
+
+    /// A channel that closed meanwhile would give up its entry, and the late command would take that from its next owner.
+    #[test]
+    fn a_channel_gets_its_signal_entry_at_once_though_its_request_waits() {
+        let signal = Signal::new(&Arc::new(ReadySet::new(1).unwrap()), 0).unwrap();
+        let (inbound, _) = Inbound::new(signal.clone(), signal, GateCredit::new(&Lender::new(0), None));
+        let event = || Send(TaskEvent { channel: 2, payload: vec![] });
+        let commands = std::iter::repeat_with(event).take(WINDOW_EVENTS + 1).chain([
+            Receive { channel: 1, entry: 1, inbound: inbound.into() },
+            Send(Open { channel: 1, partition: "p".into(), request: Default::default() }),
+        ]);
+        let mut actions = commands.map(|command| Action::Tcp(1, command)).collect();
+        let mut windows = EventWindows::default();
+        let passed = Vec::from_iter(std::iter::from_fn(|| windows.next(&mut actions)).skip(WINDOW_EVENTS));
+        assert!(matches!(passed[..], [Action::Tcp(_, Receive { .. })]));
     }
 }
