@@ -282,6 +282,25 @@ fn a_record_that_is_no_batch_fails_its_channel_alone() {
 }
 
 #[test]
+fn a_damaged_record_is_refused_or_gives_valid_arrays() {
+    let (whole, mut refused) = (encoded(&every_layout(9)), 0);
+    for seed in generate::seeds() {
+        let (mut rng, mut record) = (fastrand::Rng::with_seed(seed), whole.clone());
+        for _ in 0..rng.usize(1..4) {
+            record[rng.usize(..whole.len())] = [0, 1, 0x7f, 0xff, rng.u8(..)][rng.usize(..5)];
+        }
+        match tidegate_arrow::Decoder::default().decode(&arrow::buffer::Buffer::from_slice_ref(&record)) {
+            Ok(batch) => {
+                let mut checks = batch.columns().iter().map(|column| column.to_data().validate_full());
+                assert!(checks.all(|check| check.is_ok()), "seed {seed}");
+            }
+            Err(_) => refused += 1,
+        }
+    }
+    assert!(refused > 0);
+}
+
+#[test]
 fn text_that_is_not_utf8_is_refused() {
     on_each_transport(|link| refuse(link, &invalid_text("twelve bytes"), "UTF-8"));
     on_each_transport(|link| refuse(link, &invalid_text("more than twelve bytes"), "UTF-8"));

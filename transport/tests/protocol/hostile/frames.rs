@@ -30,6 +30,9 @@ struct Bench<'a> {
     stream: Vec<u8>,
     read_bytes: usize,
     sequences: [u32; 2],
+    /// The peer has asked to retain, and has sent a shared frame. A repeat before that is refused at once.
+    retains: bool,
+    has_shared: bool,
     sent: Vec<u8>,
     /// Each channel's bodies and tags, as delivered.
     delivered: [VecDeque<(u8, Vec<u8>)>; 2],
@@ -67,6 +70,8 @@ pub fn run(input: &[u8]) -> usize {
         stream: Vec::new(),
         read_bytes: 0,
         sequences: [0; 2],
+        retains: false,
+        has_shared: false,
         sent: Vec::new(),
         delivered: Default::default(),
     };
@@ -98,6 +103,15 @@ pub fn frames(mut bytes: &[u8]) -> impl Iterator<Item = Result<(Header, &[u8]), 
         bytes = rest;
         Some(Ok((header, &frame[frame.len() - header.len as usize..])))
     })
+}
+
+/// About what a peer sends for `body` with compression.
+fn pack(choices: &mut Choices<'_>, mut body: Vec<u8>) -> Vec<u8> {
+    body.iter_mut().skip(64).for_each(|byte| *byte &= 1);
+    let declared = choices.nearly(body.len() as u64) as u32;
+    let mut packed = [&declared.to_le_bytes()[..], &lz4_flex::block::compress(&body)].concat();
+    choices.damage(&mut packed, 4);
+    packed
 }
 
 impl Bench<'_> {
@@ -136,7 +150,7 @@ impl Bench<'_> {
         let sequence = choices.nearly(self.sequences[index].into()) as u32;
         let (mut channel, mut pad, mut body) = (choices.nearly(index as u64), 0, Vec::new());
         let filler = |len: u64| (0..len).map(|at| (at as u32 ^ at as u32 >> 8 ^ sequence) as u8).collect();
-        let kind = match choices.below(16) {
+        let kind = match choices.below(20) {
             0..=6 => {
                 let alignment = choices.alignment();
                 let credit_bytes = self.receivers[index].queue().gauges().credit_bytes;
@@ -146,10 +160,7 @@ impl Bench<'_> {
                 let [records, remaining, backlog] = [(); 3].map(|()| choices.number(32) as u32);
                 let packed = choices.one_in(4);
                 if packed {
-                    body.iter_mut().skip(64).for_each(|byte| *byte &= 1);
-                    let declared = choices.nearly(body.len() as u64) as u32;
-                    body = [&declared.to_le_bytes()[..], &lz4_flex::block::compress(&body)].concat();
-                    choices.damage(&mut body, 4);
+                    body = pack(choices, body);
                 }
                 Kind::Data { alignment: alignment as u8, sequence, records, remaining, backlog, packed }
             }
@@ -174,13 +185,39 @@ impl Bench<'_> {
                 choices.damage(&mut body, 8);
                 Kind::Message
             }
+            16 => match choices.below(8) {
+                0 => Kind::Retaining { bytes: choices.number(24) },
+                1 => Kind::Forget { bodies: choices.number(2) as u32 },
+                _ => Kind::Retain { bytes: 4096 * choices.number(10) },
+            },
+            17 if self.retains => {
+                let alignment = choices.alignment();
+                body = filler((choices.number(12) + 1).next_multiple_of(alignment as u64));
+                pad = (self.stream.len() + HEADER_BYTES).wrapping_neg() % alignment;
+                let packed = choices.one_in(4);
+                if packed {
+                    body = pack(choices, body);
+                }
+                self.has_shared = true;
+                Kind::Shared { alignment: alignment as u8, packed }
+            }
+            18 | 19 if self.has_shared => {
+                let (alignment, [offset, len]) =
+                    (choices.alignment() as u64, [(); 2].map(|()| choices.number(2)));
+                let place = [choices.number(1), offset * alignment, (len + 1) * alignment];
+                body = place.map(|field| (choices.nearly(field) as u32).to_le_bytes()).concat();
+                let [records, remaining, backlog] = [(); 3].map(|()| choices.number(32) as u32);
+                Kind::Repeat { alignment: alignment as u8, sequence, records, remaining, backlog }
+            }
             _ if choices.one_in(4) => {
                 body = choices.bytes(32).to_vec();
                 Kind::Goodbye
             }
             _ => Kind::Heartbeat,
         };
-        self.sequences[index] += u32::from(matches!(kind, Kind::Data { .. } | Kind::Event { .. }));
+        self.retains |= matches!(kind, Kind::Retain { .. });
+        self.sequences[index] +=
+            u32::from(matches!(kind, Kind::Data { .. } | Kind::Repeat { .. } | Kind::Event { .. }));
         let mut header = Header { kind, channel, pad: pad as u8, len: body.len() as u32 }.encode();
         choices.damage(&mut header, 32);
         self.stream.extend(header.into_iter().chain(std::iter::repeat_n(0, pad)).chain(body));

@@ -48,7 +48,7 @@ pub fn run(input: &[u8]) -> usize {
     }
     assert!(!transcript.verify(Role::Dialer, secret, &proof), "a proof can be reflected");
 
-    let bytes = [&[choices.below(12) as u8], choices.0.take_rest()].concat();
+    let bytes = [&[choices.below(32) as u8], choices.0.take_rest()].concat();
     if let Ok(message) = Message::decode(&bytes) {
         assert!(!matches!(&message, Message::Open { partition, .. } if partition.len() > limits::NAME_BYTES));
         assert_eq!(Message::decode(&message.encode()), Ok(message));

@@ -8,7 +8,8 @@ use std::task::Waker;
 use std::time::Duration;
 
 use tidegate_shm::{
-    Chunk, DATA, EventRoom, FORMAT_VERSION, FlushMode, Memory, Reader, ReadySet, Signal, Target, Writer,
+    Chunk, DATA, EventRoom, FORMAT_VERSION, FlushMode, JoinTerms, Lender, Memory, PoolConfig, Reader,
+    ReadySet, Signal, Target, Writer,
 };
 use tidegate_transport::proto::{Connection, Outbound};
 use tidegate_transport::record::tag;
@@ -22,12 +23,14 @@ const SLOTS: usize = 32;
 const READER_WORDS: [usize; 5] = [16, 17, 18, 19, 20];
 /// The flushed and the wanted word of a ring, each with its padding.
 const HEAD_WORDS: usize = 32;
+const SUBSCRIBER_WORDS: usize = 32;
 
 pub fn run(input: &[u8]) -> usize {
     let mut choices = Choices::new(input);
     match choices.below(8) {
         0 => forged_ready_set(&mut choices),
         1..=4 => forged_partition(&mut choices),
+        5 => vandalised_shared_writer(&mut choices),
         _ => vandalised_writer(&mut choices),
     }
 }
@@ -63,16 +66,24 @@ fn forged_ready_set(choices: &mut Choices<'_>) -> usize {
 fn forged_partition(choices: &mut Choices<'_>) -> usize {
     let (slots, alignment) = (1 << choices.below(5), choices.alignment() as u64);
     let header = [1, slots, 1 + choices.number(12), choices.number(8), alignment];
-    let control =
-        forged_region(choices, b"TGRINGS\0", &header, RINGS + HEAD_WORDS + SLOTS + 2 * slots as usize);
+    let subscriber = choices.one_in(3).then(|| choices.nearly(0) as u32);
+    let words = RINGS + HEAD_WORDS + SLOTS + 2 * slots as usize + subscriber.map_or(0, |_| SUBSCRIBER_WORDS);
+    let control = forged_region(choices, b"TGRINGS\0", &header, words);
+    let poke_subscriber = |choices: &mut Choices<'_>| {
+        while subscriber.is_some() && choices.one_in(4) {
+            poke(&control, words - SUBSCRIBER_WORDS + choices.below(17), choices.number(64));
+        }
+    };
+    poke_subscriber(choices);
     let payload = sealed_region(&vec![0; 8192 - choices.number(13) as usize]);
     let regions = [control.try_clone().unwrap(), payload].map(OwnedFd::from);
     let [control_fd, payload_fd] = regions;
     let Ok(memory) = Memory::attach([control_fd, payload_fd, doorbell()]) else { return 0 };
-    let id = tidegate_shm::ReaderId { subpartition: choices.nearly(0) as u32, subscriber: None };
+    let id = tidegate_shm::ReaderId { subpartition: choices.nearly(0) as u32, subscriber };
     let Ok(mut reader) = Reader::attach(Arc::new(memory), id, ()) else { return 0 };
     let (mut slot, mut pins, mut accepted) = (0, Vec::new(), 0);
     while choices.are_left() {
+        poke_subscriber(choices);
         let [offset, len] = [(); 2].map(|()| choices.number(6) * alignment);
         match choices.below(8) {
             0..=2 => {
@@ -139,13 +150,7 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
         let target = if choices.one_in(4) { Target::All } else { Target::Subpartition(subpartition) };
         let record = framed(&vec![1; choices.number(14) as usize], None, SMALL.alignment);
         match choices.below(10) {
-            0..=2 => {
-                if let Ok(mut claim) = writer.claim(target, record.len()) {
-                    claim.bytes().copy_from_slice(&record);
-                    claim.commit();
-                    accepted += 1;
-                }
-            }
+            0..=2 => accepted += usize::from(write(&mut writer, target, &record)),
             3 => _ = writer.write_event(target, event(tag::BARRIER, &record, EventRoom::Reserved)),
             4 => source.flush_armed(),
             5 => {
@@ -177,4 +182,46 @@ fn vandalised_writer(choices: &mut Choices<'_>) -> usize {
     (0..2).for_each(|subpartition| _ = writer.has_reader(subpartition));
     assert_eq!(source.used_bytes(), 0, "a buffer outlived every lease");
     accepted
+}
+
+/// Faulty subscribers of a shared partition, which come and go.
+fn vandalised_shared_writer(choices: &mut Choices<'_>) -> usize {
+    const PLACES: usize = 2;
+    let config = PoolConfig { subscribers: PLACES, is_shared: true, ..SMALL };
+    let mut writer = Writer::create(config, FlushMode::EveryCommit).unwrap();
+    let (source, ready, lender) = (writer.shared().clone(), ready_set(1), Lender::new(1 << 20));
+    let control = File::from(source.descriptors()[0].try_clone_to_owned().unwrap());
+    let places_at = RINGS + 2 * HEAD_WORDS + 2 * (SLOTS + 2 * SMALL.slots);
+    let (mut leases, mut accepted) = (Vec::new(), 0);
+    while choices.are_left() {
+        let (subpartition, len) = (choices.below(2), choices.number(12) as usize);
+        let (target, record) =
+            (Target::Subpartition(subpartition), framed(&vec![1; len], None, SMALL.alignment));
+        match choices.below(10) {
+            0..=3 => accepted += usize::from(write(&mut writer, target, &record)),
+            4 => _ = writer.write_event(target, event(tag::BARRIER, &record, EventRoom::Reserved)),
+            5 => {
+                let terms =
+                    JoinTerms { signal: signal(&ready, 0), yields: choices.one_in(2), charge: lender.loan() };
+                leases.extend(source.subscribe(subpartition, terms, |_| Ok::<_, ()>(())).ok());
+            }
+            6 if !leases.is_empty() => _ = leases.swap_remove(choices.below(leases.len())),
+            _ => {
+                let word = places_at + choices.below(PLACES) * SUBSCRIBER_WORDS + choices.below(17);
+                let bits = if choices.one_in(2) { 64 } else { 4 };
+                poke(&control, word, choices.number(bits));
+            }
+        }
+    }
+    drop((leases, writer, source));
+    assert_eq!(lender.used_bytes(), 0, "a subscriber's charge outlived it");
+    accepted
+}
+
+/// False if there is no room.
+fn write(writer: &mut Writer, target: Target, record: &[u8]) -> bool {
+    let Ok(mut claim) = writer.claim(target, record.len()) else { return false };
+    claim.bytes().copy_from_slice(record);
+    claim.commit();
+    true
 }
