@@ -6,6 +6,7 @@ pub mod settings;
 mod source;
 pub mod state;
 mod task_events;
+mod warnings;
 
 use std::any::Any;
 use std::fmt::Display;

@@ -73,6 +73,7 @@ impl<'a> Setting<'a> {
 pub fn node(settings: &[Setting<'_>]) -> Result<NodeBuilder> {
     const DRIVERS: [(&str, Driver); 3] =
         [("auto", Driver::Auto), ("uring", Driver::Uring), ("poll", Driver::Poll)];
+    crate::warnings::print()?;
     settings.iter().try_fold(Node::builder(), |node, it| {
         Ok(match it.name {
             "listen" => node.listen(it.text()?),

@@ -71,6 +71,14 @@ def test_a_key_file_counts_as_the_command_reads_it():
     ]
 
 
+def test_a_broken_renewal_keeps_the_old_files_with_a_warning(tmp_path, capfd):
+    files = certificate(tmp_path, "ours")
+    settings = {"certificates": tidegate.Certificates.from_files(*files)}
+    files[0].write_bytes(files[0].read_bytes()[:100])
+    assert exchange(settings, settings) == [b"private"]
+    assert capfd.readouterr().err.count("the earlier certificates stay in force") == 1
+
+
 def test_renewed_files_are_followed_and_the_name_to_check_can_be_given(tmp_path):
     ours, theirs = certificate(tmp_path, "ours"), certificate(tmp_path, "theirs")
     serving, dialing = ({"certificates": tidegate.Certificates.from_files(*files)} for files in (ours, theirs))
