@@ -140,11 +140,7 @@ fn work(role: &[String], configure: Configure) {
                 ["consume", ..] => say(format!("{line}\t{}", consume(&node, number(1), &words[2..]))),
                 ["feed", name] => feeds::run(&node, name, &FOLDER.get().unwrap().with_file_name(name)),
                 ["follow", address, name, _] => {
-                    let outcome = feeds::follow(&node, address, name);
-                    say(format!(
-                        "{line}\t{}",
-                        outcome.map_or_else(|error| error.to_string(), |()| "finished".into())
-                    ));
+                    say(format!("{line}\t{}", feeds::follow(&node, address, name)))
                 }
                 ["fail", name] => drop(node.partition(name).open().unwrap().fail("it was restarted")),
                 _ => LAST_ROUND_IS_OVER.store(true, Ordering::Relaxed),
@@ -181,6 +177,8 @@ struct Supervisor {
     finished_channels: usize,
     cut_channels: usize,
     kills: usize,
+    /// Followers that went on with a writer that had appended.
+    crossings: usize,
 }
 
 impl Supervisor {
@@ -236,6 +234,12 @@ impl Supervisor {
         let (line, outcome) = report.split_once('\t').expect("a worker panicked");
         let task = self.tasks.remove(line).unwrap();
         let was_hit = |peer: &usize| self.victim.is_some_and(|victim| [task.worker, *peer].contains(&victim));
+        if line.starts_with("follow") && outcome != "finished" {
+            self.crossings += usize::from(outcome == feeds::CROSSED);
+            let may_happen =
+                self.victim == Some(task.peers[0]) && [feeds::CROSSED, feeds::TAKEN_BACK].contains(&outcome);
+            return assert!(may_happen, "{report}");
+        }
         let Some((records, ends)) = outcome.split_once('\t') else {
             return assert!(outcome == "finished" || task.peers.iter().any(was_hit), "{report}");
         };
@@ -365,6 +369,7 @@ fn soak(configure: Configure) {
         finished_channels: 0,
         cut_channels: 0,
         kills: 0,
+        crossings: 0,
     };
     (0..WORKERS).for_each(|worker| supervisor.start_worker(worker));
     (0..SURVIVORS).for_each(|worker| _ = supervisor.shuffle(&[worker], &[(worker + 1) % SURVIVORS]));
@@ -388,14 +393,15 @@ fn soak(configure: Configure) {
     (0..SURVIVORS).for_each(|worker| supervisor.tell(worker, "stop"));
     supervisor.await_tasks(0);
 
-    let Supervisor { records, finished_channels, cut_channels, kills, .. } = supervisor;
+    let Supervisor { records, finished_channels, cut_channels, kills, crossings, .. } = supervisor;
     assert!(finished_channels > rounds);
     if is_full() {
         report(format_args!(
             "{:.0?}, {rounds} rounds, {kills} kills, {records} records, \
-             {finished_channels} channels finished, {cut_channels} cut by a kill",
+             {finished_channels} channels finished, {cut_channels} cut by a kill, {crossings} followed an append",
             start.elapsed()
         ));
+        assert!(crossings > 0);
         for (via, [memory, descriptors, threads]) in Via::TCP.iter().zip(&samples) {
             check_flat(&format!("{via:?}: resident KiB"), memory, |kib| kib / 5);
             check_flat(&format!("{via:?}: descriptors"), descriptors, |_| 4);
