@@ -248,11 +248,12 @@ impl TcpConnection {
         }
     }
 
-    /// Tries once to tell the peer `reason`, which spares it its timeout, and then shuts the socket down.
+    /// Tells the peer `reason` if the socket has room, which spares it its timeout, and then shuts the socket down.
     pub(super) fn abort(&mut self, reason: &str) {
         self.protocol.close(reason);
         self.blocked = false;
-        let _ = self.send();
+        // A closing connection takes no new frames, so this ends.
+        while self.can_send() && self.send().is_ok() {}
         self.finish_writing();
         // That may have ended the stream, which then has its last bytes to write.
         let _ = self.send();

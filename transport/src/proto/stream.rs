@@ -7,7 +7,7 @@ use crate::Result;
 /// Wraps a connection's frames on their way to the socket, and unwraps what comes from it. A connection
 /// without a stream sends straight from the pool, and receives straight into slabs.
 pub trait Stream: Send {
-    /// Copies `frames` in, and says how many bytes it took.
+    /// Copies the front of `frames` in, and says how many bytes it took.
     fn wrap(&mut self, frames: &[IoSlice<'_>]) -> Result<usize>;
 
     /// Ends the sending side. That may leave last bytes to write.

@@ -10,6 +10,10 @@ use super::Stream;
 use super::handshake::AGREE_ON_TLS;
 use crate::{Error, ErrorExt, ErrorKind, Result};
 
+/// The most that waits in a session for the socket. rustls allocates each record, and frees those of a write together.
+/// From 128 KiB on, glibc may return that memory to the kernel each time, and the next write then faults it in again.
+const WRAPPED_BYTES: usize = 96 << 10;
+
 /// A TLS session whose handshake is over.
 pub(crate) struct TlsStream {
     session: rustls::Connection,
@@ -18,8 +22,7 @@ pub(crate) struct TlsStream {
 
 impl TlsStream {
     pub(crate) fn new(mut session: rustls::Connection, peer: String) -> Self {
-        // The connection's batch bounds what waits here.
-        session.set_buffer_limit(None);
+        session.set_buffer_limit(Some(WRAPPED_BYTES));
         Self { session, peer }
     }
 
