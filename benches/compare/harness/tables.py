@@ -86,6 +86,11 @@ def of_targets(results: Results, chosen: list[targets.Target]) -> str:
     return f"{met} of {len(rows)} targets are met.\n\n{_table(header, rows)}"
 
 
+def _all_targets(results: Results) -> str:
+    met = sum(target.verdict(results) == "met" for target in targets.ALL)
+    return f"On the whole page, {met} of {len(targets.ALL)} targets are met. The last section counts for itself."
+
+
 def of_far_targets(results: Results, chosen: list[targets.Target]) -> str:
     far = results.far()
     return of_targets(far, [target for target in chosen if target.ratio(far) is not None])
@@ -231,6 +236,7 @@ def _hardware(results: Results) -> str:
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
+    "all-targets": _all_targets,
     "targets": lambda results: of_targets(results, targets.MAIN),
     "sizes": _sizes,
     "channels": _channels,
