@@ -63,7 +63,7 @@ pub fn append_to_log(
         if let Some(id) = barrier {
             return Err(no_barrier(&header, id, "nothing is stored under its name"));
         }
-        log.segments.remove_from(0)?;
+        log.segments.clear()?;
         log.set_header(header);
         return log.begin(Generation::default()).map(|()| log);
     };
@@ -71,6 +71,8 @@ pub fn append_to_log(
     log.header.compression = header.compression;
 
     let last = check_tail(&mut log, newest)?;
+    // No search may see what does not count. Its files stay until nothing can refuse the append any more.
+    let dropped = log.segments.split_off(last + 1);
     let last_number = log.segments.list()[last].number;
     let (mut cuts_from, mut ends) = (last_number, log.ends.clone());
     let earlier = barrier.map(|id| earlier_restart(&mut log, id)).transpose()?.unwrap_or_default();
@@ -90,7 +92,7 @@ pub fn append_to_log(
         Error::new(ErrorKind::Limit, format!("partition \"{}\" has had too many writers", header.name))
     })?;
 
-    log.segments.remove_from(last + 1)?;
+    log.segments.remove(&dropped)?;
     log.segments.sync_now()?;
     log.ends = ends;
     log.begin(Generation { number, first_segment: last_number + 1, cuts_from }).map(|()| log)

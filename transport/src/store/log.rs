@@ -119,7 +119,7 @@ impl Log {
         if let Err(error) = &begun
             && !(is_disk_full(error) && log.segments.list().is_empty())
         {
-            let _ = log.segments.remove_from(0);
+            let _ = log.segments.clear();
             return Err(error.clone());
         }
         remove_all(&mut *log.segments.files, older)?;

@@ -303,11 +303,22 @@ impl Segments {
         (self.unassigned, self.running) = (Some(job.clone()), Some((job, reached)));
     }
 
-    /// Removes the segments from `index` on, for good. No sync may have begun yet.
-    pub(super) fn remove_from(&mut self, index: usize) -> Result<()> {
-        let removed = Vec::from(self.list.split_off(index));
-        self.disk_bytes -= removed.iter().map(|segment| segment.len).sum::<u64>();
-        files::remove_all(&mut *self.files, &removed)
+    /// Takes the segments from `index` on out of the log, and leaves their files. No sync may have begun yet.
+    pub(super) fn split_off(&mut self, index: usize) -> Vec<Segment> {
+        let taken = Vec::from(self.list.split_off(index));
+        self.disk_bytes -= taken.iter().map(|segment| segment.len).sum::<u64>();
+        taken
+    }
+
+    /// Removes the files of segments that were split off, for good.
+    pub(super) fn remove(&mut self, taken: &[Segment]) -> Result<()> {
+        files::remove_all(&mut *self.files, taken)
+    }
+
+    /// Removes every segment, so that the log can begin anew. No sync may have begun yet.
+    pub(super) fn clear(&mut self) -> Result<()> {
+        let all = self.split_off(0);
+        self.remove(&all)
     }
 
     /// Removes every file. The log is of no use afterwards.

@@ -3,15 +3,18 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use tidegate_shm::PoolConfig;
+use tidegate_shm::{EventRoom, PoolConfig, Target};
+use tidegate_transport::record::tag;
 use tidegate_transport::store::{AppendPoint, BATCH_TIME, DiskLimits, Log, LogHeader, append_to_log};
-use tidegate_transport::{ErrorKind, Position, Result};
+use tidegate_transport::{Compression, ErrorKind, Position, Result};
 
 use super::consumer::Consumer;
 use super::disk::{Disk, MemoryFiles, Wreck};
-use super::rig::Rig;
+use super::rig::{NAME, Rig};
 use super::script::{Item, Script};
+use super::slow_store::SlowStore;
 use super::{Seen, drain, draw_start, power};
+use crate::parts::{SMALL, event};
 use crate::seeds::one_in;
 
 const BUDGET_BYTES: usize = 256 << 20;
@@ -199,4 +202,36 @@ fn check_positions(
         let consumer = Consumer::new(rig.open(subpartition, start), subpartition, start);
         drain(rig, vec![consumer], script, excuses, seen);
     }
+}
+
+#[test]
+fn an_ending_is_taken_back_though_a_writer_has_died_while_it_began() {
+    let mut store = SlowStore::new(DiskLimits::default());
+    store.writer.write_event(Target::Subpartition(0), event(tag::END, &[], EventRoom::Last)).unwrap();
+    store.write_records(2);
+    store.rig.settle();
+    let PoolConfig { subpartitions, alignment, .. } = SMALL;
+    let compression = Compression::None;
+    let header =
+        LogHeader { id: 1, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true };
+    let restarts = Restarts { header, pool: SMALL, limits: DiskLimits::default() };
+    let append = |segments| restarts.open(&mut Rng::with_seed(0), Disk::holding(segments), None);
+
+    // The second writer's segment has its marks, and not all of its preface.
+    let (files, _) = append(store.files.0.lock().unwrap().segments.clone());
+    let mut segments = files.0.lock().unwrap().segments.clone();
+    segments.get_mut(&2).unwrap().pop();
+
+    let (files, log) = append(segments);
+    let (mut rig, mut writer, _partition) = Rig::writing_to(BUDGET_BYTES, log.unwrap(), SMALL, &files);
+    writer.write_event(Target::Subpartition(0), event(tag::USER, b"more", EventRoom::Reserved)).unwrap();
+    rig.settle();
+    rig.pass(BATCH_TIME);
+    rig.settle();
+
+    let mut rig = Rig::serving(BUDGET_BYTES, files.0.lock().unwrap().segments.clone(), true).unwrap();
+    let mut reader = rig.open(0, Position::START);
+    rig.settle();
+    reader.apply_update();
+    assert_eq!(reader.advance().unwrap().unwrap().tag, tag::USER);
 }
