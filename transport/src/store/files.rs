@@ -62,10 +62,17 @@ pub(super) fn remove(files: &mut dyn SegmentFiles, number: u64) -> Result<()> {
 }
 
 /// Removes the last `segments` of a log, or all, and blocks until no power cut can bring one back.
-pub(super) fn remove_all(files: &mut dyn SegmentFiles, segments: &[Segment]) -> Result<()> {
-    // The newest goes first, so that a crash cannot leave what looks like a finished partition.
-    let (older, newest) = segments.split_at(segments.len().saturating_sub(1));
-    for group in [newest, older].into_iter().filter(|group| !group.is_empty()) {
+/// `last_writers` is the first segment of the last writer.
+pub(super) fn remove_all(
+    files: &mut dyn SegmentFiles,
+    segments: &[Segment],
+    last_writers: u64,
+) -> Result<()> {
+    // The earlier writers' go first, so that a crash cannot undo a cut. Then the newest goes, so that what is left
+    // of the last writer's does not look finished.
+    let (cut, rest) = segments.split_at(segments.partition_point(|segment| segment.number < last_writers));
+    let (older, newest) = rest.split_at(rest.len().saturating_sub(1));
+    for group in [cut, newest, older].into_iter().filter(|group| !group.is_empty()) {
         group.iter().try_for_each(|segment| remove(files, segment.number))?;
         files.sync(&[], &[])()?;
     }

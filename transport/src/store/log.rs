@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 
 use super::durable::DurableBarriers;
-use super::files::{Segment, SegmentFiles, remove_all};
+use super::files::{Segment, SegmentFiles};
 use super::format::{BATCH_HEADER_BYTES, BatchHeader, ENTRY_BYTES, IndexEntry, Location, LogHeader};
 use super::format::{Generation, PREFACE_BYTES, Preface, SEGMENT_HEADER_BYTES, SEGMENT_MARK_BYTES};
 use super::history::History;
@@ -99,31 +99,10 @@ impl Log {
         match log.start_segment(0, log.segments.files.now_ms()) {
             Ok(()) => Ok(log),
             Err(error) => {
-                let _ = log.segments.delete();
+                let _ = log.delete();
                 Err(error)
             }
         }
-    }
-
-    /// Starts a new log in the place of the `older` segments, of which there is at least one. They are removed
-    /// only once its first segment is durable, unless the disk has no room for that beside them.
-    pub(super) fn replace(
-        header: LogHeader,
-        files: Box<dyn SegmentFiles>,
-        older: &[Segment],
-        limits: DiskLimits,
-    ) -> Result<Self> {
-        let mut log = Self::new(header, files, Vec::new(), limits);
-        let first = Generation { first_segment: older[older.len() - 1].number + 1, ..Generation::default() };
-        let begun = log.begin(first);
-        if let Err(error) = &begun
-            && !(is_disk_full(error) && log.segments.list().is_empty())
-        {
-            let _ = log.segments.clear();
-            return Err(error.clone());
-        }
-        remove_all(&mut *log.segments.files, older)?;
-        begun.or_else(|_| log.begin(first)).map(|()| log)
     }
 
     /// Writes the first segment of a writer that goes on at [`Log::ends`], and blocks until that is durable.
@@ -143,10 +122,15 @@ impl Log {
         self.segments.sync_now()
     }
 
+    /// Removes every file. The log is of no use afterwards.
+    pub(super) fn delete(&mut self) -> Result<()> {
+        self.segments.delete(self.history.current().first_segment)
+    }
+
     /// Deletes a log that nothing was ever written to.
     pub(super) fn discard_if_new(&mut self) {
         if self.history.current().number == 0 {
-            let _ = self.segments.delete();
+            let _ = self.delete();
         }
     }
 
@@ -466,11 +450,4 @@ pub(super) fn unreadable(file: &str, error: &io::Error) -> Error {
         io::ErrorKind::UnexpectedEof => damaged(file, SHORTENED),
         _ => Error::os(format_args!("read {file}"), error),
     }
-}
-
-fn is_disk_full(error: &Error) -> bool {
-    let cause = std::error::Error::source(error).and_then(|cause| cause.downcast_ref::<io::Error>());
-    cause.is_some_and(|cause| {
-        matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded)
-    })
 }

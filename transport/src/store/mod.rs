@@ -8,8 +8,8 @@
 //! ```
 //!
 //! To read the files in order: `mark`, `format`, `files`, `folder`, `disk`, `segments`, `durable`, `log`, `sparse`,
-//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `pools`, `live`, `replay`,
-//! `intake`, `consumers`, `charges`, `pump`, `thread`, `list`.
+//! `history`, `opening`, `staging`, `cursor`, `seek`, `freeing`, `holds`, `announcer`, `append`, `replace`, `pools`, `live`,
+//! `replay`, `intake`, `consumers`, `charges`, `pump`, `thread`, `list`.
 
 mod announcer;
 mod append;
@@ -32,6 +32,7 @@ mod mark;
 mod opening;
 mod pools;
 mod pump;
+mod replace;
 mod replay;
 mod seek;
 mod segments;
@@ -47,6 +48,7 @@ pub(crate) use list::StoreList;
 pub use log::{DiskLimits, Log};
 pub use opening::open_log;
 pub use pump::{BATCH_TIME, Pump, WriterSide};
+pub use replace::replace_log;
 pub use segments::{SyncJob, UNSYNCED_SEGMENTS};
 pub use thread::{OlderLog, RunningStore, StoreSettings};
 

@@ -377,7 +377,7 @@ impl Pump {
                     self.write_last();
                 }
                 self.stop(Some(&Error::new(ErrorKind::Cancelled, "the stored partition was closed")));
-                let _ = reply.send(if delete { self.log.segments.delete() } else { Ok(()) });
+                let _ = reply.send(if delete { self.log.delete() } else { Ok(()) });
             }
             StoreCommand::Stop => {
                 self.write_last();

@@ -312,7 +312,7 @@ impl Segments {
 
     /// Removes the files of segments that were split off, for good.
     pub(super) fn remove(&mut self, taken: &[Segment]) -> Result<()> {
-        files::remove_all(&mut *self.files, taken)
+        files::remove_all(&mut *self.files, taken, 0)
     }
 
     /// Removes every segment, so that the log can begin anew. No sync may have begun yet.
@@ -321,12 +321,12 @@ impl Segments {
         self.remove(&all)
     }
 
-    /// Removes every file. The log is of no use afterwards.
-    pub(super) fn delete(&mut self) -> Result<()> {
+    /// Removes every file, as [`files::remove_all`] does. The log is of no use afterwards.
+    pub(super) fn delete(&mut self, last_writers: u64) -> Result<()> {
         if let Some((job, _)) = self.running.take() {
             LazyLock::force(&job);
         }
-        files::remove_all(&mut *self.files, self.list.make_contiguous())?;
+        files::remove_all(&mut *self.files, self.list.make_contiguous(), last_writers)?;
         self.files.remove_rest().map_err(|error| Error::os("remove a stored partition's lock file", &error))
     }
 }

@@ -14,6 +14,7 @@ use super::disk::DiskFiles;
 use super::format::LogHeader;
 use super::log::{DiskLimits, Log};
 use super::pump::Pump;
+use super::replace::replace_log;
 use super::segments::SyncJob;
 use crate::node::state::random;
 use crate::node::stored::{StoreCommand, StoreEntry};
@@ -61,7 +62,7 @@ impl StoreSettings {
                 append_to_log(header, Box::new(files), segments, self.limits, barrier)
             }
             _ if segments.is_empty() => Log::create(header, Box::new(files), self.limits),
-            _ => Log::replace(header, Box::new(files), &segments, self.limits),
+            _ => replace_log(header, Box::new(files), &segments, self.limits),
         }
     }
 }

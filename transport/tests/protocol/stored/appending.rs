@@ -5,11 +5,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 use tidegate_shm::{EventRoom, PoolConfig, Target};
 use tidegate_transport::record::tag;
-use tidegate_transport::store::{AppendPoint, BATCH_TIME, DiskLimits, Log, LogHeader, append_to_log};
+use tidegate_transport::store::{
+    AppendPoint, BATCH_TIME, DiskLimits, Log, LogHeader, StoreCommand, append_to_log, replace_log,
+};
 use tidegate_transport::{Compression, ErrorKind, Position, Result};
 
 use super::consumer::Consumer;
-use super::disk::{Disk, MemoryFiles, Wreck};
+use super::disk::{Disk, MemoryFiles, Segments, Wreck};
 use super::rig::{NAME, Rig};
 use super::script::{Item, Script};
 use super::slow_store::SlowStore;
@@ -204,17 +206,19 @@ fn check_positions(
     }
 }
 
-#[test]
-fn an_ending_is_taken_back_though_a_writer_has_died_while_it_began() {
+fn small_header(id: u64) -> LogHeader {
+    let (PoolConfig { subpartitions, alignment, .. }, compression) = (SMALL, Compression::None);
+    LogHeader { id, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true }
+}
+
+/// A log whose first writer has ended subpartition 0, and whose last has gone on there with an event. The one
+/// between them has died while it began.
+fn reopened_log() -> Segments {
     let mut store = SlowStore::new(DiskLimits::default());
     store.writer.write_event(Target::Subpartition(0), event(tag::END, &[], EventRoom::Last)).unwrap();
     store.write_records(2);
     store.rig.settle();
-    let PoolConfig { subpartitions, alignment, .. } = SMALL;
-    let compression = Compression::None;
-    let header =
-        LogHeader { id: 1, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true };
-    let restarts = Restarts { header, pool: SMALL, limits: DiskLimits::default() };
+    let restarts = Restarts { header: small_header(1), pool: SMALL, limits: DiskLimits::default() };
     let append = |segments| restarts.open(&mut Rng::with_seed(0), Disk::holding(segments), None);
 
     // The second writer's segment has its marks, and not all of its preface.
@@ -228,10 +232,41 @@ fn an_ending_is_taken_back_though_a_writer_has_died_while_it_began() {
     rig.settle();
     rig.pass(BATCH_TIME);
     rig.settle();
+    files.0.lock().unwrap().segments.clone()
+}
 
-    let mut rig = Rig::serving(BUDGET_BYTES, files.0.lock().unwrap().segments.clone(), true).unwrap();
-    let mut reader = rig.open(0, Position::START);
+/// What a consumer of subpartition 0 gets first, if anything.
+fn first_tag(segments: Segments, start: Position) -> Option<u8> {
+    let mut rig = Rig::serving(BUDGET_BYTES, segments, true).ok()?;
+    let mut reader = rig.open(0, start);
     rig.settle();
     reader.apply_update();
-    assert_eq!(reader.advance().unwrap().unwrap().tag, tag::USER);
+    Some(reader.advance().ok()??.tag)
+}
+
+#[test]
+fn an_ending_is_taken_back_though_a_writer_has_died_while_it_began() {
+    assert_eq!(first_tag(reopened_log(), Position::START), Some(tag::USER));
+}
+
+#[test]
+fn a_power_cut_while_a_log_is_deleted_or_replaced_brings_no_ending_back() {
+    let (log, mut wrecks) = (reopened_log(), 0);
+    for seed in 0..60 {
+        let mut rig = Rig::serving(BUDGET_BYTES, log.clone(), true).unwrap();
+        rig.files.0.lock().unwrap().restart_power(Rng::with_seed(seed));
+        if seed % 2 == 0 {
+            rig.pump.entry().post(StoreCommand::Close { delete: true, reply: std::sync::mpsc::channel().0 });
+            rig.step_store();
+        } else {
+            let older = rig.files.0.lock().unwrap().list();
+            replace_log(small_header(2), Box::new(rig.files.clone()), &older, DiskLimits::default()).unwrap();
+        }
+        let left = rig.files.0.lock().unwrap().wreck.take().unwrap().segments;
+        if !left.is_empty() {
+            wrecks += 1;
+            assert_ne!(first_tag(left, Position::OLDEST), Some(tag::END), "seed {seed}");
+        }
+    }
+    assert!(wrecks > 0);
 }
