@@ -128,6 +128,42 @@ fn a_subpartition_that_finished_before_the_barrier_goes_on_there_at_every_restar
     assert_whole(&read_from(&pair, 0, Position::START), &["before", "after"].map(Got::record));
 }
 
+/// Each run has the barrier that a writer goes on after, and those that it writes. A record comes before each of these,
+/// and before its end. Returns the number of records that each one found.
+fn records_found(runs: &[(Option<u64>, &[u64])]) -> Vec<u64> {
+    let (_deadline, folder, node) = (deadline(), tempdir().unwrap(), Node::builder().start().unwrap());
+    let run = |&(after, barriers): &(Option<u64>, &[u64])| {
+        let store =
+            after.into_iter().fold(Store::new(folder.path()).append(true), Store::append_after_barrier);
+        let mut partition = node.partition("p").store(store).open().unwrap();
+        let found = partition.append_point(0).unwrap().records;
+        for &id in barriers {
+            partition.write(0, b"before a barrier").unwrap();
+            partition.emit(&barrier(id)).unwrap();
+        }
+        partition.write(0, b"before the end").unwrap();
+        partition.finish().wait().unwrap();
+        node.stored("p").unwrap().close().unwrap();
+        found
+    };
+    runs.iter().map(run).collect()
+}
+
+#[test]
+fn a_later_checkpoint_keeps_what_was_written_after_an_end_that_stood_for_an_earlier_one() {
+    assert_eq!(records_found(&[(None, &[]), (Some(2), &[3]), (Some(3), &[])]), [0, 1, 2]);
+    assert_eq!(records_found(&[(None, &[]), (Some(2), &[]), (Some(3), &[])]), [0, 1, 2]);
+}
+
+#[test]
+fn an_earlier_checkpoint_takes_back_what_a_later_one_had_kept() {
+    assert_eq!(records_found(&[(None, &[5]), (Some(6), &[]), (Some(5), &[])]), [0, 2, 1]);
+    assert_eq!(
+        records_found(&[(None, &[]), (Some(2), &[]), (Some(3), &[4]), (None, &[]), (Some(2), &[])]),
+        [0, 1, 2, 4, 1]
+    );
+}
+
 #[test]
 fn freeing_succeeds_after_a_restart_that_reopened_a_finished_subpartition() {
     for is_served in [false, true] {

@@ -4,8 +4,6 @@
 //! They are synced, and then so is the new writer's first segment. Only after that is a consumer served, so
 //! no consumer has ever read from a writer that the files do not know of.
 
-use std::cmp::Ordering;
-
 use super::cursor::FileCursor;
 use super::files::{Segment, SegmentFiles};
 use super::format::{Generation, Location, LogHeader};
@@ -75,16 +73,17 @@ pub fn append_to_log(
     let dropped = log.segments.split_off(last + 1);
     let last_number = log.segments.list()[last].number;
     let (mut cuts_from, mut ends) = (last_number, log.ends.clone());
-    let earlier = barrier.map(|id| earlier_restart(&mut log, id)).transpose()?.unwrap_or_default();
-    let mut earlier = earlier.into_iter();
+    let restart = barrier.and_then(|id| log.history.restart_past(id, log.segments.oldest().number));
     for (subpartition, end) in ends.iter_mut().enumerate() {
-        let again = earlier.next().filter(|cursor| cursor.mark.stands_for_barrier);
+        // An end that stood for the barrier is gone once a writer has gone on there. The cut is where that one began.
+        let began =
+            restart.map(|number| FileCursor::at_segment(&mut log, number, subpartition)).transpose()?;
+        let reopened = began.filter(|cursor| cursor.mark.barrier < barrier);
         if let Some(cursor) =
-            again.map_or_else(|| find_cut(&mut log, subpartition, barrier), |it| Ok(Some(it)))?
+            reopened.map_or_else(|| find_cut(&mut log, subpartition, barrier), |it| Ok(Some(it)))?
         {
-            let stands_for_barrier = cursor.mark.barrier < barrier;
             // If the cut itself has been freed, this is the mark of the oldest segment.
-            *end = Mark { remaining: 0, ending: None, stands_for_barrier, ..cursor.mark };
+            *end = Mark { remaining: 0, ending: None, ..cursor.mark };
             cuts_from = cuts_from.min(cursor.segment());
         }
     }
@@ -95,7 +94,8 @@ pub fn append_to_log(
     log.segments.remove(&dropped)?;
     log.segments.sync_now()?;
     log.ends = ends;
-    log.begin(Generation { number, first_segment: last_number + 1, cuts_from }).map(|()| log)
+    log.begin(Generation { number, first_segment: last_number + 1, cuts_from, after_barrier: barrier })
+        .map(|()| log)
 }
 
 fn check_fits(stored: &LogHeader, new: &LogHeader) -> Result<()> {
@@ -160,24 +160,6 @@ fn check_batch(log: &mut Log, at: Location) -> Result<u64> {
     }
     entries.iter().for_each(|entry| log.ends[entry.subpartition as usize] = entry.end);
     Ok(batch.len)
-}
-
-/// Where the first writer began that went on after barrier `id`, in each subpartition. Empty if there was none.
-fn earlier_restart(log: &mut Log, id: u64) -> Result<Vec<FileCursor>> {
-    let (oldest, mut found) = (log.segments.oldest().number, Vec::new());
-    for number in log.history.first_segments().into_iter().take_while(|number| *number >= oldest) {
-        let subpartitions = 0..log.ends.len();
-        let cursors = subpartitions.map(|subpartition| FileCursor::at_segment(log, number, subpartition));
-        let Some(cursors) = unless_damaged(cursors.collect::<Result<Vec<_>>>())? else { break };
-        match cursors.iter().filter_map(|cursor| cursor.mark.barrier).max().cmp(&Some(id)) {
-            Ordering::Greater => {}
-            Ordering::Equal => found = cursors,
-            // Every subpartition may have finished before the barrier.
-            Ordering::Less if cursors.iter().all(|cursor| cursor.mark.stands_for_barrier) => found = cursors,
-            Ordering::Less => break,
-        }
-    }
-    Ok(found)
 }
 
 /// A cursor where the new writer goes on. `None` if that is the subpartition's end.

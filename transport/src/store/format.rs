@@ -40,7 +40,7 @@ const CHECKSUM_BYTES: usize = 4;
 const MARK_BYTES: usize = 40;
 pub(super) const SEGMENT_MARK_BYTES: usize = CHECKSUM_BYTES + MARK_BYTES;
 pub(super) const BATCH_HEADER_BYTES: usize = 16;
-pub(super) const PREFACE_BYTES: usize = BATCH_HEADER_BYTES + 48;
+pub(super) const PREFACE_BYTES: usize = BATCH_HEADER_BYTES + 60;
 pub(super) const ENTRY_BYTES: usize = 16 + MARK_BYTES;
 pub(super) const CHUNK_HEADER_BYTES: usize = 24;
 /// The largest body. It holds the largest ordinary buffer of a pool.
@@ -122,6 +122,8 @@ pub(super) struct Generation {
     pub(super) first_segment: u64,
     /// From this segment on, earlier writers may have left bytes beyond those marks. They are not read.
     pub(super) cuts_from: u64,
+    /// The barrier that it went on after, if it named one.
+    pub(super) after_barrier: Option<u64>,
 }
 
 /// What a segment says of its place in the log. Times are in milliseconds since 1970.
@@ -218,6 +220,8 @@ impl LogHeader {
             {
                 fields.put_u64_le(field);
             }
+            fields.put_u64_le(generation.after_barrier.unwrap_or(0));
+            fields.put_u8(generation.after_barrier.is_some().into());
         }));
         bytes
     }
@@ -232,13 +236,14 @@ impl LogHeader {
         self.decode_batch(at, batch)?;
         let mut fields = self.unseal(Location { offset: at.offset + batch.len() as u64, ..at }, rest, &[])?;
         let number = fields.get_u32_le();
-        let [first_segment, cuts_from, first_unsynced, earlier_ms, base_ms] =
-            [(); 5].map(|()| fields.get_u64_le());
+        let [first_segment, cuts_from, first_unsynced, earlier_ms, base_ms, barrier] =
+            [(); 6].map(|()| fields.get_u64_le());
+        let after_barrier = (fields.get_u8() != 0).then_some(barrier);
         if first_segment.max(first_unsynced) > at.segment || base_ms > u64::MAX / 2 {
             return Err("a preface is impossible");
         }
         Ok(Preface {
-            generation: Generation { number, first_segment, cuts_from },
+            generation: Generation { number, first_segment, cuts_from, after_barrier },
             first_unsynced,
             earlier_ms,
             base_ms,
@@ -286,8 +291,7 @@ impl LogHeader {
             return Err("a mark is impossible");
         }
         let (barrier, ending) = ((has_barrier != 0).then_some(barrier), (ending != 0).then_some(ending));
-        let (follows_record, stands_for_barrier) = (fields.get_u8() != 0, fields.get_u8() != 0);
-        Ok(Mark { offset, records, events, barrier, remaining, ending, follows_record, stands_for_barrier })
+        Ok(Mark { offset, records, events, barrier, remaining, ending, follows_record: fields.get_u8() != 0 })
     }
 
     /// Whether so many bytes of a record can be left.
@@ -395,5 +399,4 @@ fn put_mark(fields: &mut &mut [u8], mark: &Mark) {
     }
     fields.put_u32_le(mark.remaining);
     fields.put_slice(&[mark.barrier.is_some().into(), mark.ending.unwrap_or(0), mark.follows_record.into()]);
-    fields.put_u8(mark.stands_for_barrier.into());
 }

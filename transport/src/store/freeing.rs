@@ -19,18 +19,15 @@ pub(super) fn has_barrier(log: &Log, id: u64, excepted: &BTreeSet<usize>) -> boo
 
 /// The subpartitions whose end stood for barrier `id`, until a writer went on after that or a later barrier.
 fn reopened(log: &mut Log, id: u64) -> BTreeSet<usize> {
-    let mut reopened = BTreeSet::new();
-    for number in log.history.first_segments() {
-        // A segment that is freed or damaged shows none.
-        let marks = Vec::from_iter(
-            (0..log.ends.len()).map_while(|subpartition| log.segment_mark(number, subpartition).ok()),
-        );
-        if marks.iter().all(|mark| mark.barrier < Some(id)) {
-            break;
-        }
-        reopened.extend((0..marks.len()).filter(|&subpartition| marks[subpartition].stands_for_barrier));
-    }
-    reopened
+    let Some(number) = log.history.restart_past(id, log.segments.oldest().number) else {
+        return BTreeSet::new();
+    };
+    // A segment that is damaged shows none.
+    (0..log.ends.len())
+        .filter(|&subpartition| {
+            log.segment_mark(number, subpartition).is_ok_and(|mark| mark.barrier < Some(id))
+        })
+        .collect()
 }
 
 /// The number of the oldest segment that a restart from barrier `id` needs.

@@ -56,9 +56,15 @@ impl History {
         self.generations.push(generation);
     }
 
-    /// The first segment of each writer that has appended, newest first.
-    pub(super) fn first_segments(&self) -> Vec<u64> {
-        self.generations.iter().rev().map(|generation| generation.first_segment).collect()
+    /// The first segment of the earliest writer that went on after barrier `id` or a later one, from segment `oldest`
+    /// on. Writers before one that went back further do not count, as that one has taken their barriers back.
+    ///
+    /// Where its mark is before barrier `id`, it has reopened a subpartition whose end stood for that barrier.
+    pub(super) fn restart_past(&self, id: u64, oldest: u64) -> Option<u64> {
+        let kept = self.generations.iter().rev().take_while(|generation| generation.first_segment >= oldest);
+        let restarts =
+            kept.filter_map(|generation| Some((generation.after_barrier?, generation.first_segment)));
+        restarts.take_while(|&(barrier, _)| barrier >= id).last().map(|(_, first_segment)| first_segment)
     }
 
     /// The first segment of the writer with this number, if that is known.

@@ -26,8 +26,6 @@ pub(super) struct Mark {
     pub(super) ending: Option<u8>,
     /// No event of the application has come since the last record. Version 1 of the files never says so.
     pub(super) follows_record: bool,
-    /// A writer that went on after a barrier has taken back the end that stood for that barrier here.
-    pub(super) stands_for_barrier: bool,
 }
 
 impl PartialEq for Mark {
@@ -42,7 +40,7 @@ impl Mark {
     /// Moves past a chunk. The sums saturate, as a file may be forged.
     #[inline]
     pub(super) fn pass(&mut self, head: Chunk, body: &[u8]) {
-        (self.offset, self.stands_for_barrier) = (self.offset.saturating_add(span(head)), false);
+        self.offset = self.offset.saturating_add(span(head));
         self.records = self.records.saturating_add(head.records.into());
         self.remaining = if head.tag == DATA { head.value as u32 } else { 0 };
         if tag::is_last(head.tag) {
