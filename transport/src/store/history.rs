@@ -47,6 +47,11 @@ impl History {
         Ok(history)
     }
 
+    /// For a log whose last writer's preface is damaged. Its first segment is `number`.
+    pub(super) fn unknown_before(number: u64) -> Self {
+        Self { generations: Vec::new(), known_from: number }
+    }
+
     /// The last writer's.
     pub(super) fn current(&self) -> Generation {
         self.generations.last().copied().unwrap_or_default()

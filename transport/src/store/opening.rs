@@ -32,15 +32,32 @@ pub(super) fn load(log: &mut Log) -> Result<usize> {
     loop {
         let Segment { number, len, .. } = log.segments.list()[index];
         // A writer's first segment is durable before it gets a batch. So if it has one, its writer counts.
-        let is_used = len > log.header.front_bytes() && matches!(log.preface(number), Ok(Some(_)));
+        let has_batch = len > log.header.front_bytes();
         match read_front(log, index) {
-            Err(error) if error.kind() == ErrorKind::InvalidState && is_used => break,
-            Err(error) if error.kind() == ErrorKind::InvalidState && index > 0 => index -= 1,
-            outcome => break outcome.map(drop)?,
+            Err(error) if error.kind() != ErrorKind::InvalidState => return Err(error),
+            Ok(_) => break,
+            Err(_) if has_batch && matches!(log.preface(number), Ok(Some(_))) => break,
+            Err(error) if index == 0 => return Err(error),
+            Err(_) if has_batch && shows_a_cut(log, index) => {
+                log.history = History::unknown_before(number);
+                return Ok(index);
+            }
+            Err(_) => index -= 1,
         }
     }
     log.history = History::read(log, index)?;
     Ok(index)
+}
+
+/// Whether a mark of the segment at `index` lies before the end of the segment before it. Only a later writer leaves that.
+fn shows_a_cut(log: &mut Log, index: usize) -> bool {
+    let (number, unread) = (log.segments.list()[index].number, log.ends.clone());
+    let _ = find_ends(log, index - 1);
+    let ends = std::mem::replace(&mut log.ends, unread);
+    let is_cut = |(subpartition, end): (usize, &Mark)| {
+        log.segment_mark(number, subpartition).is_ok_and(|mark| mark.offset < end.offset)
+    };
+    ends.iter().enumerate().any(is_cut)
 }
 
 /// Checks that the log would still open if the segment at `index` were its oldest.

@@ -270,3 +270,13 @@ fn a_power_cut_while_a_log_is_deleted_or_replaced_brings_no_ending_back() {
     }
     assert!(wrecks > 0);
 }
+
+#[test]
+fn no_damaged_byte_of_the_last_writers_segment_brings_an_ending_back() {
+    let log = reopened_log();
+    for at in 0..log[&2].len() {
+        let mut damaged = log.clone();
+        damaged.get_mut(&2).unwrap()[at] ^= 1;
+        assert_ne!(first_tag(damaged, Position::START), Some(tag::END), "byte {at}");
+    }
+}
