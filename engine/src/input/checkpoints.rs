@@ -198,8 +198,9 @@ impl Checkpoints {
         }
     }
 
-    pub fn has_end_of_data(&self, channel: usize) -> bool {
-        self.end_of_data_taken[channel]
+    /// Whether the channel has ended its data, or has finished without saying that.
+    pub fn has_no_more_records(&self, channel: usize) -> bool {
+        self.end_of_data_taken[channel] || self.feeds[channel].finished
     }
 
     pub fn on_announcement(&mut self, channel: usize, event: Event, follows_end_of_data: bool) {

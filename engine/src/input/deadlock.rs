@@ -27,7 +27,7 @@ impl Input {
         if aligner.may_overtake(&pending.barrier) {
             self.checkpoints.aligner_mut().hurry();
             self.decide();
-        } else if blocked.iter().all(|&channel| self.checkpoints.has_end_of_data(channel)) {
+        } else if blocked.iter().all(|&channel| self.checkpoints.has_no_more_records(channel)) {
             // They have no records left, so the snapshot stays exact if their ends are read now.
             let id = pending.barrier.id();
             for channel in blocked {

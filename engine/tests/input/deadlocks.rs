@@ -126,6 +126,26 @@ fn the_final_checkpoint_of_a_join_completes() {
     });
 }
 
+/// Such a channel counts as open until its end is acknowledged, and has no record that the checkpoint could block.
+#[test]
+fn the_final_checkpoint_waits_for_a_pause_beside_a_channel_that_has_finished_without_an_end_of_data() {
+    on_every_transport(|pair| {
+        for _ in 0..20 {
+            let mut rig = Rig::new(pair, 2, |input| input);
+            rig.input.pause(1).unwrap();
+            rig.write(1, 1);
+            [Event::EndOfData, barrier(1)].into_iter().for_each(|event| rig.emit(1, event));
+            let _finish = rig.take_partition(0).finish();
+            assert_eq!(rig.event(), InputEvent::Finished { channel: 0 });
+            for _ in 0..100 {
+                assert!(rig.input.try_next().is_pending());
+            }
+            rig.input.resume(1).unwrap();
+            while !matches!(rig.event(), InputEvent::Completed(_)) {}
+        }
+    });
+}
+
 #[test]
 fn a_savepoint_that_would_block_the_build_side_of_a_join_aborts_at_once() {
     on_every_transport(|pair| {
