@@ -13,15 +13,16 @@
 //! preface          0 a batch header with no entries   16 checksum: u32   20 generation: u32
 //!                 24 its first segment: u64   32 the first segment that it cuts: u64
 //!                 40 the first unsynced segment: u64   48 time of the last batch before: u64   56 base time: u64
+//!                 64 the barrier that the generation went on after: u64   72 it named one: u8
 //! index entry      0 checksum: u32   4 subpartition: u32   8 start in the batch: u32   12 length: u32
 //!                 16 the mark at the run's end
 //! chunk header     0 checksum: u32   4 length of the body: u32   8 records: u32   12 tag: u8
 //!                 13 packed: u8   16 value: u64
 //! mark             0 offset: u64   8 records: u64   16 events: u64   24 barrier: u64   32 remaining: u32
-//!                 36 has a barrier: u8   37 ending: u8   38 follows a record: u8   39 stands for a barrier: u8
+//!                 36 has a barrier: u8   37 ending: u8   38 follows a record: u8
 //! ```
 //!
-//! A segment of version 1 has no preface, and zeros for a batch's time and in bytes 38 and 39 of a mark.
+//! A segment of version 1 has no preface, and zeros for a batch's time and in byte 38 of a mark.
 
 use bytes::{Buf, BufMut};
 use tidegate_shm::{Chunk, DATA};

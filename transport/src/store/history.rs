@@ -6,7 +6,7 @@
 use super::format::{Generation, Location};
 use super::log::Log;
 use super::mark::Mark;
-use crate::{ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub(super) struct History {
@@ -82,8 +82,7 @@ impl History {
 /// The earliest cut of `subpartition` that may lie in segment `number` or before it.
 pub(super) fn cut(log: &mut Log, number: u64, subpartition: usize) -> Result<Option<Cut>> {
     if number < log.history.known_from {
-        let at = Location { segment: number, offset: 0 };
-        return Err(log.damaged(at, "the files that say how much of it counts are missing or damaged"));
+        return Err(unknown(log, number));
     }
     let mut earliest = None::<Cut>;
     for index in 0..log.history.generations.len() {
@@ -96,6 +95,19 @@ pub(super) fn cut(log: &mut Log, number: u64, subpartition: usize) -> Result<Opt
         }
     }
     Ok(earliest)
+}
+
+/// Fails if it is not known who the last writer was, and so what it has taken back.
+pub(super) fn check_last_writer(log: &Log) -> Result<()> {
+    let History { ref generations, known_from } = log.history;
+    if generations.is_empty() && known_from > 0 { Err(unknown(log, known_from)) } else { Ok(()) }
+}
+
+fn unknown(log: &Log, segment: u64) -> Error {
+    log.damaged(
+        Location { segment, offset: 0 },
+        "the files that say how much of it counts are missing or damaged",
+    )
 }
 
 /// `None` if the files are damaged. Other errors, such as a failed read, say nothing of what the files hold.

@@ -3,6 +3,7 @@
 use std::cmp::Ordering;
 
 use super::cursor::{FileCursor, Found};
+use super::history;
 use super::log::Log;
 use super::mark::Mark;
 use crate::channel::{ExactPosition, PositionKind};
@@ -77,6 +78,7 @@ pub(super) fn start_for(log: &mut Log, subpartition: usize, goal: PositionKind) 
 
 /// Checks that what a consumer had read up to `exact` is still what the log holds there.
 fn check_history(log: &mut Log, subpartition: usize, exact: ExactPosition) -> Result<()> {
+    history::check_last_writer(log)?;
     let (goal, current) = (PositionKind::Exact(exact), log.history.current().number);
     let Some(generation) = exact.generation_in(log.header.id, subpartition).filter(|own| *own <= current)
     else {

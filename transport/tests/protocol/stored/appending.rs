@@ -211,7 +211,7 @@ fn small_header(id: u64) -> LogHeader {
     LogHeader { id, name: NAME.into(), subpartitions, alignment, compression, checks_sums: true }
 }
 
-/// A log whose first writer has ended subpartition 0, and whose last has gone on there with an event. The one
+/// A log whose first writer has ended subpartition 0, and whose last has gone on there with two events. The one
 /// between them has died while it began.
 fn reopened_log() -> Segments {
     let mut store = SlowStore::new(DiskLimits::default());
@@ -228,7 +228,9 @@ fn reopened_log() -> Segments {
 
     let (files, log) = append(segments);
     let (mut rig, mut writer, _partition) = Rig::writing_to(BUDGET_BYTES, log.unwrap(), SMALL, &files);
-    writer.write_event(Target::Subpartition(0), event(tag::USER, b"more", EventRoom::Reserved)).unwrap();
+    for body in [b"more", b"last"] {
+        writer.write_event(Target::Subpartition(0), event(tag::USER, body, EventRoom::Reserved)).unwrap();
+    }
     rig.settle();
     rig.pass(BATCH_TIME);
     rig.settle();
@@ -272,11 +274,13 @@ fn a_power_cut_while_a_log_is_deleted_or_replaced_brings_no_ending_back() {
 }
 
 #[test]
-fn no_damaged_byte_of_the_last_writers_segment_brings_an_ending_back() {
+fn no_damaged_byte_of_the_last_writers_segment_undoes_its_cut() {
     let log = reopened_log();
     for at in 0..log[&2].len() {
         let mut damaged = log.clone();
         damaged.get_mut(&2).unwrap()[at] ^= 1;
-        assert_ne!(first_tag(damaged, Position::START), Some(tag::END), "byte {at}");
+        assert_ne!(first_tag(damaged.clone(), Position::START), Some(tag::END), "byte {at}");
+        // A position of the first writer's that lies beyond the cut.
+        assert_eq!(first_tag(damaged, "0+1@0000000000000002".parse().unwrap()), None, "byte {at}");
     }
 }
