@@ -221,9 +221,11 @@ impl Log {
     }
 
     fn write(&mut self, at: Location, parts: &mut [IoSlice<'_>]) -> Result<()> {
-        let exceeded = self.exceeded_quota(parts.iter().map(|part| part.len() as u64).sum());
-        self.refused_at_bytes = exceeded.map(|_| self.segments.disk_bytes());
-        self.check_quota().and_then(|()| self.segments.append(at, parts))
+        if self.exceeded_quota(parts.iter().map(|part| part.len() as u64).sum()).is_some() {
+            self.refused_at_bytes = Some(self.segments.disk_bytes());
+            return self.check_quota();
+        }
+        self.segments.append(at, parts).inspect(|()| self.refused_at_bytes = None)
     }
 
     /// Fails from when the quota has refused a write until something is freed.

@@ -52,6 +52,25 @@ fn a_writer_at_its_quota_waits_for_the_segments_that_are_about_to_be_freed() {
     assert_eq!(store.segments(), [2, 3]);
 }
 
+/// The writer would otherwise wait for a store that sleeps, with no error.
+#[test]
+fn the_quota_is_still_reported_after_a_full_disk_has_refused_a_new_segment() {
+    let limits =
+        DiskLimits { max_bytes: Some(6_000), keep_for: Some(BATCH_TIME * 1000), ..DiskLimits::default() };
+    let mut store = SlowStore::new(limits);
+    for record in [&b"short"[..], &[7; 8_000]] {
+        assert!(store.write(0, record));
+        store.run();
+        store.rig.settle();
+    }
+    assert!(store.rig.pump.entry().check_quota().is_err());
+    store.files.0.lock().unwrap().room_bytes = Some(0);
+    // The segment is now due to be closed for its age.
+    store.rig.pass(BATCH_TIME * 300);
+    store.rig.settle();
+    assert!(store.rig.pump.entry().check_quota().is_err());
+}
+
 #[test]
 fn a_subpartition_that_fills_every_batch_does_not_keep_another_out_of_the_files() {
     let mut store = SlowStore::new(DiskLimits::default());
